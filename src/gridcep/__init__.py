@@ -1,0 +1,1 @@
+"""Complex event processing for smart grids and IoT, with quality of service."""

@@ -1,0 +1,1 @@
+"""Work on whole batches: expressions, keys, calendars and accumulators."""

@@ -1,0 +1,1 @@
+"""Events in and out: files, brokers and HTTP."""

@@ -1,0 +1,1 @@
+"""Events, types, expressions, requirements, topologies and errors: the words every layer shares."""

@@ -1,0 +1,63 @@
+"""Snapshots as bytes: MessagePack, with arrays and batches as extension types."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from gridcep.model.errors import DataError
+from gridcep.model.events import Batch
+
+# Values: None, bool, int, float, str, bytes, lists, dicts, numeric NumPy arrays, Arrow arrays and batches.
+# A tuple comes back as a list.
+State: TypeAlias = dict[str, Any]
+
+_NUMPY, _BATCH, _ARRAY = 1, 2, 3
+
+
+def batch_to_bytes(batch: Batch) -> bytes:
+    """Arrow IPC, which writes only a slice's own rows."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return bytes(sink.getvalue())
+
+
+def batch_from_bytes(data: bytes) -> Batch:
+    batch = pa.ipc.open_stream(data).read_next_batch()
+    batch.validate(full=True)
+    return batch
+
+
+def encode(state: State) -> bytes:
+    return msgspec.msgpack.encode(state, enc_hook=_to_extension)
+
+
+def decode(data: bytes) -> State:
+    try:
+        return msgspec.msgpack.decode(data, type=dict[str, Any], ext_hook=_from_extension)
+    except (msgspec.MsgspecError, pa.ArrowException, ValueError, TypeError, OSError) as error:
+        raise DataError(f"The saved state is damaged: {error}") from None
+
+
+def _to_extension(value: object) -> object:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return msgspec.msgpack.Ext(
+            _NUMPY, msgspec.msgpack.encode((value.dtype.str, value.shape, value.tobytes()))
+        )
+    if isinstance(value, pa.RecordBatch):
+        return msgspec.msgpack.Ext(_BATCH, batch_to_bytes(value))
+    if isinstance(value, pa.Array):
+        return msgspec.msgpack.Ext(_ARRAY, batch_to_bytes(pa.record_batch([value], names=["values"])))
+    raise TypeError(f"a snapshot cannot hold {type(value).__name__}")
+
+
+def _from_extension(code: int, data: memoryview) -> object:
+    if code == _NUMPY:
+        dtype, shape, raw = msgspec.msgpack.decode(data)
+        return np.frombuffer(raw, dtype=dtype).reshape(shape).copy()
+    batch = batch_from_bytes(bytes(data))
+    return batch if code == _BATCH else batch.column(0)

@@ -1,0 +1,66 @@
+"""Time is a whole number of microseconds since 1970, UTC."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
+from gridcep.model.errors import ProgramError, suggestion
+
+MILLISECOND = 1_000
+SECOND = 1_000 * MILLISECOND
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+
+# Far enough inside 64 bits that adding a time limit cannot overflow.
+BEGINNING = -(2**62)
+FOREVER = 2**62
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_UNITS = (("d", DAY), ("h", HOUR), ("min", MINUTE), ("s", SECOND), ("ms", MILLISECOND))
+
+
+@dataclass(frozen=True)
+class Period:
+    """The size of a window or context. One field is set; days and months follow the time zone."""
+
+    micros: int = 0
+    days: int = 0
+    months: int = 0
+
+    @property
+    def longest(self) -> int:
+        """An upper bound in microseconds, which allows for a change of the clocks."""
+        return self.micros or (self.days + 31 * self.months) * DAY + 2 * HOUR
+
+    def __str__(self) -> str:
+        if self.micros:
+            return format_duration(self.micros)
+        count, unit = (self.days, "day") if self.days else (self.months, "month")
+        return f"{count} {unit}{'s' * (count != 1)}"
+
+
+def zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        hint = suggestion(name, available_timezones()) or " Use a name such as Europe/Paris."
+        raise ProgramError(f'There is no time zone "{name}".{hint}') from None
+
+
+def to_micros(moment: datetime, timezone: str = "UTC") -> int:
+    """A moment without a zone is read in `timezone`."""
+    if moment.tzinfo is None:
+        moment = moment.replace(tzinfo=zone(timezone))
+    return (moment - _EPOCH) // timedelta(microseconds=1)
+
+
+def to_datetime(micros: int, timezone: str = "UTC") -> datetime:
+    return (_EPOCH + timedelta(microseconds=micros)).astimezone(zone(timezone))
+
+
+def format_duration(micros: int) -> str:
+    for unit, size in _UNITS:
+        if micros and micros % size == 0:
+            return f"{micros // size} {unit}"
+    return f"{micros / MILLISECOND:g} ms"

@@ -1,0 +1,1 @@
+"""What each kind of stage does with events. No clock, file, socket or thread."""

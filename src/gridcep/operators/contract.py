@@ -1,0 +1,71 @@
+"""The one contract that all operators share."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gridcep.model.events import Batch
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING
+
+
+class Operator(ABC):
+    """Turns one stream of batches into another.
+
+    - A watermark w promises that no later event has a time below w. Events at w may still come.
+    - If the stage needs order, batches arrive sorted by time, with several inputs merged and told apart by
+      PORT. An event at t then proves that time has reached t, whether or not a watermark said so.
+    - Limits are half-open: a deadline d falls due once time reaches d, before an event at d is looked at.
+    - Results have the stage's schema and may leave in any order, but never below an earlier `watermark()`.
+    - The results, with their TIME and SEQ, do not depend on how the input is cut or when watermarks come.
+    """
+
+    def __init__(self) -> None:
+        # The input's watermark. `advance` keeps it, and a snapshot must hold it.
+        self.now = BEGINNING
+
+    @abstractmethod
+    def push(self, batch: Batch) -> list[Batch]:
+        """Takes a batch that is not empty, and gives the results that it settles."""
+
+    def advance(self, watermark: int) -> list[Batch]:
+        """Moves time on, never back, and gives the results that this settles."""
+        self.now = watermark
+        return []
+
+    def finish(self) -> list[Batch]:
+        """Ends the input: flushes windows and undecided matches. Time stops, so no deadline falls due."""
+        return []
+
+    def watermark(self) -> int:
+        """The output's watermark: behind the input's while an earlier result is undecided. Must be cheap."""
+        return self.now
+
+    def deadline(self) -> int | None:
+        """The earliest watermark at which `advance` may have work to do."""
+        return None
+
+    def held(self) -> int:
+        """The state's size in events; a partial match, a timer or a group counts as one. Must be cheap."""
+        return 0
+
+    def shed(self, count: int) -> int:
+        """Frees about `count` of `held`, the least promising and then the oldest first; says how many."""
+        return 0
+
+    def usefulness(self, batch: Batch) -> NDArray[np.float64] | None:
+        """For each event, from 0 to 1, how likely it is to help a match now. Changes no state."""
+        return None
+
+    def progress(self) -> list[tuple[str, int]]:
+        """How many events or attempts reached each step, to explain a run without results."""
+        return []
+
+    def snapshot(self) -> State:
+        """May share memory with the operator: encode it before the next call."""
+        return {"now": self.now}
+
+    def restore(self, state: State) -> None:
+        """Called on a new operator of the same stage."""
+        self.now = state["now"]

@@ -1,0 +1,1 @@
+"""An application as a frozen graph of stages."""

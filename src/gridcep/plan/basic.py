@@ -1,0 +1,118 @@
+"""The stages that every plan is made of: sources, filters with projections, unions and sorts."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pyarrow as pa
+
+from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, event_schema
+from gridcep.model.expr import Expr, Named, SortKey
+from gridcep.model.types import BIGINT
+from gridcep.plan.stage import Stage
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Source(Stage):
+    """A raw stream or a reference table. A driver hands it `columns`, TIME and SEQ.
+
+    Its id holds little but its name, so that a rule which reads one more column disturbs no other.
+    """
+
+    kind = "source"
+
+    name: str
+    # May end with PRODUCER and RECEIVED, if a query reads them: the driver fills those in.
+    columns: tuple[pa.Field, ...] = field(compare=False)
+    # A TIMESTAMP column, or a BIGINT one that only gives an order. None: all events have time 0, and
+    # all rows of a table hold from the beginning.
+    time_column: str | None = None
+    declared: bool = field(default=True, compare=False)
+    is_table: bool = False
+    # A table's key; no two rows that hold from the same time may share it.
+    key: tuple[str, ...] = ()
+    lateness: int = field(default=0, compare=False)
+    priority: int = field(default=DEFAULT_PRIORITY, compare=False)
+    # A priority from the event's data, which becomes the PRIORITY column.
+    priority_expr: Expr | None = field(default=None, compare=False)
+    # The column by which a redelivered event is recognised.
+    id_column: str | None = field(default=None, compare=False)
+    # The column that names the producer.
+    producer_column: str | None = field(default=None, compare=False)
+
+    @cached_property
+    def input_schema(self) -> pa.Schema:
+        return event_schema(self.columns)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        if self.priority_expr is None:
+            return self.input_schema
+        return event_schema([*self.columns, pa.field(PRIORITY, BIGINT)])
+
+    def describe(self) -> str:
+        return f"{'table' if self.is_table else 'stream'} {self.name}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Select(Stage):
+    """Keeps the events for which `where` is true and computes `columns`. TIME and SEQ pass through."""
+
+    kind = "select"
+
+    columns: tuple[Named, ...]
+    where: Expr | None = None
+    # The condition as the user wrote it, for messages.
+    label: str = field(default="", compare=False)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        return event_schema([column.field for column in self.columns])
+
+    def describe(self) -> str:
+        if self.where is not None:
+            return f"filter {self.label}".rstrip()
+        return f"project {', '.join(c.name for c in self.columns if not c.name.startswith('$'))}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Union(Stage):
+    """The events of all inputs, which have one schema. Equal times keep the order of the inputs."""
+
+    kind = "union"
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.inputs[0].schema
+
+    def describe(self) -> str:
+        return f"union of {len(self.inputs)}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Sort(Stage):
+    """Orders by something other than the stream's time, so it can only answer at the end of the input.
+
+    The output has SEQ counting from 0 in the new order. Its TIME is that of `time_column`, which must
+    then be the first key and ascending, or else 0.
+    """
+
+    kind = "sort"
+
+    keys: tuple[SortKey, ...]
+    time_column: str | None = None
+    limit: int | None = None
+
+    @property
+    def schema(self) -> pa.Schema:
+        return self.inputs[0].schema
+
+    @property
+    def state_bound(self) -> str | None:
+        return None if self.limit is None else f"{self.limit} rows"
+
+    @property
+    def horizon(self) -> None:
+        return None
+
+    def describe(self) -> str:
+        return "sort at the end of the input" + ("" if self.limit is None else f", first {self.limit}")

@@ -1,0 +1,125 @@
+"""MATCH_RECOGNIZE as a stage, in the standard's words."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+
+import pyarrow as pa
+
+from gridcep.model.events import event_schema
+from gridcep.model.expr import Named, SortKey
+from gridcep.model.time import format_duration
+from gridcep.plan.stage import Stage
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+
+
+@dataclass(frozen=True)
+class Anchor:
+    at_start: bool
+
+
+@dataclass(frozen=True)
+class Concatenation:
+    """Without parts it is the empty pattern."""
+
+    parts: tuple["Pattern", ...]
+
+
+@dataclass(frozen=True)
+class Alternation:
+    parts: tuple["Pattern", ...]
+
+
+@dataclass(frozen=True)
+class Permutation:
+    parts: tuple["Pattern", ...]
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    part: "Pattern"
+
+
+@dataclass(frozen=True)
+class Quantified:
+    part: "Pattern"
+    least: int
+    most: int | None
+    greedy: bool = True
+
+
+Pattern = Variable | Anchor | Concatenation | Alternation | Permutation | Exclusion | Quantified
+
+
+class RowsPerMatch(Enum):
+    ONE = auto()
+    ALL_SHOW_EMPTY = auto()
+    ALL_OMIT_EMPTY = auto()
+    ALL_WITH_UNMATCHED = auto()
+
+
+class SkipTo(Enum):
+    PAST_LAST_ROW = auto()
+    NEXT_ROW = auto()
+    FIRST = auto()
+    LAST = auto()
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Match(Stage):
+    """Outputs the partition's columns, `measures`, then `carried`.
+
+    One row per match has the TIME and SEQ of the match's last row (of the starting row, if it is
+    empty). With all rows per match each row keeps its own.
+    """
+
+    kind = "match"
+    needs_order = True
+
+    partition_by: tuple[str, ...]
+    # The ORDER BY keys after the stream's time.
+    then_by: tuple[SortKey, ...] = ()
+    pattern: Pattern
+    # A condition for each variable that has one.
+    definitions: tuple[Named, ...]
+    measures: tuple[Named, ...]
+    # With all rows per match: the other input columns that are output.
+    carried: tuple[str, ...] = ()
+    rows: RowsPerMatch = RowsPerMatch.ONE
+    skip: SkipTo = SkipTo.PAST_LAST_ROW
+    skip_variables: tuple[str, ...] = ()
+    # A match's last row lies less than this after its first.
+    within: int | None = None
+    # The pattern as the user wrote it.
+    label: str = field(default="", compare=False)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        column = self.input_schema.field
+        measures = [measure.field for measure in self.measures]
+        return event_schema([*map(column, self.partition_by), *measures, *map(column, self.carried)])
+
+    @property
+    def state_bound(self) -> str | None:
+        return None if self.within is None else f"the last {format_duration(self.within)} of each key"
+
+    @property
+    def horizon(self) -> int | None:
+        return self.within
+
+    @property
+    def split_keys(self) -> tuple[str, ...]:
+        return self.partition_by
+
+    @property
+    def tie_keys(self) -> tuple[SortKey, ...]:
+        return self.then_by
+
+    def describe(self) -> str:
+        keys = f" by {', '.join(self.partition_by)}" if self.partition_by else ""
+        limit = "" if self.within is None else f" within {format_duration(self.within)}"
+        return f"match ({self.label}){keys}{limit}"

@@ -1,0 +1,1 @@
+"""Quality policies, monitoring agents and the controller that picks the sensors."""

@@ -1,0 +1,1 @@
+"""The drivers, which hand nodes their events and the time."""

@@ -1,0 +1,1 @@
+"""From the text of an application to its plan."""
