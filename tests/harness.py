@@ -9,7 +9,7 @@ from gridcep.model.events import TIME
 
 
 def drive(make_operator, batch, *, seed=None, until=None):
-    """All results for `batch`, which is in order, as dicts. With a seed: random cuts, watermarks and restores."""
+    """The results for an ordered batch, as dicts. With a seed: random cuts, watermarks and restores."""
     chance = random.Random(seed)
     operator = make_operator()
     times = batch.column(TIME).to_pylist()
