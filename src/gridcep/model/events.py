@@ -30,6 +30,8 @@ PRIORITY = "$priority"
 PRODUCER = "$producer"
 # When a driver took a raw event in; TIMESTAMP.
 RECEIVED = "$received"
+# The driver's time, which a unit adds to the input of a Select that reads it; TIMESTAMP.
+CLOCK = "$clock"
 # A JSON array of the events that caused this one; TEXT.
 EVIDENCE = "$evidence"
 

@@ -1,0 +1,88 @@
+"""The two ends of an application: where raw events enter, and where a query's results are received."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.evaluate import evaluate
+from gridcep.model.events import LEAST_URGENT, MOST_URGENT, PRIORITY, Batch, times
+from gridcep.model.state import State
+from gridcep.model.time import FOREVER
+from gridcep.model.types import BIGINT, BOOLEAN
+from gridcep.node.messages import End, Loss, Message, Watermark
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Query
+
+UNCERTAIN = "uncertain"
+
+Deliver: TypeAlias = Callable[[Query, Batch], None]
+
+
+def admit(source: Source, batch: Batch) -> Batch:
+    """Gives raw events the priority that their data asks for, before they meet the first queue."""
+    if source.priority_expr is None:
+        return batch
+    wanted = evaluate(source.priority_expr, batch).cast(BIGINT, safe=False).fill_null(source.priority)
+    priorities = pa.array(np.clip(np.asarray(wanted), MOST_URGENT, LEAST_URGENT))
+    columns = [priorities if name == PRIORITY else batch.column(name) for name in source.schema.names]
+    return pa.RecordBatch.from_arrays(columns, schema=source.schema)
+
+
+def result_schema(query: Query) -> pa.Schema:
+    """What a consumer receives. A query that allows shedding says of each result whether it is uncertain."""
+    return query.stage.schema.append(pa.field(UNCERTAIN, BOOLEAN)) if query.qos.shed else query.stage.schema
+
+
+class Consumer:
+    """The channel that ends at a query's consumer."""
+
+    lossy = False
+
+    def __init__(self, query: Query, deliver: Deliver) -> None:
+        self.query = query
+        self.paused = False
+        self.events = 0
+        self.ended = False
+        self._deliver = deliver
+        # Spans of time in which a loss may have falsified a result.
+        self._doubts: list[tuple[int, int]] = []
+
+    def room(self) -> int:
+        return 0 if self.paused else FOREVER
+
+    def send(self, message: Message) -> None:
+        match message:
+            case Watermark(time):
+                if self._doubts:
+                    self._doubts = [span for span in self._doubts if span[1] >= time]
+            case Loss(earliest, latest, falsifies):
+                if falsifies:
+                    self._doubt(earliest, latest)
+            case End():
+                self.ended = True
+            case _:
+                self.events += message.num_rows
+                if self.query.qos.shed:
+                    message = message.append_column(UNCERTAIN, pa.array(self._in_doubt(times(message))))
+                self._deliver(self.query, message)
+
+    def snapshot(self) -> State:
+        return {"events": self.events, "doubts": self._doubts}
+
+    def restore(self, state: State) -> None:
+        self.events = state["events"]
+        self._doubts = [(earliest, latest) for earliest, latest in state["doubts"]]
+
+    def _doubt(self, earliest: int, latest: int) -> None:
+        apart = [span for span in self._doubts if span[1] < earliest or latest < span[0]]
+        touching = [(earliest, latest), *(span for span in self._doubts if span not in apart)]
+        self._doubts = [*apart, (min(span[0] for span in touching), max(span[1] for span in touching))]
+
+    def _in_doubt(self, time: NDArray[np.int64]) -> NDArray[np.bool_]:
+        doubtful = np.zeros(len(time), bool)
+        for earliest, latest in self._doubts:
+            doubtful |= (earliest <= time) & (time <= latest)
+        return doubtful

@@ -1,0 +1,64 @@
+"""What travels on a channel: batches of events, and the marks between them."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+from gridcep.model.events import Batch
+
+
+@dataclass(frozen=True, slots=True)
+class Watermark:
+    """No later event has an earlier time. It never overtakes an event that was sent before it."""
+
+    time: int
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """The sender has nothing more."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    """Events of this span of time were shed. It overtakes everything, to arrive before what it affects."""
+
+    earliest: int
+    latest: int
+    # False while events are merely missing; true once a result in the span may be wrong.
+    falsifies: bool = False
+
+
+Mark: TypeAlias = Watermark | End
+Message: TypeAlias = Batch | Watermark | End | Loss
+
+
+class Channel(Protocol):
+    """The sending end of a FIFO connection. Only events need room."""
+
+    @property
+    def lossy(self) -> bool:
+        """Whether the receiver would rather shed events than keep the sender waiting."""
+
+    def room(self) -> int:
+        """How many events may be sent now."""
+
+    def send(self, message: Message) -> None: ...
+
+
+def to_state(message: Message) -> list[Any]:
+    """In a form that `model.state` can encode."""
+    match message:
+        case Watermark(time):
+            return ["watermark", time]
+        case Loss(earliest, latest, falsifies):
+            return ["loss", earliest, latest, falsifies]
+        case End():
+            return ["end"]
+    return ["events", message]
+
+
+def from_state(state: list[Any]) -> Message:
+    kind, *values = state
+    return (
+        values[0] if kind == "events" else {"watermark": Watermark, "loss": Loss, "end": End}[kind](*values)
+    )

@@ -1,0 +1,52 @@
+"""An output queue with its channel: the place where a producer waits."""
+
+from gridcep.model.events import Batch
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.latency import Latencies
+from gridcep.node.messages import Channel, Mark, Watermark
+from gridcep.node.queues import EventQueue
+from gridcep.node.terms import Terms
+
+
+class Outlet:
+    def __init__(self, channel: Channel, terms: Terms, waits: Latencies) -> None:
+        self.channel = channel
+        self.queue = EventQueue(terms)
+        # From production to notification.
+        self._waits = waits
+        self._promised = BEGINNING
+
+    def put(self, batch: Batch, now: int) -> None:
+        if not self.queue and batch.num_rows <= self.channel.room():
+            self._waits.add(0, batch.num_rows)
+            self.channel.send(batch)
+        else:
+            self.queue.put(batch, now)
+
+    def put_mark(self, mark: Mark) -> None:
+        if self.queue:
+            self.queue.put_mark(mark)
+        else:
+            self._send_mark(mark)
+
+    def flush(self, now: int, *, impatient: bool = False) -> None:
+        """Notifies what the channel has room for. An impatient sender leaves a lossy receiver to shed the rest."""
+        queue = self.queue
+        while (
+            queue.rows and (room := FOREVER if impatient and self.channel.lossy else self.channel.room()) > 0
+        ):
+            parcel = queue.take(room)
+            self._waits.add(now - parcel.since, parcel.batch.num_rows)
+            self.channel.send(parcel.batch)
+        for mark in queue.take_marks():
+            self._send_mark(mark)
+        # A full receiver can often make room once it learns how far time has come.
+        if queue.rows and (floor := queue.floor()) is not None:
+            self._send_mark(Watermark(floor))
+
+    def _send_mark(self, mark: Mark) -> None:
+        if isinstance(mark, Watermark):
+            if mark.time <= self._promised:
+                return
+            self._promised = mark.time
+        self.channel.send(mark)

@@ -1,0 +1,171 @@
+"""The queue of a unit: by priority, then in order of detection, and without starvation."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, TIME, Batch, concat, times
+from gridcep.model.time import FOREVER
+from gridcep.node.messages import Mark, Watermark, from_state, to_state
+from gridcep.node.terms import Terms
+
+Usefulness: TypeAlias = Callable[[Batch], NDArray[np.float64] | None]
+
+
+@dataclass(slots=True)
+class Parcel:
+    """Events of one priority that arrived together."""
+
+    batch: Batch
+    priority: int
+    arrival: int
+    # The queue's count of overtakings at which this parcel's time to live runs out.
+    expires: int
+    # The driver's time when it was queued.
+    since: int
+
+
+class EventQueue:
+    """Invariants:
+
+    - Within a priority, events leave as they came; a channel brings them in order of detection.
+    - A mark leaves only after every event that came before it.
+    - At most `patience` notifications overtake an event. After that, nothing that came later goes first.
+    """
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms = terms
+        self._levels: dict[int, deque[Parcel]] = {}
+        self._marks: deque[tuple[int, Mark]] = deque()
+        self._arrivals = 0
+        self._overtakings = 0
+        self.rows = 0
+
+    def __bool__(self) -> bool:
+        return bool(self.rows or self._marks)
+
+    def put(self, batch: Batch, now: int) -> None:
+        expires = self._overtakings + self._terms.patience
+        for priority, part in self._by_priority(batch):
+            self._arrivals += 1
+            self._levels.setdefault(priority, deque()).append(
+                Parcel(part, priority, self._arrivals, expires, now)
+            )
+        self.rows += batch.num_rows
+
+    def put_mark(self, mark: Mark) -> None:
+        if isinstance(mark, Watermark) and self._marks and self._marks[-1][0] == self._arrivals:
+            self._marks.pop()
+        self._marks.append((self._arrivals, mark))
+
+    def head(self) -> Parcel | None:
+        """The parcel to leave next."""
+        if not self.rows:
+            return None
+        oldest = self._oldest()
+        return oldest if oldest.expires <= self._overtakings else self._levels[min(self._levels)][0]
+
+    def take(self, most: int) -> Parcel:
+        """One notification: up to `most` events of the head's priority."""
+        head = self.head()
+        assert head is not None
+        level = self._levels[head.priority]
+        overtakes = head is not self._oldest()
+        self._overtakings += overtakes
+        # What goes along with the head may not itself overtake anything.
+        others = (other[0].arrival for other in self._levels.values() if other is not level)
+        before = FOREVER if overtakes else min(others, default=FOREVER)
+        parts = []
+        while level and most > 0 and level[0].arrival < before:
+            parcel = level[0]
+            if parcel.batch.num_rows <= most:
+                parts.append(level.popleft().batch)
+            else:
+                parts.append(parcel.batch.slice(0, most))
+                parcel.batch = parcel.batch.slice(most)
+            most -= parts[-1].num_rows
+        if not level:
+            del self._levels[head.priority]
+        batch = concat(parts)
+        self.rows -= batch.num_rows
+        return Parcel(batch, head.priority, head.arrival, head.expires, head.since)
+
+    def take_marks(self) -> Iterator[Mark]:
+        """The marks that no waiting event precedes."""
+        first = self._oldest().arrival if self.rows else FOREVER
+        while self._marks and self._marks[0][0] < first:
+            yield self._marks.popleft()[1]
+
+    def has_due_mark(self) -> bool:
+        return bool(self._marks) and (not self.rows or self._marks[0][0] < self._oldest().arrival)
+
+    def floor(self) -> int | None:
+        """A watermark that can go ahead of the waiting events, because none of them is earlier."""
+        promise = next(((at, mark) for at, mark in self._marks if isinstance(mark, Watermark)), None)
+        if promise is None:
+            return None
+        floor = promise[1].time
+        for level in self._levels.values():
+            for parcel in level:
+                if parcel.arrival > promise[0]:
+                    break
+                floor = min(floor, int(times(parcel.batch).min()))
+        return floor
+
+    def least_urgent(self) -> int:
+        return max(self._levels, default=0)
+
+    def shed(self, count: int, usefulness: Usefulness) -> Batch:
+        """Gives up as many as `count` events of the least urgent priority: the least useful, then the newest."""
+        priority = self.least_urgent()
+        level = self._levels[priority]
+        whole = concat([parcel.batch for parcel in level])
+        scores = usefulness(whole)
+        newest_first = np.arange(whole.num_rows)[::-1]
+        doomed = newest_first if scores is None else newest_first[np.argsort(scores[::-1], kind="stable")]
+        lost = np.zeros(whole.num_rows, bool)
+        lost[doomed[:count]] = True
+        ends = np.cumsum([parcel.batch.num_rows for parcel in level])
+        for index in np.unique(ends.searchsorted(doomed[:count], side="right")):
+            parcel = level[index]
+            parcel.batch = parcel.batch.filter(
+                pa.array(~lost[ends[index] - parcel.batch.num_rows : ends[index]])
+            )
+        self._levels[priority] = deque(parcel for parcel in level if parcel.batch.num_rows)
+        if not self._levels[priority]:
+            del self._levels[priority]
+        self.rows -= int(lost.sum())
+        return whole.select([TIME]).filter(pa.array(lost))
+
+    def snapshot(self) -> list[Any]:
+        parcels = [(parcel.arrival, 0, parcel.batch) for level in self._levels.values() for parcel in level]
+        marks = [(arrival, 1, mark) for arrival, mark in self._marks]
+        return [to_state(entry[2]) for entry in sorted([*parcels, *marks], key=lambda entry: entry[:2])]
+
+    def restore(self, state: list[Any], now: int) -> None:
+        for message in map(from_state, state):
+            if isinstance(message, pa.RecordBatch):
+                self.put(message, now)
+            elif isinstance(message, Mark):
+                self.put_mark(message)
+
+    def _oldest(self) -> Parcel:
+        return min((level[0] for level in self._levels.values()), key=lambda parcel: parcel.arrival)
+
+    def _by_priority(self, batch: Batch) -> list[tuple[int, Batch]]:
+        own = self._terms.priority
+        if self._terms.fifo or batch.schema.get_field_index(PRIORITY) < 0:
+            return [(own, batch)]
+        column = batch.column(PRIORITY)
+        priorities = np.asarray(column.fill_null(own) if column.null_count else column)
+        if own < DEFAULT_PRIORITY:
+            priorities = np.minimum(priorities, own)
+        levels = np.unique(priorities).tolist()
+        if len(levels) == 1:
+            return [(levels[0], batch)]
+        return [(level, batch.filter(pa.array(priorities == level))) for level in levels]

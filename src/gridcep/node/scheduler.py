@@ -1,0 +1,197 @@
+"""A node: its units, and the scheduler that shares one processor among them."""
+
+import heapq
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gridcep.model.time import FOREVER
+from gridcep.node.latency import Latencies
+from gridcep.node.outlet import Outlet
+from gridcep.node.terms import Terms
+from gridcep.node.unit import Unit, Work
+from gridcep.plan.stage import Stage
+
+# Once in this many steps the unit that has waited longest is served, however routine its work.
+PATIENCE = 32
+# An urgent event may meet a routine step at every unit on its way, so each may take only part of its bound.
+_STEPS_PER_BOUND = 8
+_FIRST_STEP_EVENTS = 64
+
+
+@dataclass(slots=True)
+class _Entry:
+    unit: Unit
+    rank: tuple[int, int]
+    step: int
+    cancelled: bool = False
+
+
+class Node:
+    """Serves the most urgent unit first, then the nearest deadline, then the one closest to the consumer.
+
+    A driver sets `now`, calls `begin`, lets the time of the work pass, and calls `complete`.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.now: int | None = None
+        self.units: dict[str, Unit] = {}
+        # Whether senders leave lossy receivers to shed at once, instead of waiting until `shed_backlog`.
+        self.impatient = False
+        self._depth: dict[Unit, int] = {}
+        self._senders: dict[Unit, list[Unit | Outlet]] = {}
+        self._heap: list[tuple[tuple[int, int], int, int, _Entry]] = []
+        self._by_age: deque[_Entry] = deque()
+        self._ready: dict[Unit, _Entry] = {}
+        self._woken: dict[Unit, None] = {}
+        self._steps = 0
+        self._entries = 0
+        self._last_rescue = 0
+        self._tightest_bound: dict[int, int] = {}
+        self._micros_per_event: dict[Unit, float] = {}
+
+    def add(self, name: str, stage: Stage, terms: Terms, ports: Sequence[int]) -> Unit:
+        """Add units after those that feed them."""
+        unit = self.units[name] = Unit(name, stage, terms, ports, self)
+        self._depth[unit] = len(self.units)
+        self._senders[unit] = []
+        if terms.latency is not None and not terms.fifo:
+            bounds = self._tightest_bound
+            bounds[terms.priority] = min(terms.latency, bounds.get(terms.priority, FOREVER))
+        return unit
+
+    def join(self, sender: Unit, receiver: Unit, lane: int) -> None:
+        """A channel between two units of this node."""
+        sender.connect(f"{receiver.name}/{lane}", receiver.lanes[lane])
+        self._senders[receiver].append(sender)
+
+    def inlet(self, receiver: Unit, lane: int = 0) -> Outlet:
+        """Where a producer's events wait until the unit has room. They are not yet in the node's memory."""
+        outlet = Outlet(receiver.lanes[lane], receiver.terms, Latencies())
+        self._senders[receiver].append(outlet)
+        return outlet
+
+    @property
+    def memory(self) -> int:
+        return sum(unit.memory for unit in self.units.values())
+
+    def wake(self, unit: Unit) -> None:
+        self._woken[unit] = None
+
+    def resume(self, unit: Unit) -> None:
+        """Call when one of the unit's channels has gained room."""
+        self._refill([unit], flush_first=True)
+
+    def begin(self) -> Work | None:
+        """Fetches and produces for the unit whose turn it is. None when no unit can work."""
+        while (unit := self._next_unit()) is not None:
+            if unit.urgency() is not None:
+                self._steps += 1
+                return unit.produce(self._step_events(unit))
+        return None
+
+    def complete(self, work: Work, micros: float = 0.0) -> None:
+        """Notifies the results of a step that took this long."""
+        unit = work.unit
+        if micros and work.events:
+            measured = micros / work.events
+            self._micros_per_event[unit] = (self._micros_per_event.get(unit, measured) + measured) / 2
+        unit.notify(work)
+        if self.impatient and unit.unsent:
+            unit.flush(impatient=True)
+        self._refill([unit], flush_first=False)
+
+    def shed_backlog(self) -> None:
+        """Stops waiting for lossy units: they get all that waits for them, and shed what they cannot hold."""
+        for unit in self.units.values():
+            for sender in self._senders[unit]:
+                if isinstance(sender, Outlet):
+                    sender.flush(self.now or 0, impatient=True)
+            if unit.unsent:
+                unit.flush(impatient=True)
+                self.resume(unit)
+
+    def stretch(self) -> bool:
+        """For when everything stands still: lets bounded units use their last room. False if they already do."""
+        tight = [u for u in self.units.values() if u.terms.memory is not None and not u.stretched]
+        for unit in tight:
+            unit.stretched = True
+        self._refill(tight, flush_first=True)
+        return bool(tight)
+
+    def relax(self) -> None:
+        """Undoes `stretch`, once events flow again."""
+        for unit in self.units.values():
+            unit.stretched = False
+
+    def fullest(self) -> Unit | None:
+        """The bounded unit to blame for a standstill: full, but not because its own results wait."""
+        bounded = [unit for unit in self.units.values() if unit.terms.memory is not None]
+        return max(bounded, key=lambda u: (not u.unsent, u.memory / (u.terms.memory or 1)), default=None)
+
+    def _refill(self, units: list[Unit], *, flush_first: bool) -> None:
+        """Room in a unit lets its senders notify, which makes room in them in turn."""
+        if flush_first:
+            for unit in units:
+                unit.flush(impatient=self.impatient)
+        pending = list(units)
+        while pending:
+            unit = pending.pop()
+            self.wake(unit)
+            for sender in self._senders[unit]:
+                if isinstance(sender, Outlet):
+                    if sender.queue:
+                        sender.flush(self.now or 0, impatient=self.impatient)
+                elif before := sender.unsent:
+                    sender.flush(impatient=self.impatient)
+                    if sender.unsent < before:
+                        pending.append(sender)
+
+    def _enlist(self, unit: Unit) -> None:
+        urgency = unit.urgency()
+        if urgency is None:
+            return
+        priority, since = urgency
+        bound = unit.terms.latency
+        rank = (0, since) if unit.terms.fifo else (priority, FOREVER if bound is None else since + bound)
+        earlier = self._ready.get(unit)
+        if earlier is not None and earlier.rank <= rank:
+            return
+        entry = self._ready[unit] = _Entry(unit, rank, self._steps)
+        self._entries += 1
+        heapq.heappush(self._heap, (rank, -self._depth[unit], self._entries, entry))
+        self._by_age.append(entry)
+        if earlier is not None:
+            earlier.cancelled = True
+
+    def _next_unit(self) -> Unit | None:
+        for unit in self._woken:
+            self._enlist(unit)
+        self._woken.clear()
+        while self._by_age and self._by_age[0].cancelled:
+            self._by_age.popleft()
+        if not self._by_age:
+            self._heap.clear()
+            return None
+        entry = self._by_age[0]
+        if self._steps - max(entry.step, self._last_rescue) >= PATIENCE:
+            self._last_rescue = self._steps
+        else:
+            while (entry := heapq.heappop(self._heap)[-1]).cancelled:
+                pass
+        entry.cancelled = True
+        del self._ready[entry.unit]
+        return entry.unit
+
+    def _step_events(self, unit: Unit) -> int:
+        """As many events as fit in a time by which work at least as urgent can afford to be held up."""
+        if self.now is None or not self._tightest_bound:
+            return FOREVER
+        urgency = unit.urgency()
+        priority = unit.terms.priority if urgency is None else urgency[0]
+        bounds = [bound for level, bound in self._tightest_bound.items() if level <= priority]
+        if not bounds:
+            return FOREVER
+        cost = self._micros_per_event.get(unit)
+        return _FIRST_STEP_EVENTS if cost is None else max(1, int(min(bounds) / _STEPS_PER_BOUND / cost))

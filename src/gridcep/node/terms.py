@@ -1,0 +1,75 @@
+"""Translates the queries' QoS into the terms that each unit works under."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gridcep.model.events import DEFAULT_PRIORITY
+from gridcep.model.time import MILLISECOND
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan, Query, upstream
+from gridcep.plan.stage import Stage
+
+
+@dataclass(frozen=True)
+class Terms:
+    # The query to name when the memory bound cannot be kept.
+    query: str = ""
+    priority: int = DEFAULT_PRIORITY
+    # The tightest latency bound among the queries served, in microseconds.
+    latency: int | None = None
+    # Queues, reorder buffer and operator state together, in events.
+    memory: int | None = None
+    lossy: bool = False
+    # The most events that one input queue, or the output queue, holds.
+    queue: int = 1 << 18
+    # The time to live: how many notifications may overtake a waiting event.
+    patience: int = 100
+    # Serve strictly in order of arrival, as an engine without priorities would.
+    fifo: bool = False
+    # No stage that feeds this unit is split over several units, whose events could meet in any order.
+    single_path: bool = False
+
+
+def terms_by_stage(plan: Plan) -> dict[str, Terms]:
+    """Latency and priority pass up to all that feeds a query. Memory binds each of the query's own units.
+
+    A unit sheds only if every query that it serves allows that.
+    """
+    served: dict[str, list[Query]] = {stage.id: [] for stage in plan.stages}
+    owners: dict[str, list[Query]] = {stage.id: [] for stage in plan.stages}
+    by_name = {query.name.casefold(): query for query in plan.queries}
+    for query in plan.queries:
+        for stage in upstream([query.stage]):
+            served[stage.id].append(query)
+        read = {by_name[name.casefold()].stage.id for name in query.reads if name.casefold() in by_name}
+        for stage in _own_stages(query, read):
+            owners[stage.id].append(query)
+    return {
+        stage.id: _terms(plan.priorities[stage.id], served[stage.id], owners[stage.id])
+        for stage in plan.stages
+    }
+
+
+def _own_stages(query: Query, read: set[str]) -> Iterator[Stage]:
+    pending, seen = [query.stage], set(read) - {query.stage.id}
+    while pending:
+        stage = pending.pop()
+        if stage.id not in seen and (stage is query.stage or not isinstance(stage, Source)):
+            seen.add(stage.id)
+            pending.extend(stage.inputs)
+            yield stage
+
+
+def _terms(priority: int, served: list[Query], owners: list[Query]) -> Terms:
+    latencies = [query.qos.latency_ms for query in served if query.qos.latency_ms is not None]
+    bounds = [
+        (query.qos.memory_events, query.name) for query in owners if query.qos.memory_events is not None
+    ]
+    memory, name = min(bounds) if bounds else (None, next((query.name for query in owners or served), ""))
+    return Terms(
+        query=name,
+        priority=priority,
+        latency=round(min(latencies) * MILLISECOND) if latencies else None,
+        memory=memory,
+        lossy=bool(served) and all(query.qos.shed for query in served),
+    )

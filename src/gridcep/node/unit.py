@@ -1,0 +1,412 @@
+"""The event processing unit: input queues, an operator, and output queues, within a memory bound."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.model.errors import RequirementError
+from gridcep.model.events import CLOCK, TIME, Batch, times
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.model.types import TIMESTAMP
+from gridcep.node.latency import Latencies
+from gridcep.node.messages import Channel, End, Loss, Message, Watermark
+from gridcep.node.outlet import Outlet
+from gridcep.node.queues import EventQueue
+from gridcep.node.terms import Terms
+from gridcep.operators.build import build_operator
+from gridcep.operators.ordering import Reorder, tag
+from gridcep.plan.basic import Select, Source
+from gridcep.plan.stage import Stage
+
+
+class Host(Protocol):
+    """What a unit needs of its node."""
+
+    # The driver's time, or None in a run that has no clock.
+    now: int | None
+
+    def wake(self, unit: "Unit") -> None:
+        """The unit may have work."""
+
+
+@dataclass
+class Counts:
+    """received = processed + shed + still queued."""
+
+    received: int = 0
+    processed: int = 0
+    emitted: int = 0
+    shed: int = 0
+    # Partial matches and other state, and results that found no room.
+    shed_state: int = 0
+    shed_results: int = 0
+    peak_memory: int = 0
+
+    @property
+    def lost(self) -> int:
+        return self.shed + self.shed_state + self.shed_results
+
+
+class Lane:
+    """The receiving end of one channel. Within a node it is the channel itself."""
+
+    def __init__(self, unit: "Unit", port: int) -> None:
+        self.unit = unit
+        self.port = port
+        self.queue = EventQueue(unit.terms)
+        self.watermark = BEGINNING
+        self.ended = False
+        # Room promised to a sender on another node, and not yet used.
+        self.credit = 0
+
+    @property
+    def lossy(self) -> bool:
+        return self.unit.terms.lossy
+
+    def room(self) -> int:
+        return self.unit.room(self)
+
+    def grant(self) -> int:
+        """Reserves room for a sender on another node, and says how much more it may send."""
+        # A credit cannot be taken back, so a bounded unit lends only part of its room.
+        share = 1 if self.unit.terms.memory is None else 4
+        room = self.unit.room(self, share)
+        self.credit += room
+        return room
+
+    def send(self, message: Message) -> None:
+        self.unit.receive(self, message)
+
+
+@dataclass
+class Work:
+    """What one step of a unit produced, until it is notified."""
+
+    unit: "Unit"
+    events: int = 0
+    results: list[Batch] = field(default_factory=list)
+    ended: bool = False
+
+
+class Unit:
+    """Between steps, queues, reorder buffer and state together never exceed `terms.memory`.
+
+    A full unit has no room, so its producers wait. A lossy one sheds instead when they will not.
+    `ports` gives the input port of each lane; several lanes may feed one port.
+    """
+
+    def __init__(self, name: str, stage: Stage, terms: Terms, ports: Sequence[int], host: Host) -> None:
+        self.name = name
+        self.stage = stage
+        self.terms = terms
+        self.operator = build_operator(stage)
+        self.lanes = [Lane(self, port) for port in ports]
+        self.outlets: dict[str, Outlet] = {}
+        self.counts = Counts()
+        self.waits = Latencies()
+        self.finished = False
+        # Set when the whole application stands still: lanes that are ahead may then fill the unit.
+        self.stretched = False
+        self._host = host
+        self._reorder = self._new_reorder(ports) if stage.needs_order else None
+        self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
+        self._state = 0
+        self._unsent = 0
+        self._producing = 0
+        self._growth = 1.0
+        self._largest_step = 0
+
+    def connect(self, receiver: str, channel: Channel) -> None:
+        self.outlets[receiver] = Outlet(channel, self.terms, self.waits)
+
+    @property
+    def queued(self) -> int:
+        return sum(lane.queue.rows for lane in self.lanes)
+
+    @property
+    def unsent(self) -> int:
+        return self._unsent
+
+    @property
+    def memory(self) -> int:
+        return self.queued + self._state + self._producing + self._unsent
+
+    def room(self, lane: Lane, share: int = 1) -> int:
+        taken = lane.queue.rows + lane.credit
+        limit = self.terms.memory
+        if limit is None:
+            return max(0, self.terms.queue - taken)
+        if self._waits_for_others(lane, limit):
+            return 0
+        # Half stays free for what the queued events will turn into.
+        window = max(1, (limit - self._state - self._unsent) // (2 * share * len(self.lanes)))
+        return max(0, min(min(window, self.terms.queue) - taken, self._spare(limit)))
+
+    def receive(self, lane: Lane, message: Message) -> None:
+        if isinstance(message, Loss):
+            self._report(message)
+            return
+        if isinstance(message, Watermark | End):
+            lane.queue.put_mark(message)
+        else:
+            self.counts.received += message.num_rows
+            lane.credit = max(0, lane.credit - message.num_rows)
+            lane.queue.put(message, self._host.now or 0)
+            self._keep_bound()
+        self._host.wake(self)
+
+    def urgency(self) -> tuple[int, int] | None:
+        """The priority of the next step and since when it has waited, or None if there is nothing to do."""
+        if self._unsent >= self._output_capacity():
+            return None
+        heads = [(head.priority, head.since) for lane in self.lanes if (head := lane.queue.head())]
+        if heads:
+            return min(heads)
+        due = any(lane.queue for lane in self.lanes)
+        return (self.terms.priority, self._host.now or 0) if due else None
+
+    def produce(self, most: int) -> Work:
+        """Fetches up to `most` events and runs the operator. `notify` must follow."""
+        work = Work(self)
+        before = self._state
+        lane = self._next_lane()
+        if lane is not None:
+            batch = lane.queue.take(min(most, self._step_limit())).batch
+            work.events = batch.num_rows
+            self.counts.processed += batch.num_rows
+            if self._reorder is None:
+                work.results += self.operator.push(self._prepare(lane.port, batch))
+            else:
+                self._reorder.add(lane.port, batch)
+        self._follow_marks(work)
+        work.results = [batch for batch in work.results if batch.num_rows]
+        self._producing = sum(batch.num_rows for batch in work.results)
+        self._measure_state()
+        if work.events:
+            self._largest_step = max(self._largest_step, work.events)
+            self._growth = max(
+                0.9 * self._growth, (self._state + self._producing - before) / work.events, 1.0
+            )
+        return work
+
+    def notify(self, work: Work) -> None:
+        self.counts.emitted += self._producing
+        self._producing = 0
+        watermark = Watermark(self.operator.watermark())
+        for outlet in self.outlets.values():
+            for batch in work.results:
+                outlet.put(batch, self._host.now or 0)
+            outlet.put_mark(watermark)
+            if work.ended:
+                outlet.put_mark(End())
+        self.flush()
+        self._keep_bound()
+
+    def flush(self, *, impatient: bool = False) -> None:
+        waiting = [outlet for outlet in self.outlets.values() if outlet.queue]
+        for outlet in waiting:
+            outlet.flush(self._host.now or 0, impatient=impatient)
+        # Outlets share their batches, so the longest queue is what takes memory.
+        self._unsent = max((outlet.queue.rows for outlet in waiting), default=0)
+
+    def overflow(self) -> RequirementError:
+        terms = self.terms
+        advice = "" if terms.lossy else ", shorten its time limit, or allow losses with ON OVERLOAD SHED"
+        return RequirementError(
+            f"{terms.query} needs more than its memory limit of {terms.memory} events, and waiting cannot help: "
+            f'"{self.stage.describe()}" holds {self._state} in its state and {self.memory - self._state} in its '
+            f"queues. Raise the limit{advice}.",
+            self.stage.place,
+        )
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "operator": self.stage.describe(),
+            "stage": self.stage.id,
+            **vars(self.counts),
+            "queued": self.queued + self._unsent,
+            "memory": self.memory,
+            "memory_limit": self.terms.memory,
+            "notification_ms": self.waits.summary_ms(),
+        }
+
+    def snapshot(self) -> State:
+        return {
+            "operator": self.operator.snapshot(),
+            "reorder": self._reorder and self._reorder.snapshot(),
+            "lanes": [[lane.watermark, lane.ended, lane.queue.snapshot()] for lane in self.lanes],
+            "outlets": {
+                name: outlet.queue.snapshot() for name, outlet in self.outlets.items() if outlet.queue
+            },
+            "counts": vars(self.counts),
+            "finished": self.finished,
+        }
+
+    def restore(self, state: State) -> None:
+        """On a new unit, once it is connected."""
+        now = self._host.now or 0
+        self.operator.restore(state["operator"])
+        if self._reorder is not None:
+            self._reorder.restore(state["reorder"])
+        for lane, (watermark, ended, queued) in zip(self.lanes, state["lanes"], strict=True):
+            lane.watermark, lane.ended = watermark, ended
+            lane.queue.restore(queued, now)
+        for name, outlet in self.outlets.items():
+            outlet.queue.restore(state["outlets"].get(name, []), now)
+            # A receiver that is new has yet to learn the time.
+            outlet.queue.put_mark(Watermark(self.operator.watermark()))
+        self.counts = Counts(**state["counts"])
+        self.finished = state["finished"]
+        self._measure_state()
+
+    def _new_reorder(self, ports: Sequence[int]) -> Reorder:
+        inputs = enumerate(self.stage.inputs)
+        in_order = [
+            self.terms.single_path and ports.count(port) == 1 and _keeps_ties(stage) for port, stage in inputs
+        ]
+        return Reorder(self.stage, in_order)
+
+    def _next_lane(self) -> Lane | None:
+        waiting = [lane for lane in self.lanes if lane.queue.rows]
+        return min(waiting, key=_lane_rank) if len(waiting) > 1 else next(iter(waiting), None)
+
+    def _prepare(self, port: int, batch: Batch) -> Batch:
+        if self._reads_clock:
+            now = self._host.now
+            clock = batch.column(TIME) if now is None else pa.array(np.full(batch.num_rows, now))
+            return batch.append_column(CLOCK, clock.cast(TIMESTAMP))
+        return tag(self.stage, port, batch) if self.stage.inputs else batch
+
+    def _follow_marks(self, work: Work) -> None:
+        watermarks = [FOREVER] * max(1, len(self.stage.inputs))
+        for lane in self.lanes:
+            for mark in lane.queue.take_marks():
+                if isinstance(mark, End):
+                    lane.ended = True
+                else:
+                    lane.watermark = max(lane.watermark, mark.time)
+            watermarks[lane.port] = min(watermarks[lane.port], lane.watermark)
+        work.ended = not self.finished and all(lane.ended for lane in self.lanes)
+        operator, reorder = self.operator, self._reorder
+        if reorder is not None and (batch := reorder.release(watermarks)) is not None:
+            work.results += operator.push(batch)
+        if min(watermarks) > operator.now:
+            work.results += operator.advance(min(watermarks))
+        if work.ended:
+            if reorder is not None and (batch := reorder.flush(watermarks)) is not None:
+                work.results += operator.push(batch)
+            work.results += operator.finish()
+            self.finished = True
+
+    def _measure_state(self) -> None:
+        self._state = self.operator.held() + (self._reorder.rows if self._reorder else 0)
+
+    def _spare(self, limit: int) -> int:
+        return limit - self.memory - sum(lane.credit for lane in self.lanes)
+
+    def _waits_for_others(self, lane: Lane, limit: int) -> bool:
+        """A lane that is ahead must leave room for the one that holds time back."""
+        if self._reorder is None or self.stretched or 4 * self._reorder.rows < limit - self.operator.held():
+            return False
+        return any(other.watermark < lane.watermark and not other.ended for other in self.lanes)
+
+    def _output_capacity(self) -> int:
+        limit = self.terms.memory
+        if limit is None:
+            return self.terms.queue
+        return limit + 1 if self.stretched or self.terms.lossy else min(self.terms.queue, max(1, limit // 8))
+
+    def _step_limit(self) -> int:
+        """One event can grow into many, so a bounded unit starts with small steps and learns how many."""
+        limit = self.terms.memory
+        if limit is None:
+            return FOREVER
+        return max(1, min(2 * self._largest_step, int(self._spare(limit) / self._growth)))
+
+    def _keep_bound(self) -> None:
+        limit = self.terms.memory
+        if limit is not None and self.terms.lossy:
+            self._shed_state(self._state - max(0, limit - len(self.lanes)))
+            while self.memory > limit and self._shed_queued(self.memory - limit):
+                pass
+        memory = self.memory
+        if limit is not None and memory - self._producing > limit:
+            raise self.overflow()
+        self.counts.peak_memory = max(self.counts.peak_memory, memory - self._producing)
+
+    def _shed_state(self, excess: int) -> None:
+        if excess <= 0:
+            return
+        freed = self.operator.shed(excess)
+        if freed:
+            self.counts.shed_state += freed
+            self._report(
+                Loss(
+                    self.operator.watermark(),
+                    max(self.operator.now, *(lane.watermark for lane in self.lanes)),
+                )
+            )
+            excess -= freed
+        while excess > 0 and self._reorder is not None and (lost := self._reorder.shed(excess)) is not None:
+            self.counts.processed -= lost.num_rows
+            self.counts.shed += lost.num_rows
+            self._report(_loss_of(lost))
+            excess -= lost.num_rows
+        self._measure_state()
+
+    def _shed_queued(self, excess: int) -> bool:
+        """The least urgent first; at equal priority, input goes before results that are already made."""
+        lane = max(self.lanes, key=lambda lane: (lane.queue.least_urgent(), lane.queue.rows))
+        outlet = max(self.outlets.values(), key=lambda outlet: outlet.queue.rows, default=None)
+        if outlet is not None and outlet.queue.least_urgent() > lane.queue.least_urgent():
+            lost = outlet.queue.shed(excess, lambda batch: None)
+            self.counts.shed_results += lost.num_rows
+            outlet.channel.send(_loss_of(lost))
+            self._unsent = max(other.queue.rows for other in self.outlets.values())
+            return True
+        if not lane.queue.rows:
+            return False
+
+        def usefulness(batch: Batch) -> NDArray[np.float64] | None:
+            return self.operator.usefulness(self._prepare(lane.port, batch))
+
+        lost = lane.queue.shed(excess, usefulness)
+        self.counts.shed += lost.num_rows
+        self._report(_loss_of(lost))
+        return True
+
+    def _report(self, loss: Loss) -> None:
+        """Tells all that follow which of this unit's results a loss in its input can touch."""
+        horizon = self.stage.horizon
+        if horizon != 0:
+            latest = FOREVER if horizon is None else min(FOREVER, loss.latest + horizon)
+            loss = Loss(loss.earliest, latest, falsifies=True)
+        for outlet in self.outlets.values():
+            outlet.channel.send(loss)
+
+
+def _loss_of(batch: Batch) -> Loss:
+    return Loss(int(times(batch).min()), int(times(batch).max()))
+
+
+def _lane_rank(lane: Lane) -> tuple[int, int]:
+    head = lane.queue.head()
+    assert head is not None
+    return head.priority, head.batch.column(TIME)[0].as_py()
+
+
+def _reads_clock(stage: Select) -> bool:
+    expressions = [column.expr for column in stage.columns] + ([] if stage.where is None else [stage.where])
+    return any(CLOCK in expression.columns() for expression in expressions)
+
+
+def _keeps_ties(stage: Stage) -> bool:
+    """Whether events of equal time leave this stage in the order of their SEQ."""
+    while len(stage.inputs) == 1 and not stage.needs_order and stage.horizon == 0:
+        stage = stage.inputs[0]
+    return isinstance(stage, Source) and stage.priority_expr is None

@@ -1,0 +1,88 @@
+"""Watches each query's latency, from detection to reception, against its bound."""
+
+from bisect import bisect_left
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gridcep.model.time import FOREVER, MILLISECOND, SECOND
+from gridcep.node.latency import Latencies
+from gridcep.plan.graph import Query
+
+# A storm of late results gives one violation in this time for each query, not a storm of its own.
+_QUIET = SECOND
+_KEPT_VIOLATIONS = 1_000
+_KEPT_ARRIVALS = 8_192
+
+
+@dataclass(frozen=True)
+class Violation:
+    """`time` is the driver's. `bound` and `measured` are in milliseconds for latency, in events for memory."""
+
+    time: int
+    query: str
+    dimension: str
+    bound: float
+    measured: float
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.latencies: dict[str, Latencies] = {}
+        # For each query, the results that came later than its bound.
+        self.overdue: dict[str, int] = {}
+        self.violations: deque[Violation] = deque(maxlen=_KEPT_VIOLATIONS)
+        self._unreported: list[Violation] = []
+        self._quiet_until: dict[str, int] = {}
+
+    def received(self, query: Query, latencies: NDArray[np.int64], now: int) -> None:
+        self.latencies.setdefault(query.name, Latencies()).add_all(latencies)
+        bound = query.qos.latency_ms
+        if bound is None or not (overdue := int((latencies > bound * MILLISECOND).sum())):
+            return
+        self.overdue[query.name] = self.overdue.get(query.name, 0) + overdue
+        if now >= self._quiet_until.get(query.name, now):
+            self._quiet_until[query.name] = now + _QUIET
+            violation = Violation(now, query.name, "latency", bound, int(latencies.max()) / MILLISECOND)
+            self.violations.append(violation)
+            self._unreported.append(violation)
+
+    def status(self, query: str, events: int) -> dict[str, Any]:
+        latency = self.latencies.get(query, Latencies()).summary_ms()
+        return {"events": events, "latency_ms": latency, "overdue": self.overdue.get(query, 0)}
+
+    def take_new(self) -> list[Violation]:
+        new, self._unreported = self._unreported, []
+        return new
+
+
+class Arrivals:
+    """When, by the driver's clock, a source first reached each event time.
+
+    Latency counts from there, so that it means the same for old data and for a device whose clock is off.
+    """
+
+    def __init__(self) -> None:
+        self._times: list[int] = []
+        self._clocks: list[int] = []
+
+    def reached(self, time: int, now: int) -> None:
+        if self._times and time <= self._times[-1]:
+            return
+        if len(self._times) >= _KEPT_ARRIVALS:
+            # Thin out the older half; a merged entry keeps its earlier clock, which errs towards late.
+            half = _KEPT_ARRIVALS // 2
+            self._times[:half] = self._times[1:half:2]
+            self._clocks[:half] = self._clocks[0:half:2]
+        self._times.append(time)
+        self._clocks.append(now)
+
+    def clocks(self, times: NDArray[np.int64]) -> NDArray[np.int64]:
+        """FOREVER for a time that the source has not reached."""
+        first = bisect_left(self._times, int(times.min()))
+        last = bisect_left(self._times, int(times.max())) + 1
+        clocks = np.array([*self._clocks[first:last], FOREVER], np.int64)
+        return clocks[np.searchsorted(self._times[first:last], times)]

@@ -1,0 +1,293 @@
+"""The embedded runtime: every unit on one node, in the caller's thread."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gridcep.model.errors import ProgramError
+from gridcep.model.events import SEQ, TIME, Batch, times
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.ends import Consumer, Deliver, admit
+from gridcep.node.messages import End, Watermark
+from gridcep.node.outlet import Outlet
+from gridcep.node.scheduler import Node
+from gridcep.node.terms import Terms, terms_by_stage
+from gridcep.node.watch import Arrivals, Watch
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan, Query, upstream
+
+VIOLATIONS = "Violations"
+QUALITY_EVENTS = "QualityEvents"
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What became of each query's state when the plan changed."""
+
+    kept: tuple[str, ...]
+    reset: tuple[str, ...]
+    added: tuple[str, ...]
+    removed: tuple[str, ...]
+
+
+@dataclass
+class _Input:
+    source: Source
+    inlet: Outlet
+    arrivals: Arrivals
+    watermark: int = BEGINNING
+    latest: int = BEGINNING
+    events: int = 0
+
+
+class Runtime:
+    """`push` and `advance` only queue; `run` does the work and calls `deliver`.
+
+    `clock` gives microseconds since 1970. Without one, nothing is timed and a lossy unit sheds only
+    state, since its input can wait. `adjust` changes the terms of every unit.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        deliver: Deliver,
+        clock: Callable[[], int] | None = None,
+        adjust: Callable[[Terms], Terms] = lambda terms: terms,
+    ) -> None:
+        self.watch = Watch()
+        self._deliver = deliver
+        self._clock = clock
+        self._adjust = adjust
+        self._build(plan)
+
+    def push(self, source: str, batch: Batch) -> None:
+        """Events in any order, but none before the source's watermark, and with SEQ ever rising."""
+        if not batch.num_rows:
+            return
+        entry = self._input(source)
+        now = self._tick()
+        entry.events += batch.num_rows
+        entry.latest = max(entry.latest, int(times(batch).max()))
+        if self._clock is not None:
+            entry.arrivals.reached(entry.latest, now)
+        entry.inlet.put(admit(entry.source, batch), now)
+
+    def advance(self, source: str, watermark: int) -> None:
+        entry = self._input(source)
+        if watermark > entry.watermark:
+            entry.watermark = watermark
+            if self._clock is not None:
+                entry.arrivals.reached(watermark, self._tick())
+            entry.inlet.put_mark(Watermark(watermark))
+
+    def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Adds events, at the present event time, to a built-in stream if a rule reads it."""
+        entry = self._inputs.get(stream.casefold())
+        if entry is None or not rows or self._finished:
+            return
+        time = max(self.time, entry.watermark)
+        stamps = {TIME: time, entry.source.time_column or TIME: time}
+        events = [{**row, **stamps, SEQ: entry.events + index} for index, row in enumerate(rows)]
+        self.push(stream, pa.RecordBatch.from_pylist(events, schema=entry.source.input_schema))
+
+    def run(self, until: int | None = None) -> None:
+        """Works until no unit can, or until the clock shows `until`."""
+        self._advance_built_ins()
+        self._work(until)
+        if self.congested and self._clock is not None and (until is not None or self._paused()):
+            self.node.shed_backlog()
+            self._work(until)
+        if until is None or self._tick() < until:
+            self._resolve_standstill()
+        if self.watch.violations and (new := self.watch.take_new()):
+            self.report(VIOLATIONS, [vars(violation) for violation in new])
+            self._work(until)
+
+    def finish(self, until: int | None = None) -> None:
+        """Ends every input. Time stops at the last event, or at `until` if that is later."""
+        self.run()
+        self._finished = True
+        last = max(self.time, BEGINNING if until is None else until)
+        for entry in self._inputs.values():
+            self.advance(entry.source.name, FOREVER if entry.source.is_table else last)
+            entry.inlet.put_mark(End())
+        self.run()
+
+    def pause(self, query: str, *, paused: bool = True) -> None:
+        """While a consumer is paused its results wait, and in the end so do the producers."""
+        consumer = self.consumers[self.plan.query(query).name]
+        consumer.paused = paused
+        self.node.resume(self.node.units[consumer.query.stage.id])
+
+    @property
+    def time(self) -> int:
+        """The latest event time that any stream has reached."""
+        streams = (entry for entry in self._inputs.values() if not entry.source.is_table)
+        return max((max(entry.latest, entry.watermark) for entry in streams), default=BEGINNING)
+
+    @property
+    def backlog(self) -> int:
+        """Events that were pushed and wait for room. A driver should stop reading while there are many."""
+        return sum(entry.inlet.queue.rows for entry in self._inputs.values())
+
+    @property
+    def congested(self) -> bool:
+        return bool(self.backlog) or any(unit.unsent for unit in self.node.units.values())
+
+    def deadline(self) -> int | None:
+        """The earliest event time at which moving time on may give a result."""
+        deadlines = (unit.operator.deadline() for unit in self.node.units.values())
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+    def snapshot(self) -> State:
+        return {
+            "units": {name: unit.snapshot() for name, unit in self.node.units.items()},
+            "inputs": {
+                entry.source.id: [entry.watermark, entry.latest, entry.events, entry.inlet.queue.snapshot()]
+                for entry in self._inputs.values()
+            },
+            "queries": {
+                name: {"stage": consumer.query.stage.id, **consumer.snapshot()}
+                for name, consumer in self.consumers.items()
+            },
+        }
+
+    def restore(self, state: State) -> Changes:
+        """On a new runtime. The snapshot may be of another plan: stages that both have keep their state."""
+        now = self._tick()
+        for name, unit in self.node.units.items():
+            if name in state["units"]:
+                unit.restore(state["units"][name])
+        for entry in self._inputs.values():
+            if entry.source.id in state["inputs"]:
+                entry.watermark, entry.latest, entry.events, queued = state["inputs"][entry.source.id]
+                entry.inlet.queue.restore(queued, now)
+        for unit in self.node.units.values():
+            self.node.resume(unit)
+        return self._restore_consumers(state["queries"])
+
+    def replan(self, plan: Plan) -> Changes:
+        """Goes on with other rules. If the new plan cannot be built, the old one stays."""
+        self.run()
+        if self.congested:
+            raise ProgramError(
+                "The rules cannot change while events wait for room. Try again when they have left."
+            )
+        state, arrivals = self.snapshot(), {name: entry.arrivals for name, entry in self._inputs.items()}
+        self._build(plan)
+        for name, entry in self._inputs.items():
+            entry.arrivals = arrivals.get(name, entry.arrivals)
+        return self.restore(state)
+
+    def status(self) -> dict[str, Any]:
+        """Counts, queue depths and latencies, ready for JSON."""
+        units = {name: unit.status() for name, unit in self.node.units.items()}
+        return {
+            "sources": {entry.source.name: {"events": entry.events} for entry in self._inputs.values()},
+            "streams": {
+                name: self.watch.status(name, consumer.events) for name, consumer in self.consumers.items()
+            },
+            "units": units,
+            "shed": sum(unit.counts.lost for unit in self.node.units.values()),
+            "violations": [vars(violation) for violation in self.watch.violations],
+        }
+
+    def _build(self, plan: Plan) -> None:
+        node = Node("local")
+        terms = terms_by_stage(plan)
+        inputs = {}
+        for stage in plan.stages:
+            own = self._adjust(replace(terms[stage.id], single_path=True))
+            unit = node.add(stage.id, stage, own, range(max(1, len(stage.inputs))))
+            for lane, source in enumerate(stage.inputs):
+                node.join(node.units[source.id], unit, lane)
+            if isinstance(stage, Source):
+                inputs[stage.name.casefold()] = _Input(stage, node.inlet(unit), Arrivals())
+        consumers = {query.name: Consumer(query, self._receive) for query in plan.queries}
+        for name, consumer in consumers.items():
+            node.units[consumer.query.stage.id].connect(name, consumer)
+        self.plan, self.node, self.consumers, self._inputs = plan, node, consumers, inputs
+        self._streams_of: dict[str, list[_Input]] = {}
+        self._finished = False
+
+    def _input(self, name: str) -> _Input:
+        return self._inputs.get(name.casefold()) or self._inputs[self.plan.source(name).name.casefold()]
+
+    def _tick(self) -> int:
+        if self._clock is not None:
+            self.node.now = self._clock()
+        return self.node.now or 0
+
+    def _work(self, until: int | None) -> None:
+        node = self.node
+        now = self._tick()
+        for entry in self._inputs.values():
+            if entry.inlet.queue:
+                entry.inlet.flush(now)
+        while (until is None or now < until) and (work := node.begin()) is not None:
+            started, now = now, self._tick()
+            node.complete(work, now - started)
+            now = self._tick()
+
+    def _paused(self) -> bool:
+        return any(consumer.paused for consumer in self.consumers.values())
+
+    def _resolve_standstill(self) -> None:
+        """Events wait and no unit can work. Unless a consumer or a slower input can still free them, that is final."""
+        if not self.congested or self._paused() or self._awaits_input():
+            return
+        self.node.stretch()
+        self._work(None)
+        self.node.relax()
+        if self.congested and not self._awaits_input() and (unit := self.node.fullest()) is not None:
+            raise unit.overflow()
+
+    def _awaits_input(self) -> bool:
+        if self._finished:
+            return False
+        units = self.node.units.values()
+        queues = [entry.inlet.queue for entry in self._inputs.values()]
+        queues += [outlet.queue for unit in units for outlet in unit.outlets.values()]
+        stuck_at = min(
+            (int(times(head.batch).min()) for queue in queues if (head := queue.head())), default=FOREVER
+        )
+        return any(not entry.inlet.queue and entry.watermark <= stuck_at for entry in self._inputs.values())
+
+    def _advance_built_ins(self) -> None:
+        for name in (VIOLATIONS, QUALITY_EVENTS):
+            if name.casefold() in self._inputs:
+                self.advance(name, self.time)
+
+    def _receive(self, query: Query, batch: Batch) -> None:
+        if self._clock is not None:
+            if query.name not in self._streams_of:
+                sources = (stage for stage in upstream([query.stage]) if isinstance(stage, Source))
+                self._streams_of[query.name] = [
+                    self._input(source.name) for source in sources if not source.is_table
+                ]
+            now = self._clock()
+            detected = np.full(batch.num_rows, now)
+            for entry in self._streams_of[query.name]:
+                detected = np.minimum(detected, entry.arrivals.clocks(times(batch)))
+            self.watch.received(query, now - detected, now)
+        self._deliver(query, batch)
+
+    def _restore_consumers(self, saved: Mapping[str, State]) -> Changes:
+        before = {name.casefold(): state for name, state in saved.items()}
+        kept, reset, added = [], [], []
+        for name, consumer in self.consumers.items():
+            state = before.get(name.casefold())
+            if state is None:
+                added.append(name)
+            elif state["stage"] == consumer.query.stage.id:
+                kept.append(name)
+                consumer.restore(state)
+            else:
+                reset.append(name)
+        present = {name.casefold() for name in self.consumers}
+        removed = [name for name in saved if name.casefold() not in present]
+        return Changes(tuple(kept), tuple(reset), tuple(added), tuple(removed))
