@@ -1,0 +1,64 @@
+"""SILENCE OF as a stage: a key that has not been heard from for a while."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pyarrow as pa
+
+from gridcep.model.events import event_schema
+from gridcep.model.expr import Named
+from gridcep.model.time import format_duration
+from gridcep.plan.stage import Stage
+
+ROSTER_PORT = 0
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Silence(Stage):
+    """Outputs the partition's columns, then `measures`, once for each silence.
+
+    Its inputs are the stream alone, or a roster and then the stream. A result has the deadline as its
+    TIME, and the SEQ of the last event heard, or else of the key's row in the roster.
+    """
+
+    kind = "silence"
+    needs_order = True
+
+    partition_by: tuple[str, ...] = ()
+    duration: int
+    # Expressions over the last event heard, whose columns are NULL for a key that never was.
+    measures: tuple[Named, ...] = ()
+    # When the keys of the roster start to count; None is at the stream's first event.
+    since: int | None = None
+    # The stream's name.
+    label: str = field(default="", compare=False)
+
+    @property
+    def has_roster(self) -> bool:
+        return len(self.inputs) == 2
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        keys = map(self.input_schema.field, self.partition_by)
+        return event_schema([*keys, *(measure.field for measure in self.measures)])
+
+    @property
+    def state_bound(self) -> str:
+        if self.has_roster:
+            return "one timer for each key of the roster"
+        return f"one timer for each key heard in the last {format_duration(self.duration)}"
+
+    @property
+    def horizon(self) -> int | None:
+        # Whether a key was never heard depends on the whole past.
+        return None if self.has_roster else self.duration
+
+    @property
+    def split_keys(self) -> tuple[str, ...]:
+        # A replica would not see the stream's first event.
+        return () if self.has_roster and self.since is None else self.partition_by
+
+    def describe(self) -> str:
+        keys = f" by {', '.join(self.partition_by)}" if self.partition_by else ""
+        roster = ", expecting a roster" if self.has_roster else ""
+        return f"silence of {self.label}{keys} for {format_duration(self.duration)}{roster}"

@@ -1,0 +1,130 @@
+"""Situations across streams: SEQUENCE, ALL OF and AT LEAST, and the joins that are planned as them."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+
+import pyarrow as pa
+
+from gridcep.model.events import event_schema
+from gridcep.model.expr import Expr, Named, Navigate
+from gridcep.model.time import format_duration
+from gridcep.plan.stage import Stage
+
+# An input column whose bit i says that the event meets the conditions that concern step i alone; BIGINT.
+FITS = "$fits"
+
+MOST_STEPS = 30
+# How many events the counts of a situation may require in all.
+MOST_REQUIRED = 1_000
+
+
+class Form(Enum):
+    SEQUENCE = auto()
+    ALL_OF = auto()
+    AT_LEAST = auto()
+
+
+class Pick(Enum):
+    NEXT = auto()
+    LATEST = auto()
+    EVERY = auto()
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step of a sequence, or an operand of the other forms. An absent one requires no event."""
+
+    name: str
+    least: int = 1
+    most: int | None = 1
+    absent: bool = False
+
+    @property
+    def required(self) -> int:
+        return 0 if self.absent else self.least
+
+    @property
+    def is_range(self) -> bool:
+        return self.least != self.most
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Situation(Stage):
+    """Outputs the partition's columns, then `measures`. docs/situations.md defines the matches.
+
+    A match has the TIME and SEQ of its last event. One that waits for its time limit has that deadline
+    and the SEQ of its first event.
+    """
+
+    kind = "situation"
+    needs_order = True
+
+    form: Form
+    steps: tuple[Step, ...]
+    # Conditions that relate steps. Every Column stands under a Navigate that names one step.
+    conditions: tuple[Expr, ...] = ()
+    # Each is a Navigate, to the first or last event of its variables, or an Aggregate over their events.
+    measures: tuple[Named, ...] = ()
+    partition_by: tuple[str, ...] = ()
+    # A match's last event lies less than this after its first.
+    within: int | None = None
+    pick: Pick = Pick.NEXT
+    consume: bool = False
+    # For AT LEAST: how many events, and the column in which they must all differ.
+    count: int = 1
+    distinct: str | None = None
+    # When an event's partition closes, as a TIMESTAMP: none of its events comes at or after that time.
+    expiry: Expr | None = None
+    # The operands as the user wrote them.
+    label: str = field(default="", compare=False)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        keys = map(self.input_schema.field, self.partition_by)
+        return event_schema([*keys, *(measure.field for measure in self.measures)])
+
+    @property
+    def looks_back(self) -> bool:
+        """Whether an event before a match's first can rule it out."""
+        steps = self.steps[:1] if self.form is Form.SEQUENCE else self.steps
+        return any(step.absent for step in steps)
+
+    @property
+    def waits(self) -> bool:
+        """Whether a match can be undecided until its time limit ends."""
+        steps = self.steps[-1:] if self.form is Form.SEQUENCE else self.steps
+        return any(step.absent or step.is_range for step in steps)
+
+    @property
+    def state_bound(self) -> str | None:
+        if self.form is Form.AT_LEAST and self.count == 1:
+            return "no state"
+        if self.within is not None:
+            return f"the last {format_duration(self.horizon or self.within)} of each key"
+        if self.expiry is not None:
+            return "the events of the open contexts"
+        return None
+
+    @property
+    def horizon(self) -> int | None:
+        return None if self.within is None else self.within * (1 + self.looks_back)
+
+    @property
+    def split_keys(self) -> tuple[str, ...]:
+        return self.partition_by
+
+    def describe(self) -> str:
+        keys = [key for key in self.partition_by if not key.startswith("$")]
+        words = [
+            self.label or self.form.name.lower().replace("_", " "),
+            f"by {', '.join(keys)}" if keys else "",
+            "" if self.within is None else f"within {format_duration(self.within)}",
+            "" if self.pick is Pick.NEXT else f"pick {self.pick.name.lower()}",
+            "consume" if self.consume else "",
+        ]
+        return " ".join(filter(None, words))
+
+
+def steps_named(condition: Expr) -> set[str]:
+    return {name for part in condition.walk() if isinstance(part, Navigate) for name in part.variables}
