@@ -1,0 +1,107 @@
+"""Aggregates: their names and types, and their values over ranges of rows."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from gridcep.compute.columns import Vector
+from gridcep.compute.functions import cast
+from gridcep.model.errors import ProgramError, suggestion
+from gridcep.model.expr import Aggregate, Expr, Literal
+from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, INTERVAL, NULL, TEXT, type_name
+
+_ALIASES = {
+    "stddev": "stddev_samp",
+    "variance": "var_samp",
+    "first_value": "first",
+    "last_value": "last",
+    "every": "bool_and",
+    "string_agg": "listagg",
+    "approx_percentile": "percentile",
+}
+_NUMBERS = (BIGINT, DOUBLE)
+# The types that the first argument may have; None for any.
+_TAKES: dict[str, tuple[pa.DataType, ...] | None] = {
+    **dict.fromkeys(("sum", "avg"), (*_NUMBERS, INTERVAL)),
+    **dict.fromkeys(("stddev_samp", "stddev_pop", "var_samp", "var_pop", "median", "percentile"), _NUMBERS),
+    **dict.fromkeys(("bool_and", "bool_or", "count_if"), (BOOLEAN,)),
+    **dict.fromkeys(("count", "min", "max", "first", "last", "min_by", "max_by", "array_agg", "listagg")),
+}
+_COUNTS = {"count": (0, 1), "listagg": (1, 2), "percentile": (2,), "min_by": (2,), "max_by": (2,)}
+
+
+def is_aggregate(name: str) -> bool:
+    return name.lower() in _TAKES or name.lower() in _ALIASES
+
+
+def aggregate_names() -> list[str]:
+    return sorted({*_TAKES, *_ALIASES})
+
+
+def aggregate(name: str, args: Sequence[Expr], distinct: bool = False, timezone: str = "UTC") -> Aggregate:
+    """The aggregate under its one proper name. Raises a ProgramError without a place."""
+    written = name.lower()
+    name = _ALIASES.get(written, written)
+    _check(name, written, args, distinct)
+    if not args:
+        return Aggregate(BIGINT, (), name)
+    value, *others = args
+    takes = _TAKES[name]
+    if value.type == NULL and takes:
+        value = cast(value, takes[0])
+    if name == "listagg":
+        value, others = cast(value, TEXT, timezone), others or [Literal(TEXT, ",")]
+        if not isinstance(others[0], Literal) or not isinstance(others[0].value, str):
+            raise ProgramError(f'The separator of "{written}" must be a constant in single quotes.')
+    elif takes == _NUMBERS:
+        value, others = cast(value, DOUBLE), [_fraction(other) for other in others]
+    return Aggregate(_result_type(name, value.type), (value, *others), name, distinct)
+
+
+def aggregate_ranges(
+    agg: Aggregate, argument_arrays: Sequence[pa.Array], starts: Vector, ends: Vector
+) -> pa.Array:
+    """The aggregate over rows [start, end) for each range.
+
+    Ranges may overlap. One that only extends the range before it costs just its new rows.
+    """
+    from gridcep.compute.ranges import over_ranges
+
+    return over_ranges(agg, argument_arrays, starts, ends)
+
+
+def _check(name: str, written: str, args: Sequence[Expr], distinct: bool) -> None:
+    if name not in _TAKES:
+        raise ProgramError(f'There is no aggregate "{written}".{suggestion(written, aggregate_names())}')
+    counts = _COUNTS.get(name, (1,))
+    if len(args) not in counts:
+        wanted = " or ".join(str(count) for count in counts if count)
+        raise ProgramError(f'"{written}" takes {wanted} argument{"s" * (wanted != "1")}, not {len(args)}.')
+    if distinct and (not args or name in ("min_by", "max_by")):
+        raise ProgramError(f'DISTINCT needs one value to compare, which this "{written}" does not have.')
+    takes = _TAKES[name]
+    if takes and args[0].type not in (*takes, NULL):
+        wanted = " or ".join(map(type_name, takes))
+        raise ProgramError(f'"{written}" cannot take {type_name(args[0].type)}. It takes {wanted}.')
+    compared = args[:1] if distinct or name in ("min", "max") else args[1:]
+    if any(pa.types.is_nested(arg.type) for arg in compared):
+        raise ProgramError(f'"{written}" cannot compare {type_name(compared[0].type)}.')
+
+
+def _fraction(expr: Expr) -> Expr:
+    if not (
+        isinstance(expr, Literal)
+        and expr.type in _NUMBERS
+        and expr.value is not None
+        and 0 <= expr.value <= 1
+    ):
+        raise ProgramError("A percentile must be a constant from 0 to 1, such as 0.95.")
+    return cast(expr, DOUBLE)
+
+
+def _result_type(name: str, value: pa.DataType) -> pa.DataType:
+    if name in ("count", "count_if"):
+        return BIGINT
+    if name == "array_agg":
+        return pa.list_(value)
+    return DOUBLE if name == "avg" and value == BIGINT else value

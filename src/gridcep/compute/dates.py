@@ -1,0 +1,186 @@
+"""Functions on times. Days and longer units follow the time zone."""
+
+from collections.abc import Callable, Collection
+
+import numpy as np
+import pyarrow as pa
+
+from gridcep.compute import calendar
+from gridcep.compute.arithmetic import moments, rounded_to
+from gridcep.compute.calendar import first_days, months_of, to_wall
+from gridcep.compute.columns import Vector, column, filled, numbers, present
+from gridcep.compute.signatures import Library, Signature
+from gridcep.compute.time_text import format_times, parse_times
+from gridcep.model.errors import ProgramError, suggestion
+from gridcep.model.time import DAY, HOUR, MILLISECOND, MINUTE, SECOND, Period
+from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
+
+_UNITS = {
+    "microsecond": Period(micros=1),
+    "millisecond": Period(micros=MILLISECOND),
+    "second": Period(micros=SECOND),
+    "minute": Period(micros=MINUTE),
+    "hour": Period(micros=HOUR),
+    "day": Period(days=1),
+    "week": Period(days=7),
+    "month": Period(months=1),
+    "quarter": Period(months=3),
+    "year": Period(months=12),
+}
+# More than lie between the years 1 and 9999, and few enough not to overflow.
+_MOST_DAYS, _MOST_MONTHS = 4_000_000, 130_000
+
+
+def _day_of_year(days: Vector) -> Vector:
+    return np.asarray(days - first_days(months_of(days) // 12 * 12) + 1)
+
+
+def _thursday(walls: Vector) -> Vector:
+    """The day that decides which year a week belongs to."""
+    return (walls // DAY + 3) // 7 * 7
+
+
+# Each as a function of the wall time.
+PARTS: dict[str, Callable[[Vector], Vector]] = {
+    "year": lambda walls: months_of(walls // DAY) // 12 + 1970,
+    "quarter": lambda walls: months_of(walls // DAY) % 12 // 3 + 1,
+    "month": lambda walls: months_of(walls // DAY) % 12 + 1,
+    "week": lambda walls: (_day_of_year(_thursday(walls)) + 6) // 7,
+    "year_of_week": lambda walls: months_of(_thursday(walls)) // 12 + 1970,
+    "day": lambda walls: walls // DAY - first_days(months_of(walls // DAY)) + 1,
+    "day_of_week": lambda walls: (walls // DAY + 3) % 7 + 1,
+    "dayofweek": lambda walls: (walls // DAY + 4) % 7 + 1,
+    "day_of_year": lambda walls: _day_of_year(walls // DAY),
+    "hour": lambda walls: walls // HOUR % 24,
+    "minute": lambda walls: walls // MINUTE % 60,
+    "second": lambda walls: walls // SECOND % 60,
+    "millisecond": lambda walls: walls // MILLISECOND % 1000,
+}
+# The length of each part of an interval, and of the next larger one.
+_INTERVAL_PARTS = {
+    "day": (DAY, 2**63 - 1),
+    "hour": (HOUR, DAY),
+    "minute": (MINUTE, HOUR),
+    "second": (SECOND, MINUTE),
+    "millisecond": (MILLISECOND, SECOND),
+}
+
+
+def known_word(word: str, known: Collection[str], what: str) -> str:
+    """A unit or part as the tables spell it; plurals and capitals are fine."""
+    for spelling in (word.lower(), word.lower().removesuffix("s")):
+        if spelling in known:
+            return spelling
+    hint = suggestion(word, known) or f" There are: {', '.join(known)}."
+    raise ProgramError(f'There is no {what} "{word}".{hint}')
+
+
+def _unit(word: str) -> Period:
+    return _UNITS[known_word(word, _UNITS, "unit of time")]
+
+
+def _part(name: str) -> list[Signature]:
+    def of_time(times: pa.Array, *, zone: str) -> pa.Array:
+        return column(PARTS[name](to_wall(filled(times), zone)), BIGINT, present(times))
+
+    def of_interval(intervals: pa.Array) -> pa.Array:
+        size, larger = _INTERVAL_PARTS[name]
+        return column(_whole_units(np.fmod(numbers(intervals), larger), size), BIGINT, present(intervals))
+
+    of_intervals = [Signature((INTERVAL,), BIGINT, of_interval)] if name in _INTERVAL_PARTS else []
+    return [Signature((TIMESTAMP,), BIGINT, of_time, zoned=True), *of_intervals]
+
+
+def _whole_units(amounts: Vector, size: int) -> Vector:
+    return np.asarray((amounts - np.fmod(amounts, size)) // size)
+
+
+def _date_trunc(unit: str, times: pa.Array, *, zone: str) -> pa.Array:
+    period, micros = _unit(unit), filled(times)
+    if period.micros:
+        return moments(micros - to_wall(micros, zone) % period.micros, present(times))
+    periods = calendar.Periods(period, zone)
+    return moments(periods.starts(periods.numbers(micros)), present(times))
+
+
+def _add_period(times: pa.Array, months: pa.Array, days: pa.Array, *, zone: str) -> pa.Array:
+    month_counts = np.clip(filled(months), -_MOST_MONTHS, _MOST_MONTHS)
+    day_counts = np.clip(filled(days), -_MOST_DAYS, _MOST_DAYS)
+    moved = calendar.add_period(filled(times), month_counts, day_counts, zone)
+    return moments(moved, present(times, months, days))
+
+
+def _add_period_to_date(dates: pa.Array, months: pa.Array, days: pa.Array) -> pa.Array:
+    moved = _add_period(column(filled(dates) * DAY, TIMESTAMP, present(dates)), months, days, zone="UTC")
+    return column(numbers(moved) // DAY, DATE, present(moved))
+
+
+def _date_add(unit: str, counts: pa.Array, times: pa.Array, *, zone: str) -> pa.Array:
+    period = _unit(unit)
+    most = _MOST_DAYS * DAY // (period.micros or DAY)
+    steps, valid = np.clip(filled(counts), -most, most), present(counts, times)
+    if period.micros:
+        return moments(filled(times) + steps * period.micros, valid)
+    months, days = column(steps * period.months, BIGINT, valid), column(steps * period.days, BIGINT)
+    return _add_period(times, months, days, zone=zone)
+
+
+def _date_diff(unit: str, since: pa.Array, until: pa.Array, *, zone: str) -> pa.Array:
+    period, valid = _unit(unit), present(since, until)
+    if period.micros:
+        return column(_whole_units(filled(until) - filled(since), period.micros), BIGINT, valid)
+    start, end = to_wall(filled(since), zone), to_wall(filled(until), zone)
+    if period.days:
+        return column(_whole_units(end - start, period.days * DAY), BIGINT, valid)
+    low, high = np.minimum(start, end), np.maximum(start, end)
+    months = months_of(high // DAY) - months_of(low // DAY)
+    months -= calendar.add_period(low, months, 0, "UTC") > high
+    return column(np.sign(end - start) * (months // period.months), BIGINT, valid)
+
+
+def _in_seconds(values: pa.Array) -> pa.Array:
+    return column(numbers(values) / SECOND, DOUBLE, present(values))
+
+
+def _from_epoch(counts: pa.Array, digits: int = 0) -> pa.Array:
+    if digits not in (0, 3, 6):
+        raise ProgramError("The precision must be 0 for seconds, 3 for milliseconds or 6 for microseconds.")
+    scale = 10 ** (6 - digits)
+    with np.errstate(all="ignore"):
+        estimate = rounded_to(numbers(counts) * float(scale), BIGINT, present(counts))
+    return moments(numbers(counts) * scale if counts.type == BIGINT else numbers(estimate), present(estimate))
+
+
+def _to_epoch(size: int) -> list[Signature]:
+    return [Signature((TIMESTAMP,), BIGINT, lambda t: column(numbers(t) // size, BIGINT, present(t)))]
+
+
+_IDENTITY = [Signature((TIMESTAMP,), TIMESTAMP, lambda times: times)]
+_FROM_SECONDS = [Signature((kind,), TIMESTAMP, _from_epoch) for kind in (BIGINT, DOUBLE)]
+
+FUNCTIONS: Library = {
+    **{name: _part(name) for name in PARTS},
+    "date_trunc": [Signature((TEXT, TIMESTAMP), TIMESTAMP, _date_trunc, settings=(0,), zoned=True)],
+    "date_add": [Signature((TEXT, BIGINT, TIMESTAMP), TIMESTAMP, _date_add, settings=(0,), zoned=True)],
+    "date_diff": [Signature((TEXT, TIMESTAMP, TIMESTAMP), BIGINT, _date_diff, settings=(0,), zoned=True)],
+    "add_period": [
+        Signature((DATE, BIGINT, BIGINT), DATE, _add_period_to_date),
+        Signature((TIMESTAMP, BIGINT, BIGINT), TIMESTAMP, _add_period, zoned=True),
+    ],
+    "seconds": [Signature((INTERVAL,), DOUBLE, _in_seconds)],
+    "to_unixtime": [Signature((TIMESTAMP,), DOUBLE, _in_seconds)],
+    "unix_timestamp": _to_epoch(SECOND),
+    "unix_micros": _to_epoch(1),
+    "from_unixtime": _FROM_SECONDS,
+    "to_timestamp_ltz": [
+        Signature((kind, BIGINT), TIMESTAMP, _from_epoch, settings=(1,)) for kind in (BIGINT, DOUBLE)
+    ],
+    "to_timestamp": [
+        Signature((TEXT, TEXT), TIMESTAMP, parse_times, settings=(1,), optional=1, zoned=True),
+        *_FROM_SECONDS,
+    ],
+    "date_format": [Signature((TIMESTAMP, TEXT), TEXT, format_times, settings=(1,), zoned=True)],
+    # The planner puts the moment in; the names mark it for drivers, which know the clock.
+    "production_time": _IDENTITY,
+    "notification_time": _IDENTITY,
+}
