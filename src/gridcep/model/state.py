@@ -1,5 +1,7 @@
 """Snapshots as bytes: MessagePack, with arrays and batches as extension types."""
 
+import re
+import zlib
 from typing import Any, TypeAlias
 
 import msgspec
@@ -39,6 +41,26 @@ def decode(data: bytes) -> State:
         return msgspec.msgpack.decode(data, type=dict[str, Any], ext_hook=_from_extension)
     except (msgspec.MsgspecError, pa.ArrowException, ValueError, TypeError, OSError) as error:
         raise DataError(f"The saved state is damaged: {error}") from None
+
+
+def seal(state: State, kind: str, version: int) -> bytes:
+    """For storing: a line that names the format, its version and a checksum, then the state."""
+    body = encode(state)
+    return f"gridcep {kind} {version} {zlib.crc32(body):08x}\n".encode() + body
+
+
+def unseal(data: bytes, kind: str, version: int) -> State:
+    header, _, body = bytes(data).partition(b"\n")
+    found = re.fullmatch(rb"gridcep %b (\d{1,9}) ([0-9a-f]{8})" % kind.encode(), header)
+    if found is None:
+        raise DataError(f"This is not a gridcep {kind}.")
+    if int(found[1]) > version:
+        raise DataError(
+            f"This {kind} has format {int(found[1])}, from a later gridcep; this one reads {version}."
+        )
+    if int(found[2], 16) != zlib.crc32(body):
+        raise DataError(f"This {kind} is damaged: its checksum does not match.")
+    return decode(body)
 
 
 def _to_extension(value: object) -> object:

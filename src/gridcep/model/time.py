@@ -64,3 +64,13 @@ def format_duration(micros: int) -> str:
         if micros and micros % size == 0:
             return f"{micros // size} {unit}"
     return f"{micros / MILLISECOND:g} ms"
+
+
+def parse_moment(moment: datetime | str, timezone: str = "UTC") -> int:
+    """A time that a user gave, as a datetime or in ISO 8601."""
+    if isinstance(moment, datetime):
+        return to_micros(moment, timezone)
+    try:
+        return to_micros(datetime.fromisoformat(moment.strip()), timezone)
+    except (ValueError, AttributeError):
+        raise ProgramError(f"{moment!r} is not a time. Write it like 2026-03-29T12:00:00+02:00.") from None

@@ -2,6 +2,8 @@
 
 import pyarrow as pa
 
+from gridcep.model.errors import ProgramError
+
 BOOLEAN = pa.bool_()
 BIGINT = pa.int64()
 DOUBLE = pa.float64()
@@ -34,3 +36,11 @@ def type_name(data_type: pa.DataType) -> str:
 
 def is_number(data_type: pa.DataType) -> bool:
     return data_type in (BIGINT, DOUBLE)
+
+
+def named_type(name: str) -> pa.DataType:
+    """One of the simple types, by its name in the language."""
+    for data_type, spelling in _NAMES.items():
+        if spelling == name.upper():
+            return data_type
+    raise ProgramError(f'There is no type "{name}". Use one of {", ".join(_NAMES.values())}.')

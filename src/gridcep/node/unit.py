@@ -170,6 +170,11 @@ class Unit:
         due = any(lane.queue for lane in self.lanes)
         return (self.terms.priority, self._host.now or 0) if due else None
 
+    def deadline(self) -> int | None:
+        """The earliest watermark that may bring a result."""
+        deadlines = (self.operator.deadline(), self._reorder.deadline() if self._reorder else None)
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
     def produce(self, most: int) -> Work:
         """Fetches up to `most` events and runs the operator. `notify` must follow."""
         work = Work(self)

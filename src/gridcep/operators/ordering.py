@@ -32,6 +32,10 @@ class Reorder:
         self._buffers[port].add(batch)
         self.rows += batch.num_rows
 
+    def deadline(self) -> int | None:
+        """The watermark that is sure to release the earliest event."""
+        return min(buffer.earliest for buffer in self._buffers) + 1 if self.rows else None
+
     def release(self, watermarks: Sequence[int]) -> Batch | None:
         """The events that these watermarks, one for each port, have settled."""
         if not self.rows:
@@ -92,7 +96,7 @@ class _Buffer:
     def __init__(self) -> None:
         self.batches: list[Batch] = []
         self.rows = 0
-        self._earliest = FOREVER + 1
+        self.earliest = FOREVER + 1
         self._last = (BEGINNING, BEGINNING)
         self._sorted = True
 
@@ -100,7 +104,7 @@ class _Buffer:
         time, seq = times(batch), seqs(batch)
         in_order = _ascending(time, seq)
         self._sorted = self._sorted and in_order and (not self.rows or self._last <= (time[0], seq[0]))
-        self._earliest = min(self._earliest, int(time[0] if in_order else time.min()))
+        self.earliest = min(self.earliest, int(time[0] if in_order else time.min()))
         self._last = (int(time[-1]), int(seq[-1]))
         self.batches.append(batch)
         self.rows += batch.num_rows
@@ -110,7 +114,7 @@ class _Buffer:
         return self._last[0] if self.rows else BEGINNING
 
     def take_before(self, limit: int) -> Batch | None:
-        if limit <= self._earliest:
+        if limit <= self.earliest:
             return None
         self._sort()
         count = 0
@@ -134,7 +138,7 @@ class _Buffer:
             taken.append(self.batches[0].slice(0, count))
             self.batches[0] = self.batches[0].slice(count)
         self.rows -= sum(batch.num_rows for batch in taken)
-        self._earliest = int(times(self.batches[0])[0]) if self.rows else FOREVER + 1
+        self.earliest = int(times(self.batches[0])[0]) if self.rows else FOREVER + 1
         return concat(taken) if taken else None
 
     def _sort(self) -> None:

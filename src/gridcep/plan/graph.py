@@ -65,6 +65,12 @@ class Plan:
         names = [query.name for query in self.queries]
         raise ProgramError(f'There is no query "{name}".{suggestion(name, names) or _listed(names)}')
 
+    def selected(self, name: str | None) -> Query:
+        """The query of this name, or else the last one."""
+        if not self.queries:
+            raise ProgramError("The program has no query. Add a SELECT, or a CREATE STREAM name AS SELECT.")
+        return self.queries[-1] if name is None else self.query(name)
+
     def source(self, name: str) -> Source:
         for source in self.sources:
             if source.name.casefold() == name.casefold():

@@ -1,7 +1,7 @@
 """The embedded runtime: every unit on one node, in the caller's thread."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from gridcep.node.messages import End, Watermark
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
 from gridcep.node.terms import Terms, terms_by_stage
+from gridcep.node.unit import Lane
 from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
@@ -42,6 +43,8 @@ class _Input:
     watermark: int = BEGINNING
     latest: int = BEGINNING
     events: int = 0
+    # A table's rows, kept for rules that are added later.
+    rows: list[Batch] = field(default_factory=list)
 
 
 class Runtime:
@@ -74,6 +77,8 @@ class Runtime:
         entry.latest = max(entry.latest, int(times(batch).max()))
         if self._clock is not None:
             entry.arrivals.reached(entry.latest, now)
+        if entry.source.is_table:
+            entry.rows.append(batch)
         entry.inlet.put(admit(entry.source, batch), now)
 
     def advance(self, source: str, watermark: int) -> None:
@@ -83,6 +88,8 @@ class Runtime:
             if self._clock is not None:
                 entry.arrivals.reached(watermark, self._tick())
             entry.inlet.put_mark(Watermark(watermark))
+            if watermark == FOREVER:
+                entry.inlet.put_mark(End())
 
     def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Adds events, at the present event time, to a built-in stream if a rule reads it."""
@@ -123,6 +130,9 @@ class Runtime:
         consumer.paused = paused
         self.node.resume(self.node.units[consumer.query.stage.id])
 
+    def watermark(self, source: str) -> int:
+        return self._input(source).watermark
+
     @property
     def time(self) -> int:
         """The latest event time that any stream has reached."""
@@ -135,12 +145,16 @@ class Runtime:
         return sum(entry.inlet.queue.rows for entry in self._inputs.values())
 
     @property
+    def shed(self) -> int:
+        return sum(unit.counts.lost for unit in self.node.units.values())
+
+    @property
     def congested(self) -> bool:
         return bool(self.backlog) or any(unit.unsent for unit in self.node.units.values())
 
     def deadline(self) -> int | None:
         """The earliest event time at which moving time on may give a result."""
-        deadlines = (unit.operator.deadline() for unit in self.node.units.values())
+        deadlines = (unit.deadline() for unit in self.node.units.values())
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
     def snapshot(self) -> State:
@@ -150,6 +164,7 @@ class Runtime:
                 entry.source.id: [entry.watermark, entry.latest, entry.events, entry.inlet.queue.snapshot()]
                 for entry in self._inputs.values()
             },
+            "tables": {entry.source.id: entry.rows for entry in self._inputs.values() if entry.rows},
             "queries": {
                 name: {"stage": consumer.query.stage.id, **consumer.snapshot()}
                 for name, consumer in self.consumers.items()
@@ -159,13 +174,17 @@ class Runtime:
     def restore(self, state: State) -> Changes:
         """On a new runtime. The snapshot may be of another plan: stages that both have keep their state."""
         now = self._tick()
-        for name, unit in self.node.units.items():
-            if name in state["units"]:
-                unit.restore(state["units"][name])
+        saved = self._saved_units(state["units"])
+        for name, unit in saved.items():
+            self.node.units[name].restore(unit)
         for entry in self._inputs.values():
             if entry.source.id in state["inputs"]:
                 entry.watermark, entry.latest, entry.events, queued = state["inputs"][entry.source.id]
-                entry.inlet.queue.restore(queued, now)
+                entry.rows = state["tables"].get(entry.source.id, [])
+                if entry.source.id in saved:
+                    entry.inlet.queue.restore(queued, now)
+                else:
+                    self._replay_table(entry)
         for unit in self.node.units.values():
             self.node.resume(unit)
         return self._restore_consumers(state["queries"])
@@ -192,7 +211,7 @@ class Runtime:
                 name: self.watch.status(name, consumer.events) for name, consumer in self.consumers.items()
             },
             "units": units,
-            "shed": sum(unit.counts.lost for unit in self.node.units.values()),
+            "shed": self.shed,
             "violations": [vars(violation) for violation in self.watch.violations],
         }
 
@@ -275,6 +294,31 @@ class Runtime:
                 detected = np.minimum(detected, entry.arrivals.clocks(times(batch)))
             self.watch.received(query, now - detected, now)
         self._deliver(query, batch)
+
+    def _saved_units(self, saved: Mapping[str, State]) -> dict[str, State]:
+        """The units to restore. If a new one reads a table, all that works on tables alone starts afresh."""
+        units = self.node.units
+        on_tables: set[str] = set()
+        for stage in self.plan.stages:
+            if stage.is_table if isinstance(stage, Source) else all(s.id in on_tables for s in stage.inputs):
+                on_tables.add(stage.id)
+        new = [unit.stage for name, unit in units.items() if name not in saved]
+        if not any(source.id in on_tables for stage in new for source in stage.inputs):
+            return {name: saved[name] for name in units if name in saved}
+        # Those that have had the rows must not get them again.
+        for name in on_tables & saved.keys():
+            outlets = units[name].outlets
+            for receiver, outlet in list(outlets.items()):
+                reader = outlet.channel.unit.name if isinstance(outlet.channel, Lane) else None
+                if reader is None or (reader in saved and reader not in on_tables):
+                    del outlets[receiver]
+        return {name: saved[name] for name in units if name in saved and name not in on_tables}
+
+    def _replay_table(self, entry: _Input) -> None:
+        for batch in entry.rows:
+            entry.inlet.put(batch, self._tick())
+        watermark, entry.watermark = entry.watermark, BEGINNING
+        self.advance(entry.source.name, watermark)
 
     def _restore_consumers(self, saved: Mapping[str, State]) -> Changes:
         before = {name.casefold(): state for name, state in saved.items()}

@@ -1,0 +1,3 @@
+from gridcep.cli.main import main
+
+main()

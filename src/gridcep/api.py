@@ -1,0 +1,279 @@
+"""The public Python calls: `query` for data at rest, `Engine` for events as they come."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from datetime import datetime
+from time import time_ns
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+from gridcep.connectors.files.input import FileInput
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.output import json_lines
+from gridcep.connectors.program import read_program
+from gridcep.connectors.tables import conform
+from gridcep.model import state
+from gridcep.model.errors import Place, ProgramError, suggestion
+from gridcep.model.events import Batch, Reject, is_hidden, times
+from gridcep.model.time import BEGINNING, FOREVER, parse_moment, to_datetime, zone
+from gridcep.model.types import TIMESTAMP, named_type
+from gridcep.node.ends import result_schema
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan, Query
+from gridcep.runtime.embedded import Runtime
+from gridcep.runtime.job import Input, Job, Rounds, read_whole, run_embedded
+from gridcep.runtime.memory_input import MemoryInput, in_order
+from gridcep.sql.compile import compile_plan, parse
+from gridcep.sql.script import Script
+
+Program: TypeAlias = str | os.PathLike[str]
+Functions: TypeAlias = Mapping[str, tuple[Callable[..., Any], str]]
+
+_SNAPSHOT_FORMAT = "engine snapshot"
+_SNAPSHOT_VERSION = 1
+
+
+def query(
+    sql: Program,
+    /,
+    *,
+    select: str | None = None,
+    timezone: str = "UTC",
+    until: datetime | str | None = None,
+    strict: bool = False,
+    functions: Functions | None = None,
+    options: Mapping[str, Any] | None = None,
+    **inputs: Any,
+) -> pa.Table:
+    """Runs an application to the end of its inputs and returns the results of one query.
+
+    `sql` is the text, or a `pathlib.Path` to it. Each further keyword names a stream or table, and gives a
+    pandas, Polars or Arrow table, a list of dicts, a path, a glob, or a list of paths. `options` holds the
+    file options of `gridcep run`, such as {"epoch_unit": "ms"}. Malformed rows give a warning, or with
+    `strict` an error.
+    """
+    read_options = _read_options(timezone, options)
+    end = None if until is None else parse_moment(until, timezone)
+
+    def drive(plan: Plan, arrivals: Rounds) -> pa.Table:
+        chosen = plan.selected(select)
+        results: list[Batch] = []
+        run_embedded(
+            plan, arrivals, lambda made_by, batch: results.append(batch) if made_by is chosen else None, end
+        )
+        return _for_users(pa.Table.from_batches(results, result_schema(chosen)), timezone)
+
+    opened = {name: _open(name, data, read_options) for name, data in inputs.items()}
+    job = Job(_parse(sql), opened, _settings(timezone, functions), strict)
+    table = job.run(drive)
+    if job.tally.rejected:
+        first = job.tally.first_rejects[0]
+        message = f"{job.tally.rejected} of {job.tally.read} rows were set aside. The first: {first.place}: {first.cause}"
+        warnings.warn(message, stacklevel=2)
+    return table
+
+
+class Engine:
+    """An application inside your program. It works in the calling thread, and is not safe for several.
+
+    Streams must be declared. `tables` gives the rows of each reference table. `qos` replaces a query's QOS
+    clause: {"Alerts": "latency <= 50 ms"}. `on_reject` gets a dict for each event that is malformed or late;
+    without it they give a warning. `snapshot` resumes from `Engine.snapshot()`.
+    """
+
+    def __init__(
+        self,
+        sql: Program,
+        *,
+        timezone: str = "UTC",
+        tables: Mapping[str, Any] | None = None,
+        functions: Functions | None = None,
+        qos: Mapping[str, str] | None = None,
+        on_reject: Callable[[dict[str, Any]], None] | None = None,
+        snapshot: bytes | None = None,
+    ) -> None:
+        self._options = _read_options(timezone, None)
+        self._settings = _settings(timezone, functions) | {"qos": qos or {}}
+        self._on_reject = on_reject
+        self._subscribers: dict[str, list[Callable[[pa.Table], None]]] = {}
+        self._undelivered: list[tuple[str, Batch]] = []
+        self._counts: dict[str, Counter[str]] = {}
+        self._finished = False
+        self._runtime = Runtime(self._compile(sql), self._collect, clock=lambda: time_ns() // 1000)
+        if snapshot is not None:
+            saved = state.unseal(snapshot, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
+            self._runtime.restore(saved["runtime"])
+            self._counts = {name: Counter(counts) for name, counts in saved["counts"].items()}
+        self._load_tables(self._runtime.plan, tables or {})
+
+    def subscribe(self, stream: str, callback: Callable[[pa.Table], None]) -> None:
+        """Calls `callback` with each new batch of the query's results."""
+        self._subscribers.setdefault(self._runtime.plan.query(stream).name.casefold(), []).append(callback)
+
+    def push(self, stream: str, events: Any) -> None:
+        """Takes a dict, a list of dicts or a table. An event before the stream's watermark is late."""
+        self._check_running()
+        source = self._runtime.plan.source(stream)
+        if source.is_table:
+            raise ProgramError(f"{source.name} is a table. Give its rows with Engine(..., tables=...).")
+        counts = self._counts.setdefault(source.name.casefold(), Counter())
+        rejects: list[Reject] = []
+        rows = [events] if isinstance(events, Mapping) else events
+        batch = in_order(conform(rows, source, self._options.timezone, rejects.append, counts.total()))
+        late = int(times(batch).searchsorted(self._runtime.watermark(source.name)))
+        counts.update(accepted=batch.num_rows - late, rejected=len(rejects), late=late)
+        if late < batch.num_rows:
+            self._runtime.push(source.name, batch.slice(late))
+            self._runtime.advance(source.name, int(times(batch)[-1]) - source.lateness)
+        self._work()
+        for reject in [*rejects, *self._late(source, batch.slice(0, late))]:
+            self._set_aside(reject)
+
+    def advance(self, time: datetime | str) -> None:
+        """Promises that no stream has events before `time` still to come, so that windows and absences fall due."""
+        self._check_running()
+        watermark = parse_moment(time, self._options.timezone)
+        for source in self._runtime.plan.sources:
+            self._runtime.advance(source.name, watermark)
+        self._work()
+
+    def finish(self) -> None:
+        """Ends the input, as the end of a file does."""
+        if not self._finished:
+            self._finished = True
+            self._runtime.finish()
+            self._work()
+
+    def snapshot(self) -> bytes:
+        """All state. Given to an engine with other rules, it restores the queries that are unchanged."""
+        self._check_running()
+        saved = {
+            "runtime": self._runtime.snapshot(),
+            "counts": {name: dict(c) for name, c in self._counts.items()},
+        }
+        return state.seal(saved, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
+
+    def status(self) -> dict[str, Any]:
+        """For each source its events by fate, for each query its results and latency, and what was shed."""
+        status = self._runtime.status()
+        sources = {}
+        for source in self._runtime.plan.sources:
+            counts = self._counts.get(source.name.casefold(), Counter())
+            sources[source.name] = {"read": counts.total()} | {
+                fate: counts[fate] for fate in ("accepted", "rejected", "late")
+            }
+        return {"sources": sources} | {key: status[key] for key in ("streams", "shed", "violations")}
+
+    def _compile(self, sql: Program) -> Plan:
+        script = _parse(sql)
+        for need in script.inputs():
+            if need.columns is None:
+                hint = suggestion(need.name, script.names())
+                advice = (
+                    hint
+                    or f" An Engine needs its columns: CREATE STREAM {need.name} (ts TIMESTAMP, ...) TIME ts;"
+                )
+                raise ProgramError(f'There is no stream "{need.name}".{advice}', need.place)
+        return compile_plan(script, inferred={}, **self._settings)
+
+    def _load_tables(self, plan: Plan, tables: Mapping[str, Any]) -> None:
+        given = {plan.source(name): data for name, data in tables.items()}
+        for source in plan.sources:
+            if not source.is_table or self._runtime.watermark(source.name) > BEGINNING:
+                continue
+            if source not in given:
+                raise ProgramError(
+                    f'The table {source.name} has no rows. Give tables={{"{source.name}": ...}}.',
+                    source.place,
+                )
+            opened = _open(source.name, given[source], self._options)
+            opened.declare([column.name for column in source.columns])
+            for batch in read_whole(opened, source, self._set_aside):
+                self._runtime.push(source.name, batch)
+            self._runtime.advance(source.name, FOREVER)
+        self._runtime.run()
+
+    def _check_running(self) -> None:
+        if self._finished:
+            raise ProgramError("This engine has finished. Make a new one.")
+
+    def _collect(self, made_by: Query, batch: Batch) -> None:
+        if made_by.name.casefold() in self._subscribers:
+            self._undelivered.append((made_by.name.casefold(), batch))
+
+    def _work(self) -> None:
+        """Callbacks run after the engine's own work, so that one which fails or pushes cannot damage it."""
+        self._runtime.run()
+        while self._undelivered:
+            name, batch = self._undelivered.pop(0)
+            table = _for_users(pa.Table.from_batches([batch]), self._options.timezone)
+            for callback in self._subscribers[name]:
+                callback(table)
+
+    def _late(self, source: Source, batch: Batch) -> list[Reject]:
+        if not batch.num_rows:
+            return []
+        watermark = to_datetime(self._runtime.watermark(source.name), self._options.timezone).isoformat()
+        cause = f"late: the stream has reached {watermark}. A longer LATENESS would admit it"
+        lines = json_lines(batch, self._options.timezone)
+        return [Reject(source.name, Place(source.name), cause, line.decode().rstrip()) for line in lines]
+
+    def _set_aside(self, reject: Reject) -> None:
+        if self._on_reject is None:
+            warnings.warn(f"An event was set aside. {reject.place}: {reject.cause}", stacklevel=3)
+        else:
+            self._on_reject({"stream": reject.stream, "cause": reject.cause, "event": reject.text})
+
+
+def _parse(sql: Program) -> Script:
+    if isinstance(sql, os.PathLike):
+        return parse(read_program(sql), os.fspath(sql))
+    if not isinstance(sql, str):
+        raise ProgramError(f"The query must be text or a path, not {type(sql).__name__}.")
+    return parse(sql)
+
+
+def _settings(timezone: str, functions: Functions | None) -> dict[str, Any]:
+    typed = {}
+    for name, entry in (functions or {}).items():
+        match entry:
+            case (function, str(result)) if callable(function):
+                typed[name] = (function, named_type(result))
+            case _:
+                raise ProgramError(
+                    f'Give the function "{name}" with the type of its result: (function, "DOUBLE").'
+                )
+    return {"timezone": timezone, "functions": typed}
+
+
+def _read_options(timezone: str, options: Mapping[str, Any] | None) -> ReadOptions:
+    zone(timezone)
+    known = [option.name for option in fields(ReadOptions) if option.name != "timezone"]
+    for name in options or {}:
+        if name not in known:
+            raise ProgramError(f'There is no option "{name}".{suggestion(name, known)}')
+    return ReadOptions(timezone=timezone, **(options or {}))
+
+
+def _open(name: str, data: Any, options: ReadOptions) -> Input:
+    paths = list(data) if isinstance(data, list | tuple) else [data]
+    if paths and all(isinstance(path, str | os.PathLike) for path in paths):
+        return FileInput(name, [os.fspath(path) for path in paths], options)
+    return MemoryInput(data, options.timezone, options.epoch_unit)
+
+
+def _for_users(table: pa.Table, timezone: str) -> pa.Table:
+    """Without the hidden columns, and with times shown in the zone."""
+    table = table.select([index for index, name in enumerate(table.column_names) if not is_hidden(name)])
+    zoned = pa.timestamp("us", timezone)
+    if zoned == TIMESTAMP:
+        return table
+    return table.cast(
+        pa.schema(
+            [column.with_type(zoned) if column.type == TIMESTAMP else column for column in table.schema]
+        )
+    )

@@ -1,0 +1,91 @@
+"""The flags that `run`, `simulate` and `deploy` share."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gridcep.cli.file_options import FileFlags
+from gridcep.connectors.files.input import FileInput
+from gridcep.connectors.program import read_program
+from gridcep.model.errors import ProgramError
+from gridcep.model.time import zone
+from gridcep.runtime.job import Job
+from gridcep.sql.compile import parse
+
+
+class OutputFormat(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSONL = "jsonl"
+
+
+App = Annotated[Path, typer.Argument(metavar="APP.sql", help="The application.", show_default=False)]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=PATH",
+        help="A stream's file or glob, or - for standard input. May repeat.",
+    ),
+]
+Tables = Annotated[
+    list[str] | None, typer.Option("--table", metavar="NAME=PATH", help="A reference table's file.")
+]
+Select = Annotated[
+    str | None, typer.Option("--select", metavar="STREAM", help="The query to print. Default: the last one.")
+]
+Outputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--output", "-o", metavar="STREAM=PATH", help="Write a query to a .csv, .jsonl or .parquet file."
+    ),
+]
+Format = Annotated[
+    OutputFormat | None, typer.Option("--format", help="Default: a table on a terminal, CSV elsewhere.")
+]
+Timezone = Annotated[
+    str,
+    typer.Option("--timezone", metavar="ZONE", help="For times without a zone, calendar days and output."),
+]
+Until = Annotated[
+    str | None, typer.Option("--until", metavar="TIME", help="Move time on to here after the last event.")
+]
+Rejects = Annotated[
+    Path | None, typer.Option("--rejects", metavar="PATH", help="Keep the malformed rows here.")
+]
+Strict = Annotated[bool, typer.Option("--strict", help="Stop at the first malformed row.")]
+
+
+def named_values(
+    flag: str, values: Sequence[str] | None, only_name: str | None = None
+) -> dict[str, list[str]]:
+    """The values of a NAME=VALUE flag by name. The name may be left out where only one is possible."""
+    spellings: dict[str, str] = {}
+    found: dict[str, list[str]] = {}
+    for value in values or ():
+        name, equals, rest = value.partition("=")
+        if not equals and only_name is not None:
+            name, rest = only_name, value
+        if not (name and rest):
+            raise ProgramError(f'{flag} takes NAME=PATH, not "{value}".')
+        found.setdefault(spellings.setdefault(name.casefold(), name), []).append(rest)
+    return found
+
+
+def open_job(
+    app: Path, inputs: Sequence[str] | None, tables: Sequence[str] | None, flags: FileFlags, timezone: str
+) -> Job:
+    zone(timezone)
+    script = parse(read_program(app), str(app))
+    streams = [need.name for need in script.inputs() if not need.is_table]
+    table_paths = named_values("--table", tables)
+    paths = named_values("--input", inputs, streams[0] if len(streams) == 1 else None) | table_paths
+    if sum(path == "-" for given in paths.values() for path in given) > 1:
+        raise ProgramError("Standard input can feed only one input.")
+    options = flags.read_options(list(paths), timezone)
+    opened = {name: FileInput(name, given, options[name]) for name, given in paths.items()}
+    return Job(script, opened, {"timezone": timezone, "tables": list(table_paths)})

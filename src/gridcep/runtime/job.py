@@ -1,0 +1,178 @@
+"""An application over finite inputs: finds their types, plans, and starts again when a file surprises."""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import pyarrow as pa
+
+from gridcep.connectors.files.input import Reread
+from gridcep.model.errors import DataError, ProgramError, suggestion
+from gridcep.model.events import Batch, Reject
+from gridcep.node.ends import Deliver
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan, upstream
+from gridcep.runtime.embedded import QUALITY_EVENTS, VIOLATIONS, Runtime
+from gridcep.runtime.timeline import Arrival, read_ahead, rounds
+from gridcep.sql.compile import compile_plan
+from gridcep.sql.script import Script
+
+_Outcome = TypeVar("_Outcome")
+Rounds = Iterator[list[Arrival]]
+_SHOWN_REJECTS = 5
+
+
+class Input(Protocol):
+    """Files, or data in memory."""
+
+    @property
+    def fraction_read(self) -> float: ...
+
+    def declare(self, names: list[str]) -> None: ...
+
+    def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema: ...
+
+    def settle(self) -> bool:
+        """Looks at all of the data; true if that changed the schema."""
+
+    def batches(self, source: Source, on_reject: Callable[[Reject], None]) -> Iterator[Batch]: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Tally:
+    """One pass over the inputs. Every row read is either accepted or rejected."""
+
+    accepted: int = 0
+    rejected: int = 0
+    first_rejects: list[Reject] = field(default_factory=list)
+
+    @property
+    def read(self) -> int:
+        return self.accepted + self.rejected
+
+
+@dataclass
+class Job:
+    script: Script
+    inputs: Mapping[str, Input]
+    # Keyword arguments of `compile_plan`.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    strict: bool = False
+    on_reject: Callable[[Reject], None] = lambda reject: None
+    tally: Tally = field(default_factory=Tally)
+
+    def run(self, drive: Callable[[Plan, Rounds], _Outcome]) -> _Outcome:
+        """Calls `drive` until one pass gets through. Each call must forget what an earlier one produced."""
+        try:
+            while True:
+                self.tally = Tally()
+                try:
+                    plan = self.plan()
+                    with closing(read_ahead(self._rounds(plan))) as arrivals:
+                        return drive(plan, arrivals)
+                except Reread:
+                    continue
+        finally:
+            for opened in self.inputs.values():
+                opened.close()
+
+    def plan(self) -> Plan:
+        self._check_names()
+        try:
+            return self._compile()
+        except ProgramError:
+            # The types came from a sample, and the whole file may be what the query expects.
+            undeclared = [self._input(need.name) for need in self.script.inputs() if need.columns is None]
+            changed = [opened.settle() for opened in undeclared if opened is not None]
+            if not any(changed):
+                raise
+        return self._compile()
+
+    @property
+    def fraction_read(self) -> float:
+        return min((opened.fraction_read for opened in self.inputs.values()), default=1.0)
+
+    def _input(self, name: str) -> Input | None:
+        return next(
+            (opened for given, opened in self.inputs.items() if given.casefold() == name.casefold()), None
+        )
+
+    def _check_names(self) -> None:
+        needs = self.script.inputs()
+        known = [need.name for need in needs]
+        for need in needs:
+            if need.columns is None and self._input(need.name) is None:
+                hint = suggestion(need.name, [*self.inputs, *self.script.names()])
+                advice = hint or f" Declare it, or give it as an input: --input {need.name}=PATH."
+                raise ProgramError(f'There is no stream "{need.name}".{advice}', need.place)
+        for name in self.inputs:
+            if name.casefold() not in map(str.casefold, known):
+                hint = suggestion(name, known) or f" Its inputs are: {', '.join(known)}."
+                raise ProgramError(f'The program has no input "{name}".{hint}')
+
+    def _compile(self) -> Plan:
+        inferred = {}
+        for need in self.script.inputs():
+            if (opened := self._input(need.name)) is None:
+                continue
+            if need.columns is None:
+                inferred[need.name] = opened.schema(need.time_column, need.real_time)
+            else:
+                opened.declare([column.name for column in need.columns])
+        return compile_plan(self.script, inferred=inferred, **self.settings)
+
+    def _rounds(self, plan: Plan) -> Generator[list[Arrival], None, None]:
+        used = {stage.id for stage in upstream(query.stage for query in plan.queries)}
+        batches = {}
+        for source in plan.sources:
+            if (opened := self._input(source.name)) is not None:
+                batches[source] = self._counted(opened.batches(source, self._reject))
+            elif source.id in used and source.name not in (VIOLATIONS, QUALITY_EVENTS):
+                kind, flag = ("table", "--table") if source.is_table else ("stream", "--input")
+                raise ProgramError(
+                    f"The {kind} {source.name} has no input. Give {flag} {source.name}=PATH.", source.place
+                )
+        return rounds(batches)
+
+    def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            self.tally.accepted += batch.num_rows
+            yield batch
+
+    def _reject(self, reject: Reject) -> None:
+        if self.strict:
+            raise DataError(reject.cause, reject.place)
+        self.tally.rejected += 1
+        if len(self.tally.first_rejects) < _SHOWN_REJECTS:
+            self.tally.first_rejects.append(reject)
+        self.on_reject(reject)
+
+
+def read_whole(opened: Input, source: Source, on_reject: Callable[[Reject], None]) -> list[Batch]:
+    """All rows of a declared input, such as a reference table."""
+    with closing(opened):
+        while True:
+            rejects: list[Reject] = []
+            try:
+                batches = list(opened.batches(source, rejects.append))
+            except Reread:
+                continue
+            for reject in rejects:
+                on_reject(reject)
+            return batches
+
+
+def run_embedded(plan: Plan, arrivals: Rounds, deliver: Deliver, until: int | None = None) -> Runtime:
+    """Runs to the end of the inputs on one node."""
+    runtime = Runtime(plan, deliver)
+    for arrived in arrivals:
+        for arrival in arrived:
+            if arrival.batch is not None:
+                runtime.push(arrival.source.name, arrival.batch)
+            runtime.advance(arrival.source.name, arrival.watermark)
+        runtime.run()
+    runtime.finish(until)
+    return runtime
