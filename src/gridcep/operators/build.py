@@ -13,6 +13,11 @@ _OPERATORS = {
     "sort": ("basic", "SortOperator"),
     "match": ("match", "MatchOperator"),
     "window": ("window", "WindowOperator"),
+    "context": ("context", "ContextOperator"),
+    "context_aggregate": ("context", "ContextAggregateOperator"),
+    "throttle": ("context", "ThrottleOperator"),
+    "lookup": ("lookup", "LookupOperator"),
+    "alarm": ("alarm", "AlarmOperator"),
 }
 
 

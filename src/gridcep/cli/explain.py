@@ -1,0 +1,89 @@
+"""`gridcep explain`: what an application will do, without running it."""
+
+import json
+import sys
+from itertools import groupby
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gridcep.cli import file_options as files
+from gridcep.cli.job_options import App, Tables, Timezone, open_job
+from gridcep.connectors.output_files import atomic_file
+from gridcep.model.errors import ProgramError
+from gridcep.plan.explain import Json, explain, requirements
+from gridcep.plan.picture import draw
+
+Samples = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="NAME=PATH", help="A file to infer an undeclared stream from."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")]
+Picture = Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also draw the plan by strata.")]
+
+
+def command(
+    app: App,
+    as_json: AsJson = False,
+    picture: Picture = None,
+    inputs: Samples = None,
+    tables: Tables = None,
+    timezone: Timezone = "UTC",
+    date_order: files.DateOrder = None,
+    epoch_unit: files.EpochUnit = None,
+    columns: files.Columns = None,
+    decimal: files.Decimal = None,
+    separator: files.Separator = None,
+    encoding: files.Encoding = None,
+) -> None:
+    """Show an application's strata, operators and QoS, and what bounds each operator's state."""
+    if picture is not None and picture.suffix.casefold() != ".svg":
+        raise ProgramError(f'--picture writes SVG, so its file must end in .svg, unlike "{picture}".')
+    flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, None)
+    job = open_job(app, inputs, tables, flags, timezone)
+    try:
+        explanation = explain(job.plan())
+    finally:
+        for opened in job.inputs.values():
+            opened.close()
+    if picture is not None:
+        with atomic_file(picture) as stream:
+            stream.write(draw(explanation).encode())
+    print(json.dumps(explanation, indent=2) if as_json else "\n".join(_report(explanation)))
+    for warning in explanation["warnings"]:
+        print(f"{warning['place'] or app}: warning: {warning['message']}", file=sys.stderr)
+
+
+def _report(explanation: Json) -> list[str]:
+    operators = {operator["id"]: operator for operator in explanation["operators"]}
+    lines = []
+    for stratum, streams in groupby(explanation["streams"], key=lambda stream: stream["stratum"]):
+        lines += ["", f"Stratum {stratum}"]
+        for stream in streams:
+            lines += _query(stream, operators) if stream["kind"] == "query" else [_input(stream)]
+    return lines[1:]
+
+
+def _input(stream: Json) -> str:
+    columns = ", ".join(f"{name} {type_name}" for name, type_name in stream["columns"].items())
+    role = "table" if stream["kind"] == "table" else f"priority {stream['priority']}"
+    return f"  {stream['name']} ({columns}), {role}"
+
+
+def _query(stream: Json, operators: dict[str, Json]) -> list[str]:
+    origin = f" from {', '.join(stream['reads'])}" if stream["reads"] else ""
+    lines = [f"  {stream['name']} ({', '.join(stream['columns'])}){origin}, priority {stream['priority']}"]
+    phrases = requirements(stream | {"quality": []})
+    if phrases:
+        lines.append(f"    QoS: {', '.join(phrases)}")
+    if stream["quality"]:
+        lines.append(f"    Quality: {' AND '.join(stream['quality'])}")
+    for operator in map(operators.__getitem__, stream["operators"]):
+        others = [name for name in operator["streams"][:3] if name != stream["name"]][:2]
+        more = len(operator["streams"]) - 1 - len(others)
+        shared = f" (shared with {', '.join(others)}{f' and {more} more' if more else ''})" if others else ""
+        lines.append(f"    - {operator['description']}{shared}")
+        if operator["state"] != "no state":
+            lines.append(f"        state: {operator['state'] or 'UNBOUNDED'}")
+    return lines

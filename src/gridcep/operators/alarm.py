@@ -1,0 +1,133 @@
+"""Raises and clears an alarm for each key."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.accumulators import Accumulators
+from gridcep.compute.evaluate import holds
+from gridcep.model.events import SEQ, Batch, times
+from gridcep.model.state import State
+from gridcep.model.types import TIMESTAMP
+from gridcep.operators.contract import Operator
+from gridcep.operators.rule_loops import Alarms
+from gridcep.operators.shelf import NONE, Numbers, RowShelf, distinct, flags, key_table, load, save, slots_of
+from gridcep.plan.alarm import Alarm, Quorum
+
+# As rule_loops numbers them.
+_RAISING = 0
+_QUORUMS = {Quorum.LATEST: 0, Quorum.ANY: 1, Quorum.EVERY: 2}
+
+
+class AlarmOperator(Operator):
+    """An episode has two slots of measures: 2n for its events until it is raised, and 2n + 1 for all."""
+
+    def __init__(self, stage: Alarm) -> None:
+        super().__init__()
+        self._stage = stage
+        schema, triggers = stage.input_schema, (stage.raising, stage.clearing)
+        self._alarms = Alarms([each.hold for each in triggers], [_QUORUMS[each.quorum] for each in triggers])
+        self._member_names = stage.keys if stage.member is None else (*stage.keys, stage.member)
+        self._keys = key_table(schema, stage.keys)
+        self._members = key_table(schema, self._member_names)
+        self._shelf = RowShelf(pa.schema(map(schema.field, (*stage.carried, SEQ))))
+        self._measures = Accumulators([measure.expr for measure in stage.measures])
+        self._events = self._triggering = self._raised = 0
+
+    def push(self, batch: Batch) -> list[Batch]:
+        stage = self._stage
+        raising = flags(holds(stage.raising.condition, batch))
+        self._events += batch.num_rows
+        self._triggering += int(np.count_nonzero(raising))
+        if not (self.held() or stage.member or raising.any()):
+            return []
+        verdicts = raising | flags(holds(stage.clearing.condition, batch)) << 1
+        keys = slots_of(self._keys, batch, stage.keys)
+        if stage.member is not None:
+            members = slots_of(self._members, batch, self._member_names)
+            verdicts = self._alarms.poll(keys, members, verdicts)
+            members = distinct(members)
+            self._members.release(members[self._alarms.idle_members(members)])
+        episodes, sides = self._alarms.run(times(batch), keys, verdicts, self._shelf.add(batch))
+        if stage.measures:
+            self._measure(batch, 2 * episodes, sides == _RAISING)
+            self._measure(batch, 2 * episodes + 1, episodes != NONE)
+        return self._settle(keys)
+
+    def _measure(self, batch: Batch, slots: Numbers, chosen: NDArray[np.bool_]) -> None:
+        rows = np.flatnonzero(chosen)
+        if len(rows):
+            self._measures.update(slots[rows].astype(np.int32), batch, rows)
+
+    def advance(self, watermark: int) -> list[Batch]:
+        super().advance(watermark)
+        due = self.deadline()
+        if due is None or due > watermark:
+            return []
+        self._alarms.expire(watermark)
+        return self._settle()
+
+    def _settle(self, *touched: Numbers) -> list[Batch]:
+        """Gives the changes so far, then frees what they and the `touched` keys no longer need."""
+        results = self._changes()
+        ended_keys, episodes = self._alarms.drain_ended()
+        if len(episodes) and self._stage.measures:
+            self._measures.clear(np.concatenate([2 * episodes, 2 * episodes + 1]).astype(np.int32))
+        keys = distinct(np.concatenate([ended_keys, *touched]))
+        self._keys.release(keys[self._alarms.idle_keys(keys)])
+        self._shelf.tidy(self._alarms.positions())
+        return results
+
+    def _changes(self) -> list[Batch]:
+        _, sides, moments, rows, raised_at, episodes = self._alarms.drain_changes()
+        if not len(sides):
+            return []
+        raises = sides == _RAISING
+        self._raised += int(np.count_nonzero(raises))
+        *carried, seqs = self._shelf.take(rows).columns
+        cleared_at = pa.array(moments, TIMESTAMP, mask=raises)
+        measures = self._measures.results((2 * episodes + sides).astype(np.int32))
+        columns = [*carried, raised_at, cleared_at, *measures, moments, seqs]
+        return [pa.record_batch(columns, schema=self._stage.schema)]
+
+    def raised(self) -> Batch:
+        """The alarms that are raised now: their keys, and `raised_at`."""
+        keys, since = self._alarms.raised()
+        columns = [*self._keys.keys(keys.astype(np.int32)), pa.array(since, TIMESTAMP)]
+        return pa.record_batch(columns, names=[*self._stage.keys, "raised_at"])
+
+    def deadline(self) -> int | None:
+        return self._alarms.deadline()
+
+    def held(self) -> int:
+        return len(self._keys) + len(self._members) + self._measures.held()
+
+    def shed(self, count: int) -> int:
+        """Forgets running hold times. A raised alarm stays, or it would never be cleared."""
+        before = self.held()
+        self._alarms.abandon(count)
+        self._settle()
+        return before - self.held()
+
+    def progress(self) -> list[tuple[str, int]]:
+        return [("events", self._events), ("met RAISE WHEN", self._triggering), ("raised", self._raised)]
+
+    def snapshot(self) -> State:
+        if not self.held():
+            return super().snapshot()
+        return super().snapshot() | {
+            "rows": self._shelf.compact(self._alarms.positions()),
+            "alarms": save(self._alarms),
+            "keys": self._keys.snapshot(),
+            "members": self._members.snapshot(),
+            "measures": self._measures.snapshot(),
+        }
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        if "alarms" in state:
+            self._shelf.add(state["rows"])
+            load(self._alarms, state["alarms"])
+            self._keys.restore(state["keys"])
+            self._members.restore(state["members"])
+            self._measures.restore(state["measures"])

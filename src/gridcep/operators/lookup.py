@@ -1,0 +1,146 @@
+"""Joins each event with the rows that hold at its time."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.aggregates import aggregate_ranges
+from gridcep.compute.evaluate import evaluate, holds
+from gridcep.model.events import PORT, SEQ, TIME, Batch
+from gridcep.model.expr import Aggregate
+from gridcep.model.state import State
+from gridcep.operators.contract import Operator
+from gridcep.operators.rule_loops import RowIndex
+from gridcep.operators.shelf import NONE, Numbers, RowShelf, distinct, key_table, load, save, slots_of
+from gridcep.plan.lookup import Lookup
+
+# Events that each find many rows are answered in pieces of about this many pairs.
+_PAIRS_AT_ONCE = 1 << 17
+
+
+class LookupOperator(Operator):
+    """Sheds nothing: an event that found no row would get a wrong answer, not a missing one."""
+
+    def __init__(self, stage: Lookup) -> None:
+        super().__init__()
+        self._stage = stage
+        schema = stage.input_schema
+        self._keys = key_table(schema, stage.key)
+        self._buckets = key_table(schema, stage.on)
+        self._index = RowIndex()
+        # TIME comes along so that rows without other columns can still be counted.
+        self._shelf = RowShelf(pa.schema([*map(schema.field, stage.found), schema.field(TIME)]))
+        self._events = self._answered = 0
+
+    def push(self, batch: Batch) -> list[Batch]:
+        changed = np.flatnonzero(np.asarray(batch.column(PORT)) == 0)
+        keys = np.full(batch.num_rows, NONE, np.int32)
+        steps = np.empty(batch.num_rows, np.int64)
+        if len(changed):
+            changes = batch.take(changed)
+            keys[changed] = slots_of(self._keys, changes, self._stage.key)
+            steps[changed] = self._shelve(changes)
+            touched = slots_of(self._buckets, changes, self._stage.on)
+        buckets = self._find_buckets(batch)
+
+        results, start = [], 0
+        while start < batch.num_rows:
+            stop, events, rows = self._index.run(steps, keys, buckets, start, _PAIRS_AT_ONCE)
+            asked = start + np.flatnonzero(keys[start:stop] == NONE)
+            if len(asked):
+                results.append(self._answer(batch, asked, *self._sift(batch, events, rows)))
+            start = stop
+        if len(changed):
+            self._free(distinct(keys[changed]), touched)
+        return [result for result in results if result.num_rows]
+
+    def _shelve(self, changes: Batch) -> Numbers:
+        positions = self._shelf.add(changes) + np.arange(changes.num_rows)
+        if self._stage.withdraws:
+            positions[np.asarray(changes.column(self._stage.withdraws))] = NONE
+        return positions
+
+    def _find_buckets(self, batch: Batch) -> NDArray[np.int32]:
+        columns = [batch.column(name) for name in self._stage.on]
+        buckets = self._buckets.find(columns, batch.num_rows)
+        for column in columns:
+            if column.null_count and not self._stage.withdraws:
+                buckets[np.asarray(column.is_null())] = NONE
+        return buckets
+
+    def _sift(self, batch: Batch, events: Numbers, rows: Numbers) -> tuple[Numbers, Numbers]:
+        where = self._stage.where
+        if where is None or not len(events):
+            return events, rows
+        read = where.columns() | {TIME, SEQ}
+        narrow = batch.select([name for name in batch.schema.names if name in read])
+        fits = np.asarray(holds(where, self._pair(narrow, events, rows)))
+        return events[fits], rows[fits]
+
+    def _answer(self, batch: Batch, asked: Numbers, events: Numbers, rows: Numbers) -> Batch:
+        stage = self._stage
+        counts = np.bincount(events, minlength=asked[-1] + 1)[asked]
+        self._events += len(asked)
+        self._answered += int(np.count_nonzero(counts))
+        if stage.aggregates:
+            return self._aggregate(batch, asked, counts, self._pair(batch, events, rows))
+        if stage.outer and not counts.all():
+            lonely = asked[counts == 0]
+            gaps = np.searchsorted(events, lonely)
+            events, rows = np.insert(events, gaps, lonely), np.insert(rows, gaps, NONE)
+        return self._pair(batch, events, rows).select(stage.schema.names)
+
+    def _pair(self, batch: Batch, events: Numbers, rows: Numbers) -> Batch:
+        own = batch.select([name for name in (*self._stage.kept, TIME, SEQ) if name in batch.schema.names])
+        if len(events) != batch.num_rows or (np.diff(events) != 1).any():
+            own = own.take(events)
+        found = self._shelf.take(rows).columns[:-1]
+        return pa.record_batch([*own.columns, *found], names=[*own.schema.names, *self._stage.found])
+
+    def _aggregate(self, batch: Batch, asked: Numbers, counts: Numbers, pairs: Batch) -> Batch:
+        stage = self._stage
+        missing = counts == 0
+        if not stage.outer:
+            asked, counts, missing = asked[~missing], counts[~missing], missing[~missing]
+        ends = np.cumsum(counts)
+        # A group without rows is no row of the table, so even its count is NULL.
+        present = pa.array(np.arange(len(asked)), mask=missing)
+        values = []
+        for named in stage.aggregates:
+            assert isinstance(named.expr, Aggregate)
+            arguments = [evaluate(argument, pairs) for argument in named.expr.args]
+            values.append(aggregate_ranges(named.expr, arguments, ends - counts, ends).take(present))
+        *kept, times, seqs = batch.select([*stage.kept, TIME, SEQ]).take(asked).columns
+        return pa.record_batch([*kept, *values, times, seqs], schema=stage.schema)
+
+    def _free(self, keys: NDArray[np.int32], buckets: Numbers) -> None:
+        positions = self._index.positions()
+        self._keys.release(keys[positions[keys] == NONE])
+        touched = distinct(np.concatenate([buckets, self._index.drain_vacated()]))
+        self._buckets.release(touched[self._index.empty(touched)])
+        self._shelf.tidy(positions)
+
+    def held(self) -> int:
+        return len(self._keys)
+
+    def progress(self) -> list[tuple[str, int]]:
+        verb = "inside" if self._stage.withdraws else "found in"
+        return [("events", self._events), (f"{verb} {self._stage.name}", self._answered)]
+
+    def snapshot(self) -> State:
+        if not self.held():
+            return super().snapshot()
+        return super().snapshot() | {
+            "rows": self._shelf.compact(self._index.positions()),
+            "index": save(self._index),
+            "keys": self._keys.snapshot(),
+            "buckets": self._buckets.snapshot(),
+        }
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        if "rows" in state:
+            self._shelf.add(state["rows"])
+            load(self._index, state["index"])
+            self._keys.restore(state["keys"])
+            self._buckets.restore(state["buckets"])

@@ -1,0 +1,497 @@
+# cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True
+"""The per-event loops of lookups, contexts, throttles and alarms.
+
+They see only numbers: keys are slots of a KeyTable, and rows are positions in a RowShelf. All their
+state lies in Tables, which makes a snapshot a list of arrays.
+"""
+
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.gridcep.model.native import Bytes, ConstBytes, ConstInts, ConstLongs, Long, LongTable
+
+NONE = cython.declare(Long, -1)
+
+
+@cython.final
+@cython.cclass
+class Table:
+    """Rows of integers that grow on demand; a new row is all NONE."""
+
+    cells: LongTable
+    size: Long
+
+    def __init__(self, width: int) -> None:
+        self.cells = np.full((4, width), NONE, np.int64)
+        self.size = 0
+
+    @cython.ccall
+    def reserve(self, size: Long) -> cython.void:
+        if size > self.cells.shape[0]:
+            grown = np.full((max(size, 2 * self.size), self.cells.shape[1]), NONE, np.int64)
+            grown[: self.size] = self.view()
+            self.cells = grown
+        self.size = max(size, self.size)
+
+    @cython.cfunc
+    def add(self) -> Long:
+        self.reserve(self.size + 1)
+        return self.size - 1
+
+    def view(self) -> Any:
+        return np.asarray(self.cells)[: self.size]
+
+    def drain(self) -> Any:
+        """Empties the table, and gives what it held column by column."""
+        columns = self.view().T.copy()
+        self.size = 0
+        return columns
+
+    def load(self, rows: Any) -> None:
+        self.reserve(len(rows))
+        self.view()[:] = rows
+
+
+@cython.final
+@cython.cclass
+class Chains:
+    """Doubly linked lists of numbered items. An item is in at most one."""
+
+    links: Table  # for each item: previous, next, chain
+    ends: Table  # for each chain: first, last
+
+    def __init__(self) -> None:
+        self.links = Table(3)
+        self.ends = Table(2)
+
+    @cython.ccall
+    def first(self, chain: Long) -> Long:
+        return self.ends.cells[chain, 0] if chain < self.ends.size else NONE
+
+    @cython.cfunc
+    def last(self, chain: Long) -> Long:
+        return self.ends.cells[chain, 1] if chain < self.ends.size else NONE
+
+    @cython.cfunc
+    def after(self, item: Long) -> Long:
+        return self.links.cells[item, 1]
+
+    @cython.cfunc
+    def chain_of(self, item: Long) -> Long:
+        return self.links.cells[item, 2] if item < self.links.size else NONE
+
+    @cython.cfunc
+    def append(self, chain: Long, item: Long) -> cython.void:
+        self.links.reserve(item + 1)
+        self.ends.reserve(chain + 1)
+        last: Long = self.ends.cells[chain, 1]
+        self.links.cells[item, 0] = last
+        self.links.cells[item, 1] = NONE
+        self.links.cells[item, 2] = chain
+        if last == NONE:
+            self.ends.cells[chain, 0] = item
+        else:
+            self.links.cells[last, 1] = item
+        self.ends.cells[chain, 1] = item
+
+    @cython.cfunc
+    def remove(self, item: Long) -> cython.void:
+        chain: Long = self.chain_of(item)
+        if chain == NONE:
+            return
+        before: Long = self.links.cells[item, 0]
+        after: Long = self.links.cells[item, 1]
+        if before == NONE:
+            self.ends.cells[chain, 0] = after
+        else:
+            self.links.cells[before, 1] = after
+        if after == NONE:
+            self.ends.cells[chain, 1] = before
+        else:
+            self.links.cells[after, 0] = before
+        self.links.cells[item, 2] = NONE
+
+    def empty(self, chains: Any) -> Any:
+        """A mask of those among `chains` that have no item."""
+        self.ends.reserve(int(chains.max(initial=NONE)) + 1)
+        return self.ends.view()[chains, 0] == NONE
+
+    def tables(self) -> list[Table]:
+        return [self.links, self.ends]
+
+
+@cython.final
+@cython.cclass
+class Pool:
+    """Hands out small numbers, and takes them back."""
+
+    spare: Table
+    count: Table  # one cell: the highest number handed out so far
+
+    def __init__(self) -> None:
+        self.spare = Table(1)
+        self.count = Table(1)
+        self.count.reserve(1)
+
+    @cython.cfunc
+    def take(self) -> Long:
+        if self.spare.size:
+            self.spare.size -= 1
+            return self.spare.cells[self.spare.size, 0]
+        self.count.cells[0, 0] += 1
+        return self.count.cells[0, 0]
+
+    @cython.cfunc
+    def give(self, number: Long) -> cython.void:
+        row: Long = self.spare.add()
+        self.spare.cells[row, 0] = number
+
+    @cython.cfunc
+    def in_use(self) -> Long:
+        return self.count.cells[0, 0] + 1 - self.spare.size
+
+    def tables(self) -> list[Table]:
+        return [self.spare, self.count]
+
+
+@cython.final
+@cython.cclass
+class RowIndex:
+    """The current row of each key, chained by the bucket under which events look for it."""
+
+    rows: Table  # for each key: its row's position
+    buckets: Chains
+    pairs: Table
+    vacated: Table
+
+    def __init__(self) -> None:
+        self.rows = Table(1)
+        self.buckets = Chains()
+        self.pairs = Table(2)
+        self.vacated = Table(1)
+
+    def run(self, steps: ConstLongs, keys: ConstInts, buckets: ConstInts, start: Long, limit: Long) -> Any:
+        """Applies changes and answers events from `start`, until there are about `limit` pairs.
+
+        An event has NONE as its key. A change has its row's position as its step, or NONE to withdraw.
+        Gives where it stopped, and the pairs: events, and the positions of their rows.
+        """
+        at: Long = start
+        while at < keys.shape[0] and self.pairs.size < limit:
+            if keys[at] != NONE:
+                self._put(keys[at], buckets[at], steps[at])
+            elif buckets[at] != NONE:
+                self._answer(at, buckets[at])
+            at += 1
+        return at, *self.pairs.drain()
+
+    @cython.cfunc
+    def _put(self, key: Long, bucket: Long, position: Long) -> cython.void:
+        self.rows.reserve(key + 1)
+        self.rows.cells[key, 0] = position
+        if self.buckets.chain_of(key) != NONE:
+            row: Long = self.vacated.add()
+            self.vacated.cells[row, 0] = self.buckets.chain_of(key)
+            self.buckets.remove(key)
+        if position != NONE and bucket != NONE:
+            self.buckets.append(bucket, key)
+
+    @cython.cfunc
+    def _answer(self, event: Long, bucket: Long) -> cython.void:
+        key: Long = self.buckets.first(bucket)
+        while key != NONE:
+            pair: Long = self.pairs.add()
+            self.pairs.cells[pair, 0] = event
+            self.pairs.cells[pair, 1] = self.rows.cells[key, 0]
+            key = self.buckets.after(key)
+
+    def positions(self) -> Any:
+        """A view, by key."""
+        return self.rows.view()[:, 0]
+
+    def drain_vacated(self) -> Any:
+        """The buckets that have lost a row."""
+        return self.vacated.drain()[0]
+
+    def empty(self, buckets: Any) -> Any:
+        return self.buckets.empty(buckets)
+
+    def tables(self) -> list[Table]:
+        return [self.rows, *self.buckets.tables()]
+
+
+@cython.final
+@cython.cclass
+class Instances:
+    """The open instances of a context. All last equally long, so the oldest is the first to expire."""
+
+    duration: Long  # 0 for no limit
+    overlapping: cython.bint
+    pool: Pool
+    facts: Table  # for each instance: start, number, seq
+    by_key: Chains
+    by_age: Chains
+    opened: Table  # event, number
+    closed: Table  # key, start, number, seq, end
+
+    def __init__(self, duration: int, overlapping: bool) -> None:
+        self.duration = duration
+        self.overlapping = overlapping
+        self.pool = Pool()
+        self.facts = Table(3)
+        self.by_key = Chains()
+        self.by_age = Chains()
+        self.opened = Table(2)
+        self.closed = Table(5)
+
+    def __len__(self) -> int:
+        return self.pool.in_use()
+
+    def run(self, times: ConstLongs, seqs: ConstLongs, keys: ConstInts, closes: ConstBytes) -> Any:
+        """Gives the events that opened an instance, and the numbers of those instances."""
+        at: Long
+        for at in range(times.shape[0]):
+            self.expire(times[at])
+            if closes[at]:
+                while self.by_key.first(keys[at]) != NONE:
+                    self._close(self.by_key.first(keys[at]), times[at])
+            elif self.overlapping or self.by_key.first(keys[at]) == NONE:
+                self._open(at, keys[at], times[at], seqs[at])
+        return self.opened.drain()
+
+    @cython.ccall
+    def expire(self, now: Long) -> cython.void:
+        while self.duration:
+            oldest: Long = self.by_age.first(0)
+            if oldest == NONE or self.facts.cells[oldest, 0] + self.duration > now:
+                break
+            self._close(oldest, self.facts.cells[oldest, 0] + self.duration)
+
+    def close_oldest(self, count: Long, now: Long) -> None:
+        for _ in range(min(count, len(self))):
+            self._close(self.by_age.first(0), now)
+
+    def deadline(self) -> int | None:
+        oldest: Long = self.by_age.first(0)
+        return self.facts.cells[oldest, 0] + self.duration if self.duration and oldest != NONE else None
+
+    @cython.cfunc
+    def _open(self, event: Long, key: Long, time: Long, seq: Long) -> cython.void:
+        number: Long = 0
+        latest: Long = self.by_key.last(key)
+        if latest != NONE and self.facts.cells[latest, 0] == time:
+            number = self.facts.cells[latest, 1] + 1
+        instance: Long = self.pool.take()
+        self.facts.reserve(instance + 1)
+        self.facts.cells[instance, 0] = time
+        self.facts.cells[instance, 1] = number
+        self.facts.cells[instance, 2] = seq
+        self.by_key.append(key, instance)
+        self.by_age.append(0, instance)
+        row: Long = self.opened.add()
+        self.opened.cells[row, 0] = event
+        self.opened.cells[row, 1] = number
+
+    @cython.cfunc
+    def _close(self, instance: Long, time: Long) -> cython.void:
+        row: Long = self.closed.add()
+        fact: Long
+        self.closed.cells[row, 0] = self.by_key.chain_of(instance)
+        for fact in range(3):
+            self.closed.cells[row, 1 + fact] = self.facts.cells[instance, fact]
+        self.closed.cells[row, 4] = time
+        self.by_key.remove(instance)
+        self.by_age.remove(instance)
+        self.pool.give(instance)
+
+    def drain_closed(self) -> Any:
+        """The keys, starts, numbers, SEQs and ends of the instances that have closed."""
+        return self.closed.drain()
+
+    def idle(self, keys: Any) -> Any:
+        return self.by_key.empty(keys)
+
+    def tables(self) -> list[Table]:
+        return [self.facts, *self.pool.tables(), *self.by_key.tables(), *self.by_age.tables()]
+
+
+# The two sides of an alarm, which number its timer chains and the bits of a reading.
+RAISING = cython.declare(Long, 0)
+CLEARING = cython.declare(Long, 1)
+# What an alarm keeps for a key. SIDE is the one it waits for, and NONE when all is quiet. An episode lasts
+# from when the raising condition becomes true until it fails early or the alarm clears.
+SIDE = cython.declare(Long, 0)
+EPISODE = cython.declare(Long, 1)
+DUE = cython.declare(Long, 2)
+ROW = cython.declare(Long, 3)
+RAISED = cython.declare(Long, 4)
+# Two cells, one for each side: the number of members that decide its quorum, less one.
+VOTES = cython.declare(Long, 5)
+
+
+@cython.final
+@cython.cclass
+class Alarms:
+    """An alarm for each key. A side's hold time is fixed, so its timers fall due in the order of setting."""
+
+    holds: ConstLongs
+    quorums: ConstLongs  # for each side: 0 the latest reading, 1 any member, 2 every member
+    keys: Table
+    members: Table  # for each member and side: 1 if it is counted in VOTES
+    timers: Chains
+    episodes: Pool
+    changes: Table  # key, side, time, row, raised at, episode
+    ended: Table  # key, episode
+
+    def __init__(self, holds: list[int], quorums: list[int]) -> None:
+        self.holds = np.array(holds, np.int64)
+        self.quorums = np.array(quorums, np.int64)
+        self.keys = Table(7)
+        self.members = Table(2)
+        self.timers = Chains()
+        self.episodes = Pool()
+        self.changes = Table(6)
+        self.ended = Table(2)
+
+    def poll(self, keys: ConstInts, members: ConstInts, readings: ConstBytes) -> Any:
+        """Turns readings, which have a bit for each side's condition, into what the quorums make of them."""
+        verdicts: Bytes = np.array(readings)
+        at: Long
+        side: Long
+        for at in range(keys.shape[0]):
+            self.keys.reserve(keys[at] + 1)
+            self.members.reserve(members[at] + 1)
+            for side in range(2):
+                if self.quorums[side] and self._vote(keys[at], members[at], side, readings[at] >> side & 1):
+                    verdicts[at] |= 1 << side
+                elif self.quorums[side]:
+                    verdicts[at] &= ~(1 << side)
+        return np.asarray(verdicts)
+
+    @cython.cfunc
+    def _vote(self, key: Long, member: Long, side: Long, holds: cython.bint) -> cython.bint:
+        # ANY counts the members for the condition and EVERY those against, so the others need no state.
+        every: cython.bint = self.quorums[side] == 2
+        counts: Long = holds != every
+        self.keys.cells[key, VOTES + side] += counts - (self.members.cells[member, side] == 1)
+        self.members.cells[member, side] = counts
+        return (self.keys.cells[key, VOTES + side] != NONE) != every
+
+    def run(self, times: ConstLongs, keys: ConstInts, verdicts: ConstBytes, first_row: Long) -> Any:
+        """Gives each event's episode or NONE, and the side that its alarm was waiting for."""
+        seen: LongTable = np.empty((2, times.shape[0]), np.int64)
+        at: Long
+        for at in range(times.shape[0]):
+            key: Long = keys[at]
+            self.expire(times[at])
+            self.keys.reserve(key + 1)
+            if self.keys.cells[key, SIDE] == NONE and verdicts[at] >> RAISING & 1:
+                self.keys.cells[key, SIDE] = RAISING
+                self.keys.cells[key, EPISODE] = self.episodes.take()
+            side: Long = self.keys.cells[key, SIDE]
+            seen[0, at] = self.keys.cells[key, EPISODE]
+            seen[1, at] = side
+            if side != NONE and verdicts[at] >> side & 1:
+                self._hold(key, times[at], first_row + at)
+            elif side != NONE:
+                self._interrupt(key)
+        return np.asarray(seen)
+
+    @cython.cfunc
+    def _hold(self, key: Long, time: Long, row: Long) -> cython.void:
+        side: Long = self.keys.cells[key, SIDE]
+        if self.timers.chain_of(key) == NONE:
+            self.keys.cells[key, ROW] = row
+            self.keys.cells[key, DUE] = time + self.holds[side]
+            if self.holds[side]:
+                self.timers.append(side, key)
+            else:
+                self._change(key)
+
+    @cython.cfunc
+    def _interrupt(self, key: Long) -> cython.void:
+        self.timers.remove(key)
+        self.keys.cells[key, ROW] = NONE
+        if self.keys.cells[key, SIDE] == RAISING:
+            self._end(key)
+
+    @cython.cfunc
+    def _change(self, key: Long) -> cython.void:
+        side: Long = self.keys.cells[key, SIDE]
+        if side == RAISING:
+            self.keys.cells[key, RAISED] = self.keys.cells[key, DUE]
+        row: Long = self.changes.add()
+        self.changes.cells[row, 0] = key
+        self.changes.cells[row, 1] = side
+        self.changes.cells[row, 2] = self.keys.cells[key, DUE]
+        self.changes.cells[row, 3] = self.keys.cells[key, ROW]
+        self.changes.cells[row, 4] = self.keys.cells[key, RAISED]
+        self.changes.cells[row, 5] = self.keys.cells[key, EPISODE]
+        self.timers.remove(key)
+        self.keys.cells[key, ROW] = NONE
+        self.keys.cells[key, SIDE] = CLEARING
+        if side == CLEARING:
+            self._end(key)
+
+    @cython.cfunc
+    def _end(self, key: Long) -> cython.void:
+        row: Long = self.ended.add()
+        self.ended.cells[row, 0] = key
+        self.ended.cells[row, 1] = self.keys.cells[key, EPISODE]
+        self.keys.cells[key, SIDE] = NONE
+        self.keys.cells[key, EPISODE] = NONE
+
+    @cython.ccall
+    def expire(self, now: Long) -> cython.void:
+        side: Long
+        for side in range(2):
+            key: Long = self.timers.first(side)
+            while key != NONE and self.keys.cells[key, DUE] <= now:
+                self._change(key)
+                key = self.timers.first(side)
+
+    def deadline(self) -> int | None:
+        key: Long
+        dues = []
+        for key in (self.timers.first(RAISING), self.timers.first(CLEARING)):
+            if key != NONE:
+                dues.append(self.keys.cells[key, DUE])
+        return min(dues, default=None)
+
+    def abandon(self, count: Long) -> int:
+        """Ends the oldest episodes that have not raised yet, and says how many."""
+        done: Long = 0
+        while done < count and self.timers.first(RAISING) != NONE:
+            self._interrupt(self.timers.first(RAISING))
+            done += 1
+        return done
+
+    def drain_changes(self) -> Any:
+        """The keys, sides, times, rows, times of raising and episodes of the alarms that have changed."""
+        return self.changes.drain()
+
+    def drain_ended(self) -> Any:
+        """The keys and numbers of the episodes that are over. Only now may their numbers be used again."""
+        row: Long
+        for row in range(self.ended.size):
+            self.episodes.give(self.ended.cells[row, 1])
+        return self.ended.drain()
+
+    def positions(self) -> Any:
+        """A view, by key, of the rows that started a running timer."""
+        return self.keys.view()[:, ROW]
+
+    def raised(self) -> Any:
+        """The keys whose alarm is raised, and since when."""
+        keys = np.flatnonzero(self.keys.view()[:, SIDE] == CLEARING)
+        return keys, self.keys.view()[keys, RAISED]
+
+    def idle_keys(self, keys: Any) -> Any:
+        return (self.keys.view()[keys][:, [SIDE, VOTES, VOTES + 1]] == NONE).all(axis=1)
+
+    def idle_members(self, members: Any) -> Any:
+        return (self.members.view()[members] != 1).all(axis=1)
+
+    def tables(self) -> list[Table]:
+        return [self.keys, self.members, *self.timers.tables(), *self.episodes.tables()]

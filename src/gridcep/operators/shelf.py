@@ -1,0 +1,98 @@
+"""Rows that an operator keeps across batches, and other helpers around the loops in rule_loops."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.keys import KeyTable
+from gridcep.model.events import Batch
+
+Numbers: TypeAlias = NDArray[np.integer[Any]]
+
+NONE = -1
+_SLACK_ROWS = 1024
+
+
+class RowShelf:
+    """Rows by position. Adding a few costs little however many there are."""
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._schema = schema
+        self._chunks: list[Batch] = []
+        self._size = 0
+
+    def add(self, batch: Batch) -> int:
+        """Keeps the shelf's columns of these rows, and gives the position of the first."""
+        first = self._size
+        self._size += batch.num_rows
+        self._chunks.append(pa.record_batch(batch.select(self._schema.names).columns, schema=self._schema))
+        # Each chunk is less than half the one before, so there are few and a row is seldom copied.
+        while len(self._chunks) > 1 and 2 * self._chunks[-1].num_rows >= self._chunks[-2].num_rows:
+            self._chunks[-2:] = [pa.concat_batches(self._chunks[-2:])]
+        return first
+
+    def take(self, positions: Numbers) -> Batch:
+        """NONE gives a row of NULLs."""
+        missing = positions == NONE
+        if len(self._chunks) == 1:
+            return self._chunks[0].take(pa.array(positions, mask=missing if missing.any() else None))
+        gathered = [pa.RecordBatch.from_pylist([], schema=self._schema)]
+        places = np.zeros(len(positions), np.int64)
+        first = count = 0
+        for chunk in self._chunks:
+            wanted = np.flatnonzero((positions >= first) & (positions < first + chunk.num_rows))
+            if len(wanted):
+                gathered.append(chunk.take(positions[wanted] - first))
+                places[wanted] = np.arange(count, count + len(wanted))
+            first += chunk.num_rows
+            count += len(wanted)
+        return pa.concat_batches(gathered).take(pa.array(places, mask=missing))
+
+    def tidy(self, positions: Numbers) -> None:
+        """Compacts once most rows are of no more use."""
+        if self._size > 2 * len(positions) + _SLACK_ROWS:
+            self.compact(positions)
+
+    def compact(self, positions: Numbers) -> Batch:
+        """Keeps and gives only the rows at `positions`, which it renumbers in place."""
+        used = positions != NONE
+        rows = self.take(positions[used])
+        self._chunks, self._size = [rows], rows.num_rows
+        positions[used] = np.arange(rows.num_rows)
+        return rows
+
+
+def slots_of(table: KeyTable, batch: Batch, names: Sequence[str]) -> NDArray[np.int32]:
+    """The slot of each row's key, adding those that are new."""
+    return table.slots([batch.column(name) for name in names], batch.num_rows)
+
+
+def key_table(schema: pa.Schema, names: Sequence[str]) -> KeyTable:
+    return KeyTable([schema.field(name).type for name in names])
+
+
+def distinct(slots: Numbers) -> NDArray[np.int32]:
+    """Each slot once. Counting beats sorting unless the slots are sparse."""
+    dense = len(slots) > 64 and slots.max() < 8 * len(slots)
+    return (np.flatnonzero(np.bincount(slots)) if dense else np.unique(slots)).astype(np.int32)
+
+
+def flags(values: pa.Array) -> NDArray[np.uint8]:
+    """Booleans without NULLs, a byte each."""
+    return np.asarray(values).view(np.uint8)
+
+
+class _Loop(Protocol):
+    def tables(self) -> list[Any]: ...
+
+
+def save(loop: _Loop) -> list[Numbers]:
+    return [table.view() for table in loop.tables()]
+
+
+def load(loop: _Loop, saved: list[Numbers]) -> None:
+    for table, rows in zip(loop.tables(), saved, strict=True):
+        table.load(rows)

@@ -1,0 +1,63 @@
+"""Looking up, for each event, the rows that hold at its time: of a table, or the instances of a context."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pyarrow as pa
+
+from gridcep.model.events import event_schema
+from gridcep.model.expr import Expr, Named
+from gridcep.plan.stage import Stage
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Lookup(Stage):
+    """Inputs: the rows, then the events, so a row that holds from t serves an event at t.
+
+    A row holds until the next one with its `key`. The two inputs share no column but `on`, TIME and SEQ.
+    Outputs `kept`, then `found`, once for each row that fits, with the event's TIME and SEQ.
+    """
+
+    kind = "lookup"
+    needs_order = True
+
+    key: tuple[str, ...]
+    # Columns of both inputs that must be equal.
+    on: tuple[str, ...]
+    # The event's columns.
+    kept: tuple[str, ...]
+    # The row's columns.
+    found: tuple[str, ...]
+    # What else a row and an event must satisfy; it reads `kept` and `found`.
+    where: Expr | None = None
+    # If there are any, an event comes out once, with these aggregates over its rows in place of `found`.
+    aggregates: tuple[Named, ...] = ()
+    # An event without a row comes out too, with NULLs.
+    outer: bool = False
+    # Set for a context: the column that is true in a row that only withdraws its key. NULL then equals NULL.
+    withdraws: str | None = None
+    name: str = field(default="", compare=False)
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        column = self.input_schema.field
+        added = [aggregate.field for aggregate in self.aggregates] or map(column, self.found)
+        return event_schema([*map(column, self.kept), *added])
+
+    @property
+    def state_bound(self) -> str:
+        return f"the {'open instances' if self.withdraws else 'current rows'} of {self.name}"
+
+    @property
+    def horizon(self) -> None:
+        return None
+
+    @property
+    def split_keys(self) -> tuple[str, ...]:
+        # All versions of a row must reach one replica, which only columns of its key guarantee.
+        return tuple(column for column in self.on if column in self.key)
+
+    def describe(self) -> str:
+        if self.withdraws:
+            return f"during {self.name}"
+        return f"look up {self.name}{', if there' * self.outer}"
