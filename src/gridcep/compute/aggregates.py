@@ -6,6 +6,7 @@ import pyarrow as pa
 
 from gridcep.compute.columns import Vector
 from gridcep.compute.functions import cast
+from gridcep.compute.ranges import over_ranges
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.expr import Aggregate, Expr, Literal
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, INTERVAL, NULL, TEXT, type_name
@@ -65,8 +66,6 @@ def aggregate_ranges(
 
     Ranges may overlap. One that only extends the range before it costs just its new rows.
     """
-    from gridcep.compute.ranges import over_ranges
-
     return over_ranges(agg, argument_arrays, starts, ends)
 
 

@@ -151,8 +151,18 @@ def _from_epoch(counts: pa.Array, digits: int = 0) -> pa.Array:
     return moments(numbers(counts) * scale if counts.type == BIGINT else numbers(estimate), present(estimate))
 
 
-def _to_epoch(size: int) -> list[Signature]:
-    return [Signature((TIMESTAMP,), BIGINT, lambda t: column(numbers(t) // size, BIGINT, present(t)))]
+def _in_whole_seconds(times: pa.Array) -> pa.Array:
+    return column(numbers(times) // SECOND, BIGINT, present(times))
+
+
+def _period_bound(which: int) -> list[Signature]:
+    """Takes a time, a Period's three fields and an offset."""
+
+    def run(times: pa.Array, micros: int, days: int, months: int, offset: int = 0, *, zone: str) -> pa.Array:
+        periods = calendar.Periods(Period(micros, days, months), zone, offset)
+        return moments(periods.starts(periods.numbers(filled(times)) + which), present(times))
+
+    return [Signature((TIMESTAMP, *[BIGINT] * 4), TIMESTAMP, run, (1, 2, 3, 4), optional=1, zoned=True)]
 
 
 _IDENTITY = [Signature((TIMESTAMP,), TIMESTAMP, lambda times: times)]
@@ -169,8 +179,11 @@ FUNCTIONS: Library = {
     ],
     "seconds": [Signature((INTERVAL,), DOUBLE, _in_seconds)],
     "to_unixtime": [Signature((TIMESTAMP,), DOUBLE, _in_seconds)],
-    "unix_timestamp": _to_epoch(SECOND),
-    "unix_micros": _to_epoch(1),
+    "unix_timestamp": [Signature((TIMESTAMP,), BIGINT, _in_whole_seconds)],
+    "to_micros": [Signature((TIMESTAMP,), BIGINT, lambda times: times.view(BIGINT))],
+    "from_micros": [Signature((BIGINT,), TIMESTAMP, lambda micros: micros.view(TIMESTAMP))],
+    "period_start": _period_bound(0),
+    "period_end": _period_bound(1),
     "from_unixtime": _FROM_SECONDS,
     "to_timestamp_ltz": [
         Signature((kind, BIGINT), TIMESTAMP, _from_epoch, settings=(1,)) for kind in (BIGINT, DOUBLE)

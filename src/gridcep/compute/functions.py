@@ -46,6 +46,7 @@ _ALIASES = {
 _SYNTAX = {
     *("neg", "and", "or", "not", "is_null", "is_distinct", "in", "like", "case", "field", "element"),
     *("array", "add_period", "production_time", "notification_time"),
+    *("from_micros", "to_micros", "period_start", "period_end"),
 }
 _COMPARING = ("=", "<>", "<", "<=", ">", ">=", "is_distinct", "in")
 _WIDER = {BIGINT: DOUBLE, DATE: TIMESTAMP}

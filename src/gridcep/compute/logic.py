@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gridcep.compute.columns import Datum, column, filled, flags, kernel, lists, only_where, present, take
+from gridcep.compute.keys import KeyTable
 from gridcep.compute.signatures import Generic, Library, Signature, type_of_first
-from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, NULL
+from gridcep.model.types import BIGINT, BOOLEAN, NULL
 
 _COMPARISONS = {
     "=": "equal",
@@ -20,7 +21,7 @@ _COMPARISONS = {
     ">=": "greater_equal",
 }
 _PAIR = (Generic.COMPARABLE, Generic.COMPARABLE)
-# Up to this many constants, comparing with each is quicker than building a hash table for every batch.
+# Up to this many constants, comparing with each is quicker than a hash table.
 _FEW = 4
 
 _equal = kernel("equal")
@@ -46,13 +47,14 @@ def choose(*args: Datum) -> Datum:
 
 def membership(items: pa.Array) -> Callable[[pa.Array], pa.Array]:
     """IN, for a list of constants."""
-    if len(items) <= _FEW or items.type == DOUBLE:
+    if len(items) <= _FEW:
         scalars = list(items)
         return lambda values: _equals_any(values, *scalars)
-    lookup = kernel("is_in", pc.SetLookupOptions(items.drop_null()))
+    table = KeyTable([items.type])
+    table.slots([items.drop_null()])
 
     def run(values: pa.Array) -> pa.Array:
-        found = lookup(values)
+        found = column(table.find([values]) >= 0, BOOLEAN)
         if items.null_count:
             return only_where(found, found)
         return only_where(values.is_valid(), found) if values.null_count else found

@@ -1,0 +1,348 @@
+"""Running aggregates for many groups at once. A group is a slot, as a KeyTable hands them out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from gridcep.compute import folds, summaries
+from gridcep.compute.columns import Vector, column, concatenated, grown, numbers, present, take
+from gridcep.compute.evaluate import prepare
+from gridcep.compute.keys import KeyTable
+from gridcep.model.events import Batch
+from gridcep.model.expr import Aggregate, Expr
+from gridcep.model.state import State
+from gridcep.model.types import BIGINT, DOUBLE, TEXT
+
+
+class Accumulators:
+    """Results depend on the order of a group's rows, and never on how they were cut into batches."""
+
+    def __init__(self, aggregates: Sequence[Expr]) -> None:
+        self._folds = [_fold_for(agg) for agg in aggregates]
+        self._arguments = [[prepare(arg) for arg in agg.children] for agg in aggregates]
+        self._capacity = 0
+
+    def update(self, slots: Vector, batch: Batch, rows: Vector | None = None) -> None:
+        """Adds row i of the batch (row rows[i], if those are given) to the group slots[i]."""
+        slots = self._admit(slots)
+        for fold, arguments in zip(self._folds, self._arguments, strict=True):
+            arrays = [argument(batch) for argument in arguments]
+            fold.update(slots, arrays if rows is None else [take(array, rows) for array in arrays])
+
+    def results(self, slots: Vector) -> list[pa.Array]:
+        """An array for each aggregate. A slot that has had no rows gives 0 for a count, and else NULL."""
+        slots = self._admit(slots)
+        return [fold.results(slots) for fold in self._folds]
+
+    def clear(self, slots: Vector) -> None:
+        slots = self._admit(slots)
+        for fold in self._folds:
+            fold.clear(slots)
+
+    def held(self) -> int:
+        """The values kept one by one, for DISTINCT and for aggregates that collect. Groups are not counted."""
+        return sum(fold.held() for fold in self._folds)
+
+    def snapshot(self) -> State:
+        return {"folds": [fold.snapshot() for fold in self._folds], "capacity": self._capacity}
+
+    def restore(self, state: State) -> None:
+        self._reserve(state["capacity"])
+        for fold, saved in zip(self._folds, state["folds"], strict=True):
+            fold.restore(saved)
+
+    def _admit(self, slots: Vector) -> Vector:
+        slots = np.ascontiguousarray(slots, np.int32)
+        if len(slots) and (highest := int(slots.max())) >= self._capacity:
+            self._reserve(1 << highest.bit_length())
+        return slots
+
+    def _reserve(self, capacity: int) -> None:
+        self._capacity = capacity
+        for fold in self._folds:
+            fold.reserve(capacity)
+
+
+class _Fold(ABC):
+    """One aggregate. Its state is a count for each slot, and the arrays in `self.state` beside it."""
+
+    def __init__(self, agg: Aggregate, *dtypes: type) -> None:
+        self.agg = agg
+        self.state: list[Vector] = [np.zeros(0, dtype) for dtype in (np.int64, *dtypes)]
+
+    @abstractmethod
+    def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        """Takes the rows that count."""
+
+    @abstractmethod
+    def results(self, slots: Vector) -> pa.Array: ...
+
+    def update(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        counted = summaries.counted_rows(self.agg, arrays)
+        if counted is not None:
+            rows = np.flatnonzero(counted)
+            slots, arrays = slots[rows], [take(array, rows) for array in arrays]
+        if len(slots):
+            self.add(slots, arrays)
+
+    def reserve(self, capacity: int) -> None:
+        self.state = [grown(array, capacity) for array in self.state]
+
+    def clear(self, slots: Vector) -> None:
+        for array in self.state:
+            array[slots] = 0
+
+    def held(self) -> int:
+        return 0
+
+    def snapshot(self) -> State:
+        live = np.flatnonzero(self.state[0])
+        return {"slots": live, "state": [array[live] for array in self.state]}
+
+    def restore(self, state: State) -> None:
+        for array, saved in zip(self.state, state["state"], strict=True):
+            array[state["slots"]] = saved
+
+
+class _Count(_Fold):
+    def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        folds.add_counts(slots, self.state[0])
+
+    def results(self, slots: Vector) -> pa.Array:
+        return column(self.state[0][slots], BIGINT)
+
+
+class _DoubleSum(_Fold):
+    def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        folds.add_doubles(slots, numbers(arrays[0]), *self.state)
+
+    def results(self, slots: Vector) -> pa.Array:
+        return summaries.from_double_sums(self.agg, *(array[slots] for array in self.state))
+
+
+class _WholeSum(_Fold):
+    def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        folds.add_wholes(slots, numbers(arrays[0]), *self.state)
+
+    def results(self, slots: Vector) -> pa.Array:
+        return summaries.from_whole_sums(self.agg, *(array[slots] for array in self.state))
+
+
+class _Moments(_Fold):
+    def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        folds.add_moments(slots, numbers(arrays[0]), *self.state)
+
+    def results(self, slots: Vector) -> pa.Array:
+        counts, _, squares = self.state
+        return summaries.from_squares(self.agg, counts[slots], squares[slots])
+
+
+class _Cells:
+    """One value of any type for each slot, or NULL."""
+
+    def __init__(self, data_type: pa.DataType) -> None:
+        self._type = data_type
+        self._boxed = data_type == TEXT or pa.types.is_nested(data_type)
+        self.values: Vector = np.empty(
+            0, object if self._boxed else float if data_type == DOUBLE else np.int64
+        )
+        self._valid: Vector = np.zeros(0, bool)
+
+    def reserve(self, capacity: int) -> None:
+        self.values = grown(self.values, capacity, None if self._boxed else 0)
+        self._valid = grown(self._valid, capacity)
+
+    def put(self, slots: Vector, array: pa.Array) -> None:
+        if self._boxed:
+            self.values[slots] = np.fromiter(array.to_pylist(), object, len(array))
+        else:
+            self.values[slots], self._valid[slots] = numbers(array), present(array)
+
+    def get(self, slots: Vector) -> pa.Array:
+        if self._boxed:
+            return pa.array(self.values[slots].tolist(), self._type)
+        return column(self.values[slots], self._type, self._valid[slots])
+
+    def clear(self, slots: Vector) -> None:
+        self.values[slots], self._valid[slots] = None if self._boxed else 0, False
+
+
+class _Pick(_Fold):
+    """Keeps the value of one row: the first, the last, or the earliest with the least or greatest rank."""
+
+    def __init__(self, agg: Aggregate) -> None:
+        super().__init__(agg, np.int64)
+        self._greatest = agg.function in summaries.GREATEST
+        self._by_text = agg.function not in ("first", "last") and agg.args[-1].type == TEXT
+        self._chosen = _Cells(agg.type)
+        self._best_text = _Cells(TEXT)
+        self._cells = [self._chosen, self._best_text] if self._by_text else [self._chosen]
+        self._winners: Vector = np.zeros(0, np.int64)
+
+    def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        counts, best = self.state
+        if self.agg.function in ("first", "last"):
+            folds.pick_end(slots, self.agg.function == "last", counts, self._winners)
+        elif self._by_text:
+            folds.add_counts(slots, counts)
+            folds.pick_text(
+                slots, arrays[-1].to_pylist(), self._greatest, self._best_text.values, self._winners
+            )
+        else:
+            folds.pick_least(slots, summaries.ranks(arrays[-1], self._greatest), counts, best, self._winners)
+        rows = _winning_rows(slots, self._winners)
+        if len(rows):
+            self._chosen.put(slots[rows], take(arrays[0], rows))
+
+    def results(self, slots: Vector) -> pa.Array:
+        return self._chosen.get(slots)
+
+    def reserve(self, capacity: int) -> None:
+        super().reserve(capacity)
+        self._winners = grown(self._winners, capacity, -1)
+        for cells in self._cells:
+            cells.reserve(capacity)
+
+    def clear(self, slots: Vector) -> None:
+        super().clear(slots)
+        for cells in self._cells:
+            cells.clear(slots)
+
+    def snapshot(self) -> State:
+        state = super().snapshot()
+        return state | {"cells": [cells.get(state["slots"]) for cells in self._cells]}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        for cells, saved in zip(self._cells, state["cells"], strict=True):
+            cells.put(state["slots"], saved)
+
+
+class _Collect(_Fold):
+    """Keeps every value, in one log for all groups."""
+
+    def __init__(self, agg: Aggregate) -> None:
+        super().__init__(agg)
+        self._owners: list[Vector] = [np.zeros(0, np.int32)]
+        self._values: list[pa.Array] = [pa.nulls(0, agg.args[0].type)]
+        self._held = 0
+
+    def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        folds.add_counts(slots, self.state[0])
+        # Copies: a slice would keep its whole parent alive.
+        self._owners.append(slots.copy())
+        self._values.append(pa.concat_arrays(arrays[:1]))
+        self._held += len(slots)
+        # Joining pieces of like size keeps them few, and copies each value only a few times.
+        while len(self._owners) > 1 and len(self._owners[-2]) <= 2 * len(self._owners[-1]):
+            self._join(len(self._owners) - 2)
+
+    def results(self, slots: Vector) -> pa.Array:
+        rows = np.flatnonzero(self._owned_by(slots))
+        rows = rows[np.argsort(self._owners[0][rows], kind="stable")]
+        starts = np.searchsorted(self._owners[0][rows], slots)
+        return summaries.from_values(self.agg, take(self._values[0], rows), starts, self.state[0][slots])
+
+    def clear(self, slots: Vector) -> None:
+        super().clear(slots)
+        rows = np.flatnonzero(~self._owned_by(slots))
+        self._owners, self._values = [self._owners[0][rows]], [take(self._values[0], rows)]
+        self._held = len(rows)
+
+    def held(self) -> int:
+        return self._held
+
+    def snapshot(self) -> State:
+        self._join(0)
+        return {"owners": self._owners[0], "values": self._values[0]}
+
+    def restore(self, state: State) -> None:
+        self.add(state["owners"], [state["values"]])
+
+    def _join(self, first: int) -> None:
+        if first < len(self._owners) - 1:
+            self._owners[first:] = [np.concatenate(self._owners[first:])]
+            self._values[first:] = [concatenated(self._values[first:], self.agg.args[0].type)]
+
+    def _owned_by(self, slots: Vector) -> Vector:
+        self._join(0)
+        return _among(self._owners[0], slots, len(self.state[0]))
+
+
+class _Distinct(_Fold):
+    """Passes on the first row of each value in a group. Its own slots are those of (group, value) pairs."""
+
+    def __init__(self, inner: _Fold) -> None:
+        super().__init__(inner.agg, np.int32)
+        self._inner = inner
+        self._pairs = KeyTable([BIGINT, inner.agg.args[0].type])
+        self._winners: Vector = np.zeros(0, np.int64)
+
+    def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        pairs = self._pairs.slots([column(slots, BIGINT), arrays[0]])
+        self._reserve_pairs()
+        counts, owners = self.state
+        folds.pick_end(pairs, False, counts, self._winners)
+        rows = _winning_rows(pairs, self._winners)
+        if len(rows):
+            owners[pairs[rows]] = slots[rows]
+            self._inner.add(slots[rows], [take(array, rows) for array in arrays])
+
+    def results(self, slots: Vector) -> pa.Array:
+        return self._inner.results(slots)
+
+    def reserve(self, capacity: int) -> None:
+        self._inner.reserve(capacity)
+
+    def clear(self, slots: Vector) -> None:
+        self._inner.clear(slots)
+        if len(slots):
+            counts, owners = self.state
+            pairs = np.flatnonzero(_among(owners, slots, len(self._inner.state[0])) & (counts > 0))
+            self._pairs.release(pairs)
+            super().clear(pairs)
+
+    def held(self) -> int:
+        return len(self._pairs) + self._inner.held()
+
+    def snapshot(self) -> State:
+        return super().snapshot() | {"pairs": self._pairs.snapshot(), "inner": self._inner.snapshot()}
+
+    def restore(self, state: State) -> None:
+        self._pairs.restore(state["pairs"])
+        self._reserve_pairs()
+        super().restore(state)
+        self._inner.restore(state["inner"])
+
+    def _reserve_pairs(self) -> None:
+        super().reserve(self._pairs.capacity)
+        self._winners = grown(self._winners, self._pairs.capacity, -1)
+
+
+def _among(owners: Vector, slots: Vector, capacity: int) -> Vector:
+    chosen = np.zeros(capacity, bool)
+    chosen[slots] = True
+    return np.asarray(chosen[owners])
+
+
+def _winning_rows(slots: Vector, winners: Vector) -> Vector:
+    rows = np.empty(len(slots), np.int64)
+    return rows[: folds.collect_winners(slots, winners, rows)]
+
+
+def _fold_for(agg: Expr) -> _Fold:
+    assert isinstance(agg, Aggregate)
+    fold: _Fold
+    if agg.function in ("count", "count_if"):
+        fold = _Count(agg)
+    elif agg.function in ("sum", "avg"):
+        fold = (
+            _DoubleSum(agg, np.float64) if agg.args[0].type == DOUBLE else _WholeSum(agg, np.int64, np.int64)
+        )
+    elif agg.function in summaries.MOMENTS:
+        fold = _Moments(agg, np.float64, np.float64)
+    else:
+        fold = _Collect(agg) if agg.function in summaries.COLLECTING else _Pick(agg)
+    return _Distinct(fold) if agg.distinct else fold
