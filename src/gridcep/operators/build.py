@@ -12,6 +12,8 @@ _OPERATORS = {
     "union": ("basic", "UnionOperator"),
     "sort": ("basic", "SortOperator"),
     "match": ("match", "MatchOperator"),
+    "situation": ("situation", "SituationOperator"),
+    "silence": ("silence", "SilenceOperator"),
     "window": ("window", "WindowOperator"),
     "context": ("context", "ContextOperator"),
     "context_aggregate": ("context", "ContextAggregateOperator"),

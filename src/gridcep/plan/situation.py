@@ -13,6 +13,8 @@ from gridcep.plan.stage import Stage
 
 # An input column whose bit i says that the event meets the conditions that concern step i alone; BIGINT.
 FITS = "$fits"
+# In FITS: no event, but the news that the row's partition has closed.
+CLOSES = -1
 
 MOST_STEPS = 30
 # How many events the counts of a situation may require in all.
@@ -74,7 +76,7 @@ class Situation(Stage):
     # For AT LEAST: how many events, and the column in which they must all differ.
     count: int = 1
     distinct: str | None = None
-    # When an event's partition closes, as a TIMESTAMP: none of its events comes at or after that time.
+    # When an event's partition closes, as a TIMESTAMP or NULL: none of its events comes from then on.
     expiry: Expr | None = None
     # The operands as the user wrote them.
     label: str = field(default="", compare=False)
@@ -95,6 +97,13 @@ class Situation(Stage):
         """Whether a match can be undecided until its time limit ends."""
         steps = self.steps[-1:] if self.form is Form.SEQUENCE else self.steps
         return any(step.absent or step.is_range for step in steps)
+
+    @property
+    def ends_in_range(self) -> bool:
+        """Whether a match waits for more events to take, and for no absence."""
+        last_required = max(index for index, step in enumerate(self.steps) if step.required)
+        tail = self.steps[last_required:]
+        return self.waits and self.form is Form.SEQUENCE and not any(step.absent for step in tail)
 
     @property
     def state_bound(self) -> str | None:

@@ -1,0 +1,313 @@
+# cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+"""Runs a situation over ordered events: retains them, starts searches, and lets time pass.
+
+- The whole state is the retained events and their trails. An attempt is an event on the trail of starts.
+- The time limit is the same for all, so deadlines fall due in the order of arrival and need no heap.
+- Unless conditions relate events, an older attempt is never behind a younger one. So a round over a key's
+  attempts ends at the first that is stuck, and the others cost nothing.
+"""
+
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.gridcep.matcher.kernel import Rows
+from cython.cimports.gridcep.matcher.situation_search import BARRED, FOUND, STUCK, Search
+from cython.cimports.gridcep.matcher.trails import Trails
+from cython.cimports.gridcep.model.native import ConstInts, ConstLongs, Int, Ints, Long, Longs, LongTable
+
+from gridcep.matcher.trails import grown
+from gridcep.model.time import FOREVER
+
+_FOREVER: Long = cython.declare(Long, FOREVER)
+
+
+@cython.final
+@cython.cclass
+class Machine:
+    trails: Trails = cython.declare(Trails, visibility="readonly")
+    search: Search = cython.declare(Search, visibility="readonly")
+    # How many events fitted each step, and then how many attempts an absent step ended.
+    counts: Longs
+    rows: Rows
+    step_at: Ints
+    begins: Ints
+    expiries: Longs
+    within: Long
+    steps: Int
+    starts: Int
+    # Masks of steps or trails, as Program explains them.
+    opening: Int
+    closing: Int
+    retained: Int
+    present: Int
+    lookback: Int
+    lingering: Int
+    fatal: Int
+    prompt: Int
+    thinned: Int
+    ordered: cython.bint
+    latest: cython.bint
+    every: cython.bint
+    consume: cython.bint
+    waits: cython.bint
+    expires: cython.bint
+    supersedes: cython.bint
+    in_step: cython.bint
+    # The oldest events that may still be on an ordinary trail, and on a lingering one.
+    oldest: Int
+    oldest_lingering: Int
+
+    def __init__(self, program: Any, conditions: Any, counts: Longs) -> None:
+        self.trails = Trails(program.width)
+        self.search = Search(program, self.trails, conditions)
+        self.counts = counts
+        if conditions is not None:
+            self.rows = conditions.rows
+        self.step_at, self.begins, self.expiries = program.step_at, program.begins, np.empty(0, np.int64)
+        self.within, self.steps, self.starts = program.within, len(program.extras), program.starts
+        self.opening, self.closing, self.retained = program.opening, program.closing, program.retained
+        self.present, self.lookback = program.present, program.lookback
+        # Without an order, an absent step's event matters until the deadline of attempts that start after it.
+        self.lingering = 0 if program.ordered else program.lookback
+        self.fatal, self.prompt, self.thinned = program.fatal, program.prompt, program.thinned
+        self.ordered, self.latest, self.every = program.ordered, program.latest, program.every
+        self.consume, self.waits, self.expires = program.consume, program.waits, program.expires
+        self.supersedes = program.supersedes
+        self.in_step = not (program.related or (program.every and program.distinct))
+        self.oldest = self.oldest_lingering = 0
+
+    def add_rows(self, staged: LongTable) -> None:
+        """What the conditions read of the events about to be added."""
+        index: Long
+        for index in range(staged.shape[1]):
+            self.rows.add(staged, index, -1)
+
+    def add_expiries(self, expiries: Any) -> None:
+        """Those of the events about to be added."""
+        end = self.trails.count + len(expiries)
+        self.expiries = known = grown(self.expiries, end)
+        known[self.trails.count : end] = expiries
+
+    def load(self, times: ConstLongs, keys: ConstInts, memberships: ConstInts) -> None:
+        """Puts events back on the trails that they were on."""
+        index: Long
+        for index in range(times.shape[0]):
+            self.trails.add(times[index], keys[index], memberships[index])
+
+    def feed(self, times: ConstLongs, keys: ConstInts, fits: ConstLongs) -> None:
+        """Each row becomes the next event, whether or not it is retained."""
+        index: Long
+        for index in range(times.shape[0]):
+            self.advance(times[index])
+            if fits[index] < 0:
+                self._close(self.trails.add(times[index], keys[index], 0))
+            else:
+                self._arrive(times[index], keys[index], cython.cast(Int, fits[index]))
+
+    @cython.ccall
+    def advance(self, now: Long) -> Int:
+        event: Int
+        while self.oldest < self.trails.count:
+            event = self.oldest
+            if self.trails.members[event] & ~self.lingering:
+                if self._end(event, self.within) > now:
+                    break
+                self._expire(event)
+            self.oldest += 1
+        while self.lingering and self.oldest_lingering < self.oldest:
+            event = self.oldest_lingering
+            if self.trails.members[event] and self._end(event, 2 * self.within) > now:
+                break
+            self.trails.remove(event, self.lingering)
+            self.oldest_lingering += 1
+        return 0
+
+    def deadline(self) -> int | None:
+        due: Long = _FOREVER
+        if self.trails.live and self.oldest < self.trails.count:
+            due = self._end(self.oldest, self.within)
+        if self.trails.live and self.lingering and self.oldest_lingering < self.oldest:
+            due = min(due, self._end(self.oldest_lingering, 2 * self.within))
+        return due if due < _FOREVER else None
+
+    def flush(self) -> None:
+        """Decides the attempts that wait for their deadline with the events that have come."""
+        self.advance(_FOREVER)
+
+    def shed(self, count: Int) -> Int:
+        """Gives up attempts, oldest first, and only then what rules attempts out."""
+        before: Int = self.trails.live
+        event: Int = self.oldest
+        while event < self.trails.count and before - self.trails.live < count:
+            if self.trails.members[event] >> self.starts & 1:
+                self.trails.remove(event, ~self.lookback)
+                self._prune(self.trails.keys[event])
+            event += 1
+        event = self.oldest_lingering if self.lingering else self.oldest
+        while event < self.trails.count and before - self.trails.live < count:
+            self.trails.remove(event, -1)
+            event += 1
+        return before - self.trails.live
+
+    @cython.cfunc
+    def _end(self, event: Int, span: Long) -> Long:
+        end: Long = self.trails.times[event] + span if span else _FOREVER
+        return min(end, self.expiries[event]) if self.expires else end
+
+    @cython.cfunc
+    def _arrive(self, time: Long, key: Int, fits: Int) -> Int:
+        members: Int = fits & self.retained
+        step: Int
+        for step in range(self.steps):
+            self.counts[step] += fits >> step & 1
+            if (members & self.thinned) >> step & 1 and self._is_surplus(key, step):
+                members &= ~(1 << step)
+        if fits & self.opening:
+            members |= 1 << self.starts
+        event: Int = self.trails.add(time, key, members)
+        if self.ordered and self.lookback and fits & self.opening:
+            self._admit(event)
+        if fits & self.closing:
+            self._review(event)
+        for step in range(self.steps):
+            if (fits & self.prompt) >> step & 1:
+                self._forbid(step, event)
+        if self.supersedes and self.trails.members[event] >> self.starts & 1:
+            self._supersede(event)
+        return self._prune(key)
+
+    @cython.cfunc
+    def _is_surplus(self, key: Int, step: Int) -> cython.bint:
+        own: Int = self.trails.tail(key, step)
+        awaiting: Int = self.trails.tail(key, self.step_at[self.begins[step] - 1])
+        return own > awaiting
+
+    @cython.cfunc
+    def _admit(self, start: Int) -> Int:
+        self.search.prepare(start, self.trails.times[start], False)
+        if self.search.barred_from_start(start, self.lookback):
+            self._rule_out(start)
+        return 0
+
+    @cython.cfunc
+    def _rule_out(self, start: Int) -> Int:
+        self.counts[self.steps] += 1
+        self.trails.remove(start, 1 << self.starts)
+        return 0
+
+    @cython.cfunc
+    def _supersede(self, start: Int) -> Int:
+        previous: Int = self.trails.before(start, self.starts)
+        if previous >= 0 and self.trails.tail(self.trails.keys[start], self.step_at[1]) <= previous:
+            self.trails.remove(previous, 1 << self.starts)
+        return 0
+
+    @cython.cfunc
+    def _review(self, event: Int) -> Int:
+        """Finds the matches that this event completes."""
+        start: Int = self.trails.head(self.trails.keys[event], self.starts)
+        if start < 0:
+            return 0
+        self.search.prepare(event, self.trails.times[event], False)
+        if self.latest or (self.every and not (self.ordered or self.consume)):
+            self.search.run(-1, event)
+            return 0
+        following: Int
+        outcome: Int
+        while start >= 0:
+            following = self.trails.after(start, self.starts)
+            outcome = self.search.run(start, -1 if self.waits else event)
+            if outcome == FOUND and self.consume:
+                break
+            if outcome == FOUND and not self.every:
+                self.trails.remove(start, 1 << self.starts)
+            elif outcome == BARRED and self.search.barred_by & self.fatal:
+                self._rule_out(start)
+            elif outcome == STUCK and self.in_step:
+                break
+            start = following
+        return 0
+
+    @cython.cfunc
+    def _forbid(self, step: Int, event: Int) -> Int:
+        """Frees attempts that an absent step's event dooms. One that is missed here fails when it ends."""
+        start: Int = self.trails.head(self.trails.keys[event], self.starts)
+        following: Int
+        self.search.prepare(event, self.trails.times[event], False)
+        while start >= 0:
+            following = self.trails.after(start, self.starts)
+            if self.search.doomed(start, step, event):
+                self._rule_out(start)
+            elif self.in_step:
+                break
+            start = following
+        return 0
+
+    @cython.cfunc
+    def _expire(self, event: Int) -> Int:
+        deadline: Long = self.trails.times[event] + self.within
+        # After its partition has closed an attempt would not see the events that it waits for.
+        in_time: cython.bint = self._end(event, self.within) == deadline
+        if self.waits and in_time and self.trails.members[event] >> self.starts & 1:
+            self.search.prepare(event, deadline, True)
+            if self._decide(event) == BARRED and self.search.barred_by:
+                self._rule_out(event)
+        self.trails.remove(event, ~self.lingering)
+        return self._prune(self.trails.keys[event])
+
+    @cython.cfunc
+    def _decide(self, start: Int) -> Int:
+        """Finds the matches of the oldest attempt, whose deadline has come."""
+        outcome: Int = STUCK
+        if self.ordered and not self.latest:
+            outcome = self.search.run(start, -1)
+            return outcome
+        trail: Int = self.step_at[self.step_at.shape[0] - 1] if self.ordered else self.starts
+        last: Int = self.trails.after(start, trail) if self.ordered else self._soonest_end(start)
+        while last >= 0:
+            outcome = self.search.run(-1 if self.latest else start, last)
+            if outcome == FOUND and self.consume:
+                break
+            if not (self.latest or self.every) and (outcome != STUCK or self.step_at.shape[0] == 1):
+                break
+            if self.latest and self.in_step and self.ordered and self.search.earliest > start:
+                break
+            last = self.trails.after(last, trail)
+        return outcome
+
+    @cython.cfunc
+    def _soonest_end(self, start: Int) -> Int:
+        """The event by which every operand has had one since the oldest attempt began, or -1."""
+        end: Int = start
+        step: Int
+        head: Int
+        for step in range(self.steps):
+            if self.present >> step & 1:
+                head = self.trails.head(self.trails.keys[start], step)
+                if head < 0:
+                    return -1
+                end = max(end, head)
+        return end
+
+    @cython.cfunc
+    def _prune(self, key: Int) -> Int:
+        """Frees the key's events from before its oldest attempt."""
+        start: Int = self.trails.head(key, self.starts)
+        step: Int
+        event: Int
+        for step in range(self.steps):
+            event = -1 if self.lookback >> step & 1 else self.trails.head(key, step)
+            while event >= 0 and (start < 0 or event < start):
+                self.trails.remove(event, 1 << step)
+                event = self.trails.head(key, step)
+        return 0
+
+    @cython.cfunc
+    def _close(self, notice: Int) -> Int:
+        key: Int = self.trails.keys[notice]
+        trail: Int
+        for trail in range(self.trails.width):
+            while self.trails.head(key, trail) >= 0:
+                self.trails.remove(self.trails.head(key, trail), -1)
+        return 0

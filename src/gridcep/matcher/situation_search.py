@@ -1,0 +1,340 @@
+# cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+"""Looks among one key's retained events for the combinations that a situation picks.
+
+The search fills one position after another from the trails, forwards or, for LATEST, backwards. It keeps
+nothing between runs, so an event that a match consumes is simply no longer there for the other attempts.
+"""
+
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.gridcep.matcher.trails import Trails
+from cython.cimports.gridcep.model.native import Int, Long
+
+from gridcep.matcher.situation_program import MOST_MATCHES, MOST_TRIES, TooManyCombinations
+from gridcep.matcher.trails import grown
+
+_MOST_MATCHES: Long = cython.declare(Long, MOST_MATCHES)
+_MOST_TRIES: Long = cython.declare(Long, MOST_TRIES)
+
+
+class Search:
+    def __init__(self, program: Any, trails: Trails, conditions: Any) -> None:
+        self.trails = trails
+        self.step_at, self.begins, self.extras = program.step_at, program.begins, program.extras
+        self.condition_steps = program.condition_steps
+        if conditions is not None:
+            self.evaluator, self.entries = conditions.evaluator, conditions.entries
+        self.positions, self.steps = len(program.step_at), len(program.extras)
+        self.starts, self.present, self.within = program.starts, program.present, program.within
+        self.ordered, self.related, self.distinct = program.ordered, program.related, program.distinct
+        self.consume, self.waits = program.consume, program.waits
+        # An absence before a sequence was judged when its first event came.
+        self.judged = program.absent & ~(program.lookback if program.ordered else 0)
+        self.stride = -1 if program.latest else 1
+        self.greedy = program.ordered and not program.every
+        # The outcome that ends a run.
+        self.enough = FOUND + (not program.consume) if program.every else BARRED
+        self.chosen = np.full(self.positions, -1, np.int32)
+        # For DISTINCT: each event's value as a number, and whether a chosen event has that value.
+        self.values, self.taken = np.empty(0, np.int32), np.empty(0, np.uint8)
+        self.found_events = self.found_steps = self.match_causes = np.empty(0, np.int32)
+        self.match_ends = self.match_times = np.empty(0, np.int64)
+        self.found_count = self.match_count = 0
+
+    def add_values(self, values: Any, kinds: int) -> None:
+        """Those of the events about to be added, each below `kinds`."""
+        end = self.trails.count + len(values)
+        self.values = known = grown(self.values, end)
+        known[self.trails.count : end] = values
+        if kinds > len(self.taken):
+            self.taken = np.zeros(2 * kinds, np.uint8)
+
+    def collect(self) -> tuple[Any, ...] | None:
+        """Hands over what was found, as the fields of `Matches`."""
+        if self.match_count == 0:
+            return None
+        found = (
+            np.asarray(self.found_events)[: self.found_count],
+            np.asarray(self.found_steps)[: self.found_count],
+            np.asarray(self.match_ends)[: self.match_count],
+            np.asarray(self.match_times)[: self.match_count],
+            np.asarray(self.match_causes)[: self.match_count],
+        )
+        self.found_events = self.found_steps = self.match_causes = np.empty(0, np.int32)
+        self.match_ends = self.match_times = np.empty(0, np.int64)
+        self.found_count = self.match_count = 0
+        return found
+
+    def prepare(self, cause: Int, time: Long, at_deadline: cython.bint) -> Int:
+        """The runs that follow are due to this event's arrival, or to the deadline of its attempt."""
+        self.cause, self.time, self.key = cause, time, self.trails.keys[cause]
+        self.due = cause if at_deadline else -1
+        self.tries_left, self.matches_left = _MOST_TRIES, _MOST_MATCHES
+        return 0
+
+    def run(self, first: Int, last: Int) -> Int:
+        """Searches for combinations with this first and this last event; -1 leaves one of them open."""
+        self.first, self.last = first, last
+        self.barred_by, self.earliest = 0, -1
+        if first == last and self.positions > 1:
+            return STUCK
+        return self.run_in_order() if self.ordered else self.pin(last, True)
+
+    def barred_from_start(self, event: Int, steps: Int) -> cython.bint:
+        """Whether an event of one of these absent steps came before this first event."""
+        step: Int
+        other: Int = -1
+        self.chosen[0] = event
+        for step in range(self.steps):
+            if other < 0 and steps >> step & 1:
+                other = self.trails.before(event, step)
+                while other >= 0 and not self.fits(step, other):
+                    other = self.trails.before(other, step)
+        self.chosen[0] = -1
+        return other >= 0
+
+    def doomed(self, start: Int, step: Int, event: Int) -> cython.bint:
+        """Whether the newest event falls into the gap where this attempt's absent step forbids it."""
+        gap: Int = self.begins[step]
+        filled: Int = 1
+        previous: Int = start
+        position: Int
+        self.chosen[0] = start
+        while filled < gap and previous >= 0:
+            previous = self.next_fit(self.step_at[filled], previous)
+            self.chosen[filled] = previous
+            filled += 1
+        verdict: cython.bint = (
+            0 <= previous < event
+            and self.fits(step, event)
+            and (gap == self.positions or self.next_fit(self.step_at[gap], previous) < 0)
+        )
+        for position in range(filled):
+            self.chosen[position] = -1
+        return verdict
+
+    def run_in_order(self) -> Int:
+        final: Int = self.positions - 1
+        if self.stride < 0:
+            return self.attempt(final, self.last)
+        outcome: Int = STUCK
+        self.bind(0, self.first)
+        # Most attempts fail on a condition between their two ends, which is cheaper to try than the middle.
+        if final < 2 or self.last < 0 or self.fits(self.step_at[final], self.last):
+            outcome = self.fill(1)
+        self.unbind(0)
+        return outcome
+
+    def pin(self, event: Int, is_last: cython.bint) -> Int:
+        """Without an order: tries the last event, and then the first, as each operand that it fits."""
+        best: Int = STUCK
+        outcome: Int
+        step: Int
+        position: Int
+        for step in range(self.steps):
+            if best >= self.enough or not (self.trails.members[event] & self.present) >> step & 1:
+                continue
+            position = self.begins[step + 1] - 1 if is_last else self.begins[step]
+            if self.chosen[position] >= 0 or not self.fits(step, event):
+                continue
+            self.bind(position, event)
+            if is_last and 0 <= self.first < event:
+                outcome = self.pin(self.first, False)
+            else:
+                outcome = self.fill(0 if self.stride > 0 else self.positions - 1)
+            self.unbind(position)
+            best = max(best, outcome)
+        return best
+
+    def fill(self, position: Int) -> Int:
+        """Fills this position and those that the search comes to after it."""
+        if not 0 <= position < self.positions:
+            return self.complete()
+        if self.chosen[position] >= 0:
+            return self.fill(position + self.stride)
+        step: Int = self.step_at[position]
+        if self.ordered and position == self.positions - 1 and self.last >= 0:
+            return self.attempt(position, self.last) if self.fits(step, self.last) else STUCK
+        trail: Int = self.starts if self.ordered and position == 0 else step
+        event: Int = self.first_candidate(position, trail)
+        best: Int = STUCK
+        outcome: Int
+        while event >= 0 and (self.last < 0 or event < self.last):
+            if self.fits(step, event) and (self.ordered or not self.is_chosen(event)):
+                outcome = self.attempt(position, event)
+                best = max(best, outcome)
+                if self.greedy or outcome >= self.enough:
+                    break
+                # This event left the most room to the other positions, and took nothing that they could use.
+                unrivalled = self.ordered or self.trails.members[event] & self.present == 1 << step
+                if outcome == STUCK and unrivalled and not (self.related or self.distinct):
+                    break
+            event = self.trails.after(event, trail) if self.stride > 0 else self.trails.before(event, trail)
+        return best
+
+    def attempt(self, position: Int, event: Int) -> Int:
+        self.bind(position, event)
+        outcome: Int = self.fill(position + self.stride)
+        self.unbind(position)
+        return outcome
+
+    def first_candidate(self, position: Int, trail: Int) -> Int:
+        beside: Int = position - self.stride
+        edge: Int = self.first if self.stride > 0 else self.last
+        if 0 <= beside < self.positions and (self.ordered or self.step_at[beside] == trail):
+            edge = self.chosen[beside]
+        if self.stride < 0:
+            return self.trails.before(edge, trail)
+        return self.trails.head(self.key, trail) if edge < 0 else self.trails.after(edge, trail)
+
+    def is_chosen(self, event: Int) -> cython.bint:
+        position: Int = 0
+        while position < self.positions and self.chosen[position] != event:
+            position += 1
+        return position < self.positions
+
+    def bind(self, position: Int, event: Int) -> Int:
+        self.chosen[position] = event
+        if self.distinct:
+            self.taken[self.values[event]] = True
+        return 0
+
+    def unbind(self, position: Int) -> Int:
+        if self.distinct:
+            self.taken[self.values[self.chosen[position]]] = False
+        self.chosen[position] = -1
+        return 0
+
+    def fits(self, step: Int, event: Int) -> cython.bint:
+        """Whether the event, as this step, meets the conditions with the events chosen so far."""
+        if not self.greedy:
+            self.tries_left -= 1
+            if self.tries_left < 0:
+                raise TooManyCombinations
+        if self.distinct and self.taken[self.values[event]]:
+            return False
+        index: Int
+        steps: Int
+        for index in range(self.condition_steps.shape[0]):
+            steps = self.condition_steps[index]
+            if steps >> step & 1:
+                self.evaluator.slots[step] = event
+                if not self.holds(self.entries[index], steps & ~(1 << step)):
+                    return False
+        return True
+
+    def holds(self, entry: Int, others: Int) -> cython.bint:
+        """Whether a condition holds for every chosen event of these steps. It does while one has none."""
+        verdict: Long
+        if others == 0:
+            verdict = self.evaluator.run(entry)
+            return verdict == 1
+        step: Int = 0
+        position: Int
+        while not others >> step & 1:
+            step += 1
+        for position in range(self.begins[step], self.begins[step + 1]):
+            if self.chosen[position] >= 0:
+                self.evaluator.slots[step] = self.chosen[position]
+                if not self.holds(entry, others & ~(1 << step)):
+                    return False
+        return True
+
+    def next_fit(self, step: Int, event: Int) -> Int:
+        event = self.trails.after(event, step)
+        while event >= 0 and not self.fits(step, event):
+            event = self.trails.after(event, step)
+        return event
+
+    def complete(self) -> Int:
+        """Every position is filled: judges the absences, and adds what ranges take beyond their least."""
+        position: Int
+        step: Int
+        latest: Int = self.chosen[0]
+        self.earliest = latest
+        for position in range(1, self.positions):
+            self.earliest = min(self.earliest, self.chosen[position])
+            latest = max(latest, self.chosen[position])
+        if self.due >= 0 and self.earliest != self.due:
+            return BARRED
+        for step in range(self.steps):
+            if self.judged >> step & 1 and self.occurs(step, latest):
+                self.barred_by = 1 << step
+                return BARRED
+        begin: Long = self.found_count
+        for position in range(self.positions):
+            self.note(self.chosen[position], self.step_at[position])
+        if not self.gather() and self.waits and self.due < 0:
+            self.found_count = begin
+            return STUCK
+        self.emit(begin)
+        return FOUND
+
+    def occurs(self, step: Int, latest: Int) -> cython.bint:
+        """Whether an event of this absent step rules the chosen ones out."""
+        gap: Int = self.begins[step]
+        event: Int
+        if self.ordered:
+            limit: Int = self.chosen[gap] if gap < self.positions else self.trails.count
+            event = self.trails.after(self.chosen[gap - 1], step)
+            while 0 <= event < limit and not self.fits(step, event):
+                event = self.trails.after(event, step)
+            return 0 <= event < limit
+        too_early: Long = self.trails.times[latest] - self.within
+        event = self.trails.tail(self.key, step)
+        while event >= 0 and self.trails.times[event] > too_early:
+            if not self.is_chosen(event) and self.fits(step, event):
+                return True
+            event = self.trails.before(event, step)
+        return False
+
+    def gather(self) -> cython.bint:
+        """Notes each range's further events, up to the next step's first. Says if the last step is full."""
+        limit: Int = self.trails.count
+        full: cython.bint = True
+        step: Int
+        room: Int
+        event: Int
+        opening: Int
+        for step in range(self.steps - 1, -1, -1):
+            room, opening = self.extras[step], limit
+            event = self.trails.after(self.chosen[self.begins[step + 1] - 1], step) if room else -1
+            while room and 0 <= event < limit:
+                if self.fits(step, event):
+                    self.note(event, step)
+                    room, opening = room - 1, min(opening, event)
+                event = self.trails.after(event, step)
+            limit = self.chosen[self.begins[step]] if self.begins[step] < self.begins[step + 1] else opening
+            full = full and (room == 0 or step < self.steps - 1)
+        return full
+
+    def note(self, event: Int, step: Int) -> Int:
+        if self.found_count == self.found_events.shape[0]:
+            self.found_events = grown(self.found_events, self.found_count + 256)
+            self.found_steps = grown(self.found_steps, self.found_count + 256)
+        self.found_events[self.found_count] = event
+        self.found_steps[self.found_count] = step
+        self.found_count += 1
+        return 0
+
+    def emit(self, begin: Long) -> Int:
+        """Makes a match of the events noted since `begin`."""
+        self.matches_left -= 1
+        if self.matches_left < 0 and self.enough > FOUND:
+            raise TooManyCombinations
+        if self.match_count == self.match_ends.shape[0]:
+            self.match_ends = grown(self.match_ends, self.match_count + 256)
+            self.match_times = grown(self.match_times, self.match_count + 256)
+            self.match_causes = grown(self.match_causes, self.match_count + 256)
+        self.match_ends[self.match_count] = self.found_count
+        self.match_times[self.match_count] = self.time
+        self.match_causes[self.match_count] = self.cause
+        self.match_count += 1
+        index: Long
+        if self.consume:
+            # A consumed event has still happened, so it stays on the trails of absent steps.
+            for index in range(begin, self.found_count):
+                self.trails.remove(self.found_events[index], self.present | 1 << self.starts)
+        return 0

@@ -1,0 +1,98 @@
+"""A situation's machine together with its keys and values: batches in, matches by event number out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.evaluate import evaluate
+from gridcep.compute.keys import KeyTable
+from gridcep.matcher.situation_machine import Machine
+from gridcep.matcher.situation_program import Program
+from gridcep.model.events import Batch, times
+from gridcep.model.time import FOREVER
+from gridcep.model.types import BIGINT
+from gridcep.plan.situation import FITS, Form, Situation
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Match i has the events from `ends[i - 1]` up to `ends[i]`, oldest first, each with its step."""
+
+    events: NDArray[np.int32]
+    steps: NDArray[np.int32]
+    ends: NDArray[np.int64]
+    times: NDArray[np.int64]
+    # The event whose arrival or deadline decided the match.
+    causes: NDArray[np.int32]
+
+
+class Detector:
+    """Numbers the events that it is given from 0, and keeps a little of each until it is `reset`."""
+
+    def __init__(self, stage: Situation) -> None:
+        self._stage = stage
+        self._program = Program(stage)
+        # How many events fitted each step, and then how many attempts an absent step ended.
+        self.counts = np.zeros(len(self._program.extras) + 1, np.int64)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all events, with their keys and values."""
+        stage = self._stage
+        kind = stage.input_schema.field
+        self._keys = KeyTable([kind(name).type for name in stage.partition_by])
+        self._values = None if stage.distinct is None else KeyTable([kind(stage.distinct).type])
+        self._conditions = self._program.assemble()
+        self.machine = Machine(self._program, self._conditions, self.counts)
+
+    def load(self, rows: Batch, memberships: NDArray[np.int32]) -> None:
+        """Takes back events that were on these trails."""
+        self.machine.load(times(rows), self._make_room(rows), memberships)
+
+    def feed(self, batch: Batch) -> None:
+        self.machine.feed(times(batch), self._make_room(batch), self._fits(batch))
+
+    def matches(self) -> Matches | None:
+        """Those found since the last call."""
+        found = self.machine.search.collect()
+        if found is None:
+            return None
+        events, steps, ends, *rest = found
+        if self._program.needs_sorting:
+            numbers = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
+            order = np.argsort(numbers << 32 | events, kind="stable")
+            events, steps = events[order], steps[order]
+        return Matches(events, steps, ends, *rest)
+
+    def usefulness(self, batch: Batch) -> NDArray[np.float64]:
+        """Most for an event that an open attempt may be waiting for, or whose loss would fake an absence."""
+        program, fits = self._program, self._fits(batch)
+        keys = self._keys.find(self._key_columns(batch), batch.num_rows)
+        awaited = self.machine.trails.occupied(keys, program.starts) & (fits & program.following != 0)
+        vital = (fits < 0) | (fits & program.absent != 0)
+        return np.select([vital, awaited, fits & program.opening != 0], [1.0, 0.9, 0.4], 0.1)
+
+    def _make_room(self, batch: Batch) -> NDArray[np.int32]:
+        """Hands the machine all that it reads of these events, and gives their keys."""
+        stage, machine = self._stage, self.machine
+        keys = self._keys.slots(self._key_columns(batch), batch.num_rows)
+        machine.trails.reserve(batch.num_rows, self._keys.capacity)
+        if self._conditions is not None:
+            machine.add_rows(self._conditions.layout.stage(batch))
+        if self._values is not None:
+            values = self._values.slots([batch.column(stage.distinct)], batch.num_rows)
+            machine.search.add_values(values, self._values.capacity)
+        if stage.expiry is not None:
+            expiries = evaluate(stage.expiry, batch).view(BIGINT)
+            machine.add_expiries(np.asarray(expiries.fill_null(FOREVER) if expiries.null_count else expiries))
+        return keys
+
+    def _key_columns(self, batch: Batch) -> list[pa.Array]:
+        return [batch.column(name) for name in self._stage.partition_by]
+
+    def _fits(self, batch: Batch) -> NDArray[np.int64]:
+        fits = np.asarray(batch.column(FITS))
+        # To the program, all operands of AT LEAST are one step.
+        return np.minimum(fits, 1) if self._stage.form is Form.AT_LEAST else fits

@@ -1,0 +1,136 @@
+# cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+"""The events that a situation retains, threaded on a few trails for each key.
+
+- Events are numbered in order of arrival, so comparing numbers compares times. -1 is no event.
+- A trail is a doubly linked list, oldest first. An event joins its trails on arrival, or never.
+- Every event, on a trail or not, has an `earlier` link with no member of that trail in between. So its
+  neighbours on any trail are found without a scan.
+- Numbers are not reused. The owner starts afresh with the live events when most are dead.
+"""
+
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.gridcep.model.native import Int, Long
+from numpy.typing import NDArray
+
+
+def grown(view: Any, size: int) -> NDArray[Any]:
+    """At least `size` items. Those that are new are not written, so they take no memory yet."""
+    old = np.asarray(view)
+    if size <= len(old):
+        return old
+    new = np.empty(max(size, 2 * len(old)), old.dtype)
+    new[: len(old)] = old
+    return new
+
+
+class Trails:
+    def __init__(self, width: Int) -> None:
+        self.width = width
+        self.count = self.live = self.key_count = 0
+        self.times = np.empty(0, np.int64)
+        self.keys = self.members = self.earlier = self.later = self.heads = self.tails = np.empty(0, np.int32)
+
+    def reserve(self, events: int, keys: int) -> None:
+        """Makes room for this many more events, and for keys below `keys`."""
+        size = self.count + events
+        if size > len(self.times):
+            self.times = grown(self.times, size)
+            size = len(self.times)
+            self.keys = grown(self.keys, size)
+            self.members = grown(self.members, size)
+            self.earlier = grown(self.earlier, size * self.width)
+            self.later = grown(self.later, size * self.width)
+        if keys > self.key_count:
+            self.heads = grown(self.heads, keys * self.width)
+            self.tails = grown(self.tails, keys * self.width)
+            self.heads[self.key_count * self.width : keys * self.width] = -1
+            self.tails[self.key_count * self.width : keys * self.width] = -1
+            self.key_count = keys
+
+    def memberships(self) -> NDArray[np.int32]:
+        """For each event, a bit for each trail that it is on."""
+        return np.asarray(self.members)[: self.count]
+
+    def occupied(self, keys: NDArray[np.int32], trail: int) -> NDArray[np.bool_]:
+        """For each key, whether it has an event on this trail. -1 is a key without events."""
+        known = keys >= 0
+        known[known] = np.asarray(self.heads)[keys[known] * self.width + trail] >= 0
+        return known
+
+    def add(self, time: Long, key: Int, members: Int) -> Int:
+        event: Int = self.count
+        trail: Int
+        last: Int
+        self.count += 1
+        self.live += members != 0
+        self.times[event] = time
+        self.keys[event] = key
+        self.members[event] = members
+        for trail in range(self.width):
+            last = self.tails[key * self.width + trail]
+            self.earlier[event * self.width + trail] = last
+            if members >> trail & 1:
+                self.later[event * self.width + trail] = -1
+                self.tails[key * self.width + trail] = event
+                if last < 0:
+                    self.heads[key * self.width + trail] = event
+                else:
+                    self.later[last * self.width + trail] = event
+        return event
+
+    def remove(self, event: Int, trails: Int) -> Int:
+        """Takes the event off those of these trails that it is on."""
+        trail: Int
+        previous: Int
+        following: Int
+        trails &= self.members[event]
+        if trails == 0:
+            return 0
+        ends: Int = self.keys[event] * self.width
+        for trail in range(self.width):
+            if trails >> trail & 1:
+                previous = self.earlier[event * self.width + trail]
+                following = self.later[event * self.width + trail]
+                if previous < 0:
+                    self.heads[ends + trail] = following
+                else:
+                    self.later[previous * self.width + trail] = following
+                if following < 0:
+                    self.tails[ends + trail] = previous
+                else:
+                    self.earlier[following * self.width + trail] = previous
+        self.members[event] &= ~trails
+        self.live -= self.members[event] == 0
+        return 0
+
+    def head(self, key: Int, trail: Int) -> Int:
+        event: Int = self.heads[key * self.width + trail]
+        return event
+
+    def tail(self, key: Int, trail: Int) -> Int:
+        event: Int = self.tails[key * self.width + trail]
+        return event
+
+    def before(self, event: Int, trail: Int) -> Int:
+        """The latest member of the trail that came before this event of its key."""
+        found: Int = self.earlier[event * self.width + trail]
+        while found >= 0 and not self.members[found] >> trail & 1:
+            found = self.earlier[found * self.width + trail]
+        # Shorten the way over removed events for whoever comes next.
+        passed: Int
+        while event != found:
+            passed = self.earlier[event * self.width + trail]
+            self.earlier[event * self.width + trail] = found
+            event = passed
+        return found
+
+    def after(self, event: Int, trail: Int) -> Int:
+        """The earliest member of the trail that came after this event of its key."""
+        member: Int = event if self.members[event] >> trail & 1 else self.before(event, trail)
+        if member < 0:
+            return self.head(self.keys[event], trail)
+        following: Int = self.later[member * self.width + trail]
+        return following

@@ -1,0 +1,200 @@
+"""SEQUENCE, ALL OF and AT LEAST: keeps the rows of retained events, and measures the matches."""
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.aggregates import aggregate_ranges
+from gridcep.compute.evaluate import evaluate
+from gridcep.matcher.situation_program import MOST_MATCHES, MOST_TRIES, TooManyCombinations
+from gridcep.matcher.situations import Detector, Matches
+from gridcep.model.errors import DataError
+from gridcep.model.events import SEQ, TIME, Batch, times
+from gridcep.model.expr import Aggregate, Expr, Navigate
+from gridcep.model.state import State
+from gridcep.operators.contract import Operator
+from gridcep.operators.shelf import RowShelf
+from gridcep.plan.situation import FITS, Form, Situation
+
+# So many events beyond the live ones may be dead before their memory is taken back.
+_SLACK = 1024
+
+
+class SituationOperator(Operator):
+    """An event's number in the detector is its position on the shelf."""
+
+    def __init__(self, stage: Situation) -> None:
+        super().__init__()
+        self._stage = stage
+        self._kept = _kept_columns(stage)
+        self._shelf = RowShelf(self._kept)
+        self._detector = Detector(stage)
+        self._matched = 0
+
+    def push(self, batch: Batch) -> list[Batch]:
+        self._shelf.add(batch)
+        return self._run(batch, int(times(batch)[-1]))
+
+    def advance(self, watermark: int) -> list[Batch]:
+        self.now = watermark
+        due = self.deadline()
+        return [] if due is None or due > watermark else self._run(None, watermark)
+
+    def finish(self) -> list[Batch]:
+        """A range at the end takes what has come, as a window does. An absence stays undecided."""
+        if not self._stage.ends_in_range:
+            return []
+        self._detector.machine.flush()
+        return self._results()
+
+    def deadline(self) -> int | None:
+        return self._detector.machine.deadline()
+
+    def held(self) -> int:
+        return self._detector.machine.trails.live
+
+    def shed(self, count: int) -> int:
+        freed = self._detector.machine.shed(min(count, self.held()))
+        self._tidy()
+        return freed
+
+    def usefulness(self, batch: Batch) -> NDArray[np.float64]:
+        return self._detector.usefulness(batch)
+
+    def progress(self) -> list[tuple[str, int]]:
+        *fitted, ruled_out = self._detector.counts.tolist()
+        steps = self._stage.steps
+        if self._stage.form is Form.AT_LEAST:
+            return [("fit an operand", fitted[0]), ("matched", self._matched)]
+        names = [f"fit {'NOT ' * step.absent}{step.name}" for step in steps]
+        barred = [("ruled out by NOT", ruled_out)] if any(step.absent for step in steps) else []
+        return [*zip(names, fitted, strict=True), *barred, ("matched", self._matched)]
+
+    def snapshot(self) -> State:
+        state = {**super().snapshot(), "counts": self._detector.counts.tolist(), "matched": self._matched}
+        if self.held():
+            state["rows"], state["trails"] = self._live_events()
+        return state
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._detector.counts[:] = state["counts"]
+        self._matched = state["matched"]
+        if "rows" in state:
+            self._load(state["rows"], state["trails"])
+
+    def _run(self, batch: Batch | None, now: int) -> list[Batch]:
+        try:
+            if batch is not None:
+                self._detector.feed(batch)
+            self._detector.machine.advance(now)
+        except TooManyCombinations:
+            raise DataError(
+                f"One event gives more than {MOST_MATCHES:,} matches, or {MOST_TRIES:,} combinations to try, "
+                f"in {self._stage.describe()}. Narrow it with PARTITION BY, conditions or a shorter WITHIN, "
+                "or pick fewer.",
+                self._stage.place,
+            ) from None
+        results = self._results()
+        self._tidy()
+        return results
+
+    def _results(self) -> list[Batch]:
+        matches = self._detector.matches()
+        if matches is None:
+            return []
+        self._matched += len(matches.ends)
+        return [_Measurer(self._stage, self._shelf, matches).results()]
+
+    def _tidy(self) -> None:
+        """Starts afresh with the live events once the dead ones outnumber them, which also frees keys."""
+        trails = self._detector.machine.trails
+        if trails.count <= 2 * trails.live + _SLACK:
+            return
+        del trails
+        live = self._live_events() if self.held() else None
+        self._shelf = RowShelf(self._kept)
+        self._detector.reset()
+        if live is not None:
+            self._load(*live)
+
+    def _live_events(self) -> tuple[Batch, NDArray[np.int32]]:
+        memberships = self._detector.machine.trails.memberships()
+        events = np.flatnonzero(memberships)
+        return self._shelf.take(events), memberships[events]
+
+    def _load(self, rows: Batch, memberships: NDArray[np.int32]) -> None:
+        self._shelf.add(rows)
+        self._detector.load(rows, memberships)
+
+
+class _Measurer:
+    """Computes the output columns for many matches at once."""
+
+    def __init__(self, stage: Situation, shelf: RowShelf, matches: Matches) -> None:
+        self._stage = stage
+        self._shelf = shelf
+        self._matches = matches
+        self._steps = matches.steps
+        if _has_operands(stage):
+            # An event that fits several operands counts as the first of them.
+            fits = np.asarray(shelf.take(matches.events).column(FITS))
+            self._steps = np.bitwise_count((fits & -fits) - 1).astype(np.int32)
+        self._spans: dict[
+            tuple[str, ...], tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]
+        ] = {}
+        self._taken: dict[object, Batch] = {}
+
+    def results(self) -> Batch:
+        causes = self._shelf.take(self._matches.causes)
+        columns = [
+            *map(causes.column, self._stage.partition_by),
+            *(self._measure(measure.expr) for measure in self._stage.measures),
+            pa.array(self._matches.times),
+            causes.column(SEQ),
+        ]
+        return pa.RecordBatch.from_arrays(columns, schema=self._stage.schema)
+
+    def _measure(self, measure: Expr) -> pa.Array:
+        assert isinstance(measure, Aggregate | Navigate)
+        events, starts, ends = self._events_of(measure.variables)
+        if isinstance(measure, Aggregate):
+            if not measure.args:
+                return pa.array(ends - starts)
+            rows = self._rows(measure.variables, events)
+            return aggregate_ranges(measure, [evaluate(arg, rows) for arg in measure.args], starts, ends)
+        places = starts + measure.logical if measure.first else ends - 1 - measure.logical
+        found = (starts <= places) & (places < ends)
+        rows = self._rows((measure.variables, measure.first, measure.logical), events[places[found]])
+        values = evaluate(measure.args[0], rows)
+        return values if found.all() else values.take(pa.array(np.cumsum(found) - 1, mask=~found))
+
+    def _events_of(
+        self, variables: tuple[str, ...]
+    ) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
+        """The events of these steps, or of all if none is named, and where those of each match lie."""
+        if variables not in self._spans:
+            events, ends = self._matches.events, self._matches.ends
+            if variables:
+                wanted = np.array([step.name in variables for step in self._stage.steps])[self._steps]
+                events, ends = events[wanted], np.cumsum(wanted)[ends - 1]
+            self._spans[variables] = events, np.concatenate([[0], ends[:-1]]), ends
+        return self._spans[variables]
+
+    def _rows(self, purpose: object, events: NDArray[np.int32]) -> Batch:
+        if purpose not in self._taken:
+            self._taken[purpose] = self._shelf.take(events)
+        return self._taken[purpose]
+
+
+def _has_operands(stage: Situation) -> bool:
+    """Whether only FITS tells which operand an event is."""
+    return stage.form is Form.AT_LEAST and len(stage.steps) > 1
+
+
+def _kept_columns(stage: Situation) -> pa.Schema:
+    expressions = [*stage.conditions, *(measure.expr for measure in stage.measures), stage.expiry]
+    names = {name for expr in expressions if expr is not None for name in expr.columns()}
+    extra = {stage.distinct, FITS if _has_operands(stage) else None}
+    wanted = {TIME, SEQ, *stage.partition_by, *names, *extra}
+    return pa.schema([column for column in stage.input_schema if column.name in wanted])
