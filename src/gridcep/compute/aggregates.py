@@ -7,6 +7,7 @@ import pyarrow as pa
 from gridcep.compute.columns import Vector
 from gridcep.compute.functions import cast
 from gridcep.compute.ranges import over_ranges
+from gridcep.compute.summaries import COLLECTING
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.expr import Aggregate, Expr, Literal
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, INTERVAL, NULL, TEXT, type_name
@@ -57,6 +58,11 @@ def aggregate(name: str, args: Sequence[Expr], distinct: bool = False, timezone:
     elif takes == _NUMBERS:
         value, others = cast(value, DOUBLE), [_fraction(other) for other in others]
     return Aggregate(_result_type(name, value.type), (value, *others), name, distinct)
+
+
+def keeps_values(agg: Expr) -> bool:
+    """Whether its state grows with the rows of a group."""
+    return isinstance(agg, Aggregate) and (agg.distinct or agg.function in COLLECTING)
 
 
 def aggregate_ranges(

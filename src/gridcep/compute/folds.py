@@ -173,10 +173,10 @@ def number_sessions(slots: ConstInts, times: ConstLongs, gap: Long, keys: LongTa
             keys[slot, 1], sessions[i] = times[i], keys[slot, 0]
 
 
-def number_rows(slots: ConstInts, counts: Longs, positions: Longs) -> None:
-    """Numbers each slot's rows from 0."""
+def number_rows(slots: ConstInts, keys: LongTable, positions: Longs) -> None:
+    """Numbers each key's rows from 0. `keys` holds how many a key has had."""
     i: Long
     with cython.nogil:
         for i in range(slots.shape[0]):
-            positions[i] = counts[slots[i]]
-            counts[slots[i]] += 1
+            positions[i] = keys[slots[i], 0]
+            keys[slots[i], 0] += 1

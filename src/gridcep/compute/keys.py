@@ -1,4 +1,4 @@
-# cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True
+# cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
 """Gives each distinct key a small number, its slot, so that state can live in plain arrays.
 
 A key is spelled as 64-bit words, column after column, such that no spelling is the start of another:
@@ -122,7 +122,7 @@ class _KeyColumn:
             if length > 0:
                 if start + length > self.text.shape[0]:
                     raise IndexError("a text runs past its buffer")
-                memcpy(_after_length(words, at), cython.address(self.text[start]), length)
+                memcpy(_after_length(cython.address(words[at])), cython.address(self.text[start]), length)
 
 
 @cython.cfunc
@@ -134,8 +134,9 @@ def _text_words(length: Long) -> Long:
 
 @cython.cfunc
 @cython.inline
-def _after_length(words: Longs, at: Long) -> cython.p_uchar:
-    return cython.cast(cython.p_uchar, cython.address(words[at])) + 4
+@cython.exceptval(check=False)
+def _after_length(word: cython.p_void) -> cython.p_uchar:
+    return cython.cast(cython.p_uchar, word) + 4
 
 
 @cython.cfunc
@@ -394,7 +395,8 @@ class KeyTable:
         text: Bytes = np.empty(total + 1, np.uint8)
         for i in range(count):
             length = bounds[i + 1] - bounds[i]
-            memcpy(cython.address(text[bounds[i]]), _after_length(self._arena, cursors[i]), length)
+            word: cython.p_void = cython.address(self._arena[cursors[i]])
+            memcpy(cython.address(text[bounds[i]]), _after_length(word), length)
             cursors[i] += _text_words(length)
         buffers = (np.packbits(valid, bitorder="little"), np.asarray(bounds), np.asarray(text))
         return pa.Array.from_buffers(TEXT, count, [pa.py_buffer(buffer) for buffer in buffers])

@@ -5,14 +5,38 @@ from functools import cached_property
 
 import pyarrow as pa
 
+from gridcep.compute.aggregates import keeps_values
+from gridcep.compute.keys import check_key_type
+from gridcep.model.errors import ProgramError
 from gridcep.model.events import event_schema
 from gridcep.model.expr import Named
-from gridcep.model.time import Period, format_duration
+from gridcep.model.time import DAY, Period, format_duration
 from gridcep.model.types import TIMESTAMP
 from gridcep.plan.stage import Stage
 
 WINDOW_START = "window_start"
 WINDOW_END = "window_end"
+
+# Each event is added to every window that holds it, so this bounds the work for one event.
+MOST_OVERLAP = 10_000
+# Keeps the bounds of a window inside 64 bits.
+LONGEST_WINDOW = 1_000 * 366 * DAY
+
+
+def _check_sizes(size: int, slide: int, longest: int) -> None:
+    if size <= 0 or slide <= 0:
+        raise ProgramError("A window's size, slide and gap must be more than zero.")
+    if max(size, slide) > longest:
+        raise ProgramError("A window can span at most 1,000 years, or 10^15 events.")
+    if size > MOST_OVERLAP * slide:
+        raise ProgramError(
+            f"Each event would lie in {size // slide:,} windows; the limit is {MOST_OVERLAP:,}. "
+            "Use a longer slide, or aggregate short tumbling windows first."
+        )
+
+
+def _nominal(period: Period) -> int:
+    return period.micros + (period.days + 30 * period.months) * DAY
 
 
 @dataclass(frozen=True)
@@ -22,6 +46,13 @@ class Hopping:
     size: Period
     slide: Period
     offset: int = 0
+
+    def __post_init__(self) -> None:
+        _check_sizes(_nominal(self.size), _nominal(self.slide), LONGEST_WINDOW)
+        if abs(self.offset) > LONGEST_WINDOW:
+            raise ProgramError("A window's offset can be at most 1,000 years.")
+        if self.size.months and self.slide.micros:
+            raise ProgramError("A window of months must slide by days, weeks or months.")
 
     def __str__(self) -> str:
         return f"every {self.size}" if self.size == self.slide else f"{self.size}, every {self.slide}"
@@ -33,6 +64,9 @@ class Session:
 
     gap: int
 
+    def __post_init__(self) -> None:
+        _check_sizes(self.gap, self.gap, LONGEST_WINDOW)
+
     def __str__(self) -> str:
         return f"sessions {format_duration(self.gap)} apart"
 
@@ -43,6 +77,9 @@ class Counted:
 
     size: int
     slide: int
+
+    def __post_init__(self) -> None:
+        _check_sizes(self.size, self.slide, 10**15)
 
     def __str__(self) -> str:
         return f"{self.size} events, every {self.slide}"
@@ -61,7 +98,8 @@ class Window(Stage):
     """Outputs `keys`, the window's bounds, then `aggregates`, each of which is an Aggregate.
 
     A result's TIME is the last microsecond of its window, so that windows of windows line up (for a
-    counted or whole one, its last event's). Its SEQ is that of the group's first event.
+    counted or whole one, its last event's; for a counted one that the end of the input cuts short, the
+    time at which the input ended). Its SEQ is that of the group's first event.
     """
 
     kind = "window"
@@ -72,6 +110,10 @@ class Window(Stage):
     aggregates: tuple[Named, ...]
     timezone: str = "UTC"
 
+    def __post_init__(self) -> None:
+        for key in self.keys:
+            check_key_type(self.input_schema.field(key).type)
+
     @cached_property
     def schema(self) -> pa.Schema:
         bounds = [pa.field(WINDOW_START, TIMESTAMP), pa.field(WINDOW_END, TIMESTAMP)]
@@ -80,9 +122,13 @@ class Window(Stage):
 
     @property
     def state_bound(self) -> str | None:
+        collects = any(keeps_values(aggregate.expr) for aggregate in self.aggregates)
+        values = ", and the values that it collects" if collects else ""
         if isinstance(self.shape, Hopping | Session):
-            return "one row for each key of an open window"
-        return None if self.keys else "one row for each open window"
+            return f"one row for each key of an open window{values}"
+        if self.keys or (collects and isinstance(self.shape, Whole)):
+            return None
+        return f"one row for each open window{values}"
 
     @property
     def horizon(self) -> int | None:

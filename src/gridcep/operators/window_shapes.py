@@ -1,0 +1,200 @@
+"""Which windows an event belongs to, and when each is complete: one class for each shape of window.
+
+Windows have numbers, which need only differ among the open windows of one key.
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from gridcep.compute import folds
+from gridcep.compute.calendar import Periods, add_period, from_wall
+from gridcep.compute.columns import Vector, grown, spread
+from gridcep.compute.keys import KeyTable
+from gridcep.model.state import State
+from gridcep.model.time import DAY, FOREVER
+from gridcep.plan.window import Counted, Hopping, Session, Window
+
+# The columns of a group's record. `folds.track_groups` keeps all but the last.
+COUNT, FIRST_TIME, FIRST_SEQ, LAST_TIME, LAST_SEQ, DUE = range(6)
+
+
+class Memberships(NamedTuple):
+    """Pairs of a row and a window, in the order of the rows."""
+
+    # None when every row is in exactly one window.
+    rows: Vector | None
+    numbers: Vector
+
+
+class Shape(ABC):
+    # The most windows that one event can be in.
+    overlap = 1
+
+    @abstractmethod
+    def assign(self, keys: list[pa.Array], times: Vector) -> Memberships: ...
+
+    @abstractmethod
+    def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
+        """The time at which each of these windows is complete, as far as is known now."""
+
+    def bounds(self, numbers: Vector, groups: Vector) -> tuple[Vector, Vector]:
+        return groups[:, FIRST_TIME], groups[:, DUE]
+
+    def closed(self, keys: list[pa.Array], numbers: Vector) -> None:  # noqa: B027
+        """Frees what was kept for the keys of these windows."""
+
+    def held(self) -> int:
+        """Keys that are remembered although they may have no open window."""
+        return 0
+
+    def snapshot(self) -> State:
+        return {}
+
+    def restore(self, state: State) -> None:  # noqa: B027
+        pass
+
+
+class _Hopping(Shape):
+    """Window n starts with period n of the slide."""
+
+    def __init__(self, shape: Hopping, timezone: str) -> None:
+        self._size, self._slide, self._timezone = shape.size, shape.slide, timezone
+        self._periods = Periods(shape.slide, timezone, shape.offset)
+        # Under a slide of fixed length, days are 24 hours long too.
+        self._micros = shape.size.micros or (shape.size.days * DAY if shape.slide.micros else 0)
+        if shape.size != shape.slide:
+            shortest = shape.slide.micros or (shape.slide.days + 28 * shape.slide.months) * (DAY - DAY // 12)
+            self.overlap = shape.size.longest // shortest + 2
+        self._last: tuple[int, int, int] = (0, 0, 0)
+
+    def assign(self, keys: list[pa.Array], times: Vector) -> Memberships:
+        if self._size == self._slide:
+            return Memberships(None, self._numbers(times))
+        newest = self._numbers(times)
+        if self._slide.micros:
+            oldest = self._periods.numbers(times - self._micros) + 1
+        else:
+            candidates = np.arange(newest[0] - self.overlap, newest[-1] + 1)
+            oldest = candidates[0] + np.searchsorted(self._ends(candidates), times, "right")
+        return _between(oldest, newest)
+
+    def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
+        return self._ends(numbers)
+
+    def bounds(self, numbers: Vector, groups: Vector) -> tuple[Vector, Vector]:
+        return self._periods.starts(numbers), groups[:, DUE]
+
+    def _numbers(self, times: Vector) -> Vector:
+        number, start, end = self._last
+        if start <= times[0] and times[-1] < end:
+            return np.full(len(times), number)
+        numbers = self._periods.numbers(times)
+        start, end = self._periods.starts(numbers[-1] + np.arange(2)).tolist()
+        self._last = (numbers[-1], start, end)
+        return numbers
+
+    def _ends(self, numbers: Vector) -> Vector:
+        size, slide = self._size, self._slide
+        if self._micros:
+            return self._periods.starts(numbers) + self._micros
+        # Counted on the clock from the nominal start, which a change of the clocks may have skipped.
+        walls = Periods(slide, "UTC", self._periods.offset).starts(numbers) - self._periods.offset
+        return from_wall(
+            add_period(walls, size.months, size.days, "UTC") + self._periods.offset, self._timezone
+        )
+
+
+class _Keyed(Shape):
+    """A shape that keeps two numbers for each key."""
+
+    def __init__(self, types: list[pa.DataType]) -> None:
+        self._keys = KeyTable(types)
+        self._records: Vector = np.zeros((0, 2), np.int64)
+
+    def snapshot(self) -> State:
+        return {"keys": self._keys.snapshot(), "records": self._records[self._keys.live()]}
+
+    def restore(self, state: State) -> None:
+        self._keys.restore(state["keys"])
+        self._records = grown(self._records, self._keys.capacity)
+        self._records[self._keys.live()] = state["records"]
+
+    def _slots(self, keys: list[pa.Array], rows: int) -> Vector:
+        slots: Vector = self._keys.slots(keys, rows)
+        self._records = grown(self._records, self._keys.capacity)
+        return slots
+
+    def _forget(self, slots: Vector) -> None:
+        self._keys.release(slots)
+        self._records[slots] = 0
+
+
+class _Sessions(_Keyed):
+    def __init__(self, shape: Session, types: list[pa.DataType]) -> None:
+        super().__init__(types)
+        self._gap = shape.gap
+
+    def assign(self, keys: list[pa.Array], times: Vector) -> Memberships:
+        slots, numbers = self._slots(keys, len(times)), np.empty(len(times), np.int64)
+        folds.number_sessions(slots, times, self._gap, self._records, numbers)
+        return Memberships(None, numbers)
+
+    def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
+        return np.asarray(groups[slots, LAST_TIME] + self._gap)
+
+    def closed(self, keys: list[pa.Array], numbers: Vector) -> None:
+        slots = self._keys.find(keys, len(numbers))
+        self._forget(slots[(slots >= 0) & (self._records[slots, 0] == numbers)])
+
+
+class _Counted(_Keyed):
+    """Window n holds a key's events from number n * slide on."""
+
+    def __init__(self, shape: Counted, types: list[pa.DataType]) -> None:
+        super().__init__(types)
+        self._size, self._slide = shape.size, shape.slide
+        self.overlap = -(-shape.size // shape.slide)
+
+    def assign(self, keys: list[pa.Array], times: Vector) -> Memberships:
+        slots, positions = self._slots(keys, len(times)), np.empty(len(times), np.int64)
+        folds.number_rows(slots, self._records, positions)
+        if self._size <= self._slide:
+            # A key at the end of a slide is as good as new. Its windows are full, and close with this batch.
+            self._forget(slots[self._records[slots, 0] % self._slide == 0])
+        if self._size == self._slide:
+            return Memberships(None, positions // self._slide)
+        return _between(np.maximum((positions - self._size) // self._slide + 1, 0), positions // self._slide)
+
+    def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
+        return np.where(groups[slots, COUNT] == self._size, groups[slots, LAST_TIME], FOREVER)
+
+    def bounds(self, numbers: Vector, groups: Vector) -> tuple[Vector, Vector]:
+        return groups[:, FIRST_TIME], groups[:, LAST_TIME]
+
+    def held(self) -> int:
+        return len(self._keys) if self._size < self._slide else 0
+
+
+class _Whole(Shape):
+    def assign(self, keys: list[pa.Array], times: Vector) -> Memberships:
+        return Memberships(None, np.zeros(len(times), np.int64))
+
+    def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
+        return np.full(len(slots), FOREVER)
+
+
+def shape_of(stage: Window) -> Shape:
+    types = [stage.input_schema.field(key).type for key in stage.keys]
+    if isinstance(stage.shape, Hopping):
+        return _Hopping(stage.shape, stage.timezone)
+    if isinstance(stage.shape, Session):
+        return _Sessions(stage.shape, types)
+    return _Counted(stage.shape, types) if isinstance(stage.shape, Counted) else _Whole()
+
+
+def _between(oldest: Vector, newest: Vector) -> Memberships:
+    counts = np.maximum(newest - oldest + 1, 0)
+    return Memberships(np.repeat(np.arange(len(counts)), counts), spread(oldest, counts))
