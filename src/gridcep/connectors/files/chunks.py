@@ -1,0 +1,56 @@
+"""What every file format gives its reader."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import pyarrow as pa
+
+from gridcep.connectors.values_arrays import Longs
+
+BLOCK_BYTES = 2 << 20
+SAMPLE_BYTES = 64 << 10
+
+# Columns to read, each with a type that it is likely to have. None: all the columns, as they are.
+Wanted: TypeAlias = Mapping[str, pa.DataType] | None
+
+
+@dataclass(frozen=True, order=True)
+class Fault:
+    """A row that cannot be read."""
+
+    line: int
+    cause: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some rows of a file, in types that `values.convert` takes."""
+
+    columns: dict[str, pa.Array]
+    lines: Longs
+    faults: list[Fault]
+    # A row as it stands in the file.
+    text: Callable[[int], str]
+    last: bool
+
+
+class Format(ABC):
+    # Whether the file tells text from numbers itself.
+    quotes_text = True
+    # Whether the file's own types are final.
+    has_types = False
+    # Whether the columns are known before all rows have been read.
+    has_fixed_columns = True
+    # Whether the names are made up, for want of a header.
+    nameless = False
+    separator = ","
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+
+    @abstractmethod
+    def chunks(self, wanted: Wanted, size: int) -> Generator[Chunk, None, None]:
+        """Reads from the start, about `size` bytes at a time. A column may come in any type, or be absent."""

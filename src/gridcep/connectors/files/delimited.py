@@ -1,0 +1,274 @@
+"""CSV and its kin.
+
+Arrow parses a block whole when each of its lines is one sound row. Any other block is first mended:
+faulty rows are taken out, odd ones are written again in plain form, and each row keeps its line number.
+"""
+
+import contextlib
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from gridcep.connectors.files.chunks import SAMPLE_BYTES, Chunk, Fault, Format, Wanted
+from gridcep.connectors.files.dialect import MAX_COLUMNS, SNIFFED_LINES, clean_name, sniff, split_record
+from gridcep.connectors.files.lines import MAX_LINE_BYTES, Block, TextFile, shown
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.values import MISSING_MARKS
+from gridcep.connectors.values_arrays import Longs, Mask, mask, only, text_buffers
+from gridcep.model.errors import DataError, Place
+from gridcep.model.types import TEXT
+
+MAX_LINES_IN_ROW = 100
+
+# In a column of text, "NA" and "-" may well be meant.
+_NULL_TEXTS = ("", "NULL", "Null", "null", "\\N")
+_NULL_VALUES = sorted(
+    {form for mark in MISSING_MARKS for form in (mark, mark.upper(), mark.title())} | {"NaN"}
+)
+_PADDING = " \t\u00a0"
+_TOTALS = r"(?i)(grand |sub)?totals?:?|sum(me)?:?|gesamt(summe)?:?|totaal:?|totale:?|average:?|mean:?"
+_FOOTER_LINES = 5
+
+
+@dataclass
+class _Mended:
+    """A block's sound rows."""
+
+    pieces: list[bytes] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    # Lines, from the block's start, on which no row begins.
+    dropped: list[int] = field(default_factory=list)
+    # For rows that span lines: where they begin, and the line after them.
+    ends: dict[int, int] = field(default_factory=dict)
+
+
+class Delimited(Format):
+    quotes_text = False
+
+    def __init__(self, file: TextFile, options: ReadOptions) -> None:
+        super().__init__()
+        self._file = file
+        self._dialect = dialect = sniff(_first_lines(file), options)
+        if len(dialect.names) > MAX_COLUMNS:
+            raise DataError(f"The file has more than {MAX_COLUMNS:,} columns.", Place(file.stored.label))
+        self.names = list(dialect.names[: dialect.least_fields])
+        self.nameless = bool(self.names) and not (dialect.header or options.columns)
+        if self.nameless:
+            self.names = list(dialect.names)
+        self.separator = dialect.separator
+        self._mark = f"\\x{ord(self.separator):02x}"
+        self._header = [clean_name(cell).casefold() for cell in dialect.header]
+
+    def chunks(self, wanted: Wanted, size: int) -> Generator[Chunk, None, None]:
+        types = dict.fromkeys(self.names, TEXT) if wanted is None else dict(wanted)
+        types = types or dict.fromkeys(self.names[:1], TEXT)
+        carried, carried_lines = b"", 0
+        with contextlib.closing(self._file.blocks(size, self._dialect.skip_lines)) as blocks:
+            for block in blocks:
+                if carried:
+                    first_line, count = block.first_line - carried_lines, block.line_count + carried_lines
+                    block = Block(carried + block.data, first_line, count, block.faults, block.last)
+                used = block.line_count
+                chunk = self._read_whole(block, types)
+                if chunk is None:
+                    chunk, used = self._read_mended(block, types)
+                carried_lines = block.line_count - used
+                carried = block.lines(used, block.line_count) if carried_lines else b""
+                yield chunk
+
+    def _read_whole(self, block: Block, types: dict[str, pa.DataType]) -> Chunk | None:
+        if not types or not self._has_plain_quotes(block.data) or (block.last and self._totals(block)):
+            return None
+        columns = self._parse(block.data, types)
+        if columns is None:
+            return None
+        if len(next(iter(columns.values()))) != block.line_count:
+            return None
+        # A blank row or a second header passes for a row, unless a column shows that there is none.
+        if all(column.null_count for column in columns.values()) and self._blank(_as_lines(block)).any():
+            return None
+        if (
+            all(column.type == TEXT for column in columns.values())
+            and self._like_header(_as_lines(block)).any()
+        ):
+            return None
+        lines = np.arange(block.first_line, block.first_line + block.line_count)
+        return Chunk(columns, lines, block.faults, lambda row: shown(block.lines(row, row + 1)), block.last)
+
+    def _has_plain_quotes(self, data: bytes) -> bool:
+        """Rules out what Arrow would misread without the number of rows giving it away."""
+        if b'"' not in data:
+            return True
+        last_line = data[data.rfind(b"\n", 0, -1) + 1 :].decode()
+        padded = (
+            self.separator != " " and b' "' in data and re.search(f'(?m)(^|{self._mark}) +"'.encode(), data)
+        )
+        return not padded and split_record(last_line, self.separator) is not None
+
+    def _parse(self, data: bytes, types: dict[str, pa.DataType]) -> dict[str, pa.Array] | None:
+        as_text = dict.fromkeys(types, TEXT)
+        for attempt in (types,) if types == as_text else (types, as_text):
+            try:
+                table = csv.read_csv(
+                    pa.BufferReader(data),
+                    csv.ReadOptions(
+                        use_threads=False, block_size=len(data) + 1, column_names=self._dialect.names
+                    ),
+                    csv.ParseOptions(delimiter=self.separator),
+                    csv.ConvertOptions(
+                        check_utf8=False,
+                        column_types=attempt,
+                        include_columns=list(types),
+                        null_values=_NULL_VALUES,
+                    ),
+                )
+            except pa.ArrowInvalid as error:
+                if "CSV parse error" in str(error):
+                    return None
+            else:
+                return {name: _tidy(table.column(name)) for name in types}
+        return None
+
+    def _read_mended(self, block: Block, types: dict[str, pa.DataType]) -> tuple[Chunk, int]:
+        """Also returns how many lines it dealt with: an open quote near the end waits for the next block."""
+        mended, used = self._mend(block)
+        starts = np.delete(np.arange(used), mended.dropped)
+        columns = self._parse(b"".join(mended.pieces), types) if len(starts) else {}
+        if columns is None or any(len(column) != len(starts) for column in columns.values()):
+            raise DataError(
+                "Cannot read the rows from here on.", Place(self._file.stored.label, block.first_line)
+            )
+
+        def text(row: int) -> str:
+            start = int(starts[row])
+            return shown(block.lines(start, mended.ends.get(start, start + 1)))
+
+        return Chunk(columns, starts + block.first_line, block.faults + mended.faults, text, block.last), used
+
+    def _mend(self, block: Block) -> tuple[_Mended, int]:
+        mended, done = _Mended(), 0
+        totals = self._totals(block) if block.last else []
+        for index in np.union1d(self._odd_lines(block), totals).astype(np.int64).tolist():
+            if index < done:
+                continue
+            mended.pieces.append(block.lines(done, index))
+            fields, done = self._record(block, index)
+            if done > block.line_count:
+                return mended, index
+            outcome = "a row of totals" if index in totals else self._judge(fields, block.lines(index, done))
+            if isinstance(outcome, bytes):
+                mended.pieces.append(outcome)
+                mended.ends[index] = done
+            elif outcome:
+                mended.faults.append(
+                    Fault(block.first_line + index, outcome, shown(block.lines(index, done)))
+                )
+            mended.dropped += range(index + isinstance(outcome, bytes), done)
+        mended.pieces.append(block.lines(done, block.line_count))
+        return mended, block.line_count
+
+    def _odd_lines(self, block: Block) -> Longs:
+        lines = bare = _as_lines(block)
+        if b'"' in block.data:
+            bare = pc.replace_substring_regex(lines, f'(^|{self._mark})"(?:[^"]|"")*"', r"\1")
+        odd = np.asarray(pc.count_substring(bare, self.separator)) != len(self._dialect.names) - 1
+        odd |= mask(pc.match_substring_regex(bare, r'"|\r[^\n]|^\x{feff}'))
+        return np.flatnonzero(odd | self._blank(lines) | self._like_header(lines))
+
+    def _blank(self, lines: pa.Array) -> Mask:
+        return mask(pc.match_substring_regex(lines, rf'^[{self._mark}\s"\x00\x1a\x{{a0}}]*$'))
+
+    def _like_header(self, lines: pa.Array) -> Mask:
+        word = re.search(r"(?a)[a-z]\w*", " ".join(self._header))
+        if not word:
+            return np.full(len(lines), False)
+        return mask(pc.match_substring_regex(lines, rf"(?i)^[^a-z]*{word[0]}\b"))
+
+    def _record(self, block: Block, index: int) -> tuple[list[str] | None, int]:
+        """The fields of the row that begins on a line, and the line after it."""
+        fields = split_record(shown(block.lines(index, index + 1)), self.separator)
+        if fields is not None:
+            return fields, index + 1
+        for end in range(index + 2, index + MAX_LINES_IN_ROW + 1):
+            if end > block.line_count:
+                return None, index + 1 if block.last else end
+            if block.bounds[end] - block.bounds[index] > MAX_LINE_BYTES:
+                break
+            if b'"' in block.lines(end - 1, end):
+                text = shown(block.lines(index, end))
+                if split_record(text, self.separator) is not None:
+                    fields = split_record(text, self.separator, strict=True)
+                    return (fields, end) if fields and self._has_width(fields) else (None, index + 1)
+        return None, index + 1
+
+    def _has_width(self, fields: list[str]) -> bool:
+        width = len(self._dialect.names)
+        return len(fields) >= self._dialect.least_fields and not "".join(fields[width:]).strip()
+
+    def _judge(self, fields: list[str] | None, raw: bytes) -> bytes | str:
+        """The row written plainly, or else why it is faulty; an empty cause for a line that is no row."""
+        if fields is None:
+            return "a quote is not closed"
+        if not "".join(fields).strip(' \t\r\n"\0\x1a\u00a0'):
+            return "" if len(self._dialect.names) > 1 or b'"' not in raw else b'""\n'
+        if (
+            self._header
+            and [clean_name(cell).casefold() for cell in fields[: len(self._header)]] == self._header
+        ):
+            return ""
+        width = len(self._dialect.names)
+        if not self._has_width(fields):
+            comment = raw.startswith(b"#") and len(fields) == 1
+            return "" if comment else f"expected {width} fields but found {len(fields)}"
+        quoted = ['"' + cell.replace('"', '""') + '"' for cell in fields[:width]]
+        return self.separator.join(quoted + [""] * (width - len(fields))).encode() + b"\n"
+
+    def _totals(self, block: Block) -> list[int]:
+        """Lines at the end of the file that sum up the others."""
+        found = []
+        tail = block.data[-SAMPLE_BYTES:].rsplit(b"\n", _FOOTER_LINES + 1)[-_FOOTER_LINES - 1 : -1]
+        for index, line in enumerate(tail, block.line_count - len(tail)):
+            cells = [cell.strip() for cell in split_record(shown(line), self.separator) or ()]
+            label = next(filter(None, cells), "")
+            if label[:1].isalpha() and re.fullmatch(_TOTALS, label):
+                values = [cells[position] for position in self._dialect.value_fields if position < len(cells)]
+                if (
+                    label in values
+                    or "" in cells
+                    or (label.istitle() and label.encode() not in self._file.start[:-200])
+                ):
+                    found.append(index)
+        return found
+
+
+def _first_lines(file: TextFile) -> list[str]:
+    def read() -> Iterator[str]:
+        with contextlib.closing(file.blocks(SAMPLE_BYTES)) as blocks:
+            for _, block in zip(range(8), blocks, strict=False):
+                yield from block.data.decode().split("\n")[:-1]
+
+    return [line for _, line in zip(range(SNIFFED_LINES), read(), strict=False)]
+
+
+def _as_lines(block: Block) -> pa.Array:
+    offsets = pa.py_buffer(block.bounds.astype(np.int32))
+    return pa.StringArray.from_buffers(block.line_count, offsets, pa.py_buffer(block.data))
+
+
+def _tidy(column: pa.ChunkedArray) -> pa.Array:
+    """Text without its padding, and NULL where it is empty."""
+    text = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if text.type != TEXT or not len(text):
+        return text
+    bounds, data = text_buffers(text)
+    first, last = data.take(bounds[:-1], mode="clip"), data.take(bounds[1:] - 1, mode="clip")
+    if min(first.min(), last.min()) <= ord(" ") or (first == 0xC2).any() or (last == 0xA0).any():
+        text = pc.utf8_trim(text, _PADDING)
+    elif np.diff(bounds).min() and not (((first | 0x20) == ord("n")) | (first == ord("\\"))).any():
+        return text
+    return only(text, ~mask(pc.is_in(text, pa.array(_NULL_TEXTS))))

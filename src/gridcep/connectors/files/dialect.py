@@ -1,0 +1,234 @@
+"""Finds the separator and the header among the first lines of a delimited file."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.values import MISSING_MARKS, find_name, unique_names
+
+SNIFFED_LINES = 200
+MAX_COLUMNS = 10_000
+
+# In order of preference: a comma is the likeliest to turn up inside a value.
+_SEPARATORS = "\t;|,"
+_VALUE = (
+    r"(?i)[-+(\u2212]?[.,]?\d[-+\d\s.,:/'_tze)]*(?:utc|gmt|ces?t|[ap]m)?"
+    r"|(?:\d\d?[- ][a-z]{3,9}[- ]|[a-z]{3,9} \d\d?,? )\d\d.*|true|false"
+)
+_DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    # One for each field; empty for an empty file.
+    names: tuple[str, ...] = ()
+    # The header's cells as written; none if there is no header.
+    header: tuple[str, ...] = ()
+    # Lines before the first row of data.
+    skip_lines: int = 0
+    # A row may stop after this many fields: the rest come from a separator at the end of the line.
+    least_fields: int = 0
+    # The positions of the fields that hold numbers or times.
+    value_fields: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class _Row:
+    first_line: int
+    end_line: int
+    cells: list[str]
+
+
+def split_record(text: str, separator: str, strict: bool = False) -> list[str] | None:
+    """The fields, or None if a quote is left open. `strict` also refuses text after a closing quote."""
+    if '"' not in text:
+        return text.split(separator)
+    opening = re.compile('"' if separator == " " else ' *"')
+    quoted = re.compile(r'((?:[^"]++|"")*+)"')
+    fields, position = [], 0
+    while position <= len(text):
+        inside = ""
+        if opened := opening.match(text, position):
+            if not (closed := quoted.match(text, opened.end())):
+                return None
+            inside, position = closed[1].replace('""', '"'), closed.end()
+        end = text.find(separator, position)
+        end = len(text) if end < 0 else end
+        if strict and opened and text[position:end].strip():
+            return None
+        fields.append(inside + text[position:end])
+        position = end + 1
+    return fields
+
+
+def clean_name(cell: str) -> str:
+    return " ".join(cell.replace("\ufeff", "").split())
+
+
+def sniff(lines: Sequence[str], options: ReadOptions) -> Dialect:
+    lines = [line.rstrip("\r") for line in lines[:SNIFFED_LINES]]
+    separators = options.separator
+    if lines and (stated := re.fullmatch(r'(?i)"?sep=([ -~\t])"?[,;\t]*', lines[0])) and stated[1] != '"':
+        separators, lines[0] = separators or stated[1], ""
+    whole = "".join(lines)
+    candidates = separators or [mark for mark in _SEPARATORS if mark in whole or mark == ","]
+    tried = [_Table(_rows(lines, mark), mark, options.columns or ()) for mark in candidates]
+    best = max(tried, key=lambda table: table.score)
+    if not separators and best.dialect.names and not best.dialect.header:
+        # One column of numbers with decimal commas is not two columns without a header.
+        lone = _Table(_rows(lines, ";"), ";", options.columns or ())
+        best = lone if lone.is_lone_column() else best
+    return best.dialect
+
+
+def _rows(lines: Sequence[str], separator: str) -> list[_Row]:
+    rows, index = [], 0
+    while index < len(lines):
+        end, cells = index + 1, split_record(lines[index], separator)
+        while cells is None and end < min(index + 20, len(lines)):
+            end += 1
+            if '"' in lines[end - 1]:
+                cells = split_record("\n".join(lines[index:end]), separator, strict=True)
+        if cells is None:
+            end = index + 1
+        elif any(cells := [cell.strip() for cell in cells]):
+            rows.append(_Row(index, end, cells))
+        index = end
+    return rows
+
+
+def _is_value(cell: str) -> bool:
+    return len(cell) < 60 and re.fullmatch(_VALUE, cell) is not None
+
+
+def _is_word(cell: str) -> bool:
+    return cell.lower() not in MISSING_MARKS and not _is_value(cell)
+
+
+def _filled(cells: Sequence[str]) -> int:
+    """The number of cells up to the last that holds something."""
+    return max((position for position, cell in enumerate(cells, 1) if cell), default=0)
+
+
+class _Table:
+    """The lines as one separator would cut them."""
+
+    def __init__(self, rows: list[_Row], separator: str, given: Sequence[str]) -> None:
+        self._rows, self._given = rows, given
+        self.dialect, self.score = Dialect(separator), 0.0
+        if not rows:
+            return
+        self._width = self._usual_width()
+        body = [row for row in rows if len(row.cells) == self._width]
+        self._values = self._value_fields(body)
+        header = self._find_header()
+        if header and _filled(header.cells) > self._width:
+            self._width = len(header.cells)
+        self.dialect = replace(self._dialect(header, body), separator=separator)
+        if self._width > 1:
+            self.score = 1 + len(body) / len(rows) + 0.5 * bool(header) + 0.1 * bool(self._values)
+            # A table begins near the top: a separator seen only in a few later lines is part of their text.
+            if not header and len(body) * 2 < len(rows):
+                self.score = -1
+
+    def is_lone_column(self) -> bool:
+        first, *rest = self._rows
+        alone = self._width == 1 and len(self.dialect.header) == 1 and "," not in first.cells[0]
+        return alone and all(re.fullmatch(r"-?[\d.]+(,\d+)?|\D*", row.cells[0]) for row in rest)
+
+    def _usual_width(self) -> int:
+        widths = Counter(len(row.cells) for row in self._rows)
+        with_values = Counter(len(row.cells) for row in self._rows if any(map(_is_value, row.cells)))
+        lone = widths.pop(1, 0)
+        if not widths or (lone > widths.total() and with_values.total() == with_values[1] and lone > 3):
+            last_wide = max((i for i, row in enumerate(self._rows) if len(row.cells) > 1), default=0)
+            if not widths or last_wide < len(self._rows) - 1 or widths.total() == 1:
+                return 1 if len(self._rows[0].cells) == 1 else len(self._rows[0].cells)
+        # Where there are few rows, a row of names outweighs notes above it and faulty rows below.
+        worded = {len(row.cells) for row in self._rows if not any(map(_is_value, row.cells))}
+        return max(
+            widths, key=lambda width: (widths[width] * (1 + (width in worded)), width in with_values, width)
+        )
+
+    def _value_fields(self, body: list[_Row]) -> frozenset[int]:
+        recent = body[len(body) // 2 :][-12:]
+        return frozenset(
+            position
+            for position, cells in enumerate(zip(*(row.cells for row in recent), strict=True))
+            if sum(map(_is_value, cells)) >= max(1, sum(map(_is_word, cells)))
+        )
+
+    def _fits(self, row: _Row) -> bool:
+        return _filled(row.cells) <= self._width <= len(row.cells) + 1
+
+    def _is_data(self, row: _Row) -> bool:
+        cells = [row.cells[position] for position in self._values if position < len(row.cells)]
+        return self._fits(row) and any(map(_is_value, cells)) and not any(map(_is_word, cells))
+
+    def _names_columns(self, row: _Row, following: _Row | None) -> bool:
+        """Whether the row has words where the rows below have values."""
+        if not self._fits(row) or (len(row.cells) < self._width and following and following.cells[-1]):
+            return False
+        cells = {position: row.cells[position] for position in self._values if position < len(row.cells)}
+        if not any(map(_is_value, cells.values())):
+            return not self._values or any(map(_is_word, cells.values()))
+        # Names may be numbers too, as in "date,1,2,3".
+        below = following.cells if following else []
+        dated = [position for position in cells if position < len(below) and re.match(_DATE, below[position])]
+        return row is self._rows[0] and any(re.fullmatch(r"[^\W\d]\D*", cells[at]) for at in dated)
+
+    def _find_header(self) -> _Row | None:
+        candidates, data_rows = [], 0
+        for row, following in zip(self._rows, [*self._rows[1:], None], strict=True):
+            if self._names_columns(row, following):
+                candidates.append(row)
+            elif self._is_data(row):
+                # Above the header, a note such as "Year;2024" can pass for data.
+                data_rows += sum(map(bool, row.cells)) > 2 or bool(
+                    candidates and self._is_full(candidates[-1])
+                )
+                if data_rows:
+                    break
+        if candidates:
+            return self._best_header(candidates)
+        first, *rest = self._rows
+        named = len(first.cells) > 1 and all(map(_is_word, first.cells))
+        return first if named and rest and rest[0].first_line == first.end_line else None
+
+    def _is_full(self, row: _Row) -> bool:
+        return sum(map(bool, row.cells)) * 2 > self._width
+
+    def _best_header(self, candidates: list[_Row]) -> _Row | None:
+        def merit(row: _Row) -> tuple[int, int, int]:
+            known = sum(find_name(name, row.cells) is not None for name in self._given)
+            block = sum(a.end_line < b.first_line <= row.first_line for a, b in pairs) if self._values else 0
+            return known, len(set(filter(None, row.cells))) + (not row.cells[0] and self._is_full(row)), block
+
+        pairs = list(zip(candidates, candidates[1:], strict=False))
+        if not self._values:
+            # Rows of text all look like names: the header is the first that is no title.
+            header = next((row for row in candidates if self._is_full(row)), candidates[0])
+            return header if not self._given or merit(header)[0] else None
+        header = max(candidates, key=merit)
+        earlier = [row for row in self._rows if row.first_line < header.first_line and self._is_data(row)]
+        return header if self._is_full(header) or not earlier else None
+
+    def _dialect(self, header: _Row | None, body: list[_Row]) -> Dialect:
+        written = [clean_name(cell) for cell in header.cells[: self._width]] if header else []
+        if written:
+            written[0] = written[0].lstrip("#").strip() or written[0]
+        names = [*self._given, *written[len(self._given) :]]
+        width = max(self._width, len(self._given))
+        rows = [row for row in body if not header or row.first_line > header.first_line]
+        least = max(_filled(names), *(_filled(row.cells) for row in rows[:20]), 1)
+        if header:
+            skip = header.end_line
+        else:
+            skip = next((row.first_line for row in self._rows if any(map(_is_value, row.cells))), 0)
+            skip = skip if self._values else 0
+        names += [""] * (width - len(names))
+        cells = tuple(header.cells[: _filled(header.cells)]) if header else ()
+        return Dialect("", tuple(unique_names(names)), cells, skip, least, self._values)

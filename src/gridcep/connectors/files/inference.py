@@ -1,0 +1,226 @@
+"""Decides the columns of an input from the surveys of its files, and the recipes for reading them."""
+
+import re
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.files.profile import Kind, Profile, Sign, type_of
+from gridcep.connectors.files.recipes import Recipe
+from gridcep.connectors.files.survey import Survey
+from gridcep.connectors.values import Spelling, convert, find_name, language_type
+from gridcep.connectors.values_arrays import as_text
+from gridcep.connectors.values_events import stored_fields
+from gridcep.model.errors import DataError, Place, suggestion
+from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, is_number
+from gridcep.plan.basic import Source
+
+# The column that joins a date with a time of day.
+JOINED_TIME = "ts"
+
+_TIME_NAME = r"(?i)_?(ts|time|timestamp|datetime|epoch|event_?time)"
+_LISTED = 12
+
+
+class Inference:
+    def __init__(self, surveys: Sequence[Survey], options: ReadOptions) -> None:
+        self._surveys = surveys
+        self._options = options
+        self.declared: Sequence[str] = ()
+
+    def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema:
+        types = {name: self._type(name) for name in self._names()}
+        pair = next(filter(None, (survey.date_and_clock() for survey in self._surveys)), None)
+        if pair and find_name(JOINED_TIME, types) is None:
+            types[JOINED_TIME] = TIMESTAMP
+        time_name = find_name(time_column, types) if time_column else None
+        if needs_real_time and not time_column and TIMESTAMP not in types.values():
+            time_name = next((name for name in types if re.fullmatch(_TIME_NAME, name)), None)
+            time_name = time_name or next((name for name in types if types[name] == DATE), None)
+        if time_name and (
+            time_name in (pair or ()) or self._is_time(time_name, types[time_name], needs_real_time)
+        ):
+            types[time_name] = TIMESTAMP
+        if time_column and not time_name:
+            for survey in self._surveys:
+                if survey.format.nameless:
+                    raise _lacks(survey, time_column)
+        return pa.schema(types.items())
+
+    def recipes(self, source: Source) -> list[list[Recipe]]:
+        """For each file, one for each column."""
+        return [
+            [self._recipe(survey, field, source) for field in stored_fields(source)]
+            for survey in self._surveys
+        ]
+
+    def settle_doubts(self, source: Source) -> None:
+        """Reads whole files where a sample leaves a spelling open, and fails if they leave it open too."""
+        for widely in (False, True):
+            for survey, recipes in zip(self._surveys, self.recipes(source), strict=True):
+                if unsure := [recipe.column for recipe in recipes if self._is_unsure(survey, recipe, source)]:
+                    survey.cover(None if widely else unsure)
+            if all(survey.is_complete for survey in self._surveys):
+                break
+
+    def check(self, source: Source) -> None:
+        for survey, recipes in zip(self._surveys, self.recipes(source), strict=True):
+            for recipe in recipes:
+                if doubt := self._doubt(survey, recipe, source):
+                    raise doubt
+
+    def cover(self, source: Source) -> None:
+        """Reads every row of the columns that are in use, but for those that are plainly text."""
+        for survey, recipes in zip(self._surveys, self.recipes(source), strict=True):
+            survey.cover([recipe.column for recipe in recipes if recipe.tentative])
+
+    def _names(self) -> list[str]:
+        names: list[str] = []
+        for survey in self._surveys:
+            earlier = list(names)
+            names += [name for name in survey.names if find_name(name, earlier) is None]
+        return names
+
+    def _holders(self, name: str) -> list[tuple[Survey, str]]:
+        return [(survey, found) for survey in self._surveys if (found := survey.locate(name, self.declared))]
+
+    def _type(self, name: str) -> pa.DataType:
+        holders = self._holders(name)
+        own = {language_type(each.own_types[column]) if each.own_types else None for each, column in holders}
+        if len(own) == 1 and None not in own:
+            return own.pop()
+        parts = [(survey.profile(column), self._decimal(survey, column) or ".") for survey, column in holders]
+        return type_of(parts, quoted=all(survey.format.quotes_text for survey, _ in holders))
+
+    def _is_time(self, name: str, kind: pa.DataType, needs_real_time: bool) -> bool:
+        if kind in (TIMESTAMP, DATE, NULL) or kind == BIGINT:
+            return kind != BIGINT or needs_real_time or self._options.epoch_unit is not None
+        if needs_real_time:
+            return kind in (DOUBLE, TEXT)
+        return any(
+            self._reads_as_time(survey.profile(column), self._spelling(survey, column, False))
+            for survey, column in self._holders(name)
+        )
+
+    def _reads_as_time(self, profile: Profile, spelling: Spelling) -> bool:
+        if 2 * profile.count(Kind.DATE, Kind.TIME) >= profile.kinds.total():
+            return True
+        return bool(
+            2 * convert(profile.leading, TIMESTAMP, spelling).values.null_count <= len(profile.leading)
+        )
+
+    def _decimal(self, survey: Survey, column: str) -> str | None:
+        if (own := survey.decimal(column)) or not survey.profile(column).count(*_WITH_THREE):
+            return own
+        return _agreed({other.decimal(name) for other, name in self._siblings(survey, column)})
+
+    def _date_order(self, survey: Survey, column: str) -> str | None:
+        if (own := survey.date_order(column)) or not survey.profile(column).signs[Sign.EITHER_FIRST]:
+            return own
+        if not survey.covers(column):
+            return None
+        return _agreed({other.date_order(name) for other, name in self._siblings(survey, column)})
+
+    def _siblings(self, survey: Survey, column: str) -> list[tuple[Survey, str]]:
+        """The same column in files of the same layout."""
+        return [(other, column) for other in self._surveys if other.names == survey.names]
+
+    def _spelling(self, survey: Survey, column: str, exact: bool) -> Spelling:
+        options = self._options
+        decimal, order = self._decimal(survey, column), self._date_order(survey, column)
+        return Spelling(options.timezone, decimal or ".", order, options.epoch_unit, exact)
+
+    def _recipe(self, survey: Survey, target: pa.Field, source: Source) -> Recipe:
+        column, clock = survey.locate(target.name, self.declared), None
+        if target.type == TIMESTAMP and (pair := survey.date_and_clock()):
+            is_time = target.name in (source.time_column, JOINED_TIME)
+            if (is_time and column in (None, pair[0])) or column == pair[1]:
+                column, clock = pair
+        if column is None:
+            return Recipe(target, None, tentative=not survey.covers(None))
+        profile, exact = survey.profile(column), not source.declared
+        tentative = not survey.covers(column)
+        if survey.format.has_types:
+            tentative &= survey.own_types[column] == TEXT and target.type != TEXT
+        if target.type == TEXT:
+            return Recipe(target, column, Spelling(exact=exact), tentative=tentative and exact)
+        spelling = self._spelling(survey, column, exact)
+        parse_as = TEXT
+        if target.type == DOUBLE and spelling.decimal == ".":
+            parse_as = DOUBLE
+        elif target.type == TIMESTAMP and not clock:
+            parse_as = profile.iso_type or _epoch_type(profile, spelling)
+        return Recipe(target, column, spelling, clock, parse_as, tentative)
+
+    def _is_unsure(self, survey: Survey, recipe: Recipe, source: Source) -> bool:
+        if recipe.column is None:
+            return not survey.format.has_fixed_columns and source.declared
+        if recipe.target.type == DOUBLE and survey.format.separator == ";":
+            return survey.decimal(recipe.column) is None
+        return self._doubt(survey, recipe, source) is not None
+
+    def _doubt(self, survey: Survey, recipe: Recipe, source: Source) -> DataError | None:
+        if recipe.column is None:
+            name = recipe.target.name
+            needed = name == source.time_column or (source.declared and survey.format.has_fixed_columns)
+            absent = needed or (source.declared and not self._holders(name))
+            return _lacks(survey, name) if absent and survey.names else None
+        kind, profile = recipe.target.type, survey.profile(recipe.column)
+        if (is_number(kind) or kind == INTERVAL) and self._decimal(survey, recipe.column) is None:
+            # A point is the decimal mark unless semicolons hint that it may not be.
+            for doubtful in _WITH_THREE if survey.format.separator == ";" else _WITH_THREE[1:]:
+                if doubtful in profile.examples:
+                    question = "may have a decimal mark or a mark for thousands"
+                    return _ambiguous(
+                        survey, recipe, profile.examples[doubtful], question, "--decimal . or --decimal ,"
+                    )
+        if kind not in (TIMESTAMP, DATE):
+            return None
+        if recipe.spelling.date_order is None and Sign.EITHER_FIRST in profile.examples:
+            question, fix = "may have the day or the month first", "--date-order dmy or --date-order mdy"
+            return _ambiguous(survey, recipe, profile.examples[Sign.EITHER_FIRST], question, fix)
+        if (
+            profile.is_numeric
+            and not self._options.epoch_unit
+            and not self._reads_as_time(profile, recipe.spelling)
+        ):
+            example = as_text(profile.leading[0].as_py()), profile.first_line
+            return _ambiguous(
+                survey, recipe, example, "is a time in an unknown unit", "--epoch-unit s, ms, us or ns"
+            )
+        return None
+
+
+_WITH_THREE = (Kind.POINT_AND_THREE, Kind.COMMA_AND_THREE)
+
+
+def _agreed(answers: set[str | None]) -> str | None:
+    answers = answers - {None}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def _epoch_type(profile: Profile, spelling: Spelling) -> pa.DataType:
+    if profile.kinds.total() == profile.count(Kind.WHOLE):
+        return BIGINT
+    # A DOUBLE holds seconds and milliseconds to the microsecond.
+    return DOUBLE if profile.is_mostly(Kind.POINT) and spelling.decimal == "." else TEXT
+
+
+def _ambiguous(
+    survey: Survey, recipe: Recipe, example: tuple[str, int], question: str, fix: str
+) -> DataError:
+    value, line = example
+    message = (
+        f'"{value}" in column {recipe.column} {question}, and nothing in the file settles it. Set {fix}.'
+    )
+    return DataError(message, Place(survey.stored.label, line))
+
+
+def _lacks(survey: Survey, name: str) -> DataError:
+    if survey.format.nameless:
+        hint = f" It has {len(survey.names)} columns and no header: name them with --columns."
+    else:
+        listed = ", ".join(survey.names[:_LISTED])[:400] + ", ..." * (len(survey.names) > _LISTED)
+        hint = suggestion(name, survey.names) or f" Its columns are: {listed}."
+    return DataError(f'The file has no column "{name}".{hint}', Place(survey.stored.label))

@@ -1,0 +1,211 @@
+"""Files as one stream of events in time order.
+
+Reading is optimistic: types and spellings come from a sample, and the rows are taken to be in order.
+When a later row casts doubt on that, the whole input is surveyed. If the sample did mislead, `Reread`
+tells the driver to start again, and the next pass rests on what is true of every row.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from gridcep.connectors.files.chunks import BLOCK_BYTES, Chunk, Fault
+from gridcep.connectors.files.inference import Inference
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.files.recipes import Recipe
+from gridcep.connectors.files.sorting import sort_by_time
+from gridcep.connectors.files.stored import StoredFile, expand
+from gridcep.connectors.files.survey import Survey
+from gridcep.connectors.values_events import Rows, duplicate_key, stored_fields
+from gridcep.connectors.values_folds import resolve_folds_in_stream
+from gridcep.model.errors import DataError, Place
+from gridcep.model.events import SEQ, Batch, Reject, concat, seqs, times
+from gridcep.model.time import BEGINNING
+from gridcep.model.types import TEXT
+from gridcep.plan.basic import Source
+
+OnReject: TypeAlias = Callable[[Reject], None]
+
+# Input this small is sorted without asking, which is cheaper than the risk of a second pass.
+_SMALL_BYTES = 4 << 20
+# Until the rows are in order, SEQ holds the file's number above these bits and the line below them.
+_LINE_BITS = 40
+
+
+class Reread(Exception):
+    """Discard the batches and rejects so far, ask for the schema again, and read again."""
+
+
+class FileInput:
+    def __init__(
+        self, name: str, paths: Sequence[str | os.PathLike[str]], options: ReadOptions | None = None
+    ) -> None:
+        self.name = name
+        self._options = options or ReadOptions()
+        self._files = [StoredFile(path) for path in expand(paths)]
+        self._size = sum(file.size for file in self._files)
+        self._must_sort = self._size <= _SMALL_BYTES
+        # The last question put to `schema`, and its answer.
+        self._asked: tuple[str | None, bool] = (None, False)
+        self._answer: pa.Schema | None = None
+        self._files_done = 0
+
+    @cached_property
+    def _surveys(self) -> list[Survey]:
+        return [Survey(file, self._options) for file in self._files]
+
+    @cached_property
+    def _inference(self) -> Inference:
+        return Inference(self._surveys, self._options)
+
+    @property
+    def fraction_read(self) -> float:
+        done = self._files_done
+        current = sum(file.position for file in self._files[done : done + 1])
+        return min(1.0, (sum(file.size for file in self._files[:done]) + current) / max(self._size, 1))
+
+    def schema(self, time_column: str | None = None, needs_real_time: bool = False) -> pa.Schema:
+        """All the columns, as far as is known."""
+        if not any(survey.names for survey in self._surveys):
+            raise DataError(
+                f"The file has neither a header nor rows, so the columns of {self.name} are unknown. "
+                "Declare the stream to accept such a file.",
+                Place(self._files[0].label),
+            )
+        self._asked = (time_column, needs_real_time)
+        self._answer = self._inference.schema(*self._asked)
+        return self._answer
+
+    def settle(self) -> bool:
+        """Surveys every row of every column. Returns whether that changes the schema."""
+        for survey in self._surveys:
+            if not survey.format.has_types:
+                survey.cover()
+        return self._answer is not None and self._answer != self._inference.schema(*self._asked)
+
+    def declare(self, names: Sequence[str]) -> None:
+        """All the declared columns, in order: a file without a header has them by position."""
+        self._inference.declared = list(names)
+
+    def batches(self, source: Source, on_reject: OnReject) -> Generator[Batch, None, None]:
+        if source.declared and not self._inference.declared:
+            self.declare([column.name for column in stored_fields(source)])
+        self._inference.settle_doubts(source)
+        self._require_same_types(source)
+        self._inference.check(source)
+        with contextlib.closing(self._in_file_order(source, on_reject)) as unordered:
+            batches = self._with_unique_keys(unordered, source) if source.key else unordered
+            if source.time_column is not None:
+                sort = self._must_sort or source.is_table
+                batches = (
+                    sort_by_time(batches, self._options.sort_memory) if sort else self._in_order(batches)
+                )
+            position = 0
+            for batch in batches:
+                numbers = pa.array(np.arange(position, position + batch.num_rows))
+                position += batch.num_rows
+                yield batch.set_column(batch.schema.get_field_index(SEQ), SEQ, numbers)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def _require_same_types(self, source: Source) -> None:
+        if source.declared or self._answer is None:
+            return
+        schema = self._inference.schema(*self._asked)
+        used = {column.name for column in stored_fields(source)}
+        if [column for column in schema if column.name in used] != [
+            c for c in self._answer if c.name in used
+        ]:
+            raise Reread
+        # A query that reads every column also wants those that have come to light since.
+        if used >= set(self._answer.names) and schema.names != self._answer.names:
+            raise Reread
+
+    def _in_order(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        latest = BEGINNING
+        for batch in batches:
+            moments = times(batch)
+            if moments[0] < latest or (moments[1:] < moments[:-1]).any():
+                self._must_sort = True
+                raise Reread
+            latest = moments[-1]
+            yield batch
+
+    def _with_unique_keys(self, batches: Iterable[Batch], source: Source) -> Iterator[Batch]:
+        if not (parts := list(batches)):
+            return
+        table = concat(parts)
+        if twins := duplicate_key(table, source):
+            first, second = (self._place(int(seqs(table)[row])) for row in twins[:2])
+            earlier = f"line {first.line}" if first.file == second.file else str(first)
+            raise DataError(f"{source.name} already has a row with {twins[2]}, at {earlier}.", second)
+        yield from parts
+
+    def _place(self, seq: int) -> Place:
+        index, line = divmod(seq, 1 << _LINE_BITS)
+        return Place(self._files[index].label, line)
+
+    def _in_file_order(self, source: Source, on_reject: OnReject) -> Generator[Batch, None, None]:
+        recipes = self._inference.recipes(source)
+        for index, file in enumerate(self._files):
+            self._files_done = index
+            with contextlib.closing(self._rows(index, recipes, source, on_reject)) as parts:
+                for rows in resolve_folds_in_stream(parts, source.time_column):
+                    yield rows.batch(source, file.stem, rows.lines + (index << _LINE_BITS))
+        self._files_done = len(self._files)
+
+    def _rows(
+        self, index: int, recipes: list[list[Recipe]], source: Source, on_reject: OnReject
+    ) -> Generator[Rows, None, None]:
+        survey = self._surveys[index]
+        known_names = len(survey.names)
+        with contextlib.closing(survey.format.chunks(_wanted(recipes[index]), BLOCK_BYTES)) as chunks:
+            for chunk in chunks:
+                converted = [recipe.apply(chunk) for recipe in recipes[index]]
+                pairs = list(zip(recipes[index], converted, strict=True))
+                if len(survey.names) > known_names or any(each.is_shaken(chunk, got) for each, got in pairs):
+                    self._reconsider(recipes, source)
+                    known_names = len(survey.names)
+                rows = Rows(chunk.lines)
+                for recipe, column in pairs:
+                    for row in rows.add(recipe.target.name, column):
+                        rows.causes[row] = recipe.complaint(chunk, row)
+                rows.require_time(source)
+                for fault in _faults(chunk, rows):
+                    on_reject(
+                        Reject(source.name, Place(survey.stored.label, fault.line), fault.cause, fault.text)
+                    )
+                yield rows.accepted()
+
+    def _reconsider(self, recipes: list[list[Recipe]], source: Source) -> None:
+        """Surveys the whole input. Goes on, with recipes that are no longer tentative, if they hold."""
+        self._inference.cover(source)
+        self._inference.settle_doubts(source)
+        self._require_same_types(source)
+        settled = self._inference.recipes(source)
+        if settled != recipes:
+            raise Reread
+        self._inference.check(source)
+        recipes[:] = settled
+
+
+def _wanted(recipes: Sequence[Recipe]) -> dict[str, pa.DataType]:
+    wanted: dict[str, pa.DataType] = {}
+    for recipe in recipes:
+        for column in filter(None, (recipe.column, recipe.clock)):
+            wanted[column] = (
+                recipe.parse_as if wanted.get(column, recipe.parse_as) == recipe.parse_as else TEXT
+            )
+    return wanted
+
+
+def _faults(chunk: Chunk, rows: Rows) -> list[Fault]:
+    spoilt = (Fault(int(chunk.lines[row]), cause, chunk.text(row)) for row, cause in rows.causes.items())
+    return sorted([*chunk.faults, *spoilt])

@@ -1,0 +1,56 @@
+"""Parquet. A row's number stands in for its line."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gridcep.connectors.files.chunks import Chunk, Format, Wanted
+from gridcep.connectors.files.stored import StoredFile
+from gridcep.connectors.values import unique_names
+from gridcep.connectors.values_arrays import normalise, row_text
+from gridcep.model.errors import DataError, Place
+
+_BYTES_PER_ROW = 32
+
+
+class Parquet(Format):
+    has_types = True
+
+    def __init__(self, stored: StoredFile) -> None:
+        super().__init__()
+        self._stored = stored
+        with self._open() as file:
+            self._written = file.schema_arrow.names
+        self.names = unique_names(self._written)
+
+    def chunks(self, wanted: Wanted, size: int) -> Generator[Chunk, None, None]:
+        chosen = {
+            name: written
+            for name, written in zip(self.names, self._written, strict=True)
+            if wanted is None or name in wanted
+        }
+        with self._open() as file:
+            done, total = 0, file.metadata.num_rows
+            batches = file.iter_batches(
+                size // _BYTES_PER_ROW, columns=list(chosen.values()), use_threads=False
+            )
+            for batch in batches if total else [pa.RecordBatch.from_pylist([], file.schema_arrow)]:
+                position = batch.schema.names.index
+                columns = {
+                    name: normalise(batch.column(position(written))) for name, written in chosen.items()
+                }
+                lines = np.arange(done + 1, done + 1 + batch.num_rows)
+                done += batch.num_rows
+                yield Chunk(columns, lines, [], partial(row_text, columns), done >= total)
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[pq.ParquetFile]:
+        with self._stored.open() as stream:
+            try:
+                yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            except (pa.ArrowException, UnicodeDecodeError) as error:
+                raise DataError(f"The Parquet file is damaged: {error}", Place(self._stored.label)) from None

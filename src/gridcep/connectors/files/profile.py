@@ -1,0 +1,269 @@
+"""Counts the kinds of values in a column, and decides its type from the counts alone."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gridcep.connectors import values_numbers as numbers
+from gridcep.connectors import values_times as times
+from gridcep.connectors.values import without_marks
+from gridcep.connectors.values_arrays import MIXED, WALL_TIME, Longs, Mask, mask, matches, present, try_cast
+from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
+
+_KEPT_VALUES = 200
+
+
+class Kind(Enum):
+    WHOLE = auto()
+    # Numbers only if others in the column have fractions: 007, 1e5, or more digits than BIGINT holds.
+    DIGITS = auto()
+    # 0x1F, 3fa9, M12
+    CODE = auto()
+    # Each of these shows which the decimal mark is: 1.5, 1,5, then 1,234,567 and 1.234.567.
+    POINT = auto()
+    COMMA = auto()
+    POINT_WHOLE = auto()
+    COMMA_WHOLE = auto()
+    # These do not: 1.234 and 1,234; then 1e-5 and inf.
+    POINT_AND_THREE = auto()
+    COMMA_AND_THREE = auto()
+    FRACTION = auto()
+    BOOLEAN = auto()
+    DATE = auto()
+    TIME = auto()
+    CLOCK = auto()
+    INTERVAL = auto()
+    ROW = auto()
+    ARRAY = auto()
+    TEXT = auto()
+
+
+class Sign(Enum):
+    """What some values show, beside their kind."""
+
+    DAY_FIRST = auto()
+    MONTH_FIRST = auto()
+    EITHER_FIRST = auto()
+    DOTTED_DATE = auto()
+    # A number or boolean that the file itself calls one.
+    UNQUOTED = auto()
+    # "none": a missing number, but also a common state.
+    WORD_FOR_NOTHING = auto()
+
+
+_KIND_OF_TYPE = {
+    BIGINT: Kind.WHOLE,
+    DOUBLE: Kind.FRACTION,
+    BOOLEAN: Kind.BOOLEAN,
+    DATE: Kind.DATE,
+    TIMESTAMP: Kind.TIME,
+    WALL_TIME: Kind.TIME,
+    INTERVAL: Kind.INTERVAL,
+}
+_OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d)"
+# The first that fits decides.
+_PATTERNS = (
+    (Kind.BOOLEAN, r"(?i)true|false"),
+    (Kind.TEXT, rf"[^\d.,+-][^\d]{{8,}}|{_OCTET}(?:\.{_OCTET}){{3}}"),
+    (Kind.DIGITS, r"[+-]?(?:0\d+|\d{20,}|9[3-9]\d{17}|92[3-9]\d{16}|922[4-9]\d{15})|\d+[eE]\d+"),
+    (Kind.WHOLE, r"[+-]?\d+"),
+    (Kind.POINT_AND_THREE, r"[+-]?[1-9]\d{0,2}\.\d{3}"),
+    (Kind.COMMA_AND_THREE, r"[+-]?[1-9]\d{0,2},\d{3}"),
+    (Kind.FRACTION, r"[+-]?(?:\d+[eE][+-]?\d+|(?i:inf|infinity))"),
+    (Kind.POINT_WHOLE, r"[+-]?[1-9]\d{0,2}(?:,\d{3})+"),
+    (Kind.COMMA_WHOLE, r"[+-]?[1-9]\d{0,2}(?:\.\d{3})+"),
+    (Kind.WHOLE, numbers.whole_pattern(".")),
+    (Kind.POINT, numbers.number_pattern(".")),
+    (Kind.COMMA, numbers.number_pattern(",")),
+    (Kind.CODE, r"(?i)0x[\da-f]+|[a-f]*\d[\da-f]*|[a-z]+[-_]?\d+"),
+    (Kind.CLOCK, times.CLOCK),
+)
+
+
+class Profile:
+    def __init__(self) -> None:
+        self.kinds: Counter[Kind] = Counter()
+        self.signs: Counter[Sign] = Counter()
+        # The first value of each kind or sign, and its line.
+        self.examples: dict[Kind | Sign, tuple[str, int]] = {}
+        self.fields: dict[str, Profile] = {}
+        self.items: Profile | None = None
+        # The column's first values, and the line of the very first.
+        self.leading = pa.nulls(0)
+        self.first_line = 0
+        # Whether Arrow's own parser reads all the times: TIMESTAMP, or WALL_TIME if they have no zone.
+        self.iso_type: pa.DataType | None = None
+
+    def add(self, values: pa.Array, lines: Longs) -> None:
+        kind = values.type
+        if kind in (BIGINT, DOUBLE, BOOLEAN, MIXED):
+            self.signs[Sign.UNQUOTED] += 1
+        if kind in (TEXT, MIXED):
+            written, values = values, without_marks(values)
+            if values.null_count == len(values) and matches(written, "(?i)none|nil|missing").any():
+                self.signs[Sign.WORD_FOR_NOTHING] += 1
+        if values.null_count:
+            values, lines = values.drop_null(), lines[present(values)]
+        if not len(values):
+            return
+        if not len(self.leading):
+            self.leading = values.take(np.arange(min(len(values), _KEPT_VALUES)))
+            self.first_line = int(lines[0])
+        if pa.types.is_struct(kind):
+            self.kinds[Kind.ROW] += len(values)
+            for name, column in zip(kind.names, values.flatten(), strict=True):
+                self.fields.setdefault(name, Profile()).add(column, lines)
+        elif pa.types.is_list(kind):
+            self.kinds[Kind.ARRAY] += len(values)
+            self.items = self.items or Profile()
+            self.items.add(values.flatten(), lines[np.asarray(values.value_parent_indices())])
+        elif kind in _KIND_OF_TYPE:
+            self.kinds[_KIND_OF_TYPE[kind]] += len(values)
+        elif not self._add_uniform(values):
+            self._add_each(values, lines)
+
+    def count(self, *kinds: Kind) -> int:
+        return sum(self.kinds[kind] for kind in kinds)
+
+    def is_mostly(self, *kinds: Kind) -> bool:
+        return 3 * self.count(*kinds) >= 2 * self.kinds.total() > 0
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.is_mostly(*_NUMBERS)
+
+    def _add_uniform(self, text: pa.Array) -> bool:
+        """Spares a clean column the patterns."""
+        if numbers.plain_integers(text) is not None:
+            self.kinds[Kind.WHOLE] += len(text)
+        elif self.kinds[Kind.POINT] > self.kinds[Kind.DIGITS] and try_cast(text, DOUBLE) is not None:
+            self.kinds[Kind.POINT] += len(text)
+        elif (iso := times.read_iso(text)) is not None:
+            self.iso_type = WALL_TIME if iso.local[0] else TIMESTAMP
+            timed = int(iso.timed.sum())
+            self.kinds += Counter({Kind.TIME: timed, Kind.DATE: len(text) - timed})
+        else:
+            return False
+        return True
+
+    def _add_each(self, text: pa.Array, lines: Longs) -> None:
+        coded = text.dictionary_encode()
+        indices = np.asarray(coded.indices)
+        weights = np.bincount(indices)
+        for label, chosen in _classify(coded.dictionary):
+            if len(chosen):
+                counter: Counter = self.kinds if isinstance(label, Kind) else self.signs  # type: ignore[type-arg]
+                counter[label] += int(weights[chosen].sum())
+                # The dictionary lists values in the order in which they first appear.
+                row = int(np.argmax(indices == chosen[0]))
+                self.examples.setdefault(label, (text[row].as_py(), int(lines[row])))
+
+
+_NUMBERS = (
+    *(Kind.WHOLE, Kind.DIGITS, Kind.POINT, Kind.COMMA, Kind.POINT_WHOLE, Kind.COMMA_WHOLE),
+    *(Kind.POINT_AND_THREE, Kind.COMMA_AND_THREE, Kind.FRACTION),
+)
+
+
+def _classify(distinct: pa.Array) -> Iterator[tuple[Kind | Sign, Longs]]:
+    """Each kind and sign, with the positions of its values."""
+    hopeful = mask(pc.match_substring_regex(distinct, r"(?i)\d|^(?:true|false|[+-]?inf(?:inity)?)$"))
+    yield Kind.TEXT, np.flatnonzero(~hopeful)
+    left, text = np.flatnonzero(hopeful), numbers.with_plain_signs(distinct.filter(hopeful))
+    for kind, pattern in _PATTERNS:
+        if not len(left):
+            return
+        if (fits := matches(text, pattern)).any():
+            yield kind, left[fits]
+            left, text = left[~fits], text.filter(~fits)
+    dated = mask(pc.match_substring_regex(text, r"[-/. ].*[-/. ]|^\d{8}[T_]"))
+    yield Kind.TEXT, left[~dated]
+    if dated.any():
+        for label, chosen in _classify_times(text.filter(dated)):
+            yield label, left[dated][chosen]
+
+
+def _classify_times(text: pa.Array) -> Iterator[tuple[Kind | Sign, Mask]]:
+    written = times.WrittenTimes(times.spell_out(text))
+    day_first, month_first = written.moments("dmy"), written.moments("mdy")
+    valid = day_first.valid | month_first.valid
+    yield Kind.TEXT, ~valid
+    yield Kind.TIME, valid & day_first.timed
+    yield Kind.DATE, valid & ~day_first.timed
+    yield Sign.DAY_FIRST, valid & ~month_first.valid
+    yield Sign.MONTH_FIRST, valid & ~day_first.valid
+    either = day_first.valid & month_first.valid & (day_first.micros != month_first.micros)
+    yield Sign.DOTTED_DATE, either & written.dotted
+    yield Sign.EITHER_FIRST, either & ~written.dotted
+
+
+def decimal_of(profiles: Sequence[Profile]) -> str | None:
+    numeric = [profile for profile in profiles if profile.is_numeric]
+    points = sum(profile.count(Kind.POINT, Kind.POINT_WHOLE) for profile in numeric)
+    commas = sum(profile.count(Kind.COMMA, Kind.COMMA_WHOLE) for profile in numeric)
+    return None if not (points or commas) else "." if points >= commas else ","
+
+
+def date_order_of(profiles: Sequence[Profile]) -> str | None:
+    signs = sum((profile.signs for profile in profiles if profile.is_mostly(Kind.DATE, Kind.TIME)), Counter())
+    if signs[Sign.MONTH_FIRST] > signs[Sign.DAY_FIRST]:
+        return "mdy"
+    return "dmy" if signs[Sign.DAY_FIRST] or signs[Sign.DOTTED_DATE] else None
+
+
+def type_of(parts: Sequence[tuple[Profile, str]], quoted: bool, nested: bool = False) -> pa.DataType:
+    """The type of a column, from its profile and decimal mark in each file.
+
+    `quoted`: the files tell text from numbers themselves.
+    """
+    kinds: Counter[Kind] = sum((_settled(profile, decimal) for profile, decimal in parts), Counter())
+    signs: Counter[Sign] = sum((profile.signs for profile, _ in parts), Counter())
+    total = kinds.total()
+
+    def most(count: int) -> bool:
+        return 3 * count >= 2 * total
+
+    if not total:
+        return TEXT if signs[Sign.WORD_FOR_NOTHING] else NULL
+    if most(kinds[Kind.ROW]):
+        return _row_type([profile for profile, _ in parts])
+    if most(kinds[Kind.ARRAY]):
+        return pa.list_(type_of([(each.items, ".") for each, _ in parts if each.items], True, nested=True))
+    if most(kinds[Kind.INTERVAL]):
+        return INTERVAL
+    if most(kinds[Kind.DATE] + kinds[Kind.TIME]) and not nested:
+        return TIMESTAMP if kinds[Kind.TIME] else DATE
+    if quoted and not signs[Sign.UNQUOTED]:
+        return TEXT
+    whole, fractions, digits = kinds[Kind.WHOLE], kinds[Kind.FRACTION], kinds[Kind.DIGITS]
+    if fractions and fractions >= digits and most(whole + fractions + digits):
+        return DOUBLE
+    # Whole numbers and booleans are often only some of a column's ids or states, so they must be nearly all.
+    for count, kind in ((whole, BIGINT), (kinds[Kind.BOOLEAN], BOOLEAN)):
+        if not (digits or kinds[Kind.CODE]) and (10 * count >= 9 * total or total - 1 == count >= 3):
+            return kind
+    return TEXT
+
+
+def _row_type(profiles: Sequence[Profile]) -> pa.DataType:
+    fields: dict[str, list[tuple[Profile, str]]] = {}
+    for profile in profiles:
+        for name, field in profile.fields.items():
+            fields.setdefault(name, []).append((field, "."))
+    return pa.struct([(name, type_of(parts, True, nested=True)) for name, parts in fields.items()])
+
+
+def _settled(profile: Profile, decimal: str) -> Counter[Kind]:
+    """The counts, with each spelling of a number taken as whole, as a fraction or as unreadable."""
+    if decimal == ".":
+        fractions, wholes = (Kind.POINT, Kind.POINT_AND_THREE), (Kind.POINT_WHOLE, Kind.COMMA_AND_THREE)
+    else:
+        fractions, wholes = (Kind.COMMA, Kind.COMMA_AND_THREE), (Kind.COMMA_WHOLE, Kind.POINT_AND_THREE)
+    settled: Counter[Kind] = Counter()
+    for kind, count in profile.kinds.items():
+        settled[Kind.FRACTION if kind in fractions else Kind.WHOLE if kind in wholes else kind] += count
+    return settled

@@ -1,0 +1,209 @@
+"""Writes results as a table, CSV, JSON Lines or Parquet. Hidden columns are left out."""
+
+import os
+import unicodedata
+from abc import ABC, abstractmethod
+from pathlib import PurePath
+from typing import BinaryIO
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gridcep.connectors.output_text import csv_text, join, json_objects, plain_text, text_bytes
+from gridcep.connectors.values import unique_names
+from gridcep.model.errors import ProgramError, suggestion
+from gridcep.model.events import Batch, concat, is_hidden, visible
+from gridcep.model.types import INTERVAL, TEXT, TIMESTAMP, is_number
+
+FORMATS = ("table", "csv", "jsonl", "parquet")
+
+_SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
+_SLICE_ROWS = 32_768
+# The table's columns are as wide as these first rows need.
+_MEASURED_ROWS = 1_000
+_WIDEST_PADDING = 60
+_ROW_GROUP_ROWS = 131_072
+
+
+class Writer(ABC):
+    """`close` ends the output and flushes the stream, but leaves it open."""
+
+    def __init__(self, stream: BinaryIO, schema: pa.Schema, timezone: str) -> None:
+        self._stream = stream
+        self._schema = pa.schema([column for column in schema if not is_hidden(column.name)])
+        self._timezone = timezone
+        self._begin()
+
+    def write(self, batch: Batch) -> None:
+        batch = visible(batch)
+        if batch.schema.names != self._schema.names:
+            batch = batch.select(self._schema.names)
+        for start in range(0, batch.num_rows, _SLICE_ROWS):
+            self._write(batch.slice(start, _SLICE_ROWS))
+
+    def flush(self) -> None:
+        """Shows what was written so far, for a reader who is waiting."""
+        self._stream.flush()
+
+    def close(self) -> None:
+        self.flush()
+
+    @abstractmethod
+    def _begin(self) -> None: ...
+
+    @abstractmethod
+    def _write(self, batch: Batch) -> None: ...
+
+    def _put(self, lines: pa.Array) -> None:
+        self._stream.write(text_bytes(lines).data)
+
+
+def open_writer(format: str, stream: BinaryIO, schema: pa.Schema, timezone: str = "UTC") -> Writer:
+    writers = {"table": _TableWriter, "csv": _CsvWriter, "jsonl": _JsonWriter, "parquet": _ParquetWriter}
+    if format not in writers:
+        hint = suggestion(format, FORMATS) or f" Use one of {', '.join(FORMATS)}."
+        raise ProgramError(f'There is no output format "{format}".{hint}')
+    writer: Writer = writers[format](stream, schema, timezone)  # type: ignore[abstract]
+    return writer
+
+
+def format_of(path: str | os.PathLike[str]) -> str | None:
+    """The format that the file's name asks for, if any. A last ".gz" is ignored."""
+    return _SUFFIXES.get(PurePath(os.fspath(path).lower().removesuffix(".gz")).suffix)
+
+
+def json_lines(batch: Batch, timezone: str = "UTC") -> list[bytes]:
+    """One JSON object for each row, without a line end."""
+    return _each(_json_rows(visible(batch), timezone, "")) if batch.num_rows else []
+
+
+def csv_lines(batch: Batch, timezone: str = "UTC") -> list[bytes]:
+    """One record for each row, without a line end."""
+    return _each(_csv_rows(visible(batch), timezone)) if batch.num_rows else []
+
+
+def csv_header(schema: pa.Schema) -> bytes:
+    """Without a line end."""
+    names = pa.array([name for name in schema.names if not is_hidden(name)], TEXT)
+    return b",".join(_each(csv_text(names, "UTC")))
+
+
+def printable(text: str) -> str:
+    """The text with escapes for whatever a terminal would obey instead of showing."""
+    if text.isprintable():
+        return text
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Zl", "Zp") else c for c in text)
+
+
+def _each(lines: pa.Array) -> list[bytes]:
+    each: list[bytes] = lines.view(pa.binary()).to_pylist()
+    return each
+
+
+def _json_rows(batch: Batch, timezone: str, end: str) -> pa.Array:
+    names = batch.schema.names
+    names = names if len(set(names)) == len(names) else unique_names(names)
+    return json_objects(names, batch.columns, timezone, batch.num_rows, end)
+
+
+def _csv_rows(batch: Batch, timezone: str) -> pa.Array:
+    fields = [csv_text(column, timezone) for column in batch.columns]
+    if len(fields) == 1:
+        # Readers skip a blank line, and would lose the row.
+        return pc.if_else(pc.equal(fields[0], ""), '""', fields[0])
+    return join(*fields, separator=",")
+
+
+class _CsvWriter(Writer):
+    def _begin(self) -> None:
+        self._stream.write(csv_header(self._schema) + b"\n")
+
+    def _write(self, batch: Batch) -> None:
+        self._put(join(_csv_rows(batch, self._timezone), "\n"))
+
+
+class _JsonWriter(Writer):
+    def _begin(self) -> None:
+        """JSON Lines has no header."""
+
+    def _write(self, batch: Batch) -> None:
+        self._put(_json_rows(batch, self._timezone, "\n"))
+
+
+class _HoldingWriter(Writer):
+    """Gathers small batches until there are `_enough` rows."""
+
+    _enough: int
+
+    def _begin(self) -> None:
+        self._held: list[Batch] = []
+        self._held_rows = 0
+
+    def _write(self, batch: Batch) -> None:
+        self._held.append(pa.RecordBatch.from_arrays(batch.columns, schema=self._schema))
+        self._held_rows += batch.num_rows
+        if self._held_rows >= self._enough:
+            self._release()
+
+    def _release(self) -> None:
+        held, self._held, self._held_rows = self._held, [], 0
+        self._emit(concat(held) if held else pa.RecordBatch.from_pylist([], self._schema))
+
+    @abstractmethod
+    def _emit(self, batch: Batch) -> None: ...
+
+
+class _TableWriter(_HoldingWriter):
+    _enough = _MEASURED_ROWS
+    _widths: list[int] | None = None
+
+    def flush(self) -> None:
+        self._release()
+        super().flush()
+
+    def _emit(self, batch: Batch) -> None:
+        cells = [self._cells(column) for column in batch.columns]
+        if self._widths is None:
+            names = [printable(name) for name in self._schema.names]
+            longest = [min(pc.max(pc.utf8_length(column)).as_py() or 0, _WIDEST_PADDING) for column in cells]
+            self._widths = [max(len(name), width) for name, width in zip(names, longest, strict=True)]
+            heads = [pa.array([name, "-" * width]) for name, width in zip(names, self._widths, strict=True)]
+            self._put_rows(heads, self._widths)
+        if batch.num_rows:
+            self._put_rows(cells, self._widths)
+
+    def _cells(self, column: pa.Array) -> pa.Array:
+        text = plain_text(column, self._timezone).fill_null("NULL")
+        free_text = column.type == TEXT or pa.types.is_nested(column.type)
+        if free_text and not pc.all(pc.ascii_is_printable(text), min_count=0).as_py():
+            return pa.array(map(printable, text.to_pylist()), TEXT)
+        return text
+
+    def _put_rows(self, cells: list[pa.Array], widths: list[int]) -> None:
+        padded = [
+            (pc.utf8_lpad if is_number(kind) or kind == INTERVAL else pc.utf8_rpad)(column, width)
+            for column, width, kind in zip(cells, widths, self._schema.types, strict=True)
+        ]
+        self._put(join(pc.utf8_rtrim(join(*padded, separator="  "), " "), "\n"))
+
+
+class _ParquetWriter(_HoldingWriter):
+    _enough = _ROW_GROUP_ROWS
+
+    def _begin(self) -> None:
+        import pyarrow.parquet as pq
+
+        super()._begin()
+        zoned = pa.timestamp("us", self._timezone)
+        kinds = [zoned if kind == TIMESTAMP else kind for kind in self._schema.types]
+        self._stored = pa.schema(zip(unique_names(self._schema.names), kinds, strict=True))
+        self._file = pq.ParquetWriter(self._stream, self._stored)
+
+    def _emit(self, batch: Batch) -> None:
+        if batch.num_rows:
+            self._file.write_batch(batch.rename_columns(self._stored.names).cast(self._stored))
+
+    def close(self) -> None:
+        self._release()
+        self._file.close()
+        super().close()

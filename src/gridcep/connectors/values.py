@@ -1,0 +1,280 @@
+"""Turns a column as it came into a column of one of the language's types, and says which cells would not go.
+
+Each cell is judged alone, so the outcome does not depend on how the rows were cut into batches.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gridcep.connectors import values_numbers as numbers
+from gridcep.connectors import values_times as times
+from gridcep.connectors.values_arrays import (
+    MIXED,
+    WALL_TIME,
+    Longs,
+    Mask,
+    as_text,
+    from_python,
+    lists_like,
+    longs,
+    mask,
+    only,
+    present,
+    structs,
+)
+from gridcep.connectors.values_zones import localise, utc_offsets
+from gridcep.model.time import DAY, SECOND
+from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, type_name
+
+# In lower case. They stand for NULL in every column but one of text.
+MISSING_MARKS = (
+    *("", "?", "-", "--", "---", "\u2013", "\u2014", "\\n", "na", "n/a", "n.a.", "#n/a", "<na>"),
+    *("nan", "-nan", "+nan", "nat", "null", "none", "nil", "missing"),
+)
+_PADDING = " \t\r\n\u00a0"
+_TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
+_SHOWN = 60
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a column's values are written."""
+
+    timezone: str = "UTC"
+    decimal: str = "."
+    date_order: str | None = None
+    epoch_unit: str | None = None
+    # Refuse 007, 7.0, "yes" and a DATE with a time: where a type was inferred, they call for another.
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Converted:
+    values: pa.Array
+    # The cells that held something unreadable, and are now NULL.
+    bad: Mask | None = None
+    # For wall-clock times that came twice: how much later the second time was. `values` has the first.
+    again: Longs | None = None
+
+
+def convert(values: pa.Array, target: pa.DataType, spelling: Spelling) -> Converted:
+    """`values` has one of the language's types, WALL_TIME or MIXED. NaN counts as missing."""
+    if values.type == DOUBLE:
+        values = numbers.without_nan(values)
+    if values.null_count == len(values):
+        return Converted(pa.nulls(len(values), target))
+    if values.type == target and target != TIMESTAMP and not pa.types.is_nested(target):
+        return Converted(values)
+    if target == TEXT:
+        return Converted(_to_text(values))
+    if values.type in (TEXT, MIXED):
+        values = without_marks(values)
+    if pa.types.is_nested(target):
+        return _to_nested(values, target, spelling)
+    if target == TIMESTAMP:
+        return to_instants(to_moments(values, spelling), values, spelling.timezone)
+    reader = _READERS.get(target)
+    result = reader(values, spelling) if reader else None
+    return _judged(pa.nulls(len(values), target) if result is None else result, values)
+
+
+def without_marks(text: pa.Array) -> pa.Array:
+    """The text trimmed, with NULL for the marks of a missing value."""
+    text = pc.utf8_trim(text.cast(TEXT), _PADDING)
+    if (pc.min(pc.binary_length(text)).as_py() or 0) > len("missing"):
+        return text
+    return only(text, ~mask(pc.is_in(pc.ascii_lower(text), pa.array(MISSING_MARKS))))
+
+
+def to_moments(values: pa.Array, spelling: Spelling) -> times.Moments:
+    count, kind = len(values), values.type
+    if kind in (TIMESTAMP, WALL_TIME, DATE):
+        micros = longs(values) * DAY if kind == DATE else longs(values)
+        return times.Moments(
+            micros, present(values), np.full(count, kind != TIMESTAMP), np.full(count, kind != DATE)
+        )
+    if kind == DOUBLE:
+        return times.from_epoch(values, spelling.epoch_unit)
+    if kind == BIGINT:
+        moments = times.from_epoch(values, spelling.epoch_unit)
+        if spelling.epoch_unit or moments.valid.all():
+            return moments
+        values = values.cast(TEXT)
+    if values.type != TEXT or values.null_count == count:
+        return times.from_epoch(pa.nulls(count, BIGINT), None)
+    moments = times.read_moments(values, spelling.date_order, compact=not spelling.epoch_unit)
+    for read in (numbers.read_integers, lambda text, decimal, _: numbers.read_doubles(text, decimal)):
+        if (left := present(values) & ~moments.valid).any():
+            epochs = times.from_epoch(read(only(values, left), spelling.decimal, False), spelling.epoch_unit)
+            micros = np.where(left, epochs.micros, moments.micros)
+            moments = times.Moments(
+                micros, moments.valid | epochs.valid, moments.local & ~left, moments.timed | left
+            )
+    return moments
+
+
+def to_instants(moments: times.Moments, original: pa.Array, timezone: str) -> Converted:
+    micros, again = moments.micros, None
+    valid = moments.valid & (micros >= times.EARLIEST) & (micros < times.LATEST)
+    if timezone != "UTC" and (local := moments.local & valid).any():
+        micros = micros.copy()
+        micros[local], repeats = localise(micros[local], timezone)
+        if repeats is not None:
+            again = np.zeros(len(micros), np.int64)
+            again[local] = repeats
+    instants = pa.array(micros, mask=None if valid.all() else ~valid).view(TIMESTAMP)
+    return replace(_judged(instants, original), again=again)
+
+
+def complaint(column: str, value: object, target: pa.DataType, spelling: Spelling) -> str:
+    """Why a cell that `convert` called bad is so."""
+    text = as_text(value)
+    shown = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
+    cause = f'{column}: "{shown}" is not a {type_name(target)}'
+    if target in (TIMESTAMP, DATE):
+        cell = pa.array([text.strip()])
+        if not spelling.date_order and times.read_moments(cell, "dmy").valid[0]:
+            return f'{column}: "{shown}" could have the day or the month first; set --date-order'
+        if target == TIMESTAMP and not spelling.epoch_unit and numbers.read_doubles(cell, ".")[0].is_valid:
+            return f"{cause} between 1990 and 2100 in any unit; set --epoch-unit"
+    return cause
+
+
+def language_type(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, language_type(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(language_type(kind.value_type))
+    return {WALL_TIME: TIMESTAMP, MIXED: TEXT}.get(kind, kind)
+
+
+def find_name(name: str, names: Iterable[str]) -> str | None:
+    """The same name, or else the first that differs only in case, or else only in spaces and punctuation."""
+    names = list(names)
+    if name in names:
+        return name
+    for simplify in (str.casefold, _letters):
+        wanted = simplify(name)
+        if wanted and (found := next((other for other in names if simplify(other) == wanted), None)):
+            return found
+    return None
+
+
+def unique_names(names: Iterable[str]) -> list[str]:
+    """Names that differ even when case is ignored, none empty and none hidden."""
+    taken: set[str] = set()
+    result = []
+    for position, written in enumerate(names, 1):
+        name = written.lstrip("$") or f"column{position}"
+        choices = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        result.append(next(choice for choice in choices if choice.casefold() not in taken))
+        taken.add(result[-1].casefold())
+    return result
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
+
+
+def _judged(result: pa.Array, original: pa.Array) -> Converted:
+    if result.null_count == original.null_count:
+        return Converted(result)
+    return Converted(result, present(original) & ~present(result))
+
+
+def _to_text(values: pa.Array) -> pa.Array:
+    if values.type in (MIXED, BIGINT, BOOLEAN, DATE):
+        return values.cast(TEXT)
+    if values.type == DOUBLE:
+        # pandas keeps whole numbers as floats once one is missing.
+        return pc.coalesce(numbers.to_integers(values).cast(TEXT), values.cast(TEXT))
+    return pa.array([None if value is None else as_text(value) for value in values.to_pylist()], TEXT)
+
+
+def _to_double(values: pa.Array, spelling: Spelling) -> pa.Array | None:
+    if values.type == TEXT:
+        return numbers.read_doubles(values, spelling.decimal)
+    return values.cast(DOUBLE, safe=False) if values.type in (BIGINT, DOUBLE) else None
+
+
+def _to_bigint(values: pa.Array, spelling: Spelling) -> pa.Array | None:
+    if values.type == TEXT:
+        return numbers.read_integers(values, spelling.decimal, spelling.exact)
+    return numbers.to_integers(values) if values.type == DOUBLE and not spelling.exact else None
+
+
+def _to_boolean(values: pa.Array, spelling: Spelling) -> pa.Array | None:
+    if values.type not in (TEXT, BIGINT, DOUBLE):
+        return None
+    words = pc.ascii_lower(_to_text(values) if values.type != TEXT else values)
+    true, false = (
+        pc.is_in(words, pa.array(forms[:1] if spelling.exact else forms)) for forms in (_TRUE, _FALSE)
+    )
+    return only(true, mask(true) | mask(false))
+
+
+def _to_date(values: pa.Array, spelling: Spelling) -> pa.Array:
+    moments = to_moments(values, spelling)
+    valid = moments.valid & ~(moments.timed & spelling.exact)
+    micros = np.where(valid, moments.micros, 0)
+    wall = np.where(moments.local, micros, micros + utc_offsets(micros, spelling.timezone))
+    return pa.array((wall // DAY).astype(np.int32), mask=~valid).view(DATE)
+
+
+def _to_interval(values: pa.Array, spelling: Spelling) -> pa.Array | None:
+    seconds = _to_double(values, spelling)
+    if seconds is None:
+        return None
+    return numbers.to_integers(pc.round(pc.multiply(seconds, float(SECOND)))).view(INTERVAL)
+
+
+_READERS: dict[pa.DataType, Callable[[pa.Array, Spelling], pa.Array | None]] = {
+    DOUBLE: _to_double,
+    BIGINT: _to_bigint,
+    BOOLEAN: _to_boolean,
+    DATE: _to_date,
+    INTERVAL: _to_interval,
+    NULL: lambda values, spelling: None,
+}
+
+
+def _to_nested(values: pa.Array, target: pa.DataType, spelling: Spelling) -> Converted:
+    is_row = pa.types.is_struct(target)
+    bad = np.zeros(len(values), np.bool_)
+    if values.type == TEXT:
+        decoded = [_decode(text, dict if is_row else list) for text in values.to_pylist()]
+        bad = present(values) & np.array([value is None for value in decoded])
+        values = from_python(decoded)
+    if not (pa.types.is_struct if is_row else pa.types.is_list)(values.type):
+        bad |= present(values)
+        result = pa.nulls(len(values), target)
+    elif is_row:
+        fields = dict(zip(values.type.names, values.flatten(), strict=True))
+        parts = [convert(_field(fields, field.name, len(values)), field.type, spelling) for field in target]
+        bad |= np.any([bad, *(part.bad for part in parts if part.bad is not None)], axis=0)
+        result = structs(target.names, [part.values for part in parts], present(values))
+    else:
+        items = convert(values.flatten(), target.value_type, spelling)
+        result = lists_like(values, items.values)
+        if items.bad is not None:
+            bad[np.asarray(result.value_parent_indices())[items.bad]] = True
+    return Converted(result, bad if bad.any() else None)
+
+
+def _field(fields: dict[str, pa.Array], name: str, count: int) -> pa.Array:
+    found = find_name(name, fields)
+    return pa.nulls(count) if found is None else fields[found]
+
+
+def _decode(text: str | None, kind: type) -> Any:
+    try:
+        return msgspec.json.decode(text or "", type=kind)
+    except (msgspec.MsgspecError, RecursionError):
+        return None

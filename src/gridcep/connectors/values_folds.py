@@ -1,0 +1,98 @@
+"""The hour that comes twice in autumn: the order of the rows tells its first pass from its second."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from gridcep.connectors.values_arrays import Longs, Mask, longs, present
+from gridcep.connectors.values_events import Rows, group_codes, join_rows
+from gridcep.model.time import MINUTE
+from gridcep.model.types import BIGINT, TEXT, TIMESTAMP
+
+# Rows held back while waiting for the repeated hour to end.
+_MOST_HELD = 2_000_000
+# A smaller step back is a row that came a little late, not the clocks changing.
+_JITTER = 2 * MINUTE
+
+
+def resolve_folds_in_stream(parts: Iterable[Rows], time_column: str | None) -> Iterator[Rows]:
+    held: list[Rows] = []
+    for part in filter(len, parts):
+        held.append(part)
+        again = part.again.get(time_column or "")
+        if again is None or not again[-1] or sum(map(len, held)) > _MOST_HELD:
+            yield resolve_folds(join_rows(held), time_column)
+            held = []
+    if held:
+        yield resolve_folds(join_rows(held), time_column)
+
+
+def resolve_folds(rows: Rows, time_column: str | None) -> Rows:
+    """The event's time goes by the order of the rows; any other time takes the pass nearer to that."""
+    if not rows.again:
+        return rows
+    columns = dict(rows.columns)
+    for name in sorted(rows.again, key=lambda name: name != time_column):
+        first, again = longs(columns[name]), rows.again[name]
+        event_time = columns.get(time_column or "")
+        if name != time_column and event_time is not None and event_time.type == TIMESTAMP:
+            second = longs(event_time) >= first + again // 2
+        else:
+            second = _second_pass(first, again, rows)
+        columns[name] = pa.array(first + again * second, mask=~present(columns[name])).view(TIMESTAMP)
+    return replace(rows, columns=columns, again={})
+
+
+def _second_pass(times: Longs, again: Longs, rows: Rows) -> Mask:
+    second = np.zeros(len(times), np.bool_)
+    doubtful = np.flatnonzero(again)
+    # A run is an unbroken series of rows in one repeated hour.
+    breaks = (np.diff(doubtful) > 1) | (np.abs(np.diff(times[doubtful])) >= again[doubtful][1:])
+    newest_first = np.sign(np.diff(times)).sum() < 0 and times[0] > times[-1] + again.max()
+    for run in np.split(doubtful, np.flatnonzero(breaks) + 1):
+        run = run[::-1] if newest_first else run
+        steps = -np.diff(times[run])
+        returns = np.flatnonzero((steps > _JITTER) & (steps * 2 >= steps.max(initial=0)))
+        if len(returns) > 1 and (producers := _producers(rows, run, TEXT)) is not None:
+            for code in np.unique(producers):
+                own = run[producers == code]
+                second[own] = _after_return(times[own])
+        elif len(returns):
+            second[run] = _after_return(times[run])
+        else:
+            second[run] = _second_of_twins(times, run, rows)
+    return second
+
+
+def _after_return(times: Longs) -> Mask:
+    steps = -np.diff(times)
+    if steps.max(initial=0) <= _JITTER:
+        return np.zeros(len(times), np.bool_)
+    return np.arange(len(times)) > int(steps.argmax())
+
+
+def _second_of_twins(times: Longs, run: Longs, rows: Rows) -> Mask:
+    """The clock never steps back in hourly data, nor in rows sorted by it: there each row comes twice."""
+    clock = pa.array(times[run])
+    for kinds in ((TEXT, BIGINT), (TEXT,)):
+        keys = [column.take(run) for column in rows.columns.values() if column.type in kinds]
+        codes = group_codes([clock, *keys], len(run))
+        if (np.bincount(codes) == 2).all():
+            return np.unique(codes, return_index=True)[1][codes] != np.arange(len(run))
+    # Nothing tells the producers apart, but there are twice as many rows as at the time before or after.
+    around = [row for row in (run.min() - 1, run.max() + 1) if 0 <= row < len(times)]
+    if np.ptp(times[run]) == 0 and any(len(run) == 2 * _streak(times, row) for row in around):
+        return np.arange(len(run)) >= len(run) // 2
+    return np.zeros(len(run), np.bool_)
+
+
+def _streak(times: Longs, row: int) -> int:
+    streaks = np.concatenate(([0], np.cumsum(np.diff(times) != 0)))
+    return int(np.count_nonzero(streaks == streaks[row]))
+
+
+def _producers(rows: Rows, run: Longs, kind: pa.DataType) -> Longs | None:
+    keys = [column.take(run) for column in rows.columns.values() if column.type == kind]
+    return group_codes(keys[:1], len(run)) if keys else None
