@@ -14,9 +14,8 @@ _OF_VALUES = {
     "listagg": ",".join,
     "median": statistics.median,
     "stddev_pop": statistics.pstdev,
-    "var_pop": statistics.pvariance,
     "stddev": lambda values: statistics.stdev(values) if len(values) > 1 else None,
-    "variance": lambda values: statistics.variance(values) if len(values) > 1 else None,
+    "variance": lambda values: float(statistics.variance(values)) if len(values) > 1 else None,
 }
 
 

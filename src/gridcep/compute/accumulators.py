@@ -42,7 +42,7 @@ class Accumulators:
             fold.clear(slots)
 
     def held(self) -> int:
-        """The values kept one by one, for DISTINCT and for aggregates that collect. Groups are not counted."""
+        """The values kept one by one, for DISTINCT and for aggregates that collect; not the groups."""
         return sum(fold.held() for fold in self._folds)
 
     def snapshot(self) -> State:

@@ -1,8 +1,8 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, show_performance_hints=False
 """The inner loops of aggregation. Each takes rows strictly in order, so cuts between batches leave no trace.
 
-`add_*` and `pick_*` fold row i into the state of slots[i]. `range_*` fold rows [starts[i], ends[i]), and carry
-on from the range before where the next only extends it. NULLs have been taken out beforehand.
+`add_*` and `pick_*` fold row i into the state of slots[i]. `range_*` fold rows [starts[i], ends[i]), and
+carry on from the range before where the next only extends it. NULLs have been taken out beforehand.
 """
 
 from typing import Any

@@ -26,9 +26,28 @@ _ISO = (
 )
 # Trino's codes, in Flink's letters.
 _CODES = {
-    "Y": "yyyy", "y": "yy", "m": "MM", "c": "M", "b": "MMM", "M": "MMMM", "d": "dd", "e": "d",
-    "H": "HH", "k": "H", "h": "hh", "I": "hh", "l": "h", "i": "mm", "s": "ss", "S": "ss", "f": "SSSSSS",
-    "p": "a", "a": "EEE", "W": "EEEE", "T": "HH:mm:ss", "%": "%",
+    "Y": "yyyy",
+    "y": "yy",
+    "m": "MM",
+    "c": "M",
+    "b": "MMM",
+    "M": "MMMM",
+    "d": "dd",
+    "e": "d",
+    "H": "HH",
+    "k": "H",
+    "h": "hh",
+    "I": "hh",
+    "l": "h",
+    "i": "mm",
+    "s": "ss",
+    "S": "ss",
+    "f": "SSSSSS",
+    "p": "a",
+    "a": "EEE",
+    "W": "EEEE",
+    "T": "HH:mm:ss",
+    "%": "%",
 }
 _LETTERS = "yMdHhmsSaEX"
 

@@ -1,4 +1,4 @@
-"""Aggregates over windows. A group is one key in one window; it lives from its first event until it is due."""
+"""Aggregates over windows. A group is one key in one window; it lives from its first event until due."""
 
 import numpy as np
 import pyarrow as pa
