@@ -6,21 +6,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gridcep.model.errors import ProgramError, RequirementError, suggestion
+from gridcep.model.errors import ProgramError
 from gridcep.model.topology import Topology
 from gridcep.placement.conflicts import Unplaceable, refusal
 from gridcep.placement.copies import splittable
 from gridcep.placement.demands import Demand, has_state, settle_demands
 from gridcep.placement.deployment import Deployment, Endpoint, PlacedUnit, Routing
 from gridcep.placement.expansion import Expansion, Groups, Setting
-from gridcep.placement.network import Indices, Mask, Network
+from gridcep.placement.network import Indices, Network
 from gridcep.placement.options import Budget, Method, Objective
 from gridcep.placement.pins import match_pins
 from gridcep.placement.problem import Problem, Solution, Status
 from gridcep.placement.solve import solve
 from gridcep.plan.graph import Plan
 
-_SAFETY_NET_SECONDS = 120
 # Copies are not tried where units times nodes would pass this.
 _MOST_CHOICES = 5_000_000
 
@@ -52,11 +51,8 @@ def place_application(
     topology names none. Units of `previous` keep their names, and as many as can keep their nodes.
     """
     setting = make_setting(plan, topology, demands or {}, without_nodes, wanted)
-    return place_setting(setting, Method(method), make_budget(time_limit), previous).deployment
-
-
-def make_budget(time_limit: float | None) -> Budget:
-    return Budget.of(_SAFETY_NET_SECONDS, repeatable=True) if time_limit is None else Budget.of(time_limit)
+    budget = Budget.fixed_work() if time_limit is None else Budget.of(time_limit)
+    return place_setting(setting, Method(method), budget, previous).deployment
 
 
 def make_setting(
@@ -71,17 +67,7 @@ def make_setting(
     network = Network(topology)
     demands = settle_demands(plan, measured, topology.demands)
     pins = match_pins(plan, topology, wanted)
-    return Setting(plan, network, pins, demands, hosts_without(network, without_nodes), Objective.COST)
-
-
-def hosts_without(network: Network, names: Collection[str]) -> Mask:
-    for name in names:
-        if name not in network.index:
-            raise ProgramError(f'There is no node "{name}".{suggestion(name, network.names)}')
-    hosts = np.array([name not in names for name in network.names])
-    if not hosts.any():
-        raise RequirementError("No node is left to run on.")
-    return hosts
+    return Setting(plan, network, pins, demands, network.without(without_nodes), Objective.COST)
 
 
 def place_setting(

@@ -101,10 +101,7 @@ class Setting:
         return bounds
 
     def nearest_host(self, name: str) -> int:
-        node = self.network.index[name]
-        if self.hosts[node]:
-            return node
-        return int(self.hosts.nonzero()[0][self.network.distance[node, self.hosts].argmin()])
+        return self.network.nearest(self.network.index[name], self.hosts)
 
 
 @dataclass(frozen=True)
@@ -181,7 +178,7 @@ class Expansion:
         ]
         for query, node in self.consumers:
             edges += [self._edge(tail, len(tasks)) for tail in self.outputs(query)]
-            tasks.append(Task(f"{query} consumer", pin=setting.nearest_host(node), is_operator=False))
+            tasks.append(Task(query, pin=setting.nearest_host(node), is_operator=False))
         stayers = {
             number: network.index[previous[task.name]]
             for number, task in enumerate(tasks)

@@ -1,12 +1,13 @@
 """A topology as arrays, with the route of least latency between every two nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gridcep.model.errors import ProgramError, RequirementError, suggestion
 from gridcep.model.topology import Topology
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -40,6 +41,19 @@ class Network:
 
     def __len__(self) -> int:
         return len(self.nodes)
+
+    def without(self, names: Collection[str]) -> Mask:
+        """The other nodes."""
+        for name in names:
+            if name not in self.index:
+                raise ProgramError(f'There is no node "{name}".{suggestion(name, self.names)}')
+        left = np.array([name not in names for name in self.names])
+        if not left.any():
+            raise RequirementError("No node is left to run on.")
+        return left
+
+    def nearest(self, node: int, among: Mask) -> int:
+        return node if among[node] else int(np.where(among, self.distance[node], np.inf).argmin())
 
     def spanning_tree(self, root: int) -> tuple[list[int], dict[int, int]]:
         """The nodes breadth first, and the parent of each but the root."""

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+_SAFETY_NET_SECONDS = 120
+
 
 class Method(StrEnum):
     AUTO = "auto"
@@ -29,10 +31,12 @@ class Budget:
     repeatable: bool = False
 
     @staticmethod
-    def of(
-        seconds: float, *, repeatable: bool = False, clock: Callable[[], float] = time.monotonic
-    ) -> "Budget":
-        return Budget(clock() + seconds, clock, repeatable)
+    def of(seconds: float, clock: Callable[[], float] = time.monotonic) -> "Budget":
+        return Budget(clock() + seconds, clock)
+
+    @staticmethod
+    def fixed_work() -> "Budget":
+        return replace(Budget.of(_SAFETY_NET_SECONDS), repeatable=True)
 
     @property
     def left(self) -> float:

@@ -13,6 +13,8 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 
 _Named = TypeVar("_Named")
+# Streams that gridcep itself produces.
+_BUILT_IN = ("Violations", "QualityEvents")
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ def match_pins(plan: Plan, topology: Topology, wanted: Collection[str] = ()) -> 
     for source in plan.sources:
         if source.name in given:
             producers[source.id] = _keyed(source, given[source.name])
-        elif source.is_table or source.id not in read or len(topology.nodes) == 1:
+        elif source.is_table or source.name in _BUILT_IN or source.id not in read or len(topology.nodes) == 1:
             producers[source.id] = Producers(source.name, held.get(source.name, home))
         else:
             example = f"{source.name}: {topology.nodes[-1].name}"

@@ -89,8 +89,11 @@ class _Search:
     def improve(self) -> None:
         budget = self.budget
         if budget.repeatable:
-            # Finding any placement is worth a longer wait than improving one.
-            self.prove(budget, _MOST_COLUMNS // 4 if self.best is None else _REPEATABLE_COLUMNS)
+            if self.best is None:
+                # Finding any placement is worth a longer wait than improving one.
+                self.prove(budget, _MOST_COLUMNS // 4, 10 * _REPEATABLE_BRANCHES)
+            else:
+                self.prove(budget, _REPEATABLE_COLUMNS, _REPEATABLE_BRANCHES)
             return
         effort = 300 * len(self.costs.free)
         self._anneal(6, min(effort, 20_000), budget.part(0.45))
@@ -101,11 +104,10 @@ class _Search:
             self._anneal(1, min(effort, 20_000), budget)
             self._solve_neighbourhoods(20, budget.part(0.7))
 
-    def prove(self, budget: Budget, most_columns: int) -> None:
+    def prove(self, budget: Budget, most_columns: int, branches: int | None = None) -> None:
         """Gives the whole problem to HiGHS, less the choices that the bounds rule out."""
         allowed = self._worth_trying()
         if budget.left and milp.size(self.problem, allowed) <= most_columns:
-            branches = _REPEATABLE_BRANCHES if budget.repeatable and self.best is not None else None
             outcome = milp.solve_program(self.costs, allowed, budget.part(0.95), self.best, branches)
             if outcome.placement is not None:
                 self._offer(outcome.placement)

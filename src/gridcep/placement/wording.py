@@ -1,7 +1,8 @@
 """Figures as messages, tables and pictures show them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 
 def figure(value: float) -> str:
@@ -24,3 +25,21 @@ def listed(items: Sequence[str], most: int = 4) -> str:
     if len(items) > most:
         items = [*items[: most - 1], f"{len(items) - most + 1} more"]
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def verdict(report: Mapping[str, Any]) -> str:
+    """A report's cost, and how far from the best it can be."""
+    name, unit = _MEASURES[report["objective"]]
+    cost, bound = report["cost"], report["bound"]
+    if report["status"] == "optimal":
+        return f"{name} {unit(cost)}, proven optimal."
+    if bound is None or not cost:
+        return f"{name} {unit(cost)}, not proven optimal."
+    return f"{name} {unit(cost)}; none is below {unit(bound)} (a gap of {(cost - bound) / cost:.1%})."
+
+
+_MEASURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "cost": ("Cost", figure),
+    "slowest-path": ("Slowest path", lambda ms: f"{figure(ms)} ms"),
+    "traffic": ("Traffic", bandwidth),
+}
