@@ -12,7 +12,8 @@ from typing import Any
 import cython
 import numpy as np
 from cython.cimports.gridcep.matcher.kernel import Rows
-from cython.cimports.gridcep.matcher.situation_search import BARRED, FOUND, STUCK, Search
+from cython.cimports.gridcep.matcher.outcomes import BARRED, FOUND, STUCK
+from cython.cimports.gridcep.matcher.situation_search import Search
 from cython.cimports.gridcep.matcher.trails import Trails
 from cython.cimports.gridcep.model.native import ConstInts, ConstLongs, Int, Ints, Long, Longs, LongTable
 
@@ -148,7 +149,8 @@ class Machine:
         while event < self.trails.count and before - self.trails.live < count:
             self.trails.remove(event, -1)
             event += 1
-        return before - self.trails.live
+        freed: Int = before - self.trails.live
+        return freed
 
     @cython.cfunc
     def _end(self, event: Int, span: Long) -> Long:
@@ -251,18 +253,18 @@ class Machine:
         in_time: cython.bint = self._end(event, self.within) == deadline
         if self.waits and in_time and self.trails.members[event] >> self.starts & 1:
             self.search.prepare(event, deadline, True)
-            if self._decide(event) == BARRED and self.search.barred_by:
+            outcome: Int = (
+                self.search.run(event, -1) if self.ordered and not self.latest else self._decide(event)
+            )
+            if outcome == BARRED and self.search.barred_by:
                 self._rule_out(event)
         self.trails.remove(event, ~self.lingering)
         return self._prune(self.trails.keys[event])
 
     @cython.cfunc
     def _decide(self, start: Int) -> Int:
-        """Finds the matches of the oldest attempt, whose deadline has come."""
+        """Tries each event as the last one of the oldest attempt, whose deadline has come."""
         outcome: Int = STUCK
-        if self.ordered and not self.latest:
-            outcome = self.search.run(start, -1)
-            return outcome
         trail: Int = self.step_at[self.step_at.shape[0] - 1] if self.ordered else self.starts
         last: Int = self.trails.after(start, trail) if self.ordered else self._soonest_end(start)
         while last >= 0:

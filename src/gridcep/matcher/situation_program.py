@@ -22,6 +22,7 @@ MOST_MATCHES = 100_000
 MOST_TRIES = 10_000_000
 
 _NO_LIMIT = 2**31 - 1
+_MOST_MARKS = 16
 
 
 class TooManyCombinations(Exception):
@@ -128,6 +129,12 @@ class Program:
     def supersedes(self) -> bool:
         """Whether a first event is of no more use once another follows it directly."""
         return self.latest and self._plain_sequence and not self.waits and self.starts == self._first
+
+    @property
+    def marked(self) -> int:
+        """For how many positions after the first an attempt notes how far it has looked."""
+        scans = self.related and self.ordered and not (self.latest or self.every)
+        return min(len(self.step_at) - 2 + self.waits, _MOST_MARKS) if scans and len(self.step_at) > 1 else 0
 
     @property
     def needs_sorting(self) -> bool:

@@ -1,7 +1,7 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
 """Looks among one key's retained events for the combinations that a situation picks.
 
-The search fills one position after another from the trails, forwards or, for LATEST, backwards. It keeps
+The search fills one position after another from the trails, forwards or, for LATEST, backwards. It binds
 nothing between runs, so an event that a match consumes is simply no longer there for the other attempts.
 """
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import cython
 import numpy as np
+from cython.cimports.gridcep.matcher.outcomes import BARRED, FOUND, STUCK, Outcome
 from cython.cimports.gridcep.matcher.trails import Trails
 from cython.cimports.gridcep.model.native import Int, Long
 
@@ -39,9 +40,15 @@ class Search:
         self.chosen = np.full(self.positions, -1, np.int32)
         # For DISTINCT: each event's value as a number, and whether a chosen event has that value.
         self.values, self.taken = np.empty(0, np.int32), np.empty(0, np.uint8)
-        self.found_events = self.found_steps = self.match_causes = np.empty(0, np.int32)
-        self.match_ends = self.match_times = np.empty(0, np.int64)
-        self.found_count = self.match_count = 0
+        # For each attempt and position, the last event that `next_fit` looked at. They only save time.
+        self.marks, self.marked = np.empty(0, np.int32), program.marked
+        self.start_collecting()
+
+    def add_marks(self, events: int) -> None:
+        """Blank ones, for the events about to be added."""
+        begin, end = self.trails.count * self.marked, (self.trails.count + events) * self.marked
+        self.marks = grown(self.marks, end)
+        self.marks[begin:end] = -1
 
     def add_values(self, values: Any, kinds: int) -> None:
         """Those of the events about to be added, each below `kinds`."""
@@ -62,10 +69,13 @@ class Search:
             np.asarray(self.match_times)[: self.match_count],
             np.asarray(self.match_causes)[: self.match_count],
         )
+        self.start_collecting()
+        return found
+
+    def start_collecting(self) -> None:
         self.found_events = self.found_steps = self.match_causes = np.empty(0, np.int32)
         self.match_ends = self.match_times = np.empty(0, np.int64)
         self.found_count = self.match_count = 0
-        return found
 
     def prepare(self, cause: Int, time: Long, at_deadline: cython.bint) -> Int:
         """The runs that follow are due to this event's arrival, or to the deadline of its attempt."""
@@ -74,7 +84,7 @@ class Search:
         self.tries_left, self.matches_left = _MOST_TRIES, _MOST_MATCHES
         return 0
 
-    def run(self, first: Int, last: Int) -> Int:
+    def run(self, first: Int, last: Int) -> Outcome:
         """Searches for combinations with this first and this last event; -1 leaves one of them open."""
         self.first, self.last = first, last
         self.barred_by, self.earliest = 0, -1
@@ -103,23 +113,23 @@ class Search:
         position: Int
         self.chosen[0] = start
         while filled < gap and previous >= 0:
-            previous = self.next_fit(self.step_at[filled], previous)
+            previous = self.next_fit(filled)
             self.chosen[filled] = previous
             filled += 1
         verdict: cython.bint = (
             0 <= previous < event
             and self.fits(step, event)
-            and (gap == self.positions or self.next_fit(self.step_at[gap], previous) < 0)
+            and (gap == self.positions or self.next_fit(gap) < 0)
         )
         for position in range(filled):
             self.chosen[position] = -1
         return verdict
 
-    def run_in_order(self) -> Int:
+    def run_in_order(self) -> Outcome:
         final: Int = self.positions - 1
         if self.stride < 0:
             return self.attempt(final, self.last)
-        outcome: Int = STUCK
+        outcome: Outcome = STUCK
         self.bind(0, self.first)
         # Most attempts fail on a condition between their two ends, which is cheaper to try than the middle.
         if final < 2 or self.last < 0 or self.fits(self.step_at[final], self.last):
@@ -127,10 +137,10 @@ class Search:
         self.unbind(0)
         return outcome
 
-    def pin(self, event: Int, is_last: cython.bint) -> Int:
+    def pin(self, event: Int, is_last: cython.bint) -> Outcome:
         """Without an order: tries the last event, and then the first, as each operand that it fits."""
-        best: Int = STUCK
-        outcome: Int
+        best: Outcome = STUCK
+        outcome: Outcome
         step: Int
         position: Int
         for step in range(self.steps):
@@ -148,7 +158,7 @@ class Search:
             best = max(best, outcome)
         return best
 
-    def fill(self, position: Int) -> Int:
+    def fill(self, position: Int) -> Outcome:
         """Fills this position and those that the search comes to after it."""
         if not 0 <= position < self.positions:
             return self.complete()
@@ -157,10 +167,14 @@ class Search:
         step: Int = self.step_at[position]
         if self.ordered and position == self.positions - 1 and self.last >= 0:
             return self.attempt(position, self.last) if self.fits(step, self.last) else STUCK
+        event: Int
+        if self.greedy and self.stride > 0:
+            event = self.next_fit(position)
+            return STUCK if event < 0 or event == self.last else self.attempt(position, event)
         trail: Int = self.starts if self.ordered and position == 0 else step
-        event: Int = self.first_candidate(position, trail)
-        best: Int = STUCK
-        outcome: Int
+        event = self.first_candidate(position, trail)
+        best: Outcome = STUCK
+        outcome: Outcome
         while event >= 0 and (self.last < 0 or event < self.last):
             if self.fits(step, event) and (self.ordered or not self.is_chosen(event)):
                 outcome = self.attempt(position, event)
@@ -171,12 +185,12 @@ class Search:
                 unrivalled = self.ordered or self.trails.members[event] & self.present == 1 << step
                 if outcome == STUCK and unrivalled and not (self.related or self.distinct):
                     break
-            event = self.trails.after(event, trail) if self.stride > 0 else self.trails.before(event, trail)
+            event = self.beyond(event, trail)
         return best
 
-    def attempt(self, position: Int, event: Int) -> Int:
+    def attempt(self, position: Int, event: Int) -> Outcome:
         self.bind(position, event)
-        outcome: Int = self.fill(position + self.stride)
+        outcome: Outcome = self.fill(position + self.stride)
         self.unbind(position)
         return outcome
 
@@ -185,9 +199,13 @@ class Search:
         edge: Int = self.first if self.stride > 0 else self.last
         if 0 <= beside < self.positions and (self.ordered or self.step_at[beside] == trail):
             edge = self.chosen[beside]
-        if self.stride < 0:
-            return self.trails.before(edge, trail)
-        return self.trails.head(self.key, trail) if edge < 0 else self.trails.after(edge, trail)
+        event: Int = self.trails.head(self.key, trail) if edge < 0 else self.beyond(edge, trail)
+        return event
+
+    def beyond(self, event: Int, trail: Int) -> Int:
+        """The trail's nearest event in the direction of the search."""
+        event = self.trails.after(event, trail) if self.stride > 0 else self.trails.before(event, trail)
+        return event
 
     def is_chosen(self, event: Int) -> cython.bint:
         position: Int = 0
@@ -227,10 +245,9 @@ class Search:
 
     def holds(self, entry: Int, others: Int) -> cython.bint:
         """Whether a condition holds for every chosen event of these steps. It does while one has none."""
-        verdict: Long
         if others == 0:
-            verdict = self.evaluator.run(entry)
-            return verdict == 1
+            cell: Long = self.evaluator.run(entry)
+            return cell == 1
         step: Int = 0
         position: Int
         while not others >> step & 1:
@@ -242,13 +259,28 @@ class Search:
                     return False
         return True
 
-    def next_fit(self, step: Int, event: Int) -> Int:
-        event = self.trails.after(event, step)
-        while event >= 0 and not self.fits(step, event):
+    def next_fit(self, position: Int) -> Int:
+        """The first event that fits after those chosen before this position, or -1."""
+        step: Int = self.step_at[position]
+        place: Long = cython.cast(Long, self.chosen[0]) * self.marked + position - 1
+        mark: Int = self.marks[place] if position <= self.marked else -1
+        seen: Int = mark
+        event: Int = mark
+        if mark < 0 or not self.trails.members[mark] >> step & 1:
+            event = self.trails.after(max(mark, self.chosen[position - 1]), step)
+        while event >= 0:
+            seen = event
+            if self.fits(step, event):
+                break
             event = self.trails.after(event, step)
+        if seen != mark and position <= self.marked:
+            self.marks[place] = seen
+            # What the next position passed over may fit now that this one has another event.
+            if position < self.marked:
+                self.marks[place + 1] = -1
         return event
 
-    def complete(self) -> Int:
+    def complete(self) -> Outcome:
         """Every position is filled: judges the absences, and adds what ranges take beyond their least."""
         position: Int
         step: Int

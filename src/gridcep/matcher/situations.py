@@ -77,10 +77,11 @@ class Detector:
     def _make_room(self, batch: Batch) -> NDArray[np.int32]:
         """Hands the machine all that it reads of these events, and gives their keys."""
         stage, machine = self._stage, self.machine
-        keys = self._keys.slots(self._key_columns(batch), batch.num_rows)
+        keys: NDArray[np.int32] = self._keys.slots(self._key_columns(batch), batch.num_rows)
         machine.trails.reserve(batch.num_rows, self._keys.capacity)
         if self._conditions is not None:
             machine.add_rows(self._conditions.layout.stage(batch))
+            machine.search.add_marks(batch.num_rows)
         if self._values is not None:
             values = self._values.slots([batch.column(stage.distinct)], batch.num_rows)
             machine.search.add_values(values, self._values.capacity)

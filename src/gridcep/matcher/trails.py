@@ -10,7 +10,6 @@
 
 from typing import Any
 
-import cython
 import numpy as np
 from cython.cimports.gridcep.model.native import Int, Long
 from numpy.typing import NDArray

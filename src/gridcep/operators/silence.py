@@ -107,10 +107,12 @@ class SilenceOperator(Operator):
         joined_at = np.full(self._roster.capacity + 1, batch.num_rows)
         np.minimum.at(joined_at, slots, joining)
         offset = np.arange(batch.num_rows) - joined_at[self._find(batch)]
-        return counts | np.where(from_roster, offset == 0, offset > 0)
+        counts |= np.where(from_roster, offset == 0, offset > 0)
+        return counts
 
     def _find(self, batch: Batch) -> NDArray[np.int32]:
-        return self._roster.find([batch.column(name) for name in self._stage.partition_by], batch.num_rows)
+        columns = [batch.column(name) for name in self._stage.partition_by]
+        return np.asarray(self._roster.find(columns, batch.num_rows))
 
     def _start(self, time: int) -> list[Batch]:
         waiting, self._waiting, self._started = self._waiting, [], True

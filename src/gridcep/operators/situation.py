@@ -51,7 +51,7 @@ class SituationOperator(Operator):
         return self._detector.machine.deadline()
 
     def held(self) -> int:
-        return self._detector.machine.trails.live
+        return int(self._detector.machine.trails.live)
 
     def shed(self, count: int) -> int:
         freed = self._detector.machine.shed(min(count, self.held()))
