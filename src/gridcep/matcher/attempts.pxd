@@ -1,0 +1,29 @@
+from gridcep.matcher.kernel cimport Rows
+from gridcep.matcher.records cimport AttemptRecords, AttemptRef, KeyRef, Rules
+from gridcep.matcher.threads cimport Threads
+from gridcep.model.native cimport Int, Ints, Long, LongTable
+
+
+cdef class Attempts:
+    cdef AttemptRecords records
+    cdef object array
+    cdef Int used, free
+
+    cdef Int open(self, KeyRef key, Int row) except -1
+    cdef Int close(self, KeyRef key, Int attempt) except -1
+    cdef Int merge(self, Int older, Int younger, Long tick) except -1
+    cdef Int leader(self, Int attempt) except -1
+
+
+cdef class Found:
+    cdef Rules rules
+    cdef Rows rows
+    cdef Threads threads
+    cdef object deliver, cell_array, mark_array, match_array
+    cdef LongTable cells, matches
+    cdef Ints marks
+    cdef Long size, count
+
+    cdef Long add(self, Int slot, Long number, Int first, Int last, bint at_end) except -1
+    cdef Int copy(self, Int row) except -2
+    cpdef Int flush(self) except -1

@@ -1,0 +1,189 @@
+# cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+"""Attempts that are open, and matches that are settled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.gridcep.matcher import records
+from cython.cimports.gridcep.matcher.kernel import Rows
+from cython.cimports.gridcep.matcher.records import EMPTY, NONE, OUTSIDE, AttemptRef, KeyRef, Rules
+from cython.cimports.gridcep.matcher.threads import Threads
+from cython.cimports.gridcep.model.native import Int, Long
+
+from gridcep.matcher.kernel import enlarge
+
+_ATTEMPT = np.dtype(
+    [("accepted_at", np.int64), ("merged_at", np.int64), ("reached", np.uint64)]
+    + [
+        (name, np.int32)
+        for name in ("row", "end", "older", "younger", "parent", "members", "threads", "next_live")
+    ]
+)
+# Overlapping matches can hold far more rows than their batch, so they are handed over in parts.
+_ROWS_PER_DELIVERY = cython.declare(Long, 1 << 16)
+
+
+@cython.final
+@cython.cclass
+class Attempts:
+    """An attempt is the search for the match that starts at `row`; `end` is the last row of its best so far.
+
+    Attempts whose threads are equal have the same future, so they merge into a cohort, and only its leader keeps
+    threads. The leader is the youngest member, which is the last to be closed. The others point towards it by
+    `parent`, and take over an `end` that it found after they merged.
+    """
+
+    def __init__(self) -> None:
+        self.records = self.array = np.zeros(1, _ATTEMPT)
+        self.used = 0
+        self.free: Int = NONE
+
+    def open(self, key: KeyRef, row: Int) -> Int:
+        """Adds the key's youngest attempt. References to other attempts go stale."""
+        index: Int = self.free
+        if index != NONE:
+            self.free = self.records[index].younger
+        else:
+            index = self.used
+            self.used += 1
+            if index == self.records.shape[0]:
+                enlarge(self.array)
+                self.records = self.array
+        attempt: AttemptRef = cython.address(self.records[index])
+        attempt.row, attempt.older, attempt.members = row, key.newest, 1
+        attempt.end = attempt.younger = attempt.parent = attempt.threads = attempt.next_live = NONE
+        attempt.accepted_at = attempt.reached = 0
+        if key.newest == NONE:
+            key.oldest = index
+        else:
+            self.records[key.newest].younger = index
+        key.newest = index
+        return index
+
+    def close(self, key: KeyRef, attempt: Int) -> Int:
+        """No other attempt may point to it any more."""
+        older: Int = self.records[attempt].older
+        younger: Int = self.records[attempt].younger
+        if older == NONE:
+            key.oldest = younger
+        else:
+            self.records[older].younger = younger
+        if younger == NONE:
+            key.newest = older
+        else:
+            self.records[younger].older = older
+        self.records[attempt].younger = self.free
+        self.free = attempt
+        return 0
+
+    def merge(self, older: Int, younger: Int, tick: Long) -> Int:
+        self.records[older].parent = younger
+        self.records[older].merged_at = tick
+        self.records[younger].members += self.records[older].members
+        return 0
+
+    def leader(self, attempt: Int) -> Int:
+        """Brings the attempt's `end` up to date, and halves its path so that the next search is short."""
+        member: AttemptRef = cython.address(self.records[attempt])
+        while member.parent != NONE:
+            parent: AttemptRef = cython.address(self.records[member.parent])
+            if parent.parent == NONE:
+                _inherit(member, parent)
+                return cython.cast(Int, member.parent)
+            step: AttemptRef = member
+            while parent.parent != NONE:
+                _inherit(step, parent)
+                step.parent, step.merged_at = parent.parent, parent.merged_at
+                step = cython.address(self.records[step.parent])
+                if step.parent == NONE:
+                    break
+                parent = cython.address(self.records[step.parent])
+        return attempt
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _inherit(member: AttemptRef, parent: AttemptRef) -> cython.void:
+    if parent.accepted_at > member.merged_at:
+        member.end, member.accepted_at = parent.end, parent.accepted_at
+
+
+@cython.final
+@cython.cclass
+class Found:
+    """Copies of the rows of settled matches, with their marks, as measures.Measures takes them."""
+
+    def __init__(
+        self, rules: Rules, rows: Rows, threads: Threads, deliver: Callable[[Any, Any, Any], None]
+    ) -> None:
+        self.rules, self.rows, self.threads, self.deliver = rules, rows, threads, deliver
+        self.cells = self.cell_array = np.zeros((1, rows.width), np.int64)
+        self.marks = self.mark_array = np.zeros(1, np.int32)
+        self.matches = self.match_array = np.zeros((1, records.HIGH + 1), np.int64)
+        self.size = self.count = 0
+
+    def add(self, slot: Int, number: Long, first: Int, last: Int, at_end: cython.bint) -> Long:
+        """Gives the match's length; its marks start at `matches[count - 1, START]`. Number 0 is no match.
+
+        An attempt does not record which variable took each row, since a cohort's members would differ in that.
+        The match is run once more to find out.
+        """
+        if self.size >= _ROWS_PER_DELIVERY:
+            self.flush()
+        if self.count == self.matches.shape[0]:
+            enlarge(self.match_array, 2 * self.count)
+            self.matches = self.match_array
+        low: Long = self.size
+        row: Int = first
+        before: Long = 0 if last == EMPTY else self.rules.before
+        while before and self.rows.links[row].previous != NONE:
+            row, before = self.rows.links[row].previous, before - 1
+        while row != first:
+            row = self.copy(row)
+        start: Long = self.size
+        end: Long = start
+        if last == EMPTY:
+            self.copy(row)
+        else:
+            self.threads.begin(self.rows.links[first].previous == NONE)
+            self.threads.position = 0
+            taken: Int = NONE
+            while taken != last:
+                self.threads.look_at(row, number)
+                self.threads.step()
+                self.threads.position += 1
+                taken, row = row, self.copy(row)
+            self.threads.write_marks(self.marks, start, at_end and row == NONE)
+            end = self.size
+            while row != NONE and self.size < end + self.rules.after:
+                row = self.copy(row)
+        at: Long = self.count
+        self.matches[at, records.SLOT], self.matches[at, records.NUMBER] = slot, number
+        self.matches[at, records.LOW], self.matches[at, records.HIGH] = low, self.size
+        self.matches[at, records.START], self.matches[at, records.END] = start, end
+        self.count += 1
+        return end - start
+
+    def copy(self, row: Int) -> Int:
+        """Gives the next row."""
+        column: Int
+        if self.size == self.marks.shape[0]:
+            enlarge(self.cell_array, 2 * self.size)
+            enlarge(self.mark_array, 2 * self.size)
+            self.cells, self.marks = self.cell_array, self.mark_array
+        for column in range(self.rows.width):
+            self.cells[self.size, column] = self.rows.cells[row, column]
+        self.marks[self.size] = OUTSIDE
+        self.size += 1
+        return cython.cast(Int, self.rows.links[row].next)
+
+    def flush(self) -> Int:
+        if self.count:
+            self.deliver(
+                self.cell_array[: self.size], self.mark_array[: self.size], self.match_array[: self.count]
+            )
+            self.size = self.count = 0
+        return 0

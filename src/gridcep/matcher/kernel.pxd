@@ -1,0 +1,24 @@
+from gridcep.matcher.records cimport Instructions, Links
+from gridcep.model.native cimport Int, Long, Longs, LongTable
+
+
+cdef class Rows:
+    cdef readonly object cell_array, link_array
+    cdef readonly Long count
+    cdef LongTable cells
+    cdef Links links
+    cdef Int width, used, free
+
+    cpdef Int add(self, LongTable staged, Long index, Int previous) except -2
+    cpdef Int release(self, Int row) except -2
+    cpdef Int shift(self, Int row, Long offset) except -2
+    cdef Int grow(self) except -1
+
+
+cdef class Evaluator:
+    cdef readonly Longs slots
+    cdef Instructions code
+    cdef Rows rows
+    cdef object call, compare_text
+
+    cpdef Long run(self, Int entry) except? -1

@@ -1,0 +1,478 @@
+# cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+"""Runs the attempts of every key, and settles them in the order of their first rows.
+
+A key's retained rows are one chain: `behind` rows kept for PREV, `scanned` rows from `head` on that its attempts
+have seen, and `ahead` rows from `cursor` on that they have not. Every row before `head` is settled, and the
+oldest attempt starts at `head`. With no attempt, `head` is `cursor`.
+
+A narrow key runs only that attempt, and goes back for the next one when it is settled. That is cheapest while the
+way back is short. When it is long the key turns wide: every row starts an attempt and equal ones merge, so that
+no row is seen again. The key turns narrow when it has caught up and has no attempt.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.gridcep.matcher import records
+from cython.cimports.gridcep.matcher.attempts import Attempts, Found
+from cython.cimports.gridcep.matcher.kernel import Rows
+from cython.cimports.gridcep.matcher.records import EMPTY, NONE, AttemptRef, KeyRef, Keys, Rules
+from cython.cimports.gridcep.matcher.threads import Agenda, Seen, Threads
+from cython.cimports.gridcep.model.native import Bytes, ConstInts, Hash, Int, Ints, Long, Longs, LongTable
+
+from gridcep.matcher.kernel import enlarge
+from gridcep.model import time
+
+_LINKS = ("head", "cursor", "last", "oldest", "newest", "live")
+_COUNTS = ("behind", "scanned", "ahead", "covered", "accepted")
+_KEY = np.dtype(
+    [("number", np.int64), ("accept_time", np.int64)]
+    + [(name, np.int32) for name in _LINKS + _COUNTS]
+    + [(name, np.uint8) for name in ("wide", "listed", "timed", "floored")]
+)
+_NEVER = cython.declare(Long, time.FOREVER)
+_LONGEST_WAY_BACK = cython.declare(Int, 8)
+
+
+@cython.final
+@cython.cclass
+class Machine:
+    """Of a key's rows from `head` on, `covered` lie in a match, and `accepted` reach up to the last row that an
+    open attempt accepted. `number` counts its matches. `live` is the first leader of a cohort that has threads.
+    """
+
+    rules: Rules
+    rows: Rows
+    threads: Threads
+    found: Found
+    attempts: Attempts
+    seen: Seen
+    keys: Keys
+    skips: Bytes
+    # A key's times only rise, so an entry that is out of date is too early, and is mended when it comes first.
+    deadlines: Agenda
+    floors: Agenda
+    reaches: Longs
+    idle: Ints
+    idle_count: Int
+    tick: Long
+    ended: cython.bint
+    skip_error: Callable[[bool], Exception]
+    key_array = cython.declare(object, visibility="readonly")
+    reach_array = cython.declare(object, visibility="readonly")
+    # While set, attempts that are settled out of turn give no result: a restored key has given it before.
+    muted = cython.declare(cython.bint, visibility="public")
+
+    def __init__(
+        self, rules: Rules, found: Found, skips: Bytes, skip_error: Callable[[bool], Exception]
+    ) -> None:
+        self.rules, self.found, self.rows, self.threads = rules, found, found.rows, found.threads
+        self.skips, self.skip_error = skips, skip_error
+        self.attempts, self.seen, self.deadlines, self.floors = Attempts(), Seen(), Agenda(), Agenda()
+        self.reaches = self.reach_array = np.zeros(64, np.int64)
+        self.key_array = np.zeros(0, _KEY)
+        self.idle = np.zeros(16, np.int32)
+        self.reserve(1)
+
+    def reserve(self, slots: int) -> None:
+        old = len(self.key_array)
+        if slots > old:
+            enlarge(self.key_array, slots)
+            for name in _LINKS:
+                self.key_array[name][old:] = NONE
+            self.key_array["wide"][old:] = self.rules.always_wide
+            self.keys = self.key_array
+
+    def push(self, slots: ConstInts, staged: LongTable) -> None:
+        index: Long
+        for index in range(slots.shape[0]):
+            key: KeyRef = cython.address(self.keys[slots[index]])
+            self.append(key, staged, index)
+            self.run(slots[index], staged[self.rules.time_column, index])
+            if index & 4095 == 4095:
+                # Lets the thread that reads the input go on.
+                with cython.nogil:
+                    pass
+
+    def advance(self, now: Long) -> None:
+        while self.deadlines.count and self.deadlines.entries[0, 0] <= now:
+            slot: Int = self.deadlines.entries[0, 1]
+            self.deadlines.remove_first()
+            self.keys[slot].timed = False
+            self.run(slot, now)
+
+    def finish(self, slots: ConstInts) -> None:
+        index: Long
+        self.ended = True
+        for index in range(slots.shape[0]):
+            if self.keys[slots[index]].head != NONE:
+                self.run(slots[index], -_NEVER)
+
+    def next_deadline(self) -> int | None:
+        return self.deadlines.entries[0, 0] if self.deadlines.count else None
+
+    def earliest_result(self) -> int:
+        """A time that no result from the retained rows lies below."""
+        while self.floors.count:
+            key: KeyRef = cython.address(self.keys[self.floors.entries[0, 1]])
+            floor: Long = self.floor(key)
+            if floor <= self.floors.entries[0, 0]:
+                return floor
+            if floor == _NEVER:
+                key.floored = False
+                self.floors.remove_first()
+            else:
+                self.floors.postpone_first(floor)
+        return _NEVER
+
+    def take_idle(self) -> Any:
+        """The slots of keys that need no state any more."""
+        index: Int
+        count: Int = 0
+        for index in range(self.idle_count):
+            key: KeyRef = cython.address(self.keys[self.idle[index]])
+            key.listed = False
+            if key.last == NONE and not key.number:
+                self.idle[count] = self.idle[index]
+                count += 1
+        self.idle_count = 0
+        return np.array(self.idle[:count]) if count else ()
+
+    def prospects(self, slots: ConstInts) -> Any:
+        """For each key's oldest attempt: the labels it has reached, those it awaits, and when it began."""
+        answer = np.zeros((slots.shape[0], 3), np.int64)
+        table: LongTable = answer
+        index: Long
+        for index in range(slots.shape[0]):
+            key: KeyRef = cython.address(self.keys[slots[index]])
+            table[index, 2] = _NEVER if key.head == NONE else self.time_of(key.head)
+            if key.oldest != NONE:
+                leader: Int = self.attempts.leader(key.oldest)
+                table[index, 0] = self.attempts.records[leader].reached
+                table[index, 1] = self.threads.awaited(self.attempts.records[leader].threads)
+        return answer
+
+    def abandon(self, slot: Int, now: Long) -> None:
+        """Gives up the key's oldest attempt or, if it has none, all that is known of the key."""
+        key: KeyRef = cython.address(self.keys[slot])
+        if key.head == NONE:
+            while key.last != NONE:
+                previous: Int = self.rows.links[key.last].previous
+                self.rows.release(key.last)
+                key.last = previous
+            key.behind = key.number = 0
+        else:
+            key.covered = max(1, key.covered)
+            self.move_head(slot, 1)
+        self.run(slot, now)
+
+    def chains(self, slots: ConstInts) -> Any:
+        """The ids of the keys' rows, key after key."""
+        answer = np.zeros(self.rows.count, np.int32)
+        ids: Ints = answer
+        index: Long
+        count: Long = 0
+        for index in range(slots.shape[0]):
+            key: KeyRef = cython.address(self.keys[slots[index]])
+            row: Int = self.rows.shift(key.last, 1 - key.behind - key.scanned - key.ahead)
+            while row != NONE:
+                ids[count], row = row, self.rows.links[row].next
+                count += 1
+        return answer
+
+    def restore(self, slots: ConstInts, staged: LongTable, counts: LongTable) -> None:
+        """Takes each key's rows, `counts[index]` being (settled, unsettled), and runs its attempts again."""
+        index: Long
+        at: Long = 0
+        self.muted = True
+        for index in range(slots.shape[0]):
+            key: KeyRef = cython.address(self.keys[slots[index]])
+            key.behind = counts[index, 0]
+            for _ in range(key.behind):
+                key.last = self.rows.add(staged, at, key.last)
+                at += 1
+            for _ in range(counts[index, 1]):
+                self.append(key, staged, at)
+                at += 1
+            self.run(slots[index], -_NEVER)
+        self.muted = False
+
+    @cython.cfunc
+    def time_of(self, row: Int) -> Long:
+        return cython.cast(Long, self.rows.cells[row, self.rules.time_column])
+
+    @cython.cfunc
+    def append(self, key: KeyRef, staged: LongTable, index: Long) -> Int:
+        key.last = self.rows.add(staged, index, key.last)
+        key.ahead += 1
+        if key.cursor == NONE:
+            key.cursor = key.last
+        if key.head == NONE:
+            key.head = key.last
+        return 0
+
+    @cython.cfunc
+    def run(self, slot: Int, now: Long) -> Int:
+        """Does all that the key's rows and the time allow."""
+        key: KeyRef = cython.address(self.keys[slot])
+        while True:
+            if key.oldest != NONE and self.is_settled(key, now):
+                self.settle(slot)
+            elif key.ahead > (0 if self.ended else self.rules.lookahead):
+                self.step(slot)
+            else:
+                break
+        if key.oldest == NONE:
+            key.wide = self.rules.always_wide
+        elif self.rules.within and not key.timed and key.cursor == NONE:
+            deadline: Long = self.time_of(key.head) + self.rules.within
+            if deadline > now:
+                key.timed = True
+                self.deadlines.add(deadline, slot)
+        floor: Long = _NEVER if key.floored else self.floor(key)
+        if floor != _NEVER:
+            key.floored = True
+            self.floors.add(floor, slot)
+        if key.last == NONE and not key.listed:
+            if self.idle_count == self.idle.shape[0]:
+                self.idle = np.resize(self.idle, 2 * self.idle_count)
+            key.listed = True
+            self.idle[self.idle_count] = slot
+            self.idle_count += 1
+        return 0
+
+    @cython.cfunc
+    def is_settled(self, key: KeyRef, now: Long) -> cython.bint:
+        """Whether the oldest attempt's `end` is final."""
+        threads: Int = self.attempts.records[self.attempts.leader(key.oldest)].threads
+        if threads == NONE:
+            return True
+        if key.cursor != NONE:
+            now = self.time_of(key.cursor)
+        elif self.rules.anchored_at_end and self.threads.waits_for_end(threads):
+            # The key's last row may yet prove to be its last, however late.
+            if self.ended:
+                self.attempts.records[key.oldest].end = key.last
+            return self.ended
+        elif self.ended:
+            return True
+        return self.rules.within != 0 and self.time_of(key.head) + self.rules.within <= now
+
+    @cython.cfunc
+    def floor(self, key: KeyRef) -> Long:
+        if key.head == NONE:
+            return _NEVER
+        if not self.rules.one_row or self.rules.anchored_at_end:
+            return self.time_of(key.head)
+        floor: Long = _NEVER if key.cursor == NONE else self.time_of(key.cursor)
+        if key.accepted:
+            floor = min(floor, max(key.accept_time, self.time_of(key.head)))
+        if not key.wide and key.scanned > self.rules.shortest:
+            # An attempt that has not been started could end here.
+            floor = min(floor, self.time_of(self.rows.shift(key.head, self.rules.shortest)))
+        return floor
+
+    @cython.cfunc
+    def step(self, slot: Int) -> Int:
+        """Shows the row at the cursor to every cohort, and to a new attempt."""
+        key: KeyRef = cython.address(self.keys[slot])
+        row: Int = key.cursor
+        key.cursor = self.rows.links[row].next
+        key.scanned += 1
+        key.ahead -= 1
+        self.tick += 1
+        self.threads.look_at(row, key.number + 1)
+        self.seen.clear()
+        work: Long = self.threads.work
+        starts: cython.bint = key.wide or key.oldest == NONE
+        thinned: cython.bint = False
+        previous: Int = NONE
+        leader: Int = key.live
+        while leader != NONE:
+            self.threads.load(self.attempts.records[leader].threads)
+            thinned |= self.record(key, leader, row, self.threads.step())
+            previous, leader = leader, self.attempts.records[leader].next_live
+        if starts:
+            empty: cython.bint = self.threads.begin(self.rows.links[row].previous == NONE)
+            accepted: cython.bint = self.threads.step()
+            if empty or accepted or self.threads.count:
+                leader = self.attempts.open(key, row)
+                self.link(key, previous, leader)
+                if empty:
+                    self.attempts.records[leader].end = EMPTY
+                    self.note_acceptance(key, row)
+                thinned |= self.record(key, leader, row, accepted)
+        if self.threads.work - work > self.threads.limit:
+            raise self.threads.too_many()
+        if thinned:
+            self.thin_out(slot)
+        self.pass_failures(slot)
+        return 0
+
+    @cython.cfunc
+    def record(self, key: KeyRef, leader: Int, row: Int, accepted: cython.bint) -> cython.bint:
+        """Keeps the outcome of a cohort's step, and says whether it or an older one now has no threads."""
+        attempt: AttemptRef = cython.address(self.attempts.records[leader])
+        if accepted:
+            attempt.end, attempt.accepted_at = row, self.tick
+            self.note_acceptance(key, row)
+        news: Hash = self.threads.taken & ~attempt.reached
+        attempt.reached |= news
+        label: Int = 0
+        while news:
+            self.reaches[label] += attempt.members * (news & 1)
+            news, label = news >> 1, label + 1
+        attempt.threads = self.threads.store(attempt.threads)
+        if attempt.threads == NONE or not key.wide:
+            return cython.cast(cython.bint, attempt.threads == NONE)
+        older: Int = self.seen.swap(self.threads.fingerprint() ^ attempt.reached, leader)
+        if older == NONE:
+            return False
+        twin: AttemptRef = cython.address(self.attempts.records[older])
+        if twin.reached != attempt.reached or not self.threads.equals(twin.threads):
+            return False
+        twin.threads = self.threads.discard(twin.threads)
+        self.attempts.merge(older, leader, self.tick)
+        return True
+
+    @cython.cfunc
+    def note_acceptance(self, key: KeyRef, row: Int) -> Int:
+        if self.threads.count or not self.rules.eager:
+            if not key.accepted:
+                key.accept_time = self.time_of(row)
+            key.accepted = key.scanned
+        return 0
+
+    @cython.cfunc
+    def link(self, key: KeyRef, previous: Int, leader: Int) -> Int:
+        if previous == NONE:
+            key.live = leader
+        else:
+            self.attempts.records[previous].next_live = leader
+        return 0
+
+    @cython.cfunc
+    def thin_out(self, slot: Int) -> Int:
+        """Takes the attempts without threads off the live list."""
+        key: KeyRef = cython.address(self.keys[slot])
+        previous: Int = NONE
+        leader: Int = key.live
+        while leader != NONE:
+            following: Int = self.attempts.records[leader].next_live
+            if self.attempts.records[leader].threads != NONE:
+                previous = leader
+            else:
+                self.link(key, previous, following)
+                if self.rules.eager and self.attempts.records[leader].parent == NONE:
+                    self.settle_cohort(slot, leader)
+            leader = following
+        return 0
+
+    @cython.cfunc
+    def settle_cohort(self, slot: Int, leader: Int) -> Int:
+        """Gives the matches of a cohort that has ended, without waiting for older attempts."""
+        key: KeyRef = cython.address(self.keys[slot])
+        left: Int = self.attempts.records[leader].members
+        member: Int = leader
+        while left > 1:
+            member = self.attempts.records[member].older
+            left -= self.attempts.leader(member) == leader
+        while member != NONE:
+            attempt: AttemptRef = cython.address(self.attempts.records[member])
+            following: Int = NONE if member == leader else attempt.younger
+            if self.attempts.leader(member) == leader:
+                if attempt.end != NONE and not self.muted:
+                    self.report(slot, attempt.row, attempt.end, False)
+                self.attempts.close(key, member)
+            member = following
+        return 0
+
+    @cython.cfunc
+    def report(self, slot: Int, first: Int, last: Int, at_end: cython.bint) -> Long:
+        key: KeyRef = cython.address(self.keys[slot])
+        key.number += self.rules.numbered
+        if last == EMPTY and not self.rules.shows_empty:
+            return 0
+        return cython.cast(Long, self.found.add(slot, max(1, key.number), first, last, at_end))
+
+    @cython.cfunc
+    def settle(self, slot: Int) -> Int:
+        """Gives the oldest attempt's result, and goes where AFTER MATCH SKIP says."""
+        key: KeyRef = cython.address(self.keys[slot])
+        last: Int = self.attempts.records[key.oldest].end
+        if last == NONE:
+            return self.move_head(slot, 1)
+        length: Long = self.report(slot, key.head, last, self.ended)
+        key.covered = max(key.covered, length, 1)
+        if last == EMPTY or self.rules.skip == records.TO_NEXT_ROW:
+            return self.move_head(slot, 1)
+        if self.rules.skip == records.PAST_LAST_ROW:
+            return self.move_head(slot, length)
+        start: Long = self.found.matches[self.found.count - 1, records.START]
+        target: Long = NONE
+        index: Long
+        for index in range(length):
+            if self.skips[self.found.marks[start + index]] and (
+                target == NONE or self.rules.skip == records.TO_LAST
+            ):
+                target = index
+        if target <= 0:
+            raise self.skip_error(target == NONE)
+        return self.move_head(slot, target)
+
+    @cython.cfunc
+    def move_head(self, slot: Int, skipped: Long) -> Int:
+        """Closes the attempts at so many rows. A narrow key goes back to the row after them."""
+        key: KeyRef = cython.address(self.keys[slot])
+        for _ in range(skipped):
+            if key.oldest != NONE and self.attempts.records[key.oldest].row == key.head:
+                self.close_oldest(key)
+            self.pass_row(slot)
+        if key.wide:
+            return self.pass_failures(slot)
+        key.wide = key.scanned > _LONGEST_WAY_BACK and not self.rules.never_wide
+        key.cursor, key.ahead = key.head, key.ahead + key.scanned
+        key.scanned = key.accepted = 0
+        return 0
+
+    @cython.cfunc
+    def pass_failures(self, slot: Int) -> Int:
+        """Moves the head over rows that were tried as starts and have no attempt."""
+        key: KeyRef = cython.address(self.keys[slot])
+        while key.scanned and (key.oldest == NONE or self.attempts.records[key.oldest].row != key.head):
+            self.pass_row(slot)
+        return 0
+
+    @cython.cfunc
+    def close_oldest(self, key: KeyRef) -> Int:
+        leader: Int = self.attempts.leader(key.oldest)
+        attempt: AttemptRef = cython.address(self.attempts.records[leader])
+        attempt.members -= 1
+        if leader == key.oldest and attempt.threads != NONE:
+            self.threads.discard(attempt.threads)
+            key.live = attempt.next_live
+        return cython.cast(Int, self.attempts.close(key, key.oldest))
+
+    @cython.cfunc
+    def pass_row(self, slot: Int) -> Int:
+        key: KeyRef = cython.address(self.keys[slot])
+        row: Int = key.head
+        if self.rules.shows_unmatched and not key.covered:
+            self.found.add(slot, 0, row, EMPTY, False)
+        key.head = self.rows.links[row].next
+        if key.scanned:
+            key.scanned -= 1
+        else:
+            key.cursor, key.ahead = key.head, key.ahead - 1
+        key.covered -= key.covered > 0
+        key.accepted -= key.accepted > 0
+        if key.behind < self.rules.lookback:
+            key.behind += 1
+        else:
+            row = self.rows.shift(row, -key.behind)
+            if row == key.last:
+                key.last = NONE
+            self.rows.release(row)
+        return 0

@@ -1,0 +1,99 @@
+"""What a row says about a pattern's variables by itself, without any attempt."""
+
+from collections.abc import Sequence
+
+from gridcep.model.expr import Aggregate, Call, Classifier, Expr, Literal, MatchNumber, Navigate
+from gridcep.model.types import BOOLEAN
+from gridcep.plan.match import Alternation, Concatenation, Match, Pattern, Quantified, RowsPerMatch, Variable
+
+
+def screens(stage: Match) -> dict[str, Expr]:
+    """For the variables that have one, a condition on input rows that every row they take fulfils."""
+    found = {}
+    for named in stage.definitions:
+        parts = [_on_own_row(part, named.name) for part in _conjuncts(named.expr)]
+        if local := [part for part in parts if part is not None]:
+            found[named.name] = _joined("and", local)
+    return found
+
+
+def relevance(stage: Match) -> Expr | None:
+    """A condition on input rows such that dropping the rows that fail it changes no result, if there is one.
+
+    That is so when the pattern's steps have a gap such as X*? between each two, and nothing looks at the gaps'
+    rows: a row that fits no step, and does not break a gap, then only ever fills a gap.
+    """
+    parts = _flattened(stage.pattern)
+    steps = [_choices(part) for part in parts[::2]]
+    between = gaps(stage.pattern)
+    names = {name for step in steps for name in step}
+    screen = screens(stage)
+    if stage.rows is not RowsPerMatch.ONE or len(parts) % 2 == 0 or not all(steps) or None in between:
+        return None
+    if names & between or not names <= screen.keys() or not set(stage.skip_variables) <= names:
+        return None
+    fillers = [_on_own_row(named.expr, named.name) for named in stage.definitions if named.name in between]
+    looking = [*stage.measures, *(named for named in stage.definitions if named.name in names)]
+    if None in fillers or not all(
+        _ignores_gaps(part, names) for named in looking for part in named.expr.walk()
+    ):
+        return None
+    no, yes = Literal(BOOLEAN, False), Literal(BOOLEAN, True)
+    breaks = [Call(BOOLEAN, (filler, no, yes), "case") for filler in fillers if filler is not None]
+    return _joined("or", [*(screen[name] for name in sorted(names)), *breaks])
+
+
+def gaps(pattern: Pattern) -> set[str | None]:
+    """The variable of every second part, or None where that part is no gap."""
+    return {_gap(part) for part in _flattened(pattern)[1::2]}
+
+
+def _conjuncts(expr: Expr) -> list[Expr]:
+    if isinstance(expr, Call) and expr.function == "and":
+        return [part for arg in expr.args for part in _conjuncts(arg)]
+    return [expr]
+
+
+def _joined(connective: str, parts: Sequence[Expr]) -> Expr:
+    return parts[0] if len(parts) == 1 else Call(BOOLEAN, tuple(parts), connective)
+
+
+def _on_own_row(condition: Expr, variable: str) -> Expr | None:
+    """The condition over plain columns, if it reads nothing but the row that is offered to `variable`."""
+
+    def rule(part: Expr) -> Expr | None:
+        if not isinstance(part, Navigate) or part.first or part.logical or part.physical:
+            return None
+        return part.args[0] if not part.variables or variable in part.variables else None
+
+    plain = condition.rewrite(rule)
+    of_match = any(isinstance(part, Navigate | Aggregate | Classifier | MatchNumber) for part in plain.walk())
+    return None if of_match else plain
+
+
+def _flattened(pattern: Pattern) -> list[Pattern]:
+    if isinstance(pattern, Concatenation):
+        return [leaf for part in pattern.parts for leaf in _flattened(part)]
+    return [pattern]
+
+
+def _choices(step: Pattern) -> list[str]:
+    """The variables of a step that takes exactly one row; none for any other."""
+    parts = step.parts if isinstance(step, Alternation) else (step,)
+    names = [part.name for part in parts if isinstance(part, Variable)]
+    return names if len(names) == len(parts) else []
+
+
+def _gap(pattern: Pattern) -> str | None:
+    match pattern:
+        case Quantified(Variable(name), 0, None):
+            return name
+    return None
+
+
+def _ignores_gaps(expr: Expr, steps: set[str]) -> bool:
+    if not isinstance(expr, Navigate | Aggregate):
+        return True
+    if isinstance(expr, Navigate) and (expr.physical or not expr.variables):
+        return not expr.physical and not expr.logical
+    return bool(expr.variables) and set(expr.variables) <= steps

@@ -1,0 +1,59 @@
+from gridcep.matcher.kernel cimport Evaluator
+from gridcep.matcher.records cimport ByteTable, Runs, StepRef, Steps, ThreadRecords
+from gridcep.model.native cimport Hash, Int, Ints, Long, Longs, LongTable
+
+
+cdef class Seen:
+    cdef LongTable entries
+    cdef Long round, count
+
+    cdef void clear(self) noexcept
+    cdef Int swap(self, Hash fingerprint, Int value) except -2
+    cdef Int grow(self) except -1
+
+
+cdef class Threads:
+    cdef readonly Long work, limit
+    cdef readonly object record_array, register_array
+    cdef object thread_array, run_array, too_many
+    cdef Evaluator evaluator
+    cdef Seen seen
+    cdef Steps steps
+    cdef Ints targets, updates
+    cdef ByteTable keeps
+    cdef Longs visits, verdicts, fresh
+    cdef LongTable threads, stored
+    cdef ThreadRecords records
+    cdef Runs runs
+    cdef Long visit, row_stamp
+    cdef Hash taken
+    cdef Int registers, at_end, side, count, used, free, run_count, position, accepted_path
+
+    cdef Int look_at(self, Int row, Long number) except -1
+    cdef bint begin(self, bint at_start) except -1
+    cdef bint step(self) except -1
+    cdef bint fits(self, StepRef step, Int thread) except -1
+    cdef Int compute_registers(self, StepRef step, Int thread) except -1
+    cdef bint branch(self, StepRef step, Int path) except -1
+    cdef bint is_new(self, Int thread) except -1
+    cdef Int extend_path(self, Int path, Int mark) except -2
+    cdef Hash hash_thread(self, Int thread) except? 0
+    cdef Hash fingerprint(self) except? 0
+    cdef Int load(self, Int first) except -1
+    cdef Int store(self, Int first) except -2
+    cdef Int new_record(self) except -1
+    cdef Int discard(self, Int first) except -2
+    cdef bint equals(self, Int first) except -1
+    cdef bint waits_for_end(self, Int first) except -1
+    cdef Hash awaited(self, Int first) except? 0
+    cdef Int write_marks(self, Ints marks, Long start, bint at_end) except -1
+
+
+cdef class Agenda:
+    cdef object array
+    cdef LongTable entries
+    cdef Long count
+
+    cdef Int add(self, Long time, Int slot) except -1
+    cdef Int postpone_first(self, Long time) except -1
+    cdef Int remove_first(self) except -1

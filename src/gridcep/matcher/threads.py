@@ -1,0 +1,375 @@
+# cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+"""The threads of one attempt, which advance together in order of preference, and two small containers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import cython
+import numpy as np
+from cython.cimports.gridcep.matcher.kernel import Evaluator
+from cython.cimports.gridcep.matcher.records import (
+    ACCEPT,
+    FIRST_REGISTER,
+    NONE,
+    NULL_CELL,
+    NUMBER_SLOT,
+    PATH,
+    REGISTERS,
+    ROW_SLOT,
+    STATE,
+    StepRef,
+)
+from cython.cimports.gridcep.model.native import Hash, Int, Ints, Long
+
+from gridcep.matcher.kernel import enlarge
+
+_THREAD = np.dtype([("state", np.int32), ("next", np.int32)])
+_RUN = np.dtype([("mark", np.int32), ("start", np.int32), ("previous", np.int32)])
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _mix(fingerprint: Hash, value: Hash) -> Hash:
+    fingerprint = (fingerprint ^ value) * cython.cast(Hash, 0x5851F42D4C957F2D) + 1
+    return fingerprint ^ (fingerprint >> 31)
+
+
+@cython.final
+@cython.cclass
+class Seen:
+    """A map from fingerprints to numbers that is cleared in no time. An entry is (round, fingerprint, value)."""
+
+    def __init__(self) -> None:
+        self.entries: Any = np.zeros((16, 3), np.int64)
+        self.round = 1
+        self.count = 0
+
+    def clear(self) -> cython.void:
+        self.round += 1
+        self.count = 0
+
+    def swap(self, fingerprint: Hash, value: Int) -> Int:
+        """Puts the value in, and gives the one that it replaces or NONE."""
+        if 2 * self.count >= self.entries.shape[0]:
+            self.grow()
+        key: Long = cython.cast(Long, fingerprint)
+        mask: Long = self.entries.shape[0] - 1
+        at: Long = key & mask
+        old: Int = NONE
+        while self.entries[at, 0] == self.round and self.entries[at, 1] != key:
+            at = (at + 1) & mask
+        if self.entries[at, 0] == self.round:
+            old = self.entries[at, 2]
+        else:
+            self.count += 1
+        self.entries[at, 0], self.entries[at, 1], self.entries[at, 2] = self.round, key, value
+        return old
+
+    def grow(self) -> Int:
+        old = np.asarray(self.entries)
+        self.entries = np.zeros((4 * len(old), 3), np.int64)
+        self.count = 0
+        for _, key, value in old[old[:, 0] == self.round].tolist():
+            self.swap(cython.cast(Hash, cython.cast(Long, key)), value)
+        return 0
+
+
+@cython.final
+@cython.cclass
+class Threads:
+    """Works on one list of threads at a time, and stores the lists of waiting attempts as chains of records.
+
+    The list in hand is every second row of `threads`, from `side` on; a step writes the other rows. Paths, which
+    say what variable took each row, are recorded only while `position` is not NONE.
+    """
+
+    def __init__(
+        self, tables: Any, evaluator: Evaluator, limit: Long, too_many: Callable[[], Exception]
+    ) -> None:
+        self.evaluator = evaluator
+        self.limit, self.too_many = limit, too_many
+        self.steps, self.keeps = tables.steps, tables.keeps
+        self.targets, self.updates = tables.targets, tables.updates
+        self.registers = tables.registers if tables.has_registers else 0
+        self.at_end = len(tables.steps) - 3
+        self.seen = Seen()
+        self.visits = np.zeros(len(tables.steps), np.int64)
+        self.verdicts = np.zeros(tables.steps["label"].max() + 1, np.int64)
+        self.fresh = np.zeros(self.registers, np.int64)
+        self.threads = self.thread_array = np.zeros((2, REGISTERS + self.registers), np.int64)
+        self.records = self.record_array = np.zeros(1, _THREAD)
+        self.stored = self.register_array = np.zeros((1, max(1, self.registers)), np.int64)
+        self.runs = self.run_array = np.zeros(1, _RUN)
+        self.work = self.visit = self.row_stamp = self.taken = 0
+        self.side = self.count = self.used = self.run_count = 0
+        self.free: Int = NONE
+        self.position: Int = NONE
+        self.accepted_path: Int = NONE
+
+    def look_at(self, row: Int, number: Long) -> Int:
+        self.evaluator.slots[ROW_SLOT] = row
+        self.evaluator.slots[NUMBER_SLOT] = number
+        self.row_stamp += 2
+        return 0
+
+    def begin(self, at_start: cython.bint) -> cython.bint:
+        """Takes the threads of a new attempt in hand, and says whether it may match no rows."""
+        register: Int
+        for register in range(self.registers):
+            self.fresh[register] = NULL_CELL
+        self.count = self.run_count = 0
+        self.visit += 1
+        self.seen.clear()
+        return self.branch(cython.address(self.steps[self.at_end + 1 + at_start]), NONE)
+
+    def step(self) -> cython.bint:
+        """Offers the row to each thread, and says whether a match may end with it. `taken` gets their labels."""
+        step: StepRef
+        thread: Int = self.side
+        end: Int = self.side + 2 * self.count
+        path: Int = NONE
+        self.work += self.count
+        self.side ^= 1
+        self.count = self.taken = 0
+        self.visit += 1
+        self.seen.clear()
+        while thread < end:
+            step = cython.address(self.steps[self.threads[thread, STATE]])
+            if step.label != NONE and self.fits(step, thread):
+                self.taken |= cython.cast(Hash, 1) << min(step.label, 63)
+                if self.registers:
+                    self.compute_registers(step, thread)
+                if self.position != NONE:
+                    path = self.extend_path(self.threads[thread, PATH], step.mark)
+                # The remaining threads could only give a match that is less preferred.
+                if self.branch(step, path):
+                    self.accepted_path = path
+                    return True
+            thread += 2
+        return False
+
+    def fits(self, step: StepRef, thread: Int) -> cython.bint:
+        register: Int
+        for register in range(self.registers):
+            self.evaluator.slots[FIRST_REGISTER + register] = self.threads[thread, REGISTERS + register]
+        if step.condition == NONE:
+            return True
+        verdict: Long = self.verdicts[step.label] - self.row_stamp
+        if verdict < 0 or not step.shareable:
+            verdict = self.evaluator.run(step.condition) == 1
+            self.verdicts[step.label] = self.row_stamp + verdict
+        return verdict == 1
+
+    def compute_registers(self, step: StepRef, thread: Int) -> Int:
+        at: Int
+        for at in range(self.registers):
+            self.fresh[at] = self.threads[thread, REGISTERS + at]
+        for at in range(step.update, step.update_end, 2):
+            self.fresh[self.updates[at]] = self.evaluator.run(self.updates[at + 1])
+        return 0
+
+    def branch(self, step: StepRef, path: Int) -> cython.bint:
+        """Adds a thread for each successor, unless an equal one is ahead of it. Says whether one accepts."""
+        at: Int
+        register: Int
+        for at in range(step.follow, step.follow_end):
+            state: Int = self.targets[at]
+            if state == ACCEPT:
+                return True
+            thread: Int = self.side + 2 * self.count
+            if thread >= self.threads.shape[0]:
+                if self.count > self.limit:
+                    raise self.too_many()
+                enlarge(self.thread_array, 2 * len(self.thread_array))
+                self.threads = self.thread_array
+            self.threads[thread, STATE] = state
+            self.threads[thread, PATH] = path
+            for register in range(self.registers):
+                kept: Long = self.fresh[register] if self.keeps[state, register] else NULL_CELL
+                self.threads[thread, REGISTERS + register] = kept
+            if self.registers:
+                self.count += self.is_new(thread)
+            elif self.visits[state] != self.visit:
+                self.visits[state] = self.visit
+                self.count += 1
+        return False
+
+    def is_new(self, thread: Int) -> cython.bint:
+        fingerprint: Hash = self.hash_thread(thread)
+        twin: Int = self.seen.swap(fingerprint, thread)
+        column: Int
+        if twin == NONE or self.threads[twin, STATE] != self.threads[thread, STATE]:
+            return True
+        for column in range(REGISTERS, REGISTERS + self.registers):
+            if self.threads[twin, column] != self.threads[thread, column]:
+                return True
+        self.seen.swap(fingerprint, twin)
+        return False
+
+    def extend_path(self, path: Int, mark: Int) -> Int:
+        if path != NONE and self.runs[path].mark == mark:
+            return path
+        run: Int = self.run_count
+        if run == self.runs.shape[0]:
+            enlarge(self.run_array)
+            self.runs = self.run_array
+        self.runs[run].mark, self.runs[run].start, self.runs[run].previous = mark, self.position, path
+        self.run_count += 1
+        return run
+
+    def hash_thread(self, thread: Int) -> Hash:
+        fingerprint: Hash = _mix(0, self.threads[thread, STATE])
+        column: Int
+        for column in range(REGISTERS, REGISTERS + self.registers):
+            fingerprint = _mix(fingerprint, self.threads[thread, column])
+        return fingerprint
+
+    def fingerprint(self) -> Hash:
+        fingerprint: Hash = 0
+        index: Int
+        for index in range(self.count):
+            fingerprint = _mix(fingerprint, self.hash_thread(self.side + 2 * index))
+        return fingerprint
+
+    def load(self, first: Int) -> Int:
+        """Takes a stored list in hand. It was in hand before, so there is room."""
+        register: Int
+        self.count = 0
+        while first != NONE:
+            thread: Int = self.side + 2 * self.count
+            self.threads[thread, STATE] = self.records[first].state
+            for register in range(self.registers):
+                self.threads[thread, REGISTERS + register] = self.stored[first, register]
+            first = self.records[first].next
+            self.count += 1
+        return 0
+
+    def store(self, first: Int) -> Int:
+        """Writes the list in hand over a stored one, and gives its first record."""
+        index: Int
+        register: Int
+        record: Int = first
+        previous: Int = NONE
+        if self.count == 0:
+            return self.discard(first)
+        for index in range(self.count):
+            if record == NONE:
+                record = self.new_record()
+                if previous == NONE:
+                    first = record
+                else:
+                    self.records[previous].next = record
+            self.records[record].state = self.threads[self.side + 2 * index, STATE]
+            for register in range(self.registers):
+                self.stored[record, register] = self.threads[self.side + 2 * index, REGISTERS + register]
+            previous, record = record, self.records[record].next
+        if record != NONE:
+            self.records[previous].next = self.discard(record)
+        return first
+
+    def new_record(self) -> Int:
+        record: Int = self.free
+        if record != NONE:
+            self.free = self.records[record].next
+        else:
+            record = self.used
+            self.used += 1
+            if record == self.records.shape[0]:
+                enlarge(self.record_array)
+                if self.registers:
+                    enlarge(self.register_array)
+                self.records, self.stored = self.record_array, self.register_array
+        self.records[record].next = NONE
+        return record
+
+    def discard(self, first: Int) -> Int:
+        """Frees a stored list, and gives NONE."""
+        while first != NONE:
+            following: Int = self.records[first].next
+            self.records[first].next = self.free
+            self.free, first = first, following
+        return NONE
+
+    def equals(self, first: Int) -> cython.bint:
+        """Whether a stored list is the same as the one in hand."""
+        index: Int
+        register: Int
+        for index in range(self.count):
+            if first == NONE or self.records[first].state != self.threads[self.side + 2 * index, STATE]:
+                return False
+            for register in range(self.registers):
+                if self.stored[first, register] != self.threads[self.side + 2 * index, REGISTERS + register]:
+                    return False
+            first = self.records[first].next
+        return first == NONE
+
+    def waits_for_end(self, first: Int) -> cython.bint:
+        while first != NONE and self.records[first].state != self.at_end:
+            first = self.records[first].next
+        return first != NONE
+
+    def awaited(self, first: Int) -> Hash:
+        """The labels that a stored list can take next, as bits."""
+        labels: Hash = 0
+        while first != NONE:
+            label: Int = self.steps[self.records[first].state].label
+            if label != NONE:
+                labels |= cython.cast(Hash, 1) << min(label, 63)
+            first = self.records[first].next
+        return labels
+
+    def write_marks(self, marks: Ints, start: Long, at_end: cython.bint) -> Int:
+        """Ends the recording, and writes the preferred path of the match that ends here."""
+        path: Int = self.accepted_path
+        index: Int
+        for index in range(self.count if at_end else 0):
+            if self.threads[self.side + 2 * index, STATE] == self.at_end:
+                path = self.threads[self.side + 2 * index, PATH]
+        for index in range(self.position - 1, -1, -1):
+            if index < self.runs[path].start:
+                path = self.runs[path].previous
+            marks[start + index] = self.runs[path].mark
+        self.position = NONE
+        return 0
+
+
+@cython.final
+@cython.cclass
+class Agenda:
+    """A binary heap of (time, slot)."""
+
+    def __init__(self) -> None:
+        self.entries = self.array = np.zeros((1, 2), np.int64)
+        self.count = 0
+
+    def add(self, time: Long, slot: Int) -> Int:
+        at: Long = self.count
+        if at == self.entries.shape[0]:
+            enlarge(self.array)
+            self.entries = self.array
+        self.count += 1
+        while at and self.entries[(at - 1) // 2, 0] > time:
+            parent: Long = (at - 1) // 2
+            self.entries[at, 0], self.entries[at, 1] = self.entries[parent, 0], self.entries[parent, 1]
+            at = parent
+        self.entries[at, 0], self.entries[at, 1] = time, slot
+        return 0
+
+    def postpone_first(self, time: Long) -> Int:
+        slot: Long = self.entries[0, 1]
+        at: Long = 0
+        while 2 * at + 1 < self.count:
+            child: Long = 2 * at + 1
+            child += child + 1 < self.count and self.entries[child + 1, 0] < self.entries[child, 0]
+            if self.entries[child, 0] >= time:
+                break
+            self.entries[at, 0], self.entries[at, 1] = self.entries[child, 0], self.entries[child, 1]
+            at = child
+        self.entries[at, 0], self.entries[at, 1] = time, slot
+        return 0
+
+    def remove_first(self) -> Int:
+        self.count -= 1
+        self.entries[0, 1] = self.entries[self.count, 1]
+        return self.postpone_first(self.entries[self.count, 0])

@@ -1,0 +1,241 @@
+"""MATCH_RECOGNIZE."""
+
+import heapq
+from dataclasses import asdict
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.columns import Vector, flags
+from gridcep.compute.evaluate import holds
+from gridcep.compute.keys import KeyTable
+from gridcep.matcher import attempts
+from gridcep.matcher.bytecode import Cell
+from gridcep.matcher.cells import Layout
+from gridcep.matcher.kernel import Rows
+from gridcep.matcher.machine import Machine
+from gridcep.matcher.measures import SLOT, Found, Measures, marks_of
+from gridcep.matcher.program import ACCEPT, compile_pattern
+from gridcep.matcher.rules import choose_rules
+from gridcep.matcher.screens import gaps, relevance, screens
+from gridcep.matcher.tables import Tables
+from gridcep.matcher.threads import Threads
+from gridcep.model.errors import DataError
+from gridcep.model.events import Batch, times
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING
+from gridcep.operators.contract import Operator
+from gridcep.plan.match import Match
+
+MAX_THREADS = 250_000
+
+_SNAPSHOT_VERSION = 1
+# The machine tells this many labels apart when it counts progress.
+_COUNTED_LABELS = 63
+
+
+class MatchOperator(Operator):
+    def __init__(self, stage: Match) -> None:
+        super().__init__()
+        self._stage = stage
+        self._program = program = compile_pattern(stage.pattern, stage.place)
+        self._layout = layout = Layout()
+        self._measures = Measures(stage, program, layout)
+        tables = Tables(stage, program, layout)
+        self._rules = choose_rules(stage, program, tables, self._measures)
+        self._rows = Rows(len(layout.columns))
+        self._threads = Threads(tables, tables.assembler.evaluator(self._rows), MAX_THREADS, self._too_many)
+        self._found = attempts.Found(asdict(self._rules), self._rows, self._threads, self._deliver)
+        skips = marks_of(program, stage.skip_variables).view(np.uint8)
+        self._machine = Machine(asdict(self._rules), self._found, skips, self._cannot_skip)
+        self._keys = KeyTable([stage.input_schema.field(name).type for name in stage.partition_by])
+        self._relevance = relevance(stage)
+        self._screens = screens(stage)
+        # The variables whose rows are dropped ahead of the machine, so that it cannot count them.
+        self._gaps = set() if self._relevance is None else gaps(stage.pattern)
+        self._needed = sorted(
+            {*stage.partition_by, *(name for expr in layout.columns for name in expr.columns())}
+        )
+        # For each variable whose condition is one stored column: that column, and how many events fitted.
+        self._verdicts = {
+            program.variables[label]: test.column
+            for label, test in tables.conditions.items()
+            if isinstance(test, Cell) and not test.offset
+        }
+        self._fitted = dict.fromkeys(self._verdicts, 0)
+        self._ready: list[Batch] = []
+        self._promised = BEGINNING
+
+    @property
+    def work(self) -> int:
+        """How often a thread has been shown a row."""
+        return int(self._threads.work)
+
+    def push(self, batch: Batch) -> list[Batch]:
+        latest = int(times(batch)[-1])
+        if self._relevance is not None:
+            batch = batch.select(self._needed).filter(holds(self._relevance, batch))
+        if batch.num_rows:
+            staged = self._layout.stage(batch)
+            for name, index in self._verdicts.items():
+                self._fitted[name] += int(np.count_nonzero(staged[index] == 1))
+            self._machine.push(self._slots(self._key_columns(batch), batch.num_rows), staged)
+        return self.advance(latest)
+
+    def advance(self, watermark: int) -> list[Batch]:
+        self.now = max(self.now, watermark)
+        self._machine.advance(self.now)
+        return self._results()
+
+    def finish(self) -> list[Batch]:
+        self._machine.finish(self._keys.live())
+        return self._results()
+
+    def watermark(self) -> int:
+        if not self._ready:
+            self._promised = max(self._promised, min(self.now, self._machine.earliest_result()))
+        return self._promised
+
+    def deadline(self) -> int | None:
+        return self.now if self._ready else self._machine.next_deadline()
+
+    def held(self) -> int:
+        """Every attempt holds the row that it starts at, and a key without rows counts as one."""
+        return max(int(self._rows.count), len(self._keys))
+
+    def shed(self, count: int) -> int:
+        """Gives up attempts. What PREV, ^ and MATCH_NUMBER need of a key goes only when none is left."""
+        before = self.held()
+        while before - self.held() < count and (queue := self._by_promise(self._keys.live(), count)):
+            last = queue[-1]
+            # Beyond `last`, a key that was left out of the queue could come first.
+            while queue and before - self.held() < count and (queue[0] <= last or len(self._keys) <= count):
+                slot = heapq.heappop(queue)[-1]
+                self._machine.abandon(slot, self.now)
+                self._tidy()
+                for entry in self._by_promise(np.array([slot], np.int32), 1):
+                    heapq.heappush(queue, entry)
+        return before - self.held()
+
+    def usefulness(self, batch: Batch) -> NDArray[np.float64]:
+        """Most for an event that an open attempt awaits, the more so near the pattern's end; less for a start."""
+        slots = self._keys.find(self._key_columns(batch), batch.num_rows)
+        awaited = np.where(slots >= 0, self._machine.prospects(np.maximum(slots, 0))[:, 1], 0)
+        program = self._program
+        starts = {program.labels[state] for state in program.start if state not in (ACCEPT, program.at_end)}
+        # Unless the pattern passes over it, the loss of any event can break an open attempt.
+        scores = np.where(awaited != 0, 0.1 * (self._relevance is None), 0.0)
+        for label, depth in program.depths.items():
+            name = program.variables[label]
+            screen = self._screens.get(name)
+            if name in self._gaps:
+                continue
+            nearness = min(1.0, (depth + 1) / self._rules.shortest)
+            is_awaited = awaited >> min(label, _COUNTED_LABELS) & 1
+            score = np.where(is_awaited, 0.5 + nearness / 2, 0.4 * nearness * (label in starts))
+            scores = np.maximum(scores, score if screen is None else score * flags(holds(screen, batch)))
+        return scores
+
+    def progress(self) -> list[tuple[str, int]]:
+        steps = []
+        for label, name in enumerate(self._program.variables[:_COUNTED_LABELS]):
+            if name in self._fitted and name not in self._gaps:
+                steps.append((f"events that fit {name}", self._fitted[name]))
+            if name not in self._gaps:
+                steps.append((f"attempts that reached {name}", int(self._machine.reach_array[label])))
+        return steps
+
+    def snapshot(self) -> State:
+        """Holds no threads: they follow from the rows, and `restore` runs each key's attempts again."""
+        slots = self._keys.live()
+        keys = self._machine.key_array[slots]
+        return {
+            "version": _SNAPSHOT_VERSION,
+            "now": self.now,
+            "promised": self._promised,
+            # An array for each PARTITION BY column. The next five have an entry for each key.
+            "keys": self._keys.keys(slots),
+            # Rows before the oldest attempt, and rows from it on.
+            "settled": keys["behind"].copy(),
+            "unsettled": keys["scanned"] + keys["ahead"],
+            # How many of the latter lie in a match, how many matches there were, and whether it ran wide.
+            "covered": keys["covered"].copy(),
+            "matches": keys["number"].copy(),
+            "wide": keys["wide"].copy(),
+            # An array for each column of the layout: all rows in order, key after key.
+            "rows": self._layout.save(self._rows.cell_array[self._machine.chains(slots)]),
+            "ready": self._ready,
+            "fitted": self._fitted,
+            "reached": self._machine.reach_array[: len(self._program.variables)].tolist(),
+        }
+
+    def restore(self, state: State) -> None:
+        kinds = [expr.type for expr in self._layout.columns]
+        if state.get("version") != _SNAPSHOT_VERSION or [rows.type for rows in state["rows"]] != kinds:
+            raise DataError("The saved state of this pattern is from another version.", self._stage.place)
+        self.now, self._promised = state["now"], state["promised"]
+        self._ready, self._fitted = state["ready"], state["fitted"]
+        if len(state["settled"]):
+            slots = self._slots(state["keys"], len(state["settled"]))
+            for field, name in (("covered", "covered"), ("number", "matches"), ("wide", "wide")):
+                self._machine.key_array[field][slots] = state[name]
+            counts = np.column_stack([state["settled"], state["unsettled"]]).astype(np.int64)
+            self._machine.restore(slots, self._layout.load(state["rows"]), counts)
+        self._machine.reach_array[: len(state["reached"])] = state["reached"]
+
+    def _key_columns(self, batch: Batch) -> list[pa.Array]:
+        return [batch.column(name) for name in self._stage.partition_by]
+
+    def _slots(self, columns: list[pa.Array], rows: int) -> Vector:
+        slots: Vector = self._keys.slots(columns, rows)
+        self._machine.reserve(int(slots.max()) + 1)
+        return slots
+
+    def _deliver(self, cells: Vector, marks: Vector, matches: Vector) -> None:
+        # Copied, because results may share memory with it.
+        found = Found(cells, marks, matches.copy(), self._rules.one_row)
+        if len(found.shown):
+            columns = [*self._keys.keys(found.matches[:, SLOT]), *self._measures.compute(found)]
+            self._ready.append(pa.RecordBatch.from_arrays(columns, schema=self._stage.schema))
+
+    def _results(self) -> list[Batch]:
+        self._tidy()
+        results, self._ready = self._ready, []
+        return results
+
+    def _tidy(self) -> None:
+        self._found.flush()
+        if len(idle := self._machine.take_idle()):
+            self._keys.release(idle)
+        self._layout.pool.tidy(self._cells_in_use)
+
+    def _cells_in_use(self) -> Vector:
+        """Registers go in whatever their type or use, which at worst keeps a text for longer."""
+        stored = self._rows.cell_array[np.ix_(self._rows.ids(), self._layout.pooled())]
+        return np.concatenate([stored.ravel(), self._threads.register_array.ravel()])
+
+    def _by_promise(self, slots: Vector, most: int) -> list[tuple[bool, int, int, int]]:
+        """A heap of the least promising keys: (has no attempt, variables reached, start, slot)."""
+        keys = self._machine.key_array
+        slots = slots[(keys["last"][slots] >= 0) | (keys["number"][slots] > 0)]
+        reached, _, began = self._machine.prospects(slots).T
+        columns = (keys["head"][slots] < 0, np.bitwise_count(reached.view(np.uint64)), began, slots)
+        order = np.lexsort(columns[::-1])[:most]
+        return list(zip(*(values[order].tolist() for values in columns), strict=True))
+
+    def _too_many(self) -> DataError:
+        return DataError(
+            f"The pattern has more than {MAX_THREADS:,} ways to go on for one key. Add or shorten WITHIN, or "
+            "write the conditions so that fewer variables fit the same row.",
+            self._stage.place,
+        )
+
+    def _cannot_skip(self, is_absent: bool) -> DataError:
+        target = " or ".join(self._stage.skip_variables)
+        cause = f"a match has no row of {target}" if is_absent else "that is the first row of the match"
+        return DataError(
+            f"AFTER MATCH SKIP TO {self._stage.skip.name} {target} failed: {cause}. "
+            "Skip to a variable that every match has after its first row, or TO NEXT ROW.",
+            self._stage.place,
+        )
