@@ -76,20 +76,20 @@ class Periods:
     def numbers(self, times: Vector) -> Vector:
         """The period that each time lies in."""
         if self.period.micros:
-            return (times - self._origin) // self.period.micros
+            return np.asarray((times - self._origin) // self.period.micros)
         days = (to_wall(times, self.timezone) - self.offset) // DAY
         if self.period.days:
             guess = (days - self._first_day) // self.period.days
         else:
             guess = months_of(days) // self.period.months
         if self.timezone == "UTC":
-            return guess
+            return np.asarray(guess)
         # A change of the clocks across a boundary puts the wall time on its wrong side.
         return np.asarray(guess + (times >= self.starts(guess + 1)) - (times < self.starts(guess)))
 
     def starts(self, numbers: Vector) -> Vector:
         if self.period.micros:
-            return numbers * self.period.micros + self._origin
+            return np.asarray(numbers * self.period.micros + self._origin)
         if self.period.days:
             days = numbers * self.period.days + self._first_day
         else:

@@ -1,7 +1,7 @@
 """Between Arrow arrays and NumPy, and other small things that kernels share."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -73,8 +73,13 @@ def only_where(keep: Datum, values: Datum) -> Datum:
 
 def joined(*parts: Datum | str) -> Datum:
     """The texts side by side; NULL if one is."""
-    texts = [pa.scalar(part, TEXT) if isinstance(part, str) else part for part in (*parts, "")]
-    return pc.binary_join_element_wise(*texts)
+    texts = [_text_scalar(part) if isinstance(part, str) else part for part in (*parts, "")]
+    return pc.call_function("binary_join_element_wise", texts)
+
+
+@lru_cache(maxsize=1024)
+def _text_scalar(text: str) -> pa.Scalar:
+    return pa.scalar(text, TEXT)
 
 
 def lists(lengths: Vector, items: pa.Array, valid: Vector | None = None) -> pa.Array:

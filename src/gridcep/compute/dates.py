@@ -37,7 +37,7 @@ def _day_of_year(days: Vector) -> Vector:
 
 def _thursday(walls: Vector) -> Vector:
     """The day that decides which year a week belongs to."""
-    return (walls // DAY + 3) // 7 * 7
+    return np.asarray((walls // DAY + 3) // 7 * 7)
 
 
 # Each as a function of the wall time.

@@ -150,16 +150,24 @@ def range_least(ranks: ConstLongs, starts: ConstLongs, ends: ConstLongs, winners
             winners[i] = best
 
 
-def track_groups(slots: ConstInts, times: ConstLongs, seqs: ConstLongs, groups: LongTable) -> None:
-    """Keeps for each group: its number of events, then time and SEQ of the first, and of the last."""
+def track_groups(
+    slots: ConstInts, times: ConstLongs, seqs: ConstLongs, groups: LongTable, firsts: Longs
+) -> Long:
+    """Keeps for each group: its number of events, then time and SEQ of the first, and of the last.
+
+    Notes in `firsts` the rows that start a group, and counts them.
+    """
     i: Long
+    count: Long = 0
     with cython.nogil:
         for i in range(slots.shape[0]):
             slot: Int = slots[i]
             if not groups[slot, 0]:
-                groups[slot, 1], groups[slot, 2] = times[i], seqs[i]
+                groups[slot, 1], groups[slot, 2], firsts[count] = times[i], seqs[i], i
+                count += 1
             groups[slot, 0] += 1
             groups[slot, 3], groups[slot, 4] = times[i], seqs[i]
+    return count
 
 
 def number_sessions(slots: ConstInts, times: ConstLongs, gap: Long, keys: LongTable, sessions: Longs) -> None:

@@ -83,46 +83,51 @@ class _KeyColumn:
     @cython.inline
     def is_null(self, row: Long) -> cython.bint:
         bit: Long = row + self.offset
-        return self.has_nulls and not (self.validity[bit >> 3] >> (bit & 7)) & 1
+        if self.has_nulls:
+            return not (self.validity[bit >> 3] >> (bit & 7)) & 1
+        return False
 
     @cython.cfunc
     def measure(self, first: Long, count: Long, sizes: Longs) -> cython.void:
         """Adds each row's number of words to `sizes`."""
         i: Long
-        for i in range(count):
-            if self.is_null(first + i):
-                sizes[i] += 1 if self.is_text else 2
-            elif self.is_text:
-                sizes[i] += _text_words(self.bounds[first + i + 1] - self.bounds[first + i])
-            else:
-                sizes[i] += 2 if self.values[first + i] == _ESCAPE else 1
+        if self.is_text:
+            bounds: ConstInts = self.bounds[first:]
+            for i in range(count):
+                sizes[i] += 1 if self.is_null(first + i) else _text_words(bounds[i + 1] - bounds[i])
+        else:
+            values: ConstLongs = self.values[first:]
+            for i in range(count):
+                sizes[i] += 2 if values[i] == _ESCAPE or self.is_null(first + i) else 1
 
     @cython.cfunc
     def spell_numbers(self, first: Long, count: Long, cursors: Longs, words: Longs) -> cython.void:
+        values: ConstLongs = self.values[first:]
         i: Long
         for i in range(count):
             null: cython.bint = self.is_null(first + i)
-            word: Long = _ESCAPE if null else self.values[first + i]
-            words[cursors[i]] = word
-            cursors[i] += 1
+            word: Long = _ESCAPE if null else values[i]
+            at: Long = cursors[i]
+            words[at], cursors[i] = word, at + 1
             if word == _ESCAPE:
-                words[cursors[i]] = null
-                cursors[i] += 1
+                words[at + 1], cursors[i] = null, at + 2
 
     @cython.cfunc
     def spell_texts(self, first: Long, count: Long, cursors: Longs, words: Longs) -> cython.void:
+        bounds: ConstInts = self.bounds[first:]
+        text: ConstBytes = self.text
         i: Long
         for i in range(count):
-            start: Long = self.bounds[first + i]
-            length: Int = -1 if self.is_null(first + i) else self.bounds[first + i + 1] - start
+            start: Long = bounds[i]
+            length: Int = -1 if self.is_null(first + i) else bounds[i + 1] - start
             at: Long = cursors[i]
-            cursors[i] += _text_words(length)
-            words[cursors[i] - 1] = 0
+            end: Long = at + _text_words(length)
+            words[end - 1], cursors[i] = 0, end
             memcpy(cython.address(words[at]), cython.address(length), 4)
             if length > 0:
-                if start + length > self.text.shape[0]:
+                if start + length > text.shape[0]:
                     raise IndexError("a text runs past its buffer")
-                memcpy(_after_length(cython.address(words[at])), cython.address(self.text[start]), length)
+                memcpy(_after_length(cython.address(words[at])), cython.address(text[start]), length)
 
 
 @cython.cfunc

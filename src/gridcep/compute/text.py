@@ -8,12 +8,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.columns import Datum, column, filled, joined, kernel, lists, only_where, present
+from gridcep.compute.columns import (
+    Datum,
+    Vector,
+    column,
+    filled,
+    joined,
+    kernel,
+    lists,
+    numbers,
+    only_where,
+    present,
+)
 from gridcep.compute.signatures import Generic, Library, Signature
 from gridcep.model.errors import ProgramError
 from gridcep.model.types import BIGINT, BOOLEAN, TEXT
 
 LONGEST_PADDING = 1_000
+# The characters that one replacement may add to a text.
+MOST_GROWTH = 100_000
 _LONGEST_TEXT = 2**31 - 1
 _TEXTS = pa.list_(TEXT)
 # An escape, a quoted stretch, a character class, or the opening of a capturing group.
@@ -113,7 +126,19 @@ def _trimmed(name: str) -> Signature:
 
 
 def _replace(texts: pa.Array, old: str, new: str = "") -> pa.Array:
-    return pc.replace_substring(texts, old, new) if old else texts
+    if not old:
+        return texts
+    if len(new) > len(old):
+        texts = _unless_growing(
+            texts, numbers(pc.count_substring(texts, old).cast(BIGINT)) * (len(new) - len(old))
+        )
+    return pc.replace_substring(texts, old, new)
+
+
+def _unless_growing(texts: pa.Array, growth: Vector) -> pa.Array:
+    """Replacements inside replacements would otherwise grow a text exponentially."""
+    fits = growth <= MOST_GROWTH
+    return texts if fits.all() else only_where(column(fits, BOOLEAN), texts)
 
 
 def _regexp_extract(texts: pa.Array, pattern: str, group: int = 0) -> pa.Array:
@@ -136,9 +161,12 @@ def _regexp_replace(texts: pa.Array, pattern: str, replacement: str = "") -> pa.
     def respell(part: re.Match[str]) -> str:
         return f"\\{part[1]}" if part[1] else part[0][-1].replace("\\", "\\\\")
 
-    return pc.replace_substring_regex(
-        texts, pattern, re.sub(r"\$(\d)|\\.?", respell, replacement, flags=re.S)
-    )
+    lengths, groups = numbers(_length(texts)), len(re.findall(r"\$\d", replacement))
+    if ((lengths + 1) * len(replacement) > MOST_GROWTH).any():
+        matches = numbers(pc.count_substring_regex(texts, pattern).cast(BIGINT))
+        texts = _unless_growing(texts, matches * len(replacement) + lengths * max(groups - 1, 0))
+    rewrite = re.sub(r"\$(\d)|\\.?", respell, replacement, flags=re.S)
+    return pc.replace_substring_regex(texts, pattern, rewrite)
 
 
 def _array_join(arrays: pa.Array, separator: pa.Array, for_null: pa.Array | None = None) -> pa.Array:

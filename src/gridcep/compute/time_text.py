@@ -11,8 +11,8 @@ from gridcep.compute.arithmetic import moments
 from gridcep.compute.calendar import first_days, from_wall, months_of, to_wall
 from gridcep.compute.columns import Vector, column, filled, flags, joined, only_where, present, take
 from gridcep.model.errors import ProgramError
-from gridcep.model.time import DAY, HOUR, MINUTE, SECOND
-from gridcep.model.types import BIGINT, BOOLEAN, TEXT
+from gridcep.model.time import DAY, HOUR, MILLISECOND, MINUTE, SECOND
+from gridcep.model.types import BIGINT, TEXT
 
 _MONTHS = (
     *("January", "February", "March", "April", "May", "June"),
@@ -59,15 +59,13 @@ def iso_text(times: pa.Array, zone: str) -> pa.Array:
     """With the zone's offset, and a fraction only where there is one."""
     micros = filled(times)
     walls = to_wall(micros, zone)
-    plain = column(walls, pa.timestamp("us"), present(times)).cast(TEXT)
-    plain = pc.utf8_rtrim(pc.utf8_rtrim(pc.replace_substring(plain, " ", "T"), "0"), ".")
-    width = np.where(walls % 1000 == 0, 23, 26)
-    padded = pc.if_else(
-        column(width == 23, BOOLEAN), pc.utf8_rpad(plain, 23, "0"), pc.utf8_rpad(plain, 26, "0")
-    )
-    return joined(
-        pc.if_else(column(walls % SECOND == 0, BOOLEAN), plain, padded), _offset_text(walls - micros)
-    )
+    valid, text = present(times), None
+    for unit, size in (("s", SECOND), ("ms", MILLISECOND), ("us", 1)):
+        fits = valid & (walls % size == 0)
+        if fits.any() or (text is None and size == 1):
+            spelled = column(walls // size, pa.timestamp(unit), fits).cast(TEXT)
+            text, valid = spelled if text is None else pc.coalesce(text, spelled), valid & ~fits
+    return joined(pc.binary_replace_slice(text, 10, 11, "T"), _offset_text(walls - micros))
 
 
 def parse_times(texts: pa.Array, layout: str | None = None, *, zone: str) -> pa.Array:
@@ -147,13 +145,15 @@ def _whole(digits: pa.Array) -> Vector:
     return filled(pc.utf8_lpad(digits, 1, "0").cast(BIGINT))
 
 
-def _offset_text(offsets: Vector) -> pa.Array:
+def _offset_text(offsets: Vector) -> pa.Array | str:
     def spell(offset: int) -> str:
         minutes, seconds = divmod(abs(offset) // SECOND, 60)
         return f"{'+-'[offset < 0]}{minutes // 60:02}:{minutes % 60:02}" + (
             f":{seconds:02}" if seconds else ""
         )
 
+    if len(offsets) and (offsets == offsets[0]).all():
+        return spell(int(offsets[0]))
     distinct, which = np.unique(offsets, return_inverse=True)
     return take(pa.array([spell(offset) for offset in distinct.tolist()], TEXT), which)
 

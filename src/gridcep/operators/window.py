@@ -12,7 +12,7 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.operators.contract import Operator
-from gridcep.operators.window_shapes import COUNT, DUE, FIRST_SEQ, FIRST_TIME, LAST_SEQ, LAST_TIME, shape_of
+from gridcep.operators.window_shapes import DUE, FIRST_SEQ, FIRST_TIME, LAST_SEQ, LAST_TIME, shape_of
 from gridcep.plan.window import Counted, Hopping, Whole, Window
 
 # Pairs of an event and a window handled at a time, and rows in a batch of results.
@@ -99,20 +99,14 @@ class WindowOperator(Operator):
         rows, windows = self._shape.assign(keys, moments)
         if rows is not None:
             keys, moments, positions = [take(key, rows) for key in keys], moments[rows], positions[rows]
-        known = len(self._table)
-        slots = self._slots(keys, windows)
+        slots, firsts = self._slots(keys, windows), np.empty(len(windows), np.int64)
+        firsts = firsts[: folds.track_groups(slots, moments, positions, self._groups, firsts)]
+        self._accumulators.update(slots, batch, rows)
         if isinstance(self._stage.shape, Hopping | Whole):
             # Their ends are fixed, so only a new group needs to learn its own.
-            changed = (
-                np.flatnonzero(self._groups[slots, COUNT] == 0) if len(self._table) > known else slots[:0]
-            )
-        else:
-            changed = np.arange(len(slots))
-        folds.track_groups(slots, moments, positions, self._groups)
-        self._accumulators.update(slots, batch, rows)
-        if len(changed):
-            due = self._shape.due(windows[changed], self._groups, slots[changed])
-            self._groups[slots[changed], DUE] = due
+            slots, windows = slots[firsts], windows[firsts]
+        if len(slots):
+            due = self._groups[slots, DUE] = self._shape.due(windows, self._groups, slots)
             self._next_due = min(self._next_due, int(due.min()))
 
     def _close(self, slots: Vector) -> list[Batch]:
