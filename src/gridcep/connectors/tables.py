@@ -2,12 +2,16 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gridcep.connectors.values import (
+    Converted,
     Spelling,
     complaint,
     convert,
@@ -18,9 +22,11 @@ from gridcep.connectors.values import (
 )
 from gridcep.connectors.values_arrays import (
     MIXED,
+    WALL_TIME,
     as_text,
     cell,
     from_python,
+    matches,
     normalise,
     row_text,
     try_cast,
@@ -28,10 +34,13 @@ from gridcep.connectors.values_arrays import (
 from gridcep.connectors.values_events import Rows, duplicate_key, stored_fields
 from gridcep.connectors.values_folds import resolve_folds
 from gridcep.connectors.values_numbers import read_doubles
+from gridcep.connectors.values_times import CLOCK, JOINED_TIME
 from gridcep.model.errors import DataError, Place, ProgramError, suggestion
 from gridcep.model.events import Batch, Reject
 from gridcep.model.types import BIGINT, DATE, DOUBLE, NULL, TEXT, TIMESTAMP, is_number
 from gridcep.plan.basic import Source
+
+_DATE_TYPES = (TEXT, DATE, WALL_TIME)
 
 
 def table_schema(
@@ -47,8 +56,12 @@ def table_schema(
     fields = []
     for name in columns.names:
         values = columns.get(name)
-        as_time = name == time_name and _holds_time(values, needs_real_time or epoch_unit is not None)
+        as_time = name == time_name and (
+            name in columns.date_and_time or _holds_time(values, needs_real_time or epoch_unit is not None)
+        )
         fields.append(pa.field(name, TIMESTAMP if as_time else _type_of(values)))
+    if columns.date_and_time and find_name(JOINED_TIME, columns.names) is None:
+        fields.append(pa.field(JOINED_TIME, TIMESTAMP))
     return pa.schema(fields)
 
 
@@ -60,6 +73,7 @@ def conform(
     first_seq: int = 0,
     *,
     epoch_unit: str | None = None,
+    date_order: str | None = None,
 ) -> Batch:
     """The rows as a batch of `source.input_schema`, in the order given.
 
@@ -67,11 +81,13 @@ def conform(
     rejected rows too.
     """
     columns = _columns(data)
-    spelling = Spelling(timezone, epoch_unit=epoch_unit)
+    spelling = Spelling(timezone, date_order=date_order, epoch_unit=epoch_unit)
     rows = Rows(np.arange(1, columns.count + 1))
     for field in stored_fields(source):
-        raw = columns.wanted(field.name, source.name)
+        raw = columns.wanted(field, source)
         converted = convert(raw, field.type, spelling)
+        if converted.bad is not None and not date_order and isinstance(columns, _Frame):
+            converted = _in_either_order(raw, field.type, spelling) or converted
         for row in rows.add(field.name, converted):
             rows.causes[row] = complaint(field.name, cell(raw, row), field.type, spelling)
     rows.causes.update(columns.causes)
@@ -86,6 +102,15 @@ def conform(
             f"Rows {rows.lines[first]} and {rows.lines[second]} of {source.name} both have {key}."
         )
     return batch
+
+
+def _in_either_order(raw: pa.Array, target: pa.DataType, spelling: Spelling) -> Converted | None:
+    """The column read with the day or with the month first, if one of the two reads more of it."""
+    if target not in (TIMESTAMP, DATE):
+        return None
+    readings = [convert(raw, target, replace(spelling, date_order=order)) for order in ("dmy", "mdy")]
+    better, worse = sorted(readings, key=lambda reading: reading.values.null_count)
+    return better if better.values.null_count < worse.values.null_count else None
 
 
 class _Frame:
@@ -103,8 +128,24 @@ class _Frame:
             self._converted[name] = self._column_at(self.names.index(name))
         return self._converted[name]
 
-    def wanted(self, name: str, stream: str) -> pa.Array:
-        if (found := find_name(name, self.names)) is not None:
+    @cached_property
+    def date_and_time(self) -> tuple[str, ...]:
+        """The columns "date" and "time", if there are both and the second has times of day."""
+        date, time = (find_name(word, self.names) for word in ("date", "time"))
+        if not (date and time) or self.get(time).type != TEXT or self.get(date).type not in _DATE_TYPES:
+            return ()
+        clocks = matches(self.get(time).drop_null().slice(0, 100), CLOCK)
+        return (date, time) if 2 * clocks.sum() > len(clocks) else ()
+
+    def wanted(self, field: pa.Field, source: Source) -> pa.Array:
+        name, stream = field.name, source.name
+        found = find_name(name, self.names)
+        is_time = field.type == TIMESTAMP and name in (source.time_column, JOINED_TIME)
+        if is_time and self.date_and_time and found in (None, *self.date_and_time):
+            dates, clocks = map(self.get, self.date_and_time)
+            dates = dates if dates.type == TEXT else dates.cast(DATE, safe=False).cast(TEXT)
+            return pc.binary_join_element_wise(dates, clocks, " ")
+        if found is not None:
             return self.get(found)
         if self.count:
             raise DataError(f'The data for {stream} has no column "{name}".{suggestion(name, self.names)}')
@@ -116,6 +157,8 @@ class _Frame:
 
 class _Records:
     """Dicts, each with keys of its own."""
+
+    date_and_time: tuple[str, ...] = ()
 
     def __init__(self, records: Sequence[Any]) -> None:
         self.count = len(records)
@@ -141,8 +184,8 @@ class _Records:
         keys = sorted(keys, key=lambda key: key != name)
         return from_python([next((each[key] for key in keys if key in each), None) for each in self._records])
 
-    def wanted(self, name: str, stream: str) -> pa.Array:
-        return self.get(name)
+    def wanted(self, field: pa.Field, source: Source) -> pa.Array:
+        return self.get(field.name)
 
     def text(self, row: int) -> str:
         return as_text(self._given[row])

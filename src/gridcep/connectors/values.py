@@ -4,7 +4,8 @@ Each cell is judged alone, so the outcome does not depend on how the rows were c
 """
 
 import itertools
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,6 +75,8 @@ def convert(values: pa.Array, target: pa.DataType, spelling: Spelling) -> Conver
         return Converted(values)
     if target == TEXT:
         return Converted(_to_text(values))
+    if values.type == TEXT and target == TIMESTAMP and (iso := times.read_iso(values)):
+        return to_instants(iso, values, spelling.timezone)
     if values.type in (TEXT, MIXED):
         values = without_marks(values)
     if pa.types.is_nested(target):
@@ -110,13 +113,11 @@ def to_moments(values: pa.Array, spelling: Spelling) -> times.Moments:
     if values.type != TEXT or values.null_count == count:
         return times.from_epoch(pa.nulls(count, BIGINT), None)
     moments = times.read_moments(values, spelling.date_order, compact=not spelling.epoch_unit)
-    for read in (numbers.read_integers, lambda text, decimal, _: numbers.read_doubles(text, decimal)):
-        if (left := present(values) & ~moments.valid).any():
-            epochs = times.from_epoch(read(only(values, left), spelling.decimal, False), spelling.epoch_unit)
-            micros = np.where(left, epochs.micros, moments.micros)
-            moments = times.Moments(
-                micros, moments.valid | epochs.valid, moments.local & ~left, moments.timed | left
-            )
+    if (left := present(values) & ~moments.valid).any():
+        whole = numbers.read_integers(only(values, left), spelling.decimal, exact=False)
+        fractional = numbers.read_doubles(only(values, left & ~present(whole)), spelling.decimal)
+        for epochs in (whole, fractional):
+            moments = moments.or_else(times.from_epoch(epochs, spelling.epoch_unit))
     return moments
 
 
@@ -138,12 +139,12 @@ def complaint(column: str, value: object, target: pa.DataType, spelling: Spellin
     text = as_text(value)
     shown = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
     cause = f'{column}: "{shown}" is not a {type_name(target)}'
-    if target in (TIMESTAMP, DATE):
-        cell = pa.array([text.strip()])
-        if not spelling.date_order and times.read_moments(cell, "dmy").valid[0]:
+    if target in (TIMESTAMP, DATE) and not spelling.date_order:
+        start = re.match(r"\s*(\d\d?)[-/](\d\d?)[-/]\d\d", text)
+        if start and start[1] != start[2] and all(1 <= int(number) <= 12 for number in start.groups()):
             return f'{column}: "{shown}" could have the day or the month first; set --date-order'
-        if target == TIMESTAMP and not spelling.epoch_unit and numbers.read_doubles(cell, ".")[0].is_valid:
-            return f"{cause} between 1990 and 2100 in any unit; set --epoch-unit"
+    if target == TIMESTAMP and not spelling.epoch_unit and re.fullmatch(r"\s*-?\d+(\.\d*)?\s*", text):
+        return f"{cause} between 1990 and 2100 in any unit; set --epoch-unit"
     return cause
 
 
@@ -155,9 +156,8 @@ def language_type(kind: pa.DataType) -> pa.DataType:
     return {WALL_TIME: TIMESTAMP, MIXED: TEXT}.get(kind, kind)
 
 
-def find_name(name: str, names: Iterable[str]) -> str | None:
+def find_name(name: str, names: Collection[str]) -> str | None:
     """The same name, or else the first that differs only in case, or else only in spaces and punctuation."""
-    names = list(names)
     if name in names:
         return name
     for simplify in (str.casefold, _letters):
@@ -257,7 +257,11 @@ def _to_nested(values: pa.Array, target: pa.DataType, spelling: Spelling) -> Con
         result = pa.nulls(len(values), target)
     elif is_row:
         fields = dict(zip(values.type.names, values.flatten(), strict=True))
-        parts = [convert(_field(fields, field.name, len(values)), field.type, spelling) for field in target]
+        found = [name if spelling.exact else find_name(name, fields) for name in target.names]
+        parts = [
+            convert(fields.get(name, pa.nulls(len(values))), field.type, spelling)
+            for name, field in zip(found, target, strict=True)
+        ]
         bad |= np.any([bad, *(part.bad for part in parts if part.bad is not None)], axis=0)
         result = structs(target.names, [part.values for part in parts], present(values))
     else:
@@ -266,11 +270,6 @@ def _to_nested(values: pa.Array, target: pa.DataType, spelling: Spelling) -> Con
         if items.bad is not None:
             bad[np.asarray(result.value_parent_indices())[items.bad]] = True
     return Converted(result, bad if bad.any() else None)
-
-
-def _field(fields: dict[str, pa.Array], name: str, count: int) -> pa.Array:
-    found = find_name(name, fields)
-    return pa.nulls(count) if found is None else fields[found]
 
 
 def _decode(text: str | None, kind: type) -> Any:

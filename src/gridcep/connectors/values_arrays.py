@@ -184,7 +184,7 @@ def _of_one_kind(values: Sequence[Any], kind: type, depth: int) -> pa.Array | No
     if len(keys) > 1000:
         return None
     fields = [from_python([value.get(key) if value else None for value in values], depth + 1) for key in keys]
-    return structs([str(key) for key in keys], fields, valid)
+    return structs([as_text(key) for key in keys], fields, valid)
 
 
 def _plain(value: Any) -> Any:

@@ -19,17 +19,18 @@ _JITTER = 2 * MINUTE
 
 def resolve_folds_in_stream(parts: Iterable[Rows], time_column: str | None) -> Iterator[Rows]:
     held: list[Rows] = []
+    previous = None
     for part in filter(len, parts):
         held.append(part)
         again = part.again.get(time_column or "")
         if again is None or not again[-1] or sum(map(len, held)) > _MOST_HELD:
-            yield resolve_folds(join_rows(held), time_column)
-            held = []
+            yield resolve_folds(join_rows(held), time_column, previous)
+            held, previous = [], part
     if held:
-        yield resolve_folds(join_rows(held), time_column)
+        yield resolve_folds(join_rows(held), time_column, previous)
 
 
-def resolve_folds(rows: Rows, time_column: str | None) -> Rows:
+def resolve_folds(rows: Rows, time_column: str | None, previous: Rows | None = None) -> Rows:
     """The event's time goes by the order of the rows; any other time takes the pass nearer to that."""
     if not rows.again:
         return rows
@@ -40,22 +41,26 @@ def resolve_folds(rows: Rows, time_column: str | None) -> Rows:
         if name != time_column and event_time is not None and event_time.type == TIMESTAMP:
             second = longs(event_time) >= first + again // 2
         else:
-            second = _second_pass(first, again, rows)
+            earlier = longs(previous.columns[name])[-1:] if previous else first[:0]
+            second = _second_pass(first, again, rows, earlier)
         columns[name] = pa.array(first + again * second, mask=~present(columns[name])).view(TIMESTAMP)
     return replace(rows, columns=columns, again={})
 
 
-def _second_pass(times: Longs, again: Longs, rows: Rows) -> Mask:
+def _second_pass(times: Longs, again: Longs, rows: Rows, earlier: Longs) -> Mask:
+    """`earlier` has the time of the row before these, if there is one."""
     second = np.zeros(len(times), np.bool_)
     doubtful = np.flatnonzero(again)
     # A run is an unbroken series of rows in one repeated hour.
     breaks = (np.diff(doubtful) > 1) | (np.abs(np.diff(times[doubtful])) >= again[doubtful][1:])
-    newest_first = np.sign(np.diff(times)).sum() < 0 and times[0] > times[-1] + again.max()
     for run in np.split(doubtful, np.flatnonzero(breaks) + 1):
-        run = run[::-1] if newest_first else run
+        before, after = times[run[0] - 1 : run[0]] if run[0] else earlier, times[run[-1] + 1 :][:1]
+        falls = np.concatenate((before > times[run[0]], after < times[run[-1]]))
+        # A file with its newest rows first has the second pass first.
+        run = run[::-1] if len(falls) and falls.all() else run
         steps = -np.diff(times[run])
         returns = np.flatnonzero((steps > _JITTER) & (steps * 2 >= steps.max(initial=0)))
-        if len(returns) > 1 and (producers := _producers(rows, run, TEXT)) is not None:
+        if len(returns) > 1 and (producers := _producers(rows, run)) is not None:
             for code in np.unique(producers):
                 own = run[producers == code]
                 second[own] = _after_return(times[own])
@@ -80,7 +85,8 @@ def _second_of_twins(times: Longs, run: Longs, rows: Rows) -> Mask:
         keys = [column.take(run) for column in rows.columns.values() if column.type in kinds]
         codes = group_codes([clock, *keys], len(run))
         if (np.bincount(codes) == 2).all():
-            return np.unique(codes, return_index=True)[1][codes] != np.arange(len(run))
+            firsts = np.unique(codes, return_index=True)[1][codes]
+            return np.asarray(firsts != np.arange(len(run)))
     # Nothing tells the producers apart, but there are twice as many rows as at the time before or after.
     around = [row for row in (run.min() - 1, run.max() + 1) if 0 <= row < len(times)]
     if np.ptp(times[run]) == 0 and any(len(run) == 2 * _streak(times, row) for row in around):
@@ -93,6 +99,6 @@ def _streak(times: Longs, row: int) -> int:
     return int(np.count_nonzero(streaks == streaks[row]))
 
 
-def _producers(rows: Rows, run: Longs, kind: pa.DataType) -> Longs | None:
-    keys = [column.take(run) for column in rows.columns.values() if column.type == kind]
+def _producers(rows: Rows, run: Longs) -> Longs | None:
+    keys = [column.take(run) for column in rows.columns.values() if column.type == TEXT]
     return group_codes(keys[:1], len(run)) if keys else None

@@ -6,7 +6,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.connectors.values_arrays import WALL_TIME, Longs, Mask, longs, mask, only, present, try_cast
+from gridcep.connectors.values_arrays import (
+    WALL_TIME,
+    Longs,
+    Mask,
+    longs,
+    mask,
+    matches,
+    only,
+    present,
+    text_buffers,
+    try_cast,
+)
 from gridcep.model.time import DAY, HOUR, MINUTE, SECOND
 from gridcep.model.types import BIGINT, TIMESTAMP
 
@@ -17,6 +28,8 @@ EARLIEST, LATEST = -719_161 * DAY, 2_932_896 * DAY
 # 1990 to 2100. The span is under a factor of 1000, so no number falls in it under two units.
 PLAUSIBLE = (631_152_000 * SECOND, 4_102_444_800 * SECOND)
 
+# The column that joins a date with a time of day.
+JOINED_TIME = "ts"
 CLOCK = r"(?i)\d{1,2}:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?(z|utc|gmt|ces?t)? ?([+-]\d\d(:?\d\d)?)?"
 
 _CLOCK = (
@@ -29,6 +42,7 @@ _DATE = (
     r"(?P<a>\d{1,4}|[a-zä]{3,9})(?P<mark>[-/. ]) ?(?P<b>\d{1,2}|[a-zä]{3,9})[-/., ] ?(?P<c>\d{1,4})"
 )
 _MOMENT = rf"(?i)^{_DATE}(?:(?:[t_]|,? +){_CLOCK})?$"
+_ISO = r"\d{4}-(?:0[1-9]|1[0-2])-[0-3]\d[T ][0-2]\d:[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?"
 _COMPACT = (
     (r"^(\d{4})(\d\d)(\d\d)[T _]?(\d\d)(\d\d)(\d\d)([^\d].*)?$", r"\1-\2-\3 \4:\5:\6\7"),
     (r"^(\d{4})(\d\d)(\d\d)[T _]?(\d\d)(\d\d)$", r"\1-\2-\3 \4:\5"),
@@ -61,6 +75,15 @@ class Moments:
     # Whether a time of day was written.
     timed: Mask
 
+    def or_else(self, other: "Moments") -> "Moments":
+        mine = self.valid
+        return Moments(
+            np.where(mine, self.micros, other.micros),
+            mine | other.valid,
+            np.where(mine, self.local, other.local),
+            np.where(mine, self.timed, other.timed),
+        )
+
     def take(self, indices: Longs, known: Mask) -> "Moments":
         return Moments(
             self.micros[indices], self.valid[indices] & known, self.local[indices], self.timed[indices]
@@ -71,9 +94,21 @@ def read_moments(text: pa.Array, date_order: str | None, compact: bool = True) -
     """Without a `date_order`, a date that could be read both ways is not valid."""
     if (iso := read_iso(text)) is not None:
         return iso
-    coded = text.dictionary_encode()
+    iso, rest = peel_iso(text)
+    coded = rest.dictionary_encode()
     distinct = spell_out(coded.dictionary) if compact else coded.dictionary
-    return WrittenTimes(distinct).moments(date_order).take(longs(coded.indices.cast(BIGINT)), present(text))
+    others = WrittenTimes(distinct).moments(date_order).take(longs(coded.indices.cast(BIGINT)), present(rest))
+    return others if iso is None else iso.or_else(others)
+
+
+def peel_iso(text: pa.Array) -> tuple[Moments | None, pa.Array]:
+    """Reads the ISO times among others the quick way, and leaves the rest."""
+    for zone in ("", r"(?:Z|[+-]\d\d:?\d\d)"):
+        shaped = matches(text, _ISO + zone)
+        if 2 * shaped.sum() > len(text) - text.null_count and not shaped.all():
+            iso = read_iso(only(text, shaped))
+            return (iso, only(text, ~shaped)) if iso else (None, text)
+    return None, text
 
 
 def spell_out(text: pa.Array) -> pa.Array:
@@ -88,7 +123,7 @@ def read_iso(text: pa.Array) -> Moments | None:
     """The quick way, for a column that is all ISO 8601: either all with a zone or all without."""
     for kind in (TIMESTAMP, WALL_TIME):
         if (parsed := try_cast(text, kind)) is not None:
-            timed = mask(pc.greater(pc.binary_length(text), len("2024-01-01")))
+            timed = np.diff(text_buffers(text)[0]) > len("2024-01-01")
             return Moments(longs(parsed), present(parsed), np.full(len(text), kind == WALL_TIME), timed)
     return None
 
@@ -199,7 +234,7 @@ class WrittenTimes:
 def _look_up(words: pa.Array, table: dict[str, int]) -> Longs:
     """0 for a word that is not in the table."""
     found = pc.index_in(pc.utf8_lower(words), pa.array(list(table))).fill_null(len(table))
-    return np.array([*table.values(), 0], np.int64)[np.asarray(found)]
+    return np.array([*table.values(), 0], np.int64).take(longs(found.cast(BIGINT)))
 
 
 def _civil_days(year: Longs, month: Longs, day: Longs) -> tuple[Longs, Mask]:

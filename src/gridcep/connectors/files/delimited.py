@@ -30,7 +30,7 @@ _NULL_TEXTS = ("", "NULL", "Null", "null", "\\N")
 _NULL_VALUES = sorted(
     {form for mark in MISSING_MARKS for form in (mark, mark.upper(), mark.title())} | {"NaN"}
 )
-_PADDING = " \t\u00a0"
+_PADDING = " \t\r\u00a0"
 _TOTALS = r"(?i)(grand |sub)?totals?:?|sum(me)?:?|gesamt(summe)?:?|totaal:?|totale:?|average:?|mean:?"
 _FOOTER_LINES = 5
 

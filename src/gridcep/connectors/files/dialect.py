@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.values import MISSING_MARKS, find_name, unique_names
@@ -150,7 +151,12 @@ class _Table:
         # Where there are few rows, a row of names outweighs notes above it and faulty rows below.
         worded = {len(row.cells) for row in self._rows if not any(map(_is_value, row.cells))}
         return max(
-            widths, key=lambda width: (widths[width] * (1 + (width in worded)), width in with_values, width)
+            widths,
+            key=lambda width: (
+                widths[width] * min(width, 6) * (1 + (width in worded)),
+                width in with_values,
+                width,
+            ),
         )
 
     def _value_fields(self, body: list[_Row]) -> frozenset[int]:
@@ -207,7 +213,7 @@ class _Table:
             block = sum(a.end_line < b.first_line <= row.first_line for a, b in pairs) if self._values else 0
             return known, len(set(filter(None, row.cells))) + (not row.cells[0] and self._is_full(row)), block
 
-        pairs = list(zip(candidates, candidates[1:], strict=False))
+        pairs = list(pairwise(candidates))
         if not self._values:
             # Rows of text all look like names: the header is the first that is no title.
             header = next((row for row in candidates if self._is_full(row)), candidates[0])

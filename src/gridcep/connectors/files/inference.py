@@ -1,7 +1,7 @@
 """Decides the columns of an input from the surveys of its files, and the recipes for reading them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import pyarrow as pa
 
@@ -12,12 +12,10 @@ from gridcep.connectors.files.survey import Survey
 from gridcep.connectors.values import Spelling, convert, find_name, language_type
 from gridcep.connectors.values_arrays import as_text
 from gridcep.connectors.values_events import stored_fields
+from gridcep.connectors.values_times import JOINED_TIME
 from gridcep.model.errors import DataError, Place, suggestion
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, is_number
 from gridcep.plan.basic import Source
-
-# The column that joins a date with a time of day.
-JOINED_TIME = "ts"
 
 _TIME_NAME = r"(?i)_?(ts|time|timestamp|datetime|epoch|event_?time)"
 _LISTED = 12
@@ -28,10 +26,12 @@ class Inference:
         self._surveys = surveys
         self._options = options
         self.declared: Sequence[str] = ()
+        # What the files of one layout agree on for a column. Cleared whenever more has been surveyed.
+        self._agreements: dict[tuple[object, ...], str | None] = {}
 
     def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema:
         types = {name: self._type(name) for name in self._names()}
-        pair = next(filter(None, (survey.date_and_clock() for survey in self._surveys)), None)
+        pair = next(filter(None, (survey.date_and_clock for survey in self._surveys)), None)
         if pair and find_name(JOINED_TIME, types) is None:
             types[JOINED_TIME] = TIMESTAMP
         time_name = find_name(time_column, types) if time_column else None
@@ -56,24 +56,35 @@ class Inference:
         ]
 
     def settle_doubts(self, source: Source) -> None:
-        """Reads whole files where a sample leaves a spelling open, and fails if they leave it open too."""
+        """Reads whole files where a sample leaves a spelling open."""
         for widely in (False, True):
             for survey, recipes in zip(self._surveys, self.recipes(source), strict=True):
                 if unsure := [recipe.column for recipe in recipes if self._is_unsure(survey, recipe, source)]:
-                    survey.cover(None if widely else unsure)
+                    self._cover(survey, None if widely else unsure)
             if all(survey.is_complete for survey in self._surveys):
                 break
 
     def check(self, source: Source) -> None:
+        """Fails for a column that is absent, or whose spelling is still open."""
         for survey, recipes in zip(self._surveys, self.recipes(source), strict=True):
             for recipe in recipes:
                 if doubt := self._doubt(survey, recipe, source):
                     raise doubt
 
-    def cover(self, source: Source) -> None:
-        """Reads every row of the columns that are in use, but for those that are plainly text."""
+    def cover(self, source: Source, shaken: Collection[str]) -> None:
+        """Surveys every row of the columns in use, but for those that are plainly text."""
         for survey, recipes in zip(self._surveys, self.recipes(source), strict=True):
-            survey.cover([recipe.column for recipe in recipes if recipe.tentative])
+            doubtful = [each for each in recipes if each.target.type != TEXT or each.target.name in shaken]
+            self._cover(survey, [None, *(recipe.column for recipe in doubtful if recipe.tentative)])
+
+    def cover_all(self) -> None:
+        for survey in self._surveys:
+            if not survey.format.has_types:
+                self._cover(survey, None)
+
+    def _cover(self, survey: Survey, names: Collection[str | None] | None) -> None:
+        survey.cover(names)
+        self._agreements.clear()
 
     def _names(self) -> list[str]:
         names: list[str] = []
@@ -113,18 +124,25 @@ class Inference:
     def _decimal(self, survey: Survey, column: str) -> str | None:
         if (own := survey.decimal(column)) or not survey.profile(column).count(*_WITH_THREE):
             return own
-        return _agreed({other.decimal(name) for other, name in self._siblings(survey, column)})
+        return self._agreed(Survey.decimal, survey, column)
 
     def _date_order(self, survey: Survey, column: str) -> str | None:
         if (own := survey.date_order(column)) or not survey.profile(column).signs[Sign.EITHER_FIRST]:
             return own
         if not survey.covers(column):
             return None
-        return _agreed({other.date_order(name) for other, name in self._siblings(survey, column)})
+        return self._agreed(Survey.date_order, survey, column)
 
-    def _siblings(self, survey: Survey, column: str) -> list[tuple[Survey, str]]:
-        """The same column in files of the same layout."""
-        return [(other, column) for other in self._surveys if other.names == survey.names]
+    def _agreed(
+        self, question: Callable[[Survey, str], str | None], survey: Survey, column: str
+    ) -> str | None:
+        key = (question, column, *survey.names)
+        if key not in self._agreements:
+            answers = {question(other, column) for other in self._surveys if other.names == survey.names} - {
+                None
+            }
+            self._agreements[key] = answers.pop() if len(answers) == 1 else None
+        return self._agreements[key]
 
     def _spelling(self, survey: Survey, column: str, exact: bool) -> Spelling:
         options = self._options
@@ -133,7 +151,7 @@ class Inference:
 
     def _recipe(self, survey: Survey, target: pa.Field, source: Source) -> Recipe:
         column, clock = survey.locate(target.name, self.declared), None
-        if target.type == TIMESTAMP and (pair := survey.date_and_clock()):
+        if target.type == TIMESTAMP and (pair := survey.date_and_clock):
             is_time = target.name in (source.time_column, JOINED_TIME)
             if (is_time and column in (None, pair[0])) or column == pair[1]:
                 column, clock = pair
@@ -144,7 +162,10 @@ class Inference:
         if survey.format.has_types:
             tentative &= survey.own_types[column] == TEXT and target.type != TEXT
         if target.type == TEXT:
-            return Recipe(target, column, Spelling(exact=exact), tentative=tentative and exact)
+            has_ids = profile.count(Kind.DIGITS, Kind.CODE) > 0 or survey.format.quotes_text
+            return Recipe(
+                target, column, Spelling(exact=exact), tentative=tentative and exact, has_ids=has_ids
+            )
         spelling = self._spelling(survey, column, exact)
         parse_as = TEXT
         if target.type == DOUBLE and spelling.decimal == ".":
@@ -193,11 +214,6 @@ class Inference:
 
 
 _WITH_THREE = (Kind.POINT_AND_THREE, Kind.COMMA_AND_THREE)
-
-
-def _agreed(answers: set[str | None]) -> str | None:
-    answers = answers - {None}
-    return answers.pop() if len(answers) == 1 else None
 
 
 def _epoch_type(profile: Profile, spelling: Spelling) -> pa.DataType:

@@ -83,9 +83,7 @@ class FileInput:
 
     def settle(self) -> bool:
         """Surveys every row of every column. Returns whether that changes the schema."""
-        for survey in self._surveys:
-            if not survey.format.has_types:
-                survey.cover()
+        self._inference.cover_all()
         return self._answer is not None and self._answer != self._inference.schema(*self._asked)
 
     def declare(self, names: Sequence[str]) -> None:
@@ -170,8 +168,9 @@ class FileInput:
             for chunk in chunks:
                 converted = [recipe.apply(chunk) for recipe in recipes[index]]
                 pairs = list(zip(recipes[index], converted, strict=True))
-                if len(survey.names) > known_names or any(each.is_shaken(chunk, got) for each, got in pairs):
-                    self._reconsider(recipes, source)
+                shaken = [recipe.target.name for recipe, column in pairs if recipe.is_shaken(chunk, column)]
+                if shaken or len(survey.names) > known_names:
+                    self._reconsider(recipes, source, shaken)
                     known_names = len(survey.names)
                 rows = Rows(chunk.lines)
                 for recipe, column in pairs:
@@ -184,9 +183,9 @@ class FileInput:
                     )
                 yield rows.accepted()
 
-    def _reconsider(self, recipes: list[list[Recipe]], source: Source) -> None:
+    def _reconsider(self, recipes: list[list[Recipe]], source: Source, shaken: list[str]) -> None:
         """Surveys the whole input. Goes on, with recipes that are no longer tentative, if they hold."""
-        self._inference.cover(source)
+        self._inference.cover(source, shaken)
         self._inference.settle_doubts(source)
         self._require_same_types(source)
         settled = self._inference.recipes(source)

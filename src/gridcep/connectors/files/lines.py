@@ -99,7 +99,7 @@ class TextFile:
 
     @cached_property
     def _is_cp1252(self) -> bool:
-        """Whether bytes that are not UTF-8 outnumber, in the whole file, the letters beyond ASCII that are."""
+        """Whether bytes that are not UTF-8 far outnumber, in the whole file, the letters that are."""
         if self._encoding:
             return False
         balance = 0

@@ -151,6 +151,10 @@ class Profile:
         return True
 
     def _add_each(self, text: pa.Array, lines: Longs) -> None:
+        if len(text) > _KEPT_VALUES and (iso := times.peel_iso(text)[0]):
+            self.iso_type = WALL_TIME if iso.local[iso.valid][0] else TIMESTAMP
+            self.kinds[Kind.TIME] += int(iso.valid.sum())
+            text, lines = text.filter(~iso.valid), lines[~iso.valid]
         coded = text.dictionary_encode()
         indices = np.asarray(coded.indices)
         weights = np.bincount(indices)

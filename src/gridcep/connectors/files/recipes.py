@@ -22,6 +22,7 @@ from gridcep.connectors.values_times import add_clock
 from gridcep.model.types import BIGINT, DOUBLE, NULL, TEXT
 
 _PROBES = 9
+_TYPED = r"(?i)[-+]?\d[-+\d.,:/ tz]*|true|false"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Recipe:
     parse_as: pa.DataType = field(default=TEXT, compare=False)
     # Whether it rests on a sample, so that later rows may overturn it.
     tentative: bool = field(default=False, compare=False)
+    # Whether the column stays text however many whole numbers follow.
+    has_ids: bool = field(default=False, compare=False)
 
     def apply(self, chunk: Chunk) -> Converted:
         values = self.raw(chunk)
@@ -68,7 +71,9 @@ class Recipe:
             return plain_integers(values) is None and plain_integers(without_marks(values)) is None
         if not self.spelling.exact:
             return False
-        return _outgrows(values.type, target) or (target == TEXT and _looks_typed(converted.values))
+        return _outgrows(values.type, target) or (
+            target == TEXT and _looks_typed(converted.values, self.has_ids)
+        )
 
 
 def _column(chunk: Chunk, name: str | None) -> pa.Array:
@@ -86,12 +91,10 @@ def _outgrows(found: pa.DataType, inferred: pa.DataType) -> bool:
     return bool(found == MIXED or (inferred == BIGINT and found == DOUBLE))
 
 
-def _looks_typed(text: pa.Array) -> bool:
+def _looks_typed(text: pa.Array, has_ids: bool) -> bool:
     """A column that began with text may go on to be mostly numbers or times."""
     if not len(text):
         return False
     probes = text.take(np.linspace(0, len(text) - 1, _PROBES).astype(np.int64)).drop_null().to_pylist()
-    typed = sum(
-        bool(re.fullmatch(r"(?i)(?!0\d+$)[-+]?\d[-+\d.,:/ tz]*|true|false", probe)) for probe in probes
-    )
+    typed = sum(bool(re.fullmatch(_TYPED, probe)) and not (has_ids and probe.isdigit()) for probe in probes)
     return 2 * typed > len(probes)

@@ -96,7 +96,7 @@ class StoredFile:
 def expand(patterns: Sequence[str | os.PathLike[str]]) -> list[str]:
     """Paths in the order given; those of a glob or a folder in the order of their names."""
     paths: list[str] = []
-    for pattern in map(os.fspath, patterns):
+    for pattern in [os.fspath(each) for each in patterns]:
         path = Path(pattern).expanduser() if pattern.startswith("~/") else Path(pattern)
         if pattern == "-" or (path.exists() and not path.is_dir()):
             paths.append(pattern if pattern == "-" else str(path))

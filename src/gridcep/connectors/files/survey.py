@@ -41,6 +41,7 @@ class Survey:
         # The columns whose profiles cover every row.
         self._covered: set[str] = set()
         self.is_complete = self._sample()
+        self._sum_up()
 
     @property
     def names(self) -> list[str]:
@@ -66,6 +67,7 @@ class Survey:
         self._profiles.update(fresh)
         self._covered.update(wanted or ())
         self.is_complete = everything
+        self._sum_up()
 
     def locate(self, name: str, declared: Sequence[str] = ()) -> str | None:
         """The file's own name for a column."""
@@ -76,19 +78,19 @@ class Survey:
 
     def decimal(self, name: str) -> str | None:
         """As the user says, or else as the column shows, or else as the file's other columns do."""
-        return (
-            self._options.decimal
-            or decimal_of([self.profile(name)])
-            or decimal_of([*self._profiles.values()])
-        )
+        return self._options.decimal or decimal_of([self.profile(name)]) or self._usual_decimal
 
     def date_order(self, name: str) -> str | None:
-        own = self._options.date_order or date_order_of([self.profile(name)])
-        return own or date_order_of([*self._profiles.values()])
+        return self._options.date_order or date_order_of([self.profile(name)]) or self._usual_date_order
 
-    def date_and_clock(self) -> tuple[str, str] | None:
+    def _sum_up(self) -> None:
+        profiles = list(self._profiles.values())
+        self._usual_decimal, self._usual_date_order = decimal_of(profiles), date_order_of(profiles)
+        self.date_and_clock = self._find_date_and_clock()
+
+    def _find_date_and_clock(self) -> tuple[str, str] | None:
         """A column of dates and one of times of day, which together give each row's time."""
-        dates = [name for name in self.names if self._holds_dates(name)]
+        dates = [name for name in self.names if self.profile(name).is_mostly(Kind.DATE)]
         clocks = [name for name in self.names if self.profile(name).is_mostly(Kind.CLOCK)]
         if self.format.has_fixed_columns and not any(profile.kinds for profile in self._profiles.values()):
             dates, clocks = (
@@ -99,9 +101,6 @@ class Survey:
                 if re.search(_CLOCK_NAME, clock) or self.names.index(clock) == self.names.index(date) + 1:
                     return date, clock
         return None
-
-    def _holds_dates(self, name: str) -> bool:
-        return self.profile(name).is_mostly(Kind.DATE)
 
     def _sample(self) -> bool:
         """Returns whether the sample was the whole file."""
