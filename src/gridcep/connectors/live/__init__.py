@@ -1,0 +1,1 @@
+"""Sources and sinks that never end: brokers, webhooks, growing files, polled tables."""

@@ -1,0 +1,277 @@
+"""Kafka. The offsets in the server's own state decide where reading resumes; the group's only follow them."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import groupby
+from pathlib import Path
+from threading import Event, Thread
+from typing import Any
+
+import confluent_kafka as kafka
+import msgspec
+
+from gridcep.connectors.live.address import CREDENTIAL_OPTIONS, TLS_OPTIONS, Address, read_secret
+from gridcep.connectors.live.contract import MESSAGES_PER_POLL, Delivery, Messages, Outage, Position, Result
+from gridcep.connectors.live.payloads import Envelope
+from gridcep.model.errors import DataError, ProgramError
+
+_log = logging.getLogger(__name__)
+# librdkafka repeats itself at every retry; outages are reported once, from here.
+_library_log = logging.getLogger("librdkafka")
+_library_log.addHandler(logging.NullHandler())
+
+_OPTIONS = (*CREDENTIAL_OPTIONS, *TLS_OPTIONS, "mechanism", "config")
+_MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
+_SURVEY_SECONDS = 0.5
+_ANSWER_SECONDS = 3.0
+_COMMIT_SECONDS = 1.0
+
+
+def client_settings(address: Address) -> dict[str, Any]:
+    if not address.path or "/" in address.path:
+        raise ProgramError(f"{address} needs one topic: {address.scheme}://HOST:PORT/TOPIC.")
+    tls, sasl = address.scheme == "kafkas", "user" in address.options
+    if not tls and any(name in address.options for name in TLS_OPTIONS):
+        raise ProgramError(f"{address}: certificates need the scheme kafkas://.")
+    settings = {
+        "bootstrap.servers": address.hosts,
+        "client.id": "gridcep",
+        "logger": _library_log,
+        "reconnect.backoff.max.ms": 5_000,
+        "socket.nagle.disable": True,
+        "security.protocol": ("SASL_" if sasl else "") + ("SSL" if tls else "PLAINTEXT"),
+        "sasl.mechanism": address.choice("mechanism", _MECHANISMS) if sasl else None,
+        "sasl.username": address.options.get("user"),
+        "sasl.password": address.secret("password"),
+        "ssl.ca.location": address.existing_file("ca"),
+        "ssl.certificate.location": address.existing_file("cert"),
+        "ssl.key.location": address.existing_file("key"),
+    }
+    if path := address.existing_file("config"):
+        lines = (line.partition("=") for line in read_secret(Path(path)).splitlines())
+        settings |= {k.strip(): v.strip() for k, equals, v in lines if equals and k.strip()[:1] != "#"}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _client(kind: Any, address: Address, settings: dict[str, Any]) -> Any:
+    try:
+        return kind(settings)
+    except kafka.KafkaException as error:
+        raise ProgramError(f"{address}: {error.args[0].str()}") from None
+
+
+class KafkaSource:
+    """Reads every partition of a topic or, with `group`, those that the group assigns.
+
+    A thread keeps asking for the partitions and their ends. A partition counts as caught up only while that
+    answer is fresh and its end has been read, so a stalled reader is never taken for a quiet one.
+    """
+
+    def __init__(self, address: Address, client_id: str) -> None:
+        address.allow((*_OPTIONS, "group", "start"))
+        self._address = address
+        self._shared = "group" in address.options
+        self._start = address.choice("start", ("earliest", "latest"))
+        self._settings = {
+            "group.id": address.options.get("group", client_id),
+            "auto.offset.reset": "earliest",
+            "fetch.wait.max.ms": 100,
+            "fetch.queue.backoff.ms": 10,
+            "queued.max.messages.kbytes": 16_384,
+            "session.timeout.ms": 10_000,
+            **client_settings(address),
+            "enable.auto.commit": False,
+            "enable.partition.eof": True,
+            "error_cb": self._on_error,
+        }
+        self._position: Position = {}
+        # For each assigned partition, the offset up to which nothing is unread.
+        self._reached: dict[int, int] = {}
+        self._ends: dict[int, int] = {}
+        self._surveyed_at = self._committed_at = -float("inf")
+        self._first_offsets: Position = {}
+        self._uncommitted = self._assigned = False
+        self._refusal: str | None = None
+        self._closing = Event()
+        self._surveyor = Thread(target=self._survey, name="kafka-survey", daemon=True)
+
+    @property
+    def connected(self) -> bool:
+        return self._assigned and time.monotonic() - self._surveyed_at < _ANSWER_SECONDS
+
+    def open(self, position: Position) -> None:
+        self._position = position
+        self._consumer = _client(kafka.Consumer, self._address, self._settings)
+        self._subscribed = False
+        self._surveyor.start()
+
+    def fileno(self) -> None:
+        return None
+
+    def poll(self) -> Delivery:
+        ends = self._ends
+        self._follow_partitions(ends)
+        records = self._consumer.consume(MESSAGES_PER_POLL, 0)
+        if self._refusal is not None and not self._assigned:
+            raise DataError(f"{self._address}: {self._refusal}")
+        more = len(records) == MESSAGES_PER_POLL
+        progress, self._first_offsets = self._first_offsets, {}
+        messages = self._gather(records, progress)
+        connected = self.connected
+        caught_up = {str(at): connected and done >= ends.get(at, 0) for at, done in self._reached.items()}
+        self._commit()
+        return Delivery(messages, progress, caught_up, more=more)
+
+    def acknowledge(self) -> None:
+        self._uncommitted = True
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._surveyor.is_alive():
+            self._surveyor.join()
+            self._committed_at = -float("inf")
+            self._commit()
+            self._consumer.close()
+
+    def _gather(self, records: list[Any], progress: Position) -> list[Messages]:
+        record: Any = kafka.Message
+        if any(map(record.error, records)):
+            records = [found for found in records if not self._is_notice(found)]
+        gathered = []
+        for partition, group in groupby(sorted(records, key=record.partition), record.partition):
+            # One that was revoked during this poll is its next owner's to read.
+            if partition in self._reached:
+                own = list(group)
+                offsets = list(map(record.offset, own))
+                payloads = [payload or b"" for payload in map(record.value, own)]
+                gathered.append(Messages(payloads, str(partition), offsets))
+                progress[partition] = offsets[-1] + 1
+                self._reached[partition] = max(self._reached[partition], offsets[-1] + 1)
+        return gathered
+
+    def _is_notice(self, record: Any) -> bool:
+        error = record.error()
+        if error is None:
+            return False
+        if error.code() != kafka.KafkaError._PARTITION_EOF:
+            _log.warning("%s: %s", self._address, error.str())
+        elif record.partition() in self._reached:
+            # Transaction markers and compaction leave offsets that no message has.
+            self._reached[record.partition()] = record.offset()
+        return True
+
+    def _follow_partitions(self, ends: dict[int, int]) -> None:
+        if self._shared:
+            if ends and not self._subscribed:
+                self._subscribed = True
+                self._consumer.subscribe(
+                    [self._address.path], on_assign=self._on_assign, on_revoke=self._on_revoke
+                )
+        elif len(ends) > len(self._reached):
+            self._consumer.incremental_assign([self._resume(at) for at in ends if at not in self._reached])
+            self._assigned = True
+
+    def _on_assign(self, consumer: Any, partitions: list[Any]) -> None:
+        # Another member may have read on since we last had the partition.
+        committed = {}
+        with suppress(kafka.KafkaException):
+            committed = {p.partition: p.offset for p in consumer.committed(partitions, _ANSWER_SECONDS)}
+        consumer.assign([self._resume(p.partition, committed.get(p.partition, -1)) for p in partitions])
+        self._assigned = True
+
+    def _on_revoke(self, _consumer: Any, _partitions: list[Any]) -> None:
+        self._uncommitted, self._committed_at = True, -float("inf")
+        self._commit(wait=True)
+        self._reached.clear()
+
+    def _resume(self, partition: int, committed: int = -1) -> Any:
+        offset = max(self._position.get(partition, -1), committed)
+        if offset < 0 and self._start == "latest" and not self._assigned and not self._position:
+            offset = self._first_offsets[partition] = self._ends.get(partition, 0)
+        self._reached[partition] = max(offset, 0)
+        return kafka.TopicPartition(
+            self._address.path, partition, offset if offset >= 0 else kafka.OFFSET_BEGINNING
+        )
+
+    def _commit(self, wait: bool = False) -> None:
+        if not self._uncommitted or time.monotonic() - self._committed_at < _COMMIT_SECONDS:
+            return
+        self._uncommitted, self._committed_at = False, time.monotonic()
+        topic, durable = self._address.path, self._position
+        offsets = [kafka.TopicPartition(topic, at, durable[at]) for at in self._reached if at in durable]
+        if offsets and self.connected:
+            with suppress(kafka.KafkaException):
+                self._consumer.commit(offsets=offsets, asynchronous=not wait)
+
+    def _survey(self) -> None:
+        failing = False
+        while not self._closing.is_set():
+            try:
+                self._ends = self._ask_for_ends()
+                self._surveyed_at = time.monotonic()
+                if failing:
+                    _log.info("%s is connected.", self._address)
+                failing = False
+            except kafka.KafkaException as error:
+                if not failing:
+                    _log.warning("%s: %s. Trying again until it answers.", self._address, error.args[0].str())
+                failing, self._surveyed_at = True, -float("inf")
+            self._closing.wait(_SURVEY_SECONDS)
+
+    def _ask_for_ends(self) -> dict[int, int]:
+        name = self._address.path
+        topic = self._consumer.list_topics(name, _ANSWER_SECONDS).topics[name]
+        if topic.error is not None:
+            raise kafka.KafkaException(topic.error)
+        latest = [kafka.TopicPartition(name, at, kafka.OFFSET_END) for at in topic.partitions]
+        ends = self._consumer.offsets_for_times(latest, _ANSWER_SECONDS)
+        for end in ends:
+            if end.error is not None:
+                raise kafka.KafkaException(end.error)
+        return {end.partition: max(end.offset, 0) for end in ends}
+
+    def _on_error(self, error: Any) -> None:
+        if error.code() == kafka.KafkaError._AUTHENTICATION:
+            self._refusal = "the broker refused the login."
+
+
+class KafkaSink:
+    """An idempotent producer. Results of one key, or all without `key_column`, keep their order."""
+
+    batch_size = 5_000
+
+    def __init__(self, address: Address, stream: str) -> None:
+        address.allow((*_OPTIONS, "format", "key_column"))
+        self._topic = address.path
+        self._envelope = Envelope(stream, address.choice("format", Envelope.FORMATS))
+        self.columns = [address.options["key_column"]] if "key_column" in address.options else []
+        settings = {"enable.idempotence": True, "linger.ms": 0, "message.timeout.ms": 10_000}
+        self._producer = _client(kafka.Producer, address, settings | client_settings(address))
+
+    def send(self, results: Sequence[Result]) -> None:
+        errors = []
+        try:
+            for result in results:
+                self._producer.produce(
+                    self._topic,
+                    self._envelope.wrap(result),
+                    self._key(result),
+                    headers={"id": result.id, "content-type": self._envelope.content_type},
+                    on_delivery=lambda error, _: errors.append(error),
+                )
+        except kafka.KafkaException as error:
+            errors.append(error.args[0])
+        self._producer.flush()
+        if failure := next(filter(None, errors), None):
+            raise Outage(failure.str())
+
+    def close(self) -> None:
+        self._producer.purge()
+
+    def _key(self, result: Result) -> str:
+        if not self.columns:
+            return self._envelope.stream
+        row = {name.casefold(): value for name, value in msgspec.json.decode(result.payload).items()}
+        return str(row.get(self.columns[0].casefold()))

@@ -1,0 +1,26 @@
+"""How a route reaches the server's loop."""
+
+import asyncio
+from concurrent.futures import Future
+from typing import TypeVar
+
+from fastapi import HTTPException
+
+from gridcep.runtime.live.server import Server
+
+_T = TypeVar("_T")
+_PATIENCE_SECONDS = 30
+
+
+async def answer(request: Future[_T]) -> _T:
+    """A request that the loop has not begun in time is withdrawn; one that it has begun is waited for."""
+    waiting = asyncio.wrap_future(request)
+    await asyncio.wait([waiting], timeout=_PATIENCE_SECONDS)
+    if request.cancel():
+        raise HTTPException(503, "The server is too busy, and has not done this.", {"Retry-After": "5"})
+    return await waiting
+
+
+def require_intake(server: Server) -> None:
+    if cause := server.stalled or ("it is shutting down" if server.stopping else None):
+        raise HTTPException(503, f"The server takes nothing in now: {cause}.", {"Retry-After": "5"})

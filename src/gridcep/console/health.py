@@ -1,0 +1,101 @@
+"""Health, status and Prometheus metrics."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gridcep.console.calls import answer
+from gridcep.runtime.live.server import Server
+
+_OUTCOMES = ("accepted", "rejected", "late", "duplicate")
+_QUANTILES = {"p50": "0.5", "p99": "0.99", "max": "1"}
+
+
+def routes(server: Server) -> APIRouter:
+    router = APIRouter(tags=["Health"])
+
+    @router.get("/healthz", responses={503: {"description": "Intake has stopped."}})
+    async def health() -> JSONResponse:
+        """`ok`; `degraded` while a source or a sink is away; or `stalled`. Needs no token."""
+        health = server.health
+        return JSONResponse({"status": health}, 503 if health == "stalled" else 200)
+
+    @router.get("/status")
+    async def status() -> Response:
+        """Inputs, outputs, the count of events by outcome, and the engine's units and latencies."""
+        return Response(msgspec.json.encode(await answer(server.status())), media_type="application/json")
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """In Prometheus's text format."""
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_StatusCollector(await answer(server.status())))
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    return router
+
+
+class _StatusCollector(Collector):
+    def __init__(self, status: dict[str, Any]) -> None:
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        yield from _server_metrics(self._status)
+        yield from _engine_metrics(self._status["engine"])
+
+
+def _server_metrics(status: dict[str, Any]) -> Iterator[Metric]:
+    events = status["events"].items()
+    outcomes = ((name, outcome, counts[outcome]) for name, counts in events for outcome in _OUTCOMES)
+    yield _counter("events", "Events read, by what became of them.", "stream outcome", outcomes)
+    watermarks = ((name, counts["watermark"]) for name, counts in events)
+    yield _gauge("watermark_seconds", "How far event time has come.", "stream", watermarks)
+    yield _counter("checkpoints", "Checkpoints written since the start.", "", [(status["checkpoints"],)])
+    yield _gauge("stalled", "1 while intake has stopped.", "", [(bool(status["stalled"]),)])
+    # Numbered, since two of one stream may look alike once their secrets are left out.
+    inputs = ((each["stream"], at, each["connected"]) for at, each in enumerate(status["inputs"]))
+    yield _gauge("input_connected", "1 while the input is subscribed.", "stream input", inputs)
+    outputs = list(enumerate(status["outputs"]))
+    healthy = ((each["stream"], at, each["failure"] is None) for at, each in outputs)
+    yield _gauge("output_up", "0 while the sink fails.", "stream output", healthy)
+    waiting = ((each["stream"], at, each["waiting"]) for at, each in outputs)
+    yield _gauge("output_waiting", "Results that wait on disk.", "stream output", waiting)
+
+
+def _engine_metrics(engine: dict[str, Any]) -> Iterator[Metric]:
+    streams = engine["streams"].items()
+    yield _counter("results", "Results of each query.", "stream", ((n, s["events"]) for n, s in streams))
+    latencies = (
+        (name, quantile, milliseconds / 1000)
+        for name, stream in streams
+        for key, quantile in _QUANTILES.items()
+        if (milliseconds := (stream.get("latency_ms") or {}).get(key)) is not None
+    )
+    yield _gauge("latency_seconds", "From intake to result.", "stream quantile", latencies)
+    yield _counter("shed", "Events and partial matches that were shed.", "", [(engine["shed"],)])
+    yield _gauge("violations", "Violations of requirements on record.", "", [(len(engine["violations"]),)])
+    units = engine["units"].items()
+    yield _gauge("unit_memory", "Events that a unit holds.", "unit", ((n, u["memory"]) for n, u in units))
+    yield _gauge("unit_queued", "Events in a unit's queues.", "unit", ((n, u["queued"]) for n, u in units))
+
+
+def _counter(name: str, meaning: str, labels: str, samples: Iterable[tuple[Any, ...]]) -> Metric:
+    return _filled(CounterMetricFamily(f"gridcep_{name}", meaning, labels=labels.split()), samples)
+
+
+def _gauge(name: str, meaning: str, labels: str, samples: Iterable[tuple[Any, ...]]) -> Metric:
+    return _filled(GaugeMetricFamily(f"gridcep_{name}", meaning, labels=labels.split()), samples)
+
+
+def _filled(family: CounterMetricFamily | GaugeMetricFamily, samples: Iterable[tuple[Any, ...]]) -> Metric:
+    for *labels, value in samples:
+        if value is not None:
+            family.add_metric([str(label) for label in labels], float(value))
+    return family

@@ -1,0 +1,82 @@
+"""Files that only grow, and that a failed write leaves as they were."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_BLOCK = 65_536
+
+
+class AppendFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+        sync_folder(path.parent)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    @property
+    def moved(self) -> bool:
+        """Whether its path now leads elsewhere or nowhere."""
+        return not self.path.exists() or self.path.stat().st_ino != os.fstat(self._descriptor).st_ino
+
+    def append(self, data: bytes, *, durably: bool = False) -> None:
+        written = 0
+        try:
+            while written < len(data):
+                written += os.write(self._descriptor, memoryview(data)[written:])
+            if durably:
+                self.sync()
+        except OSError as error:
+            with suppress(OSError):
+                self.cut(self.size - written)
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+
+    def read_from(self, offset: int) -> bytes:
+        with self.path.open("rb") as stream:
+            stream.seek(offset)
+            return stream.read()
+
+    def first_line(self) -> bytes:
+        return os.pread(self._descriptor, 16 * _BLOCK, 0).partition(b"\n")[0]
+
+    def whole_lines_from(self, offset: int) -> list[bytes]:
+        """Cuts off a last line that a crash left unfinished."""
+        *lines, torn = self.read_from(offset).split(b"\n")
+        if torn:
+            self.cut(self.size - len(torn))
+        return lines
+
+    def cut(self, size: int) -> None:
+        os.ftruncate(self._descriptor, size)
+
+    def sync(self) -> None:
+        getattr(os, "fdatasync", os.fsync)(self._descriptor)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes new and renamed entries durable."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace_durably(path: Path, data: bytes) -> None:
+    draft = path.with_suffix(".draft")
+    try:
+        with draft.open("wb") as stream:
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    sync_folder(path.parent)

@@ -1,0 +1,79 @@
+"""The server's open sources."""
+
+import hashlib
+import select
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from gridcep.connectors.live.contract import LiveSource
+from gridcep.connectors.live.schemes import open_source
+from gridcep.model.errors import ProgramError
+from gridcep.model.events import is_hidden
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan
+from gridcep.runtime.live.outputs import Route
+
+_POLL_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Input:
+    stream: str
+    # Names its position. It leaves the host out, so that a broker may move.
+    key: str
+    label: str
+    source: LiveSource
+
+    def status(self) -> dict[str, Any]:
+        return {"stream": self.stream, "address": self.label, "connected": self.source.connected}
+
+
+def make_inputs(routes: Sequence[Route], plan: Plan, instance: str) -> list[Input]:
+    """They are not open yet."""
+    inputs: list[Input] = []
+    alike: Counter[str] = Counter()
+    for index, route in enumerate(routes):
+        address = route.address
+        source = (
+            Source(name=route.stream, columns=()) if is_hidden(route.stream) else plan.source(route.stream)
+        )
+        if any(
+            r.address == address and r.stream.casefold() == source.name.casefold() for r in routes[:index]
+        ):
+            raise ProgramError(f"{source.name} has the input {address} twice.")
+        kind = address.scheme.removesuffix("s")
+        identity = f"{source.name.casefold()} {kind} {address.path} {address.options.get('table', '')}"
+        alike[identity] += 1
+        key = hashlib.sha256(f"{instance} {identity} {alike[identity]}".encode()).hexdigest()[:16]
+        # Every MQTT broker must take an id of up to 23 letters and digits.
+        opened = open_source(address, source, plan.timezone, f"gridcep{key}")
+        inputs.append(Input(source.name, key, str(address), opened))
+    return inputs
+
+
+class Waiter:
+    """Sleeps until a source has something, or another thread or a signal handler wakes it."""
+
+    def __init__(self) -> None:
+        self._sleeper, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+
+    def wait(self, inputs: Sequence[Input], seconds: float) -> None:
+        descriptors = [each.source.fileno() for each in inputs]
+        watched = [descriptor for descriptor in descriptors if descriptor is not None]
+        if len(watched) < len(descriptors):
+            seconds = min(seconds, _POLL_SECONDS)
+        if self._sleeper.fileno() in select.select([self._sleeper.fileno(), *watched], [], [], seconds)[0]:
+            self._sleeper.recv(4096)
+
+    def wake(self) -> None:
+        with suppress(OSError):
+            self._waker.send(b"!")
+
+    def close(self) -> None:
+        self._sleeper.close()
+        self._waker.close()

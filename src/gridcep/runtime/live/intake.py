@@ -1,0 +1,228 @@
+"""From messages to events. Each ends as accepted, rejected, late or a duplicate, and is counted as that."""
+
+import hashlib
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.connectors.live.contract import Messages
+from gridcep.connectors.live.payloads import Decoded, decode
+from gridcep.connectors.tables import conform
+from gridcep.model.events import PRODUCER, RECEIVED, TIME, Batch, Reject, is_hidden, times
+from gridcep.model.state import State
+from gridcep.model.time import SECOND, format_duration
+from gridcep.model.types import TEXT, TIMESTAMP
+from gridcep.plan.basic import Source
+from gridcep.runtime.live.records import Arrival
+from gridcep.runtime.live.timekeeper import Timekeeper
+
+REMEMBERED_IDS = 100_000
+_LONGEST_TEXT = 10_000
+_LONGEST_ID = 200
+
+SIDE_SCHEMA = pa.schema(
+    [("received", TIMESTAMP), *((name, TEXT) for name in ("stream", "kind", "origin", "cause", "text"))]
+)
+
+
+@dataclass
+class Counts:
+    accepted: int = 0
+    rejected: int = 0
+    late: int = 0
+    duplicate: int = 0
+
+    def add(self, other: "Counts") -> None:
+        self.accepted += other.accepted
+        self.rejected += other.rejected
+        self.late += other.late
+        self.duplicate += other.duplicate
+
+    def status(self) -> dict[str, int]:
+        counts = asdict(self)
+        return {"read": sum(counts.values()), **counts}
+
+
+@dataclass
+class Admission:
+    """What became of one arrival."""
+
+    arrival: Arrival
+    clock: int
+    batches: list[Batch] = field(default_factory=list)
+    counts: Counts = field(default_factory=Counts)
+    # Rows of SIDE_SCHEMA.
+    rejects: list[dict[str, Any]] = field(default_factory=list)
+    late: list[dict[str, Any]] = field(default_factory=list)
+
+    def reject(self, origin: str, cause: str, text: bytes) -> None:
+        self.counts.rejected += 1
+        self.rejects.append(self._side_row("rejected", origin, cause, text))
+
+    def set_late(self, origin: str, cause: str, text: bytes) -> None:
+        self.counts.late += 1
+        self.late.append(self._side_row("late", origin, cause, text))
+
+    def origin(self, messages: Messages, index: int) -> str:
+        partition = f"[{messages.partition}]" if messages.partition else ""
+        detail = messages.origins[index] if messages.origins else None
+        if isinstance(detail, str):
+            return f"{self.arrival.label} {detail}"
+        return f"{self.arrival.label}{partition}" + ("" if detail is None else f":{detail}")
+
+    def decode(self, messages: Messages, time_column: str | None) -> Decoded:
+        decoded = decode(messages, time_column)
+        for reject in messages.unreadable:
+            self.reject(str(reject.place), reject.cause, reject.text.encode(errors="replace"))
+        for index, cause, text in decoded.faults:
+            self.reject(self.origin(messages, index), cause, text)
+        return decoded
+
+    def _side_row(self, kind: str, origin: str, cause: str, text: bytes) -> dict[str, Any]:
+        shown = text[:_LONGEST_TEXT].decode(errors="backslashreplace")
+        values = (self.clock, self.arrival.stream, kind, origin, cause, shown)
+        return dict(zip(SIDE_SCHEMA.names, values, strict=True))
+
+
+@dataclass(frozen=True)
+class _Events:
+    batch: Batch
+    # For each event of the batch, its row in `decoded`.
+    rows: NDArray[np.int64]
+    messages: Messages
+    decoded: Decoded
+
+    def locate(self, event: int, admission: Admission) -> tuple[str, bytes]:
+        """Where an event came from, and its text."""
+        row = self.rows[event]
+        text = msgspec.json.encode(self.decoded.rows[row])
+        return admission.origin(self.messages, self.decoded.owners[row]), text
+
+    def topics(self) -> list[str] | None:
+        origins = self.messages.origins
+        if not (origins and isinstance(origins[0], str)):
+            return None
+        return [origins[self.decoded.owners[row]] for row in self.rows]
+
+
+class Intake:
+    """One stream's. It reads no clock, so recovery can repeat it."""
+
+    def __init__(self, source: Source, timezone: str, timekeeper: Timekeeper) -> None:
+        self.counts = Counts()
+        self._timekeeper = timekeeper
+        self._next_seq = 0
+        self._ids: set[Hashable] = set()
+        self._ids_by_age: deque[Hashable] = deque()
+        self.declare(source, timezone)
+
+    def declare(self, source: Source, timezone: str) -> None:
+        self.source = source
+        self._timezone = timezone
+        self._in_payload = replace(source, columns=tuple(c for c in source.columns if not is_hidden(c.name)))
+
+    def admit(self, arrival: Arrival, clock: int) -> Admission:
+        admission = Admission(arrival, clock, counts=Counts(duplicate=arrival.redelivered))
+        for messages in arrival.messages:
+            if (events := self._conform(admission, messages)) is None:
+                continue
+            self._next_seq += len(events.decoded.rows)
+            events = self._without_duplicates(admission, events)
+            if events.batch.num_rows:
+                admission.batches.append(self._in_time(admission, events))
+                admission.counts.accepted += admission.batches[-1].num_rows
+        self.counts.add(admission.counts)
+        return admission
+
+    def snapshot(self) -> State:
+        return {"counts": asdict(self.counts), "next_seq": self._next_seq, "ids": list(self._ids_by_age)}
+
+    def restore(self, state: State) -> None:
+        self.counts = Counts(**state["counts"])
+        self._next_seq = state["next_seq"]
+        self._ids, self._ids_by_age = set(state["ids"]), deque(state["ids"])
+
+    def _conform(self, admission: Admission, messages: Messages) -> _Events | None:
+        decoded = admission.decode(messages, self.source.time_column)
+        if not decoded.rows:
+            return None
+        rejects: list[Reject] = []
+        batch = conform(decoded.rows, self._in_payload, self._timezone, rejects.append, self._next_seq)
+        rows = np.arange(len(decoded.rows))
+        events = _Events(batch, rows, messages, decoded)
+        for reject in rejects:
+            origin, text = events.locate(reject.place.line - 1, admission)
+            admission.reject(origin, reject.cause, text)
+        return (
+            replace(events, rows=np.delete(rows, [r.place.line - 1 for r in rejects])) if rejects else events
+        )
+
+    def _without_duplicates(self, admission: Admission, events: _Events) -> _Events:
+        if self.source.id_column is not None:
+            ids = events.batch.column(self.source.id_column).cast(TEXT).to_pylist()
+        elif events.decoded.ids:
+            ids = list(map(events.decoded.ids.get, events.rows.tolist()))
+        else:
+            return events
+        fresh = np.fromiter(map(self._is_fresh, ids), np.bool_, len(ids))
+        admission.counts.duplicate += len(ids) - int(fresh.sum())
+        return replace(events, batch=events.batch.filter(pa.array(fresh)), rows=events.rows[fresh])
+
+    def _in_time(self, admission: Admission, events: _Events) -> Batch:
+        name, clock = self.source.name.casefold(), admission.clock
+        if self.source.time_column is None:
+            event_times = np.full(len(events.rows), max(clock, self._timekeeper.watermark(name)))
+        else:
+            event_times = times(events.batch)
+        lane = (admission.arrival.input, events.messages.partition)
+        verdict = self._timekeeper.judge(name, lane, event_times, clock)
+        batch = self._complete(admission, events, verdict.times)
+        aside = verdict.ahead | verdict.late
+        if not aside.any():
+            return batch
+        for at in np.flatnonzero(aside).tolist():
+            origin, text = events.locate(at, admission)
+            if verdict.ahead[at]:
+                admission.reject(origin, self._ahead_cause(event_times[at] - clock), text)
+            else:
+                admission.set_late(origin, self._late_cause(verdict.limits[at] - event_times[at]), text)
+        return batch.filter(pa.array(~aside))
+
+    def _complete(self, admission: Admission, events: _Events, detected: NDArray[np.int64]) -> Batch:
+        """Adds the columns that only the driver knows."""
+        batch, schema = events.batch, self.source.input_schema
+        added = {TIME: pa.array(detected)}
+        if RECEIVED in schema.names:
+            added[RECEIVED] = pa.array(np.full(batch.num_rows, admission.clock), TIMESTAMP)
+        if PRODUCER in schema.names and self.source.producer_column is not None:
+            added[PRODUCER] = batch.column(self.source.producer_column).cast(TEXT)
+        elif PRODUCER in schema.names:
+            added[PRODUCER] = pa.array(events.topics() or [admission.arrival.label] * batch.num_rows, TEXT)
+        columns = [added[name] if name in added else batch.column(name) for name in schema.names]
+        return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+    def _is_fresh(self, event_id: str | None) -> bool:
+        if event_id is None:
+            return True
+        key = event_id if len(event_id) <= _LONGEST_ID else hashlib.sha256(event_id.encode()).digest()
+        if key in self._ids:
+            return False
+        self._ids.add(key)
+        self._ids_by_age.append(key)
+        if len(self._ids_by_age) > REMEMBERED_IDS:
+            self._ids.remove(self._ids_by_age.popleft())
+        return True
+
+    def _ahead_cause(self, lead: int) -> str:
+        limit = format_duration(self._timekeeper.timing.max_skew)
+        return f"its time is {lead / SECOND:,.0f} s ahead of the server's clock, and the limit is {limit}"
+
+    def _late_cause(self, delay: int) -> str:
+        allowed = format_duration(self.source.lateness)
+        return f"late by {delay / SECOND:,.6g} s beyond the stream's LATENESS of {allowed}"

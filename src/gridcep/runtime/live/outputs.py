@@ -1,0 +1,251 @@
+"""Where results go, each exactly once into a file or an outbox.
+
+A checkpoint marks how far each had been written. Recovery repeats the work after the checkpoint, and leaves
+out every line that it already finds after the mark. Nothing is rewritten, so a reader may follow the file.
+"""
+
+import hashlib
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from gridcep.connectors.live.address import Address
+from gridcep.connectors.live.schemes import open_sink
+from gridcep.connectors.output import csv_header, csv_lines, json_lines
+from gridcep.model.errors import ProgramError, suggestion
+from gridcep.model.events import Batch, is_hidden
+from gridcep.runtime.live.contract import EVERY_QUERY
+from gridcep.runtime.live.disk import AppendFile
+from gridcep.runtime.live.outbox import Outbox
+
+STREAM_COLUMN = "_stream"
+_STANDARD_OUTPUT = ("-", "/dev/stdout")
+_UNAPPENDABLE = (".parquet", ".arrow", ".feather", ".gz", ".zst", ".bz2", ".tsv")
+_ROTATE_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class Route:
+    """An input or an output, as NAME=ADDRESS."""
+
+    stream: str
+    address: Address
+
+
+class ResultFile:
+    """Follows its path when the file is moved away. One of the server's own is rotated when it is large."""
+
+    def __init__(self, path: Path, *, rotates: bool) -> None:
+        if path.suffix.lower() in _UNAPPENDABLE or (path.exists() and not path.is_file()):
+            raise ProgramError(f"serve cannot append to {path}. Use a regular file, of JSON lines or .csv.")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = AppendFile(path)
+        except OSError as error:
+            raise ProgramError(f"Cannot write to {path}: {error.strerror}.") from None
+        self.label = str(path)
+        self.header = b""
+        self._rotates = rotates
+
+    def check_header(self, header: bytes) -> None:
+        found = self._file.first_line()
+        if self._file.size and found != header.partition(b"\n")[0]:
+            raise ProgramError(
+                f"{self.label} has the columns {found[:200].decode(errors='replace')}, but the results have "
+                f"{header.decode().strip()}. Use another file, or JSON lines."
+            )
+
+    def append(self, lines: bytes) -> None:
+        self._file.append(lines if self._file.size else self.header + lines)
+
+    def end_line(self) -> None:
+        """Keeps our first line apart from what someone else wrote before it."""
+        if self._file.size and self._file.read_from(self._file.size - 1) != b"\n":
+            self._file.append(b"\n")
+
+    def mark(self) -> int:
+        self._file.sync()
+        path = self._file.path
+        if self._rotates and self._file.size > _ROTATE_BYTES:
+            path.replace(path.with_suffix(f".1{path.suffix}"))
+        if self._file.moved:
+            old, self._file = self._file, AppendFile(path)
+            old.close()
+        self.append(b"")
+        return self._file.size
+
+    def lines_since(self, mark: int) -> list[bytes]:
+        return self._file.whole_lines_from(mark if mark <= self._file.size else 0)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Output:
+    def __init__(self, target: ResultFile | Outbox, *, is_csv: bool = False) -> None:
+        self.target = target
+        self.is_csv = is_csv
+        self.streams: list[str] = []
+        self.needed_columns: Sequence[str] = ()
+        self.unwritten: list[bytes] = []
+        # During recovery, the lines that are there already; None if the output is new and takes none.
+        self.present: Counter[bytes] | None = Counter()
+
+    def add(self, records: list[bytes]) -> None:
+        if self.present is None:
+            return
+        if self.present:
+            # A CSV record may span lines, and a crash may fall between them.
+            records = [line for record in records for line in record.split(b"\n") if not self._found(line)]
+        self.unwritten += records
+
+    def _found(self, line: bytes) -> bool:
+        assert self.present is not None
+        self.present[line] -= 1
+        return self.present[line] >= 0
+
+
+class Outputs:
+    def __init__(self, folder: Path, instance: str) -> None:
+        self._folder = folder
+        self._instance = instance
+        self._outputs: dict[str, _Output] = {}
+        self._of_stream: dict[str, list[_Output]] = {}
+        self._earlier_marks: Mapping[str, int] = {}
+
+    def open(self, routes: Sequence[Route], schemas: Mapping[str, pa.Schema]) -> None:
+        for route in routes:
+            self._open(route)
+        self.check(schemas)
+        self.describe(schemas)
+
+    def check(self, schemas: Mapping[str, pa.Schema]) -> None:
+        """Refuses streams whose results their outputs could not take."""
+        for stream, schema in schemas.items():
+            for output in self._of_stream.get(stream.casefold(), ()):
+                if output.is_csv and isinstance(output.target, ResultFile):
+                    output.target.check_header(_header(schema))
+                names = {name.casefold() for name in schema.names}
+                for column in output.needed_columns:
+                    if column.casefold() not in names:
+                        raise ProgramError(
+                            f'{output.target.label} needs a column "{column}", which {stream} does not have.'
+                            + suggestion(column, schema.names)
+                        )
+        for output in self._outputs.values():
+            mixed = EVERY_QUERY in output.streams or len(output.streams) > 1
+            if output.is_csv and mixed and not all(map(is_hidden, output.streams)):
+                raise ProgramError(f"{output.target.label} can take only one stream. Use JSON lines.")
+
+    def describe(self, schemas: Mapping[str, pa.Schema]) -> None:
+        for stream, schema in schemas.items():
+            for output in self._of_stream.get(stream.casefold(), ()):
+                if output.is_csv and isinstance(output.target, ResultFile):
+                    output.target.header = _header(schema)
+
+    def begin_recovery(self, marks: Mapping[str, int]) -> None:
+        self._earlier_marks = marks
+        for key, output in self._outputs.items():
+            output.present = Counter(output.target.lines_since(marks[key])) if key in marks else None
+
+    def end_recovery(self) -> None:
+        for output in self._outputs.values():
+            if output.present is None and isinstance(output.target, ResultFile):
+                output.target.end_line()
+            output.present = Counter()
+
+    def start(self) -> None:
+        for outbox in self._outboxes:
+            outbox.start()
+
+    def add(self, stream: str, batch: Batch, timezone: str) -> None:
+        for output in self._of_stream.get(stream.casefold(), ()):
+            output.add(csv_lines(batch, timezone) if output.is_csv else json_lines(batch, timezone))
+        if not is_hidden(stream) and (outputs := self._of_stream.get(EVERY_QUERY)):
+            named = batch.add_column(0, STREAM_COLUMN, pa.repeat(stream, batch.num_rows))
+            for output in outputs:
+                output.add(json_lines(named, timezone))
+
+    def add_objects(self, channel: str, objects: Sequence[Mapping[str, Any]]) -> None:
+        for output in self._of_stream.get(channel.casefold(), ()):
+            output.add(list(map(msgspec.json.encode, objects)))
+
+    def write(self) -> None:
+        """After an OSError nothing is lost, and it may be called again."""
+        for output in self._outputs.values():
+            if output.unwritten:
+                output.target.append(b"\n".join([*output.unwritten, b""]))
+                output.unwritten.clear()
+
+    def marks(self) -> dict[str, int]:
+        """Makes all results so far durable."""
+        self.write()
+        return {key: output.target.mark() for key, output in self._outputs.items()}
+
+    def checkpointed(self, marks: Mapping[str, int]) -> None:
+        for key, output in self._outputs.items():
+            if isinstance(output.target, Outbox):
+                output.target.release(self._earlier_marks.get(key, 0))
+        self._earlier_marks = marks
+
+    def overfull(self, limit: float) -> str | None:
+        return next((outbox.label for outbox in self._outboxes if outbox.waiting_bytes >= limit), None)
+
+    def drain(self, seconds: float) -> None:
+        give_up_at = time.monotonic() + seconds
+        for outbox in self._outboxes:
+            outbox.drain(give_up_at)
+
+    def status(self) -> list[dict[str, Any]]:
+        written = {"waiting": 0, "waiting_bytes": 0, "failure": None}
+        return [
+            {"stream": stream, "address": output.target.label}
+            | (output.target.status() if isinstance(output.target, Outbox) else written)
+            for output in self._outputs.values()
+            for stream in output.streams
+        ]
+
+    def close(self) -> None:
+        for output in self._outputs.values():
+            output.target.close()
+
+    @property
+    def _outboxes(self) -> list[Outbox]:
+        return [output.target for output in self._outputs.values() if isinstance(output.target, Outbox)]
+
+    def _open(self, route: Route) -> None:
+        stream, address = route.stream.casefold(), route.address
+        siblings = self._of_stream.setdefault(stream, [])
+        if address.scheme == "file" and address.path not in _STANDARD_OUTPUT:
+            address.allow(())
+            key = str(Path(address.path).resolve())
+            output = self._outputs.get(key) or self._open_file(Path(address.path))
+        else:
+            # Not by address, so that waiting results follow a sink that has moved.
+            ordinal = sum(isinstance(sibling.target, Outbox) for sibling in siblings)
+            key = hashlib.sha256(f"{self._instance} {stream} {ordinal}".encode()).hexdigest()[:12]
+            sink = open_sink(address, route.stream)
+            output = _Output(Outbox(self._folder / "outbox" / key, sink, str(address), key))
+            output.needed_columns = sink.columns
+        self._outputs[key] = output
+        if output not in siblings:
+            siblings.append(output)
+            output.streams.append(route.stream)
+
+    def _open_file(self, path: Path) -> _Output:
+        own = path.resolve() == default_rejects(self._folder).resolve()
+        return _Output(ResultFile(path, rotates=own), is_csv=path.suffix.lower() == ".csv")
+
+
+def default_rejects(state_folder: Path) -> Path:
+    return state_folder / "rejects.jsonl"
+
+
+def _header(schema: pa.Schema) -> bytes:
+    return csv_header(schema) + b"\n"

@@ -1,0 +1,230 @@
+"""All that a checkpoint holds, and the work that a journal entry stands for.
+
+Nothing here looks at a clock or a source, so the same entries after the same checkpoint do the same again.
+"""
+
+import logging
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from gridcep.connectors.live.contract import Position
+from gridcep.model.errors import Error
+from gridcep.model.events import Batch, is_hidden
+from gridcep.model.state import State, batch_from_bytes
+from gridcep.model.time import FOREVER
+from gridcep.model.types import TIMESTAMP
+from gridcep.node.ends import result_schema
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan, Query, upstream
+from gridcep.runtime.embedded import Changes
+from gridcep.runtime.live.contract import LATE, REJECTS, MakeEngine, Supervisor
+from gridcep.runtime.live.feed import Feed
+from gridcep.runtime.live.intake import SIDE_SCHEMA, Admission, Intake
+from gridcep.runtime.live.outputs import Outputs
+from gridcep.runtime.live.records import Arrival, Change, Record, Step
+from gridcep.runtime.live.rules import Rules, is_built_in
+from gridcep.runtime.live.timekeeper import StreamTerms, Timekeeper, Timing
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parts:
+    make_engine: MakeEngine
+    outputs: Outputs
+    # Where recent results are kept, if anyone will ask for them.
+    feed: Feed | None = None
+    supervisor: Supervisor | None = None
+
+
+class Pipeline:
+    def __init__(self, rules: Rules, timing: Timing, parts: Parts) -> None:
+        self.rules = rules
+        self.plan = rules.compile()
+        self.engine = parts.make_engine(self.plan, self._deliver)
+        self.timekeeper = Timekeeper(timing)
+        self.intakes: dict[str, Intake] = {}
+        self.positions: dict[str, Position] = {}
+        # A checksum of each table that was loaded from a file.
+        self.tables: dict[str, int] = {}
+        # Why the engine cannot go on, while that is so.
+        self.trouble: str | None = None
+        self._parts = parts
+        self._clock = 0
+        self._adopt_plan()
+
+    @classmethod
+    def restore(cls, state: State, parts: Parts) -> "Pipeline":
+        rules, timing = msgspec.convert(state["rules"], Rules), msgspec.convert(state["timing"], Timing)
+        pipeline = cls(rules, timing, parts)
+        for name in pipeline.engine.restore(state["engine"]).reset:
+            _log.warning("This version of gridcep plans %s in another way, so its state starts afresh.", name)
+        pipeline.timekeeper.restore(state["time"])
+        pipeline.positions, pipeline.tables = state["positions"], state["tables"]
+        pipeline._adopt_plan()
+        for name, intake in pipeline.intakes.items():
+            intake.restore(state["intakes"][name])
+        if parts.supervisor is not None and state["supervisor"] is not None:
+            parts.supervisor.restore(state["supervisor"])
+        return pipeline
+
+    def snapshot(self) -> State:
+        supervisor = self._parts.supervisor
+        return {
+            "rules": msgspec.to_builtins(self.rules),
+            "timing": msgspec.to_builtins(self.timekeeper.timing),
+            "engine": self.engine.snapshot(),
+            "time": self.timekeeper.snapshot(),
+            "intakes": {name: intake.snapshot() for name, intake in self.intakes.items()},
+            "positions": self.positions,
+            "tables": self.tables,
+            "supervisor": None if supervisor is None else supervisor.snapshot(),
+        }
+
+    def replay(self, record: Record) -> None:
+        if isinstance(record, Step):
+            admissions = [self.admit(arrival, record.clock) for arrival in record.arrivals]
+            self.note_positions(record)
+            self.process(record, admissions)
+        else:
+            self.change(record, record.rules.compile())
+
+    def admit(self, arrival: Arrival, clock: int) -> Admission:
+        """The first half of a step, which decides its watermarks. Nothing leaves the process yet."""
+        if is_hidden(arrival.stream):
+            return Admission(arrival, clock)
+        return self.intakes[arrival.stream.casefold()].admit(arrival, clock)
+
+    def note_positions(self, step: Step) -> None:
+        for arrival in step.arrivals:
+            self.positions.setdefault(arrival.input, {}).update(arrival.progress)
+
+    def process(self, step: Step, admissions: Sequence[Admission]) -> None:
+        """The second half, once the step is durable."""
+        self._clock, supervisor = step.clock, self._parts.supervisor
+        for admission in admissions:
+            stream = admission.arrival.stream
+            if supervisor is not None and is_hidden(stream):
+                _tell(supervisor, admission)
+            for batch in admission.batches:
+                self.engine.push(
+                    stream, batch if supervisor is None else supervisor.gate(stream, batch, step.clock)
+                )
+            for channel, rows in ((REJECTS, admission.rejects), (LATE, admission.late)):
+                if rows:
+                    self._emit(channel, pa.RecordBatch.from_pylist(rows, SIDE_SCHEMA))
+        for stream, watermark in step.watermarks.items():
+            self.timekeeper.advance(stream, watermark)
+            self.engine.advance(stream, watermark)
+        if supervisor is not None:
+            supervisor.tick(step.clock)
+        self._run()
+
+    def change(self, change: Change, plan: Plan) -> Changes:
+        """If the engine refuses the plan, nothing has changed."""
+        stale = {name for name in change.tables if name in self.tables}
+        before = {query.name.casefold() for query in self.plan.queries}
+        if stale:
+            # A table's rows hold from the beginning, so those who read the old ones must start again.
+            self.engine.replan(_without(plan, stale))
+        changes = self.engine.replan(plan)
+        self.rules, self.plan, self.timekeeper.timing = change.rules, plan, change.timing
+        present = {source.name.casefold() for source in plan.sources}
+        self.tables = {name: checksum for name, checksum in self.tables.items() if name in present}
+        for name, rows in change.tables.items():
+            self.tables[name] = zlib.crc32(rows)
+            self.engine.push(name, batch_from_bytes(rows))
+            self.engine.advance(name, FOREVER)
+        self._adopt_plan()
+        self._run()
+        after = {query.name.casefold() for query in plan.queries}
+        if self._parts.feed is not None:
+            for name in before - after:
+                self._parts.feed.forget(name)
+        restarted = tuple(name for name in changes.added if name.casefold() in before)
+        added = tuple(name for name in changes.added if name not in restarted)
+        return Changes(changes.kept, changes.reset + restarted, added, changes.removed)
+
+    def _run(self) -> None:
+        try:
+            self.engine.run()
+        except Error as error:
+            if self.trouble is None:
+                _log.error("%s", error)
+            self.trouble = str(error)
+        else:
+            self.trouble = None
+
+    def _adopt_plan(self) -> None:
+        fed = live_sources(self.plan)
+        sources = {name: source for name, source in fed.items() if name not in self.tables}
+        self.timekeeper.follow(_stream_terms(self.plan, sources))
+        intakes = {}
+        for name, source in sources.items():
+            intakes[name] = self.intakes.get(name) or Intake(source, self.plan.timezone, self.timekeeper)
+            intakes[name].declare(source, self.plan.timezone)
+        self.intakes = intakes
+        self._parts.outputs.describe(output_schemas(self.plan))
+        if self._parts.supervisor is not None:
+            self._parts.supervisor.attach(self.plan, self.engine, self._publish)
+
+    def _deliver(self, query: Query, batch: Batch) -> None:
+        self._emit(query.name, batch)
+
+    def _emit(self, stream: str, batch: Batch) -> None:
+        self._parts.outputs.add(stream, batch, self.plan.timezone)
+        if self._parts.feed is not None:
+            self._parts.feed.add(stream, batch, self._clock)
+
+    def _publish(self, channel: str, objects: Sequence[Mapping[str, Any]]) -> None:
+        self._parts.outputs.add_objects(channel, objects)
+
+
+def live_sources(plan: Plan) -> dict[str, Source]:
+    """Those that take events from outside, by name in lower case."""
+    return {
+        source.name.casefold(): source
+        for source in plan.sources
+        if not is_built_in(source.name) and (source.time_column is not None or not source.is_table)
+    }
+
+
+def output_schemas(plan: Plan) -> dict[str, pa.Schema]:
+    results = {query.name: result_schema(query) for query in plan.queries}
+    return {**results, REJECTS: SIDE_SCHEMA, LATE: SIDE_SCHEMA}
+
+
+def _tell(supervisor: Supervisor, admission: Admission) -> None:
+    for messages in admission.arrival.messages:
+        decoded = admission.decode(messages, None)
+        for message, owner in zip(decoded.rows, decoded.owners, strict=True):
+            try:
+                supervisor.hear(admission.arrival.stream, message, admission.clock)
+                admission.counts.accepted += 1
+            except Error as error:
+                admission.reject(admission.origin(messages, owner), str(error), messages.payloads[owner])
+
+
+def _reads(query: Query) -> set[str]:
+    return {stage.name.casefold() for stage in upstream([query.stage]) if isinstance(stage, Source)}
+
+
+def _without(plan: Plan, tables: set[str]) -> Plan:
+    sources = tuple(source for source in plan.sources if source.name.casefold() not in tables)
+    return replace(plan, sources=sources, queries=tuple(q for q in plan.queries if not _reads(q) & tables))
+
+
+def _stream_terms(plan: Plan, sources: Mapping[str, Source]) -> dict[str, StreamTerms]:
+    meetings = {frozenset(_reads(query) & sources.keys()) for query in plan.queries}
+    terms = {}
+    for name, source in sources.items():
+        peers = frozenset[str]().union(*(meeting for meeting in meetings if name in meeting)) - {name}
+        time = source.time_column
+        is_clock_time = time is None or source.input_schema.field(time).type == TIMESTAMP
+        terms[name] = StreamTerms(source.lateness, peers, is_clock_time)
+    return terms

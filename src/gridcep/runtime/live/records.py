@@ -1,0 +1,40 @@
+"""What the journal holds: all that is needed to do the same work again."""
+
+from typing import TypeAlias
+
+import msgspec
+
+from gridcep.connectors.live.contract import Messages, Position
+from gridcep.runtime.live.rules import Rules
+from gridcep.runtime.live.timekeeper import Timing
+
+
+class Arrival(msgspec.Struct):
+    """One poll of one input."""
+
+    stream: str
+    # The input's key, under which its position is kept, and its name for people.
+    input: str
+    label: str
+    messages: list[Messages]
+    progress: Position = {}
+    redelivered: int = 0
+
+
+class Step(msgspec.Struct, tag="step"):
+    clock: int
+    arrivals: list[Arrival]
+    watermarks: dict[str, int]
+
+
+class Change(msgspec.Struct, tag="change"):
+    rules: Rules
+    timing: Timing
+    # The rows, as Arrow IPC, of the tables that are new or have changed.
+    tables: dict[str, bytes] = {}
+
+
+Record: TypeAlias = Step | Change
+
+encode_record = msgspec.msgpack.Encoder().encode
+decode_record = msgspec.msgpack.Decoder(Record).decode

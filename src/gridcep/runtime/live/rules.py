@@ -1,0 +1,151 @@
+"""A running server's rules: its program file, and the edits made to it since.
+
+Edits outlast a restart. One gives way when the file's own statement of that name changes.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from gridcep.model.errors import Error, Place, ProgramError, suggestion
+from gridcep.plan.graph import Plan
+from gridcep.sql.compile import compile_plan, parse
+from gridcep.sql.script import BARE_NAME, BUILT_IN
+
+SUBMITTED = "rule"
+
+_COMMENT = r"--[^\n]*+|/\*.*?(?:\*/|\Z)"
+_QUOTED = r'"(?:[^"\n]|"")*+"|`(?:[^`\n]|``)*+`'
+_PIECE = re.compile(rf"(?P<blank>\s++|{_COMMENT})|'(?:[^']|'')*+'?|{_QUOTED}|\w++|.", re.DOTALL)
+
+
+class NoSuchRule(ProgramError):
+    pass
+
+
+class RuleExists(ProgramError):
+    pass
+
+
+@dataclass(frozen=True)
+class Statement:
+    name: str
+    # Without the closing semicolon.
+    text: str
+    line: int = field(default=1, compare=False)
+
+
+def split(program: str) -> list[Statement]:
+    statements = []
+    pieces: list[re.Match[str]] = []
+    line, counted = 1, 0
+    for piece in [*_PIECE.finditer(program), None]:
+        if piece is not None and piece[0] != ";":
+            if not piece["blank"]:
+                pieces.append(piece)
+        elif pieces:
+            start = pieces[0].start()
+            line, counted = line + program.count("\n", counted, start), start
+            statements.append(Statement(_name(pieces), program[start : pieces[-1].end()], line))
+            pieces = []
+    return statements
+
+
+def _name(pieces: list[re.Match[str]]) -> str:
+    if len(pieces) < 3 or pieces[0][0].upper() != "CREATE":
+        return BARE_NAME
+    name = pieces[2][0]
+    return name[1:-1].replace(name[0] * 2, name[0]) if name[0] in '"`' else name
+
+
+@dataclass(frozen=True)
+class Rules:
+    file: str
+    text: str
+    timezone: str = "UTC"
+    # Whether results carry the events that caused them. That changes every stage, so None keeps it as it was.
+    evidence: bool | None = None
+    # By name in lower case: the statement that stands in for the file's, or None where it was removed.
+    edits: Mapping[str, str | None] = field(default_factory=dict)
+
+    def statements(self) -> list[Statement]:
+        texts = {**_texts(self.text), **self.edits}
+        return [statement for text in texts.values() if text is not None for statement in split(text)]
+
+    def put(self, submitted: str, *, exists: bool | None = None) -> "Rules":
+        """Adds and replaces statements. `exists` says whether they must, or must not, be there already."""
+        parse(submitted, SUBMITTED)
+        statements = split(submitted)
+        if not statements:
+            raise ProgramError("The rule is empty.")
+        for statement in statements:
+            if exists:
+                self._require(statement.name)
+            elif exists is not None and self._has(statement.name):
+                raise RuleExists(f'"{statement.name}" exists already. Replace it, or use another name.')
+        if len(_texts(submitted)) < len(statements):
+            raise ProgramError("Each statement needs a name of its own: CREATE STREAM name AS SELECT ...")
+        return replace(self, edits={**self.edits, **_texts(submitted)})
+
+    def remove(self, name: str) -> "Rules":
+        self._require(name)
+        return replace(self, edits={**self.edits, name.casefold(): None})
+
+    def after(self, earlier: "Rules") -> "Rules":
+        """This file, with those of the earlier edits that it does not overrule."""
+        before, now = _texts(earlier.text), _texts(self.text)
+        kept = {name: text for name, text in earlier.edits.items() if before.get(name) == now.get(name)}
+        return replace(
+            self, edits=kept, evidence=earlier.evidence if self.evidence is None else self.evidence
+        )
+
+    def compile(self, submitted: str = "") -> Plan:
+        """An error in one of the statements `submitted` points into that text."""
+        if not self.edits:
+            return _compile(self.text, self)
+        statements = self.statements()
+        merged = "".join(f"{statement.text};\n" for statement in statements)
+        try:
+            return _compile(merged, self)
+        except Error as error:
+            if error.place is not None:
+                error.place = self._trace(error.place, split(merged), split(submitted))
+            raise
+
+    def _trace(self, place: Place, merged: list[Statement], submitted: list[Statement]) -> Place:
+        inside = next((statement for statement in reversed(merged) if statement.line <= place.line), None)
+        if inside is None:
+            return place
+        for file, written in ((SUBMITTED, submitted), (self.file, split(self.text)), (inside.name, [])):
+            first_line = next((statement.line for statement in written if statement == inside), None)
+            if first_line is not None or file == inside.name:
+                return replace(place, file=file, line=place.line - inside.line + (first_line or 1))
+        return place
+
+    def _has(self, name: str) -> bool:
+        return {**_texts(self.text), **self.edits}.get(name.casefold()) is not None
+
+    def _require(self, name: str) -> None:
+        if not self._has(name):
+            known = [statement.name for statement in self.statements()]
+            raise NoSuchRule(f'There is no rule "{name[:200]}".{suggestion(name, known)}')
+
+
+def is_built_in(stream: str) -> bool:
+    return stream.casefold() in map(str.casefold, BUILT_IN)
+
+
+def _texts(program: str) -> dict[str, str | None]:
+    return {statement.name.casefold(): statement.text for statement in split(program)}
+
+
+def _compile(text: str, rules: Rules) -> Plan:
+    script = parse(text, rules.file)
+    for need in script.inputs():
+        if need.columns is None:
+            declared = [other.name for other in script.inputs() if other.columns is not None]
+            hint = suggestion(need.name, declared) or (
+                f" For example: CREATE STREAM {need.name} (ts TIMESTAMP, ...) TIME ts;"
+            )
+            raise ProgramError(f'serve needs "{need.name}" to be declared.{hint}', need.place)
+    return compile_plan(script, inferred={}, timezone=rules.timezone, evidence=bool(rules.evidence))

@@ -1,0 +1,392 @@
+"""The server's loop. One thread runs it; other threads hand it requests.
+
+The commit order of a step:
+1. Poll the sources, decode, and decide the watermarks.
+2. Append the raw messages, the sources' positions and the watermarks to the journal, and sync it.
+3. Acknowledge to the sources.
+4. Run the engine, and append its results to the output files and outboxes.
+
+The commit order of a checkpoint, which is taken between steps:
+1. Sync the output files and outboxes, and mark their ends.
+2. Write state, positions and marks to a draft, sync it, rename it, and sync the folder.
+3. Delete what neither this checkpoint nor the one before it needs.
+
+When a write fails, the loop stays at that point and tries again, so nothing more is read or acknowledged.
+"""
+
+import logging
+import secrets
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from gridcep.connectors.live.contract import Delivery, Messages
+from gridcep.model import state
+from gridcep.model.errors import DataError, Error, ProgramError
+from gridcep.model.events import is_hidden
+from gridcep.model.time import BEGINNING, MILLISECOND, SECOND
+from gridcep.node.ends import Deliver
+from gridcep.plan.graph import Plan
+from gridcep.runtime.embedded import Changes, Runtime
+from gridcep.runtime.live.contract import Engine, MakeEngine, Supervisor
+from gridcep.runtime.live.feed import Feed
+from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
+from gridcep.runtime.live.intake import Admission
+from gridcep.runtime.live.outputs import Outputs
+from gridcep.runtime.live.pipeline import Parts, Pipeline, output_schemas
+from gridcep.runtime.live.records import Arrival, Change, Step, decode_record, encode_record
+from gridcep.runtime.live.reports import SetAsideLog, describe_changes
+from gridcep.runtime.live.rules import NoSuchRule, Rules
+from gridcep.runtime.live.settings import Settings
+from gridcep.runtime.live.store import Store
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+_POSTED = "http"
+_TICK = 50 * MILLISECOND
+# A longer gap between two steps means that the process was suspended or the clock was set.
+_LONGEST_GAP = 5 * SECOND
+_LARGEST_JOURNAL = 64 * 2**20
+_LARGEST_BACKLOG = 100_000
+# Checkpoints take at most this share of the time.
+_CHECKPOINT_SHARE = 0.05
+_RETRY_SECONDS = 0.5
+_DRAIN_SECONDS = 3.0
+
+
+def wall_clock() -> int:
+    return time.time_ns() // 1_000
+
+
+def embedded_engine(plan: Plan, deliver: Deliver) -> Engine:
+    return Runtime(plan, deliver, wall_clock)
+
+
+class Server:
+    """Entering it recovers the state and opens the sources. Only `run` and `step` read them."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        make_engine: MakeEngine = embedded_engine,
+        supervisor: Supervisor | None = None,
+        clock: Callable[[], int] = wall_clock,
+    ) -> None:
+        self.settings = settings
+        self.feed = Feed()
+        # Why intake has stopped, while it has.
+        self.stalled: str | None = None
+        self.stopping = False
+        self._make_engine = make_engine
+        self._supervisor = supervisor
+        self._clock = clock
+        self._inputs: list[Input] = []
+        self._questions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._orders: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._posts: deque[tuple[Arrival, Future[Admission]]] = deque()
+        self._waiter = Waiter()
+        self._set_aside = SetAsideLog()
+        self._started_at = self._stepped_at = self._ticked_at = clock()
+        self._checkpoints = 0
+        self._checkpoint_due = 0.0
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.callback(self._waiter.close)
+            self._store = Store(self.settings.state)
+            stack.callback(self._store.close)
+            self._recover(stack)
+            for each in self._inputs:
+                each.source.open(self.pipeline.positions.setdefault(each.key, {}))
+                stack.callback(each.source.close)
+            self._outputs.start()
+            self._resources = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    @property
+    def connected(self) -> bool:
+        return all(each.source.connected for each in self._inputs)
+
+    def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+        """Until `stop`; then it takes what has arrived, writes a checkpoint and lets the sinks catch up."""
+        ready = False
+        while not self.stopping:
+            more = self.step()
+            if not ready and self.connected:
+                ready = True
+                on_ready()
+            if not more:
+                self._waiter.wait(() if self.stalled else self._unheld_inputs(), _TICK / SECOND)
+        give_up_at = time.monotonic() + _DRAIN_SECONDS
+        while self.step() and time.monotonic() < give_up_at:
+            pass
+        self.checkpoint()
+        self._outputs.drain(_DRAIN_SECONDS)
+
+    def step(self) -> bool:
+        """Says whether more input is waiting."""
+        _answer(self._questions)
+        _answer(self._orders)
+        full = self._outputs.overfull(self.settings.outbox_bytes)
+        self._note_stall(full and f"the results that wait for {full} have reached --outbox-limit")
+        more = not self.stalled and self._take_in()
+        if self._store.journal_bytes and (
+            time.monotonic() >= self._checkpoint_due or self._store.journal_bytes > _LARGEST_JOURNAL
+        ):
+            self.checkpoint()
+        return more
+
+    def checkpoint(self) -> None:
+        started = time.monotonic()
+        marks = self._insist(self._outputs.marks)
+        saved = {"instance": self._instance, "marks": marks, "pipeline": self.pipeline.snapshot()}
+        self._insist(partial(self._store.save, state.encode(saved)))
+        self._outputs.checkpointed(marks)
+        self._checkpoints += 1
+        took = time.monotonic() - started
+        self._checkpoint_due = started + max(
+            self.settings.checkpoint_seconds, min(took / _CHECKPOINT_SHARE, 60)
+        )
+
+    # The rest of the public methods may be called from any thread, or from a signal handler.
+
+    @property
+    def health(self) -> str:
+        if self.stalled or self.pipeline.trouble:
+            return "stalled"
+        failing = any(output["failure"] for output in self._outputs.status())
+        return "degraded" if failing or not self.connected else "ok"
+
+    def stop(self) -> None:
+        self.stopping = True
+        self._waiter.wake()
+
+    def ask(self, question: Callable[[], _T]) -> Future[_T]:
+        """Runs something that changes nothing on the loop's thread, even while intake has stopped."""
+        return self._request(self._questions, question)
+
+    def status(self) -> Future[dict[str, Any]]:
+        return self.ask(self._status)
+
+    def edit(self, edit: Callable[[Rules], Rules], submitted: str = "") -> Future[Changes]:
+        """Done once the change is durable. Rules that do not compile or fit disturb nothing."""
+        return self._request(self._orders, lambda: self._edit(edit, submitted, read_tables=False))
+
+    def reload(self, read_rules: Callable[[], Rules]) -> Future[Changes]:
+        """Takes the program file and the tables as they are now."""
+        return self._request(self._orders, lambda: self._edit(read_rules().after, "", read_tables=True))
+
+    def post(self, stream: str, payloads: list[bytes]) -> Future[Admission]:
+        """Done once the events are durable."""
+        return self._request(self._posts, Arrival(stream, _POSTED, _POSTED, [Messages(payloads)]))
+
+    def _request(self, queue: deque[Any], request: object) -> Future[Any]:
+        future: Future[Any] = Future()
+        queue.append((request, future))
+        self._waiter.wake()
+        return future
+
+    def _recover(self, stack: ExitStack) -> None:
+        settings, checkpoint = self.settings, self._store.load()
+        saved = None if checkpoint is None else state.decode(checkpoint)
+        self._instance: str = secrets.token_hex(8) if saved is None else saved["instance"]
+        self._outputs = Outputs(settings.state, self._instance)
+        stack.callback(self._outputs.close)
+        parts = Parts(
+            self._make_engine, self._outputs, self.feed if settings.has_api else None, self._supervisor
+        )
+        records = [decode_record(entry) for entry in self._store.entries()]
+        if saved is None:
+            self.pipeline = Pipeline(settings.first_rules, settings.timing, parts)
+        else:
+            self.pipeline = Pipeline.restore(saved["pipeline"], parts)
+        last_rules = [
+            self.pipeline.rules,
+            *(record.rules for record in records if isinstance(record, Change)),
+        ]
+        rules = settings.rules.after(last_rules[-1])
+        plan = self.pipeline.plan if rules == self.pipeline.rules else rules.compile()
+        settings.check_routes(plan, rules)
+        if static := self.pipeline.tables.keys() & {route.stream.casefold() for route in settings.inputs}:
+            raise ProgramError(f"In {settings.state}, the table {min(static)} came from a file. Use --table.")
+        self._inputs = make_inputs(settings.inputs, plan, self._instance)
+        self._outputs.open(settings.outputs, output_schemas(plan))
+        self._outputs.begin_recovery({} if saved is None else saved["marks"])
+        for record in records:
+            self.pipeline.replay(record)
+            self._insist(self._outputs.write)
+        self._outputs.end_recovery()
+        self._outputs.describe(output_schemas(plan))
+        # A new folder gets two checkpoints, so that there is always one to fall back to.
+        if saved is None:
+            self.checkpoint()
+        else:
+            _log.info(
+                "Recovered from %s, with %d journal entries after its checkpoint.",
+                settings.state,
+                len(records),
+            )
+        if rules.edits:
+            _log.info("Changed while running, and not as in %s: %s.", rules.file, ", ".join(rules.edits))
+        self._change(rules, plan, read_tables=True)
+
+    def _edit(self, edit: Callable[[Rules], Rules], submitted: str, *, read_tables: bool) -> Changes:
+        rules = edit(self.pipeline.rules)
+        plan = rules.compile(submitted)
+        self.settings.check_inputs(plan)
+        self._outputs.check(output_schemas(plan))
+        return self._change(rules, plan, read_tables=read_tables)
+
+    def _change(self, rules: Rules, plan: Plan, *, read_tables: bool) -> Changes:
+        pipeline = self.pipeline
+        change = Change(rules, self.settings.timing, dict(self._new_tables(plan, read_all=read_tables)))
+        if rules == pipeline.rules and change.timing == pipeline.timekeeper.timing and not change.tables:
+            changes = Changes(tuple(query.name for query in plan.queries), (), (), ())
+        else:
+            loaded = pipeline.tables.keys() & change.tables.keys()
+            changes = pipeline.change(change, plan)
+            self._insist(partial(self._store.append, encode_record(change)))
+            for name in loaded:
+                _log.warning("The table %s has changed.", plan.source(name).name)
+            if changes.added or changes.removed or changes.reset:
+                _log.warning("%s", describe_changes(changes))
+        self.checkpoint()
+        return changes
+
+    def _new_tables(self, plan: Plan, *, read_all: bool) -> Iterator[tuple[str, bytes]]:
+        known = {source.name.casefold(): (source.id, source.columns) for source in self.pipeline.plan.sources}
+        for source in plan.sources:
+            name = source.name.casefold()
+            loaded = (
+                self.pipeline.tables.get(name) if known.get(name) == (source.id, source.columns) else None
+            )
+            if name in self.settings.tables and (read_all or loaded is None):
+                rows = state.batch_to_bytes(self.settings.tables[name](source))
+                if zlib.crc32(rows) != loaded:
+                    yield name, rows
+
+    def _take_in(self) -> bool:
+        polled = [(each, each.source.poll()) for each in self._unheld_inputs()]
+        clock = self._clock()
+        posts = list(self._take_posts())
+        arrivals = [arrival for arrival, _ in posts] + [
+            Arrival(each.stream, each.key, each.label, list(got.messages), got.progress, got.redelivered)
+            for each, got in polled
+            if got.messages or got.progress or got.redelivered
+        ]
+        admissions = [self.pipeline.admit(arrival, clock) for arrival in arrivals]
+        step = Step(clock, arrivals, self._watermarks(polled, clock))
+        due = None if self._supervisor is None else self._supervisor.due()
+        if arrivals or step.watermarks or (due is not None and due <= clock):
+            self._insist(partial(self._store.append, encode_record(step)))
+            self.pipeline.note_positions(step)
+            for each, _ in polled:
+                each.source.acknowledge()
+            self.pipeline.process(step, admissions)
+            self._insist(self._outputs.write)
+            for (_, future), admission in zip(posts, admissions, strict=False):
+                future.set_result(admission)
+            self._set_aside.note(admissions, clock)
+        return any(got.more for _, got in polled)
+
+    def _unheld_inputs(self) -> list[Input]:
+        """While events wait for room, only a stream that is behind can free them."""
+        if self.pipeline.engine.backlog < _LARGEST_BACKLOG:
+            return self._inputs
+        is_ahead = self.pipeline.timekeeper.is_ahead_of_peers
+        return [
+            each for each in self._inputs if is_hidden(each.stream) or not is_ahead(each.stream.casefold())
+        ]
+
+    def _take_posts(self) -> Iterator[tuple[Arrival, Future[Admission]]]:
+        for _ in range(len(self._posts)):
+            arrival, future = self._posts.popleft()
+            if not future.set_running_or_notify_cancel():
+                continue
+            if intake := self.pipeline.intakes.get(arrival.stream.casefold()):
+                arrival.stream = intake.source.name
+            elif self._supervisor is None or not is_hidden(arrival.stream):
+                future.set_exception(NoSuchRule(f'There is no input stream "{arrival.stream[:200]}".'))
+                continue
+            yield arrival, future
+
+    def _watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:
+        timekeeper = self.pipeline.timekeeper
+        if not 0 <= clock - self._stepped_at <= _LONGEST_GAP:
+            timekeeper.interrupt()
+        self._stepped_at = clock
+        caught_up = {each.key: got.caught_up for each, got in polled}
+        unfed = set(self.pipeline.intakes)
+        for each in self._inputs:
+            if not is_hidden(each.stream):
+                unfed.discard(each.stream.casefold())
+                timekeeper.observe(each.stream.casefold(), each.key, caught_up.get(each.key, {}), clock)
+        for stream in unfed:
+            timekeeper.observe(stream, _POSTED, {"": True}, clock)
+        if 0 <= clock - self._ticked_at < _TICK:
+            return timekeeper.watermarks(clock, None)
+        self._ticked_at = clock
+        return timekeeper.watermarks(clock, self.pipeline.engine.deadline())
+
+    def _insist(self, write: Callable[[], _T]) -> _T:
+        failed = False
+        while True:
+            try:
+                result = write()
+            except OSError as error:
+                cause = f"cannot write {error.filename or self.settings.state}: {error.strerror}"
+                if self.stopping:
+                    raise DataError(f"Stopped, but {cause}. Nothing that was acknowledged is lost.") from None
+                failed = True
+                self._note_stall(cause)
+                self._waiter.wait((), _RETRY_SECONDS)
+                _answer(self._questions)
+            else:
+                if failed:
+                    self._note_stall(None)
+                return result
+
+    def _note_stall(self, cause: str | None) -> None:
+        if cause and not self.stalled:
+            _log.error("Intake has stopped: %s.", cause)
+        elif self.stalled and not cause:
+            _log.info("Intake goes on.")
+            self.pipeline.timekeeper.interrupt()
+        self.stalled = cause
+
+    def _status(self) -> dict[str, Any]:
+        pipeline = self.pipeline
+        streams = {}
+        for name, intake in pipeline.intakes.items():
+            watermark = pipeline.timekeeper.watermark(name)
+            seconds = watermark / SECOND if watermark > BEGINNING else None
+            streams[intake.source.name] = {**intake.counts.status(), "watermark": seconds}
+        return {
+            "uptime_seconds": (self._clock() - self._started_at) / SECOND,
+            "stalled": self.stalled or pipeline.trouble,
+            "checkpoints": self._checkpoints,
+            "inputs": [each.status() for each in self._inputs],
+            "outputs": self._outputs.status(),
+            "events": streams,
+            "engine": pipeline.engine.status(),
+            "supervisor": None if self._supervisor is None else self._supervisor.status(),
+        }
+
+
+def _answer(requests: deque[tuple[Callable[[], Any], Future[Any]]]) -> None:
+    for _ in range(len(requests)):
+        request, future = requests.popleft()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(request())
+            except Error as error:
+                future.set_exception(error)

@@ -1,0 +1,209 @@
+"""Event time on live streams: what is late, what is ahead of the clock, and how far time has come.
+
+A stream has one lane for each partition of each input, and its watermark is that of its slowest lane. A lane
+is quiet while it is connected, has nothing unread and brings no events. Only a quiet lane's time moves
+without events, and only when the engine has a deadline that this would reach.
+
+- A lane is current if its last event was stamped about when it arrived. After the idle limit its time runs
+  on with the clock, from that event.
+- Any other lane may be a replay, where a pause says nothing about event time. After the idle limit time
+  steps just past its last event, so that this event is settled. It runs on only after a longer patience.
+- A quiet lane also follows the lanes that it meets in a query, or it would hold their events back.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, MILLISECOND, MINUTE, SECOND
+
+_CURRENT_WITHIN = 5 * SECOND
+# In idle limits.
+_PATIENCE = 10
+_PATIENCE_BEFORE_FIRST_EVENT = 30
+
+
+@dataclass(frozen=True)
+class Timing:
+    # None: time moves only with events.
+    idle: int | None = SECOND
+    max_skew: int = 15 * MINUTE
+
+
+@dataclass(frozen=True)
+class StreamTerms:
+    lateness: int = 0
+    # The other streams that it meets in a query.
+    peers: frozenset[str] = frozenset()
+    # False where its time only gives an order, which has nothing to do with the clock.
+    is_clock_time: bool = True
+
+
+class Verdict(NamedTuple):
+    ahead: NDArray[np.bool_]
+    late: NDArray[np.bool_]
+    # For each event, the time before which it would be late.
+    limits: NDArray[np.int64]
+    # The detection times to use.
+    times: NDArray[np.int64]
+
+
+@dataclass
+class _Lane:
+    latest: int = BEGINNING
+    # The latest detection time, which a settled tie puts just after `latest`.
+    reach: int = BEGINNING
+    heard_at: int = BEGINNING
+    current: bool = False
+    # The rest is not saved, so downtime never counts as quiet.
+    quiet_since: int | None = None
+    # The event time at which the quiet began.
+    origin: int = BEGINNING
+    overtaken_at: int | None = None
+
+    @property
+    def has_spoken(self) -> bool:
+        return self.latest > BEGINNING
+
+    def quiet(self, clock: int) -> int:
+        return 0 if self.quiet_since is None else clock - self.quiet_since
+
+
+@dataclass
+class _Stream:
+    terms: StreamTerms = StreamTerms()
+    watermark: int = BEGINNING
+    lanes: dict[str, _Lane] = field(default_factory=dict)
+    # The lanes that each input has now. An input that does not know its partitions yet has none.
+    inputs: dict[str, list[_Lane]] = field(default_factory=dict)
+
+    def lane(self, source: str, partition: str) -> _Lane:
+        name = f"{source}/{partition}"
+        return self.lanes.get(name) or self.lanes.setdefault(name, _Lane())
+
+
+class Timekeeper:
+    def __init__(self, timing: Timing) -> None:
+        self.timing = timing
+        self._streams: dict[str, _Stream] = {}
+
+    def follow(self, streams: Mapping[str, StreamTerms]) -> None:
+        """Streams that it knew already keep their time."""
+        self._streams = {name: self._streams.get(name) or _Stream() for name in streams}
+        for name, terms in streams.items():
+            self._streams[name].terms = terms
+
+    def judge(self, stream: str, lane: tuple[str, str], times: NDArray[np.int64], clock: int) -> Verdict:
+        """Takes events in the order of their arrival. How they are cut into batches makes no difference."""
+        known = self._streams[stream]
+        own, lateness = known.lane(*lane), known.terms.lateness
+        ahead = (times > clock + self.timing.max_skew) & known.terms.is_clock_time
+        latest = np.maximum.accumulate(np.where(ahead, own.latest, np.maximum(times, own.latest)))
+        limits = np.maximum(latest - lateness, known.watermark)
+        # Settling an event puts time a microsecond past it. One more of the same time is not late for that.
+        tied = times > known.watermark - MILLISECOND if known.terms.is_clock_time else False
+        late = (times < limits) & ~(tied & (times >= latest - lateness))
+        if not ahead.all():
+            own.latest = int(latest[-1])
+            own.reach = max(own.reach, own.latest, BEGINNING if late.all() else known.watermark)
+            own.current = abs(clock - own.latest) <= _CURRENT_WITHIN + lateness
+            own.heard_at, own.quiet_since, own.overtaken_at = clock, None, None
+        return Verdict(ahead, late, limits, np.maximum(times, known.watermark))
+
+    def observe(self, stream: str, source: str, caught_up: Mapping[str, bool], clock: int) -> None:
+        """Takes how an input's partitions stand, after their events have been judged."""
+        known = self._streams[stream]
+        lanes = known.inputs[source] = [known.lane(source, partition) for partition in caught_up]
+        for lane, is_quiet in zip(lanes, caught_up.values(), strict=True):
+            if not is_quiet:
+                lane.quiet_since = None
+            elif lane.quiet_since is None:
+                lane.quiet_since = clock
+                # After an outage, time goes on from where it had come to.
+                resumed = known.watermark + known.terms.lateness if lane.heard_at < clock else BEGINNING
+                lane.origin = max(lane.latest, resumed)
+
+    def interrupt(self) -> None:
+        """Nobody has been listening, or the clock has jumped: quiet is counted anew."""
+        for known in self._streams.values():
+            for lane in known.lanes.values():
+                lane.quiet_since = None
+
+    def watermarks(self, clock: int, deadline: int | None) -> dict[str, int]:
+        """Those that can move. `deadline` is the earliest event time that the engine waits for."""
+        moved = {}
+        for name, known in self._streams.items():
+            if not known.inputs or not all(known.inputs.values()):
+                continue
+            lanes = [lane for lanes in known.inputs.values() for lane in lanes]
+            marks = [lane.latest - known.terms.lateness for lane in lanes]
+            watermark = min(marks)
+            if deadline is not None and self.timing.idle is not None and known.terms.is_clock_time:
+                leaders = self._leaders([name, *known.terms.peers])
+                by_idleness = min(
+                    max([mark, *self._idle_times(known, lane, leaders, clock)])
+                    for lane, mark in zip(lanes, marks, strict=True)
+                )
+                if by_idleness >= deadline:
+                    watermark = by_idleness
+            if watermark > known.watermark:
+                moved[name] = watermark
+        return moved
+
+    def advance(self, stream: str, watermark: int) -> None:
+        self._streams[stream].watermark = watermark
+
+    def watermark(self, stream: str) -> int:
+        return self._streams[stream].watermark
+
+    def is_ahead_of_peers(self, stream: str) -> bool:
+        peers = self._streams[stream].terms.peers
+        return not peers or any(self.watermark(peer) < self.watermark(stream) for peer in peers)
+
+    def snapshot(self) -> State:
+        return {
+            name: {
+                "watermark": known.watermark,
+                "lanes": {k: [v.latest, v.reach, v.heard_at, v.current] for k, v in known.lanes.items()},
+            }
+            for name, known in self._streams.items()
+        }
+
+    def restore(self, state: State) -> None:
+        for name, known in self._streams.items():
+            if name in state:
+                known.watermark = state[name]["watermark"]
+                known.lanes = {lane: _Lane(*saved) for lane, saved in state[name]["lanes"].items()}
+
+    def _leaders(self, streams: Iterable[str]) -> list[_Lane]:
+        """Of each stream that has spoken, the lane that has come furthest."""
+        spoken = (
+            [lane for lane in self._streams[name].lanes.values() if lane.has_spoken] for name in streams
+        )
+        return [max(lanes, key=lambda lane: lane.reach) for lanes in spoken if lanes]
+
+    def _idle_times(self, known: _Stream, lane: _Lane, leaders: list[_Lane], clock: int) -> Iterable[int]:
+        """The times to which a lane may move without events of its own."""
+        idle, lateness = self.timing.idle, known.terms.lateness
+        assert idle is not None
+        if lane.quiet_since is None or lane.quiet(clock) < idle:
+            return
+        stream_has_spoken = any(other.has_spoken for other in known.lanes.values())
+        for leader in [lane, *leaders] if lane.has_spoken else leaders:
+            quiet = leader.quiet(clock)
+            runs = leader.current or quiet >= _PATIENCE * idle
+            if runs:
+                yield (leader.origin if quiet else leader.latest) + quiet - idle - lateness
+            # Heard after this lane, so both seem to be sent in one order of time, and not file after file.
+            in_step = stream_has_spoken and leader.heard_at >= lane.heard_at - idle
+            if (runs or in_step) and quiet >= idle:
+                yield leader.reach + 1 if quiet >= lateness else leader.reach - lateness
+            if leader.heard_at > lane.heard_at:
+                lane.overtaken_at = max(lane.overtaken_at or clock, lane.quiet_since)
+                patience = _PATIENCE if stream_has_spoken else _PATIENCE_BEFORE_FIRST_EVENT
+                if clock - lane.overtaken_at >= patience * idle:
+                    yield leader.latest - idle - lateness

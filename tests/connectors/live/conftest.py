@@ -1,0 +1,1 @@
+from tests.services import kafka, mosquitto, serve  # noqa: F401
