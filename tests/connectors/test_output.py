@@ -57,6 +57,15 @@ def test_json_is_valid_for_every_type():
     assert pq.read_table(io.BytesIO(written("parquet", batch)))["v"].to_pylist() == [230.0, float("inf")]
 
 
+@pytest.mark.parametrize("lines", [json_lines, csv_lines])
+def test_a_row_is_written_alike_alone_and_among_many(lines):
+    doubles = [0.0, -0.0, 230.0, 0.1, 1e15, -1e-7, 123456789012.0, float("nan"), float("-inf"), None] * 5
+    micros = [0, 1, 1000, 100_000, -1, 1729990800_000000, 120_000_000, 2**61, -(2**55), None] * 5
+    batch = pa.record_batch({"v": doubles, "t": pa.array(micros, TIMESTAMP)})
+    alone = [line for row in range(50) for line in lines(batch.slice(row, 1), "Europe/Paris")]
+    assert alone == lines(batch, "Europe/Paris")
+
+
 def test_csv_text_is_never_a_formula_but_numbers_stay_numbers():
     texts = ["=1+1", " @x", "-2+3", "\tx", "-5", 'a,"b"\nc', "", None]
     batch = pa.record_batch({"=name": texts, "n": [-1.0] * len(texts)})

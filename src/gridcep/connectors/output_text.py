@@ -1,6 +1,8 @@
 """Whole columns as text: plain, for CSV, and as JSON."""
 
 from collections.abc import Callable
+from datetime import datetime, timedelta
+from functools import lru_cache
 
 import msgspec
 import numpy as np
@@ -8,10 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gridcep.connectors.values_arrays import Longs, lists_like, longs, mask, only, present, text_buffers
+from gridcep.connectors.values_times import EARLIEST, LATEST
 from gridcep.connectors.values_zones import utc_offsets
 from gridcep.model.time import MINUTE, SECOND
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 
+# Up to this many values, as in live use, Python is quicker than setting up Arrow's kernels.
+_FEW = 32
 # What a spreadsheet would run, unless it is only a number.
 _FORMULA = r"^(?:\s*[=+@-]|[\t\r])"
 _NUMBER = r"^[+-](?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)?$"
@@ -30,7 +35,15 @@ _JSON_CARE = _byte_table(b'"\\' + bytes(range(32)))
 
 def join(*parts: pa.Array | str, separator: str = "") -> pa.Array:
     """NULL where any part is."""
-    return pc.binary_join_element_wise(*parts, separator)
+    return pc.binary_join_element_wise(
+        *(_scalar(p) if isinstance(p, str) else p for p in (*parts, separator))
+    )
+
+
+@lru_cache(maxsize=1024)
+def _scalar(text: str) -> pa.Scalar:
+    """Making a scalar costs Arrow more than joining a small batch does."""
+    return pa.scalar(text, TEXT)
 
 
 def text_bytes(text: pa.Array) -> np.ndarray:
@@ -79,8 +92,8 @@ def json_text(values: pa.Array, timezone: str) -> pa.Array:
         text = pa.array([msgspec.json.encode(value) for value in values.to_pylist()], TEXT)
     elif kind in (TEXT, TIMESTAMP, DATE):
         text = join('"', plain_text(values, timezone), '"')
-    elif kind == DOUBLE:
-        text = _doubles(only(values, mask(pc.is_finite(values))))
+    elif kind == DOUBLE and (finite := pc.is_finite(values)).false_count:
+        text = _doubles(only(values, mask(finite)))
     else:
         text = plain_text(values, timezone)
     return text.fill_null("null") if text.null_count else text
@@ -103,6 +116,11 @@ def json_objects(
 def _doubles(values: pa.Array) -> pa.Array:
     """Arrow writes 230.0 as 230, which would be read back as a BIGINT."""
     text = values.cast(TEXT)
+    if len(values) <= _FEW:
+        pairs = zip(values.to_pylist(), text.to_pylist(), strict=True)
+        return pa.array(
+            [f"{int(n)}.0" if s and n.is_integer() and abs(n) < 1e15 else s for n, s in pairs], TEXT
+        )
     whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 1e15))
     if not whole.true_count:
         return text
@@ -122,6 +140,12 @@ def _times(values: pa.Array, timezone: str) -> pa.Array:
     instants = longs(values)
     # Whole minutes, as ISO 8601 wants: the local mean times of long ago have seconds too.
     offsets = utc_offsets(instants, timezone) // MINUTE * MINUTE
+    if (
+        len(values) <= _FEW
+        and not values.null_count
+        and all(EARLIEST <= n < LATEST for n in instants.tolist())
+    ):
+        return pa.array(list(map(_time, instants.tolist(), offsets.tolist())), TEXT)
     seconds, fraction = np.divmod(instants + offsets, SECOND)
     days, clock = np.divmod(seconds, 86_400)
     minutes, second = np.divmod(clock, 60)
@@ -136,6 +160,11 @@ def _times(values: pa.Array, timezone: str) -> pa.Array:
         parts.append(_by_value(micros, lambda number: f"{number:03}" if number else ""))
     parts.append(_by_value(offsets // MINUTE, _offset))
     return only(join(*parts), present(values))
+
+
+def _time(instant: int, offset: int) -> str:
+    wall = datetime(1970, 1, 1) + timedelta(microseconds=instant + offset)
+    return wall.isoformat().removesuffix("000") + _offset(offset // MINUTE)
 
 
 def _offset(minutes: int) -> str:

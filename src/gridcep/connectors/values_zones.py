@@ -3,7 +3,7 @@
 Arrow's own zone kernels ignore summer time after 2037, so the offsets come from `zoneinfo`.
 """
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
 
 import numpy as np
@@ -39,20 +39,19 @@ def localise(wall: Longs, timezone: str) -> tuple[Longs, Longs | None]:
 
 def _offset_table(times: Longs, timezone: str) -> tuple[Longs, Longs]:
     """The instants at which the offset changes, and the offsets around them (one more of those)."""
-    years = _years(np.array([times.min(), times.max()]))
-    if years[-1] - years[0] > 1:
-        years = _years(times)
+    first, last = _year(int(times.min()) // DAY - 2), _year(int(times.max()) // DAY + 2)
+    years = sorted({first, last})
+    if last - first > 1:
+        years = sorted(
+            {_year(day + margin) for day in np.unique(times // DAY).tolist() for margin in (-2, 2)}
+        )
     table = np.array([entry for year in years for entry in _year_offsets(timezone, year)], np.int64) * SECOND
     return table[1:, 0], table[:, 1]
 
 
-def _years(times: Longs) -> list[int]:
-    days = np.unique(times // DAY)
-    near = np.concatenate((days - 2, days + 2)).astype("datetime64[D]")
-    years: list[int] = np.unique(
-        np.clip(near.astype("datetime64[Y]").astype(np.int64) + 1970, 2, 9998)
-    ).tolist()
-    return years
+def _year(day: int) -> int:
+    """Kept within the years whose offsets Python can work out."""
+    return date.fromordinal(min(max(day + _EPOCH.toordinal(), 400), date.max.toordinal() - 400)).year
 
 
 @lru_cache(maxsize=1024)
