@@ -127,9 +127,10 @@ def show(results: Json) -> None:
         )
     if big := results["feeder"]:
         console.print(
-            f"1,000 operators on 907 buses: auto {_shown(big['auto']['cost'])} in {big['auto']['seconds']:.1f} s, "
-            f"with a gap of {_shown(big['gap'], '.1%')} to its bound; greedy {_shown(big['greedy']['cost'])} in "
-            f"{big['greedy']['seconds']:.1f} s; {big['peak_mb']:.0f} MB at most."
+            f"1,000 operators on 907 buses: auto {_shown(big['auto']['cost'])} in "
+            f"{big['auto']['seconds']:.1f} s, with a gap of {_shown(big['gap'], '.1%')} to its bound; "
+            f"greedy {_shown(big['greedy']['cost'])} in {big['greedy']['seconds']:.1f} s; "
+            f"{big['peak_mb']:.0f} MB at most."
         )
 
 

@@ -11,7 +11,6 @@ from gridcep.placement import milp
 from gridcep.placement.conflicts import refusal
 from gridcep.placement.costs import Costs
 from gridcep.placement.options import Budget, Method, Objective
-from gridcep.placement.problem import Status
 from gridcep.placement.relaxation import Relaxation
 from gridcep.placement.report import report
 from gridcep.placement.search import usable_nodes

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from gridcep.cli.place_tasks import Outcome
 
 _DEFAULT_SECONDS = {Method.AUTO: 10.0, Method.EXACT: 600.0, Method.GREEDY: 600.0}
+# Of a time limit, what starting Python and printing the answer take.
+_START_AND_END_SECONDS = 0.5
 
 Target = Annotated[
     Path,
@@ -80,7 +82,8 @@ def command(
         )
     if topology is None and (target.suffix.casefold() == ".sql" or inputs or tables):
         raise ProgramError("Placing an application needs a network: give --topology FILE.")
-    budget = Budget.of(time_limit or _DEFAULT_SECONDS[method])
+    seconds = time_limit or _DEFAULT_SECONDS[method]
+    budget = Budget.of(seconds - min(seconds / 4, _START_AND_END_SECONDS))
     if topology is not None and time_limit is None and method is Method.AUTO:
         budget = Budget.fixed_work()
 

@@ -115,7 +115,7 @@ def _nodes(sections: Fields, grid: Grid) -> tuple[dict[str, Node], dict[str, Ent
     }
     plain = Node("")
     nodes = {bus: replace(profiles.get(role, plain), name=bus, role=role) for bus, role in grid.buses.items()}
-    origins = {bus: sections["grid"] for bus in nodes}
+    origins = dict.fromkeys(nodes, sections["grid"]) if nodes else {}
     for name, origin, entry in named_entries(sections.get("nodes"), "a node"):
         if isinstance(entry.value, str):
             keys = {"profile": entry}

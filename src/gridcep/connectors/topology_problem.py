@@ -28,13 +28,16 @@ def read_problem(root: Entry) -> Problem:
     tasks = {
         name: _operator(name, entry) for name, _, entry in named_entries(sections["operators"], "an operator")
     }
-    for name, node in sections["pins"].mapping().items():
-        pin = network.index[node.one_of(network.index, "node")]
+    entries = sections["edges"].items()
+    # The greedy takes producers in order, and the keys of a JSON object have none: the edges give it.
+    senders = [part.text() for entry in entries for part in entry.items()[:1]]
+    pins = sections["pins"].mapping()
+    for name in dict.fromkeys([*filter(pins.__contains__, senders), *pins]):
+        pin = network.index[pins[name].one_of(network.index, "node")]
         tasks[name] = replace(tasks.get(name, Task(name, is_operator=False)), pin=pin)
     if not tasks:
         raise sections["operators"].error("There is nothing to place.")
     numbers = {name: number for number, name in enumerate(tasks)}
-    entries = sections["edges"].items()
     edges = tuple(_edge(entry, numbers) for entry in entries)
     bounds = _latency_bounds(sections["latency_bounds"], numbers) if "latency_bounds" in sections else ()
     problem = Problem(network, Capacity.of(network), tuple(tasks.values()), edges, bounds)

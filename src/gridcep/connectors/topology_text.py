@@ -30,7 +30,7 @@ def read_text(path: Path, named_at: Place | None = None) -> str:
         text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def read_document(path: Path, named_at: Place | None = None) -> Entry:
@@ -93,7 +93,8 @@ def _read_json(tree: _Tree) -> None:
     try:
         json.loads(document.text, parse_int=str)
     except json.JSONDecodeError as error:
-        raise ProgramError(f"This is not valid JSON: {error.msg}.", document.place(error.pos)) from None
+        message = f"This is not valid JSON: {error.msg}.{_hint(document, error.pos)}"
+        raise ProgramError(message, document.place(error.pos)) from None
     except RecursionError:
         raise ProgramError(f"This is nested more than {MAX_DEPTH} levels deep.", document.place(0)) from None
     for found in _JSON_TOKEN.finditer(document.text):
@@ -132,8 +133,20 @@ def _read_yaml(tree: _Tree) -> None:
                     raise ProgramError(f'There is no anchor "{event.anchor}".', document.place(start))
                 tree.add(replace(anchors[event.anchor], key=None))
     except yaml.MarkedYAMLError as error:
-        place = document.place(error.problem_mark.index if error.problem_mark else 0)
-        hint = " Indent with spaces, not tabs." if "\t" in place.line_text else ""
-        raise ProgramError(f"This is not valid YAML: {error.problem}.{hint}", place) from None
+        offset = error.problem_mark.index if error.problem_mark else 0
+        message = f"This is not valid YAML: {error.problem}.{_hint(document, offset)}"
+        raise ProgramError(message, document.place(offset)) from None
     except yaml.YAMLError:
         raise ProgramError("This is not text in YAML or JSON.", Place(document.file)) from None
+
+
+def _hint(document: Document, offset: int) -> str:
+    """The likely cause of a syntax error."""
+    before, rest = document.text[:offset], document.text[offset:]
+    if rest.startswith("```"):
+        return " Remove the lines with ```."
+    if rest.startswith(("//", "/*", "#")):
+        return " JSON has no comments; YAML has them, after #."
+    if rest.startswith(("}", "]")) and before.rstrip().endswith(","):
+        return " Remove the comma before this."
+    return " Indent with spaces, not tabs." if rest.startswith("\t") else ""

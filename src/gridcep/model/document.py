@@ -134,8 +134,11 @@ class Entry:
         return f'"{self.key.value}"' if self.key else "This"
 
     def _expected(self, what: str) -> ProgramError:
-        if isinstance(self.value, str):
-            found = f'"{self.value[:40]}"'
-        else:
-            found = {list: "a list", dict: "keys with values"}.get(type(self.value), "nothing")
+        match self.value:
+            case str():
+                found = f'"{self.value[:40]}"'
+            case None:
+                found = "nothing"
+            case _:
+                found = "a list" if isinstance(self.value, list) else "keys with values"
         return self.error(f"{self._subject} should hold {what}, but holds {found}.")

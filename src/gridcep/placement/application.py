@@ -107,7 +107,7 @@ def _ways_to_copy(setting: Setting) -> list[Groups]:
     sources = {stage: pinned.nodes for stage, pinned in producers.items()}
     ways: list[Groups] = []
     for way in (splittable(plan, producers, keyed=True), splittable(plan, producers, keyed=False), sources):
-        groups = {stage: [(node,) for node in nodes] for stage, nodes in way.items()}
+        groups: Groups = {stage: [(node,) for node in nodes] for stage, nodes in way.items()}
         small = sum(map(len, way.values())) * len(setting.network) <= _MOST_CHOICES
         if groups not in ways and (small or way is sources):
             ways.append(groups)

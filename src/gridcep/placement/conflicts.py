@@ -73,7 +73,10 @@ def _nearest(limit: Limit, problem: Problem, budget: Budget) -> Indices | None:
             limit.loosened(problem, amount), budget.part(0.3), exact=True, any_will_do=True
         ).placement
 
-    best, too_little = attempt(np.inf), 0.0
+    too_little = limit.least_shortfall()
+    if too_little and (best := attempt(too_little)) is not None:
+        return best
+    best = attempt(np.inf)
     for _ in range(_BISECTIONS):
         if best is None or not budget.left:
             break

@@ -29,6 +29,7 @@ class Costs:
     @staticmethod
     def of(problem: Problem, allowed: Mask) -> "Costs":
         network = problem.network
+        own: Floats
         if problem.objective is Objective.TRAFFIC:
             own, weights = np.zeros(allowed.shape), problem.traffic
             metric, lengths = network.hops, np.ones(len(network.links))
@@ -64,7 +65,9 @@ class Costs:
     def typical_step(self) -> float:
         """What taking one end of an edge one link further usually costs."""
         step = _mean_positive(self.weights) * _mean_positive(self.lengths)
-        return max(step, 0.1 * _mean_positive(self.problem.times) * (self.problem.objective != "traffic"))
+        return max(
+            step, 0.1 * _mean_positive(self.problem.times) * (self.problem.objective is not Objective.TRAFFIC)
+        )
 
     @cached_property
     def adjacency(self) -> tuple[Indices, Indices, Floats]:

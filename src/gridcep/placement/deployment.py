@@ -52,7 +52,7 @@ class Routing:
     def owners(self, batch: Batch) -> NDArray[np.int64]:
         """For each event, an index into `units`. Without a key the producers take turns."""
         if self.key is None or len(self.units) == 1:
-            return seqs(batch) % len(self.units)
+            return np.asarray(seqs(batch) % len(self.units))
         keys = batch.column(self.key).dictionary_encode(null_encoding="encode")
         owners = [self.owner(value) for value in keys.dictionary.cast(pa.string()).to_pylist()]
         return np.array(owners, dtype=np.int64)[np.asarray(keys.indices)]

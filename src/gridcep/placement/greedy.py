@@ -24,7 +24,8 @@ def greedy(problem: Problem, budget: Budget) -> Indices | None:
         reached = _reached(problem, producer)
         if all(task in placed for task in reached):
             continue
-        capacity = Capacity(*np.maximum(room.T, 0), problem.capacity.bandwidth)
+        memory, cpu = np.maximum(room.T, 0)
+        capacity = Capacity(memory, cpu, problem.capacity.bandwidth)
         part = _subproblem(replace(problem, capacity=capacity), reached, placed)
         found = search(part, budget, exact=True).placement if budget.left else None
         if found is None:

@@ -160,11 +160,11 @@ class Annealer:
     def _destination(self, operator: Long) -> Long:
         """A promising node, or one at or next to the operator or one of its neighbours."""
         kind: Long = self._below(8)
-        if kind < 3:
-            return self.favourites[operator * self.width + self._below(1 + self._below(self.width))]
         node: Long = self.where[operator]
+        if kind < 3:
+            node = self.favourites[operator * self.width + self._below(1 + self._below(self.width))]
         edges: Long = self.edge_starts[operator + 1] - self.edge_starts[operator]
-        if kind < 6 and edges:
+        if 3 <= kind < 6 and edges:
             node = self.where[self.edge_ends[self.edge_starts[operator] + self._below(edges)]]
         links: Long = self.link_starts[node + 1] - self.link_starts[node]
         if kind >= 5 and links:
@@ -208,8 +208,8 @@ class Annealer:
     def _move(self, operator: Long, target: Long) -> cython.double:
         """Gives the change in cost and fines."""
         source: Long = self.where[operator]
-        change: cython.double = self.own[operator * self.nodes + target]
-        change -= self.own[operator * self.nodes + source]
+        row: Long = operator * self.nodes
+        change: cython.double = self.own[row + target] - self.own[row + source]
         edge: Long
         for edge in range(self.edge_starts[operator], self.edge_starts[operator + 1]):
             other: Long = self.where[self.edge_ends[edge]] * self.nodes
@@ -217,7 +217,8 @@ class Annealer:
         self.cost += change
         self.moved[self.count], self.origins[self.count] = operator, source
         self.count += 1
-        return change + self._relocate(operator, target)
+        change += self._relocate(operator, target)
+        return change
 
     @cython.cfunc
     def _relocate(self, operator: Long, target: Long) -> cython.double:
@@ -235,7 +236,8 @@ class Annealer:
             self.room[node * _RESOURCES + resource] -= sign * self.use[operator * _RESOURCES + resource]
         after: cython.double = self._excess(node)
         self.overfull += (after > 0) - (before > 0)
-        return self.fine[node] * (after - before)
+        change: cython.double = self.fine[node] * (after - before)
+        return change
 
     @cython.cfunc
     @cython.inline

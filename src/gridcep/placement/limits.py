@@ -1,13 +1,15 @@
 """The limits of a problem as things that can be loosened, and spoken of."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
 from gridcep.model.errors import Place
+from gridcep.placement.costs import fitting_nodes
 from gridcep.placement.network import Floats, Indices
-from gridcep.placement.problem import SLACK, Bound, Problem
+from gridcep.placement.problem import SLACK, Bound, Capacity, Problem
+from gridcep.placement.timing import earliest
 from gridcep.placement.wording import at_least, bandwidth, figure, listed
 
 
@@ -39,6 +41,10 @@ class Limit(ABC):
         """Why it cannot be kept, even alone. The placement comes nearest to keeping it."""
         return f"No placement keeps within {self.name}."
 
+    def least_shortfall(self) -> float:
+        """No placement needs less."""
+        return 0.0
+
     def resolution(self, amount: float) -> float:
         """The difference between two amounts that is not worth another search."""
         return 1e-4 * amount
@@ -62,7 +68,9 @@ class _Memory(Limit):
         return float((self.problem.node_loads(placement) - self.problem.room)[:, 0].max())
 
     def resolution(self, amount: float) -> float:
-        whole = not (np.append(self.problem.use[:, 0], np.nan_to_num(self.problem.capacity.memory)) % 1).any()
+        whole = not (
+            np.append(self.problem.use[:, 0], np.nan_to_num(self.problem.capacity.memory, posinf=0)) % 1
+        ).any()
         return 1.0 if whole else 1e-4 * amount
 
     def remedy(self, placement: Indices) -> str:
@@ -80,9 +88,11 @@ class _Memory(Limit):
         room = problem.capacity.memory if problem.hosts is None else problem.capacity.memory[problem.hosts]
         largest = max(problem.tasks, key=lambda task: task.memory)
         if largest.memory > room.max():
-            return f"{largest.name} needs memory for {figure(largest.memory)} events, but no node has more than {figure(room.max())}."
+            needed, most = figure(largest.memory), figure(room.max())
+            return f"{largest.name} needs memory for {needed} events, but no node has more than {most}."
         if (total := problem.use[:, 0].sum()) > room.sum():
-            return f"The operators need memory for {figure(total)} events, but the nodes have {figure(room.sum())} in all."
+            needed, present = figure(total), figure(room.sum())
+            return f"The operators need memory for {needed} events, but the nodes have {present} in all."
         return "The operators cannot be packed into the nodes' memory."
 
 
@@ -127,7 +137,8 @@ class _Links(Limit):
         links = self.problem.network.links
         return listed(
             [
-                f"{bandwidth(loads[i], round_up=True)} between {links[i].a} and {links[i].b} (now {bandwidth(room[i])})"
+                f"{bandwidth(loads[i], round_up=True)} between {links[i].a} and {links[i].b} "
+                f"(now {bandwidth(room[i])})"
                 for i in _over(loads, room)
             ]
         )
@@ -156,6 +167,14 @@ class _Latency(_QueryLimit):
 
     def shortfall(self, placement: Indices) -> float:
         return float(self.problem.latencies(placement)[list(self.bound.members)].max() - self.bound.limit)
+
+    def least_shortfall(self) -> float:
+        problem = self.problem
+        unbounded = replace(
+            problem, capacity=Capacity(*(np.full_like(x, np.inf) for x in astuple(problem.capacity)))
+        )
+        done = earliest(problem, fitting_nodes(unbounded))
+        return max(0.0, float(done[list(self.bound.members)].min(axis=1).max()) - self.bound.limit)
 
     def remedy(self, placement: Indices) -> str:
         needed = at_least(self.bound.limit + self.shortfall(placement))

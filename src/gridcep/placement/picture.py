@@ -30,7 +30,7 @@ class Layout:
 def lay_out(network: Network, root: int, text_lines: Mapping[int, int]) -> Layout:
     """Hops from the root run to the right, the largest branch first.
 
-    A node with lines of text has its rows to itself, so text never meets other text or a link.
+    A node with lines of text has its rows to itself, so only a link that closes a loop can cross text.
     """
     order, parent = network.spanning_tree(root)
     children: dict[int, list[int]] = {node: [] for node in order}

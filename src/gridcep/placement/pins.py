@@ -26,7 +26,7 @@ class Pins:
 
 
 def match_pins(plan: Plan, topology: Topology, wanted: Collection[str] = ()) -> Pins:
-    """Tables, and results that are needed, go to the first consumer's node unless the topology says otherwise."""
+    """A table or a needed result that the topology does not mention is at the first consumer's node."""
     home = (topology.consumers[0].nodes[0] if topology.consumers else topology.nodes[0].name,)
     streams = [source.name for source in plan.sources if not source.is_table]
     tables = [source.name for source in plan.sources if source.is_table]

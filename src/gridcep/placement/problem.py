@@ -42,7 +42,7 @@ class Edge:
 
 @dataclass(frozen=True)
 class Bound:
-    """A query's limit: on the latency to each of some tasks, or on the traffic of some edges over any link."""
+    """A query's limit on the latency to some tasks, or on the traffic of some edges over any link."""
 
     name: str
     members: tuple[int, ...]
@@ -52,7 +52,7 @@ class Bound:
 
 @dataclass(frozen=True, eq=False)
 class Capacity:
-    """For each node its memory and CPU coefficient, and for each link its bandwidth. Infinite is unbounded."""
+    """Each node's memory and CPU coefficient, and each link's bandwidth. Infinite is unbounded."""
 
     memory: Floats
     cpu: Floats
@@ -169,7 +169,7 @@ class Problem:
 
     def latencies(self, placement: Indices) -> Floats:
         """For each task, when the slowest path from a producer has passed it."""
-        done = self.times / self.network.cpu[placement]
+        done: Floats = self.times / self.network.cpu[placement]
         for task in self.order:
             if feeders := self.feeders[task]:
                 done[task] += (

@@ -78,7 +78,8 @@ class Program:
         """Gives the binary columns."""
         upper, binary = _joined(self._columns)
         solver.addVars(self._width, np.zeros(self._width), upper)
-        objective = np.bincount(*_joined(self._charges), minlength=self._width)
+        charged, charges = _joined(self._charges)
+        objective = np.bincount(charged, charges, self._width)
         solver.changeColsCost(self._width, np.arange(self._width, dtype=np.int32), objective)
         binaries = np.flatnonzero(binary).astype(np.int32)
         solver.changeColsIntegrality(len(binaries), binaries, np.ones(len(binaries), np.uint8))

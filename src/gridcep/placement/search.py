@@ -145,7 +145,7 @@ class _Search:
 
     def _tighten(self, budget: Budget) -> None:
         relaxation = self.relaxation
-        for _ in range(min(60, 4_000_000 // self.allowed.size) if budget.repeatable else 400):
+        for _ in range(min(150, 4_000_000 // self.allowed.size) if budget.repeatable else 500):
             if relaxation.settled or not budget.left:
                 break
             known = self.is_sum and self.best is not None
@@ -183,13 +183,15 @@ class _Search:
                 costs, self.favourites, self.latest, steps=steps, seed=self.runs, budget=turn
             )
             self._offer(self.latest)
-            strained = strained_edges(self.problem, self.latest, self._deadlines())
-            raised = 1.5 * self.stress + 0.5 * np.maximum(
-                self.costs.weights, self.costs.weights.sum() / max(1, len(strained))
-            )
-            self.stress = np.where(
-                strained, np.minimum(raised, 1e12), self.stress * (1 if strained.any() else 0.7)
-            )
+            self._update_stress()
+
+    def _update_stress(self) -> None:
+        strained = strained_edges(self.problem, self.latest, self._deadlines())
+        if not strained.any():
+            self.stress *= 0.7
+            return
+        weights = np.maximum(self.costs.weights, self.costs.weights.mean())
+        self.stress[strained] = np.minimum(1.5 * self.stress + 0.5 * weights, 1e12)[strained]
 
     def _stressed_costs(self) -> Costs:
         if not self.stress.any():

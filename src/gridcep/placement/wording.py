@@ -15,9 +15,7 @@ def at_least(value: float) -> float:
 
 
 def bandwidth(bps: float, *, round_up: bool = False) -> str:
-    prefix, scale = next(
-        unit for unit in (("G", 1e9), ("M", 1e6), ("k", 1e3), ("", 1)) if bps >= unit[1] or not unit[0]
-    )
+    prefix, scale = next((unit for unit in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if bps >= unit[1]), ("", 1))
     return f"{figure(at_least(bps / scale) if round_up else bps / scale)} {prefix}bit/s"
 
 
