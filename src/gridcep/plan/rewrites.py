@@ -1,0 +1,202 @@
+"""Passes that make a query cheaper and leave its answer as it is."""
+
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
+from itertools import islice
+
+from gridcep.compute.functions import call
+from gridcep.model.events import CLOCK, SEQ, TIME, is_hidden
+from gridcep.model.expr import Column, Expr, Literal, Named
+from gridcep.plan.basic import Select, Sort, Source, Union
+from gridcep.plan.graph import Plan
+from gridcep.plan.match import Match
+from gridcep.plan.stage import Stage
+from gridcep.plan.window import Window
+
+# The stages that a query reads but does not own: sources, and the results of other queries.
+Settled = Container[object]
+
+# Two Selects stay apart if an expression of the fused one would have more parts than this.
+_LARGEST_FUSED = 60
+
+
+def optimize(root: Stage, settled: Settled) -> Stage:
+    """Each stage that keeps state ends up behind a Select of just what it reads, so its id is its own."""
+    for rewrite in PASSES:
+        root = rewrite(root, settled)
+    # In this order no id has to wait for a long chain of others.
+    for stage in _owned(root, settled):
+        _ = stage.id
+    return root
+
+
+def prune_columns(root: Stage, settled: Settled) -> Stage:
+    """Nothing is computed or kept unless a later stage reads it."""
+    stages = _owned(root, settled)
+    wanted: dict[Stage, set[str]] = {root: set(root.schema.names)}
+    narrowed: dict[Stage, tuple[Stage, set[str] | None]] = {}
+    for stage in reversed(stages):
+        narrowed[stage] = _, reads = _narrowed(stage, wanted[stage])
+        for source in stage.inputs:
+            wanted.setdefault(source, set()).update(source.schema.names if reads is None else reads)
+    done: dict[Stage, Stage] = {}
+    for stage in stages:
+        slim, reads = narrowed[stage]
+        inputs = tuple(done.get(source, source) for source in stage.inputs)
+        if reads is not None and not isinstance(stage, Select):
+            inputs = tuple(_only(source, reads) for source in inputs)
+        done[stage] = _with_inputs(slim, inputs)
+    return done[root]
+
+
+def _narrowed(stage: Stage, wanted: set[str]) -> tuple[Stage, set[str] | None]:
+    """The stage without the outputs that nothing wants, and the columns it then reads; None for all."""
+    if isinstance(stage, Select):
+        columns = tuple(column for column in stage.columns if column.name in wanted)
+        stage = stage if len(columns) == len(stage.columns) else replace(stage, columns=columns)
+        return stage, _read_by_select(stage)
+    if isinstance(stage, Match):
+        measures = tuple(measure for measure in stage.measures if measure.name in wanted)
+        carried = tuple(name for name in stage.carried if name in wanted)
+        reads = _columns(part.expr for part in (*measures, *stage.definitions)) | _columns(
+            k.expr for k in stage.then_by
+        )
+        return replace(stage, measures=measures, carried=carried), reads | {*stage.partition_by, *carried}
+    if isinstance(stage, Window):
+        aggregates = tuple(aggregate for aggregate in stage.aggregates if aggregate.name in wanted)
+        return replace(stage, aggregates=aggregates), _columns(a.expr for a in aggregates) | set(stage.keys)
+    if isinstance(stage, Sort):
+        return stage, wanted | _columns(key.expr for key in stage.keys)
+    return stage, set(wanted) if isinstance(stage, Union) else None
+
+
+def _only(stage: Stage, names: set[str]) -> Select:
+    """In order of name, so that an input's order of columns does not show in any id."""
+    kept = sorted(
+        (c for c in stage.schema if c.name in names and c.name not in (TIME, SEQ)), key=lambda c: c.name
+    )
+    return Select(inputs=(stage,), columns=tuple(Named(c.name, Column(c.type, c.name)) for c in kept))
+
+
+def fuse_selects(root: Stage, settled: Settled) -> Stage:
+    """Two Selects in a row become one, which also moves the second's filter ahead of the first's columns."""
+
+    def fused(stage: Stage) -> Stage:
+        inner = stage.inputs[0] if isinstance(stage, Select) else None
+        if not isinstance(stage, Select) or not isinstance(inner, Select) or inner in settled:
+            return stage
+        if CLOCK in _read_by_select(inner) and _read_by_select(stage) >= {CLOCK}:
+            return stage
+        values = {column.name: column.expr for column in inner.columns}
+        exprs = [_substituted(expr, values) for expr in _expressions(stage)]
+        if any(expr is None for expr in exprs):
+            return stage
+        columns = tuple(
+            Named(column.name, expr) for column, expr in zip(stage.columns, exprs, strict=False) if expr
+        )
+        tests = [test for test in (inner.where, exprs[-1] if stage.where else None) if test]
+        if len(tests) > 1 and any(map(_is_large, tests)):
+            return stage
+        where = call("and", tests) if len(tests) > 1 else next(iter(tests), None)
+        label = " AND ".join(filter(None, (inner.label, stage.label)))
+        return Select(
+            inputs=inner.inputs, columns=columns, where=where, label=label, place=stage.place or inner.place
+        )
+
+    return _bottom_up(root, settled, fused)
+
+
+def _substituted(expr: Expr, values: dict[str, Expr]) -> Expr | None:
+    """None if that would repeat work or grow too large."""
+    if isinstance(expr, Column):
+        return values.get(expr.name, expr)
+    reads = [values[part.name] for part in expr.walk() if isinstance(part, Column) and part.name in values]
+    computed = [value for value in reads if not isinstance(value, Column | Literal)]
+    result = expr.rewrite(lambda part: values.get(part.name, part) if isinstance(part, Column) else None)
+    return None if len(set(computed)) < len(computed) or (computed and _is_large(result)) else result
+
+
+def _is_large(expr: Expr) -> bool:
+    return any(islice(expr.walk(), _LARGEST_FUSED, None))
+
+
+def drop_identities(root: Stage, settled: Settled) -> Stage:
+    """A Select on a settled stage stays even so: a source may gain columns that this query must not see."""
+
+    def dropped(stage: Stage) -> Stage:
+        if not isinstance(stage, Select) or stage.where is not None or stage.inputs[0] in settled:
+            return stage
+        same = all(isinstance(c.expr, Column) and c.expr.name == c.name for c in stage.columns)
+        return stage.inputs[0] if same and stage.schema.names == stage.inputs[0].schema.names else stage
+
+    return _bottom_up(root, settled, dropped)
+
+
+PASSES = (prune_columns, fuse_selects, drop_identities)
+
+
+def narrow_sources(plan: Plan) -> Plan:
+    """An inferred input keeps only the columns that are read, as does any input of its hidden ones."""
+    read: dict[str, set[str]] = {source.id: set() for source in plan.sources}
+    for stage in plan.stages:
+        for source in stage.inputs:
+            if source.id in read:
+                read[source.id].update(
+                    _read_by_select(stage) if isinstance(stage, Select) else source.schema.names
+                )
+    thresholds = _columns(term.threshold for query in plan.queries for term in query.quality)
+    done: dict[str, Stage] = {}
+    for source in plan.sources:
+        wanted = read[source.id] | thresholds | {source.time_column, *source.key}
+        columns = tuple(
+            c for c in source.columns if c.name in wanted or (source.declared and not is_hidden(c.name))
+        )
+        done[source.id] = source if len(columns) == len(source.columns) else replace(source, columns=columns)
+    if all(done[source.id] is source for source in plan.sources):
+        return plan
+    for stage in plan.stages:
+        if not isinstance(stage, Source):
+            done[stage.id] = _with_inputs(stage, tuple(done[source.id] for source in stage.inputs))
+            # A source's columns are no part of its id, so no id changes.
+            vars(done[stage.id])["id"] = stage.id
+    return replace(
+        plan,
+        sources=tuple(narrow for source in plan.sources if isinstance(narrow := done[source.id], Source)),
+        queries=tuple(replace(query, stage=done[query.stage.id]) for query in plan.queries),
+    )
+
+
+def _owned(root: Stage, settled: Settled) -> list[Stage]:
+    """The query's own stages, each after its inputs."""
+    done: dict[Stage, None] = {}
+    pending = [root]
+    while pending:
+        waiting = [source for source in pending[-1].inputs if source not in done and source not in settled]
+        if waiting:
+            pending += waiting
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def _bottom_up(root: Stage, settled: Settled, rule: Callable[[Stage], Stage]) -> Stage:
+    done: dict[Stage, Stage] = {}
+    for stage in _owned(root, settled):
+        done[stage] = rule(_with_inputs(stage, tuple(done.get(source, source) for source in stage.inputs)))
+    return done[root]
+
+
+def _with_inputs(stage: Stage, inputs: tuple[Stage, ...]) -> Stage:
+    return stage if inputs == stage.inputs else replace(stage, inputs=inputs)
+
+
+def _expressions(select: Select) -> list[Expr]:
+    return [*(column.expr for column in select.columns), *([select.where] if select.where else [])]
+
+
+def _read_by_select(select: Select) -> set[str]:
+    return _columns(_expressions(select))
+
+
+def _columns(exprs: Iterable[Expr]) -> set[str]:
+    return {name for expr in exprs for name in expr.columns()}

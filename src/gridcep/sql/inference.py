@@ -1,0 +1,114 @@
+"""What a program says about the inputs that it does not declare, and about their time above all."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+import pyarrow as pa
+
+from gridcep.model.types import BIGINT, TIMESTAMP
+from gridcep.sql.names import positions
+from gridcep.sql.script import BUILT_IN, InputNeed, Statement
+from gridcep.sql.syntax import Document, Node
+
+
+def undeclared_inputs(
+    statements: Sequence[Statement], ordered: Sequence[Statement], timed: Collection[str]
+) -> list[InputNeed]:
+    """`timed` holds the kinds of node that need real time."""
+    declared = {statement.key: statement for statement in statements}
+    taken = {*declared, *(name.casefold() for name in BUILT_IN)}
+    needs: dict[str, InputNeed] = {}
+    for statement in statements:
+        for reference in statement.references:
+            key = reference[0].text.casefold()
+            if key not in taken and key not in needs:
+                needs[key] = InputNeed(reference[0].text, place=reference.place)
+            if key in needs and reference.kind == "table_name":
+                needs[key] = replace(needs[key], is_table=True)
+    if not needs:
+        return []
+    for statement in statements:
+        for source, column in _orderings(statement):
+            for key, name in _origins(source, column, statement, declared):
+                if key in needs and needs[key].time_column is None:
+                    needs[key] = replace(needs[key], time_column=name.text, needs_time=True)
+    for key in _read_with_time(ordered, timed) & needs.keys():
+        if not needs[key].is_table:
+            needs[key] = replace(needs[key], needs_time=True, real_time=True)
+    return list(needs.values())
+
+
+def time_column(need: InputNeed, schema: pa.Schema) -> str | None:
+    """A named column that cannot be the time leaves none: its query sorts by it instead."""
+    if need.time_column is not None:
+        found = positions(Node("NAME", Document("", ""), 0, 0, need.time_column), schema.names)
+        usable = (TIMESTAMP,) if need.real_time else (TIMESTAMP, BIGINT)
+        if len(found) == 1 and schema.field(found[0]).type in usable:
+            return str(schema.names[found[0]])
+    if need.real_time or (need.needs_time and need.time_column is None):
+        return next((column.name for column in schema if column.type == TIMESTAMP), None)
+    return None
+
+
+def _read_with_time(ordered: Sequence[Statement], timed: Collection[str]) -> set[str]:
+    keys: set[str] = set()
+    for statement in reversed(ordered):
+        uses_time = statement.functions & {"detection_time", "match_rowtime", "evidence"}
+        if statement.key in keys or uses_time or any(kind in statement.nodes for kind in timed):
+            keys.update(statement.reads)
+    return keys
+
+
+def _orderings(statement: Statement) -> Iterator[tuple[Node, Node]]:
+    """What is read in order of a column, and that column's name."""
+    for call in statement.nodes.get("window_call", ()):
+        for argument in call.all("window_argument"):
+            if descriptor := argument.find("descriptor"):
+                yield call[1].child("stream_name", "query"), descriptor[0]
+    for clause in statement.nodes.get("from", ()):
+        recognize = clause.find("match_recognize")
+        for key in recognize.inside("order_by")[:1] if recognize else ():
+            if len(key.children) == 1 and (name := _column_name(key[0])):
+                yield clause[0], name
+
+
+def _column_name(expr: Node) -> Node | None:
+    is_column = expr.kind == "column" or (expr.kind == "dot" and expr[0].kind == "column")
+    return expr[-1] if is_column else None
+
+
+def _origins(
+    start: Node, column: Node, owner: Statement, declared: dict[str, Statement]
+) -> Iterator[tuple[str, Node]]:
+    """The inputs from which a column comes unchanged, with its name in each."""
+    pending, seen = [(start, column, owner)], set()
+    while pending:
+        node, name, statement = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        if node in statement.local:
+            pending.append((statement.local[node], name, statement))
+        elif node.kind == "stream_name":
+            key = node[0].text.casefold()
+            if key in declared:
+                pending.append((declared[key].node, name, declared[key]))
+            else:
+                yield key, name
+        elif node.kind == "select":
+            source = node.find("from")
+            if source and not node.find("group_by") and (inner := _before_select(node, name)):
+                pending.append((source[0], inner, statement))
+        else:
+            pending += [
+                (child, name, statement) for child in node.all("stream_name", "query", "select", "union")
+            ]
+
+
+def _before_select(select: Node, name: Node) -> Node | None:
+    items = select.child("select_items")
+    for item in items.all("select_item"):
+        output = item[1] if len(item.children) > 1 else _column_name(item[0])
+        if output and output.text.casefold() == name.text.casefold():
+            return _column_name(item[0])
+    return name if items.find("star") else None

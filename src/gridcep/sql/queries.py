@@ -1,0 +1,227 @@
+"""SELECT, and what surrounds it: WITH, FROM, UNION, ORDER BY and LIMIT."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gridcep.compute.functions import common_type
+from gridcep.model.errors import ProgramError
+from gridcep.model.events import PRIORITY, SEQ, is_hidden
+from gridcep.model.expr import Column, Expr, Literal, Named, SortKey
+from gridcep.model.types import BIGINT, TEXT, type_name
+from gridcep.plan.basic import Select, Sort, Union
+from gridcep.sql import event_model, literals
+from gridcep.sql.binder import Binder, Extension, renamed
+from gridcep.sql.grouping import GroupScope, distinct, group
+from gridcep.sql.names import nearest, new_name, positions
+from gridcep.sql.relation import CAUSES, Attribute, Relation
+from gridcep.sql.scope import Scope
+from gridcep.sql.syntax import Node
+from gridcep.sql.windows import with_bounds
+
+_SORT_KEY = "$order"
+
+
+def _query(binder: Binder, node: Node) -> Relation:
+    for named in node.inside("with"):
+        binder.named[named] = renamed(binder.relation(named.child("query")), named)
+    body, order = node.child("select", "union", "query"), node.inside("order_by")
+    if body.kind == "select":
+        relation, keys = _select(binder, body, order)
+    else:
+        relation = binder.relation(body)
+        scope = binder.scope(relation)
+        keys = [scope.sort_key(key, _output(key[0], relation.visible)) for key in order]
+    return _sorted(binder, relation, keys, node)
+
+
+def _sorted(binder: Binder, relation: Relation, keys: Sequence[SortKey], node: Node) -> Relation:
+    limit, offset = node.find("limit"), node.find("offset")
+    if not (keys or limit or offset):
+        return relation
+    skipped = literals.whole_number(offset[0], "OFFSET") if offset else 0
+    most = skipped + literals.whole_number(limit[0], "LIMIT") if limit else None
+    stage = Sort(inputs=(relation.stage,), keys=tuple(keys), limit=most, place=node.place)
+    kept = (Attribute(a.name, a.expr) for a in relation.attributes if a.name != _SORT_KEY)
+    result = Relation(stage, tuple(kept), timed=False, priority=relation.priority)
+    if not skipped:
+        return result
+    after = binder.scope(result).call(">=", Column(BIGINT, SEQ), Literal(BIGINT, skipped))
+    return result.extended(where=after, label=f"OFFSET {skipped}")
+
+
+def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Relation, list[SortKey]]:
+    """The result, in which hidden attributes hold what it is to be sorted by."""
+    source = node.find("from")
+    if source is None:
+        raise node.error("This SELECT has no FROM. Name the stream that it reads.")
+    relation = binder.relation(source)
+    where = next((binder.scope(relation).condition(test) for test in node.inside("where")), None)
+    label = "".join(test.label for test in node.inside("where"))
+    scope = GroupScope(binder.environment, relation)
+    outputs = [output for item in node.child("select_items") for output in _outputs(scope, item)]
+    scope.aliases = outputs[:]
+    keys = [scope.sort_key(key, _output(key[0], outputs)) for key in order]
+    having = next((scope.condition(test) for test in node.inside("having")), None)
+    group_keys = [scope.group_key(key, _position(key, outputs)) for key in node.inside("group_by")]
+    is_distinct = node.find("distinct") is not None
+    for key, written in zip(keys, order, strict=True):
+        if all(output.expr != key.expr for output in outputs):
+            if is_distinct:
+                raise written.error("With DISTINCT, ORDER BY can only use what is selected.")
+            outputs.append(Attribute(_SORT_KEY, key.expr))
+    places = [[output.expr for output in outputs].index(key.expr) for key in keys]
+    if group_keys or scope.aggregates or having is not None:
+        relation, lift = group(scope, group_keys, where, node)
+        outputs = [replace(output, expr=lift(output.expr)) for output in outputs]
+        where, label = having and lift(having), "".join(test.label for test in node.inside("having"))
+    else:
+        relation = with_bounds(scope, relation)
+        outputs += [attribute for attribute in relation.attributes if is_hidden(attribute.name)]
+    result = relation.projected([relation.describing(a.name, a.expr) for a in outputs], where, label)
+    if is_distinct:
+        result = distinct(binder.environment, result, node)
+    return result, [
+        replace(key, expr=result.attributes[at].expr) for key, at in zip(keys, places, strict=True)
+    ]
+
+
+def _outputs(scope: GroupScope, item: Node) -> list[Attribute]:
+    if item.kind == "star":
+        return [Attribute(known.name, scope.read(known, item)) for known in _starred(scope, item)]
+    expr = item[0]
+    if len(item.children) > 1:
+        name = new_name(item[1])
+    elif expr.kind in ("column", "dot"):
+        name = expr[-1].text
+    else:
+        name = expr.label
+    return [Attribute(name, scope.bind(expr))]
+
+
+def _starred(scope: Scope, star: Node) -> Sequence[Attribute]:
+    if not star.children:
+        return [attribute for attribute in scope.relation.visible if attribute.starred]
+    if star[0].kind != "column" or not (members := scope.members(star[0][0])):
+        hint = nearest(star[0][0], scope.qualifiers()) if star[0].kind == "column" else ""
+        raise star.error(f'Nothing in FROM is named "{star[0].label}".{hint}')
+    return [attribute for attribute in members if not is_hidden(attribute.name)]
+
+
+def _position(key: Node, outputs: Sequence[Attribute]) -> Expr | None:
+    if key.kind != "number":
+        return None
+    return outputs[literals.whole_number(key, "A column's position", 1, len(outputs)) - 1].expr
+
+
+def _output(key: Node, outputs: Sequence[Attribute]) -> Expr | None:
+    """In ORDER BY, a name means an output column first."""
+    if key.kind != "column":
+        return _position(key, outputs)
+    found = {outputs[at].expr for at in positions(key[0], [output.name for output in outputs])}
+    if len(found) > 1:
+        raise key.error(f'More than one output column is named "{key[0].text}".')
+    return found.pop() if found else None
+
+
+def _from(binder: Binder, node: Node) -> Relation:
+    relation = binder.relation(node[0])
+    for suffix in node.children[1:]:
+        relation = with_bounds(binder.scope(relation), relation)
+        relation = binder.language.suffixes[suffix.kind](binder, relation, suffix)
+    return relation
+
+
+def _join(binder: Binder, left: Relation, node: Node) -> Relation:
+    for handler in binder.language.joins:
+        if joined := handler(binder, left, node):
+            return joined
+    raise node.error("A JOIN needs a table on its right, or WITHIN and a duration to join two streams.")
+
+
+def _union(binder: Binder, node: Node) -> Relation:
+    parts: list[tuple[Relation, Node]] = [(binder.relation(node[0]), node[0])]
+    for kind, term in zip(node.children[1::2], node.children[2::2], strict=True):
+        parts.append((binder.relation(term), term))
+        if kind.words != "UNION ALL":
+            parts = [(distinct(binder.environment, _all_of(binder, parts), kind), term)]
+    return parts[0][0] if len(parts) == 1 else _all_of(binder, parts)
+
+
+def _all_of(binder: Binder, parts: Sequence[tuple[Relation, Node]]) -> Relation:
+    relations = [relation for relation, _ in parts]
+    rows = _aligned(binder, parts)
+    by_data = any(relation.has(PRIORITY) for relation in relations)
+    selects = []
+    for relation, row in zip(relations, rows, strict=True):
+        hidden = []
+        if by_data:
+            hidden.append(Named(PRIORITY, event_model.priority_of(relation)))
+        if binder.evidence:
+            hidden.append(
+                Named(CAUSES, relation.column(CAUSES) if relation.has(CAUSES) else Literal(TEXT, None))
+            )
+        plain = relation.projected(row)
+        assert isinstance(plain.stage, Select)
+        selects.append(
+            replace(plain, stage=replace(plain.stage, columns=(*plain.stage.columns[: len(row)], *hidden)))
+        )
+    attributes = [
+        replace(
+            same[0],
+            is_time=all(a.is_time for a in same),
+            bound=same[0].bound if len({a.bound for a in same}) == 1 else None,
+        )
+        for same in zip(*(select.attributes for select in selects), strict=True)
+    ]
+    stage = Union(inputs=tuple(select.stage for select in selects), place=parts[0][1].place)
+    return Relation(
+        stage, tuple(attributes), all(r.timed for r in relations), min(r.priority for r in relations)
+    )
+
+
+def _aligned(binder: Binder, parts: Sequence[tuple[Relation, Node]]) -> list[list[Attribute]]:
+    """Each part's attributes with the names of the first part's, and with types that all share."""
+    first = parts[0][0]
+    shared = [f"${name}" for name in event_model.FUNCTIONS if name in binder.statement.functions]
+    shared = [
+        name for name in shared if all(sum(a.name == name for a in r.attributes) == 1 for r, _ in parts)
+    ]
+    rows = [[*r.visible, *(a for name in shared for a in r.attributes if a.name == name)] for r, _ in parts]
+    types = [attribute.expr.type for attribute in rows[0]]
+    for row, (relation, term) in zip(rows, parts, strict=True):
+        if len(row) != len(types):
+            raise term.error(
+                f"This part of the UNION has {len(relation.visible)} columns, and the first has {len(first.visible)}."
+            )
+        for at, attribute in enumerate(row):
+            try:
+                types[at] = common_type([types[at], attribute.expr.type])
+            except ProgramError:
+                raise term.error(
+                    f'"{attribute.name}" is {type_name(attribute.expr.type)} here, '
+                    f"but column {at + 1} of the UNION is {type_name(types[at])}."
+                ) from None
+    cast = binder.scope(first).cast
+    return [
+        [
+            replace(a, name=named.name, expr=cast(a.expr, kind))
+            for a, named, kind in zip(row, rows[0], types, strict=True)
+        ]
+        for row in rows
+    ]
+
+
+EXTENSION = Extension(
+    relations={
+        "query": _query,
+        "select": lambda binder, node: _select(binder, node)[0],
+        "union": _union,
+        "from": _from,
+        "stream_name": Binder.stream,
+        "table_name": Binder.stream,
+        "stream": lambda binder, node: binder.aliased(binder.stream(node[0]), node),
+        "subquery": lambda binder, node: binder.aliased(binder.relation(node[0]), node),
+    },
+    suffixes={"join": _join},
+    timed=frozenset({"within"}),
+)

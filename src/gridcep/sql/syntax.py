@@ -1,0 +1,104 @@
+"""The syntax tree. Its kinds of node are the grammar's rules and terminals."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from gridcep.model.errors import Place, ProgramError
+
+
+@dataclass(frozen=True)
+class Document:
+    file: str
+    text: str
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *accumulate(len(line) + 1 for line in self._lines[:-1])]
+
+    def place(self, start: int, end: int) -> Place:
+        line = bisect_right(self._line_starts, start)
+        column = start - self._line_starts[line - 1] + 1
+        return Place(self.file, line, column, max(1, end - start), self._lines[line - 1])
+
+
+class Node:
+    """A rule with its children, or a token with its `text`, from which any quotes are gone."""
+
+    __slots__ = ("children", "depth", "document", "end", "kind", "start", "text")
+
+    def __init__(self, kind: str, document: Document, start: int, end: int, text: str = "") -> None:
+        self.kind = kind
+        self.document = document
+        self.start = start
+        self.end = end
+        self.text = text
+        self.children: Sequence[Node] = ()
+        self.depth = 0
+
+    def __getitem__(self, index: int) -> "Node":
+        return self.children[index]
+
+    def __iter__(self) -> Iterator["Node"]:
+        return iter(self.children)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}({', '.join(map(repr, self.children)) or self.text})"
+
+    def find(self, *kinds: str) -> "Node | None":
+        """The first child of one of these kinds."""
+        for child in self.children:
+            if child.kind in kinds:
+                return child
+        return None
+
+    def all(self, *kinds: str) -> list["Node"]:
+        return [child for child in self.children if child.kind in kinds]
+
+    def child(self, *kinds: str) -> "Node":
+        """A child that the grammar guarantees."""
+        return self.all(*kinds)[0]
+
+    def inside(self, kind: str) -> Sequence["Node"]:
+        """The children of an optional child."""
+        found = self.find(kind)
+        return found.children if found else ()
+
+    def walk(self) -> Iterator["Node"]:
+        """This node and all below it, in the order of the text."""
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending.extend(reversed(node.children))
+
+    @property
+    def names(self) -> list["Node"]:
+        return self.all("NAME", "QUOTED")
+
+    @property
+    def words(self) -> str:
+        """The tokens that a rule marked "!" keeps, in capitals."""
+        return " ".join(child.text.upper() for child in self.children)
+
+    @property
+    def source(self) -> str:
+        return self.document.text[self.start : self.end]
+
+    @property
+    def label(self) -> str:
+        """The text as written, on one line."""
+        return " ".join(self.source.split())
+
+    @property
+    def place(self) -> Place:
+        return self.document.place(self.start, self.end)
+
+    def error(self, message: str) -> ProgramError:
+        return ProgramError(message, self.place)

@@ -1,0 +1,113 @@
+"""Says what the parser expected, in the user's words."""
+
+from collections.abc import Callable, Sequence
+from difflib import get_close_matches
+
+from gridcep.model.errors import ProgramError
+from gridcep.sql.lexer import END, KEYWORD, SYMBOL
+from gridcep.sql.syntax import Node
+
+# The keywords and signs that may come at a token, each after a "'", and the other terminals by name.
+Expected = Callable[[int], set[str]]
+
+_MOST_LISTED = 8
+_NOUNS = {
+    "NAME": "a name",
+    "NUMBER": "a number",
+    "STRING": "text in single quotes",
+    "UNIT": "a unit of time such as SECONDS",
+}
+_UNITS = ("MILLISECONDS", "SECONDS", "MINUTES", "HOURS", "DAYS", "WEEKS", "MONTHS", "YEARS")
+_OPERATORS = {"+", "-", "*", "/", "%", "||", "=", "<>", "!=", "<", "<=", ">", ">=", ".", "["}
+_OPERATORS |= {"AND", "OR", "NOT", "IS", "IN", "LIKE", "BETWEEN", "FILTER", "ESCAPE"}
+_LIKELIEST = (",", ")", "AS", "FROM", "THEN", "END", "PATTERN", "DEFINE", "WHERE", "GROUP", ";")
+_PHRASES = {
+    "AFTER": "AFTER MATCH",
+    "GROUP": "GROUP BY",
+    "ONE": "ONE ROW PER MATCH",
+    "ORDER": "ORDER BY",
+    "PARTITION": "PARTITION BY",
+}
+# What other dialects have.
+_ADVICE = {
+    "OVER": "There are no OVER windows. Use TUMBLE or HOP, or MATCH_RECOGNIZE with PREV.",
+    "WATERMARK": "After the columns, write TIME ts LATENESS 5 SECONDS.",
+    "INSERT": "Write CREATE STREAM name AS SELECT.",
+    "VIEW": "Write CREATE STREAM name AS SELECT.",
+    "EXCEPT": "Queries are combined only by UNION.",
+    "INTERSECT": "Queries are combined only by UNION.",
+    "VALUES": "Rows come only from inputs.",
+    "TOP": "Write LIMIT at the end of the query.",
+    "ILIKE": "Write lower(x) LIKE.",
+    ":": "To change a type, write CAST(x AS type).",
+}
+
+
+def explain(tokens: Sequence[Node], expected: Expected) -> ProgramError:
+    """The last token is the one that cannot come there."""
+    last = len(tokens) - 1
+    wanted = expected(last)
+    # A misspelt keyword is often taken for an alias, so that the trouble shows one token later.
+    for index in (last, last - 1) if last else (last,):
+        token = tokens[index]
+        if token.kind in ("NAME", SYMBOL) and token.text.upper() in _ADVICE:
+            return token.error(f"Unexpected {_shown(token)}. {_ADVICE[token.text.upper()]}")
+        if token.kind == "NAME" and (meant := _meant(token, wanted if index == last else expected(index))):
+            return token.error(f"Unexpected {_shown(token)}. Did you mean {meant}?")
+    found = "the text ends" if tokens[last].kind == END else f"found {_shown(tokens[last])}"
+    return tokens[last].error(f"Expected {_listed(wanted)}, but {found}.{_hint(tokens, wanted)}")
+
+
+def _shown(token: Node) -> str:
+    text = token.label if len(token.label) <= 40 else f"{token.label[:37]}..."
+    return text if token.kind in ("STRING", "QUOTED") else f'"{text}"'
+
+
+def _meant(token: Node, wanted: set[str]) -> str | None:
+    keywords = [word[1:] for word in wanted if word.startswith("'")] + [*_UNITS] * ("UNIT" in wanted)
+    word = token.text.upper()[:40]
+    if word in keywords or len(word) < 3:
+        return None
+    return next(iter(get_close_matches(word, sorted(keywords), n=1, cutoff=0.74)), None)
+
+
+def _listed(wanted: set[str]) -> str:
+    if {"'CASE", "NAME"} <= wanted:
+        return "an expression"
+    if "'PERMUTE" in wanted:
+        return 'a pattern variable or ")"' if "')" in wanted else "a pattern variable"
+    words = {word[1:] for word in wanted if word.startswith("'")}
+    nouns = [noun for terminal, noun in _NOUNS.items() if terminal in wanted]
+    if {"+", "*", "/"} <= words:
+        words -= _OPERATORS | {"("}
+        nouns = ["an operator"]
+    ordered = [word for word in _LIKELIEST if word in words] + sorted(words.difference(_LIKELIEST))
+    shown = [_PHRASES.get(word, word) if word[0].isalpha() else f'"{word}"' for word in ordered]
+    *others, final = [*shown[:_MOST_LISTED], *nouns] or ["something else"]
+    return f"{', '.join(others)} or {final}" if others else final
+
+
+def _hint(tokens: Sequence[Node], wanted: set[str]) -> str:
+    token, before = tokens[-1], tokens[-2].source if len(tokens) > 1 else ""
+    word = token.source.upper()
+    if word in ("CREATE", "SELECT") and "';" in wanted:
+        return ' End the statement before it with ";".'
+    if before == "," and (token.kind == KEYWORD or word == ")"):
+        return " Remove the comma before it."
+    if before + word == "==":
+        return ' Write one "=".'
+    if token.kind == KEYWORD and "NAME" in wanted and "'CASE" not in wanted and "';" not in wanted:
+        return f' As a name, it needs quotes: "{token.text}".'
+    if "')" in wanted and (word == ";" or token.kind == END) and (opening := _unclosed(tokens)):
+        return f' The "(" on line {opening.place.line} is still open.'
+    return ""
+
+
+def _unclosed(tokens: Sequence[Node]) -> Node | None:
+    opened = []
+    for token in tokens:
+        if token.source == "(":
+            opened.append(token)
+        elif token.source == ")" and opened:
+            opened.pop()
+    return opened[-1] if opened else None
