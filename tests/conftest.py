@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -16,3 +17,16 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the data sets in ../shared/data are absent")
     return folder
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if (
+        report.skipped
+        and os.environ.get("GRIDCEP_REQUIRE_SERVICES")
+        and "missing service:" in str(report.longrepr)
+    ):
+        report.outcome = "failed"
+        report.longrepr = report.longrepr[-1]
+    return report

@@ -72,8 +72,8 @@ def query(
     table = job.run(drive)
     if job.tally.rejected:
         first = job.tally.first_rejects[0]
-        message = f"{job.tally.rejected} of {job.tally.read} rows were set aside. The first: {first.place}: {first.cause}"
-        warnings.warn(message, stacklevel=2)
+        counts = f"{job.tally.rejected} of {job.tally.read} rows were set aside"
+        warnings.warn(f"{counts}. The first: {first.place}: {first.cause}", stacklevel=2)
     return table
 
 
@@ -134,7 +134,7 @@ class Engine:
             self._set_aside(reject)
 
     def advance(self, time: datetime | str) -> None:
-        """Promises that no stream has events before `time` still to come, so that windows and absences fall due."""
+        """Promises that no event before `time` is still to come, so that windows and absences fall due."""
         self._check_running()
         watermark = parse_moment(time, self._options.timezone)
         for source in self._runtime.plan.sources:

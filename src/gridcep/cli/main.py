@@ -12,7 +12,7 @@ import typer
 from gridcep.model.errors import Error
 
 # Each has a module of its name in this package, with a function `command` or a Typer group `commands`.
-COMMANDS = ("demo", "run", "explain", "place", "serve", "rules")
+COMMANDS = ("demo", "run", "explain", "place", "simulate", "serve", "rules")
 
 _INTERRUPTED = 130
 

@@ -85,6 +85,11 @@ class Results:
             if self._spool is not None:
                 _print(self._spool)
 
+    @property
+    def wanted(self) -> list[str]:
+        """The queries that are written somewhere."""
+        return list(self._writers)
+
     def deliver(self, query: Query, batch: Batch) -> None:
         for writer in self._writers.get(query.name, ()):
             writer.write(batch)

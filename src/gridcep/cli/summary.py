@@ -29,7 +29,8 @@ def with_progress(job: Job, arrivals: Rounds) -> Iterator[list[Arrival]]:
             yield arrived
             if (now := monotonic()) >= due:
                 due = now + (_TERMINAL_SECONDS if terminal else _LOG_SECONDS)
-                line = f"{job.fraction_read:4.0%}  {job.tally.read:,} events, {job.tally.read / (now - started):,.0f}/s"
+                read = job.tally.read
+                line = f"{job.fraction_read:4.0%}  {read:,} events, {read / (now - started):,.0f}/s"
                 print(
                     f"\r{line}\x1b[K" if terminal else line,
                     end="" if terminal else "\n",

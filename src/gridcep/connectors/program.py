@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gridcep.model.errors import Place, ProgramError
 
-# Past the parser's own limit, so that the parser words the refusal; this only keeps a wrong file out of memory.
+# Past the parser's limit, so the parser words the refusal; this only keeps a wrong file out of memory.
 _MOST_BYTES = 32 << 20
 
 

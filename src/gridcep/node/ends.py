@@ -1,14 +1,14 @@
 """The two ends of an application: where raw events enter, and where a query's results are received."""
 
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.compute.evaluate import evaluate
-from gridcep.model.events import LEAST_URGENT, MOST_URGENT, PRIORITY, Batch, times
+from gridcep.model.events import LEAST_URGENT, MOST_URGENT, PRIORITY, RECEIVED, SEQ, TIME, Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
 from gridcep.model.types import BIGINT, BOOLEAN
@@ -17,6 +17,9 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Query
 
 UNCERTAIN = "uncertain"
+# The streams that the system itself produces.
+VIOLATIONS = "Violations"
+QUALITY_EVENTS = "QualityEvents"
 
 Deliver: TypeAlias = Callable[[Query, Batch], None]
 
@@ -29,6 +32,12 @@ def admit(source: Source, batch: Batch) -> Batch:
     priorities = pa.array(np.clip(np.asarray(wanted), MOST_URGENT, LEAST_URGENT))
     columns = [priorities if name == PRIORITY else batch.column(name) for name in source.schema.names]
     return pa.RecordBatch.from_arrays(columns, schema=source.schema)
+
+
+def built_in_events(source: Source, rows: Sequence[Mapping[str, Any]], time: int, first_seq: int) -> Batch:
+    stamps = {TIME: time, RECEIVED: time, source.time_column or TIME: time}
+    events = [{**row, **stamps, SEQ: first_seq + index} for index, row in enumerate(rows)]
+    return pa.RecordBatch.from_pylist(events, schema=source.input_schema)
 
 
 def result_schema(query: Query) -> pa.Schema:

@@ -30,7 +30,7 @@ class Outlet:
             self._send_mark(mark)
 
     def flush(self, now: int, *, impatient: bool = False) -> None:
-        """Notifies what the channel has room for. An impatient sender leaves a lossy receiver to shed the rest."""
+        """Notifies what the channel has room for; if impatient, a lossy receiver gets the rest too."""
         queue = self.queue
         while (
             queue.rows and (room := FOREVER if impatient and self.channel.lossy else self.channel.room()) > 0

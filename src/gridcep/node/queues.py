@@ -121,7 +121,7 @@ class EventQueue:
         return max(self._levels, default=0)
 
     def shed(self, count: int, usefulness: Usefulness) -> Batch:
-        """Gives up as many as `count` events of the least urgent priority: the least useful, then the newest."""
+        """Drops up to `count` of the least urgent events: the least useful, then the newest."""
         priority = self.least_urgent()
         level = self._levels[priority]
         whole = concat([parcel.batch for parcel in level])

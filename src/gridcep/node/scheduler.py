@@ -113,7 +113,7 @@ class Node:
                 self.resume(unit)
 
     def stretch(self) -> bool:
-        """For when everything stands still: lets bounded units use their last room. False if they already do."""
+        """At a standstill, lets bounded units use their last room. False if they already do."""
         tight = [u for u in self.units.values() if u.terms.memory is not None and not u.stretched]
         for unit in tight:
             unit.stretched = True
@@ -126,9 +126,9 @@ class Node:
             unit.stretched = False
 
     def fullest(self) -> Unit | None:
-        """The bounded unit to blame for a standstill: full, but not because its own results wait."""
+        """The bounded unit to blame for a standstill."""
         bounded = [unit for unit in self.units.values() if unit.terms.memory is not None]
-        return max(bounded, key=lambda u: (not u.unsent, u.memory / (u.terms.memory or 1)), default=None)
+        return max(bounded, key=Unit.pressure, default=None)
 
     def _refill(self, units: list[Unit], *, flush_first: bool) -> None:
         """Room in a unit lets its senders notify, which makes room in them in turn."""

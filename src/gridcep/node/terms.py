@@ -1,13 +1,10 @@
 """Translates the queries' QoS into the terms that each unit works under."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gridcep.model.events import DEFAULT_PRIORITY
 from gridcep.model.time import MILLISECOND
-from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
-from gridcep.plan.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -19,6 +16,8 @@ class Terms:
     latency: int | None = None
     # Queues, reorder buffer and operator state together, in events.
     memory: int | None = None
+    # The node, if it is its memory and not the query's requirement that sets the bound.
+    device: str = ""
     lossy: bool = False
     # The most events that one input queue, or the output queue, holds.
     queue: int = 1 << 18
@@ -37,27 +36,15 @@ def terms_by_stage(plan: Plan) -> dict[str, Terms]:
     """
     served: dict[str, list[Query]] = {stage.id: [] for stage in plan.stages}
     owners: dict[str, list[Query]] = {stage.id: [] for stage in plan.stages}
-    by_name = {query.name.casefold(): query for query in plan.queries}
     for query in plan.queries:
         for stage in upstream([query.stage]):
             served[stage.id].append(query)
-        read = {by_name[name.casefold()].stage.id for name in query.reads if name.casefold() in by_name}
-        for stage in _own_stages(query, read):
+        for stage in plan.own_stages[query.name]:
             owners[stage.id].append(query)
     return {
         stage.id: _terms(plan.priorities[stage.id], served[stage.id], owners[stage.id])
         for stage in plan.stages
     }
-
-
-def _own_stages(query: Query, read: set[str]) -> Iterator[Stage]:
-    pending, seen = [query.stage], set(read) - {query.stage.id}
-    while pending:
-        stage = pending.pop()
-        if stage.id not in seen and (stage is query.stage or not isinstance(stage, Source)):
-            seen.add(stage.id)
-            pending.extend(stage.inputs)
-            yield stage
 
 
 def _terms(priority: int, served: list[Query], owners: list[Query]) -> Terms:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +23,8 @@ from gridcep.operators.build import build_operator
 from gridcep.operators.ordering import Reorder, tag
 from gridcep.plan.basic import Select, Source
 from gridcep.plan.stage import Stage
+
+_watermark_of = attrgetter("watermark")
 
 
 class Host(Protocol):
@@ -77,7 +80,13 @@ class Lane:
         share = 1 if self.unit.terms.memory is None else 4
         room = self.unit.room(self, share)
         self.credit += room
+        self.unit.lent += room
         return room
+
+    def use_credit(self, events: int) -> None:
+        used = min(events, self.credit)
+        self.credit -= used
+        self.unit.lent -= used
 
     def send(self, message: Message) -> None:
         self.unit.receive(self, message)
@@ -112,7 +121,15 @@ class Unit:
         self.finished = False
         # Set when the whole application stands still: lanes that are ahead may then fill the unit.
         self.stretched = False
+        # Events in the input queues, and room promised to other nodes.
+        self.queued = 0
+        self.lent = 0
         self._host = host
+        # A unit can have hundreds of lanes, so a step looks only at those with something queued.
+        self._busy: dict[Lane, None] = {}
+        self._by_port = [[lane for lane in self.lanes if lane.port == port] for port in range(max(ports) + 1)]
+        self._watermarks = [BEGINNING] * len(self._by_port)
+        self._open = len(self.lanes)
         self._reorder = self._new_reorder(ports) if stage.needs_order else None
         self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
         self._state = 0
@@ -125,8 +142,9 @@ class Unit:
         self.outlets[receiver] = Outlet(channel, self.terms, self.waits)
 
     @property
-    def queued(self) -> int:
-        return sum(lane.queue.rows for lane in self.lanes)
+    def state(self) -> int:
+        """What the operator and its reorder buffer hold."""
+        return self._state
 
     @property
     def unsent(self) -> int:
@@ -151,24 +169,24 @@ class Unit:
         if isinstance(message, Loss):
             self._report(message)
             return
+        self._busy[lane] = None
         if isinstance(message, Watermark | End):
             lane.queue.put_mark(message)
         else:
             self.counts.received += message.num_rows
-            lane.credit = max(0, lane.credit - message.num_rows)
+            self.queued += message.num_rows
+            lane.use_credit(message.num_rows)
             lane.queue.put(message, self._host.now or 0)
             self._keep_bound()
         self._host.wake(self)
 
     def urgency(self) -> tuple[int, int] | None:
         """The priority of the next step and since when it has waited, or None if there is nothing to do."""
-        if self._unsent >= self._output_capacity():
+        if not self._busy or (self._unsent and self._unsent >= self._output_capacity()):
             return None
-        heads = [(head.priority, head.since) for lane in self.lanes if (head := lane.queue.head())]
-        if heads:
-            return min(heads)
-        due = any(lane.queue for lane in self.lanes)
-        return (self.terms.priority, self._host.now or 0) if due else None
+        if not self.queued:
+            return self.terms.priority, self._host.now or 0
+        return min((head.priority, head.since) for lane in self._busy if (head := lane.queue.head()))
 
     def deadline(self) -> int | None:
         """The earliest watermark that may bring a result."""
@@ -183,6 +201,7 @@ class Unit:
         if lane is not None:
             batch = lane.queue.take(min(most, self._step_limit())).batch
             work.events = batch.num_rows
+            self.queued -= batch.num_rows
             self.counts.processed += batch.num_rows
             if self._reorder is None:
                 work.results += self.operator.push(self._prepare(lane.port, batch))
@@ -219,13 +238,18 @@ class Unit:
         # Outlets share their batches, so the longest queue is what takes memory.
         self._unsent = max((outlet.queue.rows for outlet in waiting), default=0)
 
+    def pressure(self) -> tuple[bool, float]:
+        """Highest for a unit that is full, and not because its own results wait."""
+        return not self._unsent, self.memory / (self.terms.memory or FOREVER)
+
     def overflow(self) -> RequirementError:
         terms = self.terms
+        where = terms.device and f" on {terms.device}"
         advice = "" if terms.lossy else ", shorten its time limit, or allow losses with ON OVERLOAD SHED"
         return RequirementError(
-            f"{terms.query} needs more than its memory limit of {terms.memory} events, and waiting cannot help: "
-            f'"{self.stage.describe()}" holds {self._state} in its state and {self.memory - self._state} in its '
-            f"queues. Raise the limit{advice}.",
+            f"{terms.query} needs more than its memory limit of {terms.memory} events{where}, and waiting "
+            f'cannot help: "{self.stage.describe()}" holds {self._state} in its state and '
+            f"{self.memory - self._state} in its queues. Raise the limit{advice}.",
             self.stage.place,
         )
 
@@ -261,6 +285,10 @@ class Unit:
         for lane, (watermark, ended, queued) in zip(self.lanes, state["lanes"], strict=True):
             lane.watermark, lane.ended = watermark, ended
             lane.queue.restore(queued, now)
+        self._busy = dict.fromkeys(lane for lane in self.lanes if lane.queue)
+        self.queued = sum(lane.queue.rows for lane in self.lanes)
+        self._open = sum(not lane.ended for lane in self.lanes)
+        self._watermarks = [min(map(_watermark_of, lanes)) for lanes in self._by_port]
         for name, outlet in self.outlets.items():
             outlet.queue.restore(state["outlets"].get(name, []), now)
             # A receiver that is new has yet to learn the time.
@@ -277,7 +305,7 @@ class Unit:
         return Reorder(self.stage, in_order)
 
     def _next_lane(self) -> Lane | None:
-        waiting = [lane for lane in self.lanes if lane.queue.rows]
+        waiting = [lane for lane in self._busy if lane.queue.rows]
         return min(waiting, key=_lane_rank) if len(waiting) > 1 else next(iter(waiting), None)
 
     def _prepare(self, port: int, batch: Batch) -> Batch:
@@ -287,16 +315,26 @@ class Unit:
             return batch.append_column(CLOCK, clock.cast(TIMESTAMP))
         return tag(self.stage, port, batch) if self.stage.inputs else batch
 
-    def _follow_marks(self, work: Work) -> None:
-        watermarks = [FOREVER] * max(1, len(self.stage.inputs))
-        for lane in self.lanes:
+    def _read_marks(self) -> None:
+        moved = set()
+        for lane in list(self._busy):
             for mark in lane.queue.take_marks():
                 if isinstance(mark, End):
+                    self._open -= not lane.ended
                     lane.ended = True
-                else:
-                    lane.watermark = max(lane.watermark, mark.time)
-            watermarks[lane.port] = min(watermarks[lane.port], lane.watermark)
-        work.ended = not self.finished and all(lane.ended for lane in self.lanes)
+                elif mark.time > lane.watermark:
+                    if lane.watermark == self._watermarks[lane.port]:
+                        moved.add(lane.port)
+                    lane.watermark = mark.time
+            if not lane.queue:
+                del self._busy[lane]
+        for port in moved:
+            self._watermarks[port] = min(map(_watermark_of, self._by_port[port]))
+
+    def _follow_marks(self, work: Work) -> None:
+        self._read_marks()
+        watermarks = self._watermarks
+        work.ended = not (self.finished or self._open)
         operator, reorder = self.operator, self._reorder
         if reorder is not None and (batch := reorder.release(watermarks)) is not None:
             work.results += operator.push(batch)
@@ -312,13 +350,13 @@ class Unit:
         self._state = self.operator.held() + (self._reorder.rows if self._reorder else 0)
 
     def _spare(self, limit: int) -> int:
-        return limit - self.memory - sum(lane.credit for lane in self.lanes)
+        return limit - self.memory - self.lent
 
     def _waits_for_others(self, lane: Lane, limit: int) -> bool:
         """A lane that is ahead must leave room for the one that holds time back."""
         if self._reorder is None or self.stretched or 4 * self._reorder.rows < limit - self.operator.held():
             return False
-        return any(other.watermark < lane.watermark and not other.ended for other in self.lanes)
+        return lane.watermark > min(self._watermarks)
 
     def _output_capacity(self) -> int:
         limit = self.terms.memory
@@ -337,6 +375,9 @@ class Unit:
         limit = self.terms.memory
         if limit is not None and self.terms.lossy:
             self._shed_state(self._state - max(0, limit - len(self.lanes)))
+            if self.memory > limit:
+                # Under overload the state must leave the queues room enough to choose among events.
+                self._shed_state(min(self.memory - limit, self._state - 3 * limit // 4))
             while self.memory > limit and self._shed_queued(self.memory - limit):
                 pass
         memory = self.memory
@@ -381,6 +422,7 @@ class Unit:
             return self.operator.usefulness(self._prepare(lane.port, batch))
 
         lost = lane.queue.shed(excess, usefulness)
+        self.queued -= lost.num_rows
         self.counts.shed += lost.num_rows
         self._report(_loss_of(lost))
         return True

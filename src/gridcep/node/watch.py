@@ -20,7 +20,7 @@ _KEPT_ARRIVALS = 8_192
 
 @dataclass(frozen=True)
 class Violation:
-    """`time` is the driver's. `bound` and `measured` are in milliseconds for latency, in events for memory."""
+    """`time` is the driver's; a latency is in milliseconds."""
 
     time: int
     query: str

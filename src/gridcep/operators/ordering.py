@@ -50,7 +50,7 @@ class Reorder:
         return self._merge(parts)
 
     def flush(self, watermarks: Sequence[int]) -> Batch | None:
-        """Everything, but for a table's rows that hold only after the last event: those would move time on."""
+        """Everything but a table's rows from after the last event, which would move time on."""
         streams = [
             (b, watermark)
             for b, watermark in zip(self._buffers, watermarks, strict=True)

@@ -1,6 +1,6 @@
 """The whole application: its queries and the stages behind them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -58,6 +58,12 @@ class Plan:
                 served[stage.id] = min(level, served.get(stage.id, level))
         return own | served
 
+    @cached_property
+    def own_stages(self) -> Mapping[str, tuple[Stage, ...]]:
+        """For each query, the stages between the streams that it reads and its results, inputs first."""
+        streams = {source.id for source in self.sources} | {query.stage.id for query in self.queries}
+        return {query.name: upstream([query.stage], stop=streams) for query in self.queries}
+
     def query(self, name: str) -> Query:
         for query in self.queries:
             if query.name.casefold() == name.casefold():
@@ -79,14 +85,14 @@ class Plan:
         raise ProgramError(f'The program has no input "{name}".{suggestion(name, names) or _listed(names)}')
 
 
-def upstream(stages: Iterable[Stage]) -> tuple[Stage, ...]:
-    """These stages and all that feed them: each once, and after its inputs."""
+def upstream(stages: Iterable[Stage], stop: Container[str] = ()) -> tuple[Stage, ...]:
+    """These stages and all that feed them, short of the ids in `stop`: each once, and after its inputs."""
     done: dict[str, Stage] = {}
     for root in stages:
         pending = [root]
         while pending:
             stage = pending[-1]
-            waiting = [source for source in stage.inputs if source.id not in done]
+            waiting = [source for source in stage.inputs if source.id not in done and source.id not in stop]
             if waiting and stage.id not in done:
                 pending.extend(reversed(waiting))
             else:

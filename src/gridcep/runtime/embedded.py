@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import SEQ, TIME, Batch, times
+from gridcep.model.events import Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
-from gridcep.node.ends import Consumer, Deliver, admit
+from gridcep.node.ends import QUALITY_EVENTS, VIOLATIONS, Consumer, Deliver, admit, built_in_events
 from gridcep.node.messages import End, Watermark
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
@@ -20,9 +19,6 @@ from gridcep.node.unit import Lane
 from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
-
-VIOLATIONS = "Violations"
-QUALITY_EVENTS = "QualityEvents"
 
 
 @dataclass(frozen=True)
@@ -96,10 +92,7 @@ class Runtime:
         entry = self._inputs.get(stream.casefold())
         if entry is None or not rows or self._finished:
             return
-        time = max(self.time, entry.watermark)
-        stamps = {TIME: time, entry.source.time_column or TIME: time}
-        events = [{**row, **stamps, SEQ: entry.events + index} for index, row in enumerate(rows)]
-        self.push(stream, pa.RecordBatch.from_pylist(events, schema=entry.source.input_schema))
+        self.push(stream, built_in_events(entry.source, rows, max(self.time, entry.watermark), entry.events))
 
     def run(self, until: int | None = None) -> None:
         """Works until no unit can, or until the clock shows `until`."""
@@ -175,8 +168,8 @@ class Runtime:
         """On a new runtime. The snapshot may be of another plan: stages that both have keep their state."""
         now = self._tick()
         saved = self._saved_units(state["units"])
-        for name, unit in saved.items():
-            self.node.units[name].restore(unit)
+        for name, unit_state in saved.items():
+            self.node.units[name].restore(unit_state)
         for entry in self._inputs.values():
             if entry.source.id in state["inputs"]:
                 entry.watermark, entry.latest, entry.events, queued = state["inputs"][entry.source.id]
@@ -256,7 +249,7 @@ class Runtime:
         return any(consumer.paused for consumer in self.consumers.values())
 
     def _resolve_standstill(self) -> None:
-        """Events wait and no unit can work. Unless a consumer or a slower input can still free them, that is final."""
+        """Events wait and no unit can work: final, unless a consumer or a slower input can free them."""
         if not self.congested or self._paused() or self._awaits_input():
             return
         self.node.stretch()

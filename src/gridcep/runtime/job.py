@@ -10,10 +10,10 @@ import pyarrow as pa
 from gridcep.connectors.files.input import Reread
 from gridcep.model.errors import DataError, ProgramError, suggestion
 from gridcep.model.events import Batch, Reject
-from gridcep.node.ends import Deliver
+from gridcep.node.ends import QUALITY_EVENTS, VIOLATIONS, Deliver
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
-from gridcep.runtime.embedded import QUALITY_EVENTS, VIOLATIONS, Runtime
+from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.timeline import Arrival, read_ahead, rounds
 from gridcep.sql.compile import compile_plan
 from gridcep.sql.script import Script

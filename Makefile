@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+COMPILED := $(shell grep -rl --include='*.py' '^\# cython:' src) $(shell find src -name '*.pxd' -o -name '*.lark')
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint clean
+
+demo: .venv/built
+	$(BIN)/gridcep demo
+
+test: .venv/built .venv/tools
+	$(BIN)/python -m pytest -n auto --dist loadgroup
+
+lint: .venv/built .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf .venv build dist src/*.egg-info
+	find src -name '*.so' -delete
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# Compiles the hot loops in place, and again whenever one of them changes.
+.venv/built: pyproject.toml setup.py constraints.txt $(COMPILED) | $(BIN)/python
+	@echo "Installing gridcep and compiling its hot loops. This takes a minute or two."
+	$(INSTALL) --editable .
+	@touch $@
+
+# The extras, and what the tests and the linters need.
+.venv/tools: constraints.txt | $(BIN)/python
+	$(INSTALL) --requirement constraints.txt
+	@touch $@

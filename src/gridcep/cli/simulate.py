@@ -1,0 +1,109 @@
+"""`gridcep simulate`."""
+
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+import msgspec
+import typer
+
+from gridcep.cli import file_options as files
+from gridcep.cli import job_options as shared
+from gridcep.cli.results import Destinations, Results
+from gridcep.cli.summary import note, report_counts, with_progress
+from gridcep.connectors.output_files import atomic_file
+from gridcep.connectors.topology import load_topology
+from gridcep.model.errors import Place, ProgramError
+from gridcep.model.time import parse_moment
+from gridcep.placement.application import place_application
+from gridcep.placement.picture import draw_deployment
+from gridcep.plan.graph import Plan
+from gridcep.runtime.job import Rounds
+from gridcep.runtime.simulation.page import number, render_page, verdict_word
+from gridcep.runtime.simulation.report import Report, build_report
+from gridcep.runtime.simulation.simulator import Settings, Simulator
+from gridcep.runtime.simulation.traffic import read_traffic
+
+
+def command(
+    app: shared.App,
+    topology_file: Annotated[Path, typer.Option("--topology", metavar="FILE", help="The network.")],
+    inputs: shared.Inputs = None,
+    report_file: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE.json", help="Also writes FILE.html beside it.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For jitter and generated traffic.")] = 0,
+    exact: Annotated[bool, typer.Option("--exact", help="Time every event of a long input too.")] = False,
+    tables: shared.Tables = None,
+    select: shared.Select = None,
+    outputs: shared.Outputs = None,
+    output_format: shared.Format = None,
+    timezone: shared.Timezone = "UTC",
+    until: shared.Until = None,
+    rejects: shared.Rejects = None,
+    strict: shared.Strict = False,
+    date_order: files.DateOrder = None,
+    epoch_unit: files.EpochUnit = None,
+    columns: files.Columns = None,
+    decimal: files.Decimal = None,
+    separator: files.Separator = None,
+    encoding: files.Encoding = None,
+    sort_memory: files.SortMemory = None,
+) -> None:
+    """Run an application on a modelled network, in virtual time."""
+    started = monotonic()
+    flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
+    job = shared.open_job(app, inputs, tables, flags, timezone)
+    job.strict = strict
+    end = None if until is None else parse_moment(until, timezone)
+    topology = load_topology(topology_file)
+    if report_file is not None and not report_file.parent.is_dir():
+        raise ProgramError("There is no such folder for the report.", Place(str(report_file)))
+    streams = [need.name for need in job.script.inputs() if not need.is_table]
+    given = {name.casefold() for name in job.inputs}
+    generated = read_traffic(topology, streams, seed, timezone)
+    job.inputs = {
+        **job.inputs,
+        **{name: made for name, made in generated.items() if name.casefold() not in given},
+    }
+
+    def drive(plan: Plan, arrivals: Rounds) -> Simulator:
+        with Results(plan, Destinations(select, outputs, output_format, rejects)) as results:
+            job.on_reject = results.reject
+            deployment = place_application(plan, topology, wanted=results.wanted)
+            simulator = Simulator(plan, topology, deployment, results.deliver, Settings(seed, exact))
+            simulator.run(with_progress(job, arrivals), end)
+            return simulator
+
+    simulator = job.run(drive)
+    report = build_report(simulator)
+    if report_file is not None:
+        _write_reports(report_file, app.name, report, simulator)
+    for line in verdict_lines(report):
+        note(line)
+    matched = simulator.results[simulator.plan.selected(select).name]
+    report_counts(job, matched, monotonic() - started, shed=report["shed"], kept_rejects=rejects is not None)
+
+
+def verdict_lines(report: Report) -> list[str]:
+    lines = []
+    for verdict in report["requirements"]:
+        wanted = f"{verdict['query']} {verdict['dimension']} <= {number(verdict['bound'])} {verdict['unit']}"
+        seen = "no timed result" if verdict["measured"] is None else f"worst {number(verdict['measured'])}"
+        lines.append(f"{verdict_word(verdict['met']):<9} {wanted} ({seen})")
+    if report["timed_events"] < report["events"]:
+        share = report["timed_events"] / report["events"]
+        lines.append(
+            f"Calm stretches ran untimed: latencies come from {share:.1%} of the events. --exact times all."
+        )
+    return lines
+
+
+def _write_reports(path: Path, title: str, report: Report, simulator: Simulator) -> None:
+    page = path.suffix.lower() == ".html"
+    with atomic_file(path.with_suffix(".json") if page else path) as stream:
+        stream.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    if path.is_file() or page:
+        picture = draw_deployment(simulator.links.network, simulator.deployment)
+        with atomic_file(path.with_suffix(".html")) as stream:
+            stream.write(render_page(title, report, picture.svg()).encode())

@@ -1,0 +1,1 @@
+"""A day of a small feeder, for `gridcep demo`."""

@@ -1,0 +1,1 @@
+"""The real units on a modelled network, in virtual time."""

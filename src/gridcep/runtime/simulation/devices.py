@@ -1,0 +1,219 @@
+"""The placed units at work: each node has one processor, and wires join the nodes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from gridcep.model.events import Batch, times
+from gridcep.model.time import MILLISECOND
+from gridcep.node.ends import Consumer
+from gridcep.node.messages import Channel, Mark, Message
+from gridcep.node.queues import EventQueue
+from gridcep.node.scheduler import Node
+from gridcep.node.unit import Unit, Work
+from gridcep.placement.deployment import Deployment
+from gridcep.runtime.simulation.links import CreditedWire, Links, Route, Wire
+from gridcep.runtime.wiring import Wiring
+
+
+@dataclass
+class Device:
+    node: Node
+    cpu: float
+    working: bool = False
+    busy_micros: float = 0.0
+    peak_memory: int = 0
+    # The most events that have waited here since this was last set back.
+    deepest_queue: int = 0
+    inlets: list[str] = field(default_factory=list)
+
+
+class Devices:
+    def __init__(self, wiring: Wiring, deployment: Deployment, links: Links, slack: int) -> None:
+        self.wiring = wiring
+        self.steps = 0
+        # Called after each step of a unit that may have a deadline.
+        self.on_step: Callable[[Unit], None] = lambda unit: None
+        self._deployment = deployment
+        self._links = links
+        self._agenda = links.agenda
+        self._slack = slack
+        network = links.network
+        self.by_name = {
+            name: Device(node, network.nodes[network.index[name]].cpu) for name, node in wiring.nodes.items()
+        }
+        self._device_of = {
+            unit: self.by_name[deployment.by_name[name].node] for name, unit in wiring.units.items()
+        }
+        self._wires: list[CreditedWire] = []
+        # For each unit, the wires whose senders would like more credit.
+        self._hungry: dict[Unit, dict[CreditedWire, None]] = {unit: {} for unit in wiring.units.values()}
+        # Where events have had to wait for room.
+        self._held_up: dict[Unit, None] = {}
+        self._stretched_at: int | None = None
+        for name in wiring.inlets:
+            self._device_of[wiring.units[name]].inlets.append(name)
+        for crossing in wiring.crossings:
+            sender, receiver = wiring.units[crossing.sender], wiring.units[crossing.receiver]
+            route = Route(links, crossing.origin, crossing.destination)
+            wire = CreditedWire(route, self._agenda, receiver.lanes[crossing.lane], slack)
+            wire.arrive = partial(self._arrive, wire)
+            wire.on_request = partial(self._request, wire)
+            wire.on_room = partial(self._resume, sender)
+            sender.connect(crossing.outlet, wire)
+            self._wires.append(wire)
+        self.set_timed(True)
+
+    def set_timed(self, timed: bool) -> None:
+        """Without time there is no overload either, so nothing is shed for want of a processor."""
+        self._agenda.timed = timed
+        for device in self.by_name.values():
+            device.node.impatient = timed
+
+    def connect_consumer(self, unit_name: str, node: str, consumer: Consumer) -> None:
+        unit = self.wiring.units[unit_name]
+        origin = self._device_of[unit].node.name
+        channel: Channel = consumer
+        if origin != node:
+            channel = wire = Wire(
+                Route(self._links, origin, node), self._agenda, unit.terms.priority, self._slack
+            )
+            wire.arrive = consumer.send
+            wire.on_room = partial(self._resume, unit)
+            wire.serves = consumer.query.name
+        unit.connect(f"{consumer.query.name}@{node}", channel)
+
+    def produce(self, unit_name: str, batch: Batch | None, *marks: Mark) -> None:
+        """What a producer hands to its source unit."""
+        unit, inlet = self.wiring.units[unit_name], self.wiring.inlets[unit_name]
+        device = self._enter(unit)
+        if batch is not None:
+            inlet.put(batch, self._agenda.now)
+        for mark in marks:
+            inlet.put_mark(mark)
+        if inlet.queue:
+            inlet.flush(self._agenda.now, impatient=self._agenda.timed)
+            self._held_up[unit] = None
+        self._serve(device, measure=batch is not None)
+
+    def longest_wait(self) -> float:
+        """Of the events that are queued now."""
+        queues = [lane.queue for unit in self.wiring.units.values() if unit.queued for lane in unit.lanes]
+        heads = (queue.head() for queue in [*queues, *self._blocked_queues()])
+        return max([self._links.backlog(), *(self._agenda.now - head.since for head in heads if head)])
+
+    def stuck_at(self) -> int | None:
+        """The earliest time of an event that waits for room."""
+        heads = (queue.head() for queue in self._blocked_queues())
+        earliest = min((int(times(head.batch).min()) for head in heads if head), default=None)
+        if earliest is None and self._stretched_at is not None:
+            self._stretched_at = None
+            for device in self.by_name.values():
+                device.node.relax()
+        return earliest
+
+    def break_standstill(self) -> None:
+        """Frees what room there is. If that was tried and nothing has moved since, a bound cannot be kept."""
+        if self._stretched_at == self._moved():
+            fullest = [unit for device in self.by_name.values() if (unit := device.node.fullest())]
+            raise max(fullest, key=Unit.pressure).overflow()
+        self._stretched_at = self._moved()
+        for wire in self._wires:
+            wire.revoke()
+            wire.lends_ahead = False
+            self._hungry[wire.lane.unit].clear()
+        for device in self.by_name.values():
+            device.node.now = self._agenda.now
+            device.node.stretch()
+        for unit in list(self._held_up):
+            self._resume(unit)
+        for device in self.by_name.values():
+            self._serve(device)
+
+    def _moved(self) -> int:
+        return sum(unit.counts.received + unit.counts.processed for unit in self.wiring.units.values())
+
+    def _blocked_queues(self) -> list[EventQueue]:
+        blocked = []
+        for unit in list(self._held_up):
+            inlet = self.wiring.inlets.get(unit.name)
+            outlets = [*unit.outlets.values(), *([inlet] if inlet else [])]
+            if queues := [outlet.queue for outlet in outlets if outlet.queue.rows]:
+                blocked += queues
+            else:
+                del self._held_up[unit]
+        return blocked
+
+    def _enter(self, unit: Unit) -> Device:
+        device = self._device_of[unit]
+        device.node.now = self._agenda.now
+        return device
+
+    def _arrive(self, wire: CreditedWire, message: Message) -> None:
+        unit = wire.lane.unit
+        device, credit = self._enter(unit), wire.lane.credit
+        received = unit.counts.received
+        wire.lane.send(message)
+        if wire.lends_ahead and wire.lane.credit < credit and 2 * wire.lane.credit < unit.terms.queue:
+            self._hungry[unit][wire] = None
+        self._serve(device, measure=unit.counts.received > received)
+
+    def _request(self, wire: CreditedWire) -> None:
+        if not wire.top_up():
+            self._hungry[wire.lane.unit][wire] = None
+
+    def _resume(self, unit: Unit) -> None:
+        device = self._enter(unit)
+        if unit.unsent or unit.name in self.wiring.inlets:
+            device.node.resume(unit)
+            self._serve(device)
+
+    def _serve(self, device: Device, *, measure: bool = False) -> None:
+        if measure:
+            self._measure(device)
+        while not device.working and (work := device.node.begin()) is not None:
+            self.steps += 1
+            micros = self._duration(work) / device.cpu
+            device.busy_micros += micros
+            if micros and self._agenda.timed:
+                device.working = True
+                self._agenda.at(self._agenda.now + micros, partial(self._finish, device, work, micros))
+            else:
+                self._complete(device, work, 0.0)
+        for unit in device.node.units.values():
+            if hungry := self._hungry[unit]:
+                self._hungry[unit] = {wire: None for wire in hungry if not wire.top_up()}
+
+    def _finish(self, device: Device, work: Work, micros: float) -> None:
+        device.working = False
+        device.node.now = self._agenda.now
+        self._complete(device, work, micros)
+        self._serve(device)
+
+    def _complete(self, device: Device, work: Work, micros: float) -> None:
+        device.node.complete(work, micros)
+        if work.unit.unsent:
+            self._held_up[work.unit] = None
+        if work.unit.stage.needs_order:
+            self.on_step(work.unit)
+        if work.events or work.results:
+            self._measure(device)
+
+    def _duration(self, work: Work) -> float:
+        """On the reference node. Passing a watermark on takes no time worth modelling."""
+        if not (work.events or work.results):
+            return 0.0
+        placed = self._deployment.by_name[work.unit.name]
+        return (placed.time_ms + placed.busy_ms * max(0, work.events - 1)) * MILLISECOND
+
+    def _measure(self, device: Device) -> None:
+        units = device.node.units.values()
+        memory = (
+            sum(unit.state for unit in units) if self._agenda.timed else sum(u.operator.held() for u in units)
+        )
+        if self._agenda.timed:
+            queued = sum(unit.queued + unit.unsent for unit in units)
+            waiting = sum(self.wiring.inlets[name].queue.rows for name in device.inlets)
+            device.deepest_queue = max(device.deepest_queue, queued + waiting)
+            memory += queued
+        device.peak_memory = max(device.peak_memory, memory)

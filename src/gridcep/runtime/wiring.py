@@ -1,0 +1,71 @@
+"""Builds the nodes of a deployment, and lists the channels that a driver must carry between them."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+
+from gridcep.node.outlet import Outlet
+from gridcep.node.scheduler import Node
+from gridcep.node.terms import Terms, terms_by_stage
+from gridcep.node.unit import Unit
+from gridcep.placement.deployment import Deployment
+from gridcep.plan.graph import Plan
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A channel from a unit to a lane of a unit on another node."""
+
+    sender: str
+    receiver: str
+    lane: int
+    origin: str
+    destination: str
+
+    @property
+    def outlet(self) -> str:
+        return f"{self.receiver}/{self.lane}"
+
+
+@dataclass
+class Wiring:
+    nodes: dict[str, Node] = field(default_factory=dict)
+    units: dict[str, Unit] = field(default_factory=dict)
+    # By the name of the source unit.
+    inlets: dict[str, Outlet] = field(default_factory=dict)
+    crossings: list[Crossing] = field(default_factory=list)
+
+
+def wire(
+    plan: Plan,
+    deployment: Deployment,
+    only: Collection[str] | None = None,
+    adjust: Callable[[Terms], Terms] = lambda terms: terms,
+) -> Wiring:
+    """The units of all nodes, or of `only` those. Crossings and consumers are left for the driver to connect."""
+    stages = {stage.id: stage for stage in plan.stages}
+    terms = terms_by_stage(plan)
+    wiring = Wiring()
+    single_path: dict[str, bool] = {}
+    for placed in deployment.units:
+        senders = [(port, sender) for port, names in enumerate(placed.inputs) for sender in names]
+        single_path[placed.name] = all(len(names) == 1 and single_path[names[0]] for names in placed.inputs)
+        here = only is None or placed.node in only
+        if here:
+            own = terms[placed.stage]
+            limits = [limit for limit in (own.memory, placed.memory_limit) if limit is not None]
+            memory = min(limits, default=None)
+            device = "" if memory == own.memory else placed.node
+            own = adjust(replace(own, memory=memory, device=device, single_path=single_path[placed.name]))
+            node = wiring.nodes.setdefault(placed.node, Node(placed.node))
+            ports = [port for port, _ in senders] or [0]
+            unit = wiring.units[placed.name] = node.add(placed.name, stages[placed.stage], own, ports)
+            if not senders:
+                wiring.inlets[placed.name] = node.inlet(unit)
+        for lane, (_, sender) in enumerate(senders):
+            origin = deployment.by_name[sender].node
+            if origin == placed.node:
+                if here:
+                    node.join(wiring.units[sender], unit, lane)
+            elif here or only is None or origin in only:
+                wiring.crossings.append(Crossing(sender, placed.name, lane, origin, placed.node))
+    return wiring

@@ -1,0 +1,70 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+APP = """
+CREATE STREAM Reading (ts TIMESTAMP, meter TEXT, voltage DOUBLE) TIME ts;
+CREATE STREAM "Low<b>" AS SELECT meter, voltage FROM Reading WHERE voltage < 230 QOS latency <= 100 ms;
+CREATE STREAM Page AS SELECT query, measured FROM Violations;
+"""
+NETWORK = """
+nodes: {meter: {memory: 50}, control: {memory: 5000}}
+links: [{a: meter, b: control, latency: 20 ms, jitter: 4 ms, bandwidth: 64 kbit/s}]
+producers: {Reading: meter}
+consumers: {"Low<b>": control, Page: control}
+generate: {for: 10 s, streams: {Reading: {rate: 20/s}}}
+"""
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    def simulate(faults="", *flags):
+        (tmp_path / "app.sql").write_text(APP)
+        (tmp_path / "net.yaml").write_text(NETWORK + faults)
+        command = [sys.executable, "-m", "gridcep", "simulate", "app.sql", "--topology", "net.yaml"]
+        done = subprocess.run(
+            [*command, "--report", "r.json", *flags], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert "Traceback" not in done.stderr
+        done.report = json.loads((tmp_path / "r.json").read_text()) if done.returncode == 0 else None
+        return done
+
+    return simulate
+
+
+def test_latency_follows_the_link_and_the_seed_fixes_the_report(simulate, tmp_path):
+    report = simulate().report
+    latency = report["streams"]["Low<b>"]["latency_ms"]
+    assert 20 < latency["p50"] <= latency["p99"] <= latency["max"] < 50
+    assert (report["shed"], report["violations"]) == (0, [])
+    assert 0 < report["nodes"]["meter"]["peak_memory"] <= report["nodes"]["meter"]["memory"]
+    page = (tmp_path / "r.html").read_text()
+    assert "Low&lt;b&gt;" in page
+    assert "Low<b>" not in page
+    assert simulate().report == report
+    assert simulate("", "--seed", "1").report != report
+
+
+@pytest.mark.parametrize(
+    ("fault", "least_ms"),
+    [
+        ("{cut: [meter, control], at: 2 s, for: 3 s}", 2000),
+        ("{slow: [control, meter], at: 2 s, for: 3 s, factor: 10}", 200),
+        ("{burst: Reading, at: 2 s, for: 1 s, factor: 100}", 1000),
+    ],
+)
+def test_a_fault_breaks_the_bound_and_rules_see_it(simulate, fault, least_ms):
+    done = simulate(f"faults: [{fault}]")
+    assert done.report["streams"]["Low<b>"]["latency_ms"]["max"] > least_ms
+    assert done.report["shed"] == 0
+    assert done.report["nodes"]["meter"]["peak_memory"] <= 50
+    assert "✗ broken" in done.stderr
+    assert len(done.stdout.splitlines()) - 1 == len(done.report["violations"]) > 0
+
+
+def test_a_fault_on_an_unknown_node_points_into_the_file(simulate):
+    done = simulate("faults: [{cut: [meter, contrl], for: 1 s}]")
+    assert done.returncode == 2
+    assert done.stderr.startswith('net.yaml:7:24: There is no node "contrl". Did you mean "control"?')

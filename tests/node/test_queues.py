@@ -1,0 +1,71 @@
+import numpy as np
+import pyarrow as pa
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gridcep.model.events import PRIORITY, SEQ, TIME
+from gridcep.node.messages import Watermark
+from gridcep.node.queues import EventQueue
+from gridcep.node.terms import Terms
+
+
+def events(first, priorities):
+    numbers = list(range(first, first + len(priorities)))
+    return pa.record_batch({PRIORITY: priorities, TIME: numbers, SEQ: numbers})
+
+
+def drain(queue, most=100):
+    taken = []
+    while queue.rows:
+        taken += queue.take(most).batch[SEQ].to_pylist()
+    return taken
+
+
+def test_urgent_events_leave_first_and_ties_in_order_of_detection():
+    queue = EventQueue(Terms())
+    queue.put(events(0, [5, 1, 5, 3]), 0)
+    queue.put(events(4, [1, 3]), 0)
+    assert drain(queue) == [1, 4, 3, 5, 0, 2]
+
+
+def test_a_watermark_does_not_overtake_the_events_before_it():
+    queue = EventQueue(Terms())
+    queue.put(events(0, [5]), 0)
+    queue.put_mark(Watermark(1))
+    queue.put(events(1, [1]), 0)
+    assert queue.take(9).batch[SEQ].to_pylist() == [1]
+    assert list(queue.take_marks()) == []
+    assert queue.floor() == 0
+    queue.take(9)
+    assert list(queue.take_marks()) == [Watermark(1)]
+
+
+def test_shedding_takes_the_least_urgent_and_among_them_the_least_useful():
+    queue = EventQueue(Terms())
+    queue.put(events(0, [1, 5, 5, 5, 5]), 0)
+    lost = queue.shed(2, lambda batch: np.array([0.0, 0.9, 0.1, 0.5]))
+    assert lost[TIME].to_pylist() == [1, 3]
+    assert drain(queue) == [0, 2, 4]
+
+
+@given(
+    st.integers(0, 5),
+    st.lists(st.one_of(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.integers(1, 4)), max_size=80),
+)
+def test_no_event_is_overtaken_by_more_notifications_than_its_time_to_live(patience, steps):
+    queue = EventQueue(Terms(patience=patience))
+    arrival_of, overtaken = {}, {}
+    for arrival, step in enumerate(steps):
+        if isinstance(step, list):
+            for number in range(len(arrival_of), len(arrival_of) + len(step)):
+                arrival_of[number], overtaken[number] = arrival, 0
+            queue.put(events(len(arrival_of) - len(step), step), 0)
+        elif queue.rows:
+            notified = queue.take(step).batch[SEQ].to_pylist()
+            for number in notified:
+                del overtaken[number]
+            newest = max(arrival_of[number] for number in notified)
+            for number in overtaken:
+                overtaken[number] += arrival_of[number] < newest
+                assert overtaken[number] <= patience
+    assert sorted(drain(queue)) == sorted(overtaken)
