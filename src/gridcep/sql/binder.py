@@ -35,6 +35,8 @@ class Extension:
     joins: tuple[Callable[["Binder", Relation, Node], Relation | None], ...] = ()
     # The kinds of node that need their events to have real times.
     timed: frozenset[str] = frozenset()
+    # For an item of FROM that takes over parts of its `select`: gives its relation, and what is left of that.
+    selects: Mapping[str, Callable[["Binder", Node], tuple[Relation, Node]]] = field(default_factory=dict)
 
     def __or__(self, other: "Extension") -> "Extension":
         return Extension(
@@ -45,6 +47,7 @@ class Extension:
             {**self.clauses, **other.clauses},
             self.joins + other.joins,
             self.timed | other.timed,
+            {**self.selects, **other.selects},
         )
 
 
@@ -57,6 +60,8 @@ class Binder:
     known: Mapping[str, object]
     # Whether the events that the statement reads are to be carried along as evidence.
     evidence: bool = False
+    # The order of declaration, by name in lower case, which decides between equal times.
+    ranks: Mapping[str, int] = field(default_factory=dict)
     qos: Qos = field(default_factory=Qos)
     quality: tuple[QualityTerm, ...] = ()
     # The queries named by WITH.

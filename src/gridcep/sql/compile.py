@@ -114,6 +114,9 @@ class _Planner:
     def __post_init__(self) -> None:
         called = {name for statement in self.script.statements for name in statement.functions}
         wanted = {"producer": pa.field(PRODUCER, TEXT), "reception_time": pa.field(RECEIVED, TIMESTAMP)}
+        declared = [statement.key for statement in self.script.statements]
+        read = [key for statement in self.script.statements for key in statement.reads]
+        self._ranks = {key: rank for rank, key in enumerate(dict.fromkeys([*declared, *read]))}
         self._driver_columns = [column for function, column in wanted.items() if function in called]
 
     def add_undeclared(self, schemas: Mapping[str, pa.Schema], tables: Collection[str]) -> None:
@@ -144,7 +147,12 @@ class _Planner:
 
     def add(self, statement: Statement, evidence: bool) -> None:
         binder = Binder(
-            LANGUAGE, replace(self.environment, name=statement.name), statement, self.known, evidence
+            LANGUAGE,
+            replace(self.environment, name=statement.name),
+            statement,
+            self.known,
+            evidence,
+            self._ranks,
         )
         result = LANGUAGE.statements[statement.node.kind](binder, statement.node)
         self.strata[statement.key] = max((self.strata.get(key, 0) for key in statement.reads), default=0)

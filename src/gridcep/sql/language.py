@@ -1,7 +1,14 @@
 """The parts of the language, put together."""
 
-from gridcep.sql import queries, recognize, requirements, streams, windows
+from gridcep.sql import alarms, contexts, lookups, queries, recognize, requirements, streams, windows
 
 LANGUAGE = (
-    streams.EXTENSION | queries.EXTENSION | windows.EXTENSION | recognize.EXTENSION | requirements.EXTENSION
+    streams.EXTENSION
+    | queries.EXTENSION
+    | windows.EXTENSION
+    | recognize.EXTENSION
+    | requirements.EXTENSION
+    | contexts.EXTENSION
+    | lookups.EXTENSION
+    | alarms.EXTENSION
 )

@@ -54,7 +54,10 @@ def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Rel
     source = node.find("from")
     if source is None:
         raise node.error("This SELECT has no FROM. Name the stream that it reads.")
-    relation = binder.relation(source)
+    first = None
+    if source[0].kind in binder.language.selects:
+        first, node = binder.language.selects[source[0].kind](binder, node)
+    relation = _from(binder, source, first)
     where = next((binder.scope(relation).condition(test) for test in node.inside("where")), None)
     label = "".join(test.label for test in node.inside("where"))
     scope = GroupScope(binder.environment, relation)
@@ -123,8 +126,8 @@ def _output(key: Node, outputs: Sequence[Attribute]) -> Expr | None:
     return found.pop() if found else None
 
 
-def _from(binder: Binder, node: Node) -> Relation:
-    relation = binder.relation(node[0])
+def _from(binder: Binder, node: Node, first: Relation | None = None) -> Relation:
+    relation = first or binder.relation(node[0])
     for suffix in node.children[1:]:
         relation = with_bounds(binder.scope(relation), relation)
         relation = binder.language.suffixes[suffix.kind](binder, relation, suffix)
@@ -191,7 +194,8 @@ def _aligned(binder: Binder, parts: Sequence[tuple[Relation, Node]]) -> list[lis
     for row, (relation, term) in zip(rows, parts, strict=True):
         if len(row) != len(types):
             raise term.error(
-                f"This part of the UNION has {len(relation.visible)} columns, and the first has {len(first.visible)}."
+                f"This part of the UNION has {len(relation.visible)} columns, "
+                f"and the first has {len(first.visible)}."
             )
         for at, attribute in enumerate(row):
             try:

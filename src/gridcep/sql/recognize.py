@@ -171,6 +171,8 @@ def _all_rows(
         if a.expr == expr and a.starred
     ]
     computed = [key for key in keys if all(key.expr != attribute.expr for attribute in leading)]
+    # A key that had to be converted stands in for its column.
+    rest = [a for a in rest if all(a.name.casefold() != key.name.casefold() for key in computed)]
     attributes = (
         *computed,
         *leading,

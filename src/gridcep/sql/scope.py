@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from gridcep.compute import functions
-from gridcep.compute.aggregates import aggregate, is_aggregate
+from gridcep.compute.aggregates import aggregate, aggregate_names, is_aggregate
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import is_hidden
 from gridcep.model.expr import Aggregate, Expr, Literal, SortKey
@@ -173,9 +173,7 @@ class Scope:
             known = [*functions.function_names(), *self.environment.functions, *event_model.FUNCTIONS]
             if error.place or name in known:
                 raise
-            hint = suggestion(
-                name, [*known, *_PATTERN_FUNCTIONS, "count", "sum", "avg", "min", "max", "stddev"]
-            )
+            hint = suggestion(name, [*known, *_PATTERN_FUNCTIONS, *aggregate_names()])
             raise node[0].error(f'There is no function "{node[0].text}".{hint}') from None
 
     def event_attribute(self, function: str, node: Node) -> Expr:
@@ -183,7 +181,8 @@ class Scope:
 
     def aggregate(self, node: Node) -> Expr:
         raise node.error(
-            f"{node[0].text}() sums up many rows, so it cannot stand here. Use it in SELECT, HAVING or MEASURES."
+            f"{node[0].text}() sums up many rows, so it cannot stand here. "
+            "Use it in SELECT, HAVING or MEASURES."
         )
 
     def aggregate_call(self, node: Node) -> Aggregate:
@@ -200,7 +199,7 @@ class Scope:
                     "case", self.condition(only[0]), *(args[:1] or [Literal(BIGINT, 1)]), Literal(NULL, None)
                 )
             ]
-        return aggregate(name, args, node.find("distinct") is not None)
+        return aggregate(name, args, node.find("distinct") is not None, self.environment.timezone)
 
 
 def arguments(call: Node) -> list[Node]:

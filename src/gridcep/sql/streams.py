@@ -40,7 +40,8 @@ def _time_column(node: Node, columns: tuple[pa.Field, ...]) -> pa.Field | None:
         return times[0] if times else None
     if column.type not in (TIMESTAMP, BIGINT):
         raise node.child("time_option")[0].error(
-            f'"{column.name}" is {type_name(column.type)}. The time is a TIMESTAMP, or a BIGINT that only gives an order.'
+            f'"{column.name}" is {type_name(column.type)}. '
+            "The time is a TIMESTAMP, or a BIGINT that only gives an order."
         )
     return column
 

@@ -75,7 +75,7 @@ def _with_default(actions: dict[str, int]) -> tuple[dict[str, int], int]:
 
 
 def _rule(rule: Any) -> list[Any]:
-    """Symbol; kind of node, or none to join its parent; which parts it keeps; whether a lone one stands in."""
+    """Symbol; kind of node (none joins its parent); which parts it keeps; whether a lone one stands in."""
     symbol = str(rule.origin.name)
     keeps = [
         not (part.is_term and part.filter_out) or rule.options.keep_all_tokens for part in rule.expansion

@@ -78,7 +78,8 @@ def _shape(call: Node, arguments: Sequence[Node]) -> Hopping | Session | Counted
     ):
         counts = "" if kind == "SESSION" else " or 100 EVENTS"
         raise call.error(
-            f"Write {kind}(TABLE t, DESCRIPTOR(ts), {', '.join(required)}), with lengths such as 15 MINUTES{counts}."
+            f"Write {kind}(TABLE t, DESCRIPTOR(ts), {', '.join(required)}), "
+            f"with lengths such as 15 MINUTES{counts}."
         )
     if kind == "SESSION":
         return Session(literals.duration(given["gap"]))
