@@ -58,6 +58,7 @@ def measure():
 
 def describe(figures):
     return (
-        f"{EVENTS:,} events on 907 buses: {figures['simulate_s']:.1f} s, {figures['ratio']:.0f}x run (target: 60x), "
+        f"{EVENTS:,} events on 907 buses: {figures['simulate_s']:.1f} s, "
+        f"{figures['ratio']:.0f}x run (target: 60x), "
         f"{figures['peak_mb']:.0f} MB (target: 1,000); {figures['timed_share']:.1%} of the events timed"
     )

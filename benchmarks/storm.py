@@ -103,7 +103,7 @@ def _run(tables, drive):
     def deliver(query, batch):
         results[query.name].update(batch.column("meter").to_pylist())
 
-    job = Job(parse(APP), {name: MemoryInput(table, "UTC", None) for name, table in tables.items()})
+    job = Job(parse(APP), {name: MemoryInput(table) for name, table in tables.items()})
     return job.run(lambda plan, arrivals: drive(plan, arrivals, deliver)), results
 
 
@@ -133,7 +133,7 @@ def simulate(tables, *, fifo=False, blind=False):
 
 
 def on_real_clock(tables):
-    """This machine is far faster than the gateway, so its pattern units spin until they have taken as long."""
+    """A computer is far faster than the gateway, so the pattern units spin until they have taken as long."""
 
     def drive(plan, arrivals, deliver):
         batches = {}
@@ -206,9 +206,7 @@ def measure(*, with_feeder=True):
 
 
 def show(figures):
-    print(
-        f"{figures['events']:,} events, {OVERLOAD}x the gateway's capacity for {STORM_SECONDS} s; bound {BOUND_MS} ms\n"
-    )
+    print(f"{figures['events']:,} events, {OVERLOAD}x capacity for {STORM_SECONDS} s; bound {BOUND_MS} ms\n")
     print(f"{'':<17}{'urgent p99':>12}{'max':>12}{'alerts kept':>13}{'routine kept':>14}{'shed':>9}")
     for name in ("qos", "fifo", "random_shedding", "real_clock"):
         row = figures[name]

@@ -71,7 +71,8 @@ def test_engine_accounts_for_every_event():
 
 def test_a_snapshot_serves_edited_rules_and_gives_new_ones_the_tables():
     table = "CREATE TABLE names (k TEXT, name TEXT) KEY k;"
-    first = f"{DECLARED} {table} CREATE STREAM Sums AS {SUMS}; CREATE STREAM Old AS SELECT v, name FROM e JOIN names ON e.k = names.k;"
+    first = f"""{DECLARED} {table} CREATE STREAM Sums AS {SUMS};
+                CREATE STREAM Old AS SELECT v, name FROM e JOIN names ON e.k = names.k;"""
     engine = gridcep.Engine(first, tables={"names": [{"k": "b", "name": "Bea"}]})
     engine.push("e", ROWS[:2])
     added = "CREATE STREAM New AS SELECT name FROM e JOIN names ON e.k = names.k WHERE v > 0;"

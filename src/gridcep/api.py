@@ -97,7 +97,7 @@ class Engine:
         snapshot: bytes | None = None,
     ) -> None:
         self._options = _read_options(timezone, None)
-        self._settings = _settings(timezone, functions) | {"qos": qos or {}}
+        self._settings: dict[str, Any] = {**_settings(timezone, functions), "qos": qos or {}}
         self._on_reject = on_reject
         self._subscribers: dict[str, list[Callable[[pa.Table], None]]] = {}
         self._undelivered: list[tuple[str, Batch]] = []
@@ -263,7 +263,7 @@ def _open(name: str, data: Any, options: ReadOptions) -> Input:
     paths = list(data) if isinstance(data, list | tuple) else [data]
     if paths and all(isinstance(path, str | os.PathLike) for path in paths):
         return FileInput(name, [os.fspath(path) for path in paths], options)
-    return MemoryInput(data, options.timezone, options.epoch_unit)
+    return MemoryInput(data, options)
 
 
 def _for_users(table: pa.Table, timezone: str) -> pa.Table:

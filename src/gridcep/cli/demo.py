@@ -76,7 +76,7 @@ def _show_placement(deployment: Deployment) -> None:
 
 
 def _job(inputs: dict[str, pa.Table]) -> Job:
-    opened = {name: MemoryInput(table, "UTC", None) for name, table in inputs.items()}
+    opened = {name: MemoryInput(table) for name, table in inputs.items()}
     return Job(parse(packaged("app.sql"), "demo.sql"), opened)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
+from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.tables import conform, table_schema
 from gridcep.model.events import Batch, Reject, times
 from gridcep.plan.basic import Source
@@ -15,25 +16,33 @@ _BATCH_EVENTS = 1 << 17
 class MemoryInput:
     fraction_read = 1.0
 
-    def __init__(self, data: object, timezone: str, epoch_unit: str | None) -> None:
+    def __init__(self, data: object, options: ReadOptions | None = None) -> None:
         # An iterator or a stream of batches can be read only once, and a job reads its input twice.
         if isinstance(data, pa.RecordBatchReader):
             data = data.read_all()
         self._data = list(data) if isinstance(data, Iterator) else data
-        self._timezone = timezone
-        self._epoch_unit = epoch_unit
+        self._options = options or ReadOptions()
 
     def declare(self, names: list[str]) -> None:
         """Columns in memory have names already."""
 
     def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema:
-        return table_schema(self._data, time_column, needs_real_time, epoch_unit=self._epoch_unit)
+        return table_schema(self._data, time_column, needs_real_time, epoch_unit=self._options.epoch_unit)
 
     def settle(self) -> bool:
         return False
 
     def batches(self, source: Source, on_reject: Callable[[Reject], None]) -> Iterator[Batch]:
-        batch = in_order(conform(self._data, source, self._timezone, on_reject, epoch_unit=self._epoch_unit))
+        options = self._options
+        batch = conform(
+            self._data,
+            source,
+            options.timezone,
+            on_reject,
+            epoch_unit=options.epoch_unit,
+            date_order=options.date_order,
+        )
+        batch = in_order(batch)
         for start in range(0, batch.num_rows, _BATCH_EVENTS):
             yield batch.slice(start, _BATCH_EVENTS)
 

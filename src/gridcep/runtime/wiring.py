@@ -41,7 +41,7 @@ def wire(
     only: Collection[str] | None = None,
     adjust: Callable[[Terms], Terms] = lambda terms: terms,
 ) -> Wiring:
-    """The units of all nodes, or of `only` those. Crossings and consumers are left for the driver to connect."""
+    """The units of all nodes, or of `only` those. The driver connects crossings and consumers."""
     stages = {stage.id: stage for stage in plan.stages}
     terms = terms_by_stage(plan)
     wiring = Wiring()

@@ -21,11 +21,14 @@ QUERIES = {
     "Low": "SELECT ts, k, v FROM A WHERE v < 4",
     "High": "SELECT ts, k, v FROM A WHERE v > 2",
     "Sums": """SELECT k, window_start, sum(v) AS v, last(v) AS latest
-               FROM TABLE(TUMBLE(TABLE High, DESCRIPTOR(ts), INTERVAL '1' SECOND)) GROUP BY k, window_start, window_end""",
+               FROM TABLE(TUMBLE(TABLE High, DESCRIPTOR(ts), INTERVAL '1' SECOND))
+               GROUP BY k, window_start, window_end""",
     "Rise": """SELECT * FROM A MATCH_RECOGNIZE (PARTITION BY k ORDER BY ts MEASURES S.ts AS ts, count(*) AS v
                PATTERN (S UP+) WITHIN INTERVAL '1' SECOND DEFINE UP AS v > PREV(v))""",
-    "Pair": "SELECT k, a.v AS first, b.v AS second FROM SEQUENCE (A a, B b) PARTITION BY k WITHIN 1 SECOND CONSUME",
-    "Diamond": "SELECT k, l.v AS low, s.v AS total FROM SEQUENCE (Low l, Sums s) PARTITION BY k WITHIN 1 SECOND",
+    "Pair": """SELECT k, a.v AS first, b.v AS second
+               FROM SEQUENCE (A a, B b) PARTITION BY k WITHIN 1 SECOND CONSUME""",
+    "Diamond": """SELECT k, l.v AS low, s.v AS total
+                  FROM SEQUENCE (Low l, Sums s) PARTITION BY k WITHIN 1 SECOND""",
     "Both": "SELECT ts, k, v FROM Low UNION ALL SELECT ts, k, v FROM Rise",
     "Lonely": "SELECT k, x.ts FROM SEQUENCE (Both x, NOT B b) PARTITION BY k WITHIN 1 SECOND",
 }
@@ -97,7 +100,7 @@ def simulate(chance, sql, inputs, limit):
         simulator.run(arrivals)
         return simulator
 
-    opened = {name: MemoryInput(rows, "UTC", None) for name, rows in inputs.items()}
+    opened = {name: MemoryInput(rows) for name, rows in inputs.items()}
     return Job(parse(sql), opened).run(drive), results
 
 

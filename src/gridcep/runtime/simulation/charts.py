@@ -65,12 +65,13 @@ def chart(
             left = 220 + 160 * index
             parts.append(f'<path d="M{left} 12h26" {stroke}/>{_text(left + 32, 16, line.name[:18], "start")}')
     name = escape(f"{labels[1]} by {labels[0]}")
-    return f'<svg class="chart" viewBox="0 0 {width} {_HEIGHT}" role="img" aria-label="{name}">{"".join(parts)}</svg>'
+    opening = f'<svg class="chart" viewBox="0 0 {width} {_HEIGHT}" role="img" aria-label="{name}">'
+    return "".join([opening, *parts, "</svg>"])
 
 
 def _band(band: Band, x: _Axis, y: _Axis) -> str:
     left, right = x.at(band.start), x.at(band.end)
-    box = f'<rect x="{left}" y="{y.far}" width="{max(1, right - left)}" height="{y.near - y.far}" class="band"/>'
+    box = f'<path d="M{left} {y.far}H{max(right, left + 1)}V{y.near}H{left}z" class="band"/>'
     in_left_half = left < (x.near + x.far) / 2
     return box + _text(
         left + 4 if in_left_half else right - 4, y.far + 14, band.label, "start" if in_left_half else "end"

@@ -78,7 +78,7 @@ class Simulator:
         self._deliver = deliver
         self._ordered = [unit for unit in wiring.units.values() if unit.stage.needs_order]
         self._next_heartbeat = FOREVER
-        # No event before the frontier is still to be produced; the last heartbeat has told so up to `_announced`.
+        # No event before the frontier is still to come; heartbeats have said so up to `_announced`.
         self._frontier = self._announced = self._latest = BEGINNING
         self._reported = 0
         self._ended = False
