@@ -138,7 +138,7 @@ def test_events_go_to_the_assigned_or_named_producer():
 
 
 def test_expected_latency_is_that_of_the_slowest_path_to_each_consumer():
-    stated = "consumers: {Low: [control, m1]}\ndemands: {Low: {time: 1 ms}}"
+    stated = "consumers: {Low: [control, m1]}\ndemands: {Low: {time: 1 ms, selectivity: 0.1}}"
     deployment = place_application(planned(LOW.format(qos="")), network(more=stated))
     latencies = {end.node: end.latency_ms for end in deployment.consumers}
     assert latencies == pytest.approx({"control": 48, "m1": 58}, abs=0.3)

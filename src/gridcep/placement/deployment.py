@@ -55,7 +55,7 @@ class Routing:
             return np.asarray(seqs(batch) % len(self.units))
         keys = batch.column(self.key).dictionary_encode(null_encoding="encode")
         owners = [self.owner(value) for value in keys.dictionary.cast(pa.string()).to_pylist()]
-        return np.array(owners, dtype=np.int64)[np.asarray(keys.indices)]
+        return np.take(np.array(owners, dtype=np.int64), np.asarray(keys.indices))
 
     def owner(self, value: str | None) -> int:
         """The assigned producer, else the one of that name, else one chosen by a stable hash."""

@@ -38,7 +38,7 @@ def solve_program(
     """The best placement among the `allowed`, as far as the budget and a number of `branches` reach."""
     model = _Model(costs, allowed)
     hint = None if start is None else model.choice[np.arange(len(start)), start]
-    values, bound = model.program.minimise(budget.left, hint, branches)
+    values, bound = model.program.minimise(budget, hint, branches)
     if values is None:
         return Outcome(None, bound)
     return Outcome(np.where(allowed, values[model.choice], -1).argmax(axis=1), bound)

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gridcep.placement.network import Floats, Indices
+from gridcep.placement.options import Budget
 
 _OPTIONS = {
-    "output_flag": False,
     "mip_rel_gap": 0.0,
     "mip_abs_gap": 1e-7,
     "mip_feasibility_tolerance": 1e-7,
@@ -52,16 +52,17 @@ class Program:
         self._charges.append(_flat(columns, values))
 
     def minimise(
-        self, seconds: float, ones: Indices | None, branches: int | None
+        self, budget: Budget, ones: Indices | None, branches: int | None
     ) -> tuple[Floats | None, float]:
         """The best values found, and a lower bound. `ones` are the binaries that are set in a solution."""
         import highspy
 
         solver = highspy.Highs()
-        options = _OPTIONS | {"time_limit": seconds} | ({} if ones is None else _OPTIONS_WITH_START)
+        solver.setOptionValue("output_flag", False)
+        binaries = self._load(solver)
+        options = _OPTIONS | {"time_limit": budget.left} | ({} if ones is None else _OPTIONS_WITH_START)
         for name, value in (options | ({} if branches is None else {"mip_max_nodes": branches})).items():
             solver.setOptionValue(name, value)
-        binaries = self._load(solver)
         if ones is not None:
             solver.setSolution(len(binaries), binaries, np.isin(binaries, ones).astype(float))
         solver.run()

@@ -46,7 +46,7 @@ class Relaxation:
         """Adjusts the prices until they settle, and then the tolls. `target` is the best cost known."""
         if self._pace >= _LEAST_PACE:
             self._adjust_prices(target)
-        else:
+        elif len(self._chord_weights):
             self._adjust_tolls()
         self._value, self.placement = self._solve()
         self._stalled += 1

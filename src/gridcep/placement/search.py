@@ -13,7 +13,7 @@ from gridcep.placement.problem import SLACK, Problem, Solution, Status
 from gridcep.placement.relaxation import Relaxation
 
 # The largest programs, in columns, that HiGHS is given: in repeatable work, for each second that is left,
-# and at all, since a larger one would not fit in a gigabyte.
+# and at all, which bounds its memory.
 _REPEATABLE_COLUMNS = 3_000
 _COLUMNS_PER_SECOND = 8_000
 _MOST_COLUMNS = 200_000
@@ -108,7 +108,7 @@ class _Search:
         """Gives the whole problem to HiGHS, less the choices that the bounds rule out."""
         allowed = self._worth_trying()
         if budget.left and milp.size(self.problem, allowed) <= most_columns:
-            outcome = milp.solve_program(self.costs, allowed, budget.part(0.95), self.best, branches)
+            outcome = milp.solve_program(self.costs, allowed, budget.part(0.9), self.best, branches)
             if outcome.placement is not None:
                 self._offer(outcome.placement)
             # The solver's tolerances may admit a placement that we do not, but never the reverse.
