@@ -50,6 +50,7 @@ class Mosquitto:
         self.folder = Path(folder)
         self.process = None
         self._clients = []
+        self._publisher = None
         self.configure(*settings)
 
     def configure(self, *settings):
@@ -77,7 +78,7 @@ class Mosquitto:
         for client in self._clients:
             client.disconnect()
             client.loop_stop()
-        self._clients.clear()
+        self._clients, self._publisher = [], None
         if self.process is not None:
             self.process.terminate()
             self.process.wait()
@@ -90,12 +91,13 @@ class Mosquitto:
         self._clients.append(client)
         return client
 
+    def publisher(self):
+        self._publisher = self._publisher or self._connect(self.client())
+        return self._publisher
+
     def publish(self, topic, payloads, **options):
         """Returns once the broker has them all."""
-        if not self._clients or self._clients[0].on_message:
-            self._clients.insert(0, self._connect(self.client()))
-            self._clients.pop()
-        sent = [self._clients[0].publish(topic, _as_bytes(each), qos=1, **options) for each in payloads]
+        sent = [self.publisher().publish(topic, _as_bytes(each), qos=1, **options) for each in payloads]
         for message in sent:
             message.wait_for_publish(60)
             assert message.is_published()
@@ -130,12 +132,14 @@ class Kafka:
 
     PARTITIONS = 4
 
-    def __init__(self):
+    def __init__(self, settings=None):
         import confluent_kafka
 
         real = os.environ.get("GRIDCEP_TEST_KAFKA")
         cluster = {"bootstrap.servers": real} if real else {"test.mock.num.brokers": 1}
-        self.producer = confluent_kafka.Producer({**cluster, "linger.ms": 1, "log_level": 0})
+        self.producer = confluent_kafka.Producer(
+            {**cluster, "linger.ms": 1, "log_level": 0, **(settings or {})}
+        )
         broker = next(iter(self.producer.list_topics(timeout=30).brokers.values()))
         self.address = real or f"{broker.host}:{broker.port}"
 

@@ -66,6 +66,13 @@ Evidence = Annotated[
         show_default=False,
     ),
 ]
+EpochUnit = Annotated[
+    str | None,
+    typer.Option("--epoch-unit", metavar="s|ms|us|ns", help="The unit of times written as numbers."),
+]
+DateOrder = Annotated[
+    str | None, typer.Option("--date-order", metavar="dmy|mdy", help="Whether 01/02/2024 has the day first.")
+]
 Idle = Annotated[
     float,
     typer.Option("--idle", metavar="SECONDS", help="The quiet after which time moves on; inf for never."),
@@ -97,9 +104,9 @@ def side_routes(rejects: str | None, late: str | None, state: Path) -> list[Rout
     return [Route(REJECTS, rejected), Route(LATE, rejected if late is None else _address(late))]
 
 
-def timing(idle: float, max_skew: float) -> Timing:
+def timing(idle: float, max_skew: float, spelling: ReadOptions) -> Timing:
     idle_limit = None if idle == math.inf else _micros("--idle", idle)
-    return Timing(idle_limit, _micros("--max-skew", max_skew))
+    return Timing(idle_limit, _micros("--max-skew", max_skew), spelling.epoch_unit, spelling.date_order)
 
 
 def positive(flag: str, value: float) -> float:
@@ -108,9 +115,11 @@ def positive(flag: str, value: float) -> float:
     return value
 
 
-def table_readers(tables: Sequence[str] | None, timezone: str) -> dict[str, Callable[[Source], Batch]]:
+def table_readers(
+    tables: Sequence[str] | None, spelling: ReadOptions
+) -> dict[str, Callable[[Source], Batch]]:
     paths = named_values("--table", tables)
-    return {name.casefold(): partial(_read_table, given, timezone) for name, given in paths.items()}
+    return {name.casefold(): partial(_read_table, given, spelling) for name, given in paths.items()}
 
 
 def _micros(flag: str, seconds: float) -> int:
@@ -124,9 +133,9 @@ def _address(text: str) -> Address:
     return address
 
 
-def _read_table(paths: list[str], timezone: str, source: Source) -> Batch:
+def _read_table(paths: list[str], spelling: ReadOptions, source: Source) -> Batch:
     def refuse(reject: Reject) -> None:
         raise DataError(reject.cause, reject.place)
 
-    batches = read_whole(FileInput(source.name, paths, ReadOptions(timezone=timezone)), source, refuse)
+    batches = read_whole(FileInput(source.name, paths, spelling), source, refuse)
     return concat(batches) if batches else pa.RecordBatch.from_pylist([], source.input_schema)

@@ -14,10 +14,10 @@ from typing import Any
 from gridcep.cli import job_options as shared
 from gridcep.cli import live_options as live
 from gridcep.cli.tokens import TokenFile, read_token
+from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.program import read_program
 from gridcep.model.errors import missing_extra
-from gridcep.model.time import zone
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
@@ -64,6 +64,8 @@ def command(
     http: live.Http = None,
     token_file: TokenFile = None,
     timezone: shared.Timezone = "UTC",
+    epoch_unit: live.EpochUnit = None,
+    date_order: live.DateOrder = None,
     evidence: live.Evidence = None,
     idle: live.Idle = 1,
     max_skew: live.MaxSkew = 900,
@@ -76,7 +78,7 @@ def command(
         return Rules(str(app), read_program(app), timezone, evidence)
 
     log_to_standard_error()
-    zone(timezone)
+    spelling = ReadOptions(timezone, date_order, epoch_unit)
     rules = read_rules()
     results = live.routes("--output", outputs)
     if not results:
@@ -86,8 +88,8 @@ def command(
         state,
         inputs=live.routes("--input", inputs),
         outputs=[*results, *live.side_routes(rejects, late, state)],
-        tables=live.table_readers(tables, timezone),
-        timing=live.timing(idle, max_skew),
+        tables=live.table_readers(tables, spelling),
+        timing=live.timing(idle, max_skew, spelling),
         checkpoint_seconds=live.positive("--checkpoint-interval", checkpoint_interval),
         outbox_bytes=live.positive("--outbox-limit", outbox_limit) * 2**20,
         has_api=http is not None,

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import parse_address
 from gridcep.connectors.live.contract import Result
 from gridcep.connectors.live.schemes import open_sink, open_source
@@ -18,7 +19,7 @@ def consume():
     opened = []
 
     def consume(url, position=None):
-        opened.append(open_source(parse_address(url), Source(name="S", columns=()), "UTC", "reader"))
+        opened.append(open_source(parse_address(url), Source(name="S", columns=()), ReadOptions(), "reader"))
         return Reading(opened[-1], position)
 
     yield consume

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import parse_address
 from gridcep.connectors.live.contract import Outage, Result
 from gridcep.connectors.live.schemes import open_sink, open_source
@@ -14,7 +15,9 @@ from tests.services import wait_until
 
 
 def subscribe(url, position=None):
-    return Reading(open_source(parse_address(url), Source(name="S", columns=()), "UTC", "reader"), position)
+    return Reading(
+        open_source(parse_address(url), Source(name="S", columns=()), ReadOptions(), "reader"), position
+    )
 
 
 def crash(reading):

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pyarrow as pa
 import pytest
 
+from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live import replay
 from gridcep.connectors.live.address import parse_address
 from gridcep.connectors.live.contract import LARGEST_MESSAGE, Outage, Result
@@ -19,7 +20,7 @@ STREAM = Source(name="S", columns=(pa.field("ts", TIMESTAMP), pa.field("n", BIGI
 
 
 def read(url, position=None):
-    return Reading(open_source(parse_address(str(url)), STREAM, "UTC", "reader"), position)
+    return Reading(open_source(parse_address(str(url)), STREAM, ReadOptions(), "reader"), position)
 
 
 def append(path, data):

@@ -78,7 +78,7 @@ def test_a_slow_partition_is_not_idle(partitioned):
 
 
 def test_one_fast_clock(make_rig):
-    sql = f"{STREAM} CREATE STREAM W AS SELECT meter, count(*) {WINDOWS} GROUP BY meter, window_start, window_end"
+    sql = (PER_WINDOW % "count(*)").replace("SELECT window_start", "SELECT meter") + ", meter"
     rig = make_rig(sql, timing=Timing(max_skew=60 * SECOND))
     rig.live("S", 100, meter="m1")
     rig.send("S", {"ts": at(86_500), "meter": "m2"})

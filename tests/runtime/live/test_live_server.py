@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 import pytest
 
 from gridcep.cli.live_options import table_readers
+from gridcep.connectors.files.options import ReadOptions
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.runtime.live.rules import NoSuchRule, split
 from tests.runtime.live.rig import Rig, at, route
@@ -103,7 +104,7 @@ def test_a_full_disk_stops_intake_until_there_is_room(make_rig, monkeypatch, vic
     rig, write, full = make_rig(COPY), os.write, threading.Event()
 
     def write_half(descriptor, data):
-        files = [path for path in rig.folder.rglob(f"{victim}*")]
+        files = rig.folder.rglob(f"{victim}*")
         if full.is_set() and any(os.path.samestat(os.fstat(descriptor), path.stat()) for path in files):
             if len(data) < 10:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -217,8 +218,9 @@ def test_a_table_serves_new_rules_and_a_changed_one_resets_only_its_readers(make
         + "CREATE TABLE Owners (k TEXT, owner TEXT, town TEXT) KEY (k);"
         + joined % ("Own", "owner")
     )
-    rig = make_rig(sql, tables=table_readers([f"Owners={table}"], "UTC"))
+    rig = make_rig(sql, tables=table_readers([f"Owners={table}"], ReadOptions()))
     rig.live("S", 0, k="a", v=5)
+    rig.go_to(5)
     assert rig.put(joined % ("Town", "town")).reset == ()
     rig.live("S", 10, k="a", v=1)
     rig.go_to(15)

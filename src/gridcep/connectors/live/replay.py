@@ -20,10 +20,10 @@ from gridcep.plan.basic import Source
 class ReplaySource(PolledSource):
     """A gap in the file is not silence: time follows the clock only after the last event."""
 
-    def __init__(self, address: Address, source: Source, timezone: str) -> None:
+    def __init__(self, address: Address, source: Source, spelling: ReadOptions) -> None:
         address.allow(("speed",))
         self._speed = address.positive_number("speed", 1)
-        self._file = FileInput(source.name, [address.path], ReadOptions(timezone=timezone))
+        self._file = FileInput(source.name, [address.path], spelling)
         self._source = source
         self._rejects: list[Reject] = []
         self._rejects_seen = 0

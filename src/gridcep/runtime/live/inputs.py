@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.contract import LiveSource
 from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import ProgramError
@@ -16,6 +17,7 @@ from gridcep.model.events import is_hidden
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.runtime.live.outputs import Route
+from gridcep.runtime.live.timekeeper import Timing
 
 _POLL_SECONDS = 0.01
 
@@ -32,9 +34,10 @@ class Input:
         return {"stream": self.stream, "address": self.label, "connected": self.source.connected}
 
 
-def make_inputs(routes: Sequence[Route], plan: Plan, instance: str) -> list[Input]:
+def make_inputs(routes: Sequence[Route], plan: Plan, timing: Timing, instance: str) -> list[Input]:
     """They are not open yet."""
     inputs: list[Input] = []
+    spelling = ReadOptions(plan.timezone, timing.date_order, timing.epoch_unit)
     alike: Counter[str] = Counter()
     for index, route in enumerate(routes):
         address = route.address
@@ -50,7 +53,7 @@ def make_inputs(routes: Sequence[Route], plan: Plan, instance: str) -> list[Inpu
         alike[identity] += 1
         key = hashlib.sha256(f"{instance} {identity} {alike[identity]}".encode()).hexdigest()[:16]
         # Every MQTT broker must take an id of up to 23 letters and digits.
-        opened = open_source(address, source, plan.timezone, f"gridcep{key}")
+        opened = open_source(address, source, spelling, f"gridcep{key}")
         inputs.append(Input(source.name, key, str(address), opened))
     return inputs
 

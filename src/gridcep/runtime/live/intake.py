@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from gridcep.connectors.live.contract import Messages
 from gridcep.connectors.live.payloads import Decoded, decode
 from gridcep.connectors.tables import conform
-from gridcep.model.events import PRODUCER, RECEIVED, TIME, Batch, Reject, is_hidden, times
+from gridcep.connectors.values_events import stored_fields
+from gridcep.model.events import PRODUCER, RECEIVED, TIME, Batch, Reject, times
 from gridcep.model.state import State
 from gridcep.model.time import SECOND, format_duration
 from gridcep.model.types import TEXT, TIMESTAMP
@@ -125,7 +126,8 @@ class Intake:
     def declare(self, source: Source, timezone: str) -> None:
         self.source = source
         self._timezone = timezone
-        self._in_payload = replace(source, columns=tuple(c for c in source.columns if not is_hidden(c.name)))
+        # Without its key, since a live table's later row replaces an earlier one, in whichever batch.
+        self._in_payload = replace(source, columns=tuple(stored_fields(source)), key=())
 
     def admit(self, arrival: Arrival, clock: int) -> Admission:
         admission = Admission(arrival, clock, counts=Counts(duplicate=arrival.redelivered))
@@ -153,7 +155,11 @@ class Intake:
         if not decoded.rows:
             return None
         rejects: list[Reject] = []
-        batch = conform(decoded.rows, self._in_payload, self._timezone, rejects.append, self._next_seq)
+        timing = self._timekeeper.timing
+        spelling = {"epoch_unit": timing.epoch_unit, "date_order": timing.date_order}
+        batch = conform(
+            decoded.rows, self._in_payload, self._timezone, rejects.append, self._next_seq, **spelling
+        )
         rows = np.arange(len(decoded.rows))
         events = _Events(batch, rows, messages, decoded)
         for reject in rejects:

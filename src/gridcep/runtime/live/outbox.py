@@ -6,7 +6,6 @@ result twice, so the id is the same however often the result is sent.
 
 import logging
 import os
-import struct
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +19,7 @@ from gridcep.runtime.live.disk import AppendFile
 _log = logging.getLogger(__name__)
 
 _SEGMENT_BYTES = 4 * 2**20
-_COUNT = struct.Struct("<Q")
+_COUNT_BYTES = 8
 
 
 class Outbox:
@@ -34,7 +33,7 @@ class Outbox:
         self._sink = sink
         self._id_prefix = id_prefix
         self._cursor = os.open(folder / "sent", os.O_RDWR | os.O_CREAT, 0o666)
-        sent = _COUNT.unpack(os.pread(self._cursor, _COUNT.size, 0).ljust(_COUNT.size, b"\0"))[0]
+        sent = _count_sent(folder)
         self._segments = sorted(int(path.stem) for path in folder.glob("*.jsonl")) or [sent]
         self._last = AppendFile(self._path(self._segments[-1]))
         self._written = self._segments[-1] + len(self._last.whole_lines_from(0))
@@ -134,7 +133,7 @@ class Outbox:
         size = sum(map(len, lines))
         # If this is lost, results are only sent again.
         with suppress(OSError):
-            os.pwrite(self._cursor, _COUNT.pack(self._sent + count), 0)
+            os.pwrite(self._cursor, (self._sent + count).to_bytes(_COUNT_BYTES, "little"), 0)
         if self.failure is not None:
             _log.info("%s takes results again.", self.label)
         with self._changed:
@@ -156,3 +155,13 @@ class Outbox:
 
     def _path(self, first: int) -> Path:
         return self._folder / f"{first:020}.jsonl"
+
+
+def count_waiting(folder: Path) -> int:
+    """Of an outbox that is not open."""
+    last = max(folder.glob("*.jsonl"), default=None)
+    return 0 if last is None else int(last.stem) + last.read_bytes().count(b"\n") - _count_sent(folder)
+
+
+def _count_sent(folder: Path) -> int:
+    return int.from_bytes((folder / "sent").read_bytes()[:_COUNT_BYTES], "little")

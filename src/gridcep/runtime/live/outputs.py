@@ -5,9 +5,12 @@ out every line that it already finds after the mark. Nothing is rewritten, so a 
 """
 
 import hashlib
+import logging
+import os
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +25,9 @@ from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import Batch, is_hidden
 from gridcep.runtime.live.contract import EVERY_QUERY
 from gridcep.runtime.live.disk import AppendFile
-from gridcep.runtime.live.outbox import Outbox
+from gridcep.runtime.live.outbox import Outbox, count_waiting
+
+_log = logging.getLogger(__name__)
 
 STREAM_COLUMN = "_stream"
 _STANDARD_OUTPUT = ("-", "/dev/stdout")
@@ -123,7 +128,9 @@ class Outputs:
         for route in routes:
             self._open(route)
         self.check(schemas)
-        self.describe(schemas)
+        for folder in self._folder.glob("outbox/*/"):
+            if folder.name not in self._outputs and (waiting := count_waiting(folder)):
+                _log.warning("%d results in %s wait for a sink that no --output names now.", waiting, folder)
 
     def check(self, schemas: Mapping[str, pa.Schema]) -> None:
         """Refuses streams whose results their outputs could not take."""
@@ -149,12 +156,12 @@ class Outputs:
                 if output.is_csv and isinstance(output.target, ResultFile):
                     output.target.header = _header(schema)
 
-    def begin_recovery(self, marks: Mapping[str, int]) -> None:
+    @contextmanager
+    def recovering(self, marks: Mapping[str, int]) -> Iterator[None]:
         self._earlier_marks = marks
         for key, output in self._outputs.items():
             output.present = Counter(output.target.lines_since(marks[key])) if key in marks else None
-
-    def end_recovery(self) -> None:
+        yield
         for output in self._outputs.values():
             if output.present is None and isinstance(output.target, ResultFile):
                 output.target.end_line()
@@ -224,7 +231,8 @@ class Outputs:
         siblings = self._of_stream.setdefault(stream, [])
         if address.scheme == "file" and address.path not in _STANDARD_OUTPUT:
             address.allow(())
-            key = str(Path(address.path).resolve())
+            # Relative, so that the two may move together.
+            key = os.path.relpath(Path(address.path).resolve(), self._folder.resolve())
             output = self._outputs.get(key) or self._open_file(Path(address.path))
         else:
             # Not by address, so that waiting results follow a sink that has moved.

@@ -153,9 +153,10 @@ class Pipeline:
     def _run(self) -> None:
         try:
             self.engine.run()
-        except Error as error:
+        # Ending here would not help: the journal would bring the same input to the same rule again.
+        except Exception as error:
             if self.trouble is None:
-                _log.error("%s", error)
+                _log.error("A query has failed: %s", error, exc_info=not isinstance(error, Error))
             self.trouble = str(error)
         else:
             self.trouble = None

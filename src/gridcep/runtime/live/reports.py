@@ -2,11 +2,15 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from gridcep.connectors.output import printable
 from gridcep.model.time import BEGINNING, SECOND
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.intake import Admission
+from gridcep.runtime.live.rules import Rules
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +31,26 @@ def describe_changes(changes: Changes) -> str:
     elif changes.kept:
         parts.append(f"Unchanged, with state kept: {', '.join(changes.kept)}.")
     return " ".join(parts) or "There are no queries."
+
+
+def report_recovery(folder: Path, entries: int, rules: Rules) -> None:
+    _log.info("Recovered from %s. Journal entries after its checkpoint: %d.", folder, entries)
+    if rules.edits:
+        _log.info("Changed while running, and so not as in %s: %s.", rules.file, ", ".join(rules.edits))
+
+
+def warn_of_unbounded_state(plan: Plan, queries: Sequence[str]) -> None:
+    """Once for each stage that a stream feeds. A table ends, and so bounds what is made of it."""
+    endless: set[str] = set()
+    for stage in plan.stages:
+        if (isinstance(stage, Source) and not stage.is_table) or any(s.id in endless for s in stage.inputs):
+            endless.add(stage.id)
+    chosen = set(queries)
+    for query in (query for query in plan.queries if query.name in chosen):
+        for stage in upstream([query.stage]):
+            if stage.id in endless and stage.state_bound is None:
+                endless.remove(stage.id)
+                _log.warning("%s may grow without bound on a live stream: %s.", query.name, stage.describe())
 
 
 class SetAsideLog:

@@ -21,13 +21,13 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from gridcep.connectors.live.contract import Delivery, Messages
 from gridcep.model import state
-from gridcep.model.errors import DataError, Error, ProgramError
+from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.model.time import BEGINNING, MILLISECOND, SECOND
 from gridcep.node.ends import Deliver
@@ -39,8 +39,13 @@ from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
 from gridcep.runtime.live.intake import Admission
 from gridcep.runtime.live.outputs import Outputs
 from gridcep.runtime.live.pipeline import Parts, Pipeline, output_schemas
-from gridcep.runtime.live.records import Arrival, Change, Step, decode_record, encode_record
-from gridcep.runtime.live.reports import SetAsideLog, describe_changes
+from gridcep.runtime.live.records import Arrival, Change, Record, Step, decode_record, encode_record
+from gridcep.runtime.live.reports import (
+    SetAsideLog,
+    describe_changes,
+    report_recovery,
+    warn_of_unbounded_state,
+)
 from gridcep.runtime.live.rules import NoSuchRule, Rules
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.store import Store
@@ -99,8 +104,7 @@ class Server:
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.callback(self._waiter.close)
-            self._store = Store(self.settings.state)
-            stack.callback(self._store.close)
+            self._store = stack.enter_context(closing(Store(self.settings.state)))
             self._recover(stack)
             for each in self._inputs:
                 each.source.open(self.pipeline.positions.setdefault(each.key, {}))
@@ -199,52 +203,49 @@ class Server:
         settings, checkpoint = self.settings, self._store.load()
         saved = None if checkpoint is None else state.decode(checkpoint)
         self._instance: str = secrets.token_hex(8) if saved is None else saved["instance"]
-        self._outputs = Outputs(settings.state, self._instance)
-        stack.callback(self._outputs.close)
-        parts = Parts(
-            self._make_engine, self._outputs, self.feed if settings.has_api else None, self._supervisor
-        )
-        records = [decode_record(entry) for entry in self._store.entries()]
+        self._outputs = stack.enter_context(closing(Outputs(settings.state, self._instance)))
+        feed = self.feed if settings.has_api else None
+        parts = Parts(self._make_engine, self._outputs, feed, self._supervisor)
         if saved is None:
             self.pipeline = Pipeline(settings.first_rules, settings.timing, parts)
         else:
             self.pipeline = Pipeline.restore(saved["pipeline"], parts)
-        last_rules = [
-            self.pipeline.rules,
-            *(record.rules for record in records if isinstance(record, Change)),
-        ]
-        rules = settings.rules.after(last_rules[-1])
-        plan = self.pipeline.plan if rules == self.pipeline.rules else rules.compile()
-        settings.check_routes(plan, rules)
-        if static := self.pipeline.tables.keys() & {route.stream.casefold() for route in settings.inputs}:
-            raise ProgramError(f"In {settings.state}, the table {min(static)} came from a file. Use --table.")
-        self._inputs = make_inputs(settings.inputs, plan, self._instance)
+        records = [decode_record(entry) for entry in self._store.entries()]
+        rules, plan = self._rules_after(records)
+        self._inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance)
         self._outputs.open(settings.outputs, output_schemas(plan))
-        self._outputs.begin_recovery({} if saved is None else saved["marks"])
-        for record in records:
-            self.pipeline.replay(record)
-            self._insist(self._outputs.write)
-        self._outputs.end_recovery()
-        self._outputs.describe(output_schemas(plan))
-        # A new folder gets two checkpoints, so that there is always one to fall back to.
+        self._outputs.describe(output_schemas(self.pipeline.plan))
+        with self._outputs.recovering({} if saved is None else saved["marks"]):
+            for record in records:
+                self.pipeline.replay(record)
+                self._insist(self._outputs.write)
         if saved is None:
+            # The change below writes another, so that there is always one to fall back to.
             self.checkpoint()
         else:
-            _log.info(
-                "Recovered from %s, with %d journal entries after its checkpoint.",
-                settings.state,
-                len(records),
-            )
-        if rules.edits:
-            _log.info("Changed while running, and not as in %s: %s.", rules.file, ", ".join(rules.edits))
+            report_recovery(settings.state, len(records), rules)
         self._change(rules, plan, read_tables=True)
+        warn_of_unbounded_state(plan, [query.name for query in plan.queries])
+
+    def _rules_after(self, records: list[Record]) -> tuple[Rules, Plan]:
+        """What is to run once these are replayed. A mistake in it is found before anything is touched."""
+        changed = (record.rules for record in reversed(records) if isinstance(record, Change))
+        rules = self.settings.rules.after(next(changed, self.pipeline.rules))
+        plan = self.pipeline.plan if rules == self.pipeline.rules else rules.compile()
+        self.settings.check_routes(plan, rules)
+        for route in self.settings.inputs:
+            if route.stream.casefold() in self.pipeline.tables:
+                raise ProgramError(f"In {self.settings.state}, {route.stream} came from a file. Use --table.")
+        return rules, plan
 
     def _edit(self, edit: Callable[[Rules], Rules], submitted: str, *, read_tables: bool) -> Changes:
         rules = edit(self.pipeline.rules)
         plan = rules.compile(submitted)
         self.settings.check_inputs(plan)
         self._outputs.check(output_schemas(plan))
-        return self._change(rules, plan, read_tables=read_tables)
+        changes = self._change(rules, plan, read_tables=read_tables)
+        warn_of_unbounded_state(plan, [*changes.added, *changes.reset])
+        return changes
 
     def _change(self, rules: Rules, plan: Plan, *, read_tables: bool) -> Changes:
         pipeline = self.pipeline
@@ -388,5 +389,5 @@ def _answer(requests: deque[tuple[Callable[[], Any], Future[Any]]]) -> None:
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(request())
-            except Error as error:
+            except Exception as error:
                 future.set_exception(error)

@@ -32,6 +32,9 @@ class Timing:
     # None: time moves only with events.
     idle: int | None = SECOND
     max_skew: int = 15 * MINUTE
+    # How times are written, where that cannot be told from the value.
+    epoch_unit: str | None = None
+    date_order: str | None = None
 
 
 @dataclass(frozen=True)

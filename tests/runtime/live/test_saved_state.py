@@ -1,0 +1,79 @@
+"""State folders written by earlier versions must still open, and go on as if nothing had happened.
+
+`python -m tests.runtime.live.test_saved_state` writes the folder of the present format version.
+"""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from gridcep.cli.live_options import table_readers
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.runtime.live.store import VERSION
+from tests.runtime.live.rig import Rig, at
+from tests.services import read_lines
+
+SAVED = Path(__file__).parent / "saved"
+
+
+def open_rig(folder):
+    sql = (SAVED / "app.sql").read_text()
+    return Rig(folder, sql, tables=table_readers([f"Meters={SAVED / 'Meters.csv'}"], ReadOptions())).start()
+
+
+def play(rig, seconds):
+    for second in seconds:
+        meter = f"m{second % 3}"
+        rig.send("Reading", {"ts": at(second), "id": second, "meter": meter, "volts": 195 + second * 7 % 40})
+        if second % 7 == 0:
+            rig.send("Cover", {"ts": at(second), "meter": meter})
+
+
+def first_part(rig):
+    """Leaves a checkpoint with open state of every kind, and a journal with steps and a change."""
+    play(rig, range(25))
+    rig.server.checkpoint()
+    play(rig, range(25, 28))
+    rig.put("CREATE STREAM Added AS SELECT ts FROM Cover")
+    play(rig, range(28, 33))
+
+
+def second_part(rig):
+    written = len(read_lines(rig.folder / "out.jsonl"))
+    rig.send("Reading", {"ts": at(32), "id": 32, "meter": "m0", "volts": 0})
+    play(rig, range(33, 90))
+    rig.go_to(120)
+    rig.crash()
+    return sorted(map(str, read_lines(rig.folder / "out.jsonl")[written:]))
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("fall_back", [False, True])
+def test_a_saved_state_folder_goes_on_like_a_server_that_never_stopped(tmp_path, caplog, version, fall_back):
+    steady = open_rig(tmp_path / "steady")
+    first_part(steady)
+    expected = second_part(steady)
+    for query in steady.settings.rules.compile().queries:
+        assert any(f"'{query.name}'" in row for row in expected), query.name
+
+    shutil.copytree(SAVED / f"version-{version}", tmp_path / "restored/state")
+    if fall_back:
+        max(tmp_path.glob("restored/state/checkpoint-*")).write_bytes(b"")
+    assert second_part(open_rig(tmp_path / "restored")) == expected
+    assert "afresh" not in caplog.text and "reset" not in caplog.text
+
+
+def save():
+    with tempfile.TemporaryDirectory() as folder:
+        rig = open_rig(Path(folder))
+        first_part(rig)
+        rig.crash()
+        target = SAVED / f"version-{VERSION}"
+        shutil.rmtree(target, ignore_errors=True)
+        shutil.copytree(rig.settings.state, target, ignore=shutil.ignore_patterns("lock"))
+
+
+if __name__ == "__main__":
+    save()
