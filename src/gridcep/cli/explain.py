@@ -12,7 +12,7 @@ from gridcep.cli import file_options as files
 from gridcep.cli.job_options import App, Tables, Timezone, open_job
 from gridcep.connectors.output_files import atomic_file
 from gridcep.model.errors import ProgramError
-from gridcep.plan.explain import Json, explain, requirements
+from gridcep.plan.explain import Json, explain, notable, requirements
 from gridcep.plan.picture import draw
 
 Samples = Annotated[
@@ -79,7 +79,7 @@ def _query(stream: Json, operators: dict[str, Json]) -> list[str]:
         lines.append(f"    QoS: {', '.join(phrases)}")
     if stream["quality"]:
         lines.append(f"    Quality: {' AND '.join(stream['quality'])}")
-    for operator in map(operators.__getitem__, stream["operators"]):
+    for operator in notable(stream, operators):
         others = [name for name in operator["streams"][:3] if name != stream["name"]][:2]
         more = len(operator["streams"]) - 1 - len(others)
         shared = f" (shared with {', '.join(others)}{f' and {more} more' if more else ''})" if others else ""

@@ -62,7 +62,7 @@ class LookupOperator(Operator):
 
     def _find_buckets(self, batch: Batch) -> NDArray[np.int32]:
         columns = [batch.column(name) for name in self._stage.on]
-        buckets = self._buckets.find(columns, batch.num_rows)
+        buckets: NDArray[np.int32] = self._buckets.find(columns, batch.num_rows)
         for column in columns:
             if column.null_count and not self._stage.withdraws:
                 buckets[np.asarray(column.is_null())] = NONE

@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True
+# mypy: warn-return-any=False
 """The per-event loops of lookups, contexts, throttles and alarms.
 
 They see only numbers: keys are slots of a KeyTable, and rows are positions in a RowShelf. All their

@@ -67,7 +67,7 @@ class RowShelf:
 
 def slots_of(table: KeyTable, batch: Batch, names: Sequence[str]) -> NDArray[np.int32]:
     """The slot of each row's key, adding those that are new."""
-    return table.slots([batch.column(name) for name in names], batch.num_rows)
+    return np.asarray(table.slots([batch.column(name) for name in names], batch.num_rows))
 
 
 def key_table(schema: pa.Schema, names: Sequence[str]) -> KeyTable:

@@ -1,6 +1,6 @@
 """An alarm that raises once and clears, as a stage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
@@ -71,6 +71,14 @@ class Alarm(Stage):
     @property
     def split_keys(self) -> tuple[str, ...]:
         return self.keys
+
+    def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
+        """Without the outputs that nothing wants, and the columns that it then reads."""
+        carried = tuple(name for name in self.carried if name in wanted)
+        measures = tuple(measure for measure in self.measures if measure.name in wanted)
+        exprs = [self.raising.condition, self.clearing.condition, *(measure.expr for measure in measures)]
+        reads = {*self.keys, *carried, *([self.member] if self.member else [])}
+        return replace(self, carried=carried, measures=measures), reads.union(*(e.columns() for e in exprs))
 
     def describe(self) -> str:
         holds = (("raised", self.raising.hold), ("cleared", self.clearing.hold))

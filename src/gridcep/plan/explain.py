@@ -62,7 +62,13 @@ def explain(plan: Plan) -> Json:
 
 def requirements(stream: Json) -> list[str]:
     """A stream's QoS and quality policy, as phrases."""
-    return [_QOS_TERMS[name].format(value) for name, value in stream["qos"].items()] + stream["quality"]
+    return [*(_QOS_TERMS[name].format(value) for name, value in stream["qos"].items()), *stream["quality"]]
+
+
+def notable(stream: Json, operators: dict[str, Json]) -> list[Json]:
+    """A stream's operators for people: without those that only choose columns, if there are others."""
+    own = [operators[stage_id] for stage_id in stream["operators"]]
+    return [operator for operator in own if not operator["description"].startswith("project")] or own[-1:]
 
 
 def _stream(name: str, stage: Stage, plan: Plan) -> Json:

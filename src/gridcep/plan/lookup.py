@@ -1,6 +1,6 @@
 """Looking up, for each event, the rows that hold at its time: of a table, or the instances of a context."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -56,6 +56,15 @@ class Lookup(Stage):
     def split_keys(self) -> tuple[str, ...]:
         # All versions of a row must reach one replica, which only columns of its key guarantee.
         return tuple(column for column in self.on if column in self.key)
+
+    def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
+        """Without the outputs that nothing wants, and the columns that it then reads."""
+        aggregates = tuple(named for named in self.aggregates if named.name in wanted) or self.aggregates[:1]
+        exprs = [*(named.expr for named in aggregates), *([self.where] if self.where else [])]
+        used = wanted.union(*(expr.columns() for expr in exprs))
+        kept, found = (tuple(name for name in side if name in used) for side in (self.kept, self.found))
+        reads = {*self.key, *self.on, *kept, *found, *([self.withdraws] if self.withdraws else [])}
+        return replace(self, kept=kept, found=found, aggregates=aggregates), reads
 
     def describe(self) -> str:
         if self.withdraws:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from html import escape
 from itertools import pairwise
 
-from gridcep.plan.explain import Json, requirements
+from gridcep.plan.explain import Json, notable, requirements
 
 _CARD_WIDTH, _CARD_GAP, _HEAD, _LINE, _PAD = 290, 22, 34, 17, 12
 _COLUMN_GAP, _MARGIN, _TOP = 84, 28, 62
@@ -83,7 +83,7 @@ def _lines(stream: Json, operators: dict[str, Json]) -> list[tuple[str, str]]:
             columns[_MOST_COLUMNS - 1 :] = [f"and {len(columns) - _MOST_COLUMNS + 1} more columns"]
         return [line for column in columns for line in _wrap("note", column)]
     lines = []
-    for operator in map(operators.__getitem__, stream["operators"]):
+    for operator in notable(stream, operators):
         shared = " (shared)" if len(operator["streams"]) > 1 else ""
         lines += _wrap("", operator["description"] + shared, "\N{BULLET} ")
         if operator["state"] is None:

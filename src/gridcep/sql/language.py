@@ -1,6 +1,18 @@
 """The parts of the language, put together."""
 
-from gridcep.sql import alarms, contexts, lookups, queries, recognize, requirements, streams, windows
+from gridcep.sql import (
+    alarms,
+    contexts,
+    lookups,
+    queries,
+    recognize,
+    requirements,
+    silence,
+    situations,
+    stream_joins,
+    streams,
+    windows,
+)
 
 LANGUAGE = (
     streams.EXTENSION
@@ -11,4 +23,7 @@ LANGUAGE = (
     | contexts.EXTENSION
     | lookups.EXTENSION
     | alarms.EXTENSION
+    | situations.EXTENSION
+    | silence.EXTENSION
+    | stream_joins.EXTENSION
 )
