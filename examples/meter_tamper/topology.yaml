@@ -2,13 +2,13 @@
 # which reach the control centre through a substation.
 
 profiles:
-  street: {memory: 200, cpu: 0.5}
-  concentrator: {memory: 2000, cpu: 1}
-  server: {memory: 100000, cpu: 3}
+  street: {memory: 16000, cpu: 0.5}
+  concentrator: {memory: 64000, cpu: 1}
+  server: {memory: 1000000, cpu: 3}
 
 nodes:
   control: server
-  substation: {memory: 20000, cpu: 2}
+  substation: {memory: 250000, cpu: 2}
   concentrator-north: concentrator
   concentrator-south: concentrator
   elm-street: street

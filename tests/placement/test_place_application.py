@@ -5,7 +5,6 @@ from xml.etree import ElementTree
 
 import pyarrow as pa
 import pytest
-from gridcep.sql.compile import compile_plan, parse
 
 from gridcep.connectors.topology import parse_topology
 from gridcep.model.errors import ProgramError, RequirementError
@@ -19,6 +18,7 @@ from gridcep.placement.network import Network
 from gridcep.placement.picture import draw_deployment
 from gridcep.runtime.demands import measure_demands
 from gridcep.runtime.timeline import rounds
+from gridcep.sql.compile import compile_plan, parse
 
 STREAM = "CREATE STREAM Reading (ts TIMESTAMP, meter TEXT, zone TEXT, v DOUBLE) TIME ts;\n"
 LOW = "CREATE STREAM Low AS SELECT ts, meter, zone FROM Reading WHERE v < 207 {qos};\n"

@@ -30,10 +30,10 @@ def _nodes(nodes: Json) -> Table:
     rows = [
         (
             name,
-            ", ".join(node["operators"]),
-            ", ".join(pinned.removesuffix(f"@{name}") for pinned in node["producers"] + node["consumers"]),
+            _names(node["operators"], name),
+            _names(node["producers"] + node["consumers"], name),
             figure(node["memory_used"]) + ("" if node["memory"] is None else f" of {figure(node['memory'])}"),
-            f"{figure(100 * node['cpu_load'])}%" if node["cpu_load"] else "",
+            _percent(node["cpu_load"]) if node["cpu_load"] else "",
         )
         for name, node in nodes.items()
     ]
@@ -51,7 +51,7 @@ def _links(links: list[Json]) -> Table:
             f"{figure(link['latency_ms'])} ms",
             str(link["channels"]),
             bandwidth(link["traffic_bps"]) if link["traffic_bps"] else "",
-            f"{load(link)[0]:.1%} of {bandwidth(link['bandwidth_bps'])}" if load(link)[0] else "",
+            f"{_percent(load(link)[0])} of {bandwidth(link['bandwidth_bps'])}" if load(link)[0] else "",
         )
         for link in sorted(links, key=load, reverse=True)[:_MOST_LINKS]
     ]
@@ -87,6 +87,15 @@ def _table(names: Sequence[str], figures: Sequence[str], rows: Sequence[Sequence
     for row in rows:
         table.add_row(*(_plain(row[column]) for column in filled))
     return table
+
+
+def _names(names: list[str], node: str) -> str:
+    """A copy on its own producer's node needs no suffix."""
+    return ", ".join(name.removesuffix(f"@{node}") for name in names)
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 else "<0.1%"
 
 
 def _plain(text: str) -> Text:
