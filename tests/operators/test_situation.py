@@ -107,6 +107,7 @@ def random_case(chance, form, pick, consume):
         count=count,
         distinct=distinct,
         expiry=Column(TIMESTAMP, "end") if expires else None,
+        instance=chance.choice([(), (), ("key",)]),
     )
     rule = Rule(
         form.name,
@@ -125,13 +126,17 @@ def random_case(chance, form, pick, consume):
 def random_events(chance, stage):
     names = [step.name for step in stage.steps]
     weights = [1 if step.absent else 3 for step in stage.steps]
-    overlap, keys, closes = chance.choice([0, 0.3]), chance.choice(["k", "kl"]), chance.choice([0, 0, 0.05])
-    events, time = [], 0
+    overlap, keys = chance.choice([0, 0.3]), chance.choice(["k", "kl"])
+    events, time, closed = [], 0, set()
     for _ in range(chance.randint(1, 24 if stage.within else 14)):
         time += chance.choice([0, 1, 1, 1, 2])
         fits = {*chance.choices(names, weights), *(name for name in names if chance.random() < overlap)}
         key = chance.choice(keys) + (str(time // PERIOD) if stage.expiry else "")
-        fits = None if chance.random() < closes else fits
+        while key in closed:
+            key += "'"
+        if stage.instance and chance.random() < 0.08:
+            fits = None
+            closed.add(key)
         events.append({"time": time, "key": key, "fits": fits, "v": chance.choice([0, 1, 1, 2, 3, None])})
     masks = [
         CLOSES if event["fits"] is None else sum(1 << names.index(name) for name in event["fits"])

@@ -17,7 +17,6 @@ from cython.cimports.gridcep.matcher.situation_search import Search
 from cython.cimports.gridcep.matcher.trails import Trails
 from cython.cimports.gridcep.model.native import ConstInts, ConstLongs, Int, Ints, Long, Longs, LongTable
 
-from gridcep.matcher.trails import grown
 from gridcep.model.time import FOREVER
 
 _FOREVER: Long = cython.declare(Long, FOREVER)
@@ -84,11 +83,9 @@ class Machine:
         for index in range(staged.shape[1]):
             self.rows.add(staged, index, -1)
 
-    def add_expiries(self, expiries: Any) -> None:
-        """Those of the events about to be added."""
-        end = self.trails.count + len(expiries)
-        self.expiries = known = grown(self.expiries, end)
-        known[self.trails.count : end] = expiries
+    def use_expiries(self, expiries: Longs) -> None:
+        """One for each event, those about to be added included."""
+        self.expiries = expiries
 
     def load(self, times: ConstLongs, keys: ConstInts, memberships: ConstInts) -> None:
         """Puts events back on the trails that they were on."""
@@ -101,10 +98,12 @@ class Machine:
         index: Long
         for index in range(times.shape[0]):
             self.advance(times[index])
-            if fits[index] < 0:
-                self._close(self.trails.add(times[index], keys[index], 0))
-            else:
-                self._arrive(times[index], keys[index], cython.cast(Int, fits[index]))
+            self._arrive(times[index], keys[index], cython.cast(Int, max(fits[index], 0)))
+
+    def drop(self, events: ConstLongs) -> None:
+        index: Long
+        for index in range(events.shape[0]):
+            self.trails.remove(cython.cast(Int, events[index]), -1)
 
     @cython.ccall
     def advance(self, now: Long) -> Int:
@@ -303,13 +302,4 @@ class Machine:
             while event >= 0 and (start < 0 or event < start):
                 self.trails.remove(event, 1 << step)
                 event = self.trails.head(key, step)
-        return 0
-
-    @cython.cfunc
-    def _close(self, notice: Int) -> Int:
-        key: Int = self.trails.keys[notice]
-        trail: Int
-        for trail in range(self.trails.width):
-            while self.trails.head(key, trail) >= 0:
-                self.trails.remove(self.trails.head(key, trail), -1)
         return 0

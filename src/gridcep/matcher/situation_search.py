@@ -14,7 +14,7 @@ from cython.cimports.gridcep.matcher.trails import Trails
 from cython.cimports.gridcep.model.native import Int, Long
 
 from gridcep.matcher.situation_program import MOST_MATCHES, MOST_TRIES, TooManyCombinations
-from gridcep.matcher.trails import grown
+from gridcep.matcher.trails import appended, grown
 
 _MOST_MATCHES: Long = cython.declare(Long, MOST_MATCHES)
 _MOST_TRIES: Long = cython.declare(Long, MOST_TRIES)
@@ -52,9 +52,7 @@ class Search:
 
     def add_values(self, values: Any, kinds: int) -> None:
         """Those of the events about to be added, each below `kinds`."""
-        end = self.trails.count + len(values)
-        self.values = known = grown(self.values, end)
-        known[self.trails.count : end] = values
+        self.values = appended(self.values, self.trails.count, values)
         if kinds > len(self.taken):
             self.taken = np.zeros(2 * kinds, np.uint8)
 
@@ -204,8 +202,8 @@ class Search:
 
     def beyond(self, event: Int, trail: Int) -> Int:
         """The trail's nearest event in the direction of the search."""
-        event = self.trails.after(event, trail) if self.stride > 0 else self.trails.before(event, trail)
-        return event
+        found: Int = self.trails.after(event, trail) if self.stride > 0 else self.trails.before(event, trail)
+        return found
 
     def is_chosen(self, event: Int) -> cython.bint:
         position: Int = 0

@@ -6,14 +6,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gridcep.compute.columns import numbers, present
 from gridcep.compute.evaluate import evaluate
 from gridcep.compute.keys import KeyTable
 from gridcep.matcher.situation_machine import Machine
 from gridcep.matcher.situation_program import Program
+from gridcep.matcher.trails import appended
 from gridcep.model.events import Batch, times
 from gridcep.model.time import FOREVER
-from gridcep.model.types import BIGINT
-from gridcep.plan.situation import FITS, Form, Situation
+from gridcep.plan.situation import CLOSES, FITS, Form, Situation, first_fit
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,9 @@ class Detector:
         kind = stage.input_schema.field
         self._keys = KeyTable([kind(name).type for name in stage.partition_by])
         self._values = None if stage.distinct is None else KeyTable([kind(stage.distinct).type])
+        self._instances = KeyTable([kind(name).type for name in stage.instance]) if stage.instance else None
+        # For each event, if the situation has a context.
+        self._instance_of, self._expiries = np.empty(0, np.int32), np.empty(0, np.int64)
         self._conditions = self._program.assemble()
         self.machine = Machine(self._program, self._conditions, self.counts)
 
@@ -52,7 +56,13 @@ class Detector:
         self.machine.load(times(rows), self._make_room(rows), memberships)
 
     def feed(self, batch: Batch) -> None:
-        self.machine.feed(times(batch), self._make_room(batch), self._fits(batch))
+        keys, fits = self._make_room(batch), self._fits(batch)
+        closed = (
+            self._close(times(batch), fits == CLOSES) if self._stage.instance and fits.min() < 0 else None
+        )
+        self.machine.feed(times(batch), keys, fits)
+        if closed is not None:
+            self.machine.drop(closed)
 
     def matches(self) -> Matches | None:
         """Those found since the last call."""
@@ -71,7 +81,7 @@ class Detector:
         program, fits = self._program, self._fits(batch)
         keys = self._keys.find(self._key_columns(batch), batch.num_rows)
         awaited = self.machine.trails.occupied(keys, program.starts) & (fits & program.following != 0)
-        vital = (fits < 0) | (fits & program.absent != 0)
+        vital = (fits == CLOSES) | (fits & program.absent != 0)
         return np.select([vital, awaited, fits & program.opening != 0], [1.0, 0.9, 0.4], 0.1)
 
     def _make_room(self, batch: Batch) -> NDArray[np.int32]:
@@ -82,13 +92,29 @@ class Detector:
         if self._conditions is not None:
             machine.add_rows(self._conditions.layout.stage(batch))
             machine.search.add_marks(batch.num_rows)
-        if self._values is not None:
+        if stage.distinct == FITS:
+            machine.search.add_values(first_fit(numbers(batch.column(FITS))), len(stage.steps))
+        elif self._values is not None:
             values = self._values.slots([batch.column(stage.distinct)], batch.num_rows)
             machine.search.add_values(values, self._values.capacity)
-        if stage.expiry is not None:
-            expiries = evaluate(stage.expiry, batch).view(BIGINT)
-            machine.add_expiries(np.asarray(expiries.fill_null(FOREVER) if expiries.null_count else expiries))
+        if self._instances is not None:
+            instances = self._instances.slots([batch.column(name) for name in stage.instance], batch.num_rows)
+            self._instance_of = appended(self._instance_of, machine.trails.count, instances)
+        if self._program.expires:
+            ends = pa.nulls(batch.num_rows) if stage.expiry is None else evaluate(stage.expiry, batch)
+            expiries = np.where(present(ends), numbers(ends), FOREVER) if ends.null_count else numbers(ends)
+            self._expiries = appended(self._expiries, machine.trails.count, expiries)
+            machine.use_expiries(self._expiries)
         return keys
+
+    def _close(self, moments: NDArray[np.int64], closes: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """Lets the events of the instances that the next rows close expire then, and gives those events."""
+        instances = self._instance_of[: self.machine.trails.count + len(closes)]
+        closed_at = np.full(instances.max() + 1, FOREVER)
+        closed_at[instances[-len(closes) :][closes]] = moments[closes]
+        events = np.flatnonzero(closed_at[instances] < FOREVER)
+        self._expiries[events] = np.minimum(self._expiries[events], closed_at[instances[events]])
+        return events
 
     def _key_columns(self, batch: Batch) -> list[pa.Array]:
         return [batch.column(name) for name in self._stage.partition_by]

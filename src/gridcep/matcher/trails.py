@@ -25,6 +25,13 @@ def grown(view: Any, size: int) -> NDArray[Any]:
     return new
 
 
+def appended(view: Any, used: int, items: NDArray[Any]) -> NDArray[Any]:
+    """With `items` after the first `used`."""
+    array = grown(view, used + len(items))
+    array[used : used + len(items)] = items
+    return array
+
+
 class Trails:
     def __init__(self, width: Int) -> None:
         self.width = width

@@ -14,7 +14,7 @@ from gridcep.model.expr import Aggregate, Expr, Navigate
 from gridcep.model.state import State
 from gridcep.operators.contract import Operator
 from gridcep.operators.shelf import RowShelf
-from gridcep.plan.situation import FITS, Form, Situation
+from gridcep.plan.situation import FITS, Form, Situation, first_fit
 
 # So many events beyond the live ones may be dead before their memory is taken back.
 _SLACK = 1024
@@ -137,9 +137,7 @@ class _Measurer:
         self._matches = matches
         self._steps = matches.steps
         if _has_operands(stage):
-            # An event that fits several operands counts as the first of them.
-            fits = np.asarray(shelf.take(matches.events).column(FITS))
-            self._steps = np.bitwise_count((fits & -fits) - 1).astype(np.int32)
+            self._steps = first_fit(np.asarray(shelf.take(matches.events).column(FITS)))
         self._spans: dict[
             tuple[str, ...], tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]
         ] = {}

@@ -4,7 +4,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from gridcep.model.events import event_schema
 from gridcep.model.expr import Expr, Named, Navigate
@@ -13,7 +15,7 @@ from gridcep.plan.stage import Stage
 
 # An input column whose bit i says that the event meets the conditions that concern step i alone; BIGINT.
 FITS = "$fits"
-# In FITS: no event, but the news that the row's partition has closed.
+# In FITS: no event, but the news that a context's instance has closed.
 CLOSES = -1
 
 MOST_STEPS = 30
@@ -73,11 +75,13 @@ class Situation(Stage):
     within: int | None = None
     pick: Pick = Pick.NEXT
     consume: bool = False
-    # For AT LEAST: how many events, and the column in which they must all differ.
+    # For AT LEAST: how many events, and the column in which they must all differ (FITS: in their operand).
     count: int = 1
     distinct: str | None = None
     # When an event's partition closes, as a TIMESTAMP or NULL: none of its events comes from then on.
     expiry: Expr | None = None
+    # The keys that name an instance, if rows with CLOSES can come. Those rows have no other keys.
+    instance: tuple[str, ...] = ()
     # The operands as the user wrote them.
     label: str = field(default="", compare=False)
 
@@ -111,7 +115,7 @@ class Situation(Stage):
             return "no state"
         if self.within is not None:
             return f"the last {format_duration(self.horizon or self.within)} of each key"
-        if self.expiry is not None:
+        if self.expiry is not None or self.instance:
             return "the events of the open contexts"
         return None
 
@@ -121,7 +125,7 @@ class Situation(Stage):
 
     @property
     def split_keys(self) -> tuple[str, ...]:
-        return self.partition_by
+        return self.instance or self.partition_by
 
     def describe(self) -> str:
         keys = [key for key in self.partition_by if not key.startswith("$")]
@@ -133,6 +137,11 @@ class Situation(Stage):
             "consume" if self.consume else "",
         ]
         return " ".join(filter(None, words))
+
+
+def first_fit(fits: NDArray[np.int64]) -> NDArray[np.int32]:
+    """In AT LEAST, an event that fits several operands counts as the first of them."""
+    return np.asarray(np.bitwise_count((fits & -fits) - 1), np.int32)
 
 
 def steps_named(condition: Expr) -> set[str]:

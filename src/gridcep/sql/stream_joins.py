@@ -1,0 +1,93 @@
+"""Joining two streams: ALL OF both gives the pairs, and ALL OF one and NOT the other gives the rest."""
+
+from dataclasses import replace
+
+from gridcep.compute.functions import call, cast, common_type
+from gridcep.model.errors import ProgramError
+from gridcep.model.expr import Expr
+from gridcep.plan.basic import Union
+from gridcep.plan.situation import Form, Pick, Step
+from gridcep.sql.binder import Binder, Extension
+from gridcep.sql.literals import duration
+from gridcep.sql.relation import Attribute, Relation
+from gridcep.sql.situation_draft import Draft, Operand, Port, conjuncts
+from gridcep.sql.situation_forms import rank
+from gridcep.sql.situation_scopes import ConditionScope
+from gridcep.sql.syntax import Node
+
+_SIDES = ("left", "right")
+# For each kind of join, the sides that may be missing.
+_MISSING = {"INNER": (), "CROSS": (), "LEFT": ("right",), "RIGHT": ("left",), "FULL": _SIDES}
+
+
+def _join(binder: Binder, left: Relation, node: Node) -> Relation | None:
+    written, source = node.find("join_kind"), node.child("stream", "subquery")
+    if source.kind == "stream" and getattr(binder.lookup(source[0]), "is_table", False):
+        return None
+    right = binder.relation(source)
+    kind = written.words.split()[0] if written else "INNER"
+    if len(node.all("within")) != 1:
+        raise node.error("To join two streams, say once how far apart their events may lie: WITHIN 1 MINUTE.")
+    if len(node.all("join_on", "join_using")) != (kind != "CROSS"):
+        raise node.error("A JOIN takes one ON or USING, and a CROSS JOIN takes none.")
+    for side in (left, right):
+        binder.require_time(side, node)
+    aliases = [{a.qualifier.casefold() for a in side.attributes if a.qualifier} for side in (left, right)]
+    if clash := aliases[0] & aliases[1]:
+        raise source.error(f'Both sides are named "{min(clash)}". Give each its own alias.')
+    parts = [_part(binder, (left, right), node, missing) for missing in (None, *_MISSING[kind])]
+    if len(parts) == 1:
+        return parts[0]
+    parts = [part.projected(part.attributes) for part in parts]
+    return replace(parts[0], stage=Union(inputs=tuple(part.stage for part in parts)))
+
+
+def _part(binder: Binder, sides: tuple[Relation, Relation], node: Node, missing: str | None) -> Relation:
+    """The pairs, or the events that have no partner on the `missing` side."""
+    operands = [
+        Operand(Step(name, absent=name == missing), Port(side))
+        for name, side in zip(_SIDES, sides, strict=True)
+    ]
+    ports = [operand.port for operand in operands]
+    draft = Draft(binder, Form.ALL_OF, operands, ports[::-1] if _right_is_first(binder, node) else ports)
+    halves = [draft.attributes(operand, operand.port.relation.attributes) for operand in operands]
+    owner = draft.operands.get(missing or "")
+    attributes = [*halves[0], *halves[1]]
+    scope = ConditionScope(draft, attributes)
+    for part in (part for condition in node.inside("join_on") for part in conjuncts(condition)):
+        draft.require(scope.condition(part), part, owner)
+    shared = []
+    for name in (name for names in node.inside("join_using") for name in names):
+        pair = [ConditionScope(draft, half).attribute(name) for half in halves]
+        equal, value = _using(pair, name, binder.timezone)
+        draft.require(equal, name, owner)
+        shared.append(Attribute(pair[0].name, value))
+        attributes = [replace(known, starred=False) if known in pair else known for known in attributes]
+    draft.infer_keys(node)
+    return draft.relation(
+        [draft.measured(replace(known, is_time=False)) for known in (*shared, *attributes)],
+        within=duration(node.child("within")[0]),
+        pick=Pick.EVERY,
+        label=f"join, events without a {missing} partner" if missing else "join",
+        place=node.place,
+    )
+
+
+def _right_is_first(binder: Binder, node: Node) -> bool:
+    clause = next(each for each in binder.statement.nodes["from"] if node in each.children)
+    return rank(binder, node) < rank(binder, clause[0])
+
+
+def _using(pair: list[Attribute], name: Node, timezone: str) -> tuple[Expr, Expr]:
+    """The condition, and the value of the side that is there."""
+    values = [side.expr for side in pair]
+    try:
+        kind = common_type([value.type for value in values])
+        return call("=", values, timezone), call(
+            "coalesce", [cast(value, kind, timezone) for value in values]
+        )
+    except ProgramError as error:
+        raise name.error(error.message) from None
+
+
+EXTENSION = Extension(joins=(_join,), timed=frozenset({"within"}))
