@@ -70,7 +70,7 @@ def beside_reading(scale: Scale) -> Iterable[Row]:
 
 
 def memory(scale: Scale) -> Iterable[Row]:
-    # A longer file of walks would only add results, which this process would have to hold.
+    # vshape is left out at the larger size: its results, which this process reads, would be half a gigabyte.
     for size, chosen in ((scale.rows, (TAMPER, VSHAPE, TUMBLE)), (10 * scale.rows, (TAMPER, TUMBLE))):
         repeats = scale.repeats if size == scale.rows else 1
         peaks = {load.name: _run(load.sql, load.events(size), repeats).peak_mb for load in chosen}
