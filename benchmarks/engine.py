@@ -4,6 +4,7 @@ Events per second are the slope between a fifth of the rows and all of them, whi
 """
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -166,6 +167,8 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     """A missed target is reported; only a failed run or a wrong answer is an error."""
     arguments = _arguments()
+    # As pip does on installing. Under PYTHONDONTWRITEBYTECODE a checkout is otherwise compiled on every run.
+    compileall.compile_dir(Path(gridcep.__file__).parent, quiet=2)
     flink = Flink(arguments.flink_python or sys.executable)
     version, scale = flink.version(), Scale(arguments.rows, arguments.repeats)
     rows: list[Row] = []

@@ -16,6 +16,8 @@ _ALIASES = {
     "stddev": "stddev_samp",
     "variance": "var_samp",
     "first_value": "first",
+    "arbitrary": "first",
+    "any_value": "first",
     "last_value": "last",
     "every": "bool_and",
     "string_agg": "listagg",
