@@ -28,13 +28,37 @@ EARLIEST, LATEST = -719_161 * DAY, 2_932_896 * DAY
 # 1990 to 2100. The span is under a factor of 1000, so no number falls in it under two units.
 PLAUSIBLE = (631_152_000 * SECOND, 4_102_444_800 * SECOND)
 
+# CST, IST and others are left out, since each is in wide use for several zones.
+_ZONE_HOURS = {
+    "z": 0,
+    "utc": 0,
+    "gmt": 0,
+    "wet": 0,
+    "west": 1,
+    "bst": 1,
+    "cet": 1,
+    "mez": 1,
+    "cest": 2,
+    "mesz": 2,
+    "eet": 2,
+    "eest": 3,
+    "est": -5,
+    "edt": -4,
+    "cdt": -5,
+    "mst": -7,
+    "mdt": -6,
+    "pst": -8,
+    "pdt": -7,
+}
+ZONES = "|".join(_ZONE_HOURS)
+
 # The column that joins a date with a time of day.
 JOINED_TIME = "ts"
-CLOCK = r"(?i)\d{1,2}:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?(z|utc|gmt|ces?t)? ?([+-]\d\d(:?\d\d)?)?"
+CLOCK = rf"(?i)\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?({ZONES})? ?([+-]\d\d(:?\d\d)?)?"
 
 _CLOCK = (
     r"(?P<hour>\d{1,2})(?:[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?)?"
-    r"[ \x{202f}]?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>z|utc|gmt|ces?t|me[s]?z)?"
+    rf"[ \x{{202f}}]?(?:(?P<half>[ap])\.?m\.?)? ?(?P<zone>{ZONES})?"
     r" ?(?:(?P<sign>[+-])(?P<ahead>\d{1,2}?)(?::?(?P<ahead_minutes>\d\d))?)?(?: utc|\[[\w/+-]+\])?"
 )
 _DATE = (
@@ -62,7 +86,6 @@ _MONTH_NAMES = (
     "nov november",
     "dec december dez dezember",
 )
-_ZONE_HOURS = {"cet": 1, "mez": 1, "cest": 2, "mesz": 2}
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ SAME = {
     "titles": "Meter report, January\nExported 2024-02-01\n\n" + PLAIN,
     "padded titles": "Meter report,,\nExported,2024-02-01,\n,,\n" + PLAIN,
     "notes": "Site;North\nYear;2024\nUnit;V\nBy;Ann\nPage;1\n\n" + GERMAN,
+    "notes right above": "Site,North,Feeder 4\n" + PLAIN,
     "comments": "# made by a logger\n" + PLAIN + "# end\n",
     "blank rows": PLAIN.replace("\n", "\n\n  \n,,\n"),
     "second header": HEADER + BODY.replace("\n", "\n" + HEADER, 1),
@@ -96,6 +97,7 @@ def test_given_names_replace_a_header(save):
 def test_files_of_text_only(save):
     assert read(save("device\nd1\nd2\n"))["device"] == ["d1", "d2"]
     assert read(save("d1,north\nd2,south\n"), columns=("device", "place"))["device"] == ["d1", "d2"]
+    assert read(save("device\nd1\nd,2\nd3\n")).rejected_lines == [3]
     assert read(save("a,b\nx,y\na,b\nz,w\n")).rows == [("x", "y"), ("z", "w")]
     assert (
         read(save("note\nhello, world\nplain\nmore\nand more\n"), separator="\t")["note"][0] == "hello, world"
@@ -183,6 +185,7 @@ def test_a_row_of_totals_is_set_aside(save):
     result = read(save("meter,place,kwh\nm1,a,1\nm2,b,2\nTotal,,3\n"))
     assert (result["kwh"], result.rejected_lines) == ([1, 2], [4])
     assert read(save("kind,kwh\nphase,1\ntotal,3\n"))["kwh"] == [1, 3]
+    assert read(save("kind,day,kwh\nPhase,2024-01-01,1\nTotal,2024-01-01,\n"))["kwh"] == [1, None]
 
 
 def test_bad_json_lines_are_rejected_alone(save):

@@ -75,7 +75,13 @@ def test_declared_types_are_more_forgiving(save):
     "text",
     [
         *("2024-03-14T15:04:00Z", "2024-03-14 20:34+05:30", "2024-03-14T10:04:00.000000000-0500"),
-        *("2024-03-14 15:04:00 UTC", "2024-03-14 16:04 CET", "2024/3/14 15:04", "2024-03-14t15:04:00,0z"),
+        *(
+            "2024-03-14 15:04:00 UTC",
+            "2024-03-14 16:04 CET",
+            "3/14/2024 11:04 AM EDT",
+            "2024/3/14 15:04",
+            "2024-03-14t15:04:00,0z",
+        ),
         *(
             "14/03/2024 15:04",
             "3/14/2024 3:04 PM",
@@ -160,3 +166,8 @@ def test_the_repeated_hour_goes_by_row_order(save, small_blocks, arrangement, mi
 def test_a_skipped_time_and_summer_time_far_ahead(save):
     result = column(save, ["2024-03-31 02:30", "2050-07-01 12:00"], time="v", timezone="Europe/Berlin")
     assert result["v"] == [datetime(2024, 3, 31, 1, 30, tzinfo=UTC), datetime(2050, 7, 1, 10, tzinfo=UTC)]
+
+
+def test_a_time_column_without_any_time_is_an_error(save):
+    with pytest.raises(DataError, match=':2: "15:04" in column v is not a date and time'):
+        column(save, ["15:04"] * 20, time="v")

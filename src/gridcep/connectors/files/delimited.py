@@ -15,7 +15,14 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from gridcep.connectors.files.chunks import SAMPLE_BYTES, Chunk, Fault, Format, Wanted
-from gridcep.connectors.files.dialect import MAX_COLUMNS, SNIFFED_LINES, clean_name, sniff, split_record
+from gridcep.connectors.files.dialect import (
+    DATE_LIKE,
+    MAX_COLUMNS,
+    SNIFFED_LINES,
+    clean_name,
+    sniff,
+    split_record,
+)
 from gridcep.connectors.files.lines import MAX_LINE_BYTES, Block, TextFile, shown
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.values import MISSING_MARKS
@@ -224,26 +231,27 @@ class Delimited(Format):
         width = len(self._dialect.names)
         if not self._has_width(fields):
             comment = raw.startswith(b"#") and len(fields) == 1
-            return "" if comment else f"expected {width} fields but found {len(fields)}"
+            return "" if comment else f"expected {width} field{'s' * (width > 1)} but found {len(fields)}"
         quoted = ['"' + cell.replace('"', '""') + '"' for cell in fields[:width]]
         return self.separator.join(quoted + [""] * (width - len(fields))).encode() + b"\n"
 
     def _totals(self, block: Block) -> list[int]:
         """Lines at the end of the file that sum up the others."""
-        found = []
         tail = block.data[-SAMPLE_BYTES:].rsplit(b"\n", _FOOTER_LINES + 1)[-_FOOTER_LINES - 1 : -1]
-        for index, line in enumerate(tail, block.line_count - len(tail)):
-            cells = [cell.strip() for cell in split_record(shown(line), self.separator) or ()]
-            label = next(filter(None, cells), "")
-            if label[:1].isalpha() and re.fullmatch(_TOTALS, label):
-                values = [cells[position] for position in self._dialect.value_fields if position < len(cells)]
-                if (
-                    label in values
-                    or "" in cells
-                    or (label.istitle() and label.encode() not in self._file.start[:-200])
-                ):
-                    found.append(index)
-        return found
+        numbered = enumerate(tail, block.line_count - len(tail))
+        return [index for index, line in numbered if self._is_total(shown(line))]
+
+    def _is_total(self, line: str) -> bool:
+        cells = [cell.strip() for cell in split_record(line, self.separator) or ()]
+        label = next(filter(None, cells), "")
+        if not (label[:1].isalpha() and re.fullmatch(_TOTALS, label)):
+            return False
+        if cells.index(label) in self._dialect.value_fields:
+            return True
+        # "total" may also be an ordinary value: then its row has a time, or is not the only one.
+        if re.search(DATE_LIKE, line) or self._file.start.count(label.encode()) > 1:
+            return False
+        return "" in cells or not label.islower()
 
 
 def _first_lines(file: TextFile) -> list[str]:

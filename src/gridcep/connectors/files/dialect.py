@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.values import MISSING_MARKS, find_name, unique_names
+from gridcep.connectors.values_times import ZONES
 
 SNIFFED_LINES = 200
 MAX_COLUMNS = 10_000
@@ -15,10 +16,11 @@ MAX_COLUMNS = 10_000
 # In order of preference: a comma is the likeliest to turn up inside a value.
 _SEPARATORS = "\t;|,"
 _VALUE = (
-    r"(?i)[-+(\u2212]?[.,]?\d[-+\d\s.,:/'_tze)]*(?:utc|gmt|ces?t|[ap]m)?"
+    rf"(?i)[-+(\u2212]?[.,]?\d[-+\d\s.,:/'_tze)]*(?:[ap]m ?)?(?:{ZONES})?"
     r"|(?:\d\d?[- ][a-z]{3,9}[- ]|[a-z]{3,9} \d\d?,? )\d\d.*|true|false"
 )
-_DATE = r"\d{1,4}[-/.]\d\d?[-/.]\d"
+_TIME_WORD = r"(?i)^ts$|time|date|datum|zeit"
+DATE_LIKE = r"\d{1,4}[-/.]\d\d?[-/.]\d"
 
 
 @dataclass(frozen=True)
@@ -141,23 +143,19 @@ class _Table:
         return alone and all(re.fullmatch(r"-?[\d.]+(,\d+)?|\D*", row.cells[0]) for row in rest)
 
     def _usual_width(self) -> int:
-        widths = Counter(len(row.cells) for row in self._rows)
-        with_values = Counter(len(row.cells) for row in self._rows if any(map(_is_value, row.cells)))
+        rows = [(len(row.cells), any(map(_is_value, row.cells))) for row in self._rows]
+        widths = Counter(width for width, _ in rows)
         lone = widths.pop(1, 0)
-        if not widths or (lone > widths.total() and with_values.total() == with_values[1] and lone > 3):
-            last_wide = max((i for i, row in enumerate(self._rows) if len(row.cells) > 1), default=0)
-            if not widths or last_wide < len(self._rows) - 1 or widths.total() == 1:
-                return 1 if len(self._rows[0].cells) == 1 else len(self._rows[0].cells)
-        # Where there are few rows, a row of names outweighs notes above it and faulty rows below.
-        worded = {len(row.cells) for row in self._rows if not any(map(_is_value, row.cells))}
-        return max(
-            widths,
-            key=lambda width: (
-                widths[width] * min(width, 6) * (1 + (width in worded)),
-                width in with_values,
-                width,
-            ),
-        )
+        headed = any(width == below > 1 and not valued for (width, valued), (below, _) in pairwise(rows))
+        if not widths or (lone > widths.total() + 1 and not headed and rows[-1][0] == 1):
+            return rows[0][0]
+
+        def weight(width: int) -> tuple[int, bool, int]:
+            # Where there are few rows, a row of names outweighs notes above it and faulty rows below.
+            named = (width, False) in rows
+            return widths[width] * min(width, 6) * (1 + named), (width, True) in rows, width
+
+        return max(widths, key=weight)
 
     def _value_fields(self, body: list[_Row]) -> frozenset[int]:
         recent = body[len(body) // 2 :][-12:]
@@ -183,7 +181,9 @@ class _Table:
             return not self._values or any(map(_is_word, cells.values()))
         # Names may be numbers too, as in "date,1,2,3".
         below = following.cells if following else []
-        dated = [position for position in cells if position < len(below) and re.match(_DATE, below[position])]
+        dated = [
+            position for position in cells if position < len(below) and re.match(DATE_LIKE, below[position])
+        ]
         return row is self._rows[0] and any(re.fullmatch(r"[^\W\d]\D*", cells[at]) for at in dated)
 
     def _find_header(self) -> _Row | None:
@@ -208,19 +208,26 @@ class _Table:
         return sum(map(bool, row.cells)) * 2 > self._width
 
     def _best_header(self, candidates: list[_Row]) -> _Row | None:
-        def merit(row: _Row) -> tuple[int, int, int]:
-            known = sum(find_name(name, row.cells) is not None for name in self._given)
-            block = sum(a.end_line < b.first_line <= row.first_line for a, b in pairs) if self._values else 0
-            return known, len(set(filter(None, row.cells))) + (not row.cells[0] and self._is_full(row)), block
-
-        pairs = list(pairwise(candidates))
         if not self._values:
             # Rows of text all look like names: the header is the first that is no title.
             header = next((row for row in candidates if self._is_full(row)), candidates[0])
-            return header if not self._given or merit(header)[0] else None
+            return header if not self._given or self._given_in(header) else None
+        gaps = [
+            below.first_line for above, below in pairwise(candidates) if above.end_line < below.first_line
+        ]
+
+        def merit(row: _Row) -> tuple[int, int, bool, int]:
+            # The first column is often unnamed, and notes are often set off by a blank line.
+            names = len(set(filter(None, row.cells))) + (not row.cells[0] and self._is_full(row))
+            names_time = any(re.search(_TIME_WORD, cell) for cell in row.cells)
+            return self._given_in(row), names, names_time, sum(gap <= row.first_line for gap in gaps)
+
         header = max(candidates, key=merit)
         earlier = [row for row in self._rows if row.first_line < header.first_line and self._is_data(row)]
         return header if self._is_full(header) or not earlier else None
+
+    def _given_in(self, row: _Row) -> int:
+        return sum(find_name(name, row.cells) is not None for name in self._given)
 
     def _dialect(self, header: _Row | None, body: list[_Row]) -> Dialect:
         written = [clean_name(cell) for cell in header.cells[: self._width]] if header else []

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from typing import TypeAlias
 
 import pyarrow as pa
 
@@ -10,7 +11,7 @@ from gridcep.connectors.files.profile import Kind, Profile, Sign, type_of
 from gridcep.connectors.files.recipes import Recipe
 from gridcep.connectors.files.survey import Survey
 from gridcep.connectors.values import Spelling, convert, find_name, language_type
-from gridcep.connectors.values_arrays import as_text
+from gridcep.connectors.values_arrays import as_text, cell
 from gridcep.connectors.values_events import stored_fields
 from gridcep.connectors.values_times import JOINED_TIME
 from gridcep.model.errors import DataError, Place, suggestion
@@ -19,6 +20,13 @@ from gridcep.plan.basic import Source
 
 _TIME_NAME = r"(?i)_?(ts|time|timestamp|datetime|epoch|event_?time)"
 _LISTED = 12
+# Fewer unreadable times than this are bad rows, not a sign of the wrong column.
+_ENOUGH = 10
+_WITH_THREE = (Kind.POINT_AND_THREE, Kind.COMMA_AND_THREE)
+_OPEN = "and nothing in the file settles it. Set"
+
+# A value with its line, and what is wrong with it.
+_Doubt: TypeAlias = tuple[tuple[str, int], str]
 
 
 class Inference:
@@ -110,15 +118,8 @@ class Inference:
         if needs_real_time:
             return kind in (DOUBLE, TEXT)
         return any(
-            self._reads_as_time(survey.profile(column), self._spelling(survey, column, False))
+            _reads_as_time(survey.profile(column), self._spelling(survey, column, False))
             for survey, column in self._holders(name)
-        )
-
-    def _reads_as_time(self, profile: Profile, spelling: Spelling) -> bool:
-        if 2 * profile.count(Kind.DATE, Kind.TIME) >= profile.kinds.total():
-            return True
-        return bool(
-            2 * convert(profile.leading, TIMESTAMP, spelling).values.null_count <= len(profile.leading)
         )
 
     def _decimal(self, survey: Survey, column: str) -> str | None:
@@ -188,32 +189,46 @@ class Inference:
             absent = needed or (source.declared and not self._holders(name))
             return _lacks(survey, name) if absent and survey.names else None
         kind, profile = recipe.target.type, survey.profile(recipe.column)
-        if (is_number(kind) or kind == INTERVAL) and self._decimal(survey, recipe.column) is None:
-            # A point is the decimal mark unless semicolons hint that it may not be.
-            for doubtful in _WITH_THREE if survey.format.separator == ";" else _WITH_THREE[1:]:
-                if doubtful in profile.examples:
-                    question = "may have a decimal mark or a mark for thousands"
-                    return _ambiguous(
-                        survey, recipe, profile.examples[doubtful], question, "--decimal . or --decimal ,"
-                    )
-        if kind not in (TIMESTAMP, DATE):
+        doubt = None
+        if kind in (TIMESTAMP, DATE):
+            doubt = _time_doubt(profile, recipe)
+        elif (is_number(kind) or kind == INTERVAL) and self._decimal(survey, recipe.column) is None:
+            doubt = _decimal_doubt(profile, survey.format.separator)
+        if doubt is None:
             return None
-        if recipe.spelling.date_order is None and Sign.EITHER_FIRST in profile.examples:
-            question, fix = "may have the day or the month first", "--date-order dmy or --date-order mdy"
-            return _ambiguous(survey, recipe, profile.examples[Sign.EITHER_FIRST], question, fix)
-        if (
-            profile.is_numeric
-            and not self._options.epoch_unit
-            and not self._reads_as_time(profile, recipe.spelling)
-        ):
-            example = as_text(profile.leading[0].as_py()), profile.first_line
-            return _ambiguous(
-                survey, recipe, example, "is a time in an unknown unit", "--epoch-unit s, ms, us or ns"
-            )
+        (value, line), problem = doubt
+        return DataError(
+            f'"{value[:60]}" in column {recipe.column} {problem}', Place(survey.stored.label, line)
+        )
+
+
+def _decimal_doubt(profile: Profile, separator: str) -> _Doubt | None:
+    # A point is the decimal mark unless semicolons hint that it may not be.
+    for kind in _WITH_THREE if separator == ";" else [Kind.COMMA_AND_THREE]:
+        if kind in profile.examples:
+            question = "may have a decimal mark or a mark for thousands"
+            return profile.examples[kind], f"{question}, {_OPEN} --decimal . or --decimal ,"
+    return None
+
+
+def _time_doubt(profile: Profile, recipe: Recipe) -> _Doubt | None:
+    if recipe.spelling.date_order is None and Sign.EITHER_FIRST in profile.examples:
+        problem = f"may have the day or the month first, {_OPEN} --date-order dmy or --date-order mdy."
+        return profile.examples[Sign.EITHER_FIRST], problem
+    if _reads_as_time(profile, recipe.spelling):
         return None
+    example = as_text(cell(profile.leading, 0)), profile.first_line
+    if profile.is_numeric and not recipe.spelling.epoch_unit:
+        return example, f"is a time in an unknown unit, {_OPEN} --epoch-unit s, ms, us or ns."
+    if profile.kinds.total() >= _ENOUGH and not profile.count(Kind.DATE, Kind.TIME):
+        return example, "is not a date and time, such as 2024-03-14 15:04:00, and neither are the others."
+    return None
 
 
-_WITH_THREE = (Kind.POINT_AND_THREE, Kind.COMMA_AND_THREE)
+def _reads_as_time(profile: Profile, spelling: Spelling) -> bool:
+    if 2 * profile.count(Kind.DATE, Kind.TIME) >= profile.kinds.total():
+        return True
+    return bool(2 * convert(profile.leading, TIMESTAMP, spelling).values.null_count <= len(profile.leading))
 
 
 def _epoch_type(profile: Profile, spelling: Spelling) -> pa.DataType:
@@ -221,16 +236,6 @@ def _epoch_type(profile: Profile, spelling: Spelling) -> pa.DataType:
         return BIGINT
     # A DOUBLE holds seconds and milliseconds to the microsecond.
     return DOUBLE if profile.is_mostly(Kind.POINT) and spelling.decimal == "." else TEXT
-
-
-def _ambiguous(
-    survey: Survey, recipe: Recipe, example: tuple[str, int], question: str, fix: str
-) -> DataError:
-    value, line = example
-    message = (
-        f'"{value}" in column {recipe.column} {question}, and nothing in the file settles it. Set {fix}.'
-    )
-    return DataError(message, Place(survey.stored.label, line))
 
 
 def _lacks(survey: Survey, name: str) -> DataError:

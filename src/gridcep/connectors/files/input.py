@@ -72,6 +72,10 @@ class FileInput:
     def schema(self, time_column: str | None = None, needs_real_time: bool = False) -> pa.Schema:
         """All the columns, as far as is known."""
         if not any(survey.names for survey in self._surveys):
+            if fault := self._surveys[0].first_fault:
+                raise DataError(
+                    f"No row can be read: {fault.cause}.", Place(self._files[0].label, fault.line)
+                )
             raise DataError(
                 f"The file has neither a header nor rows, so the columns of {self.name} are unknown. "
                 "Declare the stream to accept such a file.",

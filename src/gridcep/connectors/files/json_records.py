@@ -19,7 +19,7 @@ MAX_KEYS = 2_000
 
 def is_json(start: bytes) -> bool:
     lines = [line for line in start.lstrip().split(b"\n", 20) if not line.startswith((b"//", b"#"))]
-    if re.match(rb'\s*(\[\s*(\{|\]\s*$)|\{\s*["}])', b"\n".join(lines)):
+    if re.match(rb'\s*(\[\s*([{\[]|\]\s*$)|\{\s*["}])', b"\n".join(lines)):
         return True
     # The first lines may be the faulty ones.
     return 2 * sum(line.startswith(b'{"') for line in lines) >= max(1, sum(map(bool, lines)))

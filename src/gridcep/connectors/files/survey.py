@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 import pyarrow as pa
 
-from gridcep.connectors.files.chunks import BLOCK_BYTES, SAMPLE_BYTES, Format
+from gridcep.connectors.files.chunks import BLOCK_BYTES, SAMPLE_BYTES, Fault, Format
 from gridcep.connectors.files.delimited import Delimited
 from gridcep.connectors.files.json_records import JsonRecords, is_json
 from gridcep.connectors.files.lines import TextFile
@@ -40,6 +40,7 @@ class Survey:
         self.own_types: dict[str, pa.DataType] = {}
         # The columns whose profiles cover every row.
         self._covered: set[str] = set()
+        self.first_fault: Fault | None = None
         self.is_complete = self._sample()
         self._sum_up()
 
@@ -111,6 +112,7 @@ class Survey:
                     self._profiles.setdefault(name, Profile()).add(column, chunk.lines)
                     if self.format.has_types:
                         self.own_types[name] = column.type
+                self.first_fault = self.first_fault or min(chunk.faults, default=None)
                 rows += len(chunk.lines)
                 if rows >= 50 and not chunk.last:
                     return False
