@@ -31,7 +31,7 @@ def verdict(report: Mapping[str, Any]) -> str:
     cost, bound = report["cost"], report["bound"]
     if report["status"] == "optimal":
         return f"{name} {unit(cost)}, proven optimal."
-    if bound is None or not cost:
+    if not (bound and cost):
         return f"{name} {unit(cost)}, not proven optimal."
     return f"{name} {unit(cost)}; none is below {unit(bound)} (a gap of {(cost - bound) / cost:.1%})."
 
