@@ -116,3 +116,8 @@ def test_a_frame_joins_date_and_time_and_shows_its_own_date_order(time):
     frame = pd.DataFrame({"Date": ["1/2/2024", "13/2/2024"], "Time": ["12:00:00", "01:30:00"]})
     expected = [NOON.replace(month=2), datetime(2024, 2, 13, 1, 30, tzinfo=UTC)]
     assert events(frame, time=time)[0][time].to_pylist() == expected
+
+
+@pytest.mark.parametrize("data", [pa.table({"x": [1], "X": [2]}), [{"x": 1, "X": 2}]])
+def test_names_that_differ_only_in_case_keep_their_own_values(data):
+    assert visible(events(data)[0]).to_pylist() == [{"x": 1, "X": 2}]

@@ -117,7 +117,7 @@ class _Frame:
     """Columns that are all of one length. Each is converted only if it is asked for."""
 
     def __init__(self, names: Sequence[object], count: int, column_at: Callable[[int], pa.Array]) -> None:
-        self.names = unique_names(map(str, names))
+        self.names = unique_names(map(str, names), fold=str)
         self.count = count
         self.causes: dict[int, str] = {}
         self._column_at = column_at
@@ -175,7 +175,10 @@ class _Records:
 
     @property
     def names(self) -> list[str]:
-        return [str(keys[0]).lstrip("$") for folded, keys in self._keys.items() if folded]
+        """Keys that differ only in case are one column, unless the first dict has both."""
+        groups = (keys for folded, keys in self._keys.items() if folded)
+        chosen = ([key for key in keys if key in self._records[0]] or keys[:1] for keys in groups)
+        return list(dict.fromkeys(str(key).lstrip("$") for keys in chosen for key in keys))
 
     def get(self, name: str) -> pa.Array:
         keys = self._keys.get(name.casefold(), ())

@@ -167,15 +167,15 @@ def find_name(name: str, names: Collection[str]) -> str | None:
     return None
 
 
-def unique_names(names: Iterable[str]) -> list[str]:
-    """Names that differ even when case is ignored, none empty and none hidden."""
+def unique_names(names: Iterable[str], fold: Callable[[str], str] = str.casefold) -> list[str]:
+    """Names that differ even after `fold`, none empty and none hidden."""
     taken: set[str] = set()
     result = []
     for position, written in enumerate(names, 1):
         name = written.lstrip("$") or f"column{position}"
         choices = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        result.append(next(choice for choice in choices if choice.casefold() not in taken))
-        taken.add(result[-1].casefold())
+        result.append(next(choice for choice in choices if fold(choice) not in taken))
+        taken.add(fold(result[-1]))
     return result
 
 
