@@ -6,11 +6,13 @@ Every rule still applies its own filter, so the tree can only change the cost.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from itertools import chain
+from typing import Any, TypeAlias, TypeVar
 
-from gridcep.model.events import SEQ, TIME
+from gridcep.compute.python_calls import PythonCall
+from gridcep.model.events import CLOCK, SEQ, TIME
 from gridcep.model.expr import Call, Column, Expr, Literal, Named
 from gridcep.model.types import BOOLEAN
 from gridcep.plan.basic import Select
@@ -21,6 +23,8 @@ from gridcep.plan.stage import Stage
 FAN_OUT = 6
 # A subject that fewer than one rule in this many compare is not worth a branch.
 _LEAST_SHARE = 32
+# The most alternatives in a shared filter; beyond that it tests only what they have in common.
+_MOST_ALTERNATIVES = 4
 _MIRRORED = {"=": "=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
@@ -46,13 +50,25 @@ class _Span:
     high: Any = None
     values: frozenset[Any] = frozenset()
 
+    @property
+    def kind(self) -> tuple[bool, bool, bool]:
+        return bool(self.values), self.low is None, self.high is None
+
     def order(self) -> tuple[Any, ...]:
         return (not self.values, self.low is not None, self.low, self.high is None, self.high)
 
 
 # What a condition requires of each subject, which is an expression that it compares with constants.
 _Guard: TypeAlias = dict[Expr, _Span]
-_Rule: TypeAlias = tuple[Select, _Guard]
+_Item = TypeVar("_Item")
+
+
+@dataclass(frozen=True)
+class _Rule:
+    stage: Select
+    # An event that passes satisfies one of the alternatives, and so their hull.
+    alternatives: list[_Guard]
+    hull: _Guard
 
 
 def share_scans(plan: Plan) -> Plan:
@@ -69,62 +85,91 @@ def share_scans(plan: Plan) -> Plan:
     for stage in plan.stages:
         inputs = (feeders[stage.id],) if stage.id in feeders else tuple(rebuilt[s.id] for s in stage.inputs)
         rebuilt[stage.id] = stage if inputs == stage.inputs else replace(stage, inputs=inputs)
+        # Shared filters change no id, which spares working them out again.
+        vars(rebuilt[stage.id])["id"] = stage.id
         if stage.id in crowded:
-            rules = [(each, _guard(each.where)) for each in crowded[stage.id]]
-            _branch(rebuilt[stage.id], {}, rules, feeders)
+            _branch(rebuilt[stage.id], [{}], list(map(_rule, crowded[stage.id])), feeders)
     return replace(plan, queries=tuple(replace(q, stage=rebuilt[q.stage.id]) for q in plan.queries))
 
 
-def _branch(source: Stage, known: _Guard, rules: Sequence[_Rule], feeders: dict[str, Stage]) -> None:
-    """Feeds `rules` from `source`, whose events all satisfy `known`."""
-    hull = _hull([guard for _, guard in rules])
-    if len(rules) > 1 and hull != known:
-        source = _shared_filter(source, hull, len(rules))
-    groups = _divide(rules, hull) if len(rules) > FAN_OUT else []
+def _rule(stage: Select) -> _Rule:
+    alternatives = _alternatives(stage.where)
+    return _Rule(stage, alternatives, _hull(alternatives))
+
+
+def _branch(source: Stage, known: list[_Guard], rules: Sequence[_Rule], feeders: dict[str, Stage]) -> None:
+    """Feeds `rules` from `source`, whose events all satisfy one of `known`."""
+    wanted = _merged([guard for rule in rules for guard in rule.alternatives])
+    if len(rules) > 1 and all(wanted) and any(guard not in wanted for guard in known):
+        source, known = _shared_filter(source, wanted, len(rules)), wanted
+    groups = _divide(rules) if len(rules) > FAN_OUT else []
     if len(groups) > 1:
         for group in groups:
-            _branch(source, hull, group, feeders)
+            _branch(source, known, group, feeders)
     else:
-        feeders.update((stage.id, source) for stage, _ in rules)
+        feeders.update((rule.stage.id, source) for rule in rules)
 
 
-def _divide(rules: Sequence[_Rule], hull: _Guard) -> list[list[_Rule]]:
+def _divide(rules: Sequence[_Rule]) -> list[list[_Rule]]:
     """Groups of rules that want similar events."""
-    # A subject on which all agree cannot tell them apart.
-    uses = Counter(s for _, guard in rules for s, span in guard.items() if span != hull.get(s))
-    if max(uses.values(), default=0) < max(2, len(rules) // _LEAST_SHARE):
-        return []
-    # Equalities first: unlike thresholds, they send an event down one branch only.
-    equalities = Counter(s for _, guard in rules for s, span in guard.items() if span.values and s in uses)
-    subject = max(uses, key=lambda candidate: (uses[candidate], equalities[candidate]))
-    kinds: dict[object, list[_Rule]] = defaultdict(list)
-    for rule in rules:
-        span = rule[1].get(subject)
-        kinds[span and (bool(span.values), span.low is None, span.high is None)].append(rule)
+    subject = _telling_subject([rule.hull for rule in rules])
+    if subject is None:
+        return _grouped(rules, lambda rule: frozenset(map(_shape, rule.alternatives)))
+    kinds = _grouped(rules, lambda rule: subject in rule.hull and rule.hull[subject].kind)
     if len(kinds) > 1:
-        return list(kinds.values())
-
-    alike: dict[_Span, list[_Rule]] = defaultdict(list)
-    for rule in rules:
-        alike[rule[1][subject]].append(rule)
-    spans = sorted(alike, key=_Span.order)
-    size = -(-len(spans) // FAN_OUT)
-    return [[r for span in spans[at : at + size] for r in alike[span]] for at in range(0, len(spans), size)]
+        return kinds
+    alike = _grouped(rules, lambda rule: rule.hull[subject])
+    alike.sort(key=lambda group: group[0].hull[subject].order())
+    size = -(-len(alike) // FAN_OUT)
+    return [list(chain.from_iterable(alike[at : at + size])) for at in range(0, len(alike), size)]
 
 
-def _guard(condition: Expr | None) -> _Guard:
-    """Something that every event for which `condition` is true satisfies."""
+def _telling_subject(guards: Sequence[_Guard]) -> Expr | None:
+    """The subject that most guards compare, among those on which they differ."""
+    hull = _hull(guards)
+    uses = Counter(
+        subject for guard in guards for subject, span in guard.items() if span != hull.get(subject)
+    )
+    if max(uses.values(), default=0) < max(2, len(guards) // _LEAST_SHARE):
+        return None
+    # Equalities first: unlike thresholds, they send an event down one branch only.
+    equalities = Counter(subject for guard in guards for subject, span in guard.items() if span.values)
+    return max(uses, key=lambda subject: (uses[subject], equalities[subject]))
+
+
+def _grouped(items: Iterable[_Item], key: Callable[[_Item], object]) -> list[list[_Item]]:
+    groups: dict[object, list[_Item]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _shape(guard: _Guard) -> object:
+    return frozenset((subject, span.kind) for subject, span in guard.items())
+
+
+def _merged(guards: Sequence[_Guard]) -> list[_Guard]:
+    """A few guards, one of which holds wherever one of these does. An empty guard always holds."""
+    merged = [_hull(alike) for alike in _grouped(guards, _shape)]
+    return merged if all(merged) and len(merged) <= _MOST_ALTERNATIVES else [_hull(merged)]
+
+
+def _alternatives(condition: Expr | None) -> list[_Guard]:
+    """Every event for which `condition` is true satisfies one of these."""
     if not isinstance(condition, Call):
-        return {}
+        return [{}]
     if condition.function == "or":
-        return _hull([_guard(part) for part in condition.args])
+        return _merged([guard for part in condition.args for guard in _alternatives(part)])
     if condition.function != "and":
-        return _comparison(condition)
-    guard: _Guard = {}
-    for part in condition.args:
-        for subject, span in _guard(part).items():
-            guard[subject] = _narrow(guard[subject], span) if subject in guard else span
-    return guard
+        return [_comparison(condition)]
+    guards: list[_Guard] = [{}]
+    for others in map(_alternatives, condition.args):
+        guards = _merged([_both(guard, other) for guard in guards for other in others])
+    return guards
+
+
+def _both(one: _Guard, other: _Guard) -> _Guard:
+    return one | other | {subject: _narrow(one[subject], other[subject]) for subject in one.keys() & other}
 
 
 def _comparison(call: Call) -> _Guard:
@@ -134,12 +179,19 @@ def _comparison(call: Call) -> _Guard:
     if isinstance(subject, Literal) and function != "in":
         function, subject, others = _MIRRORED[function], others[0], [subject]
     values = [other.value for other in others if isinstance(other, Literal) and other.type == subject.type]
+    if not _is_steady(subject):
+        return {}
     # NaN has no place in an order.
     if len(values) < len(others) or not all(isinstance(v, int | float | str) and v == v for v in values):
         return {}
     if function in ("=", "in"):
         return {subject: _Span(min(values), max(values), frozenset(values))}
     return {subject: _Span(low=values[0]) if function.startswith(">") else _Span(high=values[0])}
+
+
+def _is_steady(subject: Expr) -> bool:
+    """The clock, or a user's function, may give another value when it is read again."""
+    return CLOCK not in subject.columns() and not any(isinstance(part, PythonCall) for part in subject.walk())
 
 
 def _narrow(one: _Span, other: _Span) -> _Span:
@@ -170,18 +222,21 @@ def _hull(guards: Sequence[_Guard]) -> _Guard:
     return hull
 
 
-def _shared_filter(source: Stage, guard: _Guard, rules: int) -> SharedFilter:
-    # Numbers first: they are cheaper to compare than text, and later terms may then be spared.
-    ordered = sorted(guard.items(), key=lambda item: bool(item[1].values))
-    terms = tuple(term for subject, span in ordered for term in _terms(subject, span))
+def _shared_filter(source: Stage, guards: Sequence[_Guard], rules: int) -> SharedFilter:
+    alternatives = [_joined("and", [t for item in guard.items() for t in _terms(*item)]) for guard in guards]
+    where = _joined("or", alternatives)
     passed = [column for column in source.schema if column.name not in (TIME, SEQ)]
     return SharedFilter(
         inputs=(source,),
         columns=tuple(Named(column.name, Column(column.type, column.name)) for column in passed),
-        where=terms[0] if len(terms) == 1 else Call(BOOLEAN, terms, "and"),
-        label=", ".join(sorted({name for subject in guard for name in subject.columns()})),
+        where=where,
+        label=", ".join(sorted(where.columns())),
         rules=rules,
     )
+
+
+def _joined(function: str, terms: Sequence[Expr]) -> Expr:
+    return terms[0] if len(terms) == 1 else Call(BOOLEAN, tuple(terms), function)
 
 
 def _terms(subject: Expr, span: _Span) -> Iterable[Expr]:
