@@ -1,7 +1,7 @@
 from gridcep.matcher.kernel cimport Rows
 from gridcep.matcher.records cimport AttemptRecords, AttemptRef, KeyRef, Rules
 from gridcep.matcher.threads cimport Threads
-from gridcep.model.native cimport Int, Ints, Long, LongTable
+from gridcep.model.native cimport Int, Long, Longs, LongTable
 
 
 cdef class Attempts:
@@ -21,9 +21,11 @@ cdef class Found:
     cdef Threads threads
     cdef object deliver, cell_array, mark_array, match_array
     cdef LongTable cells, matches
-    cdef Ints marks
+    cdef Longs marks
     cdef Long size, count
+    cdef bint ended
 
-    cdef Long add(self, Int slot, Long number, Int first, Int last, bint at_end) except -1
-    cdef Int copy(self, Int row) except -2
+    cdef Long add(self, Int slot, Long number, Int first, Int last, Int end_mark) except -1
+    cdef Int replay(self, Long start, Long number, Int row, Int last) except -1
+    cdef Int copy(self, Int row, Int mark) except -2
     cpdef Int flush(self) except -1

@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# mypy: warn-return-any=False
 """Attempts that are open, and matches that are settled."""
 
 from collections.abc import Callable
@@ -8,7 +9,7 @@ import cython
 import numpy as np
 from cython.cimports.gridcep.matcher import records
 from cython.cimports.gridcep.matcher.kernel import Rows
-from cython.cimports.gridcep.matcher.records import EMPTY, NONE, OUTSIDE, AttemptRef, KeyRef, Rules
+from cython.cimports.gridcep.matcher.records import EMPTY, NONE, OUTSIDE, AttemptRef, KeyRef, LongRef, Rules
 from cython.cimports.gridcep.matcher.threads import Threads
 from cython.cimports.gridcep.model.native import Int, Long
 
@@ -30,9 +31,9 @@ _ROWS_PER_DELIVERY = cython.declare(Long, 1 << 16)
 class Attempts:
     """An attempt is the search for the match that starts at `row`; `end` is the last row of its best so far.
 
-    Attempts whose threads are equal have the same future, so they merge into a cohort, and only its leader keeps
-    threads. The leader is the youngest member, which is the last to be closed. The others point towards it by
-    `parent`, and take over an `end` that it found after they merged.
+    Attempts whose threads are equal have the same future, so they merge into a cohort, and only its leader
+    keeps threads. The leader is the youngest member, which is the last to be closed. The others point towards
+    it by `parent`, and take over an `end` that it found after they merged.
     """
 
     def __init__(self) -> None:
@@ -91,7 +92,7 @@ class Attempts:
             parent: AttemptRef = cython.address(self.records[member.parent])
             if parent.parent == NONE:
                 _inherit(member, parent)
-                return cython.cast(Int, member.parent)
+                return member.parent
             step: AttemptRef = member
             while parent.parent != NONE:
                 _inherit(step, parent)
@@ -121,15 +122,15 @@ class Found:
     ) -> None:
         self.rules, self.rows, self.threads, self.deliver = rules, rows, threads, deliver
         self.cells = self.cell_array = np.zeros((1, rows.width), np.int64)
-        self.marks = self.mark_array = np.zeros(1, np.int32)
+        self.marks = self.mark_array = np.zeros(1, np.int64)
         self.matches = self.match_array = np.zeros((1, records.HIGH + 1), np.int64)
         self.size = self.count = 0
+        self.ended = False
 
-    def add(self, slot: Int, number: Long, first: Int, last: Int, at_end: cython.bint) -> Long:
+    def add(self, slot: Int, number: Long, first: Int, last: Int, end_mark: Int) -> Long:
         """Gives the match's length; its marks start at `matches[count - 1, START]`. Number 0 is no match.
 
-        An attempt does not record which variable took each row, since a cohort's members would differ in that.
-        The match is run once more to find out.
+        With the last row's mark given, the other rows have theirs noted, unless threads differed.
         """
         if self.size >= _ROWS_PER_DELIVERY:
             self.flush()
@@ -142,24 +143,22 @@ class Found:
         while before and self.rows.links[row].previous != NONE:
             row, before = self.rows.links[row].previous, before - 1
         while row != first:
-            row = self.copy(row)
+            row = self.copy(row, OUTSIDE)
         start: Long = self.size
         end: Long = start
         if last == EMPTY:
-            self.copy(row)
+            self.copy(row, OUTSIDE)
         else:
-            self.threads.begin(self.rows.links[first].previous == NONE)
-            self.threads.position = 0
-            taken: Int = NONE
-            while taken != last:
-                self.threads.look_at(row, number)
-                self.threads.step()
-                self.threads.position += 1
-                taken, row = row, self.copy(row)
-            self.threads.write_marks(self.marks, start, at_end and row == NONE)
+            known: cython.bint = end_mark >= 0
+            while row != last:
+                known &= self.rows.links[row].mark >= 0
+                row = self.copy(row, self.rows.links[row].mark)
+            row = self.copy(row, end_mark)
+            if not known:
+                self.replay(start, number, first, last)
             end = self.size
             while row != NONE and self.size < end + self.rules.after:
-                row = self.copy(row)
+                row = self.copy(row, OUTSIDE)
         at: Long = self.count
         self.matches[at, records.SLOT], self.matches[at, records.NUMBER] = slot, number
         self.matches[at, records.LOW], self.matches[at, records.HIGH] = low, self.size
@@ -167,18 +166,32 @@ class Found:
         self.count += 1
         return end - start
 
-    def copy(self, row: Int) -> Int:
+    def replay(self, start: Long, number: Long, row: Int, last: Int) -> Int:
+        """Runs a match again to learn its marks: threads keep no paths, so that cohorts can share them."""
+        self.threads.begin(self.rows.links[row].previous == NONE)
+        self.threads.position = 0
+        taken: Int = NONE
+        while taken != last:
+            self.threads.look_at(row, number)
+            self.threads.step()
+            self.threads.position += 1
+            taken, row = row, self.rows.links[row].next
+        return self.threads.write_marks(self.marks, start, self.ended and row == NONE)
+
+    def copy(self, row: Int, mark: Int) -> Int:
         """Gives the next row."""
         column: Int
         if self.size == self.marks.shape[0]:
             enlarge(self.cell_array, 2 * self.size)
             enlarge(self.mark_array, 2 * self.size)
             self.cells, self.marks = self.cell_array, self.mark_array
-        for column in range(self.rows.width):
-            self.cells[self.size, column] = self.rows.cells[row, column]
-        self.marks[self.size] = OUTSIDE
+        source: LongRef = cython.address(self.rows.cells[row, 0])
+        target: LongRef = cython.address(self.cells[self.size, 0])
+        for column in range(self.cells.shape[1]):
+            target[column] = source[column]
+        self.marks[self.size] = mark
         self.size += 1
-        return cython.cast(Int, self.rows.links[row].next)
+        return self.rows.links[row].next
 
     def flush(self) -> Int:
         if self.count:

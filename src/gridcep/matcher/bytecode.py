@@ -33,13 +33,19 @@ class Cell(Expr):
 class Op(IntEnum):
     """In the order of records.pxd."""
 
-    RETURN, MOVE, LOAD, JUMP, JUMP_UNLESS, JUMP_IF_EQUAL, JUMP_IF_KNOWN, IS_NULL, NOT, AND, OR = range(11)
-    COMPARE_LONG, COMPARE_DOUBLE, COMPARE_TEXT, TO_DOUBLE, CALL = range(11, 16)
-    ADD_LONG, SUBTRACT_LONG, MULTIPLY_LONG, DIVIDE_LONG, MODULO_LONG, ABS_LONG = range(16, 22)
-    ADD_DOUBLE, SUBTRACT_DOUBLE, MULTIPLY_DOUBLE, DIVIDE_DOUBLE, MODULO_DOUBLE, ABS_DOUBLE = range(22, 28)
+    MOVE, JUMP, JUMP_UNLESS, JUMP_IF_EQUAL, JUMP_IF_KNOWN, IS_NULL, NOT, AND, OR = range(9)
+    COMPARE_LONG, COMPARE_DOUBLE, COMPARE_TEXT, TO_DOUBLE, CALL = range(9, 14)
+    ADD_LONG, SUBTRACT_LONG, MULTIPLY_LONG, DIVIDE_LONG, MODULO_LONG, ABS_LONG = range(14, 20)
+    ADD_DOUBLE, SUBTRACT_DOUBLE, MULTIPLY_DOUBLE, DIVIDE_DOUBLE, MODULO_DOUBLE, ABS_DOUBLE = range(20, 26)
+    SQRT, POWER, HYPOT = range(26, 29)
 
 
 _INSTRUCTION = np.dtype([(name, np.int32) for name in ("op", "target", "left", "right", "extra")])
+_LOAD = np.dtype([(name, np.int32) for name in ("slot", "column", "offset")])
+# As a target: the instruction gives the result.
+_RESULT = -1
+# No chain of rows is longer.
+_FARTHEST = 2**31 - 1
 # The outcomes that make a comparison true: 1 less, 2 equal, 4 greater, 8 unordered (NaN).
 _OUTCOMES = {"<": 1, "=": 2, "<=": 3, ">": 4, ">=": 6, "<>": 13}
 _ARITHMETIC = ("+", "-", "*", "/", "%", "abs")
@@ -66,7 +72,7 @@ def hoist(expr: Expr, layout: Layout, locate: Callable[[Column], tuple[int, Expr
 
 
 class Assembler:
-    """Collects expressions whose leaves are Slots, Cells and Literals. Slots below `operands` are the caller's.
+    """Collects expressions over Slots, Cells and Literals. Slots below `operands` are the caller's.
 
     A function without an instruction is handed to compute.evaluate, one row at a time.
     """
@@ -76,12 +82,21 @@ class Assembler:
         self._slots = [NULL_CELL] * operands
         self._constants: dict[int, int] = {}
         self._code: list[list[int]] = []
+        self._loads: list[tuple[int, int, int]] = []
         self._calls: list[tuple[Expr, dict[int, pa.DataType]]] = []
+
+    @property
+    def falls_back(self) -> bool:
+        return bool(self._calls)
 
     def add(self, expr: Expr) -> int:
         """Gives the entry for `Evaluator.run`."""
         entry = len(self._code)
-        self._emit(Op.RETURN, self._value(expr))
+        result = self._value(expr)
+        code = self._code[entry:]
+        if not code or code[-1][1] != result or any(Op.JUMP <= op <= Op.JUMP_IF_KNOWN for op, *_ in code):
+            self._emit(Op.MOVE, result)
+        self._code[-1][1] = _RESULT
         return entry
 
     def evaluator(self, rows: Rows) -> Evaluator:
@@ -100,14 +115,15 @@ class Assembler:
             return remembered[question]
 
         code = np.array([tuple(step) for step in self._code], _INSTRUCTION)
-        return Evaluator(code, slots, rows, (call, pool.compare))
+        return Evaluator((code, np.array(self._loads, _LOAD), slots), rows, (call, pool.compare))
 
     def _value(self, expr: Expr) -> int:
-        """Writes the code that computes `expr`, and gives the slot that it ends up in."""
+        """Writes the code that computes `expr`, and gives the operand that reads it."""
         if isinstance(expr, Slot):
             return expr.index
         if isinstance(expr, Cell):
-            return self._emit(Op.LOAD, expr.slot, self._constant(expr.offset), expr.column)
+            self._loads.append((expr.slot, expr.column, max(-_FARTHEST, min(expr.offset, _FARTHEST))))
+            return ~(len(self._loads) - 1)
         if not any(isinstance(part, Slot | Cell) for part in expr.walk()):
             return self._constant(self._pool.constant(evaluate(expr, pa.record_batch({"": pa.nulls(1)}))))
         slot = self._control(expr) if isinstance(expr, Call) else None
@@ -138,8 +154,15 @@ class Assembler:
             op = Op.COMPARE_TEXT if TEXT in kinds and name not in ("=", "<>") else op
             return self._emit(op, self._value(args[0]), self._value(args[1]), _OUTCOMES[name])
         if name == "cast" and (args[0].type, call.type) == (BIGINT, DOUBLE):
-            return self._emit(Op.TO_DOUBLE, self._value(args[0]))
+            return self._emit(Op.TO_DOUBLE, self._value(args[0]), self._constant(0))
         kinds.add(call.type)
+        if name in ("sqrt", "power"):
+            return self._emit(Op[name.upper()], self._value(args[0]), self._value(args[-1]))
+        if name == "distance":
+            x1, y1, x2, y2 = map(self._value, args)
+            return self._emit(
+                Op.HYPOT, *(self._emit(Op.SUBTRACT_DOUBLE, *pair) for pair in ((x2, x1), (y2, y1)))
+            )
         if name == "neg" and call.type in (BIGINT, DOUBLE, INTERVAL):
             op, minus = (Op.MULTIPLY_LONG, -1)
             if call.type == DOUBLE:
@@ -147,7 +170,8 @@ class Assembler:
             return self._emit(op, self._value(args[0]), self._constant(minus))
         if name in _ARITHMETIC and (kinds == {DOUBLE} or kinds <= set(_MICROS)):
             first = Op.ADD_DOUBLE if DOUBLE in kinds else Op.ADD_LONG
-            return self._emit(Op(first + _ARITHMETIC.index(name)), *map(self._value, args))
+            right = self._value(args[1]) if args[1:] else self._constant(0)
+            return self._emit(Op(first + _ARITHMETIC.index(name)), self._value(args[0]), right)
         return None
 
     def _connective(self, op: Op, args: tuple[Expr, ...]) -> int:
@@ -188,14 +212,13 @@ class Assembler:
         self._calls.append((expr.with_children(tuple(map(as_input, expr.children))), inputs))
         return self._emit(Op.CALL, 0, 0, len(self._calls) - 1)
 
-    def _emit(self, op: Op, left: int, right: int | None = None, extra: int = 0) -> int:
+    def _emit(self, op: Op, left: int, right: int = 0, extra: int = 0) -> int:
         target = self._new_slot()
-        self._code.append([op, target, left, left if right is None else right, extra])
+        self._code.append([op, target, left, right, extra])
         return target
 
     def _move(self, expr: Expr, target: int) -> None:
-        source = self._value(expr)
-        self._code.append([Op.MOVE, target, source, source, 0])
+        self._code.append([Op.MOVE, target, self._value(expr), 0, 0])
 
     def _jump(self, op: Op, left: int, right: int = 0) -> list[int]:
         self._code.append([op, 0, left, right, 0])

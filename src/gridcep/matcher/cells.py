@@ -43,6 +43,9 @@ class Pool:
         self._spelled: dict[int, str] = {}
         self._sweep_at = _TEXTS_BEFORE_A_SWEEP
 
+    def __len__(self) -> int:
+        return len(self._texts)
+
     def encode(self, values: pa.Array) -> Cells:
         if values.type == NULL:
             return np.full(len(values), NULL_CELL)

@@ -1,4 +1,4 @@
-from gridcep.matcher.records cimport Instructions, Links
+from gridcep.matcher.records cimport InstructionRef, Instructions, Links, Loads
 from gridcep.model.native cimport Int, Long, Longs, LongTable
 
 
@@ -9,16 +9,19 @@ cdef class Rows:
     cdef Links links
     cdef Int width, used, free
 
-    cpdef Int add(self, LongTable staged, Long index, Int previous) except -2
-    cpdef Int release(self, Int row) except -2
-    cpdef Int shift(self, Int row, Long offset) except -2
+    cdef Int add(self, LongTable staged, Long index, Int previous) except -2
+    cdef Int release(self, Int row) except -2
+    cdef Int shift(self, Int row, Long offset) except -2
     cdef Int grow(self) except -1
 
 
 cdef class Evaluator:
     cdef readonly Longs slots
     cdef Instructions code
+    cdef Loads loads
     cdef Rows rows
     cdef object call, compare_text
 
     cpdef Long run(self, Int entry) except? -1
+    cdef inline Long read(self, Int operand) except? -1
+    cdef inline Long compute(self, InstructionRef step, Long left, Long right) except? -1

@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# mypy: warn-return-any=False
 """Retained rows, and the evaluator of scalar conditions over them. Values are cells: see cells.py."""
 
 from collections.abc import Callable
@@ -7,12 +8,21 @@ from typing import Any
 import cython
 import numpy as np
 from cython.cimports.gridcep.matcher import records
-from cython.cimports.gridcep.matcher.records import NONE, NULL_CELL, RELEASED, InstructionRef, Number
-from cython.cimports.gridcep.model.native import Int, Long, Longs, LongTable
-from cython.cimports.libc.math import fabs, fmod
+from cython.cimports.gridcep.matcher.records import (
+    NONE,
+    NULL_CELL,
+    RELEASED,
+    InstructionRef,
+    LinkRef,
+    LoadRef,
+    Number,
+)
+from cython.cimports.gridcep.model.native import Int, Long, LongTable
+from cython.cimports.libc.math import fabs, fmod, hypot, isfinite, pow, sqrt
 from cython.cimports.libc.stdint import INT64_MAX, INT64_MIN
 
-_LINK = np.dtype([("previous", np.int32), ("next", np.int32)])
+_LINK = np.dtype([("previous", np.int32), ("next", np.int32), ("mark", np.int32)])
+_Helper = Callable[..., int]
 
 
 def enlarge(array: Any, size: int = 0) -> None:
@@ -34,7 +44,7 @@ class Rows:
         self.free: Int = NONE
 
     def add(self, staged: LongTable, index: Long, previous: Int) -> Int:
-        """Copies row `index` of `Layout.stage(batch)`, chained after `previous` unless that is -1."""
+        """Copies row `index` of `staged`, which is from Layout.stage, and chains it after `previous`."""
         row: Int = self.free
         column: Int
         if row != NONE:
@@ -44,10 +54,10 @@ class Rows:
             if row == self.links.shape[0]:
                 self.grow()
             self.used += 1
-        for column in range(self.width):
+        for column in range(self.cells.shape[1]):
             self.cells[row, column] = staged[column, index]
-        self.links[row].previous = previous
-        self.links[row].next = NONE
+        link: LinkRef = cython.address(self.links[row])
+        link.previous, link.next = previous, NONE
         if previous != NONE:
             self.links[previous].next = row
         self.count += 1
@@ -55,14 +65,14 @@ class Rows:
 
     def release(self, row: Int) -> Int:
         """Takes the row out of its chain, and gives the one after it."""
-        previous: Int = self.links[row].previous
-        following: Int = self.links[row].next
+        link: LinkRef = cython.address(self.links[row])
+        previous: Int = link.previous
+        following: Int = link.next
         if previous != NONE:
             self.links[previous].next = following
         if following != NONE:
             self.links[following].previous = previous
-        self.links[row].previous = RELEASED
-        self.links[row].next = self.free
+        link.previous, link.next = RELEASED, self.free
         self.free = row
         self.count -= 1
         return following
@@ -93,53 +103,53 @@ class Rows:
 class Evaluator:
     """Runs what bytecode.Assembler wrote. The caller fills the first `slots` with operands."""
 
-    def __init__(
-        self, code: Any, slots: Longs, rows: Rows, helpers: tuple[Callable[..., int], Callable[..., int]]
-    ) -> None:
-        self.code = code
-        self.slots = slots
+    def __init__(self, tables: tuple[Any, Any, Any], rows: Rows, helpers: tuple[_Helper, _Helper]) -> None:
+        self.code, self.loads, self.slots = tables
         self.rows = rows
         self.call, self.compare_text = helpers
 
     def run(self, entry: Int) -> Long:
         """The cell that the code at `entry` gives. A condition holds when that is 1."""
-        step: InstructionRef
-        left: Long
-        right: Long
-        value: Long = 0
         while True:
-            step = cython.address(self.code[entry])
+            step: InstructionRef = cython.address(self.code[entry])
             entry += 1
-            left = self.slots[step.left]
-            right = self.slots[step.right]
-            if step.op == records.RETURN:
-                return left
-            if step.op == records.LOAD:
-                value = self.rows.shift(cython.cast(Int, left), right) if right else left
-                value = NULL_CELL if value == NONE else self.rows.cells[value, step.extra]
-            elif records.JUMP <= step.op <= records.JUMP_IF_KNOWN:
+            left: Long = self.read(step.left)
+            right: Long = self.read(step.right)
+            if records.JUMP <= step.op <= records.JUMP_IF_KNOWN:
                 if _jumps(step.op, left, right):
                     entry = step.extra
-                continue
-            elif step.op <= records.OR:
-                value = _logic(step.op, left, right)
-            elif step.op == records.CALL:
-                value = self.call(step.extra)
-            elif left == NULL_CELL or right == NULL_CELL:
-                value = NULL_CELL
-            elif step.op == records.COMPARE_LONG:
-                value = _compare_longs(left, right) & step.extra != 0
-            elif step.op == records.COMPARE_DOUBLE:
-                value = _compare_doubles(_to_double(left), _to_double(right)) & step.extra != 0
-            elif step.op == records.COMPARE_TEXT:
-                value = _compare_longs(self.compare_text(left, right), 0) & step.extra != 0
-            elif step.op == records.TO_DOUBLE:
-                value = _to_cell(cython.cast(cython.double, left))
-            elif step.op <= records.ABS_LONG:
-                value = _long_arithmetic(step.op, left, right)
+            elif step.target == NONE:
+                return self.compute(step, left, right)
             else:
-                value = _double_arithmetic(step.op, _to_double(left), _to_double(right))
-            self.slots[step.target] = value
+                self.slots[step.target] = self.compute(step, left, right)
+
+    def read(self, operand: Int) -> Long:
+        if operand >= 0:
+            return self.slots[operand]
+        load: LoadRef = cython.address(self.loads[~operand])
+        row: Int = self.slots[load.slot]
+        if load.offset:
+            row = self.rows.shift(row, load.offset)
+        return NULL_CELL if row == NONE else self.rows.cells[row, load.column]
+
+    def compute(self, step: InstructionRef, left: Long, right: Long) -> Long:
+        if step.op <= records.OR:
+            return _logic(step.op, left, right)
+        if step.op == records.CALL:
+            return self.call(step.extra)
+        if left == NULL_CELL or right == NULL_CELL:
+            return NULL_CELL
+        if step.op == records.COMPARE_DOUBLE:
+            return _compare_doubles(_to_double(left), _to_double(right)) & step.extra != 0
+        if step.op == records.COMPARE_LONG:
+            return _compare_longs(left, right) & step.extra != 0
+        if step.op == records.COMPARE_TEXT:
+            return _compare_longs(self.compare_text(left, right), 0) & step.extra != 0
+        if step.op == records.TO_DOUBLE:
+            return _to_cell(cython.cast(cython.double, left))
+        if step.op <= records.ABS_LONG:
+            return _long_arithmetic(step.op, left, right)
+        return _double_arithmetic(step.op, _to_double(left), _to_double(right))
 
 
 @cython.cfunc
@@ -148,7 +158,7 @@ class Evaluator:
 def _to_double(cell: Long) -> cython.double:
     number: Number = cython.declare(Number)
     number.bits = cell
-    return cython.cast(cython.double, number.value)
+    return number.value
 
 
 @cython.cfunc
@@ -247,6 +257,15 @@ def _double_arithmetic(op: Int, left: cython.double, right: cython.double) -> Lo
         return _to_cell(left * right)
     if op == records.ABS_DOUBLE:
         return _to_cell(fabs(left))
+    if op >= records.SQRT:
+        value: cython.double = (
+            sqrt(left)
+            if op == records.SQRT
+            else pow(left, right)
+            if op == records.POWER
+            else hypot(left, right)
+        )
+        return _to_cell(value) if isfinite(value) else NULL_CELL
     if right == 0:
         return NULL_CELL
     return _to_cell(left / right if op == records.DIVIDE_DOUBLE else fmod(left, right))

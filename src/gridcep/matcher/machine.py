@@ -1,13 +1,14 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# mypy: warn-return-any=False
 """Runs the attempts of every key, and settles them in the order of their first rows.
 
-A key's retained rows are one chain: `behind` rows kept for PREV, `scanned` rows from `head` on that its attempts
-have seen, and `ahead` rows from `cursor` on that they have not. Every row before `head` is settled, and the
-oldest attempt starts at `head`. With no attempt, `head` is `cursor`.
+A key's retained rows are one chain: `behind` rows kept for PREV, `scanned` rows from `head` on that its
+attempts have seen, and `ahead` rows from `cursor` on that they have not. Every row before `head` is settled,
+and the oldest attempt starts at `head`. With no attempt, `head` is `cursor`.
 
-A narrow key runs only that attempt, and goes back for the next one when it is settled. That is cheapest while the
-way back is short. When it is long the key turns wide: every row starts an attempt and equal ones merge, so that
-no row is seen again. The key turns narrow when it has caught up and has no attempt.
+A narrow key runs only that attempt, and goes back for the next one when it is settled. That is cheapest while
+the way back is short. When it is long the key turns wide: every row starts an attempt and equal ones merge,
+so that no row is seen again. The key turns narrow when it has caught up and has no attempt.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ import numpy as np
 from cython.cimports.gridcep.matcher import records
 from cython.cimports.gridcep.matcher.attempts import Attempts, Found
 from cython.cimports.gridcep.matcher.kernel import Rows
-from cython.cimports.gridcep.matcher.records import EMPTY, NONE, AttemptRef, KeyRef, Keys, Rules
+from cython.cimports.gridcep.matcher.records import EMPTY, NONE, AttemptRef, KeyRef, Keys, Rules, prefetch
 from cython.cimports.gridcep.matcher.threads import Agenda, Seen, Threads
 from cython.cimports.gridcep.model.native import Bytes, ConstInts, Hash, Int, Ints, Long, Longs, LongTable
 
@@ -26,21 +27,26 @@ from gridcep.matcher.kernel import enlarge
 from gridcep.model import time
 
 _LINKS = ("head", "cursor", "last", "oldest", "newest", "live")
-_COUNTS = ("behind", "scanned", "ahead", "covered", "accepted")
+_COUNTS = ("behind", "scanned", "ahead", "covered", "accepted", "end_mark")
 _KEY = np.dtype(
     [("number", np.int64), ("accept_time", np.int64)]
     + [(name, np.int32) for name in _LINKS + _COUNTS]
-    + [(name, np.uint8) for name in ("wide", "listed", "timed", "floored")]
+    + [(name, np.uint8) for name in ("wide", "listed", "timed", "floored")],
+    align=True,
 )
 _NEVER = cython.declare(Long, time.FOREVER)
+_KEYS_IN_CACHE = cython.declare(Long, 256)
 _LONGEST_WAY_BACK = cython.declare(Int, 8)
 
 
 @cython.final
 @cython.cclass
 class Machine:
-    """Of a key's rows from `head` on, `covered` lie in a match, and `accepted` reach up to the last row that an
-    open attempt accepted. `number` counts its matches. `live` is the first leader of a cohort that has threads.
+    """Holds a record for each key's slot.
+
+    Of a key's rows from `head` on, `covered` lie in a match, and `accepted` reach up to the last row that an
+    open attempt accepted. `number` counts its matches. `live` is the first leader of a cohort that has
+    threads.
     """
 
     rules: Rules
@@ -51,7 +57,7 @@ class Machine:
     seen: Seen
     keys: Keys
     skips: Bytes
-    # A key's times only rise, so an entry that is out of date is too early, and is mended when it comes first.
+    # A key's times only rise, so a stale entry is too early, and is mended when it comes first.
     deadlines: Agenda
     floors: Agenda
     reaches: Longs
@@ -63,7 +69,7 @@ class Machine:
     key_array = cython.declare(object, visibility="readonly")
     reach_array = cython.declare(object, visibility="readonly")
     # While set, attempts that are settled out of turn give no result: a restored key has given it before.
-    muted = cython.declare(cython.bint, visibility="public")
+    muted: cython.bint
 
     def __init__(
         self, rules: Rules, found: Found, skips: Bytes, skip_error: Callable[[bool], Exception]
@@ -87,9 +93,12 @@ class Machine:
 
     def push(self, slots: ConstInts, staged: LongTable) -> None:
         index: Long
+        many_keys: cython.bint = self.keys.shape[0] > _KEYS_IN_CACHE
         for index in range(slots.shape[0]):
+            if many_keys and index + 12 < slots.shape[0]:
+                self.warm_up(slots[index + 12], slots[index + 8], slots[index + 4])
             key: KeyRef = cython.address(self.keys[slots[index]])
-            self.append(key, staged, index)
+            self.append(key, self.rows.add(staged, index, key.last))
             self.run(slots[index], staged[self.rules.time_column, index])
             if index & 4095 == 4095:
                 # Lets the thread that reads the input go on.
@@ -105,7 +114,7 @@ class Machine:
 
     def finish(self, slots: ConstInts) -> None:
         index: Long
-        self.ended = True
+        self.ended = self.found.ended = True
         for index in range(slots.shape[0]):
             if self.keys[slots[index]].head != NONE:
                 self.run(slots[index], -_NEVER)
@@ -194,18 +203,36 @@ class Machine:
                 key.last = self.rows.add(staged, at, key.last)
                 at += 1
             for _ in range(counts[index, 1]):
-                self.append(key, staged, at)
+                self.append(key, self.rows.add(staged, at, key.last))
                 at += 1
             self.run(slots[index], -_NEVER)
         self.muted = False
 
     @cython.cfunc
-    def time_of(self, row: Int) -> Long:
-        return cython.cast(Long, self.rows.cells[row, self.rules.time_column])
+    def warm_up(self, far: Int, middle: Int, near: Int) -> Int:
+        """Fetches the state of coming keys into the cache, one link deeper at each distance."""
+        prefetch(cython.address(self.keys[far].number))
+        prefetch(cython.address(self.keys[far].wide))
+        key: KeyRef = cython.address(self.keys[middle])
+        if key.last != NONE:
+            prefetch(cython.address(self.rows.cells[key.last, 0]))
+            prefetch(cython.address(self.rows.links[key.last]))
+        if key.live != NONE:
+            prefetch(cython.address(self.attempts.records[key.live].threads))
+            prefetch(cython.address(self.attempts.records[key.live].end))
+        key = cython.address(self.keys[near])
+        if key.live != NONE:
+            prefetch(cython.address(self.threads.records[self.attempts.records[key.live].threads]))
+        return 0
 
     @cython.cfunc
-    def append(self, key: KeyRef, staged: LongTable, index: Long) -> Int:
-        key.last = self.rows.add(staged, index, key.last)
+    @cython.inline
+    def time_of(self, row: Int) -> Long:
+        return self.rows.cells[row, self.rules.time_column]
+
+    @cython.cfunc
+    def append(self, key: KeyRef, row: Int) -> Int:
+        key.last = row
         key.ahead += 1
         if key.cursor == NONE:
             key.cursor = key.last
@@ -244,9 +271,11 @@ class Machine:
         return 0
 
     @cython.cfunc
+    @cython.inline
     def is_settled(self, key: KeyRef, now: Long) -> cython.bint:
         """Whether the oldest attempt's `end` is final."""
-        threads: Int = self.attempts.records[self.attempts.leader(key.oldest)].threads
+        leader: Int = key.oldest if key.oldest == key.live else self.attempts.leader(key.oldest)
+        threads: Int = self.attempts.records[leader].threads
         if threads == NONE:
             return True
         if key.cursor != NONE:
@@ -284,7 +313,8 @@ class Machine:
         key.ahead -= 1
         self.tick += 1
         self.threads.look_at(row, key.number + 1)
-        self.seen.clear()
+        if key.wide:
+            self.seen.clear()
         work: Long = self.threads.work
         starts: cython.bint = key.wide or key.oldest == NONE
         thinned: cython.bint = False
@@ -308,16 +338,16 @@ class Machine:
             raise self.threads.too_many()
         if thinned:
             self.thin_out(slot)
-        self.pass_failures(slot)
-        return 0
+        return self.pass_failures(slot) if starts else 0
 
     @cython.cfunc
     def record(self, key: KeyRef, leader: Int, row: Int, accepted: cython.bint) -> cython.bint:
         """Keeps the outcome of a cohort's step, and says whether it or an older one now has no threads."""
         attempt: AttemptRef = cython.address(self.attempts.records[leader])
         if accepted:
-            attempt.end, attempt.accepted_at = row, self.tick
+            attempt.end, attempt.accepted_at, key.end_mark = row, self.tick, self.threads.end_mark
             self.note_acceptance(key, row)
+        self.rows.links[row].mark = self.threads.mark
         news: Hash = self.threads.taken & ~attempt.reached
         attempt.reached |= news
         label: Int = 0
@@ -326,7 +356,7 @@ class Machine:
             news, label = news >> 1, label + 1
         attempt.threads = self.threads.store(attempt.threads)
         if attempt.threads == NONE or not key.wide:
-            return cython.cast(cython.bint, attempt.threads == NONE)
+            return attempt.threads == NONE
         older: Int = self.seen.swap(self.threads.fingerprint() ^ attempt.reached, leader)
         if older == NONE:
             return False
@@ -384,18 +414,18 @@ class Machine:
             following: Int = NONE if member == leader else attempt.younger
             if self.attempts.leader(member) == leader:
                 if attempt.end != NONE and not self.muted:
-                    self.report(slot, attempt.row, attempt.end, False)
+                    self.report(slot, attempt.row, attempt.end, NONE)
                 self.attempts.close(key, member)
             member = following
         return 0
 
     @cython.cfunc
-    def report(self, slot: Int, first: Int, last: Int, at_end: cython.bint) -> Long:
+    def report(self, slot: Int, first: Int, last: Int, end_mark: Int) -> Long:
         key: KeyRef = cython.address(self.keys[slot])
         key.number += self.rules.numbered
         if last == EMPTY and not self.rules.shows_empty:
             return 0
-        return cython.cast(Long, self.found.add(slot, max(1, key.number), first, last, at_end))
+        return self.found.add(slot, max(1, key.number), first, last, end_mark)
 
     @cython.cfunc
     def settle(self, slot: Int) -> Int:
@@ -404,7 +434,9 @@ class Machine:
         last: Int = self.attempts.records[key.oldest].end
         if last == NONE:
             return self.move_head(slot, 1)
-        length: Long = self.report(slot, key.head, last, self.ended)
+        # Only the single attempt of a narrow key can note its marks in the rows.
+        end_mark: Int = NONE if key.wide or self.rules.anchored_at_end else key.end_mark
+        length: Long = self.report(slot, key.head, last, end_mark)
         key.covered = max(key.covered, length, 1)
         if last == EMPTY or self.rules.skip == records.TO_NEXT_ROW:
             return self.move_head(slot, 1)
@@ -453,14 +485,14 @@ class Machine:
         if leader == key.oldest and attempt.threads != NONE:
             self.threads.discard(attempt.threads)
             key.live = attempt.next_live
-        return cython.cast(Int, self.attempts.close(key, key.oldest))
+        return self.attempts.close(key, key.oldest)
 
     @cython.cfunc
     def pass_row(self, slot: Int) -> Int:
         key: KeyRef = cython.address(self.keys[slot])
         row: Int = key.head
         if self.rules.shows_unmatched and not key.covered:
-            self.found.add(slot, 0, row, EMPTY, False)
+            self.found.add(slot, 0, row, EMPTY, NONE)
         key.head = self.rows.links[row].next
         if key.scanned:
             key.scanned -= 1

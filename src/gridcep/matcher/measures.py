@@ -22,8 +22,8 @@ SLOT, NUMBER, LOW, START, END, HIGH = range(6)
 _LABEL, _NUMBER = "label", "number"
 
 
-class Found:
-    """Matches with copies of their rows. A row's mark is as in tables.py, or -1 if it is outside its match."""
+class Matches:
+    """Matches with copies of their rows. A row's mark is as in tables.py, or -1 outside its match."""
 
     def __init__(self, cells: Vector, marks: Vector, matches: Vector, one_row: bool) -> None:
         self.cells, self.marks, self.all_matches = cells, marks, matches
@@ -45,7 +45,8 @@ class Found:
         if id(chosen_marks) not in self._selections:
             chosen = chosen_marks.take(self.marks)
             ranks = np.zeros(len(chosen) + 1, np.int64)
-            np.cumsum(chosen, out=ranks[1:])
+            ranks[1:] = chosen
+            ranks.cumsum(out=ranks)
             self._selections[id(chosen_marks)] = (np.flatnonzero(chosen), ranks)
         rows, ranks = self._selections[id(chosen_marks)]
         return rows, ranks[self.matches[:, START]], ranks[self.matches[:, END] if final else self.running_end]
@@ -96,7 +97,7 @@ class Measures:
             isinstance(part, MatchNumber) for named in self._stage.measures for part in named.expr.walk()
         )
 
-    def compute(self, found: Found) -> list[pa.Array]:
+    def compute(self, found: Matches) -> list[pa.Array]:
         """The output's columns after those of the partition."""
         numbers = found.matches[:, NUMBER]
         terms = {_NUMBER: column(numbers, BIGINT)}
@@ -130,7 +131,7 @@ class Measures:
             return Column(BIGINT, _NUMBER)
         return Column(part.type, str(self._layout.column(part))) if _is_stored(part) else None
 
-    def _navigate(self, found: Found, target: Navigate, argument: Expr, inputs: list[str]) -> pa.Array:
+    def _navigate(self, found: Matches, target: Navigate, argument: Expr, inputs: list[str]) -> pa.Array:
         chosen, starts, ends = found.ranges(self._marks[target.variables], target.final)
         logical = min(target.logical, len(chosen))
         valid = ends - starts > logical
@@ -145,7 +146,7 @@ class Measures:
         return values if valid.all() else only_where(column(valid, BOOLEAN), values)
 
     def _aggregate(
-        self, found: Found, total: Aggregate, args: tuple[Expr, ...], inputs: list[str]
+        self, found: Matches, total: Aggregate, args: tuple[Expr, ...], inputs: list[str]
     ) -> pa.Array:
         chosen, starts, ends = found.ranges(self._marks[total.variables], total.final)
         if not args:
@@ -153,7 +154,7 @@ class Measures:
         rows = self._gather(found, inputs, chosen)
         return aggregate_ranges(total, [evaluate(arg, rows) for arg in args], starts, ends)
 
-    def _gather(self, found: Found, inputs: list[str], rows: Vector) -> Batch:
+    def _gather(self, found: Matches, inputs: list[str], rows: Vector) -> Batch:
         def gather(name: str) -> pa.Array:
             if name == _LABEL:
                 return take(self._names, found.marks[rows] >> 1, found.marks[rows] >= 0)
@@ -163,7 +164,7 @@ class Measures:
 
         return pa.record_batch({name: gather(name) for name in inputs} or {"": pa.nulls(len(rows))})
 
-    def _read(self, found: Found, index: int, rows: Vector) -> pa.Array:
+    def _read(self, found: Matches, index: int, rows: Vector) -> pa.Array:
         return self._layout.pool.decode(found.cells[:, index][rows], self._layout.columns[index].type)
 
 

@@ -4,8 +4,14 @@ from gridcep.model.native cimport Byte, Hash, Int, Long
 cdef extern from *:
     """
     #define GRIDCEP_NULL_CELL (INT64_MIN + 0x5A3C96E1D2B5LL)
+    #ifdef __GNUC__
+    #define GRIDCEP_PREFETCH(address) __builtin_prefetch(address)
+    #else
+    #define GRIDCEP_PREFETCH(address) ((void) (address))
+    #endif
     """
     const Long NULL_CELL "GRIDCEP_NULL_CELL"
+    void prefetch "GRIDCEP_PREFETCH" (const void* address) noexcept
 
 cdef enum:
     NONE = -1
@@ -28,12 +34,16 @@ cdef enum:
     SLOT, NUMBER, LOW, START, END, HIGH
     OUTSIDE = -1
 
+# In the place of a mark: threads differ.
+cdef enum:
+    SEVERAL = -2
+
 # In the order of bytecode.Op.
 cdef enum:
-    RETURN, MOVE, LOAD, JUMP, JUMP_UNLESS, JUMP_IF_EQUAL, JUMP_IF_KNOWN, IS_NULL, NOT, AND, OR
+    MOVE, JUMP, JUMP_UNLESS, JUMP_IF_EQUAL, JUMP_IF_KNOWN, IS_NULL, NOT, AND, OR
     COMPARE_LONG, COMPARE_DOUBLE, COMPARE_TEXT, TO_DOUBLE, CALL
     ADD_LONG, SUBTRACT_LONG, MULTIPLY_LONG, DIVIDE_LONG, MODULO_LONG, ABS_LONG
-    ADD_DOUBLE, SUBTRACT_DOUBLE, MULTIPLY_DOUBLE, DIVIDE_DOUBLE, MODULO_DOUBLE, ABS_DOUBLE
+    ADD_DOUBLE, SUBTRACT_DOUBLE, MULTIPLY_DOUBLE, DIVIDE_DOUBLE, MODULO_DOUBLE, ABS_DOUBLE, SQRT, POWER, HYPOT
 
 # The outcomes of a comparison, as bytecode.py combines them.
 cdef enum:
@@ -42,11 +52,16 @@ cdef enum:
     GREATER = 4
     UNORDERED = 8
 
+# An operand from 0 up is a slot, and ~n is load n. An instruction whose target is NONE gives the result.
 cdef struct Instruction:
     Int op, target, left, right, extra
 
+cdef struct Load:
+    Int slot, column, offset
+
+# The mark is the machine's note of the variable that took the row.
 cdef struct Link:
-    Int previous, next
+    Int previous, next, mark
 
 cdef union Number:
     Long bits
@@ -70,7 +85,7 @@ cdef struct Attempt:
 
 cdef struct Key:
     Long number, accept_time
-    Int head, cursor, last, oldest, newest, live, behind, scanned, ahead, covered, accepted
+    Int head, cursor, last, oldest, newest, live, behind, scanned, ahead, covered, accepted, end_mark
     Byte wide, listed, timed, floored
 
 # What the machine is to do: see rules.py.
@@ -94,4 +109,8 @@ ctypedef Key* KeyRef
 ctypedef Byte[:, ::1] ByteTable
 ctypedef Instruction[::1] Instructions
 ctypedef Instruction* InstructionRef
+ctypedef Load[::1] Loads
+ctypedef Load* LoadRef
 ctypedef Link[::1] Links
+ctypedef Link* LinkRef
+ctypedef Long* LongRef

@@ -1,8 +1,8 @@
 """What DEFINE needs of a match so far, kept in a few registers per thread.
 
-Every navigation and aggregate is a fold over the match's rows. A register starts as NULL, and has an expression
-for its value after one more row. In these expressions a Slot is a value from before that row, and a Column is
-one of the row itself.
+Every navigation and aggregate is a fold over the match's rows. A register starts as NULL, and has an
+expression for its value after one more row. In these expressions a Slot is a value from before that row, and
+a Column is one of the row itself.
 """
 
 from collections.abc import Callable, Hashable

@@ -42,8 +42,8 @@ def choose_rules(stage: Match, program: Program, tables: Tables, measures: Measu
     numbered = never_wide or measures.reads_match_number
     shows_unmatched = stage.rows is RowsPerMatch.ALL_WITH_UNMATCHED
     every_start = stage.skip is SkipTo.NEXT_ROW
-    # A wide key knows that no match lies hidden in the rows it has seen, so the watermark need not wait for an
-    # attempt that stays open for long. That is worth having where attempts are sure to merge.
+    # A wide key knows that no match lies hidden in the rows it has seen, so the watermark need not wait for
+    # an attempt that stays open for long. That is worth having where attempts are sure to merge.
     has_gap = any(
         state in follow and label not in tables.conditions
         for state, (label, follow) in enumerate(zip(program.labels, program.follows, strict=True))

@@ -20,8 +20,8 @@ def screens(stage: Match) -> dict[str, Expr]:
 def relevance(stage: Match) -> Expr | None:
     """A condition on input rows such that dropping the rows that fail it changes no result, if there is one.
 
-    That is so when the pattern's steps have a gap such as X*? between each two, and nothing looks at the gaps'
-    rows: a row that fits no step, and does not break a gap, then only ever fills a gap.
+    That is so when the pattern's steps have a gap such as X*? between each two, and nothing looks at the
+    gaps' rows: a row that fits no step, and does not break a gap, then only ever fills a gap.
     """
     parts = _flattened(stage.pattern)
     steps = [_choices(part) for part in parts[::2]]

@@ -20,10 +20,10 @@ _NONE = -1
 class Tables:
     """`steps` has a row for each state, one for `at_end`, and one for each of the two ways to start.
 
-    A state's mark is twice its label, plus 1 if it is excluded. Its verdict on a row is shareable among threads
-    if its condition reads no register. `updates` holds pairs of a register and the entry of its new value.
-    `keeps[state, register]` says whether a later condition may read the register: the others are cleared, so
-    that threads which differ only in them merge.
+    A state's mark is twice its label, plus 1 if it is excluded. Its verdict on a row is shareable among
+    threads if its condition reads no register. `updates` holds pairs of a register and the entry of its new
+    value. `keeps[state, register]` says whether a later condition may read the register: the others are
+    cleared, so that threads which differ only in them merge.
     """
 
     def __init__(self, stage: Match, program: Program, layout: Layout) -> None:

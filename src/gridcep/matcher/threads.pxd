@@ -27,14 +27,14 @@ cdef class Threads:
     cdef Runs runs
     cdef Long visit, row_stamp
     cdef Hash taken
-    cdef Int registers, at_end, side, count, used, free, run_count, position, accepted_path
+    cdef Int registers, at_end, side, count, used, free, run_count, position, accepted_path, mark, end_mark
 
     cdef Int look_at(self, Int row, Long number) except -1
     cdef bint begin(self, bint at_start) except -1
     cdef bint step(self) except -1
-    cdef bint fits(self, StepRef step, Int thread) except -1
+    cdef inline bint fits(self, StepRef step, Int thread) except -1
     cdef Int compute_registers(self, StepRef step, Int thread) except -1
-    cdef bint branch(self, StepRef step, Int path) except -1
+    cdef inline bint branch(self, StepRef step, Int path) except -1
     cdef bint is_new(self, Int thread) except -1
     cdef Int extend_path(self, Int path, Int mark) except -2
     cdef Hash hash_thread(self, Int thread) except? 0
@@ -46,7 +46,7 @@ cdef class Threads:
     cdef bint equals(self, Int first) except -1
     cdef bint waits_for_end(self, Int first) except -1
     cdef Hash awaited(self, Int first) except? 0
-    cdef Int write_marks(self, Ints marks, Long start, bint at_end) except -1
+    cdef Int write_marks(self, Longs marks, Long start, bint at_end) except -1
 
 
 cdef class Agenda:

@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# mypy: warn-return-any=False
 """The threads of one attempt, which advance together in order of preference, and two small containers."""
 
 from collections.abc import Callable
@@ -16,10 +17,11 @@ from cython.cimports.gridcep.matcher.records import (
     PATH,
     REGISTERS,
     ROW_SLOT,
+    SEVERAL,
     STATE,
     StepRef,
 )
-from cython.cimports.gridcep.model.native import Hash, Int, Ints, Long
+from cython.cimports.gridcep.model.native import Hash, Int, Long, Longs
 
 from gridcep.matcher.kernel import enlarge
 
@@ -38,7 +40,7 @@ def _mix(fingerprint: Hash, value: Hash) -> Hash:
 @cython.final
 @cython.cclass
 class Seen:
-    """A map from fingerprints to numbers that is cleared in no time. An entry is (round, fingerprint, value)."""
+    """A map from fingerprints to numbers that is cleared in no time. An entry is (round, key, value)."""
 
     def __init__(self) -> None:
         self.entries: Any = np.zeros((16, 3), np.int64)
@@ -80,8 +82,8 @@ class Seen:
 class Threads:
     """Works on one list of threads at a time, and stores the lists of waiting attempts as chains of records.
 
-    The list in hand is every second row of `threads`, from `side` on; a step writes the other rows. Paths, which
-    say what variable took each row, are recorded only while `position` is not NONE.
+    The list in hand is every second row of `threads`, from `side` on; a step writes the other rows. Paths,
+    which say what variable took each row, are recorded only while `position` is not NONE.
     """
 
     def __init__(
@@ -106,6 +108,8 @@ class Threads:
         self.free: Int = NONE
         self.position: Int = NONE
         self.accepted_path: Int = NONE
+        self.mark: Int = NONE
+        self.end_mark: Int = NONE
 
     def look_at(self, row: Int, number: Long) -> Int:
         self.evaluator.slots[ROW_SLOT] = row
@@ -124,7 +128,11 @@ class Threads:
         return self.branch(cython.address(self.steps[self.at_end + 1 + at_start]), NONE)
 
     def step(self) -> cython.bint:
-        """Offers the row to each thread, and says whether a match may end with it. `taken` gets their labels."""
+        """Offers the row to each thread, and says whether a match may end with it.
+
+        `taken` gets the labels that took it. `mark` is that of the threads which go on, if they agree, and
+        `end_mark` that of the one which accepted.
+        """
         step: StepRef
         thread: Int = self.side
         end: Int = self.side + 2 * self.count
@@ -132,6 +140,7 @@ class Threads:
         self.work += self.count
         self.side ^= 1
         self.count = self.taken = 0
+        self.mark = NONE
         self.visit += 1
         self.seen.clear()
         while thread < end:
@@ -142,9 +151,13 @@ class Threads:
                     self.compute_registers(step, thread)
                 if self.position != NONE:
                     path = self.extend_path(self.threads[thread, PATH], step.mark)
+                before: Int = self.count
+                accepted: cython.bint = self.branch(step, path)
+                if self.count > before:
+                    self.mark = step.mark if self.mark in (NONE, step.mark) else SEVERAL
                 # The remaining threads could only give a match that is less preferred.
-                if self.branch(step, path):
-                    self.accepted_path = path
+                if accepted:
+                    self.accepted_path, self.end_mark = path, step.mark
                     return True
             thread += 2
         return False
@@ -319,7 +332,7 @@ class Threads:
             first = self.records[first].next
         return labels
 
-    def write_marks(self, marks: Ints, start: Long, at_end: cython.bint) -> Int:
+    def write_marks(self, marks: Longs, start: Long, at_end: cython.bint) -> Int:
         """Ends the recording, and writes the preferred path of the match that ends here."""
         path: Int = self.accepted_path
         index: Int

@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from gridcep.compute.columns import Vector, flags
 from gridcep.compute.evaluate import holds
 from gridcep.compute.keys import KeyTable
-from gridcep.matcher import attempts
+from gridcep.matcher.attempts import Found
 from gridcep.matcher.bytecode import Cell
 from gridcep.matcher.cells import Layout
 from gridcep.matcher.kernel import Rows
 from gridcep.matcher.machine import Machine
-from gridcep.matcher.measures import SLOT, Found, Measures, marks_of
+from gridcep.matcher.measures import SLOT, Matches, Measures, marks_of
 from gridcep.matcher.program import ACCEPT, compile_pattern
 from gridcep.matcher.rules import choose_rules
 from gridcep.matcher.screens import gaps, relevance, screens
@@ -31,6 +31,8 @@ from gridcep.plan.match import Match
 MAX_THREADS = 250_000
 
 _SNAPSHOT_VERSION = 1
+# A condition that is not compiled may make a text or a list for each row, and only a push's end frees them.
+_ROWS_PER_SLOW_PUSH = 1024
 # The machine tells this many labels apart when it counts progress.
 _COUNTED_LABELS = 63
 
@@ -46,10 +48,11 @@ class MatchOperator(Operator):
         self._rules = choose_rules(stage, program, tables, self._measures)
         self._rows = Rows(len(layout.columns))
         self._threads = Threads(tables, tables.assembler.evaluator(self._rows), MAX_THREADS, self._too_many)
-        self._found = attempts.Found(asdict(self._rules), self._rows, self._threads, self._deliver)
+        self._found = Found(asdict(self._rules), self._rows, self._threads, self._deliver)
         skips = marks_of(program, stage.skip_variables).view(np.uint8)
         self._machine = Machine(asdict(self._rules), self._found, skips, self._cannot_skip)
         self._keys = KeyTable([stage.input_schema.field(name).type for name in stage.partition_by])
+        self._falls_back = tables.assembler.falls_back
         self._relevance = relevance(stage)
         self._screens = screens(stage)
         # The variables whose rows are dropped ahead of the machine, so that it cannot count them.
@@ -73,6 +76,9 @@ class MatchOperator(Operator):
         return int(self._threads.work)
 
     def push(self, batch: Batch) -> list[Batch]:
+        if self._falls_back and batch.num_rows > _ROWS_PER_SLOW_PUSH:
+            starts = range(0, batch.num_rows, _ROWS_PER_SLOW_PUSH)
+            return [result for at in starts for result in self.push(batch.slice(at, _ROWS_PER_SLOW_PUSH))]
         latest = int(times(batch)[-1])
         if self._relevance is not None:
             batch = batch.select(self._needed).filter(holds(self._relevance, batch))
@@ -119,7 +125,7 @@ class MatchOperator(Operator):
         return before - self.held()
 
     def usefulness(self, batch: Batch) -> NDArray[np.float64]:
-        """Most for an event that an open attempt awaits, the more so near the pattern's end; less for a start."""
+        """Most for an event that an attempt awaits, the more so near the pattern's end; less for a start."""
         slots = self._keys.find(self._key_columns(batch), batch.num_rows)
         awaited = np.where(slots >= 0, self._machine.prospects(np.maximum(slots, 0))[:, 1], 0)
         program = self._program
@@ -193,8 +199,8 @@ class MatchOperator(Operator):
         return slots
 
     def _deliver(self, cells: Vector, marks: Vector, matches: Vector) -> None:
-        # Copied, because results may share memory with it.
-        found = Found(cells, marks, matches.copy(), self._rules.one_row)
+        # Results may share memory with `matches`, which the machine fills again.
+        found = Matches(cells, marks, matches.copy(), self._rules.one_row)
         if len(found.shown):
             columns = [*self._keys.keys(found.matches[:, SLOT]), *self._measures.compute(found)]
             self._ready.append(pa.RecordBatch.from_arrays(columns, schema=self._stage.schema))

@@ -1,0 +1,76 @@
+"""The compiled evaluator and the cells must agree with the vectorised evaluator, awkward values included."""
+
+import datetime
+import itertools
+import math
+
+import pyarrow as pa
+import pytest
+
+from gridcep.compute.evaluate import evaluate
+from gridcep.compute.functions import call
+from gridcep.matcher.bytecode import Assembler, Slot
+from gridcep.matcher.cells import Layout, Pool
+from gridcep.matcher.kernel import Rows
+from gridcep.model.expr import Column
+from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
+
+VALUES = {
+    BIGINT: [None, 0, 1, -1, 7, -2, 2**32, 2**63 - 1, -(2**63)],
+    DOUBLE: [None, 0.0, -0.0, 1.5, -4.0, 1e308, math.inf, math.nan],
+    TEXT: [None, "", "a", "ab", "B", "é"],
+    BOOLEAN: [None, False, True],
+    TIMESTAMP: [None, -5, 10**15],
+    INTERVAL: [None, 0, -3, 60],
+    DATE: [None, -1, 20_000],
+}
+COMPARISONS = ["=", "<>", "<", "<=", ">", ">=", "in", "coalesce", "is_distinct"]
+CASES = [
+    *itertools.product(COMPARISONS, VALUES),
+    *itertools.product([*"+-*/%", "power", "greatest"], [BIGINT, DOUBLE]),
+    *[("and", BOOLEAN), ("or", BOOLEAN), ("-", TIMESTAMP), ("+", INTERVAL), ("/", INTERVAL), ("||", TEXT)],
+]
+
+
+def check(make, kind):
+    """Evaluates make(x, y) for every pair of values."""
+    layout, values = Layout(), pa.array(VALUES[kind], kind)
+    assembler = Assembler(layout, 2)
+    entry = assembler.add(make(Slot(kind, 0), Slot(kind, 1)))
+    evaluator, cells = assembler.evaluator(Rows(0)), []
+    for pair in itertools.product(layout.pool.encode(values), repeat=2):
+        evaluator.slots[0], evaluator.slots[1] = pair
+        cells.append(evaluator.run(entry))
+    pairs = list(itertools.product(VALUES[kind], repeat=2))
+    batch = pa.record_batch(
+        {name: pa.array([pair[i] for pair in pairs], kind) for i, name in enumerate("xy")}
+    )
+    expr = make(Column(kind, "x"), Column(kind, "y"))
+    actual = layout.pool.decode(pa.array(cells).to_numpy(), expr.type)
+    assert list(map(repr, actual)) == list(map(repr, evaluate(expr, batch)))
+
+
+@pytest.mark.parametrize(("name", "kind"), CASES, ids=str)
+def test_operators(name, kind):
+    check(lambda x, y: call(name, [x, y]), kind)
+
+
+@pytest.mark.parametrize("kind", [BIGINT, DOUBLE], ids=str)
+@pytest.mark.parametrize("name", ["abs", "neg", "sqrt", "is_null"])
+def test_functions_of_one_argument(name, kind):
+    check(lambda x, y: call(name, [call("case", [call("<", [x, y]), x, y])]), kind)
+
+
+def test_distance():
+    check(lambda x, y: call("distance", [x, y, y, x]), DOUBLE)
+
+
+def test_cells_keep_every_type():
+    moment = datetime.datetime(2026, 3, 29, tzinfo=datetime.UTC)
+    nested = pa.struct([("at", TIMESTAMP), ("days", pa.list_(DATE)), ("level", DOUBLE)])
+    arrays = [pa.array(values * 5, kind).slice(9) for kind, values in VALUES.items()]
+    arrays += [pa.array([{"at": moment, "days": [moment.date(), None], "level": math.nan}, None, {}], nested)]
+    arrays += [pa.nulls(2, kind) for kind in (NULL, TEXT, nested)]
+    pool = Pool()
+    for array in arrays:
+        assert list(map(repr, pool.decode(pool.encode(array), array.type))) == list(map(repr, array))
