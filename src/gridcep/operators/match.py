@@ -18,7 +18,6 @@ from gridcep.matcher.machine import Machine
 from gridcep.matcher.measures import SLOT, Matches, Measures, marks_of
 from gridcep.matcher.program import ACCEPT, compile_pattern
 from gridcep.matcher.rules import choose_rules
-from gridcep.matcher.screens import gaps, relevance, screens
 from gridcep.matcher.tables import Tables
 from gridcep.matcher.threads import Threads
 from gridcep.model.errors import DataError
@@ -27,6 +26,7 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
 from gridcep.operators.contract import Operator
 from gridcep.plan.match import Match
+from gridcep.plan.screens import gaps, relevance, screens
 
 MAX_THREADS = 250_000
 
