@@ -122,7 +122,7 @@ def test_twenty_kills_under_kafka_load(tmp_path, serve, kafka):
     server = tamper_server(serve, {stream: kafka.url(topic) for stream, topic in topics.items()})
 
     def publish(stream, events):
-        kafka.publish(topics[stream], events, lambda event: int(event["place"][1:]) % 3)
+        kafka.publish(topics[stream], events, lambda event: int(event["place"][1:]) % kafka.PARTITIONS)
 
     kill_again_and_again(server, Load(tmp_path, publish))
 
