@@ -150,6 +150,25 @@ def test_a_row_pattern_stays_inside_an_instance():
     assert answer(sql, s=WORK) == [("a", 1, 26), ("a", 5, 224)]
 
 
+def test_a_row_pattern_offers_the_keys_of_a_calendar_context():
+    sql = """CREATE CONTEXT c PARTITION BY k EVERY 4 SECONDS; SELECT k, context_end, n FROM s DURING c
+             MATCH_RECOGNIZE (MEASURES count(*) AS n PATTERN (A+) DEFINE A AS v > 0)"""
+    assert sorted(answer(sql, s=WORK)) == [("a", 4, 3), ("a", 8, 4), ("b", 4, 1)]
+
+
+def test_an_absence_is_not_reported_after_its_instance_has_closed():
+    sql = f"""{SHIFT}; SELECT a.v FROM SEQUENCE (s a WHERE op = 'in', NOT s b WHERE op = 'y')
+              DURING Shift WITHIN 3 SECONDS"""
+    assert answer(sql, s=WORK, until=at(100)) == [(2,), (64,)]
+
+
+@pytest.mark.parametrize(("declared", "inside"), [(("Opens", "Closes"), []), (("Closes", "Opens"), [(2,)])])
+def test_simultaneous_opening_and_closing_follow_the_order_of_declaration(declared, inside):
+    sql = "".join(f"CREATE STREAM {name} (ts TIMESTAMP) TIME ts;" for name in declared)
+    sql += "CREATE CONTEXT c OPENED BY Opens UNTIL Closes; SELECT ts FROM s DURING c"
+    assert answer(sql, Opens=events("", (1,)), Closes=events("", (1,)), s=events("", (2,))) == inside
+
+
 def test_a_calendar_context_follows_the_time_zone():
     sql = "CREATE CONTEXT d EVERY DAY; SELECT context_start, context_end, count(*) FROM s DURING d"
     s = events("v", (0, 1), (22 * 3600, 1), (23 * 3600, 1))

@@ -194,9 +194,11 @@ def _with_facts(events: Relation, columns: set[str]) -> Relation:
 
 
 def _offering(events: Relation, offered: Sequence[Attribute]) -> Relation:
-    """Where the event and the context share a name, the bare name means the event's."""
+    """The event's columns win a bare name that the context has too, and its keys outlast a row pattern."""
+    assert events.enclosure
     names = {attribute.name.casefold() for attribute in offered}
-    own = (a for a in events.visible if a.name.casefold() in names and a.qualifier and a.starred)
+    keys = set(map(events.column, events.enclosure.keys))
+    own = (a for a in events.visible if a.starred and (a.name.casefold() in names or a.expr in keys))
     preferred = [replace(attribute, qualifier=None, starred=False) for attribute in own]
     return replace(events, attributes=(*events.attributes, *preferred, *offered))
 
