@@ -159,6 +159,7 @@ def expected_rows(rule, events, until):
 @pytest.mark.parametrize("form", Form)
 def test_agrees_with_the_reference(form, pick, consume, monkeypatch):
     monkeypatch.setattr(situation, "_SLACK", 3)
+    monkeypatch.setattr(situation, "_BATCH_ROWS", 3)
     matches = 0
     for seed in range(SEEDS[form]):
         chance = random.Random(f"{form}{pick}{consume}{seed}")

@@ -189,7 +189,8 @@ CASES = {
         [("xy",)],
     ),
     "the event model": (
-        "SELECT event_type(b), detection_time(a) FROM SEQUENCE (A a, B b WHERE detection_time() > a.ts + 1 SECOND)",
+        "SELECT event_type(b), detection_time(a) "
+        "FROM SEQUENCE (A a, B b WHERE detection_time() > a.ts + 1 SECOND)",
         "A@1 B@2 B@3",
         [("B", 1)],
     ),
@@ -207,7 +208,8 @@ CASES = {
     ),
     "an instance that closes ends its attempts": (
         "CREATE CONTEXT Shift OPENED BY C WHERE k = 'on' UNTIL C WHERE k = 'off';"
-        "SELECT k, a.v, Shift.v AS opened FROM SEQUENCE (A a, NOT B) DURING Shift PARTITION BY k WITHIN 5 SECONDS",
+        "SELECT k, a.v, Shift.v AS opened "
+        "FROM SEQUENCE (A a, NOT B) DURING Shift PARTITION BY k WITHIN 5 SECONDS",
         "A@0 C@1:on A@2:x A@6:y C@8:off B@9:y",
         [("x", 2, 1)],
     ),
@@ -254,7 +256,8 @@ def test_matches_can_be_looked_up_in_a_table():
 
 def test_only_conditions_between_steps_reach_the_stage():
     stage = stage_of(
-        "SELECT a.v FROM SEQUENCE (A a, B b, NOT C c WHERE c.k = b.k) WITHIN 1 HOUR WHERE a.k = b.k AND b.v > 1 AND a.v < b.v"
+        "SELECT a.v FROM SEQUENCE (A a, B b, NOT C c WHERE c.k = b.k) WITHIN 1 HOUR "
+        "WHERE a.k = b.k AND b.v > 1 AND a.v < b.v"
     )
     assert (len(stage.partition_by), len(stage.conditions), len(stage.measures)) == (1, 1, 1)
 
@@ -316,8 +319,10 @@ def test_absence_on_a_derived_stream(ack, escalations):
     engine = gridcep.Engine(
         STREAMS
         + """
-        CREATE STREAM Outage AS SELECT detection_time() AS ts FROM SEQUENCE (A off, NOT B back) WITHIN 5 SECONDS;
-        CREATE STREAM Escalate AS SELECT detection_time() FROM SEQUENCE (Outage, NOT C ack) WITHIN 10 SECONDS"""
+        CREATE STREAM Outage AS
+        SELECT detection_time() AS ts FROM SEQUENCE (A off, NOT B back) WITHIN 5 SECONDS;
+        CREATE STREAM Escalate AS
+        SELECT detection_time() FROM SEQUENCE (Outage, NOT C ack) WITHIN 10 SECONDS"""
     )
     seen = {"Outage": [], "Escalate": []}
     for name, rows in seen.items():

@@ -34,6 +34,8 @@ class Machine:
     begins: Ints
     expiries: Longs
     within: Long
+    # An instance that an event closes may still have events of that very time.
+    grace: Long
     steps: Int
     starts: Int
     # Masks of steps or trails, as Program explains them.
@@ -73,7 +75,7 @@ class Machine:
         self.fatal, self.prompt, self.thinned = program.fatal, program.prompt, program.thinned
         self.ordered, self.latest, self.every = program.ordered, program.latest, program.every
         self.consume, self.waits, self.expires = program.consume, program.waits, program.expires
-        self.supersedes = program.supersedes
+        self.supersedes, self.grace = program.supersedes, program.closable
         self.in_step = not (program.related or (program.every and program.distinct))
         self.oldest = self.oldest_lingering = 0
 
@@ -154,7 +156,7 @@ class Machine:
     @cython.cfunc
     def _end(self, event: Int, span: Long) -> Long:
         end: Long = self.trails.times[event] + span if span else _FOREVER
-        return min(end, self.expiries[event]) if self.expires else end
+        return min(end, self.expiries[event] + self.grace) if self.expires else end
 
     @cython.cfunc
     def _arrive(self, time: Long, key: Int, fits: Int) -> Int:
@@ -186,7 +188,7 @@ class Machine:
 
     @cython.cfunc
     def _admit(self, start: Int) -> Int:
-        self.search.prepare(start, self.trails.times[start], False)
+        self.search.prepare(start, False)
         if self.search.barred_from_start(start, self.lookback):
             self._rule_out(start)
         return 0
@@ -210,7 +212,7 @@ class Machine:
         start: Int = self.trails.head(self.trails.keys[event], self.starts)
         if start < 0:
             return 0
-        self.search.prepare(event, self.trails.times[event], False)
+        self.search.prepare(event, False)
         if self.latest or (self.every and not (self.ordered or self.consume)):
             self.search.run(-1, event)
             return 0
@@ -235,7 +237,7 @@ class Machine:
         """Frees attempts that an absent step's event dooms. One that is missed here fails when it ends."""
         start: Int = self.trails.head(self.trails.keys[event], self.starts)
         following: Int
-        self.search.prepare(event, self.trails.times[event], False)
+        self.search.prepare(event, False)
         while start >= 0:
             following = self.trails.after(start, self.starts)
             if self.search.doomed(start, step, event):
@@ -249,9 +251,9 @@ class Machine:
     def _expire(self, event: Int) -> Int:
         deadline: Long = self.trails.times[event] + self.within
         # After its partition has closed an attempt would not see the events that it waits for.
-        in_time: cython.bint = self._end(event, self.within) == deadline
+        in_time: cython.bint = not self.expires or deadline <= self.expiries[event]
         if self.waits and in_time and self.trails.members[event] >> self.starts & 1:
-            self.search.prepare(event, deadline, True)
+            self.search.prepare(event, True)
             outcome: Int = (
                 self.search.run(event, -1) if self.ordered and not self.latest else self._decide(event)
             )

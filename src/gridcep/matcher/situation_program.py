@@ -55,7 +55,8 @@ class Program:
         self.ordered = stage.form is not Form.ALL_OF
         self.related = bool(stage.conditions)
         self.distinct = stage.distinct is not None
-        self.expires = stage.expiry is not None or bool(stage.instance)
+        self.closable = bool(stage.instance)
+        self.expires = stage.expiry is not None or self.closable
         self.within = stage.within or 0
         self.consume = stage.consume
         self.waits = stage.waits

@@ -3,7 +3,7 @@ cimport cython
 from gridcep.matcher.kernel cimport Evaluator
 from gridcep.matcher.outcomes cimport Outcome
 from gridcep.matcher.trails cimport Trails
-from gridcep.model.native cimport Bytes, Int, Ints, Long, Longs
+from gridcep.model.native cimport Bytes, Int, Ints, Long
 
 
 @cython.final
@@ -15,12 +15,12 @@ cdef class Search:
     cdef Int positions, steps, starts, present, judged, stride, enough, marked
     cdef bint ordered, related, distinct, consume, waits, greedy
     cdef Int key, first, last, due, cause, barred_by, earliest
-    cdef Long time, within, tries_left, matches_left
-    cdef Ints found_events, found_steps, match_causes
-    cdef Longs match_ends, match_times
-    cdef Long found_count, match_count
+    cdef Long within, tries_left, matches_left
+    cdef Ints found_events, match_ends, match_causes
+    cdef Bytes found_steps, match_waited
+    cdef Int found_count, match_count
 
-    cdef Int prepare(self, Int cause, Long time, bint at_deadline) except -1
+    cdef Int prepare(self, Int cause, bint at_deadline) except -1
     cdef Outcome run(self, Int first, Int last) except -1
     cdef bint barred_from_start(self, Int event, Int steps) except -1
     cdef bint doomed(self, Int start, Int step, Int event) except -1
@@ -40,4 +40,4 @@ cdef class Search:
     cdef bint occurs(self, Int step, Int latest) except -1
     cdef bint gather(self) except -1
     cdef Int note(self, Int event, Int step) except -1
-    cdef Int emit(self, Long begin) except -1
+    cdef Int emit(self, Int begin) except -1

@@ -64,20 +64,20 @@ class Search:
             np.asarray(self.found_events)[: self.found_count],
             np.asarray(self.found_steps)[: self.found_count],
             np.asarray(self.match_ends)[: self.match_count],
-            np.asarray(self.match_times)[: self.match_count],
+            np.asarray(self.match_waited)[: self.match_count],
             np.asarray(self.match_causes)[: self.match_count],
         )
         self.start_collecting()
         return found
 
     def start_collecting(self) -> None:
-        self.found_events = self.found_steps = self.match_causes = np.empty(0, np.int32)
-        self.match_ends = self.match_times = np.empty(0, np.int64)
+        self.found_events = self.match_ends = self.match_causes = np.empty(0, np.int32)
+        self.found_steps = self.match_waited = np.empty(0, np.uint8)
         self.found_count = self.match_count = 0
 
-    def prepare(self, cause: Int, time: Long, at_deadline: cython.bint) -> Int:
+    def prepare(self, cause: Int, at_deadline: cython.bint) -> Int:
         """The runs that follow are due to this event's arrival, or to the deadline of its attempt."""
-        self.cause, self.time, self.key = cause, time, self.trails.keys[cause]
+        self.cause, self.key = cause, self.trails.keys[cause]
         self.due = cause if at_deadline else -1
         self.tries_left, self.matches_left = _MOST_TRIES, _MOST_MATCHES
         return 0
@@ -293,7 +293,7 @@ class Search:
             if self.judged >> step & 1 and self.occurs(step, latest):
                 self.barred_by = 1 << step
                 return BARRED
-        begin: Long = self.found_count
+        begin: Int = self.found_count
         for position in range(self.positions):
             self.note(self.chosen[position], self.step_at[position])
         if not self.gather() and self.waits and self.due < 0:
@@ -349,20 +349,20 @@ class Search:
         self.found_count += 1
         return 0
 
-    def emit(self, begin: Long) -> Int:
+    def emit(self, begin: Int) -> Int:
         """Makes a match of the events noted since `begin`."""
         self.matches_left -= 1
         if self.matches_left < 0 and self.enough > FOUND:
             raise TooManyCombinations
         if self.match_count == self.match_ends.shape[0]:
             self.match_ends = grown(self.match_ends, self.match_count + 256)
-            self.match_times = grown(self.match_times, self.match_count + 256)
+            self.match_waited = grown(self.match_waited, self.match_count + 256)
             self.match_causes = grown(self.match_causes, self.match_count + 256)
         self.match_ends[self.match_count] = self.found_count
-        self.match_times[self.match_count] = self.time
+        self.match_waited[self.match_count] = self.due >= 0
         self.match_causes[self.match_count] = self.cause
         self.match_count += 1
-        index: Long
+        index: Int
         if self.consume:
             # A consumed event has still happened, so it stays on the trails of absent steps.
             for index in range(begin, self.found_count):

@@ -1,5 +1,6 @@
 """A situation's machine together with its keys and values: batches in, matches by event number out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,11 +23,18 @@ class Matches:
     """Match i has the events from `ends[i - 1]` up to `ends[i]`, oldest first, each with its step."""
 
     events: NDArray[np.int32]
-    steps: NDArray[np.int32]
-    ends: NDArray[np.int64]
-    times: NDArray[np.int64]
-    # The event whose arrival or deadline decided the match.
+    steps: NDArray[np.uint8]
+    ends: NDArray[np.int32]
+    # Whether a deadline decided the match, and the event whose deadline or arrival that was.
+    waited: NDArray[np.uint8]
     causes: NDArray[np.int32]
+
+    def pieces(self, size: int) -> Iterator["Matches"]:
+        for first in range(0, len(self.ends), size):
+            chosen = slice(first, first + size)
+            begin, ends = self.ends[first - 1] if first else 0, self.ends[chosen]
+            events, steps = self.events[begin : ends[-1]], self.steps[begin : ends[-1]]
+            yield Matches(events, steps, ends - begin, self.waited[chosen], self.causes[chosen])
 
 
 class Detector:

@@ -8,19 +8,25 @@
 - Numbers are not reused. The owner starts afresh with the live events when most are dead.
 """
 
+import mmap
 from typing import Any
 
 import numpy as np
 from cython.cimports.gridcep.model.native import Int, Long
 from numpy.typing import NDArray
 
+_LARGE = 1 << 18
+
 
 def grown(view: Any, size: int) -> NDArray[Any]:
-    """At least `size` items. Those that are new are not written, so they take no memory yet."""
+    """With room for at least `size` items."""
     old = np.asarray(view)
     if size <= len(old):
         return old
-    new = np.empty(max(size, 2 * len(old)), old.dtype)
+    length = max(size, 2 * len(old)) * old.itemsize
+    # The C library would keep what a large array outgrows, where a mapping goes back to the system.
+    memory = bytearray(length) if length < _LARGE else mmap.mmap(-1, length, access=mmap.ACCESS_COPY)
+    new = np.frombuffer(memory, old.dtype)
     new[: len(old)] = old
     return new
 

@@ -18,6 +18,8 @@ from gridcep.plan.situation import FITS, Form, Situation, first_fit
 
 # So many events beyond the live ones may be dead before their memory is taken back.
 _SLACK = 1024
+# When many deadlines fall due at once, results are measured and handed on in batches of this size.
+_BATCH_ROWS = 16_384
 
 
 class SituationOperator(Operator):
@@ -95,23 +97,21 @@ class SituationOperator(Operator):
                 "or pick fewer.",
                 self._stage.place,
             ) from None
-        results = self._results()
-        self._tidy()
-        return results
+        return self._results()
 
     def _results(self) -> list[Batch]:
-        matches = self._detector.matches()
+        shelf, matches = self._shelf, self._detector.matches()
+        # First, so that when many deadlines fall due their results take the place of the state.
+        self._tidy()
         if matches is None:
             return []
         self._matched += len(matches.ends)
-        return [_Measurer(self._stage, self._shelf, matches).results()]
+        return [_Measurer(self._stage, shelf, piece).results() for piece in matches.pieces(_BATCH_ROWS)]
 
     def _tidy(self) -> None:
         """Starts afresh with the live events once the dead ones outnumber them, which also frees keys."""
-        trails = self._detector.machine.trails
-        if trails.count <= 2 * trails.live + _SLACK:
+        if self._detector.machine.trails.count <= 2 * self.held() + _SLACK:
             return
-        del trails
         live = self._live_events() if self.held() else None
         self._shelf = RowShelf(self._kept)
         self._detector.reset()
@@ -148,7 +148,7 @@ class _Measurer:
         columns = [
             *map(causes.column, self._stage.partition_by),
             *(self._measure(measure.expr) for measure in self._stage.measures),
-            pa.array(self._matches.times),
+            pa.array(times(causes) + self._matches.waited * np.int64(self._stage.within or 0)),
             causes.column(SEQ),
         ]
         return pa.RecordBatch.from_arrays(columns, schema=self._stage.schema)
@@ -172,7 +172,7 @@ class _Measurer:
     ) -> tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]:
         """The events of these steps, or of all if none is named, and where those of each match lie."""
         if variables not in self._spans:
-            events, ends = self._matches.events, self._matches.ends
+            events, ends = self._matches.events, self._matches.ends.astype(np.int64)
             if variables:
                 wanted = np.array([step.name in variables for step in self._stage.steps])[self._steps]
                 events, ends = events[wanted], np.cumsum(wanted)[ends - 1]
@@ -191,8 +191,5 @@ def _has_operands(stage: Situation) -> bool:
 
 
 def _kept_columns(stage: Situation) -> pa.Schema:
-    expressions = [*stage.conditions, *(measure.expr for measure in stage.measures), stage.expiry]
-    names = {name for expr in expressions if expr is not None for name in expr.columns()}
-    extra = {stage.distinct, FITS if _has_operands(stage) else None}
-    wanted = {TIME, SEQ, *stage.partition_by, *names, *extra}
+    wanted = {TIME, SEQ, *stage.recalled, *([FITS] if _has_operands(stage) else [])}
     return pa.schema([column for column in stage.input_schema if column.name in wanted])

@@ -1,6 +1,6 @@
 """SILENCE OF as a stage: a key that has not been heard from for a while."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -57,6 +57,12 @@ class Silence(Stage):
     def split_keys(self) -> tuple[str, ...]:
         # A replica would not see the stream's first event.
         return () if self.has_roster and self.since is None else self.partition_by
+
+    def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
+        """Without the outputs that nothing wants, and the columns that it then reads."""
+        measures = tuple(measure for measure in self.measures if measure.name in wanted)
+        reads = set(self.partition_by).union(*(measure.expr.columns() for measure in measures))
+        return replace(self, measures=measures), reads
 
     def describe(self) -> str:
         keys = f" by {', '.join(self.partition_by)}" if self.partition_by else ""

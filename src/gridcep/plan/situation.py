@@ -1,6 +1,6 @@
 """Situations across streams: SEQUENCE, ALL OF and AT LEAST, and the joins that are planned as them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
@@ -127,6 +127,18 @@ class Situation(Stage):
     def split_keys(self) -> tuple[str, ...]:
         return self.instance or self.partition_by
 
+    @property
+    def recalled(self) -> set[str]:
+        """The columns that are read of an event after it has arrived."""
+        exprs = [*self.conditions, *(measure.expr for measure in self.measures), self.expiry]
+        names = {name for expr in exprs if expr is not None for name in expr.columns()}
+        return {*names, *self.partition_by, *([self.distinct] if self.distinct else [])}
+
+    def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
+        """Without the outputs that nothing wants, and the columns that it then reads."""
+        stage = replace(self, measures=tuple(measure for measure in self.measures if measure.name in wanted))
+        return stage, stage.recalled | {FITS}
+
     def describe(self) -> str:
         keys = [key for key in self.partition_by if not key.startswith("$")]
         words = [
@@ -139,9 +151,9 @@ class Situation(Stage):
         return " ".join(filter(None, words))
 
 
-def first_fit(fits: NDArray[np.int64]) -> NDArray[np.int32]:
+def first_fit(fits: NDArray[np.int64]) -> NDArray[np.uint8]:
     """In AT LEAST, an event that fits several operands counts as the first of them."""
-    return np.asarray(np.bitwise_count((fits & -fits) - 1), np.int32)
+    return np.asarray(np.bitwise_count((fits & -fits) - 1))
 
 
 def steps_named(condition: Expr) -> set[str]:

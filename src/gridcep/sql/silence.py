@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from gridcep.compute.functions import common_type
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import is_hidden
 from gridcep.model.expr import Column, Expr, Literal, Named
 from gridcep.model.types import TIMESTAMP, type_name
 from gridcep.plan.basic import Select
@@ -13,9 +12,8 @@ from gridcep.sql.binder import Binder, Extension
 from gridcep.sql.event_model import composite
 from gridcep.sql.literals import duration
 from gridcep.sql.names import unused
-from gridcep.sql.relation import Attribute, Relation
+from gridcep.sql.relation import Relation
 from gridcep.sql.scope import Scope
-from gridcep.sql.situation_draft import may_be_read
 from gridcep.sql.situation_forms import refuse_table
 from gridcep.sql.syntax import Node
 
@@ -42,12 +40,9 @@ def _silence(binder: Binder, node: Node) -> Relation:
             places[expr] = Column(expr.type, heard[-1].name)
         return places[expr]
 
-    def offered(old: Attribute) -> Attribute:
-        needed = is_hidden(old.name) or may_be_read(binder, old)
-        expr = last_heard(old.expr) if needed else Literal(old.expr.type, None)
-        return replace(old, expr=expr, is_time=False, bound=None)
-
-    attributes = tuple(map(offered, events.attributes))
+    attributes = tuple(
+        replace(a, expr=last_heard(a.expr), is_time=False, bound=None) for a in events.attributes
+    )
     carried = composite([(events, last_heard)])
     inputs = [
         Select(

@@ -14,15 +14,15 @@ import pyarrow as pa
 from gridcep.compute.aggregates import aggregate
 from gridcep.compute.functions import call, cast, common_type
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import PRIORITY, TIME, is_hidden
+from gridcep.model.events import PRIORITY, TIME
 from gridcep.model.expr import Aggregate, Call, Column, Expr, Literal, Named, Navigate
-from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, NULL, TEXT, type_name
+from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, NULL, TEXT, TIMESTAMP, type_name
 from gridcep.plan.basic import Select
 from gridcep.plan.situation import FITS, Form, Situation, Step, steps_named
 from gridcep.plan.stage import Stage
 from gridcep.sql.binder import Binder
-from gridcep.sql.event_model import priority_of
-from gridcep.sql.names import positions, unused
+from gridcep.sql.event_model import event_time, priority_of
+from gridcep.sql.names import unused
 from gridcep.sql.relation import CAUSES, Attribute, Relation
 from gridcep.sql.syntax import Node
 
@@ -65,25 +65,26 @@ class Draft:
 
     def attributes(self, operand: Operand, own: Sequence[Attribute]) -> list[Attribute]:
         """Attributes of the operand's port, as those of its last event in a match."""
-        found, seen = [], set()
+        found = []
         for old in own:
-            # Ports share the column for a name and a type, which keeps the merged input narrow.
-            identity = (
-                old.name.casefold(),
-                old.expr.type,
-                old.qualifier if old.name.casefold() in seen else None,
+            value = (
+                event_time()
+                if old.is_time and old.expr.type == TIMESTAMP
+                else self._supplied(operand.port, old)
             )
-            seen.add(old.name.casefold())
-            column = self.column(old.name, old.expr.type, identity)
-            if operand.port.supplies.setdefault(column.name, old.expr) != old.expr:
-                column = self.column(old.name, old.expr.type, (identity, old.expr))
-                operand.port.supplies[column.name] = old.expr
-            found.append(
-                replace(old, expr=Navigate(column.type, (column,), (operand.step.name,)), bound=None)
-            )
+            found.append(replace(old, expr=Navigate(value.type, (value,), (operand.step.name,)), bound=None))
         return found
 
-    def column(self, name: str, kind: pa.DataType, identity: object) -> Column:
+    def _supplied(self, port: Port, attribute: Attribute) -> Column:
+        """Ports share the column for a name and a type, which keeps the merged input narrow."""
+        identity = (attribute.name.casefold(), attribute.expr.type)
+        column = self._column(attribute.name, attribute.expr.type, identity)
+        if port.supplies.setdefault(column.name, attribute.expr) != attribute.expr:
+            column = self._column(attribute.name, attribute.expr.type, (identity, attribute.expr))
+            port.supplies[column.name] = attribute.expr
+        return column
+
+    def _column(self, name: str, kind: pa.DataType, identity: object) -> Column:
         """A column of the merged input."""
         if identity not in self._columns:
             taken = {PRIORITY, *(column.name for column in self._columns.values())}
@@ -97,7 +98,7 @@ class Draft:
         except ProgramError:
             kinds = " and ".join(dict.fromkeys(type_name(expr.type) for expr in exprs))
             raise node.error(f"{node.label} must have one type in all operands, but it is {kinds}.") from None
-        column = self.column(name, kind, object())
+        column = self._column(name, kind, object())
         for port, expr in zip(self.ports, exprs, strict=True):
             port.supplies[column.name] = expr if expr.type == kind else cast(expr, kind, self.binder.timezone)
         return column
@@ -127,9 +128,6 @@ class Draft:
         return set(self.operands).intersection(*read)
 
     def measured(self, attribute: Attribute) -> Attribute:
-        """The attribute over the stage's output. One that the statement never names is not computed."""
-        if not is_hidden(attribute.name) and not may_be_read(self.binder, attribute):
-            return replace(attribute, expr=Literal(attribute.expr.type, None), is_time=False)
         return replace(attribute, expr=self.measure(attribute.expr))
 
     def measure(self, expr: Expr) -> Expr:
@@ -147,15 +145,8 @@ class Draft:
     ) -> Relation:
         """`attributes` have been `measured`. `further` inputs follow the ports; `options` are the stage's."""
         measures = (*(Named(name, expr) for expr, name in self._measures.items()), *self._carried())
-        exprs = [
-            *self._conditions,
-            *(measure.expr for measure in measures),
-            *self.keys,
-            options.get("expiry"),
-        ]
-        read = {name for expr in exprs if expr for name in expr.columns()} | {options.get("distinct")}
         stage = Situation(
-            inputs=(*(self._input(port, read) for port in self.ports), *further),
+            inputs=(*(self._input(port) for port in self.ports), *further),
             form=self.form,
             steps=tuple(operand.step for operand in self.operands.values()),
             conditions=tuple(self._conditions),
@@ -224,7 +215,7 @@ class Draft:
         def rule(part: Expr) -> Expr | None:
             if isinstance(part, Navigate):
                 return part.args[0].rewrite(rule)
-            return operand.port.supplies[part.name] if isinstance(part, Column) else None
+            return operand.port.supplies.get(part.name) if isinstance(part, Column) else None
 
         return expr.rewrite(rule)
 
@@ -240,14 +231,14 @@ class Draft:
                     port.supplies[CAUSES] = port.relation.column(CAUSES)
             yield Named(CAUSES, aggregate("listagg", [Column(TEXT, CAUSES), Literal(TEXT, ",")]))
 
-    def _input(self, port: Port, read: set[Any]) -> Stage:
+    def _input(self, port: Port) -> Stage:
         own = self._operands_of(port)
         bits = [
             _bit(index, operand.filters if len(own) > 1 else [])
             for index, operand in enumerate(self.operands.values())
             if operand in own
         ]
-        columns = [Named(name, expr) for name, expr in port.supplies.items() if name in read]
+        columns = [Named(name, expr) for name, expr in port.supplies.items()]
         return Select(
             inputs=(port.relation.stage,),
             columns=(*columns, Named(FITS, reduce(lambda left, right: call("+", [left, right]), bits))),
@@ -269,17 +260,6 @@ class Draft:
     def _label(self, port: Port) -> str:
         written = (" AND ".join(operand.labels) for operand in self._operands_of(port))
         return " OR ".join(dict.fromkeys(filter(None, written)))
-
-
-def may_be_read(binder: Binder, attribute: Attribute) -> bool:
-    """Whether the statement has a `*` or this name anywhere."""
-    nodes = binder.statement.nodes
-    if attribute.starred and any(items.find("star") for items in nodes.get("select_items", ())):
-        return True
-    names = (
-        name for kind in ("column", "dot", "column_names") for n in nodes.get(kind, ()) for name in n.names
-    )
-    return any(positions(name, [attribute.name]) for name in names)
 
 
 def conjuncts(node: Node) -> list[Node]:

@@ -57,16 +57,16 @@ def outline(binder: Binder, node: Node) -> Outline:
     draft = _draft(binder, node, options["pick"])
     _check_limits(draft, node, options)
     result = Outline(draft, [], options=options)
-    for operand in draft.operands.values():
-        own = operand.port.relation.qualified(operand.step.name).attributes
-        result.attributes += draft.attributes(operand, own)
+    own = {port: port.relation for port in draft.ports}
     for key in node.inside("partition_by"):
         _add_key(draft, key.label, _in_every_port(draft, key), key)
     if differing := node[0].find("differing"):
         options["distinct"] = _distinct(draft, differing, options["count"]).name
     if context := node.find("situation_context"):
         _enclose(result, context[0])
-    result.attributes[:0] = _named_keys(draft)
+    result.attributes += _named_keys(draft)
+    for name, operand in draft.operands.items():
+        result.attributes += draft.attributes(operand, own[operand.port].qualified(name).attributes)
     return result
 
 
@@ -244,5 +244,5 @@ def _enclose(result: Outline, name: Node) -> None:
     present = [operand for operand in draft.operands.values() if not operand.step.absent]
     for operand in present if draft.form is Form.AT_LEAST else present[:1]:
         added = operand.port.relation.attributes[known[draft.ports.index(operand.port)] :]
-        offered = [replace(a, name=f"${a.name}") for a in added if a.qualifier]
+        offered = [replace(a, name=f"${a.name}", is_time=False) for a in added if a.qualifier]
         result.context += [replace(a, name=a.name[1:]) for a in draft.attributes(operand, offered)]
