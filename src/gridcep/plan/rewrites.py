@@ -5,11 +5,13 @@ from dataclasses import replace
 from itertools import islice
 
 from gridcep.compute.functions import call
-from gridcep.model.events import CLOCK, SEQ, TIME, is_hidden
+from gridcep.compute.python_calls import PythonCall
+from gridcep.model.events import SEQ, TIME, is_hidden
 from gridcep.model.expr import Column, Expr, Literal, Named
 from gridcep.plan.basic import Select, Sort, Source, Union
 from gridcep.plan.graph import Plan
 from gridcep.plan.match import Match
+from gridcep.plan.screens import relevance
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import Window
 
@@ -58,16 +60,19 @@ def _narrowed(stage: Stage, wanted: set[str]) -> tuple[Stage, set[str] | None]:
     if isinstance(stage, Match):
         measures = tuple(measure for measure in stage.measures if measure.name in wanted)
         carried = tuple(name for name in stage.carried if name in wanted)
-        reads = _columns(part.expr for part in (*measures, *stage.definitions)) | _columns(
-            k.expr for k in stage.then_by
-        )
-        return replace(stage, measures=measures, carried=carried), reads | {*stage.partition_by, *carried}
+        reads = _columns(part.expr for part in (*measures, *stage.definitions))
+        reads |= {*stage.partition_by, *carried, *_columns(key.expr for key in stage.then_by)}
+        return replace(stage, measures=measures, carried=carried), reads
     if isinstance(stage, Window):
         aggregates = tuple(aggregate for aggregate in stage.aggregates if aggregate.name in wanted)
         return replace(stage, aggregates=aggregates), _columns(a.expr for a in aggregates) | set(stage.keys)
     if isinstance(stage, Sort):
         return stage, wanted | _columns(key.expr for key in stage.keys)
-    return stage, set(wanted) if isinstance(stage, Union) else None
+    if isinstance(stage, Union):
+        return stage, set(wanted)
+    # Other stages take part by having a method of this name.
+    own: Callable[[set[str]], tuple[Stage, set[str]]] | None = getattr(stage, "narrowed", None)
+    return own(wanted) if own else (stage, None)
 
 
 def _only(stage: Stage, names: set[str]) -> Select:
@@ -78,42 +83,68 @@ def _only(stage: Stage, names: set[str]) -> Select:
     return Select(inputs=(stage,), columns=tuple(Named(c.name, Column(c.type, c.name)) for c in kept))
 
 
+def push_filters(root: Stage, settled: Settled) -> Stage:
+    """Rows that cannot matter to a pattern are dropped before they are sent to it and put in order."""
+
+    def screened(stage: Stage) -> Stage:
+        test = relevance(stage) if isinstance(stage, Match) else None
+        # The operator tries the rows that are left once more, and a user's function may be costly.
+        if test is None or _calls_python(test):
+            return stage
+        source = stage.inputs[0]
+        ahead = replace(
+            _only(source, set(source.schema.names)), where=test, label="rows that the pattern can use"
+        )
+        return replace(stage, inputs=(ahead,))
+
+    return _bottom_up(root, settled, screened)
+
+
 def fuse_selects(root: Stage, settled: Settled) -> Stage:
     """Two Selects in a row become one, which also moves the second's filter ahead of the first's columns."""
 
     def fused(stage: Stage) -> Stage:
-        inner = stage.inputs[0] if isinstance(stage, Select) else None
-        if not isinstance(stage, Select) or not isinstance(inner, Select) or inner in settled:
+        if (
+            not isinstance(stage, Select)
+            or not isinstance(inner := stage.inputs[0], Select)
+            or inner in settled
+        ):
             return stage
-        if CLOCK in _read_by_select(inner) and _read_by_select(stage) >= {CLOCK}:
-            return stage
-        values = {column.name: column.expr for column in inner.columns}
-        exprs = [_substituted(expr, values) for expr in _expressions(stage)]
-        if any(expr is None for expr in exprs):
-            return stage
-        columns = tuple(
-            Named(column.name, expr) for column, expr in zip(stage.columns, exprs, strict=False) if expr
-        )
-        tests = [test for test in (inner.where, exprs[-1] if stage.where else None) if test]
-        if len(tests) > 1 and any(map(_is_large, tests)):
-            return stage
-        where = call("and", tests) if len(tests) > 1 else next(iter(tests), None)
-        label = " AND ".join(filter(None, (inner.label, stage.label)))
-        return Select(
-            inputs=inner.inputs, columns=columns, where=where, label=label, place=stage.place or inner.place
-        )
+        return _fused(inner, stage) or stage
 
     return _bottom_up(root, settled, fused)
 
 
-def _substituted(expr: Expr, values: dict[str, Expr]) -> Expr | None:
-    """None if that would repeat work or grow too large."""
-    if isinstance(expr, Column):
-        return values.get(expr.name, expr)
-    reads = [values[part.name] for part in expr.walk() if isinstance(part, Column) and part.name in values]
-    computed = [value for value in reads if not isinstance(value, Column | Literal)]
-    result = expr.rewrite(lambda part: values.get(part.name, part) if isinstance(part, Column) else None)
-    return None if len(set(computed)) < len(computed) or (computed and _is_large(result)) else result
+def _fused(inner: Select, outer: Select) -> Select | None:
+    """None where that would repeat work, grow too large, or show a user's function rows it was spared."""
+    values = {column.name: column.expr for column in inner.columns}
+    computed = {name for name, value in values.items() if not isinstance(value, Column | Literal)}
+    reads = [
+        p.name for e in _expressions(outer) for p in e.walk() if isinstance(p, Column) and p.name in computed
+    ]
+    if len(set(reads)) < len(reads):
+        return None
+
+    def substituted(expr: Expr) -> Expr:
+        return expr.rewrite(lambda part: values.get(part.name, part) if isinstance(part, Column) else None)
+
+    grown = [e for e in _expressions(outer) if reads and not isinstance(e, Column) and e.columns() & computed]
+    if any(_is_large(substituted(expr)) for expr in grown):
+        return None
+    tests = [test for test in (inner.where, outer.where and substituted(outer.where)) if test]
+    if len(tests) > 1 and (any(map(_is_large, tests)) or _calls_python(tests[1])):
+        return None
+    return Select(
+        inputs=inner.inputs,
+        columns=tuple(Named(column.name, substituted(column.expr)) for column in outer.columns),
+        where=call("and", tests) if len(tests) > 1 else next(iter(tests), None),
+        label=" AND ".join(filter(None, (inner.label, outer.label))),
+        place=outer.place or inner.place,
+    )
+
+
+def _calls_python(expr: Expr) -> bool:
+    return any(isinstance(part, PythonCall) for part in expr.walk())
 
 
 def _is_large(expr: Expr) -> bool:
@@ -132,7 +163,7 @@ def drop_identities(root: Stage, settled: Settled) -> Stage:
     return _bottom_up(root, settled, dropped)
 
 
-PASSES = (prune_columns, fuse_selects, drop_identities)
+PASSES = (prune_columns, push_filters, fuse_selects, drop_identities)
 
 
 def narrow_sources(plan: Plan) -> Plan:

@@ -15,6 +15,7 @@ from gridcep.model.events import CLOCK, EVIDENCE, PRIORITY, PRODUCER, RECEIVED, 
 from gridcep.model.expr import Column, Expr, Literal, Named
 from gridcep.model.types import BIGINT, TEXT, TIMESTAMP
 from gridcep.plan.basic import Source
+from gridcep.plan.stage import Stage
 from gridcep.sql.names import nearest
 from gridcep.sql.relation import CAUSES, Attribute, Relation
 from gridcep.sql.syntax import Node
@@ -87,9 +88,14 @@ def all_causes(causes: Sequence[Expr]) -> Expr:
 
 def as_read(relation: Relation, name: str, used: Collection[str], evidence: bool) -> Relation:
     """A stream as a query sees it: with the attributes that the `used` functions read, and as a cause."""
+    stream = relation.stage
     if evidence:
         relation = relation.extended([Named(CAUSES, _description(relation, name))])
-    added = [Attribute(f"${f}", _of_stream(relation, name, f), starred=False) for f in FUNCTIONS if f in used]
+    added = [
+        Attribute(f"${f}", _of_stream(relation, stream, name, f), starred=False)
+        for f in FUNCTIONS
+        if f in used
+    ]
     return replace(relation, attributes=(*relation.attributes, *added)) if added else relation
 
 
@@ -121,17 +127,13 @@ def event_alias(node: Node) -> Node | None:
     return args[0][0] if args else None
 
 
-def _of_stream(relation: Relation, name: str, function: str) -> Expr:
-    if function == "producer" and isinstance(source := _source(relation), Source) and source.producer_column:
-        return cast(relation.column(source.producer_column), TEXT, "UTC")
+def _of_stream(relation: Relation, stream: Stage, name: str, function: str) -> Expr:
+    if function == "producer" and isinstance(stream, Source) and stream.producer_column:
+        return cast(relation.column(stream.producer_column), TEXT)
     column = {"producer": PRODUCER, "reception_time": RECEIVED}.get(function)
     return (
         relation.column(column) if column and relation.has(column) else _of_derived(relation, name, function)
     )
-
-
-def _source(relation: Relation) -> object:
-    return relation.stage.inputs[0] if relation.has(CAUSES) else relation.stage
 
 
 def _of_derived(relation: Relation, name: str, function: str) -> Expr:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from gridcep.compute.aggregates import aggregate
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import CLOCK, PRIORITY, TIME, is_hidden
-from gridcep.model.expr import Aggregate, Column, Expr, Literal, Named
-from gridcep.model.types import INTERVAL, TIMESTAMP
+from gridcep.model.expr import Aggregate, Call, Column, Expr, Literal, Named
+from gridcep.model.time import Period
+from gridcep.model.types import DATE, INTERVAL, NULL, TIMESTAMP
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Hopping, Session, Whole, Window
-from gridcep.sql import event_model
+from gridcep.sql import event_model, literals
 from gridcep.sql.names import positions, unused
 from gridcep.sql.relation import CAUSES, Attribute, Bound, Edge, Relation
 from gridcep.sql.scope import Environment, Scope
@@ -148,7 +149,22 @@ def _windows(
         if bound and bound.shape.size == bound.shape.slide:
             same = [a for a in relation.attributes if a.bound and a.bound.shape == bound.shape]
             return relation, bound.shape, {a.expr: a.bound.edge for a in same if a.bound}
+    for key in keys:
+        if period := _calendar_period(relation, key):
+            return relation, Hopping(period, period), {}
     return relation, Whole(), {}
+
+
+def _calendar_period(relation: Relation, key: Expr) -> Period | None:
+    """The days or months that a key tells apart, at whose end its groups are complete."""
+    match key:
+        case Call(function="date_trunc", args=(Literal(value=str(unit)), time, *_)):
+            period = literals.CALENDAR_UNITS.get(unit.casefold())
+        case Call(function="cast", args=(time, *_)) if key.type == DATE:
+            period = Period(days=1)
+        case _:
+            return None
+    return period if time.type == TIMESTAMP and relation.describing("", time).is_time else None
 
 
 def _result_bound(scope: Scope, shape: Shape, edge: Edge) -> Attribute:
@@ -180,6 +196,10 @@ def _with_causes(scope: Scope, grouped: Relation) -> Relation:
 
 
 def _lifted(scope: GroupScope, results: dict[Expr, Expr], part: Expr) -> Expr | None:
+    if isinstance(part, Literal):
+        return part
+    if part.type == NULL:
+        return Literal(NULL, None)
     if part in results:
         return results[part]
     if not isinstance(part, Column) or part.name in (TIME, CLOCK, PRIORITY, CAUSES):

@@ -53,7 +53,7 @@ def time_column(need: InputNeed, schema: pa.Schema) -> str | None:
 def _read_with_time(ordered: Sequence[Statement], timed: Collection[str]) -> set[str]:
     keys: set[str] = set()
     for statement in reversed(ordered):
-        uses_time = statement.functions & {"detection_time", "match_rowtime", "evidence"}
+        uses_time = statement.functions & {"detection_time", "match_rowtime"}
         if statement.key in keys or uses_time or any(kind in statement.nodes for kind in timed):
             keys.update(statement.reads)
     return keys

@@ -79,7 +79,7 @@ def tokenize(source: Document) -> list[Node]:
         start, end = match.span(kind)
         token = Node(kind, source, start, end, match[kind])
         if kind == "NAME":
-            if token.text.upper() in RESERVED and not (tokens and tokens[-1].text == "."):
+            if token.text.upper() in RESERVED and not (tokens and tokens[-1].source == "."):
                 token.kind = KEYWORD
         elif kind in ("STRING", "QUOTED"):
             quote = token.text[0]

@@ -17,6 +17,10 @@ _LONGEST = 1_000 * 366 * DAY
 _MICROS = {"microsecond": 1, "millisecond": MILLISECOND, "second": SECOND, "minute": MINUTE, "hour": HOUR}
 _DAYS = {"day": 1, "week": 7}
 _MONTHS = {"month": 1, "quarter": 3, "year": 12}
+CALENDAR_UNITS = {
+    **{unit: Period(days=days) for unit, days in _DAYS.items()},
+    **{unit: Period(months=months) for unit, months in _MONTHS.items()},
+}
 _SHORT_UNITS = {"us": "microsecond", "ms": "millisecond", "s": "second", "min": "minute", "h": "hour"}
 _TYPES = {
     **dict.fromkeys(("BOOLEAN", "BOOL"), BOOLEAN),

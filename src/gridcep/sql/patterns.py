@@ -84,7 +84,7 @@ class Variables:
 
     def __init__(self, pattern: Pattern, recognize: Node) -> None:
         self.primary = tuple(dict.fromkeys(name for name, _ in occurrences(pattern)))
-        self.members = {name: (name,) for name in self.primary} | {_ANY: ()}
+        self.members: dict[str, tuple[str, ...]] = {_ANY: (), **{name: (name,) for name in self.primary}}
         for subset in recognize.inside("subsets"):
             if label(subset[0]) in self.members:
                 raise subset[0].error(f'"{subset[0].text}" already names a variable or a subset.')

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gridcep.compute.functions import common_type
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import PRIORITY, SEQ, is_hidden
+from gridcep.model.events import PRIORITY, SEQ, TIME, is_hidden
 from gridcep.model.expr import Column, Expr, Literal, Named, SortKey
 from gridcep.model.types import BIGINT, TEXT, type_name
 from gridcep.plan.basic import Select, Sort, Union
@@ -40,7 +40,12 @@ def _sorted(binder: Binder, relation: Relation, keys: Sequence[SortKey], node: N
         return relation
     skipped = literals.whole_number(offset[0], "OFFSET") if offset else 0
     most = skipped + literals.whole_number(limit[0], "LIMIT") if limit else None
-    stage = Sort(inputs=(relation.stage,), keys=tuple(keys), limit=most, place=node.place)
+    # Without priorities of their own, no rows can overtake others after the sort.
+    columns = relation.passed(
+        name for name in relation.stage.schema.names if name not in (PRIORITY, TIME, SEQ)
+    )
+    ahead = Select(inputs=(relation.stage,), columns=columns)
+    stage = Sort(inputs=(ahead,), keys=tuple(keys), limit=most, place=node.place)
     kept = (Attribute(a.name, a.expr) for a in relation.attributes if a.name != _SORT_KEY)
     result = Relation(stage, tuple(kept), timed=False, priority=relation.priority)
     if not skipped:

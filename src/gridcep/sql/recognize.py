@@ -165,10 +165,7 @@ def _all_rows(
     order = [scope.bind(key[0]) for key in node.inside("order_by")]
     rest = [replace(attribute, qualifier=None) for attribute in relation.attributes]
     leading = [
-        a
-        for expr in dict.fromkeys([*(key.expr for key in keys), *order])
-        for a in rest
-        if a.expr == expr and a.starred
+        a for expr in [*(key.expr for key in keys), *order] for a in rest if a.expr == expr and a.starred
     ]
     computed = [key for key in keys if all(key.expr != attribute.expr for attribute in leading)]
     # A key that had to be converted stands in for its column.

@@ -21,7 +21,19 @@ from gridcep.sql.syntax import Node
 # A user's function, which takes Arrow arrays, and the type of its result.
 UserFunction = tuple[Callable[..., Any], pa.DataType]
 
+_FUNCTIONS = frozenset(functions.function_names())
 _PATTERN_FUNCTIONS = ("prev", "next", "classifier", "match_number", "match_rowtime")
+# What other dialects have.
+_ADVICE = {
+    **dict.fromkeys(
+        ("tumble", "hop", "session"), " Write FROM TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), 1 HOUR))."
+    ),
+    **dict.fromkeys(
+        ("tumble_start", "tumble_end"), " Read window_start and window_end of TABLE(TUMBLE(...))."
+    ),
+    **dict.fromkeys(("lag", "lead"), " Use PREV or NEXT in MATCH_RECOGNIZE."),
+    **dict.fromkeys(("now", "proctime"), " The clock's time is production_time()."),
+}
 _KEEP_NULLS = ("array_agg", "first", "last", "first_value", "last_value", "max_by", "min_by")
 
 
@@ -123,6 +135,10 @@ class Scope:
         """The different attributes that a name may mean."""
         among = self._among(qualifier)
         found = [among[index] for index in positions(name, [attribute.name for attribute in among])]
+        if found and name.kind == "NAME":
+            # An exact spelling settles it within one stream, but not between two.
+            owners, folded = {attribute.qualifier for attribute in found}, name.text.casefold()
+            found += [a for a in among if a.qualifier not in owners and a.name.casefold() == folded]
         if len(found) > 1:
             # A key that several operands share is listed once without an alias.
             found = [attribute for attribute in found if attribute.qualifier is None] or found
@@ -167,14 +183,11 @@ class Scope:
             raise node.error(f"{name.upper()} belongs in the MEASURES or DEFINE of MATCH_RECOGNIZE.")
         if f"{name}()" in FORMS:
             return FORMS[f"{name}()"](self, node)
-        try:
-            return self.call(name, *map(self.bind, args))
-        except ProgramError as error:
-            known = [*functions.function_names(), *self.environment.functions, *event_model.FUNCTIONS]
-            if error.place or name in known:
-                raise
-            hint = suggestion(name, [*known, *_PATTERN_FUNCTIONS, *aggregate_names()])
-            raise node[0].error(f'There is no function "{node[0].text}".{hint}') from None
+        if name not in _FUNCTIONS:
+            known = [*_FUNCTIONS, *self.environment.functions, *event_model.FUNCTIONS, *aggregate_names()]
+            hint = _ADVICE.get(name) or suggestion(name, sorted([*known, *_PATTERN_FUNCTIONS]))
+            raise node[0].error(f'There is no function "{node[0].text}".{hint}')
+        return self.call(name, *map(self.bind, args))
 
     def event_attribute(self, function: str, node: Node) -> Expr:
         return event_model.attribute(self, function, node)

@@ -20,7 +20,21 @@ _NOUNS = {
 _UNITS = ("MILLISECONDS", "SECONDS", "MINUTES", "HOURS", "DAYS", "WEEKS", "MONTHS", "YEARS")
 _OPERATORS = {"+", "-", "*", "/", "%", "||", "=", "<>", "!=", "<", "<=", ">", ">=", ".", "["}
 _OPERATORS |= {"AND", "OR", "NOT", "IS", "IN", "LIKE", "BETWEEN", "FILTER", "ESCAPE"}
-_LIKELIEST = (",", ")", "AS", "FROM", "THEN", "END", "PATTERN", "DEFINE", "WHERE", "GROUP", ";")
+_LIKELIEST = (
+    ",",
+    ")",
+    "AS",
+    "FROM",
+    "THEN",
+    "END",
+    "PATTERN",
+    "DEFINE",
+    "WHERE",
+    "GROUP",
+    "ORDER",
+    "JOIN",
+    ";",
+)
 _PHRASES = {
     "AFTER": "AFTER MATCH",
     "GROUP": "GROUP BY",
@@ -78,12 +92,15 @@ def _listed(wanted: set[str]) -> str:
         return 'a pattern variable or ")"' if "')" in wanted else "a pattern variable"
     words = {word[1:] for word in wanted if word.startswith("'")}
     nouns = [noun for terminal, noun in _NOUNS.items() if terminal in wanted]
+    if ";" in words:
+        words.discard("(")
     if {"+", "*", "/"} <= words:
         words -= _OPERATORS | {"("}
         nouns = ["an operator"]
     ordered = [word for word in _LIKELIEST if word in words] + sorted(words.difference(_LIKELIEST))
     shown = [_PHRASES.get(word, word) if word[0].isalpha() else f'"{word}"' for word in ordered]
-    *others, final = [*shown[:_MOST_LISTED], *nouns] or ["something else"]
+    more = ["another clause"] * (len(shown) > _MOST_LISTED)
+    *others, final = [*shown[:_MOST_LISTED], *nouns, *more] or ["something else"]
     return f"{', '.join(others)} or {final}" if others else final
 
 
@@ -94,6 +111,8 @@ def _hint(tokens: Sequence[Node], wanted: set[str]) -> str:
         return ' End the statement before it with ";".'
     if before == "," and (token.kind == KEYWORD or word == ")"):
         return " Remove the comma before it."
+    if word == "," and "'JOIN" in wanted:
+        return " To combine inputs, use JOIN, UNION ALL or SEQUENCE."
     if before + word == "==":
         return ' Write one "=".'
     if token.kind == KEYWORD and "NAME" in wanted and "'CASE" not in wanted and "';" not in wanted:

@@ -1,0 +1,32 @@
+"""The examples of the language reference give the output shown under them."""
+
+import io
+import re
+from pathlib import Path
+
+import pyarrow.csv
+import pytest
+
+import gridcep
+from gridcep.sql import lexer, limits
+
+PAGE = (Path(__file__).resolve().parents[2] / "docs" / "language.md").read_text()
+INPUT = re.search(r"```csv\n(.*?)```", PAGE, re.DOTALL)[1]
+EXAMPLES = re.findall(r"```sql\n(.*?)```(?:\n```csv\n(.*?)```)?", PAGE, re.DOTALL)
+
+
+@pytest.mark.parametrize(("sql", "shown"), EXAMPLES, ids=range(len(EXAMPLES)))
+def test_example(sql, shown, tmp_path):
+    (tmp_path / "readings.csv").write_text(INPUT)
+    result = gridcep.query(sql, readings=tmp_path / "readings.csv")
+    assert result.num_rows
+    if shown:
+        expected = pyarrow.csv.read_csv(io.BytesIO(shown.encode())).to_pylist()
+        assert result.num_rows == len(expected)
+        assert all(row in result.to_pylist() for row in expected)
+
+
+def test_the_page_states_the_limits_and_reserved_words():
+    assert " ".join(sorted(lexer.RESERVED)) in PAGE
+    for limit in (limits.PROGRAM_CHARACTERS, limits.TOKENS, limits.STATEMENTS, limits.NESTING):
+        assert f"{limit:,} " in PAGE
