@@ -84,13 +84,15 @@ def test_a_busy_key_with_room_for_a_hundred_attempts_keeps_the_newest():
 def test_an_absence_that_shedding_may_have_faked_is_marked_uncertain():
     sql = """CREATE STREAM Q AS SELECT k FROM SEQUENCE (A a, NOT B b) PARTITION BY k WITHIN 5 SECONDS
              QOS memory <= 8 EVENTS ON OVERLOAD SHED"""
-    engine = Harnessed(STREAMS + sql, clock=count().__next__)
+    streams = STREAMS.rstrip(";\n") + " PRIORITY CASE k WHEN 'x' THEN 9 ELSE 1 END;"
+    engine = Harnessed(streams + sql, clock=count().__next__)
     engine.push("A", [{"ts": at(0), "k": "x"}])
     engine.runtime.advance("A", to_micros(at(2)))
     engine.runtime.run()
-    # With no time to work, the burst that ends in x's B overflows the queue.
+    engine.runtime.node.impatient = True
+    # The burst overflows the queue, and x's B is the least urgent.
     engine.push("B", [{"ts": at(2), "k": "y"}] * 30 + [{"ts": at(2), "k": "x"}])
-    engine.runtime.run(until=0)
+    engine.runtime.run()
     engine.push("A", [{"ts": at(100), "k": "z"}])
     engine.runtime.finish(to_micros(at(200)))
     assert engine.runtime.shed > 0

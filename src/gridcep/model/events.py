@@ -35,6 +35,10 @@ CLOCK = "$clock"
 # A JSON array of the events that caused this one; TEXT.
 EVIDENCE = "$evidence"
 
+# The streams that gridcep itself produces.
+VIOLATIONS = "Violations"
+QUALITY_EVENTS = "QualityEvents"
+
 MOST_URGENT = 1
 DEFAULT_PRIORITY = 5
 LEAST_URGENT = 9

@@ -17,9 +17,6 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Query
 
 UNCERTAIN = "uncertain"
-# The streams that the system itself produces.
-VIOLATIONS = "Violations"
-QUALITY_EVENTS = "QualityEvents"
 
 Deliver: TypeAlias = Callable[[Query, Batch], None]
 

@@ -28,7 +28,10 @@ class _Entry:
 
 
 class Node:
-    """Serves the most urgent unit first, then the nearest deadline, then the one closest to the consumer.
+    """Serves the most urgent unit first, then the nearest deadline.
+
+    Equals take turns, so that an overload piles up at its bottleneck, where it can be shed with knowledge.
+    Without a clock nothing is shed, and the unit closest to the consumer goes first, which saves memory.
 
     A driver sets `now`, calls `begin`, lets the time of the work pass, and calls `complete`.
     """
@@ -94,8 +97,8 @@ class Node:
     def complete(self, work: Work, micros: float = 0.0) -> None:
         """Notifies the results of a step that took this long."""
         unit = work.unit
-        if micros and work.events:
-            measured = micros / work.events
+        if work.events:
+            measured = max(micros, 1) / work.events
             self._micros_per_event[unit] = (self._micros_per_event.get(unit, measured) + measured) / 2
         unit.notify(work)
         if self.impatient and unit.unsent:
@@ -160,7 +163,8 @@ class Node:
             return
         entry = self._ready[unit] = _Entry(unit, rank, self._steps)
         self._entries += 1
-        heapq.heappush(self._heap, (rank, -self._depth[unit], self._entries, entry))
+        depth = self._depth[unit] if self.now is None else 0
+        heapq.heappush(self._heap, (rank, -depth, self._entries, entry))
         self._by_age.append(entry)
         if earlier is not None:
             earlier.cancelled = True

@@ -374,7 +374,9 @@ class Unit:
     def _keep_bound(self) -> None:
         limit = self.terms.memory
         if limit is not None and self.terms.lossy:
-            self._shed_state(self._state - max(0, limit - len(self.lanes)))
+            # Each input keeps a place, or the event that would complete a match could not get in.
+            places = len(self._by_port)
+            self._shed_state(max(self.operator.held() + places, self._state + 1) - limit)
             if self.memory > limit:
                 # Under overload the state must leave the queues room enough to choose among events.
                 self._shed_state(min(self.memory - limit, self._state - 3 * limit // 4))
@@ -386,19 +388,15 @@ class Unit:
         self.counts.peak_memory = max(self.counts.peak_memory, memory - self._producing)
 
     def _shed_state(self, excess: int) -> None:
+        """From the operator, unless it is events waiting to be put in order that take most of the room."""
         if excess <= 0:
             return
-        freed = self.operator.shed(excess)
-        if freed:
+        operator, reorder = self.operator, self._reorder
+        if (reorder is None or reorder.rows < operator.held()) and (freed := operator.shed(excess)):
             self.counts.shed_state += freed
-            self._report(
-                Loss(
-                    self.operator.watermark(),
-                    max(self.operator.now, *(lane.watermark for lane in self.lanes)),
-                )
-            )
+            self._report(Loss(operator.watermark(), operator.now))
             excess -= freed
-        while excess > 0 and self._reorder is not None and (lost := self._reorder.shed(excess)) is not None:
+        while excess > 0 and reorder is not None and (lost := reorder.shed(excess)) is not None:
             self.counts.processed -= lost.num_rows
             self.counts.shed += lost.num_rows
             self._report(_loss_of(lost))

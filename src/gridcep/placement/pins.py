@@ -7,14 +7,14 @@ from typing import TypeVar
 import pyarrow as pa
 
 from gridcep.model.errors import Place, ProgramError, suggestion
-from gridcep.model.events import is_hidden
+from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, is_hidden
 from gridcep.model.topology import Pin, Producers, Topology
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 
 _Named = TypeVar("_Named")
 # Streams that gridcep itself produces.
-_BUILT_IN = ("Violations", "QualityEvents")
+_BUILT_IN = (VIOLATIONS, QUALITY_EVENTS)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import Batch, times
+from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
-from gridcep.node.ends import QUALITY_EVENTS, VIOLATIONS, Consumer, Deliver, admit, built_in_events
+from gridcep.node.ends import Consumer, Deliver, admit, built_in_events
 from gridcep.node.messages import End, Watermark
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node

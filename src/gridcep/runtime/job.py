@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from gridcep.connectors.files.input import Reread
 from gridcep.model.errors import DataError, ProgramError, suggestion
-from gridcep.model.events import Batch, Reject
-from gridcep.node.ends import QUALITY_EVENTS, VIOLATIONS, Deliver
+from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, Reject
+from gridcep.node.ends import Deliver
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Runtime

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import Batch, times
+from gridcep.model.events import VIOLATIONS, Batch, times
 from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.model.topology import Topology
 from gridcep.model.types import BIGINT, DOUBLE
-from gridcep.node.ends import VIOLATIONS, Consumer, Deliver, admit, built_in_events
+from gridcep.node.ends import Consumer, Deliver, admit, built_in_events
 from gridcep.node.messages import End, Watermark
 from gridcep.node.terms import Terms
 from gridcep.node.unit import Unit
