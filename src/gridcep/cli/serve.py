@@ -25,6 +25,9 @@ from gridcep.runtime.live.settings import Settings
 
 _log = logging.getLogger(__name__)
 
+# A sink's thread needs several turns to send an alert, and by default would wait 5 ms for each.
+_THREAD_TURN_SECONDS = 0.0005
+
 
 @dataclass(frozen=True)
 class Api:
@@ -119,6 +122,7 @@ def serve(server: Server, api: Api | None, read_rules: Callable[[], Rules]) -> N
             stack.enter_context(api.serving(server))
         # What start-up made lives for good, and would lengthen every pause of the collector.
         gc.freeze()
+        sys.setswitchinterval(_THREAD_TURN_SECONDS)
         server.run(announce)
     for name, intake in server.pipeline.intakes.items():
         counts = ", ".join(f"{count:,} {outcome}" for outcome, count in intake.counts.status().items())

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -113,13 +115,17 @@ def test_two_events_on_two_streams_settle_within_the_idle_limit_or_the_lateness(
     assert not scene.send("a", 30).late.any()
 
 
-def test_old_files_may_be_published_one_after_the_other_in_bursts():
+@pytest.mark.parametrize("bursts", ["a10 a10 b10 b10", "a20 b3 b17", "a5 b15 a15 b5"])
+def test_old_files_may_be_published_one_after_the_other_in_bursts(bursts):
     scene = Scene(MONTHS_LATER, "ab")
-    for stream, first in [("a", 0), ("a", 1800), ("b", 0), ("b", 1800)]:
-        for second in range(first, first + 1800, 100):
+    seconds = {stream: itertools.count(0, 100) for stream in "ab"}
+    for stream, count in ((burst[0], int(burst[1:])) for burst in bursts.split()):
+        for second in itertools.islice(seconds[stream], count):
             assert not scene.send(stream, second).late.any()
             scene.wait(0.1)
-        scene.wait(3)
+        scene.wait(3 if stream == "b" else 0)
+    scene.wait(10)
+    assert min(scene.time("a"), scene.time("b")) > 1900
 
 
 @pytest.mark.parametrize(("clock", "patience"), [(NOW, 2), (MONTHS_LATER, 31)])

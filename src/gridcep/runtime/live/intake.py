@@ -74,7 +74,7 @@ class Admission:
         partition = f"[{messages.partition}]" if messages.partition else ""
         detail = messages.origins[index] if messages.origins else None
         if isinstance(detail, str):
-            return f"{self.arrival.label} {detail}"
+            return self.arrival.label + ("" if self.arrival.label.endswith(f"/{detail}") else f" ({detail})")
         return f"{self.arrival.label}{partition}" + ("" if detail is None else f":{detail}")
 
     def decode(self, messages: Messages, time_column: str | None) -> Decoded:

@@ -8,7 +8,8 @@ without events, and only when the engine has a deadline that this would reach.
   on with the clock, from that event.
 - Any other lane may be a replay, where a pause says nothing about event time. After the idle limit time
   steps just past its last event, so that this event is settled. It runs on only after a longer patience.
-- A quiet lane also follows the lanes that it meets in a query, or it would hold their events back.
+- A quiet lane also follows the lanes that it meets in a query, or it would hold their events back. It does
+  so at once if all seem to be sent in one order of time, and otherwise after the patience.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,6 +23,9 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, MILLISECOND, MINUTE, SECOND
 
 _CURRENT_WITHIN = 5 * SECOND
+# Events that were sent in order on two connections may arrive this far out of it.
+_JITTER = 100 * MILLISECOND
+_OUT_OF_STEP_FOR = MINUTE
 # In idle limits.
 _PATIENCE = 10
 _PATIENCE_BEFORE_FIRST_EVENT = 30
@@ -80,6 +84,8 @@ class _Lane:
 class _Stream:
     terms: StreamTerms = StreamTerms()
     watermark: int = BEGINNING
+    # When it was last seen to be sent apart from its peers, as when one old file follows another.
+    out_of_step_at: int = BEGINNING
     lanes: dict[str, _Lane] = field(default_factory=dict)
     # The lanes that each input has now. An input that does not know its partitions yet has none.
     inputs: dict[str, list[_Lane]] = field(default_factory=dict)
@@ -111,6 +117,7 @@ class Timekeeper:
         tied = times > known.watermark - MILLISECOND if known.terms.is_clock_time else False
         late = (times < limits) & ~(tied & (times >= latest - lateness))
         if not ahead.all():
+            self._compare_with_peers(stream, own, int(latest[0]), clock)
             own.latest = int(latest[-1])
             own.reach = max(own.reach, own.latest, BEGINNING if late.all() else known.watermark)
             own.current = abs(clock - own.latest) <= _CURRENT_WITHIN + lateness
@@ -171,6 +178,7 @@ class Timekeeper:
         return {
             name: {
                 "watermark": known.watermark,
+                "out_of_step_at": known.out_of_step_at,
                 "lanes": {k: [v.latest, v.reach, v.heard_at, v.current] for k, v in known.lanes.items()},
             }
             for name, known in self._streams.items()
@@ -179,8 +187,21 @@ class Timekeeper:
     def restore(self, state: State) -> None:
         for name, known in self._streams.items():
             if name in state:
-                known.watermark = state[name]["watermark"]
+                known.watermark, known.out_of_step_at = (
+                    state[name]["watermark"],
+                    state[name]["out_of_step_at"],
+                )
                 known.lanes = {lane: _Lane(*saved) for lane, saved in state[name]["lanes"].items()}
+
+    def _compare_with_peers(self, stream: str, lane: _Lane, time: int, clock: int) -> None:
+        known = self._streams[stream]
+        # A backlog says nothing about when it was sent.
+        if known.inputs and lane.quiet_since is None:
+            return
+        for peer in (self._streams[name] for name in (stream, *known.terms.peers)):
+            earlier = (other for other in peer.lanes.values() if other.heard_at < clock - _JITTER)
+            if any(time < other.latest - known.terms.lateness for other in earlier):
+                known.out_of_step_at = peer.out_of_step_at = clock
 
     def _leaders(self, streams: Iterable[str]) -> list[_Lane]:
         """Of each stream that has spoken, the lane that has come furthest."""
@@ -196,14 +217,14 @@ class Timekeeper:
         if lane.quiet_since is None or lane.quiet(clock) < idle:
             return
         stream_has_spoken = any(other.has_spoken for other in known.lanes.values())
+        in_step = stream_has_spoken and clock - known.out_of_step_at > _OUT_OF_STEP_FOR
         for leader in [lane, *leaders] if lane.has_spoken else leaders:
             quiet = leader.quiet(clock)
             runs = leader.current or quiet >= _PATIENCE * idle
             if runs:
                 yield (leader.origin if quiet else leader.latest) + quiet - idle - lateness
-            # Heard after this lane, so both seem to be sent in one order of time, and not file after file.
-            in_step = stream_has_spoken and leader.heard_at >= lane.heard_at - idle
-            if (runs or in_step) and quiet >= idle:
+            is_next = in_step and leader.heard_at >= lane.heard_at - idle
+            if (runs or is_next or leader is lane) and quiet >= idle:
                 yield leader.reach + 1 if quiet >= lateness else leader.reach - lateness
             if leader.heard_at > lane.heard_at:
                 lane.overtaken_at = max(lane.overtaken_at or clock, lane.quiet_since)
