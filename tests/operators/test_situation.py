@@ -8,6 +8,7 @@ import pytest
 
 from gridcep.compute.aggregates import aggregate
 from gridcep.compute.functions import call
+from gridcep.matcher.situation_program import Program
 from gridcep.model import state
 from gridcep.model.errors import DataError
 from gridcep.model.events import SEQ, TIME
@@ -160,6 +161,7 @@ def expected_rows(rule, events, until):
 def test_agrees_with_the_reference(form, pick, consume, monkeypatch):
     monkeypatch.setattr(situation, "_SLACK", 3)
     monkeypatch.setattr(situation, "_BATCH_ROWS", 3)
+    monkeypatch.setattr(Program, "pause_at", 6)
     matches = 0
     for seed in range(SEEDS[form]):
         chance = random.Random(f"{form}{pick}{consume}{seed}")
@@ -253,6 +255,37 @@ def test_progress_tells_how_far_events_got():
         "ruled out by NOT": 2,
         "matched": 0,
     }
+
+
+A, B, C, NOT_B, NOT_C = Step("a"), Step("b"), Step("c"), Step("b", absent=True), Step("c", absent=True)
+BUSY = 150_000
+
+
+@pytest.mark.parametrize(
+    ("steps", "options", "matches"),
+    [
+        ([A, B, C], {}, BUSY),
+        ([A, B, C], {"consume": True}, BUSY),
+        ([A, B, C], {"consume": True, "pick": Pick.LATEST}, BUSY),
+        ([A, B, C], {"consume": True, "pick": Pick.EVERY}, BUSY),
+        ([A, B, C], {"consume": True, "form": Form.ALL_OF}, BUSY),
+        ([A, B, C], {"form": Form.ALL_OF}, BUSY),
+        ([A, NOT_B, C], {"consume": True}, 0),
+        ([A, B, NOT_C], {"consume": True}, 0),
+        ([A, B, NOT_C], {"form": Form.ALL_OF}, 0),
+    ],
+)
+def test_work_does_not_grow_with_the_attempts_of_a_key(steps, options, matches):
+    """Trying each event against each attempt would take ten billion steps, and so never end."""
+    operator = SituationOperator(stage_of(steps, within=10 * BUSY, **options))
+    results = operator.push(batch_of(range(3 * BUSY), [1] * BUSY + [2] * BUSY + [4] * BUSY))
+    assert sum(batch.num_rows for batch in results + operator.advance(40 * BUSY)) == matches
+
+
+def test_ranges_stop_with_an_error_before_they_explode():
+    operator = SituationOperator(stage_of([Step("a", 1, None), B]))
+    with pytest.raises(DataError, match="CONSUME"):
+        operator.push(batch_of(range(5001), [1] * 5000 + [2]))
 
 
 def test_every_stops_with_an_error_before_it_explodes():

@@ -162,6 +162,22 @@ CASES = {
         [(2, 4, 6, 4.0)],
     ),
     "an empty range": ("SELECT count(b.*), b.v FROM SEQUENCE (A a, B b*, C c)", "A@1 C@2", [(0, None)]),
+    "asking whether a range is empty": (
+        "SELECT a.v FROM SEQUENCE (A a, B b?, C c) WHERE b.v IS NULL",
+        "A@1 B@2 A@3 C@4",
+        [(3,)],
+    ),
+    "counting matches in each instance": (
+        "CREATE CONTEXT Slot EVERY 10 SECONDS; SELECT count(*) FROM SEQUENCE (A, B) DURING Slot",
+        "A@1 A@2 B@3 A@11 B@12",
+        [(1,), (2,)],
+    ),
+    "and in each that events open": (
+        "CREATE CONTEXT Shift PARTITION BY k OPENED BY C FOR 10 SECONDS;"
+        "SELECT count(*) FROM SEQUENCE (A, B) DURING Shift",
+        "C@0 A@1 A@2 B@3 C@20 A@21 B@22",
+        [(1,), (2,)],
+    ),
     "a range at the end": (
         "SELECT count(b.*), detection_time() FROM SEQUENCE (A a, B b{1,3}) PARTITION BY k WITHIN 10 SECONDS",
         "A@0:x B@1:x B@2:x B@3:x A@4:y B@5:y",

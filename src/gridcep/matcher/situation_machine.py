@@ -36,6 +36,7 @@ class Machine:
     within: Long
     # An instance that an event closes may still have events of that very time.
     grace: Long
+    pause_at: Int
     steps: Int
     starts: Int
     # Masks of steps or trails, as Program explains them.
@@ -63,7 +64,7 @@ class Machine:
     def __init__(self, program: Any, conditions: Any, counts: Longs) -> None:
         self.trails = Trails(program.width)
         self.search = Search(program, self.trails, conditions)
-        self.counts = counts
+        self.counts, self.pause_at = counts, program.pause_at
         if conditions is not None:
             self.rows = conditions.rows
         self.step_at, self.begins, self.expiries = program.step_at, program.begins, np.empty(0, np.int64)
@@ -95,12 +96,14 @@ class Machine:
         for index in range(times.shape[0]):
             self.trails.add(times[index], keys[index], memberships[index])
 
-    def feed(self, times: ConstLongs, keys: ConstInts, fits: ConstLongs) -> None:
-        """Each row becomes the next event, whether or not it is retained."""
+    def feed(self, times: ConstLongs, keys: ConstInts, fits: ConstLongs) -> int:
+        """Each row becomes the next event, retained or not. Says how many it took before it had to pause."""
         index: Long
         for index in range(times.shape[0]):
-            self.advance(times[index])
+            if not self.advance(times[index]):
+                return index
             self._arrive(times[index], keys[index], cython.cast(Int, max(fits[index], 0)))
+        return len(times)
 
     def drop(self, events: ConstLongs) -> None:
         index: Long
@@ -108,22 +111,25 @@ class Machine:
             self.trails.remove(cython.cast(Int, events[index]), -1)
 
     @cython.ccall
-    def advance(self, now: Long) -> Int:
+    def advance(self, now: Long) -> cython.bint:
+        """False if it had to pause, for the caller to collect what was found."""
         event: Int
-        while self.oldest < self.trails.count:
+        while self.search.found_count < self.pause_at and self.oldest < self.trails.count:
             event = self.oldest
             if self.trails.members[event] & ~self.lingering:
                 if self._end(event, self.within) > now:
                     break
                 self._expire(event)
             self.oldest += 1
+        if self.search.found_count >= self.pause_at:
+            return False
         while self.lingering and self.oldest_lingering < self.oldest:
             event = self.oldest_lingering
             if self.trails.members[event] and self._end(event, 2 * self.within) > now:
                 break
             self.trails.remove(event, self.lingering)
             self.oldest_lingering += 1
-        return 0
+        return True
 
     def deadline(self) -> int | None:
         due: Long = _FOREVER
@@ -132,10 +138,6 @@ class Machine:
         if self.trails.live and self.lingering and self.oldest_lingering < self.oldest:
             due = min(due, self._end(self.oldest_lingering, 2 * self.within))
         return due if due < _FOREVER else None
-
-    def flush(self) -> None:
-        """Decides the attempts that wait for their deadline with the events that have come."""
-        self.advance(_FOREVER)
 
     def shed(self, count: Int) -> Int:
         """Gives up attempts, oldest first, and only then what rules attempts out."""

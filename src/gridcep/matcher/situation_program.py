@@ -40,6 +40,9 @@ class Conditions:
 
 
 class Program:
+    # The machine pauses when its matches hold this many events, so that long ones do not pile up.
+    pause_at = 2_000_000
+
     def __init__(self, stage: Situation) -> None:
         self._stage = stage
         # AT LEAST n is a sequence of one step that n events fill.

@@ -18,7 +18,7 @@ cdef class Search:
     cdef Long within, tries_left, matches_left
     cdef Ints found_events, match_ends, match_causes
     cdef Bytes found_steps, match_waited
-    cdef Int found_count, match_count
+    cdef readonly Int found_count, match_count
 
     cdef Int prepare(self, Int cause, bint at_deadline) except -1
     cdef Outcome run(self, Int first, Int last) except -1
@@ -34,6 +34,7 @@ cdef class Search:
     cdef Int bind(self, Int position, Int event) except -1
     cdef Int unbind(self, Int position) except -1
     cdef bint fits(self, Int step, Int event) except -1
+    cdef Int spend(self) except -1
     cdef bint holds(self, Int entry, Int others) except -1
     cdef Int next_fit(self, Int position) except -2
     cdef Outcome complete(self) except -1

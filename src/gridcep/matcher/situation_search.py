@@ -56,10 +56,8 @@ class Search:
         if kinds > len(self.taken):
             self.taken = np.zeros(2 * kinds, np.uint8)
 
-    def collect(self) -> tuple[Any, ...] | None:
+    def collect(self) -> tuple[Any, ...]:
         """Hands over what was found, as the fields of `Matches`."""
-        if self.match_count == 0:
-            return None
         found = (
             np.asarray(self.found_events)[: self.found_count],
             np.asarray(self.found_steps)[: self.found_count],
@@ -226,9 +224,7 @@ class Search:
     def fits(self, step: Int, event: Int) -> cython.bint:
         """Whether the event, as this step, meets the conditions with the events chosen so far."""
         if not self.greedy:
-            self.tries_left -= 1
-            if self.tries_left < 0:
-                raise TooManyCombinations
+            self.spend()
         if self.distinct and self.taken[self.values[event]]:
             return False
         index: Int
@@ -240,6 +236,12 @@ class Search:
                 if not self.holds(self.entries[index], steps & ~(1 << step)):
                     return False
         return True
+
+    def spend(self) -> Int:
+        self.tries_left -= 1
+        if self.tries_left < 0:
+            raise TooManyCombinations
+        return 0
 
     def holds(self, entry: Int, others: Int) -> cython.bint:
         """Whether a condition holds for every chosen event of these steps. It does while one has none."""
@@ -333,6 +335,7 @@ class Search:
             event = self.trails.after(self.chosen[self.begins[step + 1] - 1], step) if room else -1
             while room and 0 <= event < limit:
                 if self.fits(step, event):
+                    self.spend()
                     self.note(event, step)
                     room, opening = room - 1, min(opening, event)
                 event = self.trails.after(event, step)

@@ -63,21 +63,28 @@ class Detector:
         """Takes back events that were on these trails."""
         self.machine.load(times(rows), self._make_room(rows), memberships)
 
-    def feed(self, batch: Batch) -> None:
-        keys, fits = self._make_room(batch), self._fits(batch)
-        closed = (
-            self._close(times(batch), fits == CLOSES) if self._stage.instance and fits.min() < 0 else None
-        )
-        self.machine.feed(times(batch), keys, fits)
+    def feed(self, batch: Batch) -> Iterator[Matches]:
+        """Yields matches only when many have piled up. The rest are left for `matches`."""
+        moments, keys, fits = times(batch), self._make_room(batch), self._fits(batch)
+        closed = self._close(moments, fits == CLOSES) if self._stage.instance and fits.min() < 0 else None
+        done = 0
+        while (done := done + self.machine.feed(moments[done:], keys[done:], fits[done:])) < len(keys):
+            yield self._collect()
+        yield from self.advance(int(moments[-1]))
         if closed is not None:
             self.machine.drop(closed)
 
+    def advance(self, now: int) -> Iterator[Matches]:
+        """Yields as `feed` does."""
+        while not self.machine.advance(now):
+            yield self._collect()
+
     def matches(self) -> Matches | None:
-        """Those found since the last call."""
-        found = self.machine.search.collect()
-        if found is None:
-            return None
-        events, steps, ends, *rest = found
+        """Those found and not yet given."""
+        return self._collect() if self.machine.search.match_count else None
+
+    def _collect(self) -> Matches:
+        events, steps, ends, *rest = self.machine.search.collect()
         if self._program.needs_sorting:
             numbers = np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))
             order = np.argsort(numbers << 32 | events, kind="stable")

@@ -1,5 +1,7 @@
 """SEQUENCE, ALL OF and AT LEAST: keeps the rows of retained events, and measures the matches."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from gridcep.model.errors import DataError
 from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.expr import Aggregate, Expr, Navigate
 from gridcep.model.state import State
+from gridcep.model.time import FOREVER
 from gridcep.operators.contract import Operator
 from gridcep.operators.shelf import RowShelf
 from gridcep.plan.situation import FITS, Form, Situation, first_fit
@@ -35,19 +38,16 @@ class SituationOperator(Operator):
 
     def push(self, batch: Batch) -> list[Batch]:
         self._shelf.add(batch)
-        return self._run(batch, int(times(batch)[-1]))
+        return self._results(self._detector.feed(batch))
 
     def advance(self, watermark: int) -> list[Batch]:
         self.now = watermark
         due = self.deadline()
-        return [] if due is None or due > watermark else self._run(None, watermark)
+        return [] if due is None or due > watermark else self._results(self._detector.advance(watermark))
 
     def finish(self) -> list[Batch]:
         """A range at the end takes what has come, as a window does. An absence stays undecided."""
-        if not self._stage.ends_in_range:
-            return []
-        self._detector.machine.flush()
-        return self._results()
+        return self._results(self._detector.advance(FOREVER)) if self._stage.ends_in_range else []
 
     def deadline(self) -> int | None:
         return self._detector.machine.deadline()
@@ -85,26 +85,23 @@ class SituationOperator(Operator):
         if "rows" in state:
             self._load(state["rows"], state["trails"])
 
-    def _run(self, batch: Batch | None, now: int) -> list[Batch]:
+    def _results(self, run: Iterator[Matches]) -> list[Batch]:
+        shelf = self._shelf
         try:
-            if batch is not None:
-                self._detector.feed(batch)
-            self._detector.machine.advance(now)
+            results = [batch for matches in run for batch in self._measured(matches, shelf)]
         except TooManyCombinations:
             raise DataError(
-                f"One event gives more than {MOST_MATCHES:,} matches, or {MOST_TRIES:,} combinations to try, "
-                f"in {self._stage.describe()}. Narrow it with PARTITION BY, conditions or a shorter WITHIN, "
-                "or pick fewer.",
+                f"One event gives more than {MOST_MATCHES:,} matches, or {MOST_TRIES:,} events to try, "
+                f"in {self._stage.describe()}. Narrow it with PARTITION BY, conditions, CONSUME "
+                "or a shorter WITHIN.",
                 self._stage.place,
             ) from None
-        return self._results()
-
-    def _results(self) -> list[Batch]:
-        shelf, matches = self._shelf, self._detector.matches()
+        rest = self._detector.matches()
         # First, so that when many deadlines fall due their results take the place of the state.
         self._tidy()
-        if matches is None:
-            return []
+        return results if rest is None else results + self._measured(rest, shelf)
+
+    def _measured(self, matches: Matches, shelf: RowShelf) -> list[Batch]:
         self._matched += len(matches.ends)
         return [_Measurer(self._stage, shelf, piece).results() for piece in matches.pieces(_BATCH_ROWS)]
 

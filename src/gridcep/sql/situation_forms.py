@@ -6,7 +6,7 @@ from typing import Any
 
 from gridcep.compute.functions import cast
 from gridcep.model.errors import ProgramError
-from gridcep.model.expr import Column, Expr, Literal, Named
+from gridcep.model.expr import Column, Expr, Literal, Named, Navigate
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.plan.basic import Select
 from gridcep.plan.situation import CLOSES, FITS, MOST_REQUIRED, MOST_STEPS, Form, Pick, Step
@@ -15,7 +15,7 @@ from gridcep.sql.binder import Binder
 from gridcep.sql.contexts import during
 from gridcep.sql.literals import duration, whole_number
 from gridcep.sql.names import new_name
-from gridcep.sql.relation import Attribute
+from gridcep.sql.relation import Attribute, Enclosure
 from gridcep.sql.situation_draft import Draft, Operand, Port, is_known
 from gridcep.sql.syntax import Node
 
@@ -45,6 +45,9 @@ class Outline:
     # Those that the context offers.
     context: list[Attribute] = field(default_factory=list)
     closings: list[Stage] = field(default_factory=list)
+    # The context around the matches, and the columns that it wants of them.
+    enclosure: Enclosure | None = None
+    enclosing: list[Named] = field(default_factory=list)
     # The stage's fields.
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -231,6 +234,12 @@ def _enclose(result: Outline, name: Node) -> None:
     first = scopes[0]
     if first.end is not None:
         result.options["expiry"] = draft.shared("$end", [Column(TIMESTAMP, first.end)] * len(scopes), name)
+        result.enclosing.append(Named(first.end, Navigate(TIMESTAMP, (result.options["expiry"],))))
+    if all(
+        first.relation.column(own).type == key.type for own, key in zip(first.keys, instance, strict=True)
+    ):
+        result.enclosure = first.relation.enclosure
+        result.enclosing += map(Named, first.keys, instance)
     if first.closings is not None:
         given = (Column(first.closings.schema.field(key).type, key) for key in first.keys)
         columns = [

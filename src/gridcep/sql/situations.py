@@ -6,8 +6,8 @@ The first go into the stage. The SELECT is handed back without them, to be bound
 from dataclasses import replace
 
 from gridcep.model.errors import ProgramError
-from gridcep.model.expr import Expr, Navigate
-from gridcep.plan.situation import Form
+from gridcep.model.expr import Call, Expr, Named, Navigate
+from gridcep.plan.situation import Form, steps_named
 from gridcep.sql.binder import Binder, Extension
 from gridcep.sql.names import positions
 from gridcep.sql.relation import Attribute, Relation
@@ -54,9 +54,11 @@ class _SituationSelect:
         aliased = [replace(known, starred=False) for known in self._steps if known.qualifier]
         attributes = [draft.measured(self._timed(known)) for known in (*keys, *self._plain, *aliased)]
         options = self._outline.options
-        return draft.relation(
-            [*attributes, *self._lifted.values()], self._outline.closings, **options
-        ), select
+        enclosing = [Named(column.name, draft.measure(column.expr)) for column in self._outline.enclosing]
+        matches = draft.relation([*attributes, *self._lifted.values()], self._outline.closings, **options)
+        if self._outline.enclosure is not None:
+            matches = replace(matches.extended(enclosing), enclosure=self._outline.enclosure)
+        return matches, select
 
     def _rewritten(self) -> Node:
         clauses = []
@@ -92,8 +94,19 @@ class _SituationSelect:
             return False
         if self._draft.form is Form.AT_LEAST and not self._draft.sole_operands(condition):
             return False
+        if self._asks_if_missing(condition):
+            return False
         self._draft.require(condition, part)
         return True
+
+    def _asks_if_missing(self, condition: Expr) -> bool:
+        """`b.v IS NULL` of a step that may take no event is a question about the match."""
+        steps = [self._draft.operands[name].step for name in steps_named(condition)]
+        one_of_several = self._draft.form is Form.AT_LEAST and len(steps) < len(self._draft.operands)
+        tests_null = any(
+            isinstance(p, Call) and p.function in ("is_null", "coalesce") for p in condition.walk()
+        )
+        return tests_null and (one_of_several or any(step.least == 0 for step in steps))
 
     def _lift(self, node: Node, aggregates: bool) -> Node:
         """With a column of the stage in the place of each FIRST and LAST, and of each aggregate if asked."""
