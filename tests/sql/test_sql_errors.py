@@ -89,6 +89,7 @@ def test_refusal(sql, message, spot):
     ("clauses", "message"),
     [
         ("PATTERN (A)", "has no columns"),
+        ("PATTERN (A) DEFINE A AS v > 1 WITHIN 5 SECONDS", "PATTERN, WITHIN, SUBSET, DEFINE"),
         ("MEASURES v AS x, n AS X PATTERN (A)", "appears twice"),
         ("MEASURES Z.v AS x PATTERN (A)", 'no variable "Z"'),
         ("MEASURES m.v AS x PATTERN (A)", 'no variable "m"'),
@@ -182,6 +183,11 @@ def test_deep_nesting_runs_or_is_refused(make):
             outcomes.append(error.message)
     assert outcomes[0] == "ran"
     assert "nested more than" in outcomes[-1]
+
+
+def test_stars_cannot_multiply_columns_without_end():
+    sql = METERS + "SELECT *, *, *, *, *, *, *, * FROM (" * 20 + "SELECT v FROM m" + ")" * 20
+    assert "columns at most" in refusal(sql)[0]
 
 
 def test_long_lists_are_not_nesting():

@@ -3,6 +3,8 @@
 PROGRAM_CHARACTERS = 2_000_000
 TOKENS = 500_000
 STATEMENTS = 10_000
+# In one SELECT. Nested ones with several * would otherwise multiply them.
+COLUMNS = 10_000
 # Levels of the syntax tree. Passes over expressions recurse, and must stay inside Python's stack.
 NESTING = 120
 # Parts of an operand that BETWEEN or CASE repeats, times the repeats.

@@ -1,7 +1,7 @@
 """How a written name finds what it means."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Sequence
 
 from gridcep.model.errors import suggestion
 from gridcep.sql.syntax import Node
@@ -38,10 +38,11 @@ def new_name(name: Node) -> str:
     return name.text
 
 
-def unused(name: str, taken: Container[str]) -> str:
+def unused(name: str, taken: Collection[str]) -> str:
     candidate, number = name, 1
     while candidate in taken:
-        number += 1
+        # Many columns of one name must not each count from the start.
+        number = number + 1 if number < 20 else max(number + 1, len(taken))
         candidate = f"{name}_{number}"
     return candidate
 

@@ -9,7 +9,7 @@ from gridcep.model.events import PRIORITY, SEQ, TIME, is_hidden
 from gridcep.model.expr import Column, Expr, Literal, Named, SortKey
 from gridcep.model.types import BIGINT, TEXT, type_name
 from gridcep.plan.basic import Select, Sort, Union
-from gridcep.sql import event_model, literals
+from gridcep.sql import event_model, limits, literals
 from gridcep.sql.binder import Binder, Extension, renamed
 from gridcep.sql.grouping import GroupScope, distinct, group
 from gridcep.sql.names import nearest, new_name, positions
@@ -66,7 +66,7 @@ def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Rel
     where = next((binder.scope(relation).condition(test) for test in node.inside("where")), None)
     label = "".join(test.label for test in node.inside("where"))
     scope = GroupScope(binder.environment, relation)
-    outputs = [output for item in node.child("select_items") for output in _outputs(scope, item)]
+    outputs = _select_list(scope, node.child("select_items"))
     scope.aliases = outputs[:]
     keys = [scope.sort_key(key, _output(key[0], outputs)) for key in order]
     having = next((scope.condition(test) for test in node.inside("having")), None)
@@ -91,6 +91,15 @@ def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Rel
     return result, [
         replace(key, expr=result.attributes[at].expr) for key, at in zip(keys, places, strict=True)
     ]
+
+
+def _select_list(scope: GroupScope, items: Node) -> list[Attribute]:
+    outputs: list[Attribute] = []
+    for item in items:
+        outputs += _outputs(scope, item)
+        if len(outputs) > limits.COLUMNS:
+            raise item.error(f"A SELECT may have {limits.COLUMNS:,} columns at most.")
+    return outputs
 
 
 def _outputs(scope: GroupScope, item: Node) -> list[Attribute]:

@@ -42,6 +42,7 @@ _PHRASES = {
     "ORDER": "ORDER BY",
     "PARTITION": "PARTITION BY",
 }
+_PATTERN_CLAUSES = ("PARTITION", "ORDER", "MEASURES", "ONE", "AFTER", "PATTERN", "WITHIN", "SUBSET", "DEFINE")
 # What other dialects have.
 _ADVICE = {
     "OVER": "There are no OVER windows. Use TUMBLE or HOP, or MATCH_RECOGNIZE with PREV.",
@@ -113,6 +114,9 @@ def _hint(tokens: Sequence[Node], wanted: set[str]) -> str:
         return " Remove the comma before it."
     if word == "," and "'JOIN" in wanted:
         return " To combine inputs, use JOIN, UNION ALL or SEQUENCE."
+    if word in _PATTERN_CLAUSES and _is_in_pattern(tokens):
+        order = ", ".join(_PHRASES.get(clause, clause) for clause in _PATTERN_CLAUSES)
+        return "" if "'AS" in wanted else f" The clauses of MATCH_RECOGNIZE go in this order: {order}."
     if before + word == "==":
         return ' Write one "=".'
     if token.kind == KEYWORD and "NAME" in wanted and "'CASE" not in wanted and "';" not in wanted:
@@ -120,6 +124,11 @@ def _hint(tokens: Sequence[Node], wanted: set[str]) -> str:
     if "')" in wanted and (word == ";" or token.kind == END) and (opening := _unclosed(tokens)):
         return f' The "(" on line {opening.place.line} is still open.'
     return ""
+
+
+def _is_in_pattern(tokens: Sequence[Node]) -> bool:
+    opening = _unclosed(tokens)
+    return opening is not None and tokens[tokens.index(opening) - 1].source.upper() == "MATCH_RECOGNIZE"
 
 
 def _unclosed(tokens: Sequence[Node]) -> Node | None:
