@@ -1,5 +1,6 @@
 """Time, cost and the rest of the operator contract for MATCH_RECOGNIZE."""
 
+import random
 from dataclasses import replace
 
 import pyarrow as pa
@@ -218,3 +219,19 @@ def test_far_offsets_reach_nothing():
     rule = stage("A", {"A": f("is_null", far["back"])}, far | {"deep": at(V, logical=2**62)})
     results = drive(lambda: MatchOperator(rule), events([1, 2, 3]), seed=1)
     assert [(row["back"], row["on"], row["deep"]) for row in results] == [(None, None, None)] * 3
+
+
+def test_many_keys():
+    keys = list(map(str, range(5000)))
+    batch = events([value for value in (1, 2, 2, 3) for _ in keys], keys=keys * 4)
+    assert sorted(
+        row["key"] for row in drive(lambda: MatchOperator(stage("A B+ C", STEPS)), batch)
+    ) == sorted(keys)
+
+
+def test_more_lists_of_threads_than_can_be_shared():
+    any_row = Alternation((Variable("A"), Variable("B")))
+    pattern = Concatenation((chain("X*"), Variable("A"), Quantified(any_row, 14, 14), Variable("C")))
+    rule = stage(pattern, STEPS, {"rows": aggregate("count", [])})
+    values = [*random.Random(1).choices([1, 2], [1, 9], k=20_000), 1, *[2] * 14, 3]
+    assert [row["rows"] for row in drive(lambda: MatchOperator(rule), events(values))] == [len(values)]

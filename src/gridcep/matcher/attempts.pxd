@@ -1,7 +1,7 @@
 from gridcep.matcher.kernel cimport Rows
 from gridcep.matcher.records cimport AttemptRecords, AttemptRef, KeyRef, Rules
 from gridcep.matcher.threads cimport Threads
-from gridcep.model.native cimport Int, Long, Longs, LongTable
+from gridcep.model.native cimport Bytes, Int, Long, Longs, LongTable
 
 
 cdef class Attempts:
@@ -11,6 +11,8 @@ cdef class Attempts:
 
     cdef Int open(self, KeyRef key, Int row) except -1
     cdef Int close(self, KeyRef key, Int attempt) except -1
+    cdef Int link(self, KeyRef key, Int previous, Int leader) except -1
+    cdef Int close_oldest(self, KeyRef key, Threads threads) except -1
     cdef Int merge(self, Int older, Int younger, Long tick) except -1
     cdef Int leader(self, Int attempt) except -1
 
@@ -26,6 +28,7 @@ cdef class Found:
     cdef bint ended
 
     cdef Long add(self, Int slot, Long number, Int first, Int last, Int end_mark) except -1
+    cdef Long find_row(self, Bytes wanted, bint last) except -2
     cdef Int replay(self, Long start, Long number, Int row, Int last) except -1
     cdef Int copy(self, Int row, Int mark) except -2
     cpdef Int flush(self) except -1

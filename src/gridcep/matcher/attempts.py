@@ -11,7 +11,7 @@ from cython.cimports.gridcep.matcher import records
 from cython.cimports.gridcep.matcher.kernel import Rows
 from cython.cimports.gridcep.matcher.records import EMPTY, NONE, OUTSIDE, AttemptRef, KeyRef, LongRef, Rules
 from cython.cimports.gridcep.matcher.threads import Threads
-from cython.cimports.gridcep.model.native import Int, Long
+from cython.cimports.gridcep.model.native import Bytes, Int, Long
 
 from gridcep.matcher.kernel import enlarge
 
@@ -79,6 +79,23 @@ class Attempts:
         self.free = attempt
         return 0
 
+    def link(self, key: KeyRef, previous: Int, leader: Int) -> Int:
+        """Puts a leader after `previous` in the key's live list."""
+        if previous == NONE:
+            key.live = leader
+        else:
+            self.records[previous].next_live = leader
+        return 0
+
+    def close_oldest(self, key: KeyRef, threads: Threads) -> Int:
+        leader: Int = self.leader(key.oldest)
+        attempt: AttemptRef = cython.address(self.records[leader])
+        attempt.members -= 1
+        if leader == key.oldest and attempt.threads != NONE:
+            threads.discard(attempt.threads)
+            key.live = attempt.next_live
+        return self.close(key, key.oldest)
+
     def merge(self, older: Int, younger: Int, tick: Long) -> Int:
         self.records[older].parent = younger
         self.records[older].merged_at = tick
@@ -128,7 +145,7 @@ class Found:
         self.ended = False
 
     def add(self, slot: Int, number: Long, first: Int, last: Int, end_mark: Int) -> Long:
-        """Gives the match's length; its marks start at `matches[count - 1, START]`. Number 0 is no match.
+        """Gives the match's length. Number 0 is no match.
 
         With the last row's mark given, the other rows have theirs noted, unless threads differed.
         """
@@ -165,6 +182,16 @@ class Found:
         self.matches[at, records.START], self.matches[at, records.END] = start, end
         self.count += 1
         return end - start
+
+    def find_row(self, wanted: Bytes, last: cython.bint) -> Long:
+        """Where in the latest match the first or last row with a wanted mark is, or NONE."""
+        start: Long = self.matches[self.count - 1, records.START]
+        found: Long = NONE
+        index: Long
+        for index in range(self.matches[self.count - 1, records.END] - start):
+            if wanted[self.marks[start + index]] and (last or found == NONE):
+                found = index
+        return found
 
     def replay(self, start: Long, number: Long, row: Int, last: Int) -> Int:
         """Runs a match again to learn its marks: threads keep no paths, so that cohorts can share them."""

@@ -35,7 +35,7 @@ _KEY = np.dtype(
     align=True,
 )
 _NEVER = cython.declare(Long, time.FOREVER)
-_KEYS_IN_CACHE = cython.declare(Long, 256)
+_KEYS_IN_CACHE = cython.declare(Long, 2048)
 _LONGEST_WAY_BACK = cython.declare(Int, 8)
 
 
@@ -321,19 +321,21 @@ class Machine:
         previous: Int = NONE
         leader: Int = key.live
         while leader != NONE:
-            self.threads.load(self.attempts.records[leader].threads)
-            thinned |= self.record(key, leader, row, self.threads.step())
+            thinned |= self.record(
+                key, leader, row, self.threads.advance(self.attempts.records[leader].threads)
+            )
             previous, leader = leader, self.attempts.records[leader].next_live
         if starts:
-            empty: cython.bint = self.threads.begin(self.rows.links[row].previous == NONE)
-            accepted: cython.bint = self.threads.step()
-            if empty or accepted or self.threads.count:
+            at_start: cython.bint = self.rows.links[row].previous == NONE
+            empty: cython.bint = self.threads.may_be_empty(at_start)
+            threads: Int = self.threads.advance(self.threads.start(at_start))
+            if empty or self.threads.accepted or threads != NONE:
                 leader = self.attempts.open(key, row)
-                self.link(key, previous, leader)
+                self.attempts.link(key, previous, leader)
                 if empty:
                     self.attempts.records[leader].end = EMPTY
-                    self.note_acceptance(key, row)
-                thinned |= self.record(key, leader, row, accepted)
+                    self.note_acceptance(key, row, threads)
+                thinned |= self.record(key, leader, row, threads)
         if self.threads.work - work > self.threads.limit:
             raise self.threads.too_many()
         if thinned:
@@ -341,12 +343,12 @@ class Machine:
         return self.pass_failures(slot) if starts else 0
 
     @cython.cfunc
-    def record(self, key: KeyRef, leader: Int, row: Int, accepted: cython.bint) -> cython.bint:
+    def record(self, key: KeyRef, leader: Int, row: Int, threads: Int) -> cython.bint:
         """Keeps the outcome of a cohort's step, and says whether it or an older one now has no threads."""
         attempt: AttemptRef = cython.address(self.attempts.records[leader])
-        if accepted:
+        if self.threads.accepted:
             attempt.end, attempt.accepted_at, key.end_mark = row, self.tick, self.threads.end_mark
-            self.note_acceptance(key, row)
+            self.note_acceptance(key, row, threads)
         self.rows.links[row].mark = self.threads.mark
         news: Hash = self.threads.taken & ~attempt.reached
         attempt.reached |= news
@@ -354,33 +356,25 @@ class Machine:
         while news:
             self.reaches[label] += attempt.members * (news & 1)
             news, label = news >> 1, label + 1
-        attempt.threads = self.threads.store(attempt.threads)
-        if attempt.threads == NONE or not key.wide:
-            return attempt.threads == NONE
-        older: Int = self.seen.swap(self.threads.fingerprint() ^ attempt.reached, leader)
+        attempt.threads = threads
+        if threads == NONE or not key.wide:
+            return threads == NONE
+        older: Int = self.seen.swap(self.threads.fingerprint(threads) ^ attempt.reached, leader)
         if older == NONE:
             return False
         twin: AttemptRef = cython.address(self.attempts.records[older])
-        if twin.reached != attempt.reached or not self.threads.equals(twin.threads):
+        if twin.reached != attempt.reached or not self.threads.equals(twin.threads, threads):
             return False
         twin.threads = self.threads.discard(twin.threads)
         self.attempts.merge(older, leader, self.tick)
         return True
 
     @cython.cfunc
-    def note_acceptance(self, key: KeyRef, row: Int) -> Int:
-        if self.threads.count or not self.rules.eager:
+    def note_acceptance(self, key: KeyRef, row: Int, threads: Int) -> Int:
+        if threads != NONE or not self.rules.eager:
             if not key.accepted:
                 key.accept_time = self.time_of(row)
             key.accepted = key.scanned
-        return 0
-
-    @cython.cfunc
-    def link(self, key: KeyRef, previous: Int, leader: Int) -> Int:
-        if previous == NONE:
-            key.live = leader
-        else:
-            self.attempts.records[previous].next_live = leader
         return 0
 
     @cython.cfunc
@@ -394,7 +388,7 @@ class Machine:
             if self.attempts.records[leader].threads != NONE:
                 previous = leader
             else:
-                self.link(key, previous, following)
+                self.attempts.link(key, previous, following)
                 if self.rules.eager and self.attempts.records[leader].parent == NONE:
                     self.settle_cohort(slot, leader)
             leader = following
@@ -442,14 +436,7 @@ class Machine:
             return self.move_head(slot, 1)
         if self.rules.skip == records.PAST_LAST_ROW:
             return self.move_head(slot, length)
-        start: Long = self.found.matches[self.found.count - 1, records.START]
-        target: Long = NONE
-        index: Long
-        for index in range(length):
-            if self.skips[self.found.marks[start + index]] and (
-                target == NONE or self.rules.skip == records.TO_LAST
-            ):
-                target = index
+        target: Long = self.found.find_row(self.skips, self.rules.skip == records.TO_LAST)
         if target <= 0:
             raise self.skip_error(target == NONE)
         return self.move_head(slot, target)
@@ -460,7 +447,7 @@ class Machine:
         key: KeyRef = cython.address(self.keys[slot])
         for _ in range(skipped):
             if key.oldest != NONE and self.attempts.records[key.oldest].row == key.head:
-                self.close_oldest(key)
+                self.attempts.close_oldest(key, self.threads)
             self.pass_row(slot)
         if key.wide:
             return self.pass_failures(slot)
@@ -476,16 +463,6 @@ class Machine:
         while key.scanned and (key.oldest == NONE or self.attempts.records[key.oldest].row != key.head):
             self.pass_row(slot)
         return 0
-
-    @cython.cfunc
-    def close_oldest(self, key: KeyRef) -> Int:
-        leader: Int = self.attempts.leader(key.oldest)
-        attempt: AttemptRef = cython.address(self.attempts.records[leader])
-        attempt.members -= 1
-        if leader == key.oldest and attempt.threads != NONE:
-            self.threads.discard(attempt.threads)
-            key.live = attempt.next_live
-        return self.attempts.close(key, key.oldest)
 
     @cython.cfunc
     def pass_row(self, slot: Int) -> Int:

@@ -71,8 +71,17 @@ cdef union Number:
 cdef struct Step:
     Int label, mark, condition, shareable, follow, follow_end, update, update_end
 
+# The first thread of a shared list has the place of its moves; all others have NONE.
 cdef struct Thread:
-    Int state, next
+    Int state, next, moves
+
+# What a step from a shared list gives, for one combination of verdicts.
+cdef struct Move:
+    Hash taken
+    Int knowledge, following, work, accepted, mark, end_mark
+
+cdef enum:
+    UNTRIED, LEARNT, UNSHARED
 
 # From row `start` of a match on, its rows have this mark.
 cdef struct Run:
@@ -101,6 +110,8 @@ cdef enum:
 ctypedef Step[::1] Steps
 ctypedef Step* StepRef
 ctypedef Thread[::1] ThreadRecords
+ctypedef Move[::1] Moves
+ctypedef Move* MoveRef
 ctypedef Run[::1] Runs
 ctypedef Attempt[::1] AttemptRecords
 ctypedef Attempt* AttemptRef

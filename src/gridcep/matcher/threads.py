@@ -11,6 +11,7 @@ from cython.cimports.gridcep.matcher.kernel import Evaluator
 from cython.cimports.gridcep.matcher.records import (
     ACCEPT,
     FIRST_REGISTER,
+    LEARNT,
     NONE,
     NULL_CELL,
     NUMBER_SLOT,
@@ -19,13 +20,22 @@ from cython.cimports.gridcep.matcher.records import (
     ROW_SLOT,
     SEVERAL,
     STATE,
+    UNSHARED,
+    UNTRIED,
+    MoveRef,
     StepRef,
 )
 from cython.cimports.gridcep.model.native import Hash, Int, Long, Longs
 
 from gridcep.matcher.kernel import enlarge
 
-_THREAD = np.dtype([("state", np.int32), ("next", np.int32)])
+_THREAD = np.dtype([("state", np.int32), ("next", np.int32), ("moves", np.int32)])
+_MOVE = np.dtype(
+    [("taken", np.uint64)]
+    + [(name, np.int32) for name in ("knowledge", "following", "work", "accepted", "mark", "end_mark")]
+)
+_LONGEST_SHARED = cython.declare(Int, 6)
+_MOST_MOVES = cython.declare(Int, 1 << 14)
 _RUN = np.dtype([("mark", np.int32), ("start", np.int32), ("previous", np.int32)])
 
 
@@ -84,6 +94,9 @@ class Threads:
 
     The list in hand is every second row of `threads`, from `side` on; a step writes the other rows. Paths,
     which say what variable took each row, are recorded only while `position` is not NONE.
+
+    A short list without registers is stored once and shared. Its next list depends only on its threads'
+    verdicts, so each such move is worked out once.
     """
 
     def __init__(
@@ -110,12 +123,86 @@ class Threads:
         self.accepted_path: Int = NONE
         self.mark: Int = NONE
         self.end_mark: Int = NONE
+        self.accepted = False
+        self.shared: dict[tuple[int, ...], int] = {}
+        self.moves = self.move_array = np.zeros(1, _MOVE)
+        self.move_count = 0
+        self.first_start: Int = NONE
+        self.other_start: Int = NONE
 
     def look_at(self, row: Int, number: Long) -> Int:
         self.evaluator.slots[ROW_SLOT] = row
         self.evaluator.slots[NUMBER_SLOT] = number
         self.row_stamp += 2
         return 0
+
+    def start(self, at_start: cython.bint) -> Int:
+        """The stored list of a new attempt."""
+        first: Int = self.first_start if at_start else self.other_start
+        if first == NONE:
+            self.begin(at_start)
+            first = self.share()
+            if first == NONE:
+                return self.store(NONE)
+            if at_start:
+                self.first_start = first
+            else:
+                self.other_start = first
+        return first
+
+    def may_be_empty(self, at_start: cython.bint) -> cython.bint:
+        step: StepRef = cython.address(self.steps[self.at_end + 1 + at_start])
+        return step.follow < step.follow_end and self.targets[step.follow_end - 1] == ACCEPT
+
+    def advance(self, first: Int) -> Int:
+        """Steps a stored list, and gives the one in its place. Sets `accepted`, and what `step` sets."""
+        at: Int = NONE if first == NONE else self.records[first].moves
+        if at == NONE:
+            self.load(first)
+            self.accepted = self.step()
+            return self.store(first)
+        record: Int = first
+        bit: Int = 1
+        while record != NONE:
+            step: StepRef = cython.address(self.steps[self.records[record].state])
+            at += bit * (step.label != NONE and self.fits(step, 0))
+            record, bit = self.records[record].next, 2 * bit
+        move: MoveRef = cython.address(self.moves[at])
+        if move.knowledge != LEARNT:
+            return self.learn(first, at)
+        self.work += move.work
+        self.taken, self.accepted = move.taken, move.accepted
+        self.mark, self.end_mark = move.mark, move.end_mark
+        return move.following
+
+    def learn(self, first: Int, at: Int) -> Int:
+        self.load(first)
+        self.moves[at].work = self.count
+        self.accepted = self.step()
+        following: Int = self.share() if self.moves[at].knowledge == UNTRIED else NONE
+        move: MoveRef = cython.address(self.moves[at])
+        if following == NONE and self.count:
+            move.knowledge = UNSHARED
+            return self.store(NONE)
+        move.knowledge, move.following = LEARNT, following
+        move.taken, move.accepted = self.taken, self.accepted
+        move.mark, move.end_mark = self.mark, self.end_mark
+        return following
+
+    def share(self) -> Int:
+        """The shared copy of the list in hand, or NONE if it can have none."""
+        if self.registers or not 0 < self.count <= _LONGEST_SHARED or self.move_count >= _MOST_MOVES:
+            return NONE
+        states = tuple(self.thread_array[self.side : 2 * self.count : 2, STATE].tolist())
+        if states not in self.shared:
+            first: Int = self.store(NONE)
+            self.shared[states] = first
+            self.records[first].moves = self.move_count
+            self.move_count += 1 << self.count
+            if self.move_count > self.moves.shape[0]:
+                enlarge(self.move_array, self.move_count)
+                self.moves = self.move_array
+        return self.shared[states]
 
     def begin(self, at_start: cython.bint) -> cython.bint:
         """Takes the threads of a new attempt in hand, and says whether it may match no rows."""
@@ -238,11 +325,14 @@ class Threads:
             fingerprint = _mix(fingerprint, self.threads[thread, column])
         return fingerprint
 
-    def fingerprint(self) -> Hash:
+    def fingerprint(self, first: Int) -> Hash:
         fingerprint: Hash = 0
-        index: Int
-        for index in range(self.count):
-            fingerprint = _mix(fingerprint, self.hash_thread(self.side + 2 * index))
+        register: Int
+        while first != NONE:
+            fingerprint = _mix(fingerprint, self.records[first].state)
+            for register in range(self.registers):
+                fingerprint = _mix(fingerprint, self.stored[first, register])
+            first = self.records[first].next
         return fingerprint
 
     def load(self, first: Int) -> Int:
@@ -293,29 +383,27 @@ class Threads:
                 if self.registers:
                     enlarge(self.register_array)
                 self.records, self.stored = self.record_array, self.register_array
-        self.records[record].next = NONE
+        self.records[record].next = self.records[record].moves = NONE
         return record
 
     def discard(self, first: Int) -> Int:
-        """Frees a stored list, and gives NONE."""
-        while first != NONE:
+        """Frees a stored list, unless it is shared, and gives NONE."""
+        while first != NONE and self.records[first].moves == NONE:
             following: Int = self.records[first].next
             self.records[first].next = self.free
             self.free, first = first, following
         return NONE
 
-    def equals(self, first: Int) -> cython.bint:
-        """Whether a stored list is the same as the one in hand."""
-        index: Int
+    def equals(self, first: Int, other: Int) -> cython.bint:
         register: Int
-        for index in range(self.count):
-            if first == NONE or self.records[first].state != self.threads[self.side + 2 * index, STATE]:
+        while first != other:
+            if first == NONE or other == NONE or self.records[first].state != self.records[other].state:
                 return False
             for register in range(self.registers):
-                if self.stored[first, register] != self.threads[self.side + 2 * index, REGISTERS + register]:
+                if self.stored[first, register] != self.stored[other, register]:
                     return False
-            first = self.records[first].next
-        return first == NONE
+            first, other = self.records[first].next, self.records[other].next
+        return True
 
     def waits_for_end(self, first: Int) -> cython.bint:
         while first != NONE and self.records[first].state != self.at_end:
