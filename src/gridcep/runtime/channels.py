@@ -1,0 +1,259 @@
+"""The protocol of a channel between two machines, whatever carries it. No clock and no I/O.
+
+The carrier may lose, repeat and reorder frames. Invariants:
+
+- Messages are numbered from 0, and the receiver hands each on once, in order.
+- The sender keeps a message until a receipt covers it, so `replay` can mend any loss.
+- Receipts count from the channel's beginning, so only the latest one matters.
+- Events are sent only within the receiver's credit, unless the receiver would rather shed them.
+- Both ends belong to one incarnation of a deployment, and ignore the frames of any other.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import msgspec
+import pyarrow as pa
+
+from gridcep.model.errors import DataError
+from gridcep.model.state import State, batch_from_bytes, batch_to_bytes
+from gridcep.model.time import FOREVER
+from gridcep.node.messages import End, Loss, Message, Watermark
+from gridcep.node.unit import Lane
+
+FORMAT_VERSION = 1
+_HEADER = b"gridcep channel %d\n" % FORMAT_VERSION
+# Frames that came ahead of a missing one. Any more are left to the replay.
+_MOST_EARLY_FRAMES = 4_096
+
+
+class _Events(msgspec.Struct, tag=0, array_like=True):
+    arrow_ipc: bytes
+
+
+class _Watermark(msgspec.Struct, tag=1, array_like=True):
+    time: int
+
+
+class _Loss(msgspec.Struct, tag=2, array_like=True):
+    earliest: int
+    latest: int
+    falsifies: bool
+
+
+class _End(msgspec.Struct, tag=3, array_like=True):
+    pass
+
+
+_Packed: TypeAlias = _Events | _Watermark | _Loss | _End
+
+
+class Data(msgspec.Struct, tag="data", array_like=True):
+    """Messages from the number `first` on. There may be none, in a frame that only asks for credit."""
+
+    channel: str
+    incarnation: int
+    first: int
+    messages: list[_Packed]
+    wants_credit: bool = False
+
+
+class Receipt(msgspec.Struct, tag="receipt", array_like=True):
+    """The receiver has this many messages, and room until the sender has sent `credit` events in all."""
+
+    channel: str
+    incarnation: int
+    messages: int
+    credit: int
+
+
+Frame: TypeAlias = Data | Receipt
+
+
+def pack(frames: Sequence[Frame]) -> bytes:
+    """Frames of any channels, as one packet."""
+    return _HEADER + msgspec.msgpack.encode(frames)
+
+
+def unpack(packet: bytes) -> list[Frame]:
+    if not packet.startswith(_HEADER):
+        raise DataError(f"This is not a gridcep channel packet of format {FORMAT_VERSION}.")
+    try:
+        return msgspec.msgpack.decode(memoryview(packet)[len(_HEADER) :], type=list[Frame])
+    except msgspec.MsgspecError as error:
+        raise DataError(f"A channel packet is damaged: {error}") from None
+
+
+class Sender:
+    """The channel that a unit's outlet writes to. The driver carries what `frame` gives."""
+
+    def __init__(self, name: str, incarnation: int, *, lossy: bool = False, credit: int = 0) -> None:
+        """With a `credit` of FOREVER it never keeps its unit waiting."""
+        self.name = name
+        self.incarnation = incarnation
+        self.lossy = lossy
+        self.events = 0
+        self._credit = credit
+        self._kept: deque[_Packed] = deque()
+        # The numbers of the first message that is kept, and of the first that is in no frame yet.
+        self._acknowledged = self._framed = 0
+        self._starved = self._asked = False
+
+    @property
+    def unacknowledged(self) -> int:
+        return len(self._kept)
+
+    def room(self) -> int:
+        """Asking when there is none makes the next frame ask for credit."""
+        room = max(0, self._credit - self.events)
+        self._starved = self._starved or not room
+        return room
+
+    def send(self, message: Message) -> None:
+        if isinstance(message, pa.RecordBatch):
+            self.events += message.num_rows
+        self._kept.append(_packed(message))
+
+    def frame(self, most: int = FOREVER) -> Data | None:
+        """Up to `most` of the messages that have not left yet."""
+        start = self._framed - self._acknowledged
+        asks = self._starved and not self._asked
+        if start == len(self._kept) and not asks:
+            return None
+        messages = [self._kept[index] for index in range(start, min(len(self._kept), start + most))]
+        first, self._framed = self._framed, self._framed + len(messages)
+        self._asked = self._starved and self._framed == self._acknowledged + len(self._kept)
+        return Data(self.name, self.incarnation, first, messages, self._asked)
+
+    def hear(self, receipt: Receipt) -> bool:
+        """True if the channel has gained room, so that its unit should be resumed."""
+        if receipt.incarnation != self.incarnation:
+            return False
+        while self._kept and self._acknowledged < receipt.messages:
+            self._kept.popleft()
+            self._acknowledged += 1
+        self._framed = max(self._framed, self._acknowledged)
+        if receipt.credit <= self._credit:
+            return False
+        self._credit = receipt.credit
+        self._starved = self._asked = False
+        return True
+
+    def replay(self) -> None:
+        """After a loss or a long silence: all that no receipt has covered leaves again."""
+        self._framed = self._acknowledged
+        self._asked = False
+
+    def revoke(self) -> None:
+        """Gives up unused credit. Only together with the receiver, while nothing is on its way."""
+        self._credit = self.events
+        self._starved = self._asked = False
+
+    def snapshot(self) -> State:
+        kept = msgspec.msgpack.encode(list(self._kept))
+        return {"events": self.events, "credit": self._credit, "first": self._acknowledged, "kept": kept}
+
+    def restore(self, state: State) -> None:
+        self.events, self._credit = state["events"], state["credit"]
+        self._acknowledged = self._framed = state["first"]
+        self._kept = deque(msgspec.msgpack.decode(state["kept"], type=list[_Packed]))
+
+
+class Receiver:
+    """Hands messages on to a unit's lane, whose room it lends out, or to a function, which needs none."""
+
+    def __init__(self, name: str, incarnation: int, target: Lane | Callable[[Message], None]) -> None:
+        self.name = name
+        self.incarnation = incarnation
+        self.messages = 0
+        self.events = 0
+        self._lane = target if isinstance(target, Lane) else None
+        self._hand_on = target.send if isinstance(target, Lane) else target
+        self._early: list[Data] = []
+        self._receipted = 0
+        self._repeated = self._wanted = False
+        # The credit that stood after the last grant.
+        self._window = 0
+        # Credit that lies unused takes the unit's room, so a small unit gives it only when asked.
+        unit = self._lane and self._lane.unit
+        self._lends_ahead = unit is not None and (unit.terms.memory or FOREVER) >= 8 * len(unit.lanes)
+
+    def hear(self, frame: Data) -> None:
+        if frame.incarnation != self.incarnation:
+            return
+        if frame.first > self.messages:
+            if len(self._early) < _MOST_EARLY_FRAMES:
+                self._early.append(frame)
+            return
+        self._take(frame)
+        self._early.sort(key=lambda early: -early.first)
+        while self._early and self._early[-1].first <= self.messages:
+            self._take(self._early.pop())
+
+    def receipt(self, every: int = 1) -> Receipt | None:
+        """Call after the unit has worked. One is due with new credit, a repeat, or `every` new messages."""
+        lane, granted = self._lane, 0
+        if lane is not None and (self._wanted or (self._lends_ahead and 2 * lane.credit < self._window)):
+            granted = lane.grant()
+            if granted:
+                self._wanted, self._window = False, lane.credit
+        if not (granted or self._repeated or self.messages - self._receipted >= every):
+            return None
+        self._receipted, self._repeated = self.messages, False
+        credit = FOREVER if lane is None else self.events + lane.credit
+        return Receipt(self.name, self.incarnation, self.messages, credit)
+
+    def revoke(self) -> None:
+        """Takes unused credit back, and from now on gives it only when asked."""
+        if self._lane is not None:
+            self._lane.use_credit(self._lane.credit)
+        self._wanted = self._lends_ahead = False
+
+    def snapshot(self) -> State:
+        return {"messages": self.messages, "events": self.events, "lent": self._lane and self._lane.credit}
+
+    def restore(self, state: State) -> None:
+        self.messages, self.events = state["messages"], state["events"]
+        self._repeated = True
+        if self._lane is not None:
+            self._lane.credit = self._window = state["lent"]
+            self._lane.unit.lent += state["lent"]
+
+    def _take(self, frame: Data) -> None:
+        known = self.messages - frame.first
+        for message in map(_unpacked, frame.messages[known:]):
+            self.messages += 1
+            if isinstance(message, pa.RecordBatch):
+                self.events += message.num_rows
+            self._hand_on(message)
+        self._repeated = self._repeated or bool(known and frame.messages)
+        if frame.wants_credit:
+            # If there is credit that the sender does not know of, its receipt may have been lost.
+            unused = self._lane is None or self._lane.credit > 0
+            self._repeated, self._wanted = self._repeated or unused, not unused
+
+
+def _packed(message: Message) -> _Packed:
+    match message:
+        case Watermark(time):
+            return _Watermark(int(time))
+        case Loss(earliest, latest, falsifies):
+            return _Loss(int(earliest), int(latest), falsifies)
+        case End():
+            return _End()
+    return _Events(batch_to_bytes(message))
+
+
+def _unpacked(packed: _Packed) -> Message:
+    match packed:
+        case _Watermark(time):
+            return Watermark(time)
+        case _Loss(earliest, latest, falsifies):
+            return Loss(earliest, latest, falsifies)
+        case _End():
+            return End()
+    try:
+        return batch_from_bytes(packed.arrow_ipc)
+    except (pa.ArrowException, OSError, StopIteration) as error:
+        raise DataError(f"A batch on a channel is damaged: {error}") from None
