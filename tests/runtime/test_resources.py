@@ -84,14 +84,11 @@ def test_a_busy_key_with_room_for_a_hundred_attempts_keeps_the_newest():
 def test_an_absence_that_shedding_may_have_faked_is_marked_uncertain():
     sql = """CREATE STREAM Q AS SELECT k FROM SEQUENCE (A a, NOT B b) PARTITION BY k WITHIN 5 SECONDS
              QOS memory <= 8 EVENTS ON OVERLOAD SHED"""
-    streams = STREAMS.rstrip(";\n") + " PRIORITY CASE k WHEN 'x' THEN 9 ELSE 1 END;"
-    engine = Harnessed(streams + sql, clock=count().__next__)
+    engine = Harnessed(STREAMS + sql)
     engine.push("A", [{"ts": at(0), "k": "x"}])
-    engine.runtime.advance("A", to_micros(at(2)))
-    engine.runtime.run()
-    engine.runtime.node.impatient = True
-    # The burst overflows the queue, and x's B is the least urgent.
-    engine.push("B", [{"ts": at(2), "k": "y"}] * 30 + [{"ts": at(2), "k": "x"}])
+    # While A is silent the Bs cannot be put in order. They overflow, and x's is the oldest.
+    engine.push("B", [{"ts": at(2), "k": "x"}] + [{"ts": at(3), "k": "y"}] * 30)
+    engine.runtime.node.stretch()
     engine.runtime.run()
     engine.push("A", [{"ts": at(100), "k": "z"}])
     engine.runtime.finish(to_micros(at(200)))

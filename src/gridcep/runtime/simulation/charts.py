@@ -56,7 +56,7 @@ def chart(
     reach = max([*(max(line.xs) for line in series), *(band.end for band in bands)])
     x = _Axis.covering(reach, _LEFT, width - _RIGHT)
     y = _Axis.covering(max(max(line.ys) for line in series), _HEIGHT - _BOTTOM, _TOP)
-    parts = [*(_band(band, x, y) for band in bands), _frame(x, y, labels)]
+    parts = [*(_band(band, x, y, row) for row, band in enumerate(bands)), _frame(x, y, labels)]
     for index, (line, (colour, dashes)) in enumerate(zip(series, _STYLES, strict=False)):
         steps = "".join(f"H{x.at(across)}V{y.at(up)}" for across, up in zip(line.xs, line.ys, strict=True))
         stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-dasharray="{dashes}"'
@@ -69,12 +69,15 @@ def chart(
     return "".join([opening, *parts, "</svg>"])
 
 
-def _band(band: Band, x: _Axis, y: _Axis) -> str:
+def _band(band: Band, x: _Axis, y: _Axis, row: int) -> str:
     left, right = x.at(band.start), x.at(band.end)
     box = f'<path d="M{left} {y.far}H{max(right, left + 1)}V{y.near}H{left}z" class="band"/>'
     in_left_half = left < (x.near + x.far) / 2
     return box + _text(
-        left + 4 if in_left_half else right - 4, y.far + 14, band.label, "start" if in_left_half else "end"
+        left + 4 if in_left_half else right - 4,
+        y.far + 14 * (1 + row % 8),
+        band.label,
+        "start" if in_left_half else "end",
     )
 
 

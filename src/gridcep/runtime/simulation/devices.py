@@ -51,6 +51,7 @@ class Devices:
         # Where events have had to wait for room.
         self._held_up: dict[Unit, None] = {}
         self._stretched_at: int | None = None
+        self._true_peaks: dict[Unit, int] = {}
         for name in wiring.inlets:
             self._device_of[wiring.units[name]].inlets.append(name)
         for crossing in wiring.crossings:
@@ -67,6 +68,11 @@ class Devices:
     def set_timed(self, timed: bool) -> None:
         """Without time there is no overload either, so nothing is shed for want of a processor."""
         self._agenda.timed = timed
+        # Bulk swells the queues, so of an untimed stretch only the operators' state counts towards the peaks.
+        if timed:
+            for unit, peak in self._true_peaks.items():
+                unit.counts.peak_memory = peak
+        self._true_peaks = {} if timed else {unit: unit.counts.peak_memory for unit in self._device_of}
         for device in self.by_name.values():
             device.node.impatient = timed
 
@@ -208,12 +214,13 @@ class Devices:
 
     def _measure(self, device: Device) -> None:
         units = device.node.units.values()
-        memory = (
-            sum(unit.state for unit in units) if self._agenda.timed else sum(u.operator.held() for u in units)
-        )
         if self._agenda.timed:
             queued = sum(unit.queued + unit.unsent for unit in units)
             waiting = sum(self.wiring.inlets[name].queue.rows for name in device.inlets)
             device.deepest_queue = max(device.deepest_queue, queued + waiting)
-            memory += queued
+            memory = queued + sum(unit.state for unit in units)
+        else:
+            held = {unit: unit.operator.held() for unit in units}
+            self._true_peaks |= {unit: max(events, self._true_peaks[unit]) for unit, events in held.items()}
+            memory = sum(held.values())
         device.peak_memory = max(device.peak_memory, memory)

@@ -12,7 +12,7 @@ from gridcep.runtime.simulation.devices import Devices
 from gridcep.runtime.simulation.faults import Fault
 
 _FREE_STEPS = 100_000
-_STEPS_PER_EVENT = 0.05
+_STEPS_PER_EVENT = 0.02
 _STRETCH_EVENTS = 50_000
 # How many more steps are timed before a stretch that could not be skipped is looked at again.
 _RETRY_STEPS = 500
