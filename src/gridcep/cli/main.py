@@ -1,5 +1,6 @@
 """The `gridcep` command: loads the one subcommand that is asked for, and turns errors into exit statuses."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -32,7 +33,7 @@ def main() -> None:
     if sys.argv[1:2] not in (["serve"], ["deploy"]):
         sys.meta_path.insert(0, _WithoutPandas())
     try:
-        _application(sys.argv[1:])(prog_name="gridcep")
+        _loaded(sys.argv[1:])(prog_name="gridcep")
     except Error as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_status)
@@ -42,6 +43,16 @@ def main() -> None:
         sys.exit("There is not enough memory. `gridcep explain` shows which operators have unbounded state.")
     except OSError as error:
         sys.exit(": ".join(str(part) for part in (error.filename, error.strerror or error) if part))
+
+
+def _loaded(arguments: Sequence[str]) -> typer.Typer:
+    """Modules stay for good, so the collector need not look through them, then or at the exit."""
+    gc.disable()
+    try:
+        return _application(arguments)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _application(arguments: Sequence[str]) -> typer.Typer:
