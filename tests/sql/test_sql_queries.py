@@ -255,6 +255,10 @@ def test_event_model_of_a_raw_event():
     assert rows(EVENTS + sql, t=DATA) == [("t", "a", 0, 0, 7), ("t", "a", 6, 6, 1), ("t", "a", 11, 11, 5)]
 
 
+def test_asking_for_a_time_gives_an_inferred_input_one():
+    assert rows("SELECT reception_time(), notification_time() FROM t WHERE v = 2", t=DATA) == [(6, 6)]
+
+
 def test_a_composite_takes_its_most_urgent_operand():
     assert rows(EVENTS + "SELECT event_type(), priority() FROM rise", t=DATA) == [("rise", 1), ("rise", 5)]
     assert rows(EVENTS + f"SELECT priority() FROM {TUMBLE} GROUP BY window_end", t=DATA) == [(1,), (5,), (7,)]

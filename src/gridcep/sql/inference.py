@@ -10,6 +10,10 @@ from gridcep.sql.names import positions
 from gridcep.sql.script import BUILT_IN, InputNeed, Statement
 from gridcep.sql.syntax import Document, Node
 
+_NEED_TIME = {"detection_time", "match_rowtime"}
+# These show the events' time where there is one to be had.
+_SHOW_TIME = {"evidence", "reception_time", "production_time", "notification_time"}
+
 
 def undeclared_inputs(
     statements: Sequence[Statement], ordered: Sequence[Statement], timed: Collection[str]
@@ -32,9 +36,10 @@ def undeclared_inputs(
             for key, name in _origins(source, column, statement, declared):
                 if key in needs and needs[key].time_column is None:
                     needs[key] = replace(needs[key], time_column=name.text, needs_time=True)
-    for key in _read_with_time(ordered, timed) & needs.keys():
+    real = _read_by(ordered, timed, _NEED_TIME)
+    for key in (real | _read_by(ordered, (), _SHOW_TIME)) & needs.keys():
         if not needs[key].is_table:
-            needs[key] = replace(needs[key], needs_time=True, real_time=True)
+            needs[key] = replace(needs[key], needs_time=True, real_time=key in real)
     return list(needs.values())
 
 
@@ -50,11 +55,12 @@ def time_column(need: InputNeed, schema: pa.Schema) -> str | None:
     return None
 
 
-def _read_with_time(ordered: Sequence[Statement], timed: Collection[str]) -> set[str]:
+def _read_by(ordered: Sequence[Statement], kinds: Collection[str], functions: set[str]) -> set[str]:
+    """All that lies upstream of a statement with one of these kinds of node or functions."""
     keys: set[str] = set()
     for statement in reversed(ordered):
-        uses_time = statement.functions & {"detection_time", "match_rowtime"}
-        if statement.key in keys or uses_time or any(kind in statement.nodes for kind in timed):
+        has_kind = any(kind in statement.nodes for kind in kinds)
+        if has_kind or statement.functions & functions or statement.key in keys:
             keys.update(statement.reads)
     return keys
 
