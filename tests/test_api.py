@@ -115,3 +115,9 @@ def test_the_manuals_examples_hold(example, tmp_path):
     assert "assert " in example
     (tmp_path / "example.py").write_text(example)
     runpy.run_path(str(tmp_path / "example.py"))
+
+
+def test_a_union_and_mixed_priorities_come_out_in_order_of_time():
+    sql = """CREATE STREAM e (ts TIMESTAMP, k TEXT, v BIGINT) TIME ts PRIORITY 9 - v;
+             SELECT v FROM e WHERE v > 1 UNION ALL SELECT -v FROM e"""
+    assert gridcep.query(sql, e=ROWS)["v"].to_pylist() == [-1, 2, -2, 4, -4]

@@ -30,7 +30,7 @@ def main() -> None:
     # Nothing here multiplies matrices, and OpenBLAS would start a thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Users' own connectors, and Ray, may need pandas.
-    if sys.argv[1:2] not in (["serve"], ["deploy"]):
+    if sys.argv[1:2] != ["deploy"] and not any("python:" in argument for argument in sys.argv):
         sys.meta_path.insert(0, _WithoutPandas())
     try:
         _loaded(sys.argv[1:])(prog_name="gridcep")

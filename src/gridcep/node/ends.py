@@ -12,9 +12,11 @@ from gridcep.model.events import LEAST_URGENT, MOST_URGENT, PRIORITY, RECEIVED, 
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
 from gridcep.model.types import BIGINT, BOOLEAN
-from gridcep.node.messages import End, Loss, Message, Watermark
-from gridcep.plan.basic import Source
+from gridcep.node.messages import Channel, End, Loss, Message, Watermark
+from gridcep.operators.ordering import Reorder
+from gridcep.plan.basic import Source, Union
 from gridcep.plan.graph import Query
+from gridcep.plan.stage import Stage
 
 UNCERTAIN = "uncertain"
 
@@ -40,6 +42,35 @@ def built_in_events(source: Source, rows: Sequence[Mapping[str, Any]], time: int
 def result_schema(query: Query) -> pa.Schema:
     """What a consumer receives. A query that allows shedding says of each result whether it is uncertain."""
     return query.stage.schema.append(pa.field(UNCERTAIN, BOOLEAN)) if query.qos.shed else query.stage.schema
+
+
+def is_shuffled(stage: Stage) -> bool:
+    """Whether the order in which results leave depends on the scheduler: after a union, or by priority."""
+    stage = stage.behind_filters()
+    return isinstance(stage, Union) or (isinstance(stage, Source) and stage.priority_expr is not None)
+
+
+class InOrder:
+    """A channel that puts results back in order of time, for a run in which nobody is in a hurry."""
+
+    lossy = False
+
+    def __init__(self, stage: Stage, onward: Channel) -> None:
+        self._reorder = Reorder(Union(inputs=(stage,)), [False])
+        self._onward = onward
+
+    def room(self) -> int:
+        return self._onward.room()
+
+    def send(self, message: Message) -> None:
+        if not isinstance(message, Watermark | End | Loss):
+            self._reorder.add(0, message)
+            return
+        if not isinstance(message, Loss):
+            due = self._reorder.release([message.time if isinstance(message, Watermark) else FOREVER + 1])
+            if due is not None:
+                self._onward.send(due)
+        self._onward.send(message)
 
 
 class Consumer:

@@ -262,6 +262,7 @@ class Unit:
             "memory": self.memory,
             "memory_limit": self.terms.memory,
             "notification_ms": self.waits.summary_ms(),
+            **self.operator.status(),
         }
 
     def snapshot(self) -> State:
@@ -452,6 +453,5 @@ def _reads_clock(stage: Select) -> bool:
 
 def _keeps_ties(stage: Stage) -> bool:
     """Whether events of equal time leave this stage in the order of their SEQ."""
-    while len(stage.inputs) == 1 and not stage.needs_order and stage.horizon == 0:
-        stage = stage.inputs[0]
-    return isinstance(stage, Source) and stage.priority_expr is None
+    origin = stage.behind_filters()
+    return isinstance(origin, Source) and origin.priority_expr is None

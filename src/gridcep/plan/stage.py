@@ -76,6 +76,13 @@ class Stage(ABC):
         """What this stage adds to the ids of the stages it feeds."""
         return self.id
 
+    def behind_filters(self) -> "Stage":
+        """The nearest stage, this one included, that does more than look at each event by itself."""
+        stage = self
+        while len(stage.inputs) == 1 and stage.horizon == 0 and not stage.needs_order:
+            stage = stage.inputs[0]
+        return stage
+
     def __repr__(self) -> str:
         return f"<{self.id}: {self.describe()}>"
 

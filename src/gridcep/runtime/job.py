@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
@@ -10,7 +10,7 @@ import pyarrow as pa
 from gridcep.connectors.files.input import Reread
 from gridcep.model.errors import DataError, ProgramError, suggestion
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, Reject
-from gridcep.node.ends import Deliver
+from gridcep.node.ends import Deliver, InOrder, is_shuffled
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Runtime
@@ -21,6 +21,8 @@ from gridcep.sql.script import Script
 _Outcome = TypeVar("_Outcome")
 Rounds = Iterator[list[Arrival]]
 _SHOWN_REJECTS = 5
+_EVENTS_PER_STAGE = 500
+_LARGEST_HELPING = 1 << 20
 
 
 class Input(Protocol):
@@ -167,12 +169,21 @@ def read_whole(opened: Input, source: Source, on_reject: Callable[[Reject], None
 
 def run_embedded(plan: Plan, arrivals: Rounds, deliver: Deliver, until: int | None = None) -> Runtime:
     """Runs to the end of the inputs on one node."""
-    runtime = Runtime(plan, deliver)
+    # A turn of every unit has a fixed cost, so a large plan takes its events in larger helpings.
+    helping = min(_EVENTS_PER_STAGE * len(plan.stages), _LARGEST_HELPING)
+    runtime = Runtime(plan, deliver, adjust=lambda terms: replace(terms, queue=max(terms.queue, 2 * helping)))
+    for name, consumer in runtime.consumers.items():
+        if is_shuffled(stage := consumer.query.stage):
+            runtime.node.units[stage.id].connect(name, InOrder(stage, consumer))
+    waiting = 0
     for arrived in arrivals:
         for arrival in arrived:
             if arrival.batch is not None:
                 runtime.push(arrival.source.name, arrival.batch)
+                waiting += arrival.batch.num_rows
             runtime.advance(arrival.source.name, arrival.watermark)
-        runtime.run()
+        if waiting >= helping:
+            runtime.run()
+            waiting = 0
     runtime.finish(until)
     return runtime
