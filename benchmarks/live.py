@@ -22,6 +22,8 @@ import numpy as np
 from benchmarks.measure import BenchmarkError, Row
 from tests.services import Kafka, Mosquitto, Serve, find_mosquitto, wait_until
 
+# The server shows its first marker only after a whole poll, so that many events are not credited to it.
+_MQTT_POLL, _KAFKA_POLL = 1_000, 5_000
 _RATE = 2_000
 _ALERT_EVERY = 20
 _STREAM = "CREATE STREAM events (ts TIMESTAMP, meter TEXT, kind TEXT, voltage DOUBLE, sent BIGINT) TIME ts;"
@@ -134,7 +136,7 @@ def mqtt_intake(count: int) -> Row:
             broker.publish("events", events[start : start + 10_000])
         bare = _drain(peer, count, 2)
         peer.kill()
-        ours = _drain(server, count, 2)
+        ours = _drain(server, count - _MQTT_POLL, 2)
         _require_all_accepted(server, count)
     return _intake_row("MQTT intake", ours, bare, 70)
 
@@ -149,7 +151,7 @@ def kafka_intake(count: int) -> Row:
     with _peer("consume", kafka.address, topic) as peer:
         bare = _drain(peer, count, 2 * partitions)
     with _server(_TAMPER % 120 + _MARKERS, "--input", f"events={kafka.url(topic)}", *_FILES) as server:
-        ours = _drain(server, count, 2 * partitions)
+        ours = _drain(server, count - _KAFKA_POLL, 2 * partitions)
         _require_all_accepted(server, count)
     return _intake_row("Kafka intake", ours, bare, 50)
 

@@ -88,6 +88,7 @@ class Mosquitto:
         from paho.mqtt import client as paho
 
         client = paho.Client(paho.CallbackAPIVersion.VERSION2, client_id, clean_session=not client_id)
+        client.max_inflight_messages = 0
         self._clients.append(client)
         return client
 

@@ -6,10 +6,12 @@ from typing import TypeVar
 
 from fastapi import HTTPException
 
+from gridcep.connectors.live.contract import Outage
 from gridcep.runtime.live.server import Server
 
 _T = TypeVar("_T")
 _PATIENCE_SECONDS = 30
+_RETRY = {"Retry-After": "5"}
 
 
 async def answer(request: Future[_T]) -> _T:
@@ -17,10 +19,13 @@ async def answer(request: Future[_T]) -> _T:
     waiting = asyncio.wrap_future(request)
     await asyncio.wait([waiting], timeout=_PATIENCE_SECONDS)
     if request.cancel():
-        raise HTTPException(503, "The server is too busy, and has not done this.", {"Retry-After": "5"})
-    return await waiting
+        raise HTTPException(503, "The server is too busy, and has not done this.", _RETRY)
+    try:
+        return await waiting
+    except Outage as outage:
+        raise HTTPException(503, outage.message, _RETRY) from None
 
 
 def require_intake(server: Server) -> None:
     if cause := server.stalled or ("it is shutting down" if server.stopping else None):
-        raise HTTPException(503, f"The server takes nothing in now: {cause}.", {"Retry-After": "5"})
+        raise HTTPException(503, f"The server takes nothing in now: {cause}.", _RETRY)

@@ -44,6 +44,8 @@ class Outbox:
         self._offset = sum(map(len, passed)) + len(passed)
         unsent = (self._path(first).stat().st_size for first in self._segments if first >= self._segment)
         self.waiting_bytes = sum(unsent) - self._offset
+        # The last lines appended, and how many came before them.
+        self._latest = (-1, b"")
         self._changed = Condition()
         self._closing = Event()
         self._sender = Thread(target=self._send_all, name=f"send {label}", daemon=True)
@@ -60,6 +62,7 @@ class Outbox:
                 self._segments.append(self._written)
         self._last.append(lines)
         with self._changed:
+            self._latest = (self._written, lines)
             self._written += lines.count(b"\n")
             self.waiting_bytes += len(lines)
             self._changed.notify_all()
@@ -123,14 +126,10 @@ class Outbox:
             return 0 if self._closing.is_set() else end - self._sent
 
     def _send(self, count: int) -> None:
-        with self._path(self._segment).open("rb") as stream:
-            stream.seek(self._offset)
-            lines = [stream.readline() for _ in range(count)]
-        if not lines[-1].endswith(b"\n"):
-            raise DataError(f"{self._path(self._segment)} has been cut short")
+        lines = self._unsent(count)
         numbered = enumerate(lines, self._sent + 1)
-        self._sink.send([Result(f"{self._id_prefix}-{number}", line[:-1]) for number, line in numbered])
-        size = sum(map(len, lines))
+        self._sink.send([Result(f"{self._id_prefix}-{number}", line) for number, line in numbered])
+        count, size = len(lines), sum(map(len, lines)) + len(lines)
         # If this is lost, results are only sent again.
         with suppress(OSError):
             os.pwrite(self._cursor, (self._sent + count).to_bytes(_COUNT_BYTES, "little"), 0)
@@ -142,6 +141,18 @@ class Outbox:
             self.waiting_bytes -= size
             self.failure = None
             self._changed.notify_all()
+
+    def _unsent(self, count: int) -> list[bytes]:
+        """A sink that keeps up is served from memory, which spares an alert the file's system calls."""
+        first, lines = self._latest
+        if first == self._sent:
+            return lines.split(b"\n", count)[:-1]
+        with self._path(self._segment).open("rb") as stream:
+            stream.seek(self._offset)
+            read = [stream.readline() for _ in range(count)]
+        if not read[-1].endswith(b"\n"):
+            raise DataError(f"{self._path(self._segment)} has been cut short")
+        return [line[:-1] for line in read]
 
     def _fail(self, cause: str) -> None:
         if self.failure is None:

@@ -25,7 +25,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from gridcep.connectors.live.contract import Delivery, Messages
+from gridcep.connectors.live.contract import Delivery, Messages, Outage
 from gridcep.model import state
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import is_hidden
@@ -179,7 +179,7 @@ class Server:
         return self._request(self._questions, question)
 
     def status(self) -> Future[dict[str, Any]]:
-        return self.ask(self._status)
+        return self.ask(self.status_now)
 
     def edit(self, edit: Callable[[Rules], Rules], submitted: str = "") -> Future[Changes]:
         """Done once the change is durable. Rules that do not compile or fit disturb nothing."""
@@ -300,25 +300,27 @@ class Server:
         return any(got.more for _, got in polled)
 
     def _unheld_inputs(self) -> list[Input]:
-        """While events wait for room, only a stream that is behind can free them."""
-        if self.pipeline.engine.backlog < _LARGEST_BACKLOG:
-            return self._inputs
-        is_ahead = self.pipeline.timekeeper.is_ahead_of_peers
-        return [
-            each for each in self._inputs if is_hidden(each.stream) or not is_ahead(each.stream.casefold())
-        ]
+        return [each for each in self._inputs if not self._is_held(each.stream)]
+
+    def _is_held(self, stream: str) -> bool:
+        """While many events wait for room, only a stream that is behind can free them."""
+        if is_hidden(stream) or self.pipeline.engine.backlog < _LARGEST_BACKLOG:
+            return False
+        return self.pipeline.timekeeper.is_ahead_of_peers(stream.casefold())
 
     def _take_posts(self) -> Iterator[tuple[Arrival, Future[Admission]]]:
         for _ in range(len(self._posts)):
             arrival, future = self._posts.popleft()
             if not future.set_running_or_notify_cancel():
                 continue
-            if intake := self.pipeline.intakes.get(arrival.stream.casefold()):
-                arrival.stream = intake.source.name
-            elif self._supervisor is None or not is_hidden(arrival.stream):
+            intake = self.pipeline.intakes.get(arrival.stream.casefold())
+            if intake is None and not (self._supervisor is not None and is_hidden(arrival.stream)):
                 future.set_exception(NoSuchRule(f'There is no input stream "{arrival.stream[:200]}".'))
-                continue
-            yield arrival, future
+            elif self._is_held(arrival.stream):
+                future.set_exception(Outage("Too many events wait for room in a query's memory."))
+            else:
+                arrival.stream = arrival.stream if intake is None else intake.source.name
+                yield arrival, future
 
     def _watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:
         timekeeper = self.pipeline.timekeeper
@@ -364,7 +366,8 @@ class Server:
             self.pipeline.timekeeper.interrupt()
         self.stalled = cause
 
-    def _status(self) -> dict[str, Any]:
+    def status_now(self) -> dict[str, Any]:
+        """Only on the loop's thread, as within `ask`."""
         pipeline = self.pipeline
         streams = {}
         for name, intake in pipeline.intakes.items():
