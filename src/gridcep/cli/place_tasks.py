@@ -56,9 +56,11 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
     # A bare problem needs none of these, nor Arrow behind them.
     from gridcep.cli.file_options import FileFlags
     from gridcep.cli.job_options import open_job
+    from gridcep.connectors.sensors import read_sensors
     from gridcep.placement.application import make_setting, place_setting
     from gridcep.placement.deployment import Deployment
     from gridcep.runtime.demands import measure_demands
+    from gridcep.runtime.sensors import supervised_plan
 
     inputs, tables, timezone = sample
     topology = load_topology(topology_path)
@@ -73,6 +75,8 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
             for opened in job.inputs.values():
                 stack.callback(opened.close)
             plan, measured = job.plan(), {}
+    if (sensors := read_sensors(topology)) is not None:
+        plan = supervised_plan(plan, sensors)
     setting = replace(make_setting(plan, topology, measured, request.without), objective=request.objective)
     placed = place_setting(setting, request.method, request.budget, previous)
     return Outcome(setting.network, report(placed.problem, placed.solution), placed.deployment.to_json())

@@ -65,17 +65,20 @@ class Client:
     server: str
     token_file: Path | None
 
-    def call(self, method: str, path: str, sql: str | None = None, file: Path | None = None) -> Any:
+    def call(
+        self, method: str, path: str, body: str | dict[str, str] | None = None, file: Path | None = None
+    ) -> Any:
         server = f"127.0.0.1:{self.server}" if self.server.isdecimal() else self.server
         address = parse_address(server if "://" in server else f"http://{server}")
         secure = address.scheme == "https"
         connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
         connection = connect(*address.host_and_port(443 if secure else 80), timeout=_PATIENCE_SECONDS)
-        headers = {"Content-Type": "application/sql"}
+        text = json.dumps(body) if isinstance(body, dict) else body
+        headers = {"Content-Type": "application/json" if isinstance(body, dict) else "application/sql"}
         if (token := read_token(self.token_file)) is not None:
             headers["Authorization"] = f"Bearer {token}"
         try:
-            connection.request(method, address.path.rstrip("/") + path, sql and sql.encode(), headers)
+            connection.request(method, address.path.rstrip("/") + path, text and text.encode(), headers)
             response = connection.getresponse()
             answer = json.load(response)
         except (OSError, http.client.HTTPException, ValueError) as error:

@@ -5,19 +5,22 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from gridcep.cli import job_options as shared
 from gridcep.cli import live_options as live
+from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors, TopologyFile, read_topology
 from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.program import read_program
 from gridcep.model.errors import missing_extra
+from gridcep.model.topology import Topology
+from gridcep.placement.deployment import Deployment
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
@@ -25,8 +28,13 @@ from gridcep.runtime.live.settings import Settings
 
 _log = logging.getLogger(__name__)
 
+# Tells the console where the operators are now.
+Placed: TypeAlias = Callable[[], Deployment | None]
+
 # A sink's thread needs several turns to send an alert, and by default would wait 5 ms for each.
-_THREAD_TURN_SECONDS = 0.0005
+_THREAD_TURN_SECONDS = 0.0002
+# More than one poll decodes, so that short-lived rows do not bring on collections.
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 @dataclass(frozen=True)
@@ -48,12 +56,23 @@ class Api:
         listening = bind(address, token)
         return cls(listening, token, url_of(listening))
 
-    def serving(self, server: Server) -> AbstractContextManager[None]:
+    @contextmanager
+    def serving(
+        self, server: Server, topology: Topology | None = None, deployment: Placed | None = None
+    ) -> Iterator[None]:
         from gridcep.console.app import create_app
         from gridcep.console.guard import Access
         from gridcep.console.listener import serving
+        from gridcep.console.network import Site
+        from gridcep.console.page import is_page
+        from gridcep.console.views import console
 
-        return serving(create_app(server, Access(self.token)), self.listening)
+        access = Access(self.token, lambda path: path == "/healthz" or is_page(path))
+        with (
+            console(server, topology and Site(topology, deployment)) as routers,
+            serving(create_app(server, access, routers), self.listening),
+        ):
+            yield
 
 
 def command(
@@ -74,13 +93,18 @@ def command(
     max_skew: live.MaxSkew = 900,
     checkpoint_interval: live.CheckpointInterval = 5,
     outbox_limit: live.OutboxLimit = 1024,
+    topology_file: TopologyFile = None,
+    sensors: Sensors = None,
+    commands: Commands = None,
 ) -> None:
     """Run an application on live streams, and carry on after a crash."""
 
     def read_rules() -> Rules:
-        return Rules(str(app), read_program(app), timezone, evidence)
+        return Rules(str(app), read_program(app), timezone, evidence, supervised=control.given)
 
     log_to_standard_error()
+    control = SensorFlags(sensors, commands)
+    topology = read_topology(topology_file)
     spelling = ReadOptions(timezone, date_order, epoch_unit)
     rules = read_rules()
     results = live.routes("--output", outputs)
@@ -97,7 +121,8 @@ def command(
         outbox_bytes=live.positive("--outbox-limit", outbox_limit) * 2**20,
         has_api=http is not None,
     )
-    serve(Server(settings), None if http is None else Api.bind(http, read_token(token_file)), read_rules)
+    server = control.server(settings, topology)
+    serve(server, None if http is None else Api.bind(http, read_token(token_file)), read_rules, topology)
 
 
 def log_to_standard_error() -> None:
@@ -107,7 +132,13 @@ def log_to_standard_error() -> None:
     logger.propagate = False
 
 
-def serve(server: Server, api: Api | None, read_rules: Callable[[], Rules]) -> None:
+def serve(
+    server: Server,
+    api: Api | None,
+    read_rules: Callable[[], Rules],
+    topology: Topology | None = None,
+    deployment: Placed | None = None,
+) -> None:
     """Runs until SIGTERM or SIGINT. SIGHUP reads the rules and tables again."""
 
     def announce() -> None:
@@ -119,9 +150,10 @@ def serve(server: Server, api: Api | None, read_rules: Callable[[], Rules]) -> N
     with ExitStack() as stack:
         stack.enter_context(server)
         if api is not None:
-            stack.enter_context(api.serving(server))
+            stack.enter_context(api.serving(server, topology, deployment))
         # What start-up made lives for good, and would lengthen every pause of the collector.
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         sys.setswitchinterval(_THREAD_TURN_SECONDS)
         server.run(announce)
     for name, intake in server.pipeline.intakes.items():

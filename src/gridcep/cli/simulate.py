@@ -12,15 +12,20 @@ from gridcep.cli import job_options as shared
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts, with_progress
 from gridcep.connectors.output_files import atomic_file
+from gridcep.connectors.sensors import read_sensors
 from gridcep.connectors.topology import load_topology
+from gridcep.connectors.topology_text import read_text
 from gridcep.model.errors import Place, ProgramError
 from gridcep.model.time import parse_moment
-from gridcep.placement.application import place_application
 from gridcep.placement.picture import draw_deployment
 from gridcep.plan.graph import Plan
+from gridcep.quality.status import describe, summary
 from gridcep.runtime.job import Rounds
+from gridcep.runtime.sensors import supervised_plan
 from gridcep.runtime.simulation.page import number, render_page, verdict_word
+from gridcep.runtime.simulation.placing import place_by_sample, saved_placement
 from gridcep.runtime.simulation.report import Report, build_report
+from gridcep.runtime.simulation.sensing import Sensing
 from gridcep.runtime.simulation.simulator import Settings, Simulator
 from gridcep.runtime.simulation.traffic import read_traffic
 
@@ -31,6 +36,9 @@ def command(
     inputs: shared.Inputs = None,
     report_file: Annotated[
         Path | None, typer.Option("--report", metavar="FILE.json", help="Also writes FILE.html beside it.")
+    ] = None,
+    placement: Annotated[
+        Path | None, typer.Option(metavar="FILE.json", help='Run the placement that "place --save" kept.')
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For jitter and generated traffic.")] = 0,
     exact: Annotated[bool, typer.Option("--exact", help="Time every event of a long input too.")] = False,
@@ -54,6 +62,7 @@ def command(
     started = monotonic()
     flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
     job = shared.open_job(app, inputs, tables, flags, timezone)
+    shared.spare_inputs(app, job, outputs, rejects, report_file)
     job.strict = strict
     end = None if until is None else parse_moment(until, timezone)
     topology = load_topology(topology_file)
@@ -67,16 +76,29 @@ def command(
         **{name: made for name, made in generated.items() if name.casefold() not in given},
     }
 
+    sensors = read_sensors(topology)
+    quality: Report = {}
+
     def drive(plan: Plan, arrivals: Rounds) -> Simulator:
+        plan = plan if sensors is None else supervised_plan(plan, sensors)
         with Results(plan, Destinations(select, outputs, output_format, rejects)) as results:
             job.on_reject = results.reject
-            deployment = place_application(plan, topology, wanted=results.wanted)
-            simulator = Simulator(plan, topology, deployment, results.deliver, Settings(seed, exact))
-            simulator.run(with_progress(job, arrivals), end)
+            if placement is None:
+                deployment, arrivals = place_by_sample(plan, topology, arrivals, results.wanted)
+            else:
+                deployment = saved_placement(plan, topology, read_text(placement), str(placement))
+            if sensors is None:
+                simulator = Simulator(plan, topology, deployment, results.deliver, Settings(seed, exact))
+                simulator.run(with_progress(job, arrivals), end)
+                return simulator
+            sensing = Sensing(plan, sensors, results.deliver, seed)
+            simulator = sensing.simulator(topology, deployment)
+            sensing.run(with_progress(job, arrivals), end)
+            quality["quality"] = describe(sensing.controller)
             return simulator
 
     simulator = job.run(drive)
-    report = build_report(simulator)
+    report = build_report(simulator) | quality
     if report_file is not None:
         _write_reports(report_file, app.name, report, simulator)
     for line in verdict_lines(report):
@@ -91,6 +113,7 @@ def verdict_lines(report: Report) -> list[str]:
         wanted = f"{verdict['query']} {verdict['dimension']} <= {number(verdict['bound'])} {verdict['unit']}"
         seen = "no timed result" if verdict["measured"] is None else f"worst {number(verdict['measured'])}"
         lines.append(f"{verdict_word(verdict['met']):<9} {wanted} ({seen})")
+    lines += summary(report["quality"]) if "quality" in report else []
     if report["timed_events"] < report["events"]:
         share = report["timed_events"] / report["events"]
         lines.append(

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from gridcep.console import health, queries, streams
+from gridcep.console import health, quality, queries, streams
 from gridcep.console.guard import Access, Guard
 from gridcep.model.errors import Error
 from gridcep.runtime.live.rules import NoSuchRule, RuleExists
@@ -21,7 +21,13 @@ _STATUSES: dict[type[Error], int] = {NoSuchRule: 404, RuleExists: 409}
 def create_app(server: Server, access: Access, more: Sequence[APIRouter] = ()) -> FastAPI:
     # FastAPI's own documentation pages load their scripts from outside.
     app = FastAPI(title="gridcep", version="1", docs_url=None, redoc_url=None)
-    for router in (health.routes(server), queries.routes(server), streams.routes(server), *more):
+    for router in (
+        health.routes(server),
+        queries.routes(server),
+        streams.routes(server),
+        quality.routes(server),
+        *more,
+    ):
         app.include_router(router)
     app.add_middleware(Guard, access=access)
     for kind in (Error, HTTPException, RequestValidationError, ClientDisconnect):

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from gridcep.model.errors import Place
 from gridcep.model.expr import Expr
 
+# The column that marks a result whose input did not meet its quality policy.
+BELOW_QUALITY = "below_quality"
+
 
 @dataclass(frozen=True)
 class Qos:

@@ -5,13 +5,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from gridcep.compute.evaluate import evaluate
 from gridcep.model.events import LEAST_URGENT, MOST_URGENT, PRIORITY, RECEIVED, SEQ, TIME, Batch, times
+from gridcep.model.qos import BELOW_QUALITY
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
 from gridcep.model.types import BIGINT, BOOLEAN
+from gridcep.node.losses import Doubts
 from gridcep.node.messages import Channel, End, Loss, Message, Watermark
 from gridcep.operators.ordering import Reorder
 from gridcep.plan.basic import Source, Union
@@ -41,7 +42,8 @@ def built_in_events(source: Source, rows: Sequence[Mapping[str, Any]], time: int
 
 def result_schema(query: Query) -> pa.Schema:
     """What a consumer receives. A query that allows shedding says of each result whether it is uncertain."""
-    return query.stage.schema.append(pa.field(UNCERTAIN, BOOLEAN)) if query.qos.shed else query.stage.schema
+    marks = [name for name, given in ((UNCERTAIN, query.qos.shed), (BELOW_QUALITY, query.marked)) if given]
+    return pa.schema([*query.stage.schema, *(pa.field(name, BOOLEAN) for name in marks)])
 
 
 def is_shuffled(stage: Stage) -> bool:
@@ -84,8 +86,7 @@ class Consumer:
         self.events = 0
         self.ended = False
         self._deliver = deliver
-        # Spans of time in which a loss may have falsified a result.
-        self._doubts: list[tuple[int, int]] = []
+        self._doubts = Doubts()
 
     def room(self) -> int:
         return 0 if self.paused else FOREVER
@@ -93,33 +94,21 @@ class Consumer:
     def send(self, message: Message) -> None:
         match message:
             case Watermark(time):
-                if self._doubts:
-                    self._doubts = [span for span in self._doubts if span[1] >= time]
+                self._doubts.forget_before(time)
             case Loss(earliest, latest, falsifies):
                 if falsifies:
-                    self._doubt(earliest, latest)
+                    self._doubts.add(earliest, latest)
             case End():
                 self.ended = True
             case _:
                 self.events += message.num_rows
                 if self.query.qos.shed:
-                    message = message.append_column(UNCERTAIN, pa.array(self._in_doubt(times(message))))
+                    message = message.append_column(UNCERTAIN, pa.array(self._doubts.cover(times(message))))
                 self._deliver(self.query, message)
 
     def snapshot(self) -> State:
-        return {"events": self.events, "doubts": self._doubts}
+        return {"events": self.events, "doubts": self._doubts.spans}
 
     def restore(self, state: State) -> None:
         self.events = state["events"]
-        self._doubts = [(earliest, latest) for earliest, latest in state["doubts"]]
-
-    def _doubt(self, earliest: int, latest: int) -> None:
-        apart = [span for span in self._doubts if span[1] < earliest or latest < span[0]]
-        touching = [(earliest, latest), *(span for span in self._doubts if span not in apart)]
-        self._doubts = [*apart, (min(span[0] for span in touching), max(span[1] for span in touching))]
-
-    def _in_doubt(self, time: NDArray[np.int64]) -> NDArray[np.bool_]:
-        doubtful = np.zeros(len(time), bool)
-        for earliest, latest in self._doubts:
-            doubtful |= (earliest <= time) & (time <= latest)
-        return doubtful
+        self._doubts = Doubts(state["doubts"])

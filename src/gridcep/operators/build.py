@@ -19,6 +19,7 @@ _OPERATORS = {
     "context_aggregate": ("context", "ContextAggregateOperator"),
     "throttle": ("context", "ThrottleOperator"),
     "lookup": ("lookup", "LookupOperator"),
+    "agent": ("agent", "AgentOperator"),
     "alarm": ("alarm", "AlarmOperator"),
 }
 

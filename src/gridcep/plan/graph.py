@@ -25,6 +25,8 @@ class Query:
     # The statement as written.
     text: str = ""
     place: Place | None = None
+    # Whether a quality controller adds the column BELOW_QUALITY to its results.
+    marked: bool = False
 
 
 @dataclass(frozen=True)

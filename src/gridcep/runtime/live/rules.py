@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from gridcep.model.errors import Error, Place, ProgramError, suggestion
 from gridcep.plan.graph import Plan
+from gridcep.quality.policies import marked
 from gridcep.sql.compile import compile_plan, parse
 from gridcep.sql.script import BARE_NAME, BUILT_IN
 
@@ -67,6 +68,8 @@ class Rules:
     evidence: bool | None = None
     # By name in lower case: the statement that stands in for the file's, or None where it was removed.
     edits: Mapping[str, str | None] = field(default_factory=dict)
+    # Whether a quality controller runs, which marks the results of queries that have a policy.
+    supervised: bool = False
 
     def statements(self) -> list[Statement]:
         texts = {**_texts(self.text), **self.edits}
@@ -148,4 +151,5 @@ def _compile(text: str, rules: Rules) -> Plan:
                 f" For example: CREATE STREAM {need.name} (ts TIMESTAMP, ...) TIME ts;"
             )
             raise ProgramError(f'serve needs "{need.name}" to be declared.{hint}', need.place)
-    return compile_plan(script, inferred={}, timezone=rules.timezone, evidence=bool(rules.evidence))
+    plan = compile_plan(script, inferred={}, timezone=rules.timezone, evidence=bool(rules.evidence))
+    return marked(plan) if rules.supervised else plan

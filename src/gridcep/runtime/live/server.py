@@ -89,7 +89,7 @@ class Server:
         self.stalled: str | None = None
         self.stopping = False
         self._make_engine = make_engine
-        self._supervisor = supervisor
+        self.supervisor = supervisor
         self._clock = clock
         self._inputs: list[Input] = []
         self._questions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
@@ -205,7 +205,7 @@ class Server:
         self._instance: str = secrets.token_hex(8) if saved is None else saved["instance"]
         self._outputs = stack.enter_context(closing(Outputs(settings.state, self._instance)))
         feed = self.feed if settings.has_api else None
-        parts = Parts(self._make_engine, self._outputs, feed, self._supervisor)
+        parts = Parts(self._make_engine, self._outputs, feed, self.supervisor)
         if saved is None:
             self.pipeline = Pipeline(settings.first_rules, settings.timing, parts)
         else:
@@ -286,7 +286,7 @@ class Server:
         ]
         admissions = [self.pipeline.admit(arrival, clock) for arrival in arrivals]
         step = Step(clock, arrivals, self._watermarks(polled, clock))
-        due = None if self._supervisor is None else self._supervisor.due()
+        due = None if self.supervisor is None else self.supervisor.due()
         if arrivals or step.watermarks or (due is not None and due <= clock):
             self._insist(partial(self._store.append, encode_record(step)))
             self.pipeline.note_positions(step)
@@ -314,7 +314,7 @@ class Server:
             if not future.set_running_or_notify_cancel():
                 continue
             intake = self.pipeline.intakes.get(arrival.stream.casefold())
-            if intake is None and not (self._supervisor is not None and is_hidden(arrival.stream)):
+            if intake is None and not (self.supervisor is not None and is_hidden(arrival.stream)):
                 future.set_exception(NoSuchRule(f'There is no input stream "{arrival.stream[:200]}".'))
             elif self._is_held(arrival.stream):
                 future.set_exception(Outage("Too many events wait for room in a query's memory."))
@@ -382,7 +382,7 @@ class Server:
             "outputs": self._outputs.status(),
             "events": streams,
             "engine": pipeline.engine.status(),
-            "supervisor": None if self._supervisor is None else self._supervisor.status(),
+            "supervisor": None if self.supervisor is None else self.supervisor.status(),
         }
 
 

@@ -116,6 +116,22 @@ class Simulator:
         self._settle()
         self.history.record(self.agenda.now, last=True)
 
+    def begin(self, time: int) -> None:
+        """For a driver that decides as it goes which events there will be."""
+        self._begin(time)
+
+    def wait_until(self, time: int) -> None:
+        """Lets time pass, with the promise that no earlier event is still to come."""
+        self._frontier = max(self._frontier, time)
+        self._pass_time(time)
+
+    def next_activity(self) -> int:
+        """When something may next happen without a new event."""
+        if self.agenda:
+            return self.agenda.now
+        deadlines = (unit.deadline() for unit in self._ordered)
+        return min((deadline for deadline in deadlines if deadline is not None), default=FOREVER)
+
     def report(self, stream: str, rows: list[dict[str, object]]) -> None:
         """Adds events to a built-in stream, if a rule reads it."""
         source = next((source for source in self._streams if source.name == stream), None)
