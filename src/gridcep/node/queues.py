@@ -26,6 +26,8 @@ class Parcel:
     arrival: int
     # The queue's count of overtakings at which this parcel's time to live runs out.
     expires: int
+    # The same for its count of the events that overtook.
+    yields_until: int
     # The driver's time when it was queued.
     since: int
 
@@ -36,6 +38,7 @@ class EventQueue:
     - Within a priority, events leave as they came; a channel brings them in order of detection.
     - A mark leaves only after every event that came before it.
     - At most `patience` notifications overtake an event. After that, nothing that came later goes first.
+    - At most twice `lead` events overtake one: `lead` of its own batch, and as many that came later.
     """
 
     def __init__(self, terms: Terms) -> None:
@@ -44,6 +47,7 @@ class EventQueue:
         self._marks: deque[tuple[int, Mark]] = deque()
         self._arrivals = 0
         self._overtakings = 0
+        self._overtakers = 0
         self.rows = 0
 
     def __bool__(self) -> bool:
@@ -51,10 +55,11 @@ class EventQueue:
 
     def put(self, batch: Batch, now: int) -> None:
         expires = self._overtakings + self._terms.patience
+        yields_until = self._overtakers + (self._terms.lead or FOREVER)
         for priority, part in self._by_priority(batch):
             self._arrivals += 1
             self._levels.setdefault(priority, deque()).append(
-                Parcel(part, priority, self._arrivals, expires, now)
+                Parcel(part, priority, self._arrivals, expires, yields_until, now)
             )
         self.rows += batch.num_rows
 
@@ -68,15 +73,17 @@ class EventQueue:
         if not self.rows:
             return None
         oldest = self._oldest()
-        return oldest if oldest.expires <= self._overtakings else self._levels[min(self._levels)][0]
+        expired = oldest.expires <= self._overtakings or oldest.yields_until <= self._overtakers
+        return oldest if expired else self._levels[min(self._levels)][0]
 
     def take(self, most: int) -> Parcel:
         """One notification: up to `most` events of the head's priority."""
         head = self.head()
         assert head is not None
         level = self._levels[head.priority]
-        overtakes = head is not self._oldest()
-        self._overtakings += overtakes
+        oldest = self._oldest()
+        if overtakes := head is not oldest:
+            most = min(most, oldest.yields_until - self._overtakers)
         # What goes along with the head may not itself overtake anything.
         others = (other[0].arrival for other in self._levels.values() if other is not level)
         before = FOREVER if overtakes else min(others, default=FOREVER)
@@ -93,7 +100,10 @@ class EventQueue:
             del self._levels[head.priority]
         batch = concat(parts)
         self.rows -= batch.num_rows
-        return Parcel(batch, head.priority, head.arrival, head.expires, head.since)
+        if overtakes:
+            self._overtakings += 1
+            self._overtakers += batch.num_rows
+        return Parcel(batch, head.priority, head.arrival, head.expires, head.yields_until, head.since)
 
     def take_marks(self) -> Iterator[Mark]:
         """The marks that no waiting event precedes."""
@@ -158,8 +168,8 @@ class EventQueue:
         return min((level[0] for level in self._levels.values()), key=lambda parcel: parcel.arrival)
 
     def _by_priority(self, batch: Batch) -> list[tuple[int, Batch]]:
-        own = self._terms.priority
-        if self._terms.fifo or batch.schema.get_field_index(PRIORITY) < 0:
+        own, lead = self._terms.priority, self._terms.lead
+        if self._terms.fifo or lead == 0 or batch.schema.get_field_index(PRIORITY) < 0:
             return [(own, batch)]
         column = batch.column(PRIORITY)
         priorities = np.asarray(column.fill_null(own) if column.null_count else column)
@@ -168,4 +178,7 @@ class EventQueue:
         levels = np.unique(priorities).tolist()
         if len(levels) == 1:
             return [(levels[0], batch)]
+        if lead is not None and batch.num_rows > lead:
+            pieces = (batch.slice(start, lead) for start in range(0, batch.num_rows, lead))
+            return [part for piece in pieces for part in self._by_priority(piece)]
         return [(level, batch.filter(pa.array(priorities == level))) for level in levels]

@@ -10,18 +10,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.errors import RequirementError
-from gridcep.model.events import CLOCK, TIME, Batch, times
+from gridcep.model.events import CLOCK, TIME, Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import TIMESTAMP
 from gridcep.node.latency import Latencies
+from gridcep.node.losses import Doubts, Fallout, loss_of
 from gridcep.node.messages import Channel, End, Loss, Message, Watermark
 from gridcep.node.outlet import Outlet
 from gridcep.node.queues import EventQueue
 from gridcep.node.terms import Terms
 from gridcep.operators.build import build_operator
 from gridcep.operators.ordering import Reorder, tag
-from gridcep.plan.basic import Select, Source
+from gridcep.plan.basic import Select, Source, Union
 from gridcep.plan.stage import Stage
 
 _watermark_of = attrgetter("watermark")
@@ -129,9 +130,10 @@ class Unit:
         self._busy: dict[Lane, None] = {}
         self._by_port = [[lane for lane in self.lanes if lane.port == port] for port in range(max(ports) + 1)]
         self._watermarks = [BEGINNING] * len(self._by_port)
-        self._open = len(self.lanes)
-        self._reorder = self._new_reorder(ports) if stage.needs_order else None
+        self._ended_ports: set[int] = set()
+        self._reorder = self._new_reorder(ports) if _keeps_order(stage, terms) else None
         self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
+        self._fallout = Fallout(stage)
         self._state = 0
         self._unsent = 0
         self._producing = 0
@@ -222,6 +224,9 @@ class Unit:
         self.counts.emitted += self._producing
         self._producing = 0
         watermark = Watermark(self.operator.watermark())
+        for loss in self._fallout.of_results(work.results):
+            self._warn(loss)
+        self._fallout.doubts.forget_before(watermark.time)
         for outlet in self.outlets.values():
             for batch in work.results:
                 outlet.put(batch, self._host.now or 0)
@@ -246,10 +251,12 @@ class Unit:
         terms = self.terms
         where = terms.device and f" on {terms.device}"
         advice = "" if terms.lossy else ", shorten its time limit, or allow losses with ON OVERLOAD SHED"
+        unordered = self._reorder.rows if self._reorder else 0
+        waiting = f", {unordered} that wait to be put in order" if unordered else ""
         return RequirementError(
             f"{terms.query} needs more than its memory limit of {terms.memory} events{where}, and waiting "
-            f'cannot help: "{self.stage.describe()}" holds {self._state} in its state and '
-            f"{self.memory - self._state} in its queues. Raise the limit{advice}.",
+            f'cannot help: "{self.stage.describe()}" holds {self._state - unordered} in its state'
+            f"{waiting} and {self.memory - self._state} in its queues. Raise the limit{advice}.",
             self.stage.place,
         )
 
@@ -275,6 +282,7 @@ class Unit:
             },
             "counts": vars(self.counts),
             "finished": self.finished,
+            "doubts": self._fallout.doubts.spans,
         }
 
     def restore(self, state: State) -> None:
@@ -288,7 +296,7 @@ class Unit:
             lane.queue.restore(queued, now)
         self._busy = dict.fromkeys(lane for lane in self.lanes if lane.queue)
         self.queued = sum(lane.queue.rows for lane in self.lanes)
-        self._open = sum(not lane.ended for lane in self.lanes)
+        self._ended_ports = {port for port in range(len(self._by_port)) if self._has_ended(port)}
         self._watermarks = [min(map(_watermark_of, lanes)) for lanes in self._by_port]
         for name, outlet in self.outlets.items():
             outlet.queue.restore(state["outlets"].get(name, []), now)
@@ -296,14 +304,16 @@ class Unit:
             outlet.queue.put_mark(Watermark(self.operator.watermark()))
         self.counts = Counts(**state["counts"])
         self.finished = state["finished"]
+        self._fallout.doubts = Doubts(state.get("doubts", ()))
         self._measure_state()
 
     def _new_reorder(self, ports: Sequence[int]) -> Reorder:
         inputs = enumerate(self.stage.inputs)
-        in_order = [
-            self.terms.single_path and ports.count(port) == 1 and _keeps_ties(stage) for port, stage in inputs
-        ]
+        in_order = [ports.count(port) == 1 and _keeps_ties(stage, self.terms) for port, stage in inputs]
         return Reorder(self.stage, in_order)
+
+    def _has_ended(self, port: int) -> bool:
+        return all(lane.ended for lane in self._by_port[port])
 
     def _next_lane(self) -> Lane | None:
         waiting = [lane for lane in self._busy if lane.queue.rows]
@@ -321,8 +331,9 @@ class Unit:
         for lane in list(self._busy):
             for mark in lane.queue.take_marks():
                 if isinstance(mark, End):
-                    self._open -= not lane.ended
                     lane.ended = True
+                    if self._has_ended(lane.port):
+                        self._ended_ports.add(lane.port)
                 elif mark.time > lane.watermark:
                     if lane.watermark == self._watermarks[lane.port]:
                         moved.add(lane.port)
@@ -335,9 +346,9 @@ class Unit:
     def _follow_marks(self, work: Work) -> None:
         self._read_marks()
         watermarks = self._watermarks
-        work.ended = not (self.finished or self._open)
+        work.ended = not self.finished and len(self._ended_ports) == len(self._by_port)
         operator, reorder = self.operator, self._reorder
-        if reorder is not None and (batch := reorder.release(watermarks)) is not None:
+        if reorder is not None and (batch := reorder.release(watermarks, self._ended_ports)) is not None:
             work.results += operator.push(batch)
         if min(watermarks) > operator.now:
             work.results += operator.advance(min(watermarks))
@@ -354,10 +365,14 @@ class Unit:
         return limit - self.memory - self.lent
 
     def _waits_for_others(self, lane: Lane, limit: int) -> bool:
-        """A lane that is ahead must leave room for the one that holds time back."""
+        """A lane that is ahead must leave room for the one that holds time back. Ties go by port."""
         if self._reorder is None or self.stretched or 4 * self._reorder.rows < limit - self.operator.held():
             return False
-        return lane.watermark > min(self._watermarks)
+        return any(
+            (watermark, port) < (lane.watermark, lane.port)
+            and (watermark < lane.watermark or port not in self._ended_ports)
+            for port, watermark in enumerate(self._watermarks)
+        )
 
     def _output_capacity(self) -> int:
         limit = self.terms.memory
@@ -400,7 +415,7 @@ class Unit:
         while excess > 0 and reorder is not None and (lost := reorder.shed(excess)) is not None:
             self.counts.processed -= lost.num_rows
             self.counts.shed += lost.num_rows
-            self._report(_loss_of(lost))
+            self._report(loss_of(lost))
             excess -= lost.num_rows
         self._measure_state()
 
@@ -411,7 +426,7 @@ class Unit:
         if outlet is not None and outlet.queue.least_urgent() > lane.queue.least_urgent():
             lost = outlet.queue.shed(excess, lambda batch: None)
             self.counts.shed_results += lost.num_rows
-            outlet.channel.send(_loss_of(lost))
+            outlet.channel.send(loss_of(lost))
             self._unsent = max(other.queue.rows for other in self.outlets.values())
             return True
         if not lane.queue.rows:
@@ -423,21 +438,15 @@ class Unit:
         lost = lane.queue.shed(excess, usefulness)
         self.queued -= lost.num_rows
         self.counts.shed += lost.num_rows
-        self._report(_loss_of(lost))
+        self._report(loss_of(lost))
         return True
 
     def _report(self, loss: Loss) -> None:
-        """Tells all that follow which of this unit's results a loss in its input can touch."""
-        horizon = self.stage.horizon
-        if horizon != 0:
-            latest = FOREVER if horizon is None else min(FOREVER, loss.latest + horizon)
-            loss = Loss(loss.earliest, latest, falsifies=True)
+        self._warn(self._fallout.of_loss(loss))
+
+    def _warn(self, loss: Loss) -> None:
         for outlet in self.outlets.values():
             outlet.channel.send(loss)
-
-
-def _loss_of(batch: Batch) -> Loss:
-    return Loss(int(times(batch).min()), int(times(batch).max()))
 
 
 def _lane_rank(lane: Lane) -> tuple[int, int]:
@@ -451,7 +460,15 @@ def _reads_clock(stage: Select) -> bool:
     return any(CLOCK in expression.columns() for expression in expressions)
 
 
-def _keeps_ties(stage: Stage) -> bool:
-    """Whether events of equal time leave this stage in the order of their SEQ."""
+def _keeps_order(stage: Stage, terms: Terms) -> bool:
+    """A union merges by time if one input could otherwise fill a bounded unit that waits for another."""
+    merges = isinstance(stage, Union) and terms.unhurried and terms.lead is not None
+    return stage.needs_order or merges
+
+
+def _keeps_ties(stage: Stage, terms: Terms) -> bool:
+    """Whether this stage's events of equal time reach a unit with these terms in the order of their SEQ."""
     origin = stage.behind_filters()
-    return isinstance(origin, Source) and origin.priority_expr is None
+    return (
+        terms.single_path and isinstance(origin, Source) and (origin.priority_expr is None or terms.lead == 0)
+    )

@@ -1,6 +1,6 @@
 """Restores the order of events behind the watermark, and merges several inputs into one."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -36,17 +36,18 @@ class Reorder:
         """The watermark that is sure to release the earliest event."""
         return min(buffer.earliest for buffer in self._buffers) + 1 if self.rows else None
 
-    def release(self, watermarks: Sequence[int]) -> Batch | None:
-        """The events that these watermarks, one for each port, have settled."""
+    def release(self, watermarks: Sequence[int], ended: Container[int] = ()) -> Batch | None:
+        """The events that these watermarks, one for each port, have settled. `ended` ports delay no tie."""
         if not self.rows:
             return None
         now = min(watermarks)
         ties_settled = not self._stage.tie_keys
         parts = []
-        for buffer, watermark, in_order in zip(self._buffers, watermarks, self._ties_in_order, strict=True):
-            inclusive = ties_settled and (in_order or watermark > now)
+        for port, buffer in enumerate(self._buffers):
+            passed = watermarks[port] > now or port in ended
+            inclusive = ties_settled and (passed or self._ties_in_order[port])
             parts.append(buffer.take_before(now + inclusive))
-            ties_settled = ties_settled and watermark > now
+            ties_settled = ties_settled and passed
         return self._merge(parts)
 
     def flush(self, watermarks: Sequence[int]) -> Batch | None:

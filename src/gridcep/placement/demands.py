@@ -9,7 +9,7 @@ import pyarrow as pa
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.topology import StatedDemand
 from gridcep.plan.basic import Select, Source
-from gridcep.plan.graph import Plan, Query, upstream
+from gridcep.plan.graph import Plan
 from gridcep.plan.stage import Stage
 
 _TEXT_BYTES = 16
@@ -44,16 +44,10 @@ def has_state(stage: Stage) -> bool:
     return stage.needs_order or stage.state_bound != "no state"
 
 
-def own_stages(plan: Plan) -> dict[str, list[Stage]]:
-    """For each query, the stages between the streams that it reads and its result, inputs first."""
-    results = {query.stage.id for query in plan.queries}
-    return {query.name: _own_stages(query, results) for query in plan.queries}
-
-
 def stage_labels(plan: Plan) -> dict[str, str]:
     """Readable names by stage id: a stream's own, or the first query's with the operator's kind."""
     labels = {source.id: source.name for source in plan.sources}
-    for query, stages in own_stages(plan).items():
+    for query, stages in plan.own_stages.items():
         seen: Counter[str] = Counter()
         for stage in stages:
             if stage.id not in labels:
@@ -68,8 +62,8 @@ def settle_demands(
     """By stage id. What is stated comes before what was measured, and that before a guess."""
     demands = {stage.id: measured.get(stage.id) or guess_demand(stage) for stage in plan.stages}
     stages = {label: stage for stage, label in stage_labels(plan).items()}
-    for query, own in own_stages(plan).items():
-        if own:
+    for query, own in plan.own_stages.items():
+        if not isinstance(own[-1], Source):
             stages[query] = max(reversed(own), key=lambda stage: (has_state(stage), _is_filter(stage))).id
     folded = {name.casefold(): stage for name, stage in stages.items()}
     for statement in stated:
@@ -88,16 +82,6 @@ def _as_stated(demand: Demand, stated: StatedDemand) -> Demand:
     if stated.selectivity is not None:
         demand = replace(demand, selectivity=stated.selectivity)
     return replace(demand, event_bytes=stated.event_bytes or demand.event_bytes)
-
-
-def _own_stages(query: Query, results: set[str]) -> list[Stage]:
-    own, pending = set(), [query.stage]
-    while pending:
-        stage = pending.pop()
-        if stage.id not in own and not isinstance(stage, Source):
-            own.add(stage.id)
-            pending += [source for source in stage.inputs if source.id not in results]
-    return [stage for stage in upstream([query.stage]) if stage.id in own]
 
 
 def _is_filter(stage: Stage) -> bool:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from gridcep.model.errors import RequirementError
 from gridcep.model.time import SECOND
-from gridcep.placement.demands import Demand, own_stages, stage_labels
+from gridcep.placement.demands import Demand, stage_labels
 from gridcep.placement.network import Indices, Mask, Network
 from gridcep.placement.options import Objective
 from gridcep.placement.pins import Pins
@@ -85,11 +85,10 @@ class Setting:
     def memory_bounds(self) -> dict[str, int]:
         """By stage id. Refuses a bound that the stage's state is known to pass, unless it may shed."""
         bounds: dict[str, int] = {}
-        own = own_stages(self.plan)
         for query in self.plan.queries:
             if (limit := query.qos.memory_events) is None:
                 continue
-            for stage in own[query.name]:
+            for stage in self.plan.own_stages[query.name]:
                 bounds[stage.id] = min(limit, bounds.get(stage.id, limit))
                 demand = self.demands[stage.id]
                 if demand.memory > limit and not (demand.memory_is_guess or query.qos.shed):

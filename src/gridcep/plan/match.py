@@ -112,6 +112,10 @@ class Match(Stage):
         return self.within
 
     @property
+    def chains(self) -> bool:
+        return self.skip is not SkipTo.NEXT_ROW
+
+    @property
     def split_keys(self) -> tuple[str, ...]:
         return self.partition_by
 

@@ -124,6 +124,10 @@ class Situation(Stage):
         return None if self.within is None else self.within * (1 + self.looks_back)
 
     @property
+    def chains(self) -> bool:
+        return self.consume
+
+    @property
     def split_keys(self) -> tuple[str, ...]:
         return self.instance or self.partition_by
 

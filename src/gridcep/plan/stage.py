@@ -46,6 +46,11 @@ class Stage(ABC):
         return 0
 
     @property
+    def chains(self) -> bool:
+        """Whether a match keeps its events from later ones, and so bears on results beyond the horizon."""
+        return False
+
+    @property
     def split_keys(self) -> tuple[str, ...]:
         """Columns of every input by which the work can be split among replicas; empty when it cannot."""
         return ()

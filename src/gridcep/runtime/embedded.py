@@ -14,7 +14,7 @@ from gridcep.node.ends import Consumer, Deliver, admit, built_in_events
 from gridcep.node.messages import End, Watermark
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
-from gridcep.node.terms import Terms, terms_by_stage
+from gridcep.node.terms import Terms, terms_by_stage, with_leads
 from gridcep.node.unit import Lane
 from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
@@ -98,7 +98,7 @@ class Runtime:
         """Works until no unit can, or until the clock shows `until`."""
         self._advance_built_ins()
         self._work(until)
-        if self.congested and self._clock is not None and (until is not None or self._paused()):
+        if self.congested and self._clock is not None:
             self.node.shed_backlog()
             self._work(until)
         if until is None or self._tick() < until:
@@ -210,11 +210,17 @@ class Runtime:
 
     def _build(self, plan: Plan) -> None:
         node = Node("local")
-        terms = terms_by_stage(plan)
+        terms = with_leads(
+            {
+                name: self._adjust(replace(own, single_path=True))
+                for name, own in terms_by_stage(plan).items()
+            },
+            {stage.id: stage for stage in plan.stages},
+            {stage.id: [source.id for source in stage.inputs] for stage in plan.stages},
+        )
         inputs = {}
         for stage in plan.stages:
-            own = self._adjust(replace(terms[stage.id], single_path=True))
-            unit = node.add(stage.id, stage, own, range(max(1, len(stage.inputs))))
+            unit = node.add(stage.id, stage, terms[stage.id], range(max(1, len(stage.inputs))))
             for lane, source in enumerate(stage.inputs):
                 node.join(node.units[source.id], unit, lane)
             if isinstance(stage, Source):

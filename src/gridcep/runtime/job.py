@@ -1,7 +1,7 @@
 """An application over finite inputs: finds their types, plans, and starts again when a file surprises."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
@@ -10,10 +10,12 @@ import pyarrow as pa
 from gridcep.connectors.files.input import Reread
 from gridcep.model.errors import DataError, ProgramError, suggestion
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, Reject
+from gridcep.model.types import TEXT
 from gridcep.node.ends import Deliver, InOrder, is_shuffled
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Runtime
+from gridcep.runtime.retyping import compile_retyped
 from gridcep.runtime.timeline import Arrival, read_ahead, rounds
 from gridcep.sql.compile import compile_plan
 from gridcep.sql.script import Script
@@ -37,6 +39,9 @@ class Input(Protocol):
 
     def settle(self) -> bool:
         """Looks at all of the data; true if that changed the schema."""
+
+    def fallback(self, column: str) -> pa.DataType | None:
+        """What a text column could be read as instead."""
 
     def batches(self, source: Source, on_reject: Callable[[Reject], None]) -> Iterator[Batch]: ...
 
@@ -83,15 +88,20 @@ class Job:
 
     def plan(self) -> Plan:
         self._check_names()
-        try:
-            return self._compile()
-        except ProgramError:
-            # The types came from a sample, and the whole file may be what the query expects.
-            undeclared = [self._input(need.name) for need in self.script.inputs() if need.columns is None]
-            changed = [opened.settle() for opened in undeclared if opened is not None]
-            if not any(changed):
-                raise
-        return self._compile()
+        schemas = self._schemas()
+        with suppress(ProgramError):
+            return self._compile(schemas)
+        # The types came from a sample, and the whole file may be what the query expects.
+        undeclared = {name: opened for name in schemas if (opened := self._input(name)) is not None}
+        if sum(opened.settle() for opened in undeclared.values()):
+            schemas = self._schemas()
+        fallbacks = {
+            (name, column.name): kind
+            for name, opened in undeclared.items()
+            for column in schemas[name]
+            if column.type == TEXT and (kind := opened.fallback(column.name)) is not None
+        }
+        return compile_retyped(self._compile, schemas, fallbacks)
 
     @property
     def fraction_read(self) -> float:
@@ -112,10 +122,14 @@ class Job:
                 raise ProgramError(f'There is no stream "{need.name}".{advice}', need.place)
         for name in self.inputs:
             if name.casefold() not in map(str.casefold, known):
-                hint = suggestion(name, known) or f" Its inputs are: {', '.join(known)}."
+                hint = suggestion(name, known) or f" Its inputs are: {', '.join(known) or 'none'}."
                 raise ProgramError(f'The program has no input "{name}".{hint}')
 
-    def _compile(self) -> Plan:
+    def _compile(self, schemas: Mapping[str, pa.Schema]) -> Plan:
+        return compile_plan(self.script, inferred=schemas, **self.settings)
+
+    def _schemas(self) -> dict[str, pa.Schema]:
+        """Those of the undeclared inputs."""
         inferred = {}
         for need in self.script.inputs():
             if (opened := self._input(need.name)) is None:
@@ -124,14 +138,14 @@ class Job:
                 inferred[need.name] = opened.schema(need.time_column, need.real_time)
             else:
                 opened.declare([column.name for column in need.columns])
-        return compile_plan(self.script, inferred=inferred, **self.settings)
+        return inferred
 
     def _rounds(self, plan: Plan) -> Generator[list[Arrival], None, None]:
         used = {stage.id for stage in upstream(query.stage for query in plan.queries)}
         batches = {}
         for source in plan.sources:
             if (opened := self._input(source.name)) is not None:
-                batches[source] = self._counted(opened.batches(source, self._reject))
+                batches[source] = self._counted(opened.batches(source, self.reject))
             elif source.id in used and source.name not in (VIOLATIONS, QUALITY_EVENTS):
                 kind, flag = ("table", "--table") if source.is_table else ("stream", "--input")
                 raise ProgramError(
@@ -144,7 +158,7 @@ class Job:
             self.tally.accepted += batch.num_rows
             yield batch
 
-    def _reject(self, reject: Reject) -> None:
+    def reject(self, reject: Reject) -> None:
         if self.strict:
             raise DataError(reject.cause, reject.place)
         self.tally.rejected += 1
@@ -171,7 +185,11 @@ def run_embedded(plan: Plan, arrivals: Rounds, deliver: Deliver, until: int | No
     """Runs to the end of the inputs on one node."""
     # A turn of every unit has a fixed cost, so a large plan takes its events in larger helpings.
     helping = min(_EVENTS_PER_STAGE * len(plan.stages), _LARGEST_HELPING)
-    runtime = Runtime(plan, deliver, adjust=lambda terms: replace(terms, queue=max(terms.queue, 2 * helping)))
+    runtime = Runtime(
+        plan,
+        deliver,
+        adjust=lambda terms: replace(terms, queue=max(terms.queue, 2 * helping), unhurried=True),
+    )
     for name, consumer in runtime.consumers.items():
         if is_shuffled(stage := consumer.query.stage):
             runtime.node.units[stage.id].connect(name, InOrder(stage, consumer))

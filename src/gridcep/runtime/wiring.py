@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
-from gridcep.node.terms import Terms, terms_by_stage
+from gridcep.node.terms import Terms, terms_by_stage, with_leads
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
@@ -43,19 +43,13 @@ def wire(
 ) -> Wiring:
     """The units of all nodes, or of `only` those. The driver connects crossings and consumers."""
     stages = {stage.id: stage for stage in plan.stages}
-    terms = terms_by_stage(plan)
+    terms = _terms_by_unit(plan, deployment, adjust)
     wiring = Wiring()
-    single_path: dict[str, bool] = {}
     for placed in deployment.units:
         senders = [(port, sender) for port, names in enumerate(placed.inputs) for sender in names]
-        single_path[placed.name] = all(len(names) == 1 and single_path[names[0]] for names in placed.inputs)
         here = only is None or placed.node in only
         if here:
-            own = terms[placed.stage]
-            limits = [limit for limit in (own.memory, placed.memory_limit) if limit is not None]
-            memory = min(limits, default=None)
-            device = "" if memory == own.memory else placed.node
-            own = adjust(replace(own, memory=memory, device=device, single_path=single_path[placed.name]))
+            own = terms[placed.name]
             node = wiring.nodes.setdefault(placed.node, Node(placed.node))
             ports = [port for port, _ in senders] or [0]
             unit = wiring.units[placed.name] = node.add(placed.name, stages[placed.stage], own, ports)
@@ -69,3 +63,22 @@ def wire(
             elif here or only is None or origin in only:
                 wiring.crossings.append(Crossing(sender, placed.name, lane, origin, placed.node))
     return wiring
+
+
+def _terms_by_unit(plan: Plan, deployment: Deployment, adjust: Callable[[Terms], Terms]) -> dict[str, Terms]:
+    stages = {stage.id: stage for stage in plan.stages}
+    by_stage = terms_by_stage(plan)
+    terms: dict[str, Terms] = {}
+    for placed in deployment.units:
+        own = by_stage[placed.stage]
+        memory = min(
+            (limit for limit in (own.memory, placed.memory_limit) if limit is not None), default=None
+        )
+        device = "" if memory == own.memory else placed.node
+        single_path = all(len(names) == 1 and terms[names[0]].single_path for names in placed.inputs)
+        terms[placed.name] = adjust(replace(own, memory=memory, device=device, single_path=single_path))
+    return with_leads(
+        terms,
+        {placed.name: stages[placed.stage] for placed in deployment.units},
+        {placed.name: [name for names in placed.inputs for name in names] for placed in deployment.units},
+    )
