@@ -24,8 +24,6 @@ from gridcep.node.unit import Lane
 
 FORMAT_VERSION = 1
 _HEADER = b"gridcep channel %d\n" % FORMAT_VERSION
-# Frames that came ahead of a missing one. Any more are left to the replay.
-_MOST_EARLY_FRAMES = 4_096
 
 
 class _Events(msgspec.Struct, tag=0, array_like=True):
@@ -145,6 +143,10 @@ class Sender:
         self._framed = self._acknowledged
         self._asked = False
 
+    def forget(self) -> None:
+        """Drops what has left, for a carrier that loses a frame only together with the incarnation."""
+        self.hear(Receipt(self.name, self.incarnation, self._framed, self._credit))
+
     def revoke(self) -> None:
         """Gives up unused credit. Only together with the receiver, while nothing is on its way."""
         self._credit = self.events
@@ -168,6 +170,8 @@ class Receiver:
         self.incarnation = incarnation
         self.messages = 0
         self.events = 0
+        # How many frames may wait for a missing one. Any more are left to the replay.
+        self.most_early = 4_096
         self._lane = target if isinstance(target, Lane) else None
         self._hand_on = target.send if isinstance(target, Lane) else target
         self._early: list[Data] = []
@@ -183,7 +187,7 @@ class Receiver:
         if frame.incarnation != self.incarnation:
             return
         if frame.first > self.messages:
-            if len(self._early) < _MOST_EARLY_FRAMES:
+            if len(self._early) < self.most_early:
                 self._early.append(frame)
             return
         self._take(frame)

@@ -4,12 +4,13 @@ import hashlib
 import select
 import socket
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import LiveSource
 from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import ProgramError
@@ -20,6 +21,8 @@ from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.timekeeper import Timing
 
 _POLL_SECONDS = 0.01
+
+Opener: TypeAlias = Callable[[Address, Source, ReadOptions, str], LiveSource]
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,9 @@ class Input:
         return {"stream": self.stream, "address": self.label, "connected": self.source.connected}
 
 
-def make_inputs(routes: Sequence[Route], plan: Plan, timing: Timing, instance: str) -> list[Input]:
+def make_inputs(
+    routes: Sequence[Route], plan: Plan, timing: Timing, instance: str, opener: Opener = open_source
+) -> list[Input]:
     """They are not open yet."""
     inputs: list[Input] = []
     spelling = ReadOptions(plan.timezone, timing.date_order, timing.epoch_unit)
@@ -53,7 +58,7 @@ def make_inputs(routes: Sequence[Route], plan: Plan, timing: Timing, instance: s
         alike[identity] += 1
         key = hashlib.sha256(f"{instance} {identity} {alike[identity]}".encode()).hexdigest()[:16]
         # Every MQTT broker must take an id of up to 23 letters and digits.
-        opened = open_source(address, source, spelling, f"gridcep{key}")
+        opened = opener(address, source, spelling, f"gridcep{key}")
         inputs.append(Input(source.name, key, str(address), opened))
     return inputs
 

@@ -76,6 +76,8 @@ def embedded_engine(plan: Plan, deliver: Deliver) -> Engine:
 class Server:
     """Entering it recovers the state and opens the sources. Only `run` and `step` read them."""
 
+    pipeline_type = Pipeline
+
     def __init__(
         self,
         settings: Settings,
@@ -207,12 +209,12 @@ class Server:
         feed = self.feed if settings.has_api else None
         parts = Parts(self._make_engine, self._outputs, feed, self.supervisor)
         if saved is None:
-            self.pipeline = Pipeline(settings.first_rules, settings.timing, parts)
+            self.pipeline = self.pipeline_type(settings.first_rules, settings.timing, parts)
         else:
-            self.pipeline = Pipeline.restore(saved["pipeline"], parts)
+            self.pipeline = self.pipeline_type.restore(saved["pipeline"], parts)
         records = [decode_record(entry) for entry in self._store.entries()]
         rules, plan = self._rules_after(records)
-        self._inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance)
+        self._inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance, settings.opener)
         self._outputs.open(settings.outputs, output_schemas(plan))
         self._outputs.describe(output_schemas(self.pipeline.plan))
         with self._outputs.recovering({} if saved is None else saved["marks"]):

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, is_hidden
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.live.contract import EVERY_QUERY
+from gridcep.runtime.live.inputs import Opener
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.pipeline import live_sources
 from gridcep.runtime.live.rules import Rules, is_built_in
@@ -28,6 +30,8 @@ class Settings:
     outbox_bytes: float = 2**30
     # Whether events may be posted and recent results are kept.
     has_api: bool = False
+    # A deployment subscribes on other machines.
+    opener: Opener = open_source
 
     @property
     def first_rules(self) -> Rules:

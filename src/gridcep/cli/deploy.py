@@ -1,0 +1,111 @@
+"""`gridcep deploy`."""
+
+import signal
+import sys
+from pathlib import Path
+
+from gridcep.cli import file_options as files
+from gridcep.cli import job_options as shared
+from gridcep.cli import live_options as live
+from gridcep.cli.deploy_files import FileOrders, deploy_files
+from gridcep.cli.deploy_live import LiveOrders, deploy_live, is_live
+from gridcep.cli.deploy_options import Cluster, Inputs, Outputs, Ray, State, TopologyFile, Workers
+from gridcep.cli.results import Destinations
+from gridcep.cli.serve import Api, log_to_standard_error
+from gridcep.cli.tokens import TokenFile, read_token
+from gridcep.connectors.live.address import Address
+from gridcep.connectors.program import read_program
+from gridcep.connectors.topology import load_topology
+from gridcep.model.errors import ProgramError
+from gridcep.model.time import parse_moment, zone
+from gridcep.runtime.cluster.local import require_ray
+from gridcep.runtime.live.outputs import Route
+from gridcep.runtime.live.rules import Rules
+from gridcep.runtime.live.settings import Settings
+
+
+def command(
+    app: shared.App,
+    ray: Ray,
+    topology_file: TopologyFile = None,
+    workers: Workers = None,
+    inputs: Inputs = None,
+    tables: shared.Tables = None,
+    select: shared.Select = None,
+    outputs: Outputs = None,
+    output_format: shared.Format = None,
+    timezone: shared.Timezone = "UTC",
+    until: shared.Until = None,
+    rejects: live.Rejects = None,
+    strict: shared.Strict = False,
+    state: State = None,
+    checkpoint_interval: live.CheckpointInterval = 5,
+    http: live.Http = None,
+    token_file: TokenFile = None,
+    late: live.Late = None,
+    evidence: live.Evidence = None,
+    idle: live.Idle = 1,
+    max_skew: live.MaxSkew = 900,
+    outbox_limit: live.OutboxLimit = 1024,
+    date_order: files.DateOrder = None,
+    epoch_unit: files.EpochUnit = None,
+    columns: files.Columns = None,
+    decimal: files.Decimal = None,
+    separator: files.Separator = None,
+    encoding: files.Encoding = None,
+    sort_memory: files.SortMemory = None,
+) -> None:
+    """Run an application on a Ray cluster: to the end of its files, or live."""
+    require_ray()
+    zone(timezone)
+    log_to_standard_error()
+    # As an exception, so that the cluster is taken down.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    cluster = Cluster(ray, None if topology_file is None else load_topology(topology_file), workers)
+    interval = live.positive("--checkpoint-interval", checkpoint_interval)
+    flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
+    if http is None and not is_live(inputs):
+        _refuse("a live run", {"--late": late, "--evidence": evidence})
+        destinations = Destinations(
+            select, outputs, output_format, None if rejects is None else Path(rejects)
+        )
+        end = None if until is None else parse_moment(until, timezone)
+        orders = FileOrders(app, inputs, tables, flags, timezone, destinations, end, strict, state, interval)
+        deploy_files(cluster, orders)
+        return
+
+    def read_rules() -> Rules:
+        return Rules(str(app), read_program(app), timezone, evidence)
+
+    _refuse("files", {"--until": until, "--strict": strict or None, "--sort-memory": sort_memory})
+    _refuse("files", {"--columns": columns, "--decimal": decimal, "--separator": separator})
+    _refuse(
+        "files", {"--encoding": encoding, "--format": None if output_format == "jsonl" else output_format}
+    )
+    if state is None:
+        raise ProgramError("A live deployment needs --state DIR, for its checkpoints and its journal.")
+    (spelling,) = flags.read_options([""], timezone).values()
+    rules, results = read_rules(), live.routes("--output", outputs)
+    if select or not results:
+        results.append(Route(rules.compile().selected(select).name, Address("file", "-")))
+    settings = Settings(
+        rules,
+        state,
+        inputs=live.routes("--input", inputs),
+        outputs=[*results, *live.side_routes(rejects, late, state)],
+        tables=live.table_readers(tables, spelling),
+        timing=live.timing(idle, max_skew, spelling),
+        checkpoint_seconds=interval,
+        outbox_bytes=live.positive("--outbox-limit", outbox_limit) * 2**20,
+        has_api=http is not None,
+    )
+    api = None if http is None else Api.bind(http, read_token(token_file))
+    deploy_live(cluster, LiveOrders(settings, api, read_rules))
+
+
+def _refuse(purpose: str, flags: dict[str, object]) -> None:
+    for flag, value in flags.items():
+        if value is not None:
+            raise ProgramError(
+                f"{flag} is only for {purpose}. A run is live if it has a URL as input, or --http."
+            )

@@ -1,0 +1,45 @@
+"""`gridcep status`."""
+
+import json
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+
+from gridcep.cli.deploy_options import RunningState
+from gridcep.connectors.output import printable
+from gridcep.runtime.cluster.control import read_status
+from gridcep.runtime.cluster.reports import describe_hot_key
+
+_COLUMNS = ("node", "worker", "received", "emitted", "queued", "memory")
+
+
+def command(
+    state: RunningState, as_json: Annotated[bool, typer.Option("--json", help="Print all of it.")] = False
+) -> None:
+    """Show where a deployment's units run, and how they fare. Exits with 1 if it is not running."""
+    status = read_status(state)
+    print(json.dumps(status, indent=2) if as_json else "\n".join(map(printable, _lines(status))))
+    raise typer.Exit(0 if status["running"] else 1)
+
+
+def _lines(status: dict[str, Any]) -> Iterator[str]:
+    condition = f"Running ({status.get('health', 'ok')})" if status["running"] else "Not running"
+    age = max(0.0, time.time() - status["written_at"])
+    counts = f"{len(status['workers'])} workers, {status['recoveries']} recoveries"
+    yield f"{condition}. As of {age:.0f} s ago: {counts}."
+    if status.get("trouble"):
+        yield f"Stalled: {status['trouble']}"
+    for title, key in (("Nodes without a worker", "lost_nodes"), ("Suspended", "suspended")):
+        if status[key]:
+            yield f"{title}: {', '.join(status[key])}."
+    yield from map(describe_hot_key, status["hot_keys"])
+    for noun, key in (("events", "sources"), ("results", "streams")):
+        yield from (f"{name}: {stream['events']:,} {noun}" for name, stream in status[key].items())
+    rows = [["unit", *_COLUMNS]]
+    rows += [[name, *(str(unit[column]) for column in _COLUMNS)] for name, unit in status["units"].items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield ""
+    for row in rows:
+        yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -1,0 +1,222 @@
+"""The driver's side of a deployment: starts an incarnation, brings it to rest, and saves its state.
+
+A checkpoint is consistent because it is taken at rest: intake has paused, no unit can work and no frame
+is on its way. Recovery, a move and a change of rules are all the same: a new incarnation from a checkpoint.
+"""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+
+from gridcep.model.events import Batch
+from gridcep.model.state import State, encode
+from gridcep.model.time import FOREVER
+from gridcep.node.ends import Consumer
+from gridcep.node.messages import Message, to_state
+from gridcep.plan.graph import Plan, Query
+from gridcep.runtime.channels import Data, Receiver, unpack
+from gridcep.runtime.cluster.layout import NOTHING, Layout, lasting_name
+from gridcep.runtime.cluster.share import Assignment, Report, Share, entry_key, result_channel
+from gridcep.runtime.cluster.worker import Fleet, Order, Worker
+
+_T = TypeVar("_T")
+# More losses than this in a row suggest that the work itself kills the workers.
+MOST_LOSSES = 5
+# Fewer events than this say little about a key's share.
+_LEAST_EVENTS_FOR_HOT_KEY = 1_000
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    layout: Layout | None = None
+    # By the lasting names of the units, and by their entry keys.
+    units: dict[str, bytes] = field(default_factory=dict)
+    # By channel.
+    consumers: dict[str, State] = field(default_factory=dict)
+
+    def to_state(self) -> State:
+        return {"layout": msgspec.to_builtins(self.layout), "units": self.units, "consumers": self.consumers}
+
+    @staticmethod
+    def from_state(state: State) -> "Checkpoint":
+        return Checkpoint(msgspec.convert(state["layout"], Layout | None), state["units"], state["consumers"])
+
+
+class Coordinator:
+    def __init__(self, fleet: Fleet, *, timed: bool) -> None:
+        self.fleet = fleet
+        self.incarnation = 0
+        self.layout = Layout(NOTHING, {})
+        # The results of this incarnation that nobody has taken yet.
+        self.results: list[tuple[Query, Batch]] = []
+        self.reports: dict[str, Report] = {}
+        self._timed = timed
+        self._consumers: dict[str, Consumer] = {}
+        self._receivers: dict[str, Receiver] = {}
+        self._stretched_at: int | None = None
+
+    def start(
+        self,
+        plan: Plan,
+        layout: Layout,
+        saved: Checkpoint,
+        wanted: Collection[str],
+        muted: Collection[tuple[str, str]] = (),
+    ) -> None:
+        """Ends the incarnation before. Units that `saved` does not have start afresh."""
+        self.fleet.forget()
+        self.incarnation += 1
+        self.layout, self.results, self._stretched_at = layout, [], None
+        plan, wired = layout.running(plan), layout.wired
+        wanted = [name for name in wanted if name in wired.outputs]
+        self._connect([plan.query(name) for name in wanted], saved)
+        common = Assignment(self.incarnation, plan, wired, layout.keyed, wanted, self._timed, muted=muted)
+        holders = {unit.name: unit.node for unit in wired.units}
+        holders |= {entry_key(u): layout.entries[r.stream] for r in wired.routings for u in r.units}
+        starts = {}
+        for worker in self.fleet.workers:
+            own = {name: state for name, state in saved.units.items() if holders.get(name) == worker}
+            starts[worker] = partial(Worker.start, assignment=replace(common, saved=own))
+        self.fleet.ask(starts)
+        self.reports = {unit.node: Report() for unit in wired.units}
+        self.tell_all(Share.go_on)
+
+    def tell(self, worker: str, order: Order) -> None:
+        self.fleet.tell(worker, self.incarnation, order)
+
+    def tell_all(self, order: Order) -> None:
+        for worker in self.reports:
+            self.tell(worker, order)
+
+    def feed(self, messages: Iterable[tuple[str, Message]]) -> None:
+        """Each goes into the stream of that name."""
+        parcels: dict[str, list[Any]] = {}
+        for stream, message in messages:
+            if stream in self.layout.entries:
+                parcels.setdefault(self.layout.entries[stream], []).append([stream, to_state(message)])
+        for worker, parcel in parcels.items():
+            self.tell(worker, partial(Share.feed, encoded=encode({"messages": parcel})))
+
+    def listen(self) -> list[object]:
+        """Takes in the replies that come soon, and gives the answers among them."""
+        answers = []
+        for reply in self.fleet.replies():
+            if reply.incarnation != self.incarnation:
+                continue
+            if reply.report.serial > self.reports[reply.worker].serial:
+                self.reports[reply.worker] = reply.report
+            for frame in unpack(reply.results) if reply.results else ():
+                assert isinstance(frame, Data)
+                self._receivers[frame.channel].hear(frame)
+            if reply.answer is not None:
+                answers.append(reply.answer)
+        return answers
+
+    def settle(self, patience: float | None = None) -> None:
+        """Until all is at rest. After `patience` seconds, lossy units shed instead of holding others up."""
+        hurry_at = None if patience is None else time.monotonic() + patience
+        hurried = False
+        while self.fleet.busy:
+            self.listen()
+            if hurry_at is not None and time.monotonic() > hurry_at and self.stuck_at is not None:
+                hurry_at, hurried = None, True
+                self.tell_all(Share.hurry)
+        if hurried or (self._stretched_at is not None and self.stuck_at is None):
+            self._stretched_at = None
+            self.tell_all(Share.relax)
+            self.settle()
+
+    def break_standstill(self) -> None:
+        """At rest, with events that wait: frees what room there is. If that has failed, so has a bound."""
+        moved = sum(report.moved for report in self.reports.values())
+        if moved == self._stretched_at:
+            blamed = filter(None, self._consult(Share.overflow).values())
+            raise max(blamed, key=lambda pair: pair[0])[1]
+        self._stretched_at = moved
+        self._consult(Share.revoke)
+        self.tell_all(Share.stretch)
+
+    @property
+    def stuck_at(self) -> int | None:
+        return _earliest(report.stuck_at for report in self.reports.values())
+
+    @property
+    def deadline(self) -> int | None:
+        return _earliest(report.deadline for report in self.reports.values())
+
+    def backlog(self, stream: str) -> int:
+        worker = self.layout.entries.get(stream)
+        return 0 if worker is None else self.reports[worker].backlog.get(stream, 0)
+
+    def checkpoint(self) -> Checkpoint:
+        """At rest."""
+        parts = self._consult(Share.snapshot).values()
+        consumers = {name: consumer.snapshot() for name, consumer in self._consumers.items()}
+        return Checkpoint(
+            self.layout, {name: state for part in parts for name, state in part.items()}, consumers
+        )
+
+    def received(self) -> Counter[str]:
+        """The results of each query so far."""
+        counts: Counter[str] = Counter()
+        for consumer in self._consumers.values():
+            counts[consumer.query.name] += consumer.events
+        return counts
+
+    def status(self) -> dict[str, Any]:
+        """A unit's `node` is where the placement put it, and its `worker` the one that answered for it."""
+        answers = self._consult(Share.status)
+        placed = {lasting_name(unit): unit for unit in self.layout.deployment.units}
+        found = {
+            name: {**status, "node": placed[name].node, "worker": worker}
+            for worker, answer in answers.items()
+            for name, status in answer["units"].items()
+        }
+        return {
+            "units": {unit.name: found[name] for name, unit in placed.items()},
+            "shed": sum(status["lost"] for status in found.values()),
+            "hot_keys": self._hot_keys([split for answer in answers.values() for split in answer["splits"]]),
+            "suspended": list(self.layout.suspended),
+            "incarnation": self.incarnation,
+        }
+
+    def _hot_keys(self, splits: list[tuple[str, int, Counter[str]]]) -> list[dict[str, Any]]:
+        """Keys that alone are more than one replica's fair share."""
+        hot = []
+        for stage in self.layout.keyed:
+            replicas = [unit.name for unit in self.layout.deployment.units if unit.stage == stage]
+            events = sum(count for name, count, _ in splits if name == stage)
+            frequent = sum((keys for name, _, keys in splits if name == stage), Counter[str]())
+            for key, count in frequent.most_common(1) if events >= _LEAST_EVENTS_FOR_HOT_KEY else ():
+                if count * len(replicas) > 1.2 * events:
+                    label = replicas[0].rpartition("#")[0]
+                    hot.append(
+                        {"unit": label, "key": key, "share": count / events, "replicas": len(replicas)}
+                    )
+        return hot
+
+    def _consult(self, question: Callable[[Share], _T]) -> Mapping[str, _T]:
+        return self.fleet.ask(dict.fromkeys(self.reports, partial(Worker.consult, question=question)))
+
+    def _connect(self, queries: list[Query], saved: Checkpoint) -> None:
+        self._consumers, self._receivers = {}, {}
+        for query in queries:
+            for unit in self.layout.wired.outputs[query.name]:
+                channel = result_channel(query.name, unit)
+                consumer = self._consumers[channel] = Consumer(query, self._keep)
+                if channel in saved.consumers:
+                    consumer.restore(saved.consumers[channel])
+                self._receivers[channel] = Receiver(channel, self.incarnation, consumer.send)
+                self._receivers[channel].most_early = FOREVER
+
+    def _keep(self, query: Query, batch: Batch) -> None:
+        self.results.append((query, batch))
+
+
+def _earliest(times: Iterable[int | None]) -> int | None:
+    return min((each for each in times if each is not None), default=None)

@@ -1,0 +1,332 @@
+"""The engine behind a live server, with its units on a fleet of workers.
+
+Each `run` gives the workers what has come in, waits until they are at rest, and then delivers the results.
+If a worker is lost, a new incarnation starts from the last checkpoint and is given all input since then
+again; the results that were delivered before are known by their TIME and SEQ, and left out.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gridcep.model.errors import DataError, Error, ProgramError
+from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, times
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.ends import Deliver, built_in_events
+from gridcep.node.messages import End, Watermark
+from gridcep.node.watch import Arrivals, Watch
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan, Query, upstream
+from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
+from gridcep.runtime.cluster.history import History
+from gridcep.runtime.cluster.layout import Layout
+from gridcep.runtime.cluster.placers import Placer
+from gridcep.runtime.cluster.reports import report_change
+from gridcep.runtime.cluster.worker import Fleet, WorkerLost
+from gridcep.runtime.embedded import Changes
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+_FORMAT = 1
+# How long a query that may shed, and has no bound on its latency, may hold the others up.
+_USUAL_PATIENCE_MS = 2_000.0
+
+
+@dataclass
+class _Stream:
+    watermark: int = BEGINNING
+    latest: int = BEGINNING
+    events: int = 0
+    arrivals: Arrivals = field(default_factory=Arrivals)
+
+
+class ClusterEngine:
+    """Nothing starts on the workers until it is needed, so that `restore` can come first."""
+
+    def __init__(self, plan: Plan, deliver: Deliver, fleet: Fleet, placer: Placer) -> None:
+        self.watch = Watch()
+        self.coordinator = Coordinator(fleet, timed=True)
+        self.recoveries = 0
+        self._deliver, self._fleet, self._placer = deliver, fleet, placer
+        self._history = History()
+        self._streams: dict[str, _Stream] = {}
+        # What the next incarnation inherits from, and whether the present one is still good.
+        self._layout: Layout | None = None
+        self._started = False
+        # How many of the history's inputs this incarnation has had.
+        self._fed = 0
+        # Why no incarnation can get through the history, until the rules or the workers change.
+        self._failure: Error | None = None
+        self._adopt(plan)
+
+    @property
+    def backlog(self) -> int:
+        if self._failure is not None:
+            return FOREVER
+        return sum(self.coordinator.backlog(source.name) for source in self.plan.sources)
+
+    def push(self, source: str, batch: Batch) -> None:
+        if batch.num_rows:
+            found = self.plan.source(source)
+            stream = self._streams[found.id]
+            stream.events += batch.num_rows
+            stream.latest = max(stream.latest, int(times(batch).max()))
+            stream.arrivals.reached(stream.latest, _now())
+            self._history.inputs.append((found.id, batch))
+
+    def advance(self, source: str, watermark: int) -> None:
+        found = self.plan.source(source)
+        stream = self._streams[found.id]
+        if watermark > stream.watermark:
+            stream.watermark = watermark
+            stream.arrivals.reached(watermark, _now())
+            self._history.inputs.append((found.id, Watermark(watermark)))
+            if watermark == FOREVER:
+                self._history.inputs.append((found.id, End()))
+
+    def run(self) -> None:
+        built_in = {s.name: s for s in self.plan.sources if s.name in (VIOLATIONS, QUALITY_EVENTS)}
+        for name in built_in:
+            self.advance(name, self.time)
+        self._step()
+        if (violations := self.watch.take_new()) and (source := built_in.get(VIOLATIONS)):
+            stream, rows = self._streams[source.id], [vars(violation) for violation in violations]
+            self.push(
+                VIOLATIONS, built_in_events(source, rows, max(self.time, stream.watermark), stream.events)
+            )
+            self._step()
+
+    @property
+    def time(self) -> int:
+        streams = (self._streams[source.id] for source in self.plan.sources if not source.is_table)
+        return max((max(stream.latest, stream.watermark) for stream in streams), default=BEGINNING)
+
+    def deadline(self) -> int | None:
+        return self.coordinator.deadline
+
+    def snapshot(self) -> State:
+        """If the workers cannot get through the input, it stays in the snapshot as it is."""
+        try:
+            self._survive(self._checkpoint)
+        except Error:
+            if self._history.checkpoint.layout is None:
+                raise
+        return {
+            "cluster": _FORMAT,
+            "incarnation": self.coordinator.incarnation,
+            "history": self._history.to_state(),
+            "streams": {key: [s.watermark, s.latest, s.events] for key, s in self._streams.items()},
+            "queries": _stages_by_query(self.plan),
+        }
+
+    def restore(self, state: State) -> Changes:
+        if "cluster" not in state:
+            raise ProgramError('The state folder was made by "gridcep serve". Give deploy one of its own.')
+        if state["cluster"] > _FORMAT:
+            raise DataError(f"The state has format {state['cluster']}, and this gridcep reads {_FORMAT}.")
+        self.coordinator.incarnation = state["incarnation"]
+        self._history = History.from_state(state["history"])
+        self._layout = self._history.checkpoint.layout
+        self._streams = {key: _Stream(*values) for key, values in state["streams"].items()}
+        self._adopt(self.plan)
+        self._survive(self._start)
+        return _changes(state["queries"], self.plan)
+
+    def replan(self, plan: Plan) -> Changes:
+        """If the new plan cannot be placed, the old one stays."""
+        with suppress(Error):
+            self._survive(self._checkpoint)
+        layout = self._placer.place(plan, self._fleet.workers, self._layout)
+        already = self._layout.suspended if self._layout else ()
+        if crowded := [name for name in layout.suspended if name not in already]:
+            raise ProgramError(f"With nodes lost, these rules would leave no room for {', '.join(crowded)}.")
+        before = _stages_by_query(self.plan)
+        self._adopt(plan)
+        self._restart(layout)
+        return _changes(before, plan)
+
+    def status(self) -> dict[str, Any]:
+        own: dict[str, Any] = {"units": {}, "shed": 0, "hot_keys": [], "suspended": []}
+        with suppress(Error):
+            own = self._survive(self._ask_status, despite_failure=self._started)
+        received, workers = self.coordinator.received(), self._fleet.workers
+        alive = {node for nodes in workers.values() for node in nodes}
+        return {
+            **own,
+            "sources": {s.name: {"events": self._streams[s.id].events} for s in self.plan.sources},
+            "streams": {q.name: self.watch.status(q.name, received[q.name]) for q in self.plan.queries},
+            "violations": [vars(violation) for violation in self.watch.violations],
+            "workers": {name: list(nodes) for name, nodes in workers.items()},
+            "lost_nodes": [node for node in self._placer.nodes if node not in alive],
+            "recoveries": self.recoveries,
+        }
+
+    def look_after_workers(self) -> None:
+        """Call often: notices a loss while nothing arrives, and makes use of a worker that has joined."""
+        try:
+            joined = self._fleet.watch()
+        except WorkerLost:
+            self._lose()
+            joined = False
+        with suppress(Error):
+            if joined and self._layout is not None:
+                _log.warning("The workers are now: %s.", ", ".join(self._fleet.workers))
+                self.move(self._placer.place(self.plan, self._fleet.workers, self._layout))
+            elif not self._started:
+                self._survive(self._catch_up)
+
+    def relieve(self, busy: Mapping[str, float]) -> bool:
+        """Takes work from the busiest worker, if there is a way."""
+        if self._layout is None or not self._started:
+            return False
+        return self.move(self._placer.relieve(self.plan, self._fleet.workers, self._layout, busy))
+
+    def move(self, layout: Layout) -> bool:
+        """Goes on with the units elsewhere. They take their state with them."""
+        if self._started and self._layout is not None and layout.wired == self._layout.wired:
+            return False
+        with suppress(Error):
+            self._survive(self._checkpoint)
+        self._restart(layout)
+        return True
+
+    def _adopt(self, plan: Plan) -> None:
+        self.plan = plan
+        self._streams = {source.id: self._streams.get(source.id, _Stream()) for source in plan.sources}
+        self._sources_of: dict[str, list[str]] = {}
+        bounds = [query.qos.latency_ms or _USUAL_PATIENCE_MS for query in plan.queries if query.qos.shed]
+        self._patience = min(bounds) / 2_000 if bounds else None
+
+    def _restart(self, layout: Layout) -> None:
+        """A failure here shows at the next `run`."""
+        self._started, self._failure = False, None
+        with suppress(Error):
+            self._survive(lambda: self._start(layout))
+            # New source units have yet to learn the time.
+            marks = [
+                (key, s.watermark) for key, s in self._streams.items() if BEGINNING < s.watermark < FOREVER
+            ]
+            self._history.inputs += [(key, Watermark(watermark)) for key, watermark in marks]
+            self._survive(self._checkpoint)
+
+    def _survive(self, action: Callable[[], _T], *, despite_failure: bool = False) -> _T:
+        if self._failure is not None and not despite_failure:
+            raise self._failure.with_traceback(None)
+        try:
+            for _ in range(MOST_LOSSES):
+                try:
+                    return action()
+                except WorkerLost:
+                    self._lose()
+            raise DataError("Workers keep dying. Their logs are in Ray's session folder.")
+        except Error as error:
+            self._failure = error
+            self._fleet.forget()
+            raise
+
+    def _lose(self) -> None:
+        self._started, self._failure = False, None
+        self.recoveries += 1
+        self._fleet.regroup()
+
+    def _start(self, layout: Layout | None = None) -> None:
+        history, coordinator, plan = self._history, self.coordinator, self.plan
+        if layout is None or not {unit.node for unit in layout.wired.units} <= self._fleet.workers.keys():
+            layout = self._placer.place(plan, self._fleet.workers, layout or self._layout)
+        report_change(self._layout, layout)
+        self._layout, self._started = layout, False
+        wanted = [query.name for query in plan.queries]
+        if (refill := history.without_tables(layout.running(plan), layout)) is not None:
+            coordinator.start(plan, layout, refill[0], (), muted=refill[1])
+            tables = (source for source in plan.sources if source.id in history.tables)
+            coordinator.feed((table.name, given) for table in tables for given in history.tables[table.id])
+            coordinator.settle()
+            history.checkpoint = replace(coordinator.checkpoint(), consumers=history.checkpoint.consumers)
+        coordinator.start(plan, layout, history.checkpoint, wanted)
+        history.rewind()
+        self._started, self._fed = True, 0
+
+    def _catch_up(self) -> None:
+        coordinator, inputs = self.coordinator, self._history.inputs
+        replaying = not self._started
+        if replaying:
+            self._start()
+        names = {source.id: source.name for source in self.plan.sources}
+        coordinator.feed((names[key], message) for key, message in inputs[self._fed :] if key in names)
+        self._fed = len(inputs)
+        coordinator.settle(None if replaying else self._patience)
+        while (stuck_at := coordinator.stuck_at) is not None and not self._awaits_input(stuck_at):
+            coordinator.break_standstill()
+            coordinator.settle()
+        self._sift()
+
+    def _awaits_input(self, stuck_at: int) -> bool:
+        """Whether a stream that is behind may yet free the events that wait."""
+        return any(
+            self._streams[source.id].watermark <= stuck_at and not self.coordinator.backlog(source.name)
+            for source in self.plan.sources
+        )
+
+    def _sift(self) -> None:
+        coordinator, history = self.coordinator, self._history
+        if history.expects_repeats:
+            fresh = ((query, history.fresh(query, batch)) for query, batch in coordinator.results)
+            coordinator.results = [(query, batch) for query, batch in fresh if batch.num_rows]
+            if coordinator.stuck_at is None:
+                history.caught_up()
+
+    def _step(self) -> None:
+        self._survive(self._catch_up)
+        results, self.coordinator.results = self.coordinator.results, []
+        for query, batch in results:
+            self._history.note_delivery(query, batch)
+            self._time(query, batch)
+            self._deliver(query, batch)
+
+    def _time(self, query: Query, batch: Batch) -> None:
+        if query.name not in self._sources_of:
+            stages = upstream([query.stage])
+            self._sources_of[query.name] = [s.id for s in stages if isinstance(s, Source) and not s.is_table]
+        now = _now()
+        detected = np.full(batch.num_rows, now)
+        for key in self._sources_of[query.name]:
+            detected = np.minimum(detected, self._streams[key].arrivals.clocks(times(batch)))
+        self.watch.received(query, now - detected, now)
+
+    def _checkpoint(self) -> None:
+        self._catch_up()
+        if not (self.coordinator.results or self._history.expects_repeats):
+            self._history.advance_to(self.coordinator.checkpoint(), self.plan)
+            self._fed = 0
+
+    def _ask_status(self) -> dict[str, Any]:
+        if not self._started:
+            self._catch_up()
+        return self.coordinator.status()
+
+
+def _now() -> int:
+    return time.time_ns() // 1_000
+
+
+def _stages_by_query(plan: Plan) -> dict[str, str]:
+    return {query.name: query.stage.id for query in plan.queries}
+
+
+def _changes(before: Mapping[str, str], plan: Plan) -> Changes:
+    earlier = {name.casefold(): stage for name, stage in before.items()}
+    now = {query.name.casefold() for query in plan.queries}
+    stayed = [query for query in plan.queries if query.name.casefold() in earlier]
+    return Changes(
+        kept=tuple(q.name for q in stayed if earlier[q.name.casefold()] == q.stage.id),
+        reset=tuple(q.name for q in stayed if earlier[q.name.casefold()] != q.stage.id),
+        added=tuple(q.name for q in plan.queries if q.name.casefold() not in earlier),
+        removed=tuple(name for name in before if name.casefold() not in now),
+    )

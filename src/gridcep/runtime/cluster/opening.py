@@ -1,0 +1,69 @@
+"""Joins a Ray cluster, or starts a private one, and puts a worker on each of its nodes."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from gridcep.model.errors import ProgramError
+from gridcep.model.topology import Topology
+from gridcep.runtime.cluster.local import LocalCluster, connection
+from gridcep.runtime.cluster.placers import Placer, StrataPlacer, TopologyPlacer
+from gridcep.runtime.cluster.seats import (
+    RayNode,
+    Seat,
+    check_labels,
+    labelled_seats,
+    labels_for,
+    spread_seats,
+)
+
+if TYPE_CHECKING:
+    from gridcep.runtime.cluster.ray_fleet import RayFleet
+
+LOCAL = "local"
+# Each takes seconds to start and 400 MB, so in a trial several nodes of the topology share one.
+_LOCAL_RAY_NODES = 3
+_USUAL_MOST_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Site:
+    fleet: "RayFleet"
+    placer: Placer
+
+
+@contextmanager
+def open_site(address: str, topology: Topology | None, workers: int | None, *, whole: bool) -> Iterator[Site]:
+    """If `whole`, every node that the topology pins something to must be there. Otherwise any may be lost."""
+    if topology is not None and workers is not None:
+        raise ProgramError("With --topology there is one worker for each node. Leave out --workers.")
+    names = [node.name for node in topology.nodes] if topology else []
+    with ExitStack() as stack:
+        if address == LOCAL:
+            groups = [names[start::_LOCAL_RAY_NODES] for start in range(_LOCAL_RAY_NODES)]
+            labels = [labels_for(group) for group in groups if group] or [{}]
+            address = stack.enter_context(LocalCluster(labels)).address
+        stack.enter_context(connection(address))
+        from gridcep.runtime.cluster.ray_fleet import RayFleet, alive_nodes
+
+        seats: Callable[[Sequence[RayNode]], list[Seat]]
+        if topology is None:
+            names = [f"worker-{number + 1}" for number in range(workers or _usual_workers(alive_nodes()))]
+            seats = partial(spread_seats, names)
+        else:
+            check_labels(names, _pinned(topology) if whole else (), alive_nodes())
+            seats = partial(labelled_seats, names)
+        fleet = stack.enter_context(closing(RayFleet(seats)))
+        yield Site(fleet, StrataPlacer(names) if topology is None else TopologyPlacer(topology))
+
+
+def _usual_workers(nodes: Sequence[RayNode]) -> int:
+    """One for each processor, and one that takes the input."""
+    return min(_USUAL_MOST_WORKERS, 1 + max(1, int(sum(node.cpus for node in nodes))))
+
+
+def _pinned(topology: Topology) -> Collection[str]:
+    producing = {node for producers in topology.producers for node in producers.nodes}
+    return producing | {node for pin in (*topology.tables, *topology.consumers) for node in pin.nodes}

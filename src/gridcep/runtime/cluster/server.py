@@ -1,0 +1,119 @@
+"""The live server of a deployment. Between its steps it looks after the workers."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+from gridcep.model.errors import Error
+from gridcep.node.ends import Deliver
+from gridcep.placement.deployment import Deployment
+from gridcep.plan.graph import Plan
+from gridcep.runtime.cluster.control import Control
+from gridcep.runtime.cluster.engine import ClusterEngine
+from gridcep.runtime.cluster.placers import Placer
+from gridcep.runtime.cluster.reports import describe_hot_key
+from gridcep.runtime.cluster.strain import Strain
+from gridcep.runtime.cluster.worker import Fleet
+from gridcep.runtime.live.contract import MakeEngine, Supervisor
+from gridcep.runtime.live.server import Server
+from gridcep.runtime.live.settings import Settings
+
+_log = logging.getLogger(__name__)
+
+_SPELL_SECONDS = 1.0
+_PATIENCE_SECONDS = 10.0
+
+
+class Adaptation:
+    """Moves units when results have been late, or a worker has been fully busy, for long enough."""
+
+    def __init__(self, engine: ClusterEngine, patience: float = _PATIENCE_SECONDS) -> None:
+        self._engine = engine
+        self._strain = Strain(patience)
+        self._incarnation = self._results = self._overdue = 0
+        self._at = 0.0
+        self._busy: dict[str, float] = {}
+        # Each unit's busy seconds when the strain began.
+        self._units_busy: dict[str, float] = {}
+
+    def look(self, now: float) -> None:
+        if now < self._at + _SPELL_SECONDS:
+            return
+        engine = self._engine
+        if engine.coordinator.incarnation != self._incarnation:
+            self._incarnation, self._busy, self._units_busy = engine.coordinator.incarnation, {}, {}
+        busy = {worker: report.busy_seconds for worker, report in engine.coordinator.reports.items()}
+        results = sum(latencies.count for latencies in engine.watch.latencies.values())
+        overdue = sum(engine.watch.overdue.values())
+        loads = {worker: (busy[worker] - before) / (now - self._at) for worker, before in self._busy.items()}
+        had_begun = self._strain.begun
+        due = self._strain.note(
+            now, results=results - self._results, overdue=overdue - self._overdue, loads=loads
+        )
+        self._at, self._busy, self._results, self._overdue = now, busy, results, overdue
+        if due:
+            _log.warning("Results have been late, or a worker fully busy, for some time.")
+            recent = {
+                name: total - self._units_busy.get(name, 0.0) for name, total in self._measure().items()
+            }
+            if not (recent and engine.relieve(recent)):
+                _log.warning("No move of a unit would help.")
+        elif self._strain.begun and not had_begun:
+            self._units_busy = self._measure()
+
+    def _measure(self) -> dict[str, float]:
+        return {name: unit["busy_seconds"] for name, unit in self._engine.status()["units"].items()}
+
+
+class ClusterServer(Server):
+    def __init__(
+        self,
+        settings: Settings,
+        fleet: Fleet,
+        placer: Placer,
+        supervisor: Supervisor | None = None,
+        wrap: Callable[[MakeEngine], MakeEngine] = lambda make_engine: make_engine,
+    ) -> None:
+        """`wrap` lets a supervisor stand between the server and the engine."""
+        super().__init__(settings, wrap(self._new_engine), supervisor)
+        self._fleet, self._placer = fleet, placer
+        self._hot_units: set[str] = set()
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self._control = Control(self.settings.state)
+        return self
+
+    def deployment(self) -> Deployment:
+        return self.engine.coordinator.layout.deployment
+
+    @property
+    def health(self) -> str:
+        health = super().health
+        layout = self.engine.coordinator.layout
+        return "degraded" if health == "ok" and layout.suspended else health
+
+    def step(self) -> bool:
+        self.engine.look_after_workers()
+        with suppress(Error):
+            self._adaptation.look(time.monotonic())
+        more = super().step()
+        self._control.publish(self._summary)
+        if self._control.is_stop_wanted():
+            self.stop()
+        return more
+
+    def _new_engine(self, plan: Plan, deliver: Deliver) -> ClusterEngine:
+        self.engine = ClusterEngine(plan, deliver, self._fleet, self._placer)
+        self._adaptation = Adaptation(self.engine)
+        return self.engine
+
+    def _summary(self) -> dict[str, Any]:
+        status = self.engine.status()
+        for hot in status["hot_keys"]:
+            if hot["unit"] not in self._hot_units:
+                self._hot_units.add(hot["unit"])
+                _log.warning("%s", describe_hot_key(hot))
+        return {**status, "health": self.health, "trouble": self.stalled or self.pipeline.trouble}

@@ -1,0 +1,311 @@
+"""One worker's share of one incarnation of a deployment: its units, and its ends of the channels."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from gridcep.model.errors import RequirementError
+from gridcep.model.events import times
+from gridcep.model.state import decode, encode
+from gridcep.model.time import FOREVER, MILLISECOND
+from gridcep.node.ends import admit
+from gridcep.node.latency import Latencies
+from gridcep.node.messages import Mark, Message, Watermark, from_state
+from gridcep.node.outlet import Outlet
+from gridcep.node.scheduler import Node
+from gridcep.node.terms import terms_by_stage
+from gridcep.node.unit import Unit
+from gridcep.placement.deployment import Deployment
+from gridcep.plan.graph import Plan
+from gridcep.runtime.channels import Data, Frame, Receiver, Sender, pack, unpack
+from gridcep.runtime.cluster.readers import Progress, Reader, Reading
+from gridcep.runtime.cluster.split import Split
+from gridcep.runtime.wiring import wire
+
+# As the destination of a channel: the process that runs `gridcep deploy`.
+DRIVER = "$driver"
+# After this much work a worker looks at what has arrived, which may be more urgent.
+_SLICE = 20 * MILLISECOND
+
+
+@dataclass(frozen=True)
+class Assignment:
+    incarnation: int
+    plan: Plan
+    # Its nodes are workers.
+    deployment: Deployment
+    keyed: Collection[str]
+    # The queries whose results go to the driver.
+    wanted: Collection[str]
+    # Whether the units have a clock, as in a live run.
+    timed: bool
+    # What `Share.snapshot` gave, on whichever worker.
+    saved: Mapping[str, bytes] = field(default_factory=dict)
+    # Pairs of a sender and a receiver between which nothing may pass.
+    muted: Collection[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    # Rises with each report of this share, since they may reach the driver in any order.
+    serial: int = 0
+    # By stream, the events that wait to enter.
+    backlog: Mapping[str, int] = field(default_factory=dict)
+    # The earliest time of an event that waits for room.
+    stuck_at: int | None = None
+    # Rises whenever an event gets anywhere.
+    moved: int = 0
+    deadline: int | None = None
+    busy_seconds: float = 0.0
+
+
+def result_channel(query: str, unit: str) -> str:
+    return f"{unit}>{query}"
+
+
+def entry_key(source_unit: str) -> str:
+    """Names the events that wait to enter a source unit, as a channel and in a snapshot."""
+    return f">{source_unit}"
+
+
+class Share:
+    def __init__(self, worker: str, assignment: Assignment, readers: Mapping[str, Reader]) -> None:
+        self.incarnation = assignment.incarnation
+        self._worker, self._assignment, self._readers = worker, assignment, readers
+        self._placed = assignment.deployment.by_name
+        self._terms = terms_by_stage(assignment.plan)
+        self._wiring = wire(assignment.plan, assignment.deployment, only=[worker])
+        self._units = self._wiring.units
+        self._node = self._wiring.nodes.get(worker) or Node(worker)
+        # By channel. A sender has its destination and the unit that writes to it, a receiver its origin.
+        self._senders: dict[str, tuple[Sender, str, Unit | Outlet]] = {}
+        self._receivers: dict[str, tuple[Receiver, str]] = {}
+        # For each stream that enters here, the way to each of its source units.
+        self._entries: dict[str, dict[str, Outlet]] = {}
+        self._splits: list[tuple[str, Split]] = []
+        self._busy: dict[str, float] = dict.fromkeys(self._units, 0.0)
+        self._serial = 0
+        self._tick()
+        self._connect_crossings()
+        self._connect_entries()
+        self._connect_replicas()
+        self._connect_results()
+        self._restore(assignment.saved)
+
+    # Orders, after each of which the worker calls `work` and `outgoing`.
+
+    def go_on(self) -> None:
+        """Only works."""
+
+    def hear(self, packet: bytes) -> None:
+        now = self._tick()
+        for frame in unpack(packet):
+            if isinstance(frame, Data):
+                self._receivers[frame.channel][0].hear(frame)
+                continue
+            sender, _, writer = self._senders[frame.channel]
+            if sender.hear(frame):
+                if isinstance(writer, Unit):
+                    self._node.resume(writer)
+                else:
+                    writer.flush(now, impatient=self._node.impatient)
+
+    def feed(self, encoded: bytes) -> None:
+        for stream, message in decode(encoded)["messages"]:
+            self._enter(stream, from_state(message))
+
+    def read(self, stream: str, after: Progress) -> Reading:
+        batch, reading = self._readers[stream.casefold()].read(self._assignment.plan.source(stream), after)
+        if batch is not None:
+            self._enter(stream, batch)
+        self._enter(stream, Watermark(reading.progress.watermark))
+        return reading
+
+    def hurry(self) -> None:
+        """Lossy units get all that waits for them, until `relax`."""
+        self._node.impatient = True
+        self._node.shed_backlog()
+        for outlet in self._inlets():
+            outlet.flush(self._tick(), impatient=True)
+
+    def stretch(self) -> None:
+        self._node.stretch()
+        for unit in self._units.values():
+            self._node.resume(unit)
+        for outlet in self._inlets():
+            outlet.flush(self._tick())
+
+    def relax(self) -> None:
+        self._node.impatient = False
+        self._node.relax()
+
+    def work(self) -> bool:
+        """For one slice of time. True if there may be more to do."""
+        node, started = self._node, _clock()
+        before = started
+        while before - started < _SLICE:
+            self._tick()
+            if (work := node.begin()) is None:
+                return False
+            node.complete(work, _clock() - before)
+            now = _clock()
+            self._busy[work.unit.name] += (now - before) / 1e6
+            before = now
+        return True
+
+    def outgoing(self) -> dict[str, bytes]:
+        """One packet for each destination."""
+        frames: dict[str, list[Frame]] = defaultdict(list)
+        for sender, destination, _ in self._senders.values():
+            if (frame := sender.frame()) is not None:
+                frames[destination].append(frame)
+                # A frame is lost only with a worker, and then all go back to the checkpoint.
+                sender.forget()
+        for receiver, origin in self._receivers.values():
+            if (receipt := receiver.receipt(every=FOREVER)) is not None:
+                frames[origin].append(receipt)
+        return {destination: pack(packet) for destination, packet in frames.items()}
+
+    def report(self) -> Report:
+        self._serial += 1
+        units = self._units.values()
+        outlets = [*self._inlets(), *(o for unit in units if unit.unsent for o in unit.outlets.values())]
+        heads = (outlet.queue.head() for outlet in outlets)
+        deadlines = (unit.deadline() for unit in units if self._assignment.timed)
+        return Report(
+            self._serial,
+            {name: sum(o.queue.rows for o in ways.values()) for name, ways in self._entries.items()},
+            min((int(times(head.batch).min()) for head in heads if head), default=None),
+            sum(unit.counts.received + unit.counts.processed for unit in units),
+            min((deadline for deadline in deadlines if deadline is not None), default=None),
+            sum(self._busy.values()),
+        )
+
+    # Questions, which cause no work. All but `status` need the deployment to be at rest.
+
+    def revoke(self) -> None:
+        for sender, destination, _ in self._senders.values():
+            if destination != DRIVER:
+                sender.revoke()
+        for receiver, _ in self._receivers.values():
+            receiver.revoke()
+
+    def overflow(self) -> tuple[tuple[bool, float], RequirementError] | None:
+        unit = self._node.fullest()
+        return None if unit is None else (unit.pressure(), unit.overflow())
+
+    def snapshot(self) -> dict[str, bytes]:
+        saved = {name: encode(unit.snapshot()) for name, unit in self._units.items()}
+        for ways in self._entries.values():
+            saved |= {entry_key(unit): encode({"queue": way.queue.snapshot()}) for unit, way in ways.items()}
+        return saved
+
+    def status(self) -> dict[str, Any]:
+        units = {
+            name: {**unit.status(), "lost": unit.counts.lost, "busy_seconds": self._busy[name]}
+            for name, unit in self._units.items()
+        }
+        return {"units": units, "splits": [(s, each.events, each.frequent) for s, each in self._splits]}
+
+    def _tick(self) -> int:
+        if self._assignment.timed:
+            self._node.now = time.time_ns() // 1_000
+        return self._node.now or 0
+
+    def _inlets(self) -> list[Outlet]:
+        return [outlet for ways in self._entries.values() for outlet in ways.values()]
+
+    def _enter(self, stream: str, message: Message) -> None:
+        ways, now, assignment = self._entries[stream], self._tick(), self._assignment
+        if isinstance(message, pa.RecordBatch):
+            admitted = admit(assignment.plan.source(stream), message)
+            for unit, part in assignment.deployment.routing(stream).split(admitted):
+                ways[unit].put(part, now)
+        for outlet in ways.values():
+            if isinstance(message, Mark):
+                outlet.put_mark(message)
+            if outlet.queue:
+                outlet.flush(now)
+
+    def _sender_to(self, channel: str, unit: str) -> Sender:
+        return Sender(channel, self.incarnation, lossy=self._terms[self._placed[unit].stage].lossy)
+
+    def _receive(self, channel: str, origin: str, unit: str, lane: int) -> None:
+        receiver = Receiver(channel, self.incarnation, self._units[unit].lanes[lane])
+        receiver.most_early = FOREVER
+        self._receivers[channel] = receiver, origin
+
+    def _connect_crossings(self) -> None:
+        for crossing in self._wiring.crossings:
+            if crossing.origin == self._worker:
+                sender, unit = (
+                    self._sender_to(crossing.outlet, crossing.receiver),
+                    self._units[crossing.sender],
+                )
+                unit.connect(crossing.outlet, sender)
+                self._senders[crossing.outlet] = sender, crossing.destination, unit
+            else:
+                self._receive(crossing.outlet, crossing.origin, crossing.receiver, crossing.lane)
+        for sender_name, receiver in self._assignment.muted:
+            if (muted := self._units.get(sender_name)) is not None:
+                muted.outlets = {k: o for k, o in muted.outlets.items() if k.rpartition("/")[0] != receiver}
+
+    def _connect_entries(self) -> None:
+        for routing in self._assignment.deployment.routings:
+            entry = self._placed[routing.units[0]].node
+            for name in routing.units:
+                placed, channel = self._placed[name], entry_key(name)
+                if entry != self._worker:
+                    if placed.node == self._worker:
+                        self._receive(channel, entry, name, 0)
+                    continue
+                outlet = self._wiring.inlets.get(name)
+                if outlet is None:
+                    sender = self._sender_to(channel, name)
+                    outlet = Outlet(sender, self._terms[placed.stage], Latencies())
+                    self._senders[channel] = sender, placed.node, outlet
+                self._entries.setdefault(routing.stream, {})[name] = outlet
+
+    def _connect_replicas(self) -> None:
+        """Replaces a unit's outlets to the replicas of a stage by one that divides its events."""
+        stages = {stage.id: stage for stage in self._assignment.plan.stages}
+        for unit in self._units.values():
+            groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+            for name in unit.outlets:
+                receiver, _, lane = name.rpartition("/")
+                if (stage := self._placed[receiver].stage) in self._assignment.keyed:
+                    groups[stage, lane].append(name)
+            for (stage, lane), names in groups.items():
+                # In the order of the replicas, wherever they run.
+                names.sort(key=lambda name: int(self._placed[name.rpartition("/")[0]].producers[0]))
+                split = Split(stages[stage].split_keys, [unit.outlets.pop(name).channel for name in names])
+                unit.connect(f"{stage}/{lane}", split)
+                self._splits.append((stage, split))
+
+    def _connect_results(self) -> None:
+        for query in self._assignment.wanted:
+            for name in self._assignment.deployment.outputs[query]:
+                if (unit := self._units.get(name)) is not None:
+                    sender = Sender(result_channel(query, name), self.incarnation, credit=FOREVER)
+                    unit.connect(sender.name, sender)
+                    self._senders[sender.name] = sender, DRIVER, unit
+
+    def _restore(self, saved: Mapping[str, bytes]) -> None:
+        for name, unit in self._units.items():
+            if name in saved:
+                unit.restore(decode(saved[name]))
+        for ways in self._entries.values():
+            for name, outlet in ways.items():
+                if entry_key(name) in saved:
+                    outlet.queue.restore(decode(saved[entry_key(name)])["queue"], self._tick())
+                    outlet.flush(self._tick())
+        for unit in self._units.values():
+            self._node.resume(unit)
+
+
+def _clock() -> int:
+    return time.perf_counter_ns() // 1_000

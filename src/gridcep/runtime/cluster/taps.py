@@ -1,0 +1,171 @@
+"""A live source that is subscribed on its producer's node, where its broker or file may be all that is near.
+
+The messages still pass through the driver's journal, and are acknowledged only once they are durable there.
+"""
+
+import logging
+import os
+import select
+import socket
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.live.address import Address
+from gridcep.connectors.live.contract import Delivery, Position
+from gridcep.connectors.live.schemes import open_source
+from gridcep.plan.basic import Source
+from gridcep.runtime.cluster.ray_fleet import start_actor
+
+_log = logging.getLogger(__name__)
+
+_WAIT_SECONDS = 0.2
+_POLL_SECONDS = 0.01
+# After this long without word, the source is not known to be caught up, so time does not move on.
+_STALE_SECONDS = 3 * _WAIT_SECONDS
+_RETRY_SECONDS = 1.0
+_CLOSE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """The arguments of `open_source`."""
+
+    address: Address
+    source: Source
+    spelling: ReadOptions
+    client_id: str
+
+
+@dataclass(frozen=True)
+class _Word:
+    delivery: Delivery
+    connected: bool
+    log: list[tuple[int, str]]
+
+
+class Tap:
+    """The actor. It is apart from the node's worker, because it spends its time waiting."""
+
+    def open(self, wanted: Subscription, position: Position, folder: str) -> _Word:
+        with suppress(OSError):
+            os.chdir(folder)
+        self._records = BufferingHandler(capacity=1_000)
+        logging.getLogger("gridcep").addHandler(self._records)
+        logging.getLogger("gridcep").setLevel(logging.INFO)
+        self._position, self._last = position, Delivery()
+        self._source = open_source(wanted.address, wanted.source, wanted.spelling, wanted.client_id)
+        self._source.open(position)
+        return _Word(self._last, False, [])
+
+    def next(self) -> _Word:
+        """The driver asks only once what it got last is durable."""
+        source = self._source
+        self._position.update(self._last.progress)
+        source.acknowledge()
+        give_up_at = time.monotonic() + _WAIT_SECONDS
+        while not _is_eventful(delivery := source.poll()) and (left := give_up_at - time.monotonic()) > 0:
+            if (descriptor := source.fileno()) is None:
+                time.sleep(_POLL_SECONDS)
+            elif not delivery.more:
+                select.select([descriptor], [], [], left)
+        self._last, log = delivery, [(each.levelno, each.getMessage()) for each in self._records.buffer]
+        self._records.flush()
+        return _Word(delivery, source.connected, log)
+
+    def close(self) -> None:
+        self._source.close()
+
+
+class RemoteSource:
+    """`home` gives the Ray node that it belongs on now. Moving there is like a restart after a crash."""
+
+    def __init__(self, wanted: Subscription, home: Callable[[], str]) -> None:
+        self.connected = False
+        self._wanted, self._home = wanted, home
+        self._actor: Any = None
+        self._node = ""
+        self._answer: Future[_Word] | None = None
+        self._caught_up: dict[str, bool] = {"": False}
+        self._heard_at = self._retry_at = 0.0
+
+    def open(self, position: Position) -> None:
+        self._position = position
+        self._sleeper, self._waker = socket.socketpair()
+        self._sleeper.setblocking(False)
+        try:
+            self._start().result()
+        except RayTaskError as error:
+            raise error.cause from None
+
+    def fileno(self) -> int | None:
+        return self._sleeper.fileno()
+
+    def poll(self) -> Delivery:
+        with suppress(BlockingIOError):
+            self._sleeper.recv(4096)
+        if self._node != self._home() and time.monotonic() >= self._retry_at:
+            self._start()
+        if self._answer is None or not self._answer.done():
+            fresh = time.monotonic() < self._heard_at + _STALE_SECONDS
+            return Delivery(caught_up={name: fresh and done for name, done in self._caught_up.items()})
+        answer, self._answer = self._answer, None
+        try:
+            word = answer.result()
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else "its node or process is lost"
+            _log.warning("%s cannot be read: %s. Subscribing again.", self._wanted.address, cause)
+            self.connected, self._node, self._heard_at = False, "", 0.0
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            return Delivery(caught_up=dict.fromkeys(self._caught_up, False))
+        return self._take(word)
+
+    def acknowledge(self) -> None:
+        if self._answer is None and self._node:
+            self._expect(self._actor.next.remote())
+
+    def close(self) -> None:
+        if self._actor is not None:
+            ray.wait([self._actor.close.remote()], timeout=_CLOSE_SECONDS)
+            ray.kill(self._actor)
+        self._sleeper.close()
+        self._waker.close()
+
+    def _take(self, word: _Word) -> Delivery:
+        for level, message in word.log:
+            _log.log(level, "%s", message)
+        self.connected, self._heard_at = word.connected, time.monotonic()
+        self._caught_up = dict(word.delivery.caught_up) or self._caught_up
+        if not _is_eventful(word.delivery):
+            self.acknowledge()
+        return word.delivery
+
+    def _start(self) -> Future[_Word]:
+        if self._actor is not None:
+            ray.kill(self._actor)
+        self.connected, self._node, self._heard_at = False, self._home(), 0.0
+        self._actor = start_actor(Tap, self._node)
+        return self._expect(self._actor.open.remote(self._wanted, self._position, str(Path.cwd())))
+
+    def _expect(self, call: Any) -> Future[_Word]:
+        answer: Future[_Word] = call.future()
+        answer.add_done_callback(self._wake)
+        self._answer = answer
+        return answer
+
+    def _wake(self, _: object) -> None:
+        with suppress(OSError):
+            self._waker.send(b"!")
+
+
+def _is_eventful(delivery: Delivery) -> bool:
+    return bool(delivery.messages or delivery.progress or delivery.redelivered)

@@ -1,0 +1,104 @@
+"""What runs on each node, and what the driver needs of whatever connects it with them."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias, TypeVar
+
+from gridcep.model.errors import DataError
+from gridcep.runtime.cluster.readers import Files, Reader
+from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
+
+_T = TypeVar("_T")
+Order: TypeAlias = Callable[[Share], object]
+
+
+class WorkerLost(DataError):
+    """A worker has died or cannot be reached."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What the driver learns of one order."""
+
+    worker: str
+    incarnation: int
+    report: Report
+    answer: object = None
+    results: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    reply: Reply | None = None
+    # Packets for other workers, each to be heard by the share of the same incarnation.
+    packets: Mapping[str, bytes] = field(default_factory=dict)
+    # Whether the worker must be told to go on, once it has seen what has arrived meanwhile.
+    unfinished: bool = False
+
+
+class Worker:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.share: Share | None = None
+        self.readers: dict[str, Reader] = {}
+
+    def open(self, files: Files, folder: str) -> None:
+        """Paths are relative to the driver's folder, where this node has one of that name."""
+        with suppress(OSError):
+            os.chdir(folder)
+        if (earlier := self.readers.pop(files.name.casefold(), None)) is not None:
+            earlier.close()
+        self.readers[files.name.casefold()] = Reader(files)
+
+    def start(self, assignment: Assignment) -> None:
+        self.share = None
+        for reader in self.readers.values():
+            reader.rewind()
+        self.share = Share(self.name, assignment, self.readers)
+
+    def obey(self, incarnation: int, order: Order) -> Outcome:
+        """A worker that was taken for dead may still be sending. What it sends is of an old incarnation."""
+        share = self.share
+        if share is None or share.incarnation != incarnation:
+            return Outcome()
+        answer = order(share)
+        unfinished = share.work()
+        packets = share.outgoing()
+        results = packets.pop(DRIVER, None)
+        return Outcome(Reply(self.name, incarnation, share.report(), answer, results), packets, unfinished)
+
+    def consult(self, question: Callable[[Share], _T]) -> _T:
+        assert self.share is not None
+        return question(self.share)
+
+
+class Fleet(Protocol):
+    """All but `regroup` may raise WorkerLost, and whatever an order or a question raises."""
+
+    @property
+    def workers(self) -> Mapping[str, tuple[str, ...]]:
+        """Those that are alive, each with the nodes that it stands for."""
+
+    @property
+    def busy(self) -> bool:
+        """False once every order, and all that it caused between the workers, has been replied to."""
+
+    def tell(self, worker: str, incarnation: int, order: Order) -> None:
+        """Does not wait. One worker obeys the driver's orders in turn."""
+
+    def replies(self) -> list[Reply]:
+        """Waits a little while for some. They may come in any order."""
+
+    def ask(self, questions: Mapping[str, Callable[[Worker], _T]]) -> dict[str, _T]:
+        """Waits for the answer of each of these workers."""
+
+    def forget(self) -> None:
+        """Stops waiting for the replies to all orders so far."""
+
+    def regroup(self) -> None:
+        """Finds out who is alive. Waits for one worker at least."""
+
+    def watch(self) -> bool:
+        """For quiet times. True if a worker has joined."""
