@@ -45,7 +45,7 @@ _ALIASES = {
 # Calls that the language writes in some other way than name(arguments).
 _SYNTAX = {
     *("neg", "and", "or", "not", "is_null", "is_distinct", "in", "like", "case", "field", "element"),
-    *("array", "add_period", "production_time", "notification_time"),
+    *("array", "same_items", "add_period", "production_time", "notification_time"),
     *("from_micros", "to_micros", "period_start", "period_end"),
 }
 _COMPARING = ("=", "<>", "<", "<=", ">", ">=", "is_distinct", "in")
@@ -63,6 +63,9 @@ def call(name: str, args: Sequence[Expr], timezone: str = "UTC") -> Expr:
         raise ProgramError(f'There is no function "{written}".{suggestion(written, function_names())}')
     if name == "contains" and len(args) == 2:
         return _contains(args[0], args[1], timezone)
+    if name in ("=", "<>", "in") and len(args) > 1 and any(pa.types.is_list(arg.type) for arg in args):
+        equal = call("or", [_same_items((args[0], other), timezone) for other in args[1:]])
+        return call("not", [equal]) if name == "<>" else equal
     if name == "array_join" and args and pa.types.is_list(args[0].type):
         args = [cast(args[0], pa.list_(TEXT), timezone), *args[1:]]
     for signature in LIBRARY[name]:
@@ -304,6 +307,16 @@ def _contains(array: Expr, item: Expr, timezone: str) -> Expr:
     return Call(BOOLEAN, (cast(array, pa.list_(kind), timezone), cast(item, kind, timezone)), "contains")
 
 
+def _same_items(args: tuple[Expr, ...], timezone: str) -> Expr:
+    _expect("same_items", args, 2)
+    kind = _widest([arg.type for arg in args])
+    if kind is None or not pa.types.is_list(kind) or pa.types.is_nested(kind.value_type):
+        raise ProgramError(f"Cannot compare {_listed(arg.type for arg in args)}.")
+    if kind.value_type == NULL:
+        kind = pa.list_(BOOLEAN)
+    return Call(BOOLEAN, tuple(cast(arg, kind, timezone) for arg in args), "same_items")
+
+
 def _position(args: tuple[Expr, ...], timezone: str) -> Expr:
     _expect("position", args, 2)
     return call("strpos", args[::-1], timezone)
@@ -333,6 +346,7 @@ _SPECIAL: dict[str, Callable[[tuple[Expr, ...], str], Expr]] = {
     "extract": _extract,
     "to_json": _to_json,
     "position": _position,
+    "same_items": _same_items,
     "date": _date,
     "to_date": _date,
     "to_iso8601": _to_iso8601,

@@ -7,7 +7,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.columns import Datum, column, filled, flags, kernel, lists, only_where, present, take
+from gridcep.compute.columns import (
+    Datum,
+    column,
+    filled,
+    flags,
+    kernel,
+    lists,
+    only_where,
+    present,
+    spread,
+    take,
+)
 from gridcep.compute.keys import KeyTable
 from gridcep.compute.signatures import Generic, Library, Signature, type_of_first
 from gridcep.model.types import BIGINT, BOOLEAN, NULL
@@ -109,6 +120,18 @@ def _contains(arrays: pa.Array, wanted: pa.Array) -> pa.Array:
     return column(found, BOOLEAN, present(arrays, wanted) & (found | ~unknown))
 
 
+def _same_items(left: pa.Array, right: pa.Array) -> pa.Array:
+    """Equality of arrays. A NULL element leaves it unknown, unless another pair differs."""
+    lengths = filled(_cardinality(left))
+    alike = lengths == filled(_cardinality(right))
+    lengths = np.where(alike, lengths, 0)
+    items = [take(side.values, spread(np.asarray(side.offsets)[:-1], lengths)) for side in (left, right)]
+    owners, differ = np.repeat(np.arange(len(left)), lengths), pc.not_equal(*items)
+    alike &= np.bincount(owners[flags(differ)], minlength=len(left)) == 0
+    unknown = np.bincount(owners[~present(differ)], minlength=len(left)) > 0
+    return column(alike, BOOLEAN, present(left, right) & ~(alike & unknown))
+
+
 def _cardinality(arrays: pa.Array) -> pa.Array:
     return pc.list_value_length(arrays).cast(BIGINT)
 
@@ -131,6 +154,7 @@ FUNCTIONS: Library = {
     "least": [_extreme("less")],
     "array": [Signature((Generic.SAME,), lambda types: pa.list_(types[0]), _array, repeats=True)],
     "element": [Signature((Generic.ARRAY, BIGINT), _item_type, _element)],
+    "same_items": [Signature((Generic.ARRAY, Generic.ARRAY), BOOLEAN, _same_items)],
     "cardinality": [Signature((Generic.ARRAY,), BIGINT, _cardinality)],
     "contains": [Signature((Generic.ARRAY, Generic.ANY), BOOLEAN, _contains)],
 }

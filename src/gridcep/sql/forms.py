@@ -89,6 +89,8 @@ def _cast(scope: Scope, node: Node) -> Expr:
     if len(target.children) > 1 and target[0].text.upper() in ("DECIMAL", "NUMERIC"):
         scale = literals.whole_number(target[2], "The scale", most=38) if len(target.children) > 2 else 0
         return scope.call("round", expr, Literal(BIGINT, scale))
+    if len(target.children) > 1 and target.kind == "type" and expr.type == TEXT:
+        return scope.call("left", expr, Literal(BIGINT, literals.whole_number(target[1], "The length")))
     return expr
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 import pyarrow as pa
 
@@ -11,7 +12,7 @@ from gridcep.sql.script import BUILT_IN, InputNeed, Statement
 from gridcep.sql.syntax import Document, Node
 
 _NEED_TIME = {"detection_time", "match_rowtime"}
-# These show the events' time where there is one to be had.
+# These, and joins, use the events' time where there is one to be had.
 _SHOW_TIME = {"evidence", "reception_time", "production_time", "notification_time"}
 
 
@@ -31,13 +32,14 @@ def undeclared_inputs(
                 needs[key] = replace(needs[key], is_table=True)
     if not needs:
         return []
-    for statement in statements:
-        for source, column in _orderings(statement):
+    # The column of a window or a time limit is surely a time. Another order may be a mere counter's.
+    for surely_time, statement in product((True, False), statements):
+        for source, column in _orderings(statement, surely_time):
             for key, name in _origins(source, column, statement, declared):
                 if key in needs and needs[key].time_column is None:
                     needs[key] = replace(needs[key], time_column=name.text, needs_time=True)
     real = _read_by(ordered, timed, _NEED_TIME)
-    for key in (real | _read_by(ordered, (), _SHOW_TIME)) & needs.keys():
+    for key in (real | _read_by(ordered, ("join",), _SHOW_TIME)) & needs.keys():
         if not needs[key].is_table:
             needs[key] = replace(needs[key], needs_time=True, real_time=key in real)
     return list(needs.values())
@@ -65,15 +67,17 @@ def _read_by(ordered: Sequence[Statement], kinds: Collection[str], functions: se
     return keys
 
 
-def _orderings(statement: Statement) -> Iterator[tuple[Node, Node]]:
+def _orderings(statement: Statement, surely_time: bool) -> Iterator[tuple[Node, Node]]:
     """What is read in order of a column, and that column's name."""
-    for call in statement.nodes.get("window_call", ()):
+    for call in statement.nodes.get("window_call", ()) if surely_time else ():
         for argument in call.all("window_argument"):
             if descriptor := argument.find("descriptor"):
                 yield call[1].child("stream_name", "query"), descriptor[0]
     for clause in statement.nodes.get("from", ()):
         recognize = clause.find("match_recognize")
-        for key in recognize.inside("order_by")[:1] if recognize else ():
+        if recognize is None or bool(recognize.find("within")) != surely_time:
+            continue
+        for key in recognize.inside("order_by")[:1]:
             if len(key.children) == 1 and (name := _column_name(key[0])):
                 yield clause[0], name
 
@@ -103,12 +107,23 @@ def _origins(
                 yield key, name
         elif node.kind == "select":
             source = node.find("from")
-            if source and not node.find("group_by") and (inner := _before_select(node, name)):
+            inner = _before_select(node, name) if source and not node.find("group_by") else None
+            if source and inner and (inner := _before_pattern(source, inner)):
                 pending.append((source[0], inner, statement))
         else:
             pending += [
                 (child, name, statement) for child in node.all("stream_name", "query", "select", "union")
             ]
+
+
+def _before_pattern(source: Node, name: Node) -> Node | None:
+    """A measure such as `LAST(A.ts) AS ended` comes unchanged from `ts`."""
+    recognize = source.find("match_recognize")
+    for expr, alias in recognize.inside("measures") if recognize else ():
+        if alias.text.casefold() == name.text.casefold():
+            navigates = expr.kind == "function" and expr[0].text.casefold() in ("first", "last")
+            return _column_name(expr[1] if navigates and len(expr.children) > 1 else expr)
+    return name
 
 
 def _before_select(select: Node, name: Node) -> Node | None:

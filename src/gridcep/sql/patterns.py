@@ -148,13 +148,16 @@ class PatternScope(Scope):
             if len(args) > 1 or (args and args[0].kind != "column"):
                 raise call.error("CLASSIFIER takes nothing, or the name of a variable or a subset.")
             return self._at(self._variables.known(args[0][0]) if args else _ANY, Classifier(TEXT), call)
-        if name in ("match_number", "match_rowtime") and len(call.children) > 1:
-            raise call.error(f"{name.upper()} takes no arguments.")
+        if name == "match_number" and len(call.children) > 1:
+            raise call.error("MATCH_NUMBER takes no arguments.")
         if name == "match_rowtime":
             return self._rowtime(call)
         return MatchNumber(BIGINT) if name == "match_number" else super().function(node)
 
     def _rowtime(self, call: Node) -> Expr:
+        args = plain_arguments(call)
+        if len(args) > 1 or any(arg.kind != "column" or not self.attribute(arg[0]).is_time for arg in args):
+            raise call.error("MATCH_ROWTIME takes nothing, or the name of the time column.")
         for attribute in self.relation.attributes:
             if attribute.is_time and not is_hidden(attribute.name):
                 return self._at(_ANY, attribute.expr, call)

@@ -32,6 +32,10 @@ _ADVICE = {
         ("tumble_start", "tumble_end"), " Read window_start and window_end of TABLE(TUMBLE(...))."
     ),
     **dict.fromkeys(("lag", "lead"), " Use PREV or NEXT in MATCH_RECOGNIZE."),
+    **dict.fromkeys(
+        ("json_value", "json_extract", "json_extract_scalar"), " Read a nested field as column.field."
+    ),
+    **dict.fromkeys(("approx_distinct", "approx_count_distinct"), " Write count(DISTINCT x)."),
     **dict.fromkeys(("now", "proctime"), " The clock's time is production_time()."),
 }
 _KEEP_NULLS = ("array_agg", "first", "last", "first_value", "last_value", "max_by", "min_by")

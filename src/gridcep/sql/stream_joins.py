@@ -8,6 +8,7 @@ from gridcep.model.expr import Expr
 from gridcep.plan.basic import Union
 from gridcep.plan.situation import Form, Pick, Step
 from gridcep.sql.binder import Binder, Extension
+from gridcep.sql.join_bounds import implied_limit
 from gridcep.sql.literals import duration
 from gridcep.sql.relation import Attribute, Relation
 from gridcep.sql.situation_draft import Draft, Operand, Port, conjuncts
@@ -26,8 +27,10 @@ def _join(binder: Binder, left: Relation, node: Node) -> Relation | None:
         return None
     right = binder.relation(source)
     kind = written.words.split()[0] if written else "INNER"
-    if len(node.all("within")) != 1:
-        raise node.error("To join two streams, say once how far apart their events may lie: WITHIN 1 MINUTE.")
+    if len(node.all("within")) > 1:
+        raise node.all("within")[1].error("WITHIN is given twice.")
+    if not node.find("within") and not (left.timed and right.timed):
+        raise _unbounded(node)
     if len(node.all("join_on", "join_using")) != (kind != "CROSS"):
         raise node.error("A JOIN takes one ON or USING, and a CROSS JOIN takes none.")
     for side in (left, right):
@@ -54,8 +57,13 @@ def _part(binder: Binder, sides: tuple[Relation, Relation], node: Node, missing:
     owner = draft.operands.get(missing or "")
     attributes = [*halves[0], *halves[1]]
     scope = ConditionScope(draft, attributes)
+    conditions = []
     for part in (part for condition in node.inside("join_on") for part in conjuncts(condition)):
-        draft.require(scope.condition(part), part, owner)
+        conditions.append(scope.condition(part))
+        draft.require(conditions[-1], part, owner)
+    within = duration(limit[0]) if (limit := node.find("within")) else implied_limit(conditions, *_SIDES)
+    if within is None:
+        raise _unbounded(node)
     shared = []
     for name in (name for names in node.inside("join_using") for name in names):
         pair = [ConditionScope(draft, half).attribute(name) for half in halves]
@@ -66,10 +74,17 @@ def _part(binder: Binder, sides: tuple[Relation, Relation], node: Node, missing:
     draft.infer_keys(node)
     return draft.relation(
         [draft.measured(replace(known, is_time=False)) for known in (*shared, *attributes)],
-        within=duration(node.child("within")[0]),
+        within=within,
         pick=Pick.EVERY,
         label=f"join, events without a {missing} partner" if missing else "join",
         place=node.place,
+    )
+
+
+def _unbounded(node: Node) -> ProgramError:
+    return node.error(
+        "To join two streams, say how far apart their events may lie: add WITHIN 1 MINUTE, or bound their "
+        "times both ways in ON. To look up a table, declare it with CREATE TABLE or give it with --table."
     )
 
 

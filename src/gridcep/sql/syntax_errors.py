@@ -54,6 +54,8 @@ _ADVICE = {
     "VALUES": "Rows come only from inputs.",
     "TOP": "Write LIMIT at the end of the query.",
     "ILIKE": "Write lower(x) LIKE.",
+    "AT": "Times are read and shown in the zone of --timezone.",
+    "UNNEST": "Arrays are not spread into rows. Read an element as array[1].",
     ":": "To change a type, write CAST(x AS type).",
 }
 
@@ -67,8 +69,12 @@ def explain(tokens: Sequence[Node], expected: Expected) -> ProgramError:
         token = tokens[index]
         if token.kind in ("NAME", SYMBOL) and token.text.upper() in _ADVICE:
             return token.error(f"Unexpected {_shown(token)}. {_ADVICE[token.text.upper()]}")
+        if token.text.upper() == "TIME" and index < last and tokens[last].kind == "STRING":
+            return token.error("A time of day is text. Write '18:00:00', or compare hour(ts).")
         if token.kind == "NAME" and (meant := _meant(token, wanted if index == last else expected(index))):
             return token.error(f"Unexpected {_shown(token)}. Did you mean {meant}?")
+    if last > 1 and [token.source.upper() for token in tokens[-3:-1]] == ["WATERMARK", "FOR"]:
+        return tokens[-3].error(f"Declare events with CREATE STREAM. {_ADVICE['WATERMARK']}")
     found = "the text ends" if tokens[last].kind == END else f"found {_shown(tokens[last])}"
     return tokens[last].error(f"Expected {_listed(wanted)}, but {found}.{_hint(tokens, wanted)}")
 
@@ -117,6 +123,10 @@ def _hint(tokens: Sequence[Node], wanted: set[str]) -> str:
     if word in _PATTERN_CLAUSES and _is_in_pattern(tokens):
         order = ", ".join(_PHRASES.get(clause, clause) for clause in _PATTERN_CLAUSES)
         return "" if "'AS" in wanted else f" The clauses of MATCH_RECOGNIZE go in this order: {order}."
+    if word == "NOT" and {"'PRECISION", "',"} <= wanted:
+        return " Columns take no NOT NULL: filter with WHERE."
+    if word == "ORDER" and "'TO" in wanted:
+        return " An aggregate takes its values in the order of their events."
     if before + word == "==":
         return ' Write one "=".'
     if token.kind == KEYWORD and "NAME" in wanted and "'CASE" not in wanted and "';" not in wanted:

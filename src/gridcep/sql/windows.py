@@ -61,8 +61,8 @@ def _window_table(binder: Binder, node: Node) -> Relation:
 def _shape(call: Node, arguments: Sequence[Node]) -> Hopping | Session | Counted:
     kind = call[0].text.upper()
     if kind not in _PARAMETERS:
-        hint = suggestion(kind, _PARAMETERS) or " Use TUMBLE, HOP or SESSION."
-        raise call[0].error(f'There are no "{call[0].text}" windows.{hint}')
+        hint = "" if kind == "CUMULATE" else suggestion(kind, _PARAMETERS)
+        raise call[0].error(f'There are no "{call[0].text}" windows.{hint or " Use TUMBLE, HOP or SESSION."}')
     parameters = _PARAMETERS[kind]
     given = {
         argument[0].text.casefold() if len(argument.children) > 1 else parameter: argument[-1]
