@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gridcep.connectors.files.profile import Profile, fallback_type
 from gridcep.connectors.values import (
     Converted,
     Spelling,
@@ -63,6 +64,13 @@ def table_schema(
     if columns.date_and_time and find_name(JOINED_TIME, columns.names) is None:
         fields.append(pa.field(JOINED_TIME, TIMESTAMP))
     return pa.schema(fields)
+
+
+def text_fallback(data: object, column: str) -> pa.DataType | None:
+    """What a text column could be read as instead."""
+    values, profile = _columns(data).get(column), Profile()
+    profile.add(values, np.arange(len(values)))
+    return fallback_type([(profile, ".")])
 
 
 def conform(
@@ -263,7 +271,8 @@ def _type_of(values: pa.Array) -> pa.DataType:
 
 def _holds_time(values: pa.Array, needs_real_time: bool) -> bool:
     if values.type in (DATE, NULL) or not (needs_real_time or values.type in (TEXT, MIXED)):
-        return values.type in (DATE, NULL)
+        # A DATE that only gives an order stays one in the results.
+        return values.type == NULL or (values.type == DATE and needs_real_time)
     if not (is_number(values.type) or values.type in (TEXT, MIXED)):
         return False
     sample = values.drop_null().slice(0, 1000)

@@ -35,6 +35,8 @@ def resolve_folds(rows: Rows, time_column: str | None, previous: Rows | None = N
     if not rows.again:
         return rows
     columns = dict(rows.columns)
+    # Without one, the first column leads: in "from, to", the second has no unbroken repeated hour.
+    time_column = time_column or next(iter(rows.again))
     for name in sorted(rows.again, key=lambda name: name != time_column):
         first, again = longs(columns[name]), rows.again[name]
         event_time = columns.get(time_column or "")

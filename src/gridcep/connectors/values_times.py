@@ -72,6 +72,8 @@ _COMPACT = (
     (r"^(\d{4})(\d\d)(\d\d)[T _]?(\d\d)(\d\d)$", r"\1-\2-\3 \4:\5"),
     (r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3"),
 )
+# As C's ctime and the date command write it: Mon Jan  1 10:00:00 UTC 2024.
+_YEAR_LAST = r"^[A-Za-z]{3} ([A-Za-z]{3}) +(\d\d?) (\d\d?:\d\d.*) (\d{4})$"
 _MONTH_NAMES = (
     "jan january januar",
     "feb february februar",
@@ -135,7 +137,9 @@ def peel_iso(text: pa.Array) -> tuple[Moments | None, pa.Array]:
 
 
 def spell_out(text: pa.Array) -> pa.Array:
-    """Puts the dashes and colons into times such as 20240131T1030."""
+    """Puts the dashes and colons into times such as 20240131T1030, and a last year beside its date."""
+    if mask(pc.match_substring_regex(text, _YEAR_LAST)).any():
+        text = pc.replace_substring_regex(text, _YEAR_LAST, r"\2 \1 \4 \3")
     if mask(pc.match_substring_regex(text, r"^\d{8}")).any():
         for pattern, replacement in _COMPACT:
             text = pc.replace_substring_regex(text, pattern, replacement)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.tables import conform, table_schema
+from gridcep.connectors.tables import conform, table_schema, text_fallback
 from gridcep.model.events import Batch, Reject, times
 from gridcep.plan.basic import Source
 
@@ -31,6 +31,9 @@ class MemoryInput:
 
     def settle(self) -> bool:
         return False
+
+    def fallback(self, column: str) -> pa.DataType | None:
+        return text_fallback(self._data, column)
 
     def batches(self, source: Source, on_reject: Callable[[Reject], None]) -> Iterator[Batch]:
         options = self._options

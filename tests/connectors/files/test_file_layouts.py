@@ -40,6 +40,8 @@ SAME = {
     "no last newline": PLAIN.rstrip(),
     "tabs": PLAIN.replace(",", "\t"),
     "bars": PLAIN.replace(",", "|"),
+    "json in a wrapper": json.dumps({"meta": {"data": [{"n": 3}]}, "data": RECORDS, "next": [2]}, indent=1),
+    "ctime": PLAIN.replace("2024-01-15 ", "Mon Jan 15 ").replace(":00,", ":00 2024,"),
     "decimal commas": GERMAN,
     "thousands points": GERMAN.replace("1229", "1.229"),
     "thousands spaces": GERMAN.replace("1229", "1\u202f229"),

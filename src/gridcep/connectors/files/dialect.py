@@ -84,7 +84,20 @@ def sniff(lines: Sequence[str], options: ReadOptions) -> Dialect:
         # One column of numbers with decimal commas is not two columns without a header.
         lone = _Table(_rows(lines, ";"), ";", options.columns or ())
         best = lone if lone.is_lone_column() else best
+    if not separators and len(best.dialect.names) == 1 and _is_spaced(lines):
+        best = _Table(_rows(lines, " "), " ", options.columns or ())
     return best.dialect
+
+
+def _is_spaced(lines: Sequence[str]) -> bool:
+    """Whether single spaces cut the lines into one number of fields, with a time and a number among them."""
+    rows = [line.split(" ") for line in lines if line and not line.startswith("#")]
+    widths = Counter(map(len, rows))
+    if len(rows) < 2 or len(rows[0]) < 2 or 10 * widths[len(rows[0])] < 9 * len(rows):
+        return False
+    times = [cell for cell in rows[-1] if re.match(rf"{DATE_LIKE}|\d{{10}}", cell)]
+    numbers = [cell for cell in rows[-1] if re.fullmatch(r"-?\d+(\.\d+)?", cell) and cell not in times]
+    return all(map(all, rows)) and bool(times and numbers)
 
 
 def _rows(lines: Sequence[str], separator: str) -> list[_Row]:

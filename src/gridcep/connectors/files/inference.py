@@ -7,7 +7,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.files.profile import Kind, Profile, Sign, type_of
+from gridcep.connectors.files.profile import Kind, Profile, Sign, fallback_type, type_of
 from gridcep.connectors.files.recipes import Recipe
 from gridcep.connectors.files.survey import Survey
 from gridcep.connectors.values import Spelling, convert, find_name, language_type
@@ -55,6 +55,9 @@ class Inference:
                 if survey.format.nameless:
                     raise _lacks(survey, time_column)
         return pa.schema(types.items())
+
+    def fallback(self, name: str) -> pa.DataType | None:
+        return fallback_type(self._profiles(name))
 
     def recipes(self, source: Source) -> list[list[Recipe]]:
         """For each file, one for each column."""
@@ -109,8 +112,13 @@ class Inference:
         own = {language_type(each.own_types[column]) if each.own_types else None for each, column in holders}
         if len(own) == 1 and None not in own:
             return own.pop()
-        parts = [(survey.profile(column), self._decimal(survey, column) or ".") for survey, column in holders]
-        return type_of(parts, quoted=all(survey.format.quotes_text for survey, _ in holders))
+        return type_of(self._profiles(name), quoted=all(survey.format.quotes_text for survey, _ in holders))
+
+    def _profiles(self, name: str) -> list[tuple[Profile, str]]:
+        """The column's profile and decimal mark in each file."""
+        return [
+            (each.profile(column), self._decimal(each, column) or ".") for each, column in self._holders(name)
+        ]
 
     def _is_time(self, name: str, kind: pa.DataType, needs_real_time: bool) -> bool:
         if kind in (TIMESTAMP, DATE, NULL) or kind == BIGINT:

@@ -9,6 +9,7 @@ import contextlib
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
@@ -55,6 +56,10 @@ class FileInput:
         self._answer: pa.Schema | None = None
         self._files_done = 0
 
+    @property
+    def paths(self) -> list[Path]:
+        return [file.path for file in self._files]
+
     @cached_property
     def _surveys(self) -> list[Survey]:
         return [Survey(file, self._options) for file in self._files]
@@ -89,6 +94,10 @@ class FileInput:
         """Surveys every row of every column. Returns whether that changes the schema."""
         self._inference.cover_all()
         return self._answer is not None and self._answer != self._inference.schema(*self._asked)
+
+    def fallback(self, column: str) -> pa.DataType | None:
+        """What a text column could be read as instead."""
+        return self._inference.fallback(column)
 
     def declare(self, names: Sequence[str]) -> None:
         """All the declared columns, in order: a file without a header has them by position."""

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -15,6 +15,9 @@ from gridcep.connectors.values_arrays import MAX_DEPTH, MIXED, Longs, from_pytho
 from gridcep.model.errors import DataError, Place
 
 MAX_KEYS = 2_000
+
+# The keys under which web services return their rows.
+_WRAPPER = rb'(?i)"(?:data|events|items|readings|records|results|rows|values?)"\s*:\s*(?=\[\s*\{)'
 
 
 def is_json(start: bytes) -> bool:
@@ -32,7 +35,8 @@ class JsonRecords(Format):
         super().__init__()
         self._file = file
         start = file.start.lstrip()
-        self._in_array = start.startswith(b"[")
+        self._array_start = _wrapped_array(file.start)
+        self._in_array = start.startswith(b"[") or self._array_start > 0
         self._by_line = not self._in_array and not re.match(rb'\{[ \t\r]*\n|\{.*,[ \t\r]*\n\s*"', start)
         self._name_of: dict[str, str] = {}
         # The shape of the last block, by which Arrow can read the next without Python.
@@ -55,10 +59,13 @@ class JsonRecords(Format):
     def _element_blocks(self, size: int) -> Generator[tuple[Block, Longs], None, None]:
         """Puts each element on a line of its own, and says on which line of the file it began."""
         with self._file.open() as stream:
-            rest, line, depth = b"", 1, 0
+            rest, line, depth = b"", 1 + stream.read(self._array_start).count(b"\n"), 0
             while piece := stream.read(size):
-                data, last = rest + piece, not stream.peek(1)
-                newlines = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
+                data = rest + piece
+                if self._array_start:
+                    data = self._up_to_wrapper(data, depth, stream)
+                last = not stream.peek(1)
+                newlines = _newlines(data)
                 spans, used, depth = _elements(data, newlines, depth, self._in_array)
                 lines = np.searchsorted(newlines, [start for start, _ in spans]) + line
                 rest, line = data[used:], line + int(np.searchsorted(newlines, used))
@@ -73,6 +80,20 @@ class JsonRecords(Format):
                 flat = data.replace(b"\n", b" ")
                 text = b"".join([flat[start:end] + b"\n" for start, end in spans])
                 yield Block(text, 0, len(spans), [], last), lines.astype(np.int64)
+
+    def _up_to_wrapper(self, data: bytes, depth: int, stream: IO[bytes]) -> bytes:
+        """If the array ends in `data`, drops the rest of the object around it, which must end the file."""
+        marks, steps = _structure(data, _newlines(data))
+        ends = marks[depth + steps.cumsum() == 0]
+        if not len(ends):
+            return data
+        after = (data[ends[0] + 1 :] + stream.read(MAX_LINE_BYTES)).rstrip()
+        if stream.read(1) or _object_end(b"{" + after) != len(after):
+            raise DataError(
+                "The object around the array of events is cut short, or more follows it.",
+                Place(self._file.stored.label),
+            )
+        return data[: ends[0] + 1]
 
     def _read_alike(self, block: Block, lines: Longs) -> Chunk | None:
         if self._shape is None or len(block.data) < SAMPLE_BYTES // 2:
@@ -159,6 +180,26 @@ class JsonRecords(Format):
             self._name_of[name.casefold()] = name
             self.names.append(name)
         return self._name_of[name.casefold()]
+
+
+def _wrapped_array(start: bytes) -> int:
+    """Where the array begins in a file that is one object such as {"data": [{...}]}; otherwise 0."""
+    if not start.lstrip().startswith(b"{") or not (keys := list(re.finditer(_WRAPPER, start))):
+        return 0
+    if (end := _object_end(start)) is not None and start[end + 1 :].strip():
+        return 0
+    marks, steps = _structure(start, _newlines(start))
+    outermost = set(marks[(steps > 0) & (steps.cumsum() == 2)].tolist())
+    return next((key.end() for key in keys if key.end() in outermost), 0)
+
+
+def _object_end(data: bytes) -> int | None:
+    marks, steps = _structure(data, _newlines(data))
+    return next(map(int, marks[(steps < 0) & (steps.cumsum() == 0)]), None)
+
+
+def _newlines(data: bytes) -> Longs:
+    return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
 
 
 def _structure(data: bytes, newlines: Longs) -> tuple[Longs, Longs]:

@@ -41,8 +41,8 @@ class ReadOptions:
         if self.columns is not None:
             names = self.columns.split(",") if isinstance(self.columns, str) else self.columns
             object.__setattr__(self, "columns", tuple(name.strip() for name in names))
-        if self.sort_memory <= 0:
-            raise ProgramError("The memory for sorting must be more than 0.")
+        if not isinstance(self.sort_memory, int | float) or self.sort_memory <= 0:
+            raise ProgramError("The memory for sorting must be a number above 0.")
         if self.encoding is not None:
             try:
                 "".encode(self.encoding)

@@ -253,6 +253,17 @@ def type_of(parts: Sequence[tuple[Profile, str]], quoted: bool, nested: bool = F
     return TEXT
 
 
+def fallback_type(parts: Sequence[tuple[Profile, str]]) -> pa.DataType | None:
+    """What half or more of a text column's values are. Ids with leading zeros are never numbers."""
+    kinds: Counter[Kind] = sum((_settled(profile, decimal) for profile, decimal in parts), Counter())
+    half = max(1, kinds.total() / 2)
+    if kinds[Kind.DATE] + kinds[Kind.TIME] >= half:
+        return TIMESTAMP if kinds[Kind.TIME] else DATE
+    if kinds[Kind.WHOLE] + kinds[Kind.FRACTION] < half:
+        return None
+    return DOUBLE if kinds[Kind.FRACTION] else None if kinds[Kind.DIGITS] else BIGINT
+
+
 def _row_type(profiles: Sequence[Profile]) -> pa.DataType:
     fields: dict[str, list[tuple[Profile, str]]] = {}
     for profile in profiles:

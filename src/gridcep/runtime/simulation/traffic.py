@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -56,6 +57,9 @@ class Traffic:
     def settle(self) -> bool:
         return False
 
+    def fallback(self, column: str) -> None:
+        """No column is inferred."""
+
     def close(self) -> None:
         """Nothing is open."""
 
@@ -63,15 +67,14 @@ class Traffic:
         chance = np.random.default_rng([self._seed, zlib.crc32(source.name.casefold().encode())])
         draws = [_draws(source, phase.columns) for phase in self._phases]
         first, last = min(phase.start for phase in self._phases), max(phase.end for phase in self._phases)
-        step = max(1, round(_BATCH_EVENTS / sum(phase.rate for phase in self._phases) * SECOND))
         produced = 0
-        for begin in range(first, last, step):
+        for begin, end in _stretches(self._phases):
             parts = []
             for phase, draw in zip(self._phases, draws, strict=True):
-                low, high = max(begin, phase.start), min(begin + step, phase.end)
+                low, high = max(begin, phase.start), min(end, phase.end)
                 if low < high and (count := int(chance.poisson(phase.rate * (high - low) / SECOND))):
                     parts.append(_events(source, chance.integers(low, high, count), draw, chance))
-            self.fraction_read = min(1.0, (begin + step - first) / (last - first))
+            self.fraction_read = (end - first) / (last - first)
             if parts:
                 batch = pa.concat_batches(parts).sort_by(TIME)
                 positions = pa.array(np.arange(produced, produced + batch.num_rows))
@@ -99,6 +102,14 @@ def read_traffic(topology: Topology, streams: list[str], seed: int, timezone: st
             raise entry.error(f"A stream must have some events, and at most {MOST_EVENTS:,}.")
         traffic[spellings[name.casefold()]] = Traffic(name, phases, seed)
     return traffic
+
+
+def _stretches(phases: list[_Phase]) -> Iterator[tuple[int, int]]:
+    """Spans of time with about a batch of events each, at the rate that holds then."""
+    for start, end in pairwise(sorted({edge for phase in phases for edge in (phase.start, phase.end)})):
+        if rate := sum(phase.rate for phase in phases if phase.start <= start < phase.end):
+            step = max(1, round(_BATCH_EVENTS / rate * SECOND))
+            yield from ((begin, min(begin + step, end)) for begin in range(start, end, step))
 
 
 def _read_phase(entry: Entry, start: int, end: int) -> _Phase:
