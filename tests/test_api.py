@@ -1,3 +1,4 @@
+import io
 import re
 import runpy
 from pathlib import Path
@@ -121,3 +122,12 @@ def test_a_union_and_mixed_priorities_come_out_in_order_of_time():
     sql = """CREATE STREAM e (ts TIMESTAMP, k TEXT, v BIGINT) TIME ts PRIORITY 9 - v;
              SELECT v FROM e WHERE v > 1 UNION ALL SELECT -v FROM e"""
     assert gridcep.query(sql, e=ROWS)["v"].to_pylist() == [-1, 2, -2, 4, -4]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "advice"),
+    [({"timezone": None}, "by its name"), ({"epoch_unit": "ms"}, "options="), ({"e": io.StringIO()}, "path")],
+)
+def test_a_mistaken_argument_gets_advice(keywords, advice):
+    with pytest.raises(gridcep.Error, match=advice):
+        gridcep.query("SELECT * FROM e", **{"e": [{"v": 1}], **keywords})

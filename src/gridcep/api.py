@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import fields
 from datetime import datetime
+from io import IOBase
 from time import time_ns
 from typing import Any, TypeAlias
 
@@ -33,6 +34,7 @@ from gridcep.sql.script import Script
 Program: TypeAlias = str | os.PathLike[str]
 Functions: TypeAlias = Mapping[str, tuple[Callable[..., Any], str]]
 
+_OPTIONS = tuple(option.name for option in fields(ReadOptions) if option.name != "timezone")
 _SNAPSHOT_FORMAT = "engine snapshot"
 _SNAPSHOT_VERSION = 1
 
@@ -67,8 +69,11 @@ def query(
         )
         return _for_users(pa.Table.from_batches(results, result_schema(chosen)), timezone)
 
+    script = _parse(sql)
+    for name in (inputs.keys() & _OPTIONS) - {need.name.casefold() for need in script.inputs()}:
+        raise ProgramError(f'Give this file option as options={{"{name}": ...}}.')
     opened = {name: _open(name, data, read_options) for name, data in inputs.items()}
-    job = Job(_parse(sql), opened, _settings(timezone, functions), strict)
+    job = Job(script, opened, _settings(timezone, functions), strict)
     table = job.run(drive)
     if job.tally.rejected:
         first = job.tally.first_rejects[0]
@@ -234,6 +239,8 @@ def _parse(sql: Program) -> Script:
         return parse(read_program(sql), os.fspath(sql))
     if not isinstance(sql, str):
         raise ProgramError(f"The query must be text or a path, not {type(sql).__name__}.")
+    if sql.endswith(".sql") and len(sql.split()) == 1:
+        raise ProgramError(f'Text is taken for the query itself. For a file, give pathlib.Path("{sql}").')
     return parse(sql)
 
 
@@ -252,14 +259,15 @@ def _settings(timezone: str, functions: Functions | None) -> dict[str, Any]:
 
 def _read_options(timezone: str, options: Mapping[str, Any] | None) -> ReadOptions:
     zone(timezone)
-    known = [option.name for option in fields(ReadOptions) if option.name != "timezone"]
     for name in options or {}:
-        if name not in known:
-            raise ProgramError(f'There is no option "{name}".{suggestion(name, known)}')
+        if name not in _OPTIONS:
+            raise ProgramError(f'There is no option "{name}".{suggestion(name, _OPTIONS)}')
     return ReadOptions(timezone=timezone, **(options or {}))
 
 
 def _open(name: str, data: Any, options: ReadOptions) -> Input:
+    if isinstance(data, IOBase):
+        raise ProgramError(f"Give the path of {name}'s file, not an open file.")
     paths = list(data) if isinstance(data, list | tuple) else [data]
     if paths and all(isinstance(path, str | os.PathLike) for path in paths):
         return FileInput(name, [os.fspath(path) for path in paths], options)

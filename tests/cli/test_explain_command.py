@@ -47,3 +47,9 @@ def test_a_bare_select_needs_a_file_to_infer_its_input_from(tmp_path):
     (tmp_path / "events.csv").write_text("ts,volts\n2026-01-01T00:00:00Z,200\n")
     run = explain(tmp_path, sql, "--json", "--input", "events=events.csv")
     assert json.loads(run.stdout)["strata"] == {"events": 0, "result": 1}
+
+
+def test_a_pattern_that_is_too_large_to_run_is_refused(tmp_path):
+    run = explain(tmp_path, APP.replace("A+ B", "((A{1000}){1000}) B"))
+    assert run.returncode == 2
+    assert "more than 20,000 parts" in run.stderr

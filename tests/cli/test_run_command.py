@@ -92,3 +92,13 @@ def test_bad_usage_exits_with_2(run, flags, changes, message):
     done = run(*flags, **changes)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+@pytest.mark.parametrize(
+    "flags", [("--output", "./events.csv"), ("--rejects", "events.csv"), ("-o", "app.sql")]
+)
+def test_a_file_that_the_run_reads_is_not_written_over(run, tmp_path, flags):
+    done = run(*flags)
+    assert done.returncode == 2
+    assert "cannot also write it" in done.stderr
+    assert (tmp_path / "events.csv").read_text() == HEADER + OPENED + BAD

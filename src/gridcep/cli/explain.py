@@ -11,8 +11,10 @@ import typer
 from gridcep.cli import file_options as files
 from gridcep.cli.job_options import App, Tables, Timezone, open_job
 from gridcep.connectors.output_files import atomic_file
+from gridcep.matcher.program import compile_pattern
 from gridcep.model.errors import ProgramError
 from gridcep.plan.explain import Json, explain, notable, requirements
+from gridcep.plan.match import Match
 from gridcep.plan.picture import draw
 
 Samples = Annotated[
@@ -43,10 +45,15 @@ def command(
     flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, None)
     job = open_job(app, inputs, tables, flags, timezone)
     try:
-        explanation = explain(job.plan())
+        plan = job.plan()
     finally:
         for opened in job.inputs.values():
             opened.close()
+    # What `run` would refuse, such as a pattern that is too large, is refused here too.
+    for stage in plan.stages:
+        if isinstance(stage, Match):
+            compile_pattern(stage.pattern, stage.place)
+    explanation = explain(plan)
     if picture is not None:
         with atomic_file(picture) as stream:
             stream.write(draw(explanation).encode())

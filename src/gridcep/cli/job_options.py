@@ -76,6 +76,16 @@ def named_values(
     return found
 
 
+def spare_inputs(app: Path, job: Job, outputs: Sequence[str] | None, *others: Path | None) -> None:
+    """Refuses to write over a file that the run reads."""
+    inputs = [opened for opened in job.inputs.values() if isinstance(opened, FileInput)]
+    read = [app, *(path for opened in inputs for path in opened.paths)]
+    written = [Path(path) for paths in named_values("--output", outputs, "result").values() for path in paths]
+    for path in filter(None, [*written, *others]):
+        if path.is_file() and any(source.is_file() and path.samefile(source) for source in read):
+            raise ProgramError(f"This run reads {path}, so it cannot also write it. Choose another path.")
+
+
 def open_job(
     app: Path, inputs: Sequence[str] | None, tables: Sequence[str] | None, flags: FileFlags, timezone: str
 ) -> Job:

@@ -35,6 +35,7 @@ def command(
     started = monotonic()
     flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
     job = shared.open_job(app, inputs, tables, flags, timezone)
+    shared.spare_inputs(app, job, outputs, rejects)
     job.strict = strict
     end = None if until is None else parse_moment(until, timezone)
 

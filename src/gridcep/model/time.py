@@ -43,6 +43,8 @@ class Period:
 def zone(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
+    except TypeError:
+        raise ProgramError(f'Give the time zone by its name, such as "Europe/Paris", not {name!r}.') from None
     except (ZoneInfoNotFoundError, ValueError, OSError):
         hint = suggestion(name, available_timezones()) or " Use a name such as Europe/Paris."
         raise ProgramError(f'There is no time zone "{name}".{hint}') from None
