@@ -1,13 +1,19 @@
 """`gridcep demo`."""
 
+import logging
 import sys
 from collections import Counter
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import monotonic
+from typing import Annotated
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import typer
 
 from gridcep.cli.simulate import verdict_lines
+from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.output import open_writer
 from gridcep.connectors.topology import parse_topology
 from gridcep.model.events import Batch
@@ -21,15 +27,35 @@ from gridcep.runtime.simulation.report import build_report
 from gridcep.runtime.simulation.simulator import Settings, Simulator
 from gridcep.sql.compile import parse
 
+Http = Annotated[
+    str | None,
+    typer.Option("--http", metavar="HOST:PORT", help="Keep a feeder running, and show it in the console."),
+]
 
-def command() -> None:
+
+def command(http: Http = None, token_file: TokenFile = None) -> None:
     """Find tampering and voltage dips in a generated day of a feeder's events."""
+    if http is not None:
+        _serve(http, read_token(token_file))
+        return
     day = feeder_day()
     _heading("The rules")
     print(packaged("app.sql"), end="")
     _detect(day)
     _simulate(day)
-    print("\nNext, your own data: gridcep run APP.sql --input NAME=FILE.csv")
+    print("\nNext, a living feeder in your browser: gridcep demo --http 127.0.0.1:8080")
+    print("Or your own data: gridcep run APP.sql --input NAME=FILE.csv")
+
+
+def _serve(address: str, token: str | None) -> None:
+    from gridcep.cli.serve import Api, serve
+    from gridcep.runtime.demo.living import LivingFeeder, living_rules
+
+    # The feeder's faults are meant, and the console shows them.
+    logging.getLogger("gridcep").setLevel(logging.ERROR)
+    api, topology = Api.bind(address, token), parse_topology(packaged("living.yaml"))
+    with TemporaryDirectory(prefix="gridcep-demo-") as state:
+        serve(LivingFeeder(Path(state), topology), api, living_rules, topology)
 
 
 def _detect(day: dict[str, pa.Table]) -> None:

@@ -15,6 +15,7 @@ from gridcep.plan.graph import Query
 # A storm of late results gives one violation in this time for each query, not a storm of its own.
 _QUIET = SECOND
 _KEPT_VIOLATIONS = 1_000
+_KEPT_SECONDS = 10
 _KEPT_ARRIVALS = 8_192
 
 
@@ -35,11 +36,17 @@ class Watch:
         # For each query, the results that came later than its bound.
         self.overdue: dict[str, int] = {}
         self.violations: deque[Violation] = deque(maxlen=_KEPT_VIOLATIONS)
+        # For each query and each of the last seconds that brought results, the longest latency.
+        self._slowest: dict[str, dict[int, int]] = {}
         self._unreported: list[Violation] = []
         self._quiet_until: dict[str, int] = {}
 
     def received(self, query: Query, latencies: NDArray[np.int64], now: int) -> None:
         self.latencies.setdefault(query.name, Latencies()).add_all(latencies)
+        slowest, second = self._slowest.setdefault(query.name, {}), now // SECOND
+        slowest[second] = max(slowest.get(second, 0), int(latencies.max()))
+        if len(slowest) > _KEPT_SECONDS:
+            del slowest[next(iter(slowest))]
         bound = query.qos.latency_ms
         if bound is None or not (overdue := int((latencies > bound * MILLISECOND).sum())):
             return
@@ -52,7 +59,12 @@ class Watch:
 
     def status(self, query: str, events: int) -> dict[str, Any]:
         latency = self.latencies.get(query, Latencies()).summary_ms()
-        return {"events": events, "latency_ms": latency, "overdue": self.overdue.get(query, 0)}
+        overdue, slowest = self.overdue.get(query, 0), self._slowest_ms(query)
+        return {"events": events, "latency_ms": latency, "overdue": overdue, "slowest_ms": slowest}
+
+    def _slowest_ms(self, query: str) -> list[tuple[int, float]]:
+        """The latest seconds of the driver's clock that brought results, each with its longest latency."""
+        return [(second, micros / MILLISECOND) for second, micros in self._slowest.get(query, {}).items()]
 
     def take_new(self) -> list[Violation]:
         new, self._unreported = self._unreported, []

@@ -1,5 +1,7 @@
 """Raises and clears an alarm for each key."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -17,6 +19,8 @@ from gridcep.plan.alarm import Alarm, Quorum
 # As rule_loops numbers them.
 _RAISING = 0
 _QUORUMS = {Quorum.LATEST: 0, Quorum.ANY: 1, Quorum.EVERY: 2}
+# How many of the raised alarms a status lists.
+_LISTED = 100
 
 
 class AlarmOperator(Operator):
@@ -96,6 +100,16 @@ class AlarmOperator(Operator):
         columns = [*self._keys.keys(keys.astype(np.int32)), pa.array(since, TIMESTAMP)]
         return pa.record_batch(columns, names=[*self._stage.keys, "raised_at"])
 
+    def status(self) -> dict[str, Any]:
+        raised = self.raised()
+        latest = raised.sort_by([("raised_at", "descending")]).slice(0, _LISTED)
+        keys = {name: [_spelt(key) for key in latest.column(name)] for name in self._stage.keys}
+        alarms = [
+            {"key": {name: values[row] for name, values in keys.items()}, "time": time}
+            for row, time in enumerate(latest.column("raised_at").cast(pa.int64()).to_pylist())
+        ]
+        return {"raised": raised.num_rows, "latest_raised": alarms}
+
     def deadline(self) -> int | None:
         return self._alarms.deadline()
 
@@ -131,3 +145,7 @@ class AlarmOperator(Operator):
             self._keys.restore(state["keys"])
             self._members.restore(state["members"])
             self._measures.restore(state["measures"])
+
+
+def _spelt(key: pa.Scalar) -> str | None:
+    return str(key) if key.is_valid else None

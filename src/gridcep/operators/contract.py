@@ -1,6 +1,7 @@
 """The one contract that all operators share."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -61,6 +62,10 @@ class Operator(ABC):
     def progress(self) -> list[tuple[str, int]]:
         """How many events or attempts reached each step, to explain a run without results."""
         return []
+
+    def status(self) -> dict[str, Any]:
+        """What it adds to its unit's status, ready for JSON."""
+        return {}
 
     def snapshot(self) -> State:
         """May share memory with the operator: encode it before the next call."""

@@ -61,20 +61,23 @@ def draw_report(network: Network, report: Json) -> Drawing:
 def draw_deployment(network: Network, deployment: Deployment, title: str = "Placement") -> Drawing:
     """For when only the deployment is at hand; it does not know the links' traffic."""
     nodes: dict[str, Json] = {}
-    channels: Counter[int] = Counter()
     for end in deployment.consumers:
         nodes.setdefault(end.node, {}).setdefault("consumers", []).append(end.query)
-        channels.update(
-            link for unit in end.units for link in network.route(deployment.by_name[unit].node, end.node)
-        )
     for unit in deployment.units:
         entry = nodes.setdefault(unit.node, {})
         entry.setdefault("operators" if unit.inputs else "producers", []).append(unit.name)
         entry["memory_used"] = entry.get("memory_used", 0) + unit.memory
-        feeders = (deployment.by_name[name] for port in unit.inputs for name in port)
-        channels.update(link for feeder in feeders for link in network.route(feeder.node, unit.node))
+    channels = channels_by_link(network, deployment)
     links = [{"a": network.links[i].a, "b": network.links[i].b, "channels": n} for i, n in channels.items()]
     return draw_network(network, nodes, links, title)
+
+
+def channels_by_link(network: Network, deployment: Deployment) -> Counter[int]:
+    ends = [(sender, end.node) for end in deployment.consumers for sender in end.units]
+    ends += [(sender, unit.node) for unit in deployment.units for port in unit.inputs for sender in port]
+    return Counter(
+        link for sender, node in ends for link in network.route(deployment.by_name[sender].node, node)
+    )
 
 
 def draw_network(network: Network, nodes: Mapping[str, Json], links: list[Json], title: str) -> Drawing:

@@ -49,6 +49,8 @@ class Model:
     factor: float = 5.0
     fails: int = FOREVER
     recovers: int = FOREVER
+    # After this time those three come round again.
+    period: int = FOREVER
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,8 @@ class ModelledSensor:
     def due(self) -> int:
         moments = [self._next_sample, *(due for due, _ in self._pending[:1])]
         model, age = self.model, self._now - self._start
-        moments += [
-            self._start + moment for moment in (model.fails, model.recovers) if age < moment < FOREVER
-        ]
+        changes = (model.fails, model.recovers, model.period)
+        moments += [self._now - self._phase + moment for moment in changes if self._phase < moment < FOREVER]
         if (index := bisect_right(model.battery_curve, (age, math.inf))) < len(model.battery_curve):
             moments.append(self._start + model.battery_curve[index][0])
         return min(moments)
@@ -107,7 +108,7 @@ class ModelledSensor:
     def step(self, now: int, truth: Mapping[str, Row]) -> tuple[list[Message], list[Row]]:
         """`truth` has the state of each target. The events have no time yet."""
         self.meter(now)
-        is_dead = self.model.fails <= now - self._start < self.model.recovers or self.battery == 0
+        is_dead = self.model.fails <= self._phase < self.model.recovers or self.battery == 0
         commands = [command for due, command in self._pending if due <= now]
         self._pending = self._pending[len(commands) :]
         messages: list[Message] = []
@@ -134,6 +135,10 @@ class ModelledSensor:
         self._now = now
 
     @property
+    def _phase(self) -> int:
+        return (self._now - self._start) % self.model.period
+
+    @property
     def _configuration(self) -> Configuration | None:
         return self.advert.configurations.get(self.order.configuration or "")
 
@@ -150,7 +155,7 @@ class ModelledSensor:
         assert configuration is not None
         self._next_sample = (now // configuration.interval + 1) * configuration.interval
         error = configuration.metrics.get("accuracy", 0.0) * (1 + model.decay * self._on_for / HOUR)
-        if model.degrades <= now - self._start < model.recovers:
+        if model.degrades <= self._phase < model.recovers:
             error *= model.factor
         deviation = error / math.sqrt(len(self._noisy) or 1)
         events = []

@@ -1,0 +1,88 @@
+"""Routes for a rule that is being written: its faults, and what it finds in a sample. They change nothing."""
+
+from threading import Lock
+
+from fastapi import APIRouter, HTTPException, Response
+from pydantic import BaseModel
+
+from gridcep.console.readings import Json
+from gridcep.console.trial import Trial, run_trial
+from gridcep.model.errors import Error, ProgramError
+from gridcep.plan.basic import Source
+from gridcep.plan.explain import explain
+from gridcep.plan.graph import Plan, upstream
+from gridcep.runtime.live.rules import SUBMITTED, Rules, is_built_in, split
+from gridcep.runtime.live.server import Server
+
+
+class Draft(BaseModel):
+    sql: str
+    # By input, the text of a CSV or JSON file.
+    samples: dict[str, str] = {}
+
+
+def routes(server: Server) -> APIRouter:
+    router = APIRouter(prefix="/console", include_in_schema=False)
+    compiling, trying = Lock(), Lock()
+
+    def compiled(sql: str) -> tuple[Rules, Plan]:
+        with compiling:
+            rules = server.pipeline.rules.put(sql)
+            return rules, rules.compile(sql)
+
+    @router.post("/check")
+    def check(draft: Draft) -> Json:
+        """The first `fault`, or what deploying the draft would do."""
+        try:
+            _, plan = compiled(draft.sql)
+            server.settings.check_inputs(plan)
+        except Error as error:
+            return {"fault": _fault(error)}
+        running = {statement.name.casefold() for statement in server.pipeline.rules.statements()}
+        names = [statement.name for statement in split(draft.sql)]
+        queries, explanation = _queries(plan, draft.sql), explain(plan)
+        return {
+            "fault": None,
+            "statements": [{"name": name, "exists": name.casefold() in running} for name in names],
+            "queries": [stream for stream in explanation["streams"] if stream["name"] in queries],
+            "warnings": [each["message"] for each in explanation["warnings"] if each["stream"] in queries],
+            "inputs": _inputs(plan, queries),
+        }
+
+    @router.post("/trial")
+    def trial(draft: Draft) -> Response:
+        rules, plan = compiled(draft.sql)
+        if not (queries := _queries(plan, draft.sql)):
+            raise ProgramError("There is no query to try. Write CREATE STREAM name AS SELECT ...")
+        program = "".join(f"{statement.text};\n" for statement in rules.statements())
+        samples = {plan.source(name).name: text for name, text in draft.samples.items()}
+        timing = server.settings.timing
+        if not trying.acquire(blocking=False):
+            raise HTTPException(429, "Another trial is running. Try again in a moment.", {"Retry-After": "2"})
+        try:
+            wanted = Trial(program, rules.timezone, queries, samples, timing.epoch_unit, timing.date_order)
+            return Response(run_trial(wanted), media_type="application/json")
+        finally:
+            trying.release()
+
+    return router
+
+
+def _queries(plan: Plan, sql: str) -> list[str]:
+    written = {statement.name.casefold() for statement in split(sql)}
+    return [query.name for query in plan.queries if query.name.casefold() in written]
+
+
+def _inputs(plan: Plan, queries: list[str]) -> list[str]:
+    stages = upstream(plan.query(name).stage for name in queries)
+    return [stage.name for stage in stages if isinstance(stage, Source) and not is_built_in(stage.name)]
+
+
+def _fault(error: Error) -> Json:
+    """A draft can break another rule, and then the fault has no place in it."""
+    place = error.place
+    if place is None:
+        return {"message": error.message}
+    if place.file != SUBMITTED:
+        return {"message": f"{place}: {error.message}"}
+    return {"message": error.message, "line": place.line, "column": place.column, "length": place.length}

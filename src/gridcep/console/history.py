@@ -1,0 +1,112 @@
+"""Samples the server on a thread of its own. Browsers read the samples, and never wait on the engine."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from threading import Event, Thread
+
+import msgspec
+
+from gridcep.console.readings import Json, Reading
+from gridcep.model.errors import Error
+from gridcep.model.qos import Qos
+from gridcep.model.time import MILLISECOND
+from gridcep.runtime.live.server import Server, wall_clock
+
+KEPT_SAMPLES = 900
+CHARTED_STREAMS = 100
+_INTERVAL_SECONDS = 1.0
+# Of the processor's time. A program so large that a sample takes more is sampled less often.
+_SHARE = 0.01
+_SHOWN_VIOLATIONS = 50
+
+
+@dataclass(frozen=True)
+class Latest:
+    """Replaced whole, so a reader on another thread needs no lock."""
+
+    reading: Reading | None = None
+    # Rises with each change of the rules.
+    edition: int = 0
+    # As JSON: how things stand, and the samples with their numbers, oldest first.
+    summary: msgspec.Raw | None = None
+    samples: tuple[tuple[int, msgspec.Raw], ...] = ()
+
+
+class History:
+    def __init__(self, server: Server) -> None:
+        self.latest = Latest()
+        self._server = server
+        self._samples: deque[tuple[int, msgspec.Raw]] = deque(maxlen=KEPT_SAMPLES)
+        self._stop = Event()
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        # A daemon, since a loop that has stopped leaves its last question open.
+        Thread(target=self._keep_sampling, name="history", daemon=True).start()
+        try:
+            yield
+        finally:
+            self._stop.set()
+
+    def record(self, reading: Reading) -> None:
+        before = self.latest.reading
+        changes = reading.since(before or reading)
+        if before is not None:
+            number = self._samples[-1][0] + 1 if self._samples else 1
+            self._samples.append((number, _raw({"number": number, **_sample(reading, changes)})))
+        edition = self.latest.edition + (before is None or before.plan is not reading.plan)
+        self.latest = Latest(reading, edition, _raw(_summary(reading, changes)), tuple(self._samples))
+
+    def _keep_sampling(self) -> None:
+        pause = 0.0
+        while not self._stop.wait(pause):
+            try:
+                reading, took = self._server.ask(self._read).result()
+            except Error:
+                # An engine on a cluster cannot answer while it recovers. The page shows the sample's age.
+                pause = _INTERVAL_SECONDS
+                continue
+            started = time.thread_time()
+            self.record(reading)
+            pause = max(_INTERVAL_SECONDS, (took + time.thread_time() - started) / _SHARE)
+
+    def _read(self) -> tuple[Reading, float]:
+        started = time.thread_time()
+        reading = Reading(wall_clock(), self._server.pipeline.plan, self._server.status_now())
+        return reading, time.thread_time() - started
+
+
+def _sample(reading: Reading, changes: dict[str, Json]) -> Json:
+    plan, quality = reading.plan, reading.status["supervisor"] or {}
+    inputs = [changes[source.name] for source in plan.sources if not source.is_table]
+    totals = {
+        **{key: sum(each.get(key, 0) for each in inputs) for key in ("events", "late", "rejected")},
+        **{key: sum(each.get(key, 0) for each in changes.values()) for key in ("shed", "overdue")},
+        "results": sum(changes[query.name].get("events", 0) for query in plan.queries),
+        "power": quality.get("power_mw", 0),
+    }
+    required = [query.name for query in plan.queries if query.qos != Qos()]
+    charted = list(dict.fromkeys([*required, *changes]))[:CHARTED_STREAMS]
+    return {"at": reading.clock // MILLISECOND, "totals": totals, "streams": {n: changes[n] for n in charted}}
+
+
+def _summary(reading: Reading, changes: dict[str, Json]) -> Json:
+    status, engine = reading.status, reading.status["engine"]
+    quality = status["supervisor"]
+    return {
+        "at": reading.clock // MILLISECOND,
+        **{key: status[key] for key in ("uptime_seconds", "stalled", "inputs", "outputs")},
+        "streams": {name: counts | {"now": changes[name]} for name, counts in reading.streams.items()},
+        "shed": engine["shed"],
+        "violations": engine["violations"][-_SHOWN_VIOLATIONS:],
+        "alarms": reading.alarms(),
+        "lost_nodes": engine.get("lost_nodes", []),
+        "policies": quality and quality["policies"],
+    }
+
+
+def _raw(content: Json) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(content))

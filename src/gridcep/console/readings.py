@@ -1,0 +1,87 @@
+"""A server's status by stream, and what has happened between two readings of it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from gridcep.model.time import SECOND
+from gridcep.plan.graph import Plan
+
+Json: TypeAlias = dict[str, Any]
+
+_LOSSES = ("shed", "shed_state", "shed_results")
+_COUNTS = ("events", "shed", "late", "rejected", "overdue")
+
+
+@dataclass(frozen=True)
+class Reading:
+    clock: int
+    plan: Plan
+    status: Json
+
+    @cached_property
+    def streams(self) -> dict[str, Json]:
+        """For each input and query: its counts since the start, and what its own units hold now."""
+        engine, streams = self.status["engine"], {}
+        for source in self.plan.sources:
+            intake = self.status["events"].get(source.name, {})
+            streams[source.name] = _of_units(self._units[source.id]) | {
+                "events": engine["sources"].get(source.name, {}).get("events", 0),
+                **{outcome: intake.get(outcome, 0) for outcome in ("late", "rejected", "duplicate")},
+            }
+        for query in self.plan.queries:
+            results = engine["streams"].get(query.name, {})
+            streams[query.name] = _of_units(self._own_units(query.name)) | {
+                "events": results.get("events", 0),
+                "overdue": results.get("overdue", 0),
+                "latency_ms": results.get("latency_ms"),
+            }
+        return streams
+
+    def alarms(self) -> list[Json]:
+        """For each query with an ALARM: how many are raised, and the latest of them."""
+        found = []
+        for query in self.plan.queries:
+            if units := [unit for unit in self._own_units(query.name) if "raised" in unit]:
+                latest = [alarm for unit in units for alarm in unit["latest_raised"]]
+                raised = sum(unit["raised"] for unit in units)
+                found.append({"query": query.name, "raised": raised, "latest": latest})
+        return found
+
+    def since(self, before: "Reading") -> dict[str, Json]:
+        """For each stream: its rates a second, its memory, and its slowest result. Zeros are left out."""
+        seconds = max(self.clock - before.clock, 1) / SECOND
+        changes = {}
+        for name, now in self.streams.items():
+            then = before.streams.get(name, now)
+            # A rule that was replaced counts from 0 again.
+            rates = {key: round(max(0, now.get(key, 0) - then.get(key, 0)) / seconds, 2) for key in _COUNTS}
+            figures = rates | {"memory": now["memory"], "latency": self._slowest(name, before.clock)}
+            changes[name] = {key: value for key, value in figures.items() if value}
+        return changes
+
+    @cached_property
+    def _units(self) -> dict[str, list[Json]]:
+        by_stage: dict[str, list[Json]] = defaultdict(list)
+        for unit in self.status["engine"]["units"].values():
+            by_stage[unit["stage"]].append(unit)
+        return by_stage
+
+    def _own_units(self, query: str) -> list[Json]:
+        return [unit for stage in self.plan.own_stages[query] for unit in self._units[stage.id]]
+
+    def _slowest(self, query: str, since: int) -> float:
+        """Of whole seconds, so that each is looked at once."""
+        recent = self.status["engine"]["streams"].get(query, {}).get("slowest_ms", ())
+        ended = range(since // SECOND, self.clock // SECOND)
+        return max((latency for second, latency in recent if second in ended), default=0.0)
+
+
+def _of_units(units: list[Json]) -> Json:
+    return {
+        "queued": sum(unit["queued"] for unit in units),
+        # The bound on memory holds for each unit, so the fullest is the one to show.
+        "memory": max((unit["memory"] for unit in units), default=0),
+        "shed": sum(unit[loss] for unit in units for loss in _LOSSES),
+    }

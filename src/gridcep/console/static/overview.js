@@ -1,0 +1,111 @@
+// The whole server at a glance.
+
+import { alarmTable, raisedCount } from "./alarms.js";
+import { alertEntry, latestAlerts, noAlerts } from "./alerts.js";
+import { chart, highest, ofStream, series, sparkline } from "./chart.js";
+import { h } from "./dom.js";
+import { count, duration, figure, plural, rate, tenths } from "./format.js";
+import { badge, empty, link, menu, muted, notice, panel, priority, table, tile } from "./parts.js";
+import { switchList, watchSensors } from "./sensors.js";
+import { figures, queries, store } from "./store.js";
+import { RECENT_MS, demanding, mostTelling, troubled, verdict } from "./verdicts.js";
+
+const SPAN_MS = 120_000;
+const MOST_ALERTS = 9;
+const MOST_ROWS = 7;
+
+export const overview = {
+  title: "Overview",
+  refresh: watchSensors,
+  render: () => [
+    troubles(),
+    tiles(),
+    h("div.columns", null, requirementsPanel(), load()),
+    h("div.columns", null,
+      latest(),
+      h("div.stack", null,
+        panel({ title: "Raised alarms", aside: link("alarms", undefined, "All alarms") }, alarmTable(4)),
+        store.summary.policies && panel({ title: "Sensor switches", aside: link("sensors", undefined, "All sensors") }, switchList(2)))),
+  ],
+};
+
+const total = (key) => series(({ totals }) => totals[key], SPAN_MS);
+const sum = (streams, key) => streams.reduce((all, { name }) => all + (figures(name)[key] ?? 0), 0);
+
+/** Of the last few samples, since one second says little about a rare event. */
+function lately(key) {
+  const recent = store.samples.slice(-3);
+  return recent.reduce((all, { totals }) => all + totals[key], 0) / (recent.length || 1);
+}
+
+function troubles() {
+  const { inputs, outputs, lost_nodes: lost } = store.summary;
+  return [
+    inputs.filter((input) => !input.connected).map((input) => notice("warn", `${input.stream} is not connected to ${input.address}.`)),
+    outputs.filter((output) => output.failure).map((output) => notice("warn", `${output.stream} cannot reach ${output.address}: ${output.failure}`)),
+    lost.length > 0 && notice("warn", `Lost nodes: ${lost.join(", ")}.`),
+  ];
+}
+
+function tiles() {
+  const inputs = store.program.streams.filter((stream) => stream.kind === "input");
+  const amount = (number, unit) => [number, h("small", null, unit)];
+  const required = demanding().length;
+  const failing = troubled();
+  const raised = raisedCount();
+  const losses = `${figure(sum(inputs, "late"))} late · ${figure(sum(inputs, "rejected"))} rejected`;
+  return h("div.tiles", null,
+    tile("Events in", amount(tenths(lately("events")), "/s"), `${count(sum(inputs, "events"))} in all`),
+    tile("Results", amount(tenths(lately("results")), "/s"), `${count(sum(queries(), "events"))} from ${plural(queries().length, "query", "queries")}`),
+    tile("Requirements", required ? amount(required - failing, ` of ${required}`) : "–", required ? "kept in the last minute" : "none stated", failing ? "bad" : required > 0 && "good"),
+    tile("Raised alarms", count(raised), `${plural(store.summary.alarms.length, "alarm rule")}`, raised > 0 && "warn"),
+    tile("Shed", figure(store.summary.shed), losses, lately("shed") > 0 && "warn"));
+}
+
+function requirementsPanel() {
+  const rows = demanding();
+  const columns = [
+    ["Query", (query) => [priority(query.priority), " ", link("requirements", query.name)]],
+    ["Peak against limit", againstLimit, "number"],
+    ["Last minute", trend, "wide"],
+    ["State", (query) => badge(...verdict(query))],
+  ];
+  return panel({ title: "Requirements", aside: link("requirements", undefined, "All requirements") },
+    rows.length
+      ? table(columns, mostTelling(rows, MOST_ROWS), ({ name }) => name)
+      : empty("requirements", "No rule states a requirement", "End a rule with ", h("code", null, "QOS latency <= 500 ms"), " to have it watched."));
+}
+
+/** Memory, where that is what limits a query; else latency. */
+function watched({ name, qos }) {
+  const byMemory = qos.memory_events !== undefined && (qos.shed || qos.latency_ms === undefined);
+  const points = series(ofStream(name, byMemory ? "memory" : "latency"), RECENT_MS);
+  return byMemory
+    ? { points, bound: qos.memory_events, spell: count, unit: " events" }
+    : { points, bound: qos.latency_ms, spell: duration, unit: "", dots: true };
+}
+
+function againstLimit(query) {
+  const { points, bound, spell, unit } = watched(query);
+  const peak = highest(points);
+  if (bound === undefined) return muted(query.quality[0] ? "quality policy" : "no limit");
+  return [peak === null ? "–" : spell(peak), muted(` / ${spell(bound)}${unit}`)];
+}
+
+function trend(query) {
+  const { points, bound, dots } = watched(query);
+  return bound !== undefined && sparkline(points, { bound, dots });
+}
+
+function load() {
+  return panel({ title: "Load" },
+    h("div.charts.stacked", null,
+      chart(total("events"), { label: "Events in", spell: rate }),
+      chart(total("shed"), { label: "Shed", spell: rate, tone: "warn" })));
+}
+
+function latest() {
+  const found = latestAlerts().slice(0, MOST_ALERTS);
+  return panel({ title: "Latest alerts", aside: link("alerts", undefined, "All alerts") },
+    found.length ? menu("Latest alerts", found.map(alertEntry)) : noAlerts());
+}

@@ -1,0 +1,88 @@
+"""The routes that the page reads. They are the page's own, and no part of the API."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+from fastapi import APIRouter, Response
+
+from gridcep.console import drafts, page
+from gridcep.console.history import History
+from gridcep.console.inbox import Inbox
+from gridcep.console.network import NetworkMap, Site
+from gridcep.console.readings import Json
+from gridcep.model.time import MILLISECOND
+from gridcep.plan.explain import explain, notable, requirements
+from gridcep.plan.graph import Plan
+from gridcep.runtime.live.server import Server, wall_clock
+
+
+@contextmanager
+def console(server: Server, site: Site | None = None) -> Iterator[list[APIRouter]]:
+    """All the console's routers. The server is sampled while this is open."""
+    history = History(server)
+    with history.sampling():
+        yield [page.routes(), drafts.routes(server), _routes(server, history, site)]
+
+
+def _routes(server: Server, history: History, site: Site | None) -> APIRouter:
+    router = APIRouter(prefix="/console", include_in_schema=False)
+    inbox, network = Inbox(server.feed), site and NetworkMap(site)
+
+    @router.get("/pulse")
+    async def pulse(sample: int = 0, result: int = 0) -> Response:
+        """How things stand, with the samples and results after those that the browser has."""
+        latest = history.latest
+        return _json(
+            {
+                "run": server.feed.run,
+                "now": wall_clock() // MILLISECOND,
+                "health": server.health,
+                "edition": latest.edition,
+                "summary": latest.summary,
+                "samples": [encoded for number, encoded in latest.samples if number > sample],
+                "results": inbox.after(result, server.pipeline.plan),
+            }
+        )
+
+    @router.get("/program")
+    def program() -> Response:
+        rules, plan = server.pipeline.rules, server.pipeline.plan
+        statements = [
+            {"name": each.name, "sql": each.text, "edited": each.name.casefold() in rules.edits}
+            for each in rules.statements()
+        ]
+        about = {"file": rules.file, "timezone": rules.timezone, "evidence": bool(rules.evidence)}
+        return _json({**about, "statements": statements, "streams": _streams(plan)})
+
+    @router.get("/network")
+    def described_network() -> Response:
+        """Null without a topology."""
+        return _json(network and network.describe(server.pipeline.plan))
+
+    @router.get("/units")
+    async def units() -> Response:
+        reading = history.latest.reading
+        found = reading.status["engine"]["units"] if reading else {}
+        return _json({name: {key: unit[key] for key in ("queued", "memory")} for name, unit in found.items()})
+
+    @router.get("/sensors")
+    async def sensors() -> Response:
+        """As GET /quality, but from the latest sample. Null without sensors."""
+        reading = history.latest.reading
+        return _json(reading and reading.status["supervisor"])
+
+    return router
+
+
+def _streams(plan: Plan) -> list[Json]:
+    explanation = explain(plan)
+    operators = {operator["id"]: operator for operator in explanation["operators"]}
+    return [
+        stream | {"operators": notable(stream, operators), "requirements": requirements(stream)}
+        for stream in explanation["streams"]
+    ]
+
+
+def _json(content: object) -> Response:
+    return Response(msgspec.json.encode(content), media_type="application/json")
