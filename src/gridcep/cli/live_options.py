@@ -86,6 +86,17 @@ CheckpointInterval = Annotated[
 OutboxLimit = Annotated[
     float, typer.Option("--outbox-limit", metavar="MIB", help="Stop intake when this much waits for a sink.")
 ]
+Node = Annotated[
+    str | None, typer.Option("--node", metavar="NAME", help="Run only this node's share of --placement.")
+]
+Placement = Annotated[
+    Path | None,
+    typer.Option("--placement", metavar="FILE", help="From place --save.", exists=True, dir_okay=False),
+]
+Broker = Annotated[
+    str | None,
+    typer.Option("--broker", metavar="mqtt://HOST:PORT/PREFIX", help="Carries the channels between nodes."),
+]
 
 
 def routes(flag: str, values: Sequence[str] | None) -> list[Route]:

@@ -96,6 +96,9 @@ def command(
     topology_file: TopologyFile = None,
     sensors: Sensors = None,
     commands: Commands = None,
+    node: live.Node = None,
+    placement: live.Placement = None,
+    broker: live.Broker = None,
 ) -> None:
     """Run an application on live streams, and carry on after a crash."""
 
@@ -108,7 +111,8 @@ def command(
     spelling = ReadOptions(timezone, date_order, epoch_unit)
     rules = read_rules()
     results = live.routes("--output", outputs)
-    if not results:
+    is_node = (node, placement, broker) != (None, None, None)
+    if not (results or is_node):
         results = [Route(query.name, Address("file", "-")) for query in rules.compile().queries[-1:]]
     settings = Settings(
         rules,
@@ -121,8 +125,16 @@ def command(
         outbox_bytes=live.positive("--outbox-limit", outbox_limit) * 2**20,
         has_api=http is not None,
     )
-    server = control.server(settings, topology)
-    serve(server, None if http is None else Api.bind(http, read_token(token_file)), read_rules, topology)
+    server: Server
+    if is_node:
+        from gridcep.cli.serve_node import node_server
+
+        device = node_server(settings, node, placement, broker)
+        server, placed = device, lambda: device.share.deployment
+    else:
+        server, placed = control.server(settings, topology), None
+    api = None if http is None else Api.bind(http, read_token(token_file))
+    serve(server, api, read_rules, topology, placed)
 
 
 def log_to_standard_error() -> None:

@@ -79,7 +79,7 @@ def unpack(packet: bytes) -> list[Frame]:
         raise DataError(f"This is not a gridcep channel packet of format {FORMAT_VERSION}.")
     try:
         return msgspec.msgpack.decode(memoryview(packet)[len(_HEADER) :], type=list[Frame])
-    except msgspec.MsgspecError as error:
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise DataError(f"A channel packet is damaged: {error}") from None
 
 

@@ -46,11 +46,13 @@ _PACKET_IDS = 65_535
 # packet ids are left for that queue.
 _RECEIVE_MAXIMUM = 60_000
 _PACKETS_PER_POLL = 1_000
+# A flood on one input holds the others up for no longer.
+_SECONDS_PER_POLL = 0.025
 _LOGIN_REFUSED = ("Bad user name or password", "Not authorized")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
-class _Link:
+class Link:
     """One client, and how its connection stands."""
 
     def __init__(self, address: Address, client_id: str = "") -> None:
@@ -77,7 +79,7 @@ class _Link:
         elif any(name in address.options for name in TLS_OPTIONS):
             raise ProgramError(f"{address}: certificates need the scheme mqtts://.")
 
-    def dial(self) -> None:
+    def dial(self, largest_packet: int | None = None) -> None:
         """Waits for the socket, not for the broker's answer."""
         self.answer = None
         host, port = self._address.host_and_port(8883 if self._address.scheme == "mqtts" else 1883)
@@ -86,6 +88,10 @@ class _Link:
             properties.SessionExpiryInterval = _SESSION_SECONDS
             properties.ReceiveMaximum = _RECEIVE_MAXIMUM
             self.client.connect(host, port, _KEEPALIVE_SECONDS, clean_start=False, properties=properties)
+        elif self.version_5 and largest_packet is not None:
+            properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
+            properties.MaximumPacketSize = largest_packet
+            self.client.connect(host, port, _KEEPALIVE_SECONDS, clean_start=True, properties=properties)
         else:
             self.client.connect(host, port, _KEEPALIVE_SECONDS)
         self.tune(socket.TCP_NODELAY)
@@ -115,10 +121,20 @@ class _Link:
             self.client.loop_write()
         self.client.loop_misc()
 
-    def tune(self, option: int) -> None:
+    def tune(self, option: int, *, on: bool = True) -> None:
         if isinstance(connection := self.client.socket(), socket.socket):
             with suppress(OSError):
-                connection.setsockopt(socket.IPPROTO_TCP, option, 1)
+                connection.setsockopt(socket.IPPROTO_TCP, option, int(on))
+
+    def acknowledge(self, packet_ids: Sequence[int]) -> None:
+        """In one TCP segment where the system can, which spares both ends a wake-up for each."""
+        cork = getattr(socket, "TCP_CORK", None) if len(packet_ids) > 1 else None
+        if cork is not None:
+            self.tune(cork)
+        for packet_id in packet_ids:
+            self.client.ack(packet_id, 1)
+        if cork is not None:
+            self.tune(cork, on=False)
 
     def hang_up(self) -> None:
         self.client.disconnect()
@@ -152,7 +168,7 @@ class MqttSource:
         address.allow(_OPTIONS)
         self._address = address
         self._filter, self._topic_columns = _subscription(address)
-        self._link = _Link(address, client_id)
+        self._link = Link(address, client_id)
         self._link.client.on_message = lambda _client, _data, message: self._inbox.append(message)
         self._link.client.on_subscribe = self._on_subscribe
         self._inbox: list[paho.MQTTMessage] = []
@@ -203,8 +219,7 @@ class MqttSource:
     def acknowledge(self) -> None:
         packet_ids, self._unacknowledged = self._unacknowledged, []
         if self._greeted:
-            for packet_id in packet_ids:
-                self._link.client.ack(packet_id, 1)
+            self._link.acknowledge(packet_ids)
 
     def close(self) -> None:
         if self._dialling is None:
@@ -243,12 +258,13 @@ class MqttSource:
     def _read(self) -> bool:
         """Says whether it left something unread."""
         inbox, read_packet, size = self._inbox, self._link.client.loop_read, 0
+        stop_at = time.monotonic() + _SECONDS_PER_POLL
         for _ in range(_PACKETS_PER_POLL):
             count = len(inbox)
             read_packet()
             if len(inbox) > count:
                 size += len(inbox[-1].payload)
-                if size > BYTES_PER_POLL:
+                if size > BYTES_PER_POLL or time.monotonic() > stop_at:
                     break
             elif not self._link.readable():
                 return False
@@ -350,7 +366,7 @@ class MqttSink:
         self._address = address
         self._envelope = Envelope(stream, address.choice("format", Envelope.FORMATS))
         self.columns = _PLACEHOLDER.findall(address.path)
-        self._link = _Link(address)
+        self._link = Link(address)
         self._unconfirmed = 0
         self._refusal: ReasonCode | None = None
 
@@ -376,7 +392,7 @@ class MqttSink:
 
     def _connect(self) -> None:
         # A new client, since the old one would send its unconfirmed messages again, out of turn.
-        link = self._link = _Link(self._address)
+        link = self._link = Link(self._address)
         link.client.on_publish = self._on_publish
         link.client.max_inflight_messages = 0
         link.dial()

@@ -16,13 +16,13 @@ from gridcep.connectors.live.contract import Position
 from gridcep.model.errors import Error
 from gridcep.model.events import Batch, is_hidden
 from gridcep.model.state import State, batch_from_bytes
-from gridcep.model.time import FOREVER
+from gridcep.model.time import FOREVER, MILLISECOND
 from gridcep.model.types import TIMESTAMP
 from gridcep.node.ends import result_schema
-from gridcep.plan.basic import Source
+from gridcep.plan.basic import Select, Source, Union
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.embedded import Changes
-from gridcep.runtime.live.contract import LATE, REJECTS, MakeEngine, Supervisor
+from gridcep.runtime.live.contract import LATE, REJECTS, MakeEngine, Paced, Supervisor
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.intake import SIDE_SCHEMA, Admission, Intake
 from gridcep.runtime.live.outputs import Outputs
@@ -31,6 +31,10 @@ from gridcep.runtime.live.rules import Rules, is_built_in
 from gridcep.runtime.live.timekeeper import StreamTerms, Timekeeper, Timing
 
 _log = logging.getLogger(__name__)
+
+# An urgent event may wait for one slice in its broker, and for the reading of the other inputs.
+_SLICES_PER_BOUND = 8
+_SHORTEST_SLICE, _LONGEST_SLICE = 5 * MILLISECOND, 250 * MILLISECOND
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,10 @@ class Pipeline:
         self.tables: dict[str, int] = {}
         # Why the engine cannot go on, while that is so.
         self.trouble: str | None = None
+        # Whether the engine has left work for `work`.
+        self.busy = False
+        self._paced = self.engine if isinstance(self.engine, Paced) else None
+        self._is_live = False
         self._parts = parts
         self._clock = 0
         self._adopt_plan()
@@ -94,6 +102,15 @@ class Pipeline:
         else:
             self.change(record, record.rules.compile())
 
+    def go_live(self) -> None:
+        """Ends a recovery with the work that the checkpoint had left, whose results may be written already."""
+        if self._paced is not None:
+            self.work()
+        self._is_live = True
+
+    def waiting(self, stream: str) -> int:
+        return self.engine.backlog if self._paced is None else self._paced.waiting(stream)
+
     def admit(self, arrival: Arrival, clock: int) -> Admission:
         """The first half of a step, which decides its watermarks. Nothing leaves the process yet."""
         if is_hidden(arrival.stream):
@@ -123,7 +140,7 @@ class Pipeline:
             self.engine.advance(stream, watermark)
         if supervisor is not None:
             supervisor.tick(step.clock)
-        self._run()
+        self.work()
 
     def change(self, change: Change, plan: Plan) -> Changes:
         """If the engine refuses the plan, nothing has changed."""
@@ -141,7 +158,7 @@ class Pipeline:
             self.engine.push(name, batch_from_bytes(rows))
             self.engine.advance(name, FOREVER)
         self._adopt_plan()
-        self._run()
+        self.work()
         after = {query.name.casefold() for query in plan.queries}
         if self._parts.feed is not None:
             for name in before - after:
@@ -150,9 +167,13 @@ class Pipeline:
         added = tuple(name for name in changes.added if name not in restarted)
         return Changes(changes.kept, changes.reset + restarted, added, changes.removed)
 
-    def _run(self) -> None:
+    def work(self) -> None:
+        self.busy = False
         try:
-            self.engine.run()
+            if self._is_live and self._paced is not None and self._slice is not None:
+                self.busy = self._paced.run_for(self._slice)
+            else:
+                self.engine.run()
         # Ending here would not help: the journal would bring the same input to the same rule again.
         except Exception as error:
             if self.trouble is None:
@@ -161,8 +182,11 @@ class Pipeline:
         else:
             self.trouble = None
 
+    def _fed_sources(self) -> dict[str, Source]:
+        return live_sources(self.plan)
+
     def _adopt_plan(self) -> None:
-        fed = live_sources(self.plan)
+        fed = self._fed_sources()
         sources = {name: source for name, source in fed.items() if name not in self.tables}
         self.timekeeper.follow(_stream_terms(self.plan, sources))
         intakes = {}
@@ -170,6 +194,7 @@ class Pipeline:
             intakes[name] = self.intakes.get(name) or Intake(source, self.plan.timezone, self.timekeeper)
             intakes[name].declare(source, self.plan.timezone)
         self.intakes = intakes
+        self._slice = _time_slice(self.plan)
         self._parts.outputs.describe(output_schemas(self.plan))
         if self._parts.supervisor is not None:
             self._parts.supervisor.attach(self.plan, self.engine, self._publish)
@@ -220,12 +245,26 @@ def _without(plan: Plan, tables: set[str]) -> Plan:
     return replace(plan, sources=sources, queries=tuple(q for q in plan.queries if not _reads(q) & tables))
 
 
+def _time_slice(plan: Plan) -> int | None:
+    """How long the engine works before the sources are read again. None if no query would gain by it."""
+    bounds = [query.qos.latency_ms for query in plan.queries if query.qos.latency_ms is not None]
+    if not bounds:
+        return _LONGEST_SLICE if any(query.qos.shed for query in plan.queries) else None
+    return round(min(max(min(bounds) * MILLISECOND / _SLICES_PER_BOUND, _SHORTEST_SLICE), _LONGEST_SLICE))
+
+
+def _waits_for_time(query: Query) -> bool:
+    return not all(isinstance(stage, Source | Select | Union) for stage in upstream([query.stage]))
+
+
 def _stream_terms(plan: Plan, sources: Mapping[str, Source]) -> dict[str, StreamTerms]:
     meetings = {frozenset(_reads(query) & sources.keys()) for query in plan.queries}
+    waits = {frozenset(_reads(query) & sources.keys()) for query in plan.queries if _waits_for_time(query)}
     terms = {}
     for name, source in sources.items():
         peers = frozenset[str]().union(*(meeting for meeting in meetings if name in meeting)) - {name}
+        companions = peers.intersection(*(meeting for meeting in waits if name in meeting))
         time = source.time_column
         is_clock_time = time is None or source.input_schema.field(time).type == TIMESTAMP
-        terms[name] = StreamTerms(source.lateness, peers, is_clock_time)
+        terms[name] = StreamTerms(source.lateness, peers, is_clock_time, companions)
     return terms

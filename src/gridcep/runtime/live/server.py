@@ -3,8 +3,8 @@
 The commit order of a step:
 1. Poll the sources, decode, and decide the watermarks.
 2. Append the raw messages, the sources' positions and the watermarks to the journal, and sync it.
-3. Acknowledge to the sources.
-4. Run the engine, and append its results to the output files and outboxes.
+3. Run the engine, and append its results to the output files and outboxes.
+4. Acknowledge to the sources.
 
 The commit order of a checkpoint, which is taken between steps:
 1. Sync the output files and outboxes, and mark their ends.
@@ -33,6 +33,7 @@ from gridcep.model.time import BEGINNING, MILLISECOND, SECOND
 from gridcep.node.ends import Deliver
 from gridcep.plan.graph import Plan
 from gridcep.runtime.embedded import Changes, Runtime
+from gridcep.runtime.live.brake import Brake
 from gridcep.runtime.live.contract import Engine, MakeEngine, Supervisor
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
@@ -58,7 +59,6 @@ _TICK = 50 * MILLISECOND
 # A longer gap between two steps means that the process was suspended or the clock was set.
 _LONGEST_GAP = 5 * SECOND
 _LARGEST_JOURNAL = 64 * 2**20
-_LARGEST_BACKLOG = 100_000
 # Checkpoints take at most this share of the time.
 _CHECKPOINT_SHARE = 0.05
 _RETRY_SECONDS = 0.5
@@ -221,6 +221,8 @@ class Server:
             for record in records:
                 self.pipeline.replay(record)
                 self._insist(self._outputs.write)
+            self.pipeline.go_live()
+        self._brake = Brake(self.pipeline, self._inputs)
         if saved is None:
             # The change below writes another, so that there is always one to fall back to.
             self.checkpoint()
@@ -280,6 +282,7 @@ class Server:
     def _take_in(self) -> bool:
         polled = [(each, each.source.poll()) for each in self._unheld_inputs()]
         clock = self._clock()
+        self._brake.survey(clock)
         posts = list(self._take_posts())
         arrivals = [arrival for arrival, _ in posts] + [
             Arrival(each.stream, each.key, each.label, list(got.messages), got.progress, got.redelivered)
@@ -292,23 +295,23 @@ class Server:
         if arrivals or step.watermarks or (due is not None and due <= clock):
             self._insist(partial(self._store.append, encode_record(step)))
             self.pipeline.note_positions(step)
-            for each, _ in polled:
-                each.source.acknowledge()
             self.pipeline.process(step, admissions)
             self._insist(self._outputs.write)
+            for each, _ in polled:
+                each.source.acknowledge()
             for (_, future), admission in zip(posts, admissions, strict=False):
                 future.set_result(admission)
             self._set_aside.note(admissions, clock)
-        return any(got.more for _, got in polled)
+        elif self.pipeline.busy:
+            self.pipeline.work()
+            self._insist(self._outputs.write)
+        return self.pipeline.busy or any(got.more for _, got in polled)
 
     def _unheld_inputs(self) -> list[Input]:
         return [each for each in self._inputs if not self._is_held(each.stream)]
 
     def _is_held(self, stream: str) -> bool:
-        """While many events wait for room, only a stream that is behind can free them."""
-        if is_hidden(stream) or self.pipeline.engine.backlog < _LARGEST_BACKLOG:
-            return False
-        return self.pipeline.timekeeper.is_ahead_of_peers(stream.casefold())
+        return self._brake.holds(stream)
 
     def _take_posts(self) -> Iterator[tuple[Arrival, Future[Admission]]]:
         for _ in range(len(self._posts)):
@@ -319,7 +322,7 @@ class Server:
             if intake is None and not (self.supervisor is not None and is_hidden(arrival.stream)):
                 future.set_exception(NoSuchRule(f'There is no input stream "{arrival.stream[:200]}".'))
             elif self._is_held(arrival.stream):
-                future.set_exception(Outage("Too many events wait for room in a query's memory."))
+                future.set_exception(Outage(f"Too many events of {arrival.stream} wait to be processed."))
             else:
                 arrival.stream = arrival.stream if intake is None else intake.source.name
                 yield arrival, future
@@ -329,12 +332,13 @@ class Server:
         if not 0 <= clock - self._stepped_at <= _LONGEST_GAP:
             timekeeper.interrupt()
         self._stepped_at = clock
-        caught_up = {each.key: got.caught_up for each, got in polled}
+        deliveries = {each.key: got for each, got in polled}
         unfed = set(self.pipeline.intakes)
         for each in self._inputs:
             if not is_hidden(each.stream):
                 unfed.discard(each.stream.casefold())
-                timekeeper.observe(each.stream.casefold(), each.key, caught_up.get(each.key, {}), clock)
+                got = deliveries.get(each.key) or Delivery()
+                timekeeper.observe(each.stream.casefold(), each.key, got.caught_up, clock, got.age)
         for stream in unfed:
             timekeeper.observe(stream, _POSTED, {"": True}, clock)
         if 0 <= clock - self._ticked_at < _TICK:

@@ -2,7 +2,7 @@
 
 A stream has one lane for each partition of each input, and its watermark is that of its slowest lane. A lane
 is quiet while it is connected, has nothing unread and brings no events. Only a quiet lane's time moves
-without events, and only when the engine has a deadline that this would reach.
+without events, only when the engine has a deadline that this would reach, and at first no further than that.
 
 - A lane is current if its last event was stamped about when it arrived. After the idle limit its time runs
   on with the clock, from that event.
@@ -48,6 +48,8 @@ class StreamTerms:
     peers: frozenset[str] = frozenset()
     # False where its time only gives an order, which has nothing to do with the clock.
     is_clock_time: bool = True
+    # The peers that every query which waits for its time waits for too.
+    companions: frozenset[str] = frozenset()
 
 
 class Verdict(NamedTuple):
@@ -71,13 +73,15 @@ class _Lane:
     # The event time at which the quiet began.
     origin: int = BEGINNING
     overtaken_at: int | None = None
+    # How long ago the source last made sure that it had nothing unread.
+    unsure_for: int = 0
 
     @property
     def has_spoken(self) -> bool:
         return self.latest > BEGINNING
 
     def quiet(self, clock: int) -> int:
-        return 0 if self.quiet_since is None else clock - self.quiet_since
+        return 0 if self.quiet_since is None else max(0, clock - self.unsure_for - self.quiet_since)
 
 
 @dataclass
@@ -86,6 +90,8 @@ class _Stream:
     watermark: int = BEGINNING
     # When it was last seen to be sent apart from its peers, as when one old file follows another.
     out_of_step_at: int = BEGINNING
+    # Whether quiet moved its time when that was last considered.
+    is_drifting: bool = False
     lanes: dict[str, _Lane] = field(default_factory=dict)
     # The lanes that each input has now. An input that does not know its partitions yet has none.
     inputs: dict[str, list[_Lane]] = field(default_factory=dict)
@@ -124,11 +130,12 @@ class Timekeeper:
             own.heard_at, own.quiet_since, own.overtaken_at = clock, None, None
         return Verdict(ahead, late, limits, np.maximum(times, known.watermark))
 
-    def observe(self, stream: str, source: str, caught_up: Mapping[str, bool], clock: int) -> None:
-        """Takes how an input's partitions stand, after their events have been judged."""
+    def observe(self, stream: str, source: str, caught_up: Mapping[str, bool], clock: int, age: int = 0) -> None:
+        """Takes how an input's partitions stood `age` ago, after their events have been judged."""
         known = self._streams[stream]
         lanes = known.inputs[source] = [known.lane(source, partition) for partition in caught_up]
         for lane, is_quiet in zip(lanes, caught_up.values(), strict=True):
+            lane.unsure_for = age
             if not is_quiet:
                 lane.quiet_since = None
             elif lane.quiet_since is None:
@@ -158,8 +165,7 @@ class Timekeeper:
                     max([mark, *self._idle_times(known, lane, leaders, clock)])
                     for lane, mark in zip(lanes, marks, strict=True)
                 )
-                if by_idleness >= deadline:
-                    watermark = by_idleness
+                watermark = max(watermark, self._drift(known, by_idleness, deadline))
             if watermark > known.watermark:
                 moved[name] = watermark
         return moved
@@ -169,6 +175,16 @@ class Timekeeper:
 
     def watermark(self, stream: str) -> int:
         return self._streams[stream].watermark
+
+    def quiet(self, stream: str, clock: int) -> int:
+        """For how long all its lanes have been quiet. A stream whose time only gives an order never is."""
+        known = self._streams[stream]
+        if not (known.terms.is_clock_time and all(known.inputs.values())):
+            return 0
+        return min((lane.quiet(clock) for lanes in known.inputs.values() for lane in lanes), default=0)
+
+    def peers(self, stream: str) -> frozenset[str]:
+        return self._streams[stream].terms.peers
 
     def is_ahead_of_peers(self, stream: str) -> bool:
         peers = self._streams[stream].terms.peers
@@ -192,6 +208,16 @@ class Timekeeper:
                     state[name]["out_of_step_at"],
                 )
                 known.lanes = {lane: _Lane(*saved) for lane, saved in state[name]["lanes"].items()}
+
+    def _drift(self, known: _Stream, allowed: int, deadline: int) -> int:
+        """How much of what quiet allows is taken. Any more than the engine needs could make an event late."""
+        is_past = known.watermark >= deadline
+        if is_past and any(self.watermark(name) < deadline for name in known.terms.companions):
+            return BEGINNING
+        was_drifting, known.is_drifting = known.is_drifting, allowed >= deadline
+        if not known.is_drifting:
+            return BEGINNING
+        return allowed if was_drifting or is_past else deadline
 
     def _compare_with_peers(self, stream: str, lane: _Lane, time: int, clock: int) -> None:
         known = self._streams[stream]

@@ -1,0 +1,42 @@
+"""`gridcep serve --node`: one node's share of a saved placement."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from gridcep.connectors.live.address import Address, parse_address
+from gridcep.model.errors import ProgramError, missing_extra
+from gridcep.model.events import is_hidden
+from gridcep.placement.deployment import Deployment
+from gridcep.runtime.device.server import DeviceServer, DeviceSettings
+from gridcep.runtime.device.share import Share
+from gridcep.runtime.live.outputs import Route
+from gridcep.runtime.live.settings import Settings
+
+
+def node_server(
+    settings: Settings, node: str | None, placement: Path | None, broker: str | None
+) -> DeviceServer:
+    """Without an output among the settings, the last query that is consumed here goes to standard output."""
+    if node is None or placement is None or broker is None:
+        raise ProgramError("--node, --placement and --broker go together.")
+    if settings.rules.evidence:
+        raise ProgramError("--evidence does not go with --node: a placement is made without evidence.")
+    if settings.rules.supervised:
+        raise ProgramError("--sensors and --commands do not go with --node.")
+    address = parse_address(broker)
+    if address.scheme not in ("mqtt", "mqtts"):
+        raise ProgramError("--broker takes mqtt://HOST:PORT or mqtts://HOST:PORT, with an optional /PREFIX.")
+    try:
+        from gridcep.connectors.live.carrier import Carrier
+    except ModuleNotFoundError:
+        raise missing_extra("mqtt", "--broker") from None
+    rules = replace(settings.rules, evidence=False)
+    share = Share(rules.compile(), Deployment.from_json(placement.read_bytes(), str(placement)), node)
+    outputs = list(settings.outputs)
+    if all(is_hidden(route.stream) for route in outputs):
+        consumed = {end.query for end in share.deployment.consumers if end.node == node}
+        names = [query.name for query in share.plan.queries if query.name in consumed]
+        outputs += [Route(name, Address("file", "-")) for name in names[-1:]]
+    own = DeviceSettings(**vars(replace(settings, rules=rules, outputs=outputs)), share=share)
+    own.check_routes(share.plan, rules)
+    return DeviceServer(own, Carrier(address, node), str(address))

@@ -1,0 +1,1 @@
+"""One node of a saved placement, whose channels to the others go through an MQTT broker."""

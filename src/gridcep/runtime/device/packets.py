@@ -1,0 +1,94 @@
+"""What may come on a node's topic, and the checks that it must pass before the engine sees it."""
+
+from collections.abc import Sequence
+
+import msgspec
+import pyarrow as pa
+
+from gridcep.model.errors import DataError
+from gridcep.model.events import SEQ, TIME
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.messages import Loss, Message, Watermark
+from gridcep.runtime.channels import Data, Receipt, Receiver, unpack
+from gridcep.runtime.device.share import Flow, Share
+
+LARGEST_PACKET = 4 * 2**20
+_WAITS = b"gridcep waits 1\n"
+
+
+class Wait(msgspec.Struct, array_like=True, frozen=True):
+    """Against the channel's direction: a rule waits for its time to reach `deadline`.
+
+    `lead` is the furthest that any channel has come which it meets on its way.
+    """
+
+    channel: str
+    incarnation: int
+    deadline: int
+    lead: int
+
+
+def pack_waits(waits: Sequence[Wait]) -> bytes:
+    return _WAITS + msgspec.msgpack.encode(waits)
+
+
+class Inspector:
+    def __init__(self, share: Share) -> None:
+        self._incarnation = share.incarnation
+        self._incoming = {flow.name: flow for flow in share.incoming}
+        self._outgoing = {flow.name: flow for flow in share.outgoing}
+
+    def read(self, origin: str, packet: bytes) -> Sequence[Data | Receipt | Wait]:
+        """A DataError says why the whole packet is rejected."""
+        if len(packet) > LARGEST_PACKET:
+            raise DataError(f"The packet has {len(packet):,} bytes, and the limit is {LARGEST_PACKET:,}.")
+        frames = _unpack_waits(packet) if packet.startswith(_WAITS) else unpack(packet)
+        for frame in frames:
+            if frame.incarnation != self._incarnation:
+                raise DataError("The packet is of another application or placement.")
+            if isinstance(frame, Data):
+                self._check_data(origin, frame)
+            elif (flow := self._outgoing.get(frame.channel)) is None or flow.destination != origin:
+                raise DataError("The packet answers a channel that does not lead to its sender.")
+            elif isinstance(frame, Wait):
+                _check_range(BEGINNING, frame.deadline, frame.lead)
+            else:
+                _check_range(0, frame.messages, frame.credit)
+        return frames
+
+    def _check_data(self, origin: str, frame: Data) -> None:
+        flow = self._incoming.get(frame.channel)
+        if flow is None or flow.origin != origin:
+            raise DataError("The packet names a channel that does not lead here from its sender.")
+        _check_range(0, frame.first)
+        trial = Receiver(frame.channel, frame.incarnation, lambda message: _check_message(flow, message))
+        trial.hear(msgspec.structs.replace(frame, first=0))
+
+
+def _unpack_waits(packet: bytes) -> list[Wait]:
+    try:
+        return msgspec.msgpack.decode(packet[len(_WAITS) :], type=list[Wait])
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise DataError(f"A channel packet is damaged: {error}") from None
+
+
+def _check_message(flow: Flow, message: Message) -> None:
+    if isinstance(message, Watermark):
+        _check_range(BEGINNING, message.time)
+    elif isinstance(message, Loss):
+        _check_range(BEGINNING, message.earliest, message.latest)
+    elif isinstance(message, pa.RecordBatch):
+        schema = message.schema
+        for field in flow.schema:
+            index = schema.get_field_index(field.name)
+            if index < 0 or schema.field(index).type != field.type:
+                raise DataError(f"A batch lacks the channel's column {field.name}, of type {field.type}.")
+        if not message.num_rows or message.column(TIME).null_count or message.column(SEQ).null_count:
+            raise DataError("A batch is empty, or has events without a time.")
+        if message.nbytes > LARGEST_PACKET:
+            raise DataError(f"A batch unpacks to more than {LARGEST_PACKET:,} bytes.")
+
+
+def _check_range(least: int, *numbers: int) -> None:
+    if not all(least <= number <= FOREVER for number in numbers):
+        raise DataError("The packet has a number out of range.")

@@ -1,0 +1,1 @@
+from tests.services import mosquitto, serve  # noqa: F401

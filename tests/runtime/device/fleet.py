@@ -1,0 +1,210 @@
+"""A placed application whose nodes run in this process, step by step, over a carrier that tests control."""
+
+import json
+import random
+from collections import defaultdict
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
+import pyarrow as pa
+
+import gridcep
+from gridcep.cli.live_options import side_routes, table_readers
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.live.address import Address
+from gridcep.connectors.output import json_lines
+from gridcep.connectors.topology import parse_topology
+from gridcep.placement.application import place_application
+from gridcep.plan.basic import Source
+from gridcep.runtime.device.server import DeviceServer, DeviceSettings
+from gridcep.runtime.device.share import Share
+from gridcep.runtime.live.outputs import Route
+from gridcep.runtime.live.rules import Rules
+from gridcep.runtime.live.timekeeper import Timing
+
+STREAMS = """
+CREATE STREAM Cover (ts TIMESTAMP, meter TEXT, place TEXT) TIME ts;
+CREATE STREAM Voltage (ts TIMESTAMP, place TEXT, voltage DOUBLE) TIME ts;
+"""
+TAMPER = f"""{STREAMS}
+CREATE STREAM Low AS SELECT place, voltage FROM Voltage WHERE voltage < 207;
+CREATE STREAM Suspected AS SELECT place, c.meter, c.ts AS opened, v.ts AS seen
+FROM SEQUENCE (Cover c, Voltage v) PARTITION BY place WITHIN 2 MINUTES;
+"""
+TOPOLOGY = """
+nodes: {east: {memory: 100000}, west: {memory: 100000}, hub: {memory: 100000}, control: {memory: 100000}}
+links:
+  - {a: east, b: hub, latency: 5 ms}
+  - {a: west, b: hub, latency: 5 ms}
+  - {a: hub, b: control, latency: 5 ms}
+producers: {Cover: east, Voltage: west}
+consumers: {Low: control, Suspected: control}
+"""
+
+
+def at(second):
+    return (datetime(2024, 1, 1, tzinfo=UTC) + timedelta(seconds=second)).isoformat()
+
+
+class Load:
+    """Old events on both streams, among them equal times and honest identical ones."""
+
+    def __init__(self, seed=1):
+        self.sent = {"Cover": [], "Voltage": []}
+        self._chance = random.Random(seed)
+        self._second = 0
+
+    def burst(self, count):
+        chance, events = self._chance, {"Cover": [], "Voltage": []}
+        for _ in range(count):
+            self._second += chance.choice([0, 1, 1, 7])
+            ts, places = at(self._second), [f"p{chance.randrange(6)}" for _ in range(2)]
+            events["Cover"].append({"ts": ts, "meter": f"m{chance.randrange(50)}", "place": places[0]})
+            reading = {"ts": ts, "place": places[1], "voltage": chance.choice([190.5, 230.5])}
+            events["Voltage"] += [reading] * chance.choice([1, 1, 2])
+        return self._noted(events)
+
+    def last(self):
+        """Events that match nothing, and settle all before them."""
+        ts = at(self._second + 1_000)
+        cover, reading = {"ts": ts, "meter": "m", "place": "a"}, {"ts": ts, "place": "b", "voltage": 230.5}
+        return self._noted({"Cover": [cover], "Voltage": [reading]})
+
+    def expected(self, sql, query, **tables):
+        inputs = {stream: pa.Table.from_pylist(events) for stream, events in self.sent.items()}
+        batches = gridcep.query(sql, select=query, **inputs, **tables).to_batches()
+        return sorted(line.decode() for batch in batches for line in json_lines(batch, "UTC"))
+
+    def _noted(self, events):
+        for stream, burst in events.items():
+            self.sent[stream] += burst
+        return events
+
+
+def lines(path):
+    return sorted(path.read_text().splitlines()) if path.exists() else []
+
+
+def placed(plan, topology, inner_node=None, limit=None):
+    """With `inner_node`, all that needs order runs there, within `limit`."""
+    deployment = place_application(plan, parse_topology(topology), method="greedy")
+    stages = {stage.id: stage for stage in plan.stages}
+
+    def moved(unit):
+        stage = stages[unit.stage]
+        if inner_node is None or isinstance(stage, Source) or not stage.needs_order:
+            return unit
+        return replace(unit, node=inner_node, memory_limit=limit or unit.memory_limit)
+
+    return replace(deployment, units=tuple(map(moved, deployment.units)))
+
+
+class Post:
+    """A `Carrier` without a broker."""
+
+    def __init__(self, fleet, node):
+        self.connections = 1
+        self._fleet, self._node = fleet, node
+
+    @property
+    def connected(self):
+        return self._node not in self._fleet.cut
+
+    def open(self):
+        self._fleet.mail[self._node].clear()
+
+    def close(self):
+        pass
+
+    def topic(self, to, origin):
+        return f"{to}/{origin}"
+
+    def send(self, node, packet):
+        fleet = self._fleet
+        if not fleet.cut & {node, self._node} and fleet.chance.random() >= fleet.loss:
+            fleet.mail[node].append((self._node, packet))
+            fleet.carried.append((self._node, node, packet))
+
+    def take(self):
+        return self._fleet.mail.pop(self._node, [])
+
+
+class Fleet:
+    """It is also the nodes' steady clock, which moves a twentieth of a second in each round."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.chance = random.Random(0)
+        self.servers = {}
+        self.mail = defaultdict(list)
+        self.carried = []
+        self.cut = set()
+        self.loss = 0
+        self.seconds = 0.0
+
+    def monotonic(self):
+        return self.seconds
+
+    def deploy(self, sql=TAMPER, topology=TOPOLOGY, inner_node="hub", limit=None, tables=None, **settings):
+        self.rules = Rules("app.sql", sql, evidence=False)
+        self.plan = self.rules.compile()
+        self.deployment = placed(self.plan, topology, inner_node, limit)
+        self._tables = tables or {}
+        self._settings = {"timing": Timing(idle=None), "checkpoint_seconds": 1e6, **settings}
+        for node in sorted({end.node for end in (*self.deployment.units, *self.deployment.consumers)}):
+            self.start(node)
+        return self
+
+    def start(self, node, state=None):
+        share, state = Share(self.plan, self.deployment, node), self.folder / (state or node)
+        queries = {flow.query for flow in share.consumed}
+        outputs = [Route(name, Address("file", str(self.folder / f"{name}.jsonl"))) for name in queries]
+        tables = [f"{name}={path}" for name, path in self._tables.items() if node in share.producers(name)]
+        settings = DeviceSettings(
+            self.rules,
+            state,
+            outputs=[*outputs, *side_routes(None, None, state)],
+            tables=table_readers(tables, ReadOptions()),
+            has_api=True,
+            share=share,
+            **self._settings,
+        )
+        self.servers[node] = DeviceServer(settings, Post(self, node), "post").__enter__()
+
+    def kill(self, node):
+        self.servers.pop(node).__exit__()
+
+    def post(self, node, stream, events):
+        server = self.servers[node]
+        taken = server.post(stream, [json.dumps(event).encode() for event in events])
+        server.step()
+        return taken.result(0)
+
+    def feed(self, events):
+        self.post("east", "Cover", events["Cover"])
+        self.post("west", "Voltage", events["Voltage"])
+
+    def round(self, count=1):
+        for _ in range(count):
+            self.seconds += 0.05
+            for server in self.servers.values():
+                server.step()
+
+    def settle(self):
+        calm = 0
+        for _ in range(5_000):
+            self.round()
+            calm = calm + 1 if all(server.exchange.is_idle for server in self.servers.values()) else 0
+            if calm == 3:
+                return
+        raise AssertionError({node: self.status(node)["channels"] for node in self.servers})
+
+    def status(self, node):
+        return self.servers[node].status_now()
+
+    def results(self, query):
+        return lines(self.folder / f"{query}.jsonl")
+
+    def close(self):
+        for node in list(self.servers):
+            self.kill(node)

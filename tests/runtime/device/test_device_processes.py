@@ -1,0 +1,143 @@
+"""`gridcep serve --node` as its users run it: processes, Mosquitto, signals and a link that is cut."""
+
+import json
+import re
+import subprocess
+import threading
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+
+from gridcep.cli.live_options import routes
+from gridcep.cli.serve_node import node_server
+from gridcep.model.errors import ProgramError
+from gridcep.runtime.live.rules import Rules
+from gridcep.runtime.live.settings import Settings
+from tests.runtime.device.fleet import TAMPER, TOPOLOGY, Load, lines, placed
+from tests.runtime.device.proxy import Proxy
+from tests.services import GRIDCEP, read_lines, wait_until
+
+QUERIES = ("Low", "Suspected")
+TWO_DEVICES = """
+nodes: {east: {memory: 100}, west: {memory: 100}, control: {memory: 1000000}}
+links: [{a: east, b: control, latency: 5 ms}, {a: west, b: control, latency: 5 ms}]
+producers: {Cover: east, Voltage: west}
+consumers: {Low: control, Suspected: control}
+"""
+
+
+def append(folder, events):
+    for stream, burst in events.items():
+        with (folder / f"{stream}.jsonl").open("a") as file:
+            file.writelines(json.dumps(event) + "\n" for event in burst)
+
+
+@contextmanager
+def flowing(folder, load):
+    done = threading.Event()
+
+    def flow():
+        while not done.wait(0.02):
+            append(folder, load.burst(5))
+
+    thread = threading.Thread(target=flow)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_cut_link_a_broker_restart_and_kills_lose_nothing_and_repeat_nothing(tmp_path, mosquitto, serve):
+    (tmp_path / "app.sql").write_text(TAMPER)
+    (tmp_path / "topology.yaml").write_text(TWO_DEVICES)
+    place = ["place", "app.sql", "--topology", "topology.yaml", "--save", "placed.json"]
+    subprocess.run([*GRIDCEP, *place], cwd=tmp_path, check=True, capture_output=True)
+    load = Load()
+    append(tmp_path, load.burst(5))
+
+    def node(name, port, *flags):
+        broker = f"mqtt://127.0.0.1:{port}/grid/7"
+        common = ["--placement", "placed.json", "--idle", "inf", "--checkpoint-interval", "1"]
+        return serve("app.sql", "--node", name, "--broker", broker, "--state", name, *common, *flags)
+
+    def await_results():
+        """Until both devices have been heard of after now."""
+        now = load.sent["Cover"][-1]["ts"]
+        wait_until(
+            lambda: any(row["opened"] > now for row in read_lines(tmp_path / "Suspected.jsonl")), step=0.1
+        )
+
+    with closing(Proxy(mosquitto.port)) as link:
+        east = node("east", mosquitto.port, "--input", "Cover=Cover.jsonl").start(ready=False)
+        west = node("west", link.port, "--input", "Voltage=Voltage.jsonl").start(ready=False)
+        control = node("control", mosquitto.port, *(f"--output={q}={q}.jsonl" for q in QUERIES)).start()
+        with flowing(tmp_path, load):
+            await_results()
+            link.cut = True
+            time.sleep(1.5)
+            west.kill()
+            west.start(ready=False)
+            control.kill()
+            control.start()
+            link.cut = False
+            await_results()
+            mosquitto.process.kill()
+            mosquitto.stop()
+            mosquitto.start()
+            await_results()
+            mosquitto.publish("grid/7/control/east", [b"not a frame"])
+            for victim in (east, control):
+                victim.kill()
+                victim.start()
+                await_results()
+        append(tmp_path, load.last())
+        expected = {query: load.expected(TAMPER, query) for query in QUERIES}
+        wait_until(lambda: all(len(lines(tmp_path / f"{q}.jsonl")) >= len(expected[q]) for q in QUERIES))
+        if (proc := Path(f"/proc/{west.process.pid}")).exists():
+            assert int(re.search(r"VmHWM:\s*(\d+)", (proc / "status").read_text())[1]) * 1024 < 150e6
+            assert not re.search("highspy|pandas|/ray/", (proc / "maps").read_text())
+        for server in (east, west, control):
+            server.stop()
+    assert {query: lines(tmp_path / f"{query}.jsonl") for query in QUERIES} == expected
+    (reject,) = read_lines(tmp_path / "control" / "rejects.jsonl")
+    assert (reject["origin"], reject["text"]) == ("grid/7/control/east", "not a frame")
+
+
+def test_a_refused_login_ends_the_start(tmp_path, mosquitto, serve):
+    mosquitto.stop()
+    mosquitto.configure("allow_anonymous false")
+    mosquitto.start()
+    (tmp_path / "app.sql").write_text(TAMPER)
+    (tmp_path / "placed.json").write_text(placed(Rules("", TAMPER).compile(), TOPOLOGY, "hub").to_json())
+    flags = ["--node", "hub", "--placement", "placed.json", "--broker", mosquitto.url(""), "--state", "hub"]
+    server = serve("app.sql", *flags).start(ready=False)
+    assert server.process.wait(60) == 1
+    assert "refused the connection (Not authorized)" in server.log and "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [
+        ({"node": "easst"}, 'puts nothing on a node "easst". Did you mean "east"'),
+        ({"node": "east"}, "reads Cover on east. Start it with --input Cover=URL"),
+        ({"inputs": ["Voltage=v.jsonl"]}, "reads Voltage on west, not on hub"),
+        ({"outputs": ["Low=low.jsonl"]}, "delivers Low to control, not to hub"),
+        ({"node": "control"}, "delivers Low to control. Start it with --output Low="),
+        ({"sql": TAMPER.replace("207", "208")}, "placement is of another application"),
+        ({"broker": None}, "go together"),
+        ({"broker": "kafka://127.0.0.1"}, "--broker takes mqtt://"),
+        ({"broker": "mqtt://127.0.0.1/a/#"}, "cannot hold a wildcard"),
+    ],
+)
+def test_what_is_missing_or_misplaced_is_named_before_anything_starts(tmp_path, given, complaint):
+    pytest.importorskip("paho.mqtt", reason="missing service: paho-mqtt is not installed")
+    placement = tmp_path / "placed.json"
+    placement.write_text(placed(Rules("", TAMPER).compile(), TOPOLOGY, "hub").to_json())
+    inputs, outputs = (routes("", given.get(kind)) for kind in ("inputs", "outputs"))
+    settings = Settings(Rules("app.sql", given.get("sql", TAMPER)), tmp_path / "state", inputs, outputs)
+    with pytest.raises(ProgramError, match=complaint):
+        node_server(settings, given.get("node", "hub"), placement, given.get("broker", "mqtt://127.0.0.1"))
