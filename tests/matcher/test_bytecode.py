@@ -12,7 +12,7 @@ from gridcep.compute.functions import call
 from gridcep.matcher.bytecode import Assembler, Slot
 from gridcep.matcher.cells import Layout, Pool
 from gridcep.matcher.kernel import Rows
-from gridcep.model.expr import Column
+from gridcep.model.expr import Column, Literal
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
 
 VALUES = {
@@ -32,11 +32,12 @@ CASES = [
 ]
 
 
-def check(make, kind):
+def check(make, kind, compiled=False):
     """Evaluates make(x, y) for every pair of values."""
     layout, values = Layout(), pa.array(VALUES[kind], kind)
     assembler = Assembler(layout, 2)
     entry = assembler.add(make(Slot(kind, 0), Slot(kind, 1)))
+    assert not (compiled and assembler.falls_back)
     evaluator, cells = assembler.evaluator(Rows(0)), []
     for pair in itertools.product(layout.pool.encode(values), repeat=2):
         evaluator.slots[0], evaluator.slots[1] = pair
@@ -63,6 +64,26 @@ def test_functions_of_one_argument(name, kind):
 
 def test_distance():
     check(lambda x, y: call("distance", [x, y, y, x]), DOUBLE)
+
+
+@pytest.mark.parametrize("kind", [BIGINT, DOUBLE, TEXT, TIMESTAMP], ids=str)
+@pytest.mark.parametrize("name", ["greatest", "least"])
+def test_extremes_are_compiled(name, kind):
+    check(lambda x, y: call(name, [x, y, x]), kind, compiled=True)
+
+
+@pytest.mark.parametrize("unit", ["millisecond", "MINUTES", "week"])
+def test_differences_of_times_are_compiled(unit):
+    check(lambda x, y: call("date_diff", [Literal(TEXT, unit), x, y]), TIMESTAMP, compiled=True)
+    check(lambda x, y: call("seconds", [call("-", [x, y])]), TIMESTAMP, compiled=True)
+
+
+def test_distance_on_the_globe_is_compiled():
+    def millimetres(x, y):
+        return call("*", [call("geo_distance", [x, y, y, x]), Literal(DOUBLE, 1000.0)])
+
+    check(lambda x, y: call(">", [millimetres(x, y), Literal(DOUBLE, 1.0)]), DOUBLE, compiled=True)
+    check(lambda x, y: call("round", [millimetres(x, y)]), DOUBLE)
 
 
 def test_cells_keep_every_type():

@@ -12,7 +12,7 @@ from gridcep.compute.signatures import Library, Signature
 from gridcep.model.types import BIGINT, DOUBLE, INTERVAL, TIMESTAMP
 
 # The mean radius, in metres.
-_EARTH_RADIUS = 6_371_008.8
+EARTH_RADIUS = 6_371_008.8
 _SMALLEST = -(2**63)
 
 _divide = kernel("divide")
@@ -130,7 +130,7 @@ def _round_whole(values: pa.Array, digits: int = 0, truncate: bool = False) -> D
 def _geo_distance(*degrees: Vector) -> Vector:
     lat1, lon1, lat2, lon2 = map(np.radians, degrees)
     haversine = np.sin((lat2 - lat1) / 2) ** 2 + np.cos(lat1) * np.cos(lat2) * np.sin((lon2 - lon1) / 2) ** 2
-    metres = 2 * _EARTH_RADIUS * np.arcsin(np.sqrt(np.clip(haversine, 0, 1)))
+    metres = 2 * EARTH_RADIUS * np.arcsin(np.sqrt(np.clip(haversine, 0, 1)))
     return np.where((np.abs(degrees[0]) <= 90) & (np.abs(degrees[2]) <= 90), metres, np.nan)
 
 

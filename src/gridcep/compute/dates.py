@@ -75,7 +75,7 @@ def known_word(word: str, known: Collection[str], what: str) -> str:
     raise ProgramError(f'There is no {what} "{word}".{hint}')
 
 
-def _unit(word: str) -> Period:
+def unit_period(word: str) -> Period:
     return _UNITS[known_word(word, _UNITS, "unit of time")]
 
 
@@ -96,7 +96,7 @@ def _whole_units(amounts: Vector, size: int) -> Vector:
 
 
 def _date_trunc(unit: str, times: pa.Array, *, zone: str) -> pa.Array:
-    period, micros = _unit(unit), filled(times)
+    period, micros = unit_period(unit), filled(times)
     if period.micros:
         return moments(micros - to_wall(micros, zone) % period.micros, present(times))
     periods = calendar.Periods(period, zone)
@@ -116,7 +116,7 @@ def _add_period_to_date(dates: pa.Array, months: pa.Array, days: pa.Array) -> pa
 
 
 def _date_add(unit: str, counts: pa.Array, times: pa.Array, *, zone: str) -> pa.Array:
-    period = _unit(unit)
+    period = unit_period(unit)
     most = _MOST_DAYS * DAY // (period.micros or DAY)
     steps, valid = np.clip(filled(counts), -most, most), present(counts, times)
     if period.micros:
@@ -126,7 +126,7 @@ def _date_add(unit: str, counts: pa.Array, times: pa.Array, *, zone: str) -> pa.
 
 
 def _date_diff(unit: str, since: pa.Array, until: pa.Array, *, zone: str) -> pa.Array:
-    period, valid = _unit(unit), present(since, until)
+    period, valid = unit_period(unit), present(since, until)
     if period.micros:
         return column(_whole_units(filled(until) - filled(since), period.micros), BIGINT, valid)
     start, end = to_wall(filled(since), zone), to_wall(filled(until), zone)

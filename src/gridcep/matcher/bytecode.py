@@ -10,6 +10,7 @@ import pyarrow as pa
 from gridcep.compute.evaluate import evaluate
 from gridcep.matcher.cells import NULL_CELL, Layout
 from gridcep.matcher.kernel import Evaluator, Rows
+from gridcep.matcher.lowering import lowered
 from gridcep.model.expr import Call, Column, Expr, Literal
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 
@@ -37,7 +38,7 @@ class Op(IntEnum):
     COMPARE_LONG, COMPARE_DOUBLE, COMPARE_TEXT, TO_DOUBLE, CALL = range(9, 14)
     ADD_LONG, SUBTRACT_LONG, MULTIPLY_LONG, DIVIDE_LONG, MODULO_LONG, ABS_LONG = range(14, 20)
     ADD_DOUBLE, SUBTRACT_DOUBLE, MULTIPLY_DOUBLE, DIVIDE_DOUBLE, MODULO_DOUBLE, ABS_DOUBLE = range(20, 26)
-    SQRT, POWER, HYPOT = range(26, 29)
+    SQRT, POWER, HYPOT, SIN, COS, ASIN = range(26, 32)
 
 
 _INSTRUCTION = np.dtype([(name, np.int32) for name in ("op", "target", "left", "right", "extra")])
@@ -49,6 +50,8 @@ _FARTHEST = 2**31 - 1
 # The outcomes that make a comparison true: 1 less, 2 equal, 4 greater, 8 unordered (NaN).
 _OUTCOMES = {"<": 1, "=": 2, "<=": 3, ">": 4, ">=": 6, "<>": 13}
 _ARITHMETIC = ("+", "-", "*", "/", "%", "abs")
+# Calls that cost next to nothing wherever they are evaluated.
+CHEAP = frozenset((*_OUTCOMES, *_ARITHMETIC, "and", "or", "not", "is_null", "in", "case", "coalesce", "neg"))
 _MICROS = (BIGINT, TIMESTAMP, INTERVAL)
 _ORDERED = (*_MICROS, DOUBLE, TEXT, DATE, BOOLEAN)
 _REMEMBERED_CALLS = 4096
@@ -129,6 +132,9 @@ class Assembler:
         slot = self._control(expr) if isinstance(expr, Call) else None
         if slot is None and isinstance(expr, Call):
             slot = self._operation(expr)
+        if slot is None and isinstance(expr, Call):
+            simpler = lowered(expr, lambda part: Slot(part.type, self._value(part)))
+            slot = None if simpler is None else self._value(simpler)
         return self._fall_back(expr) if slot is None else slot
 
     def _control(self, call: Call) -> int | None:
@@ -156,7 +162,7 @@ class Assembler:
         if name == "cast" and (args[0].type, call.type) == (BIGINT, DOUBLE):
             return self._emit(Op.TO_DOUBLE, self._value(args[0]), self._constant(0))
         kinds.add(call.type)
-        if name in ("sqrt", "power"):
+        if name in ("sqrt", "power", "sin", "cos", "asin"):
             return self._emit(Op[name.upper()], self._value(args[0]), self._value(args[-1]))
         if name == "distance":
             x1, y1, x2, y2 = map(self._value, args)

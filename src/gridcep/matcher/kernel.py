@@ -18,7 +18,7 @@ from cython.cimports.gridcep.matcher.records import (
     Number,
 )
 from cython.cimports.gridcep.model.native import Int, Long, LongTable
-from cython.cimports.libc.math import fabs, fmod, hypot, isfinite, pow, sqrt
+from cython.cimports.libc.math import asin, cos, fabs, fmod, hypot, isfinite, pow, sin, sqrt
 from cython.cimports.libc.stdint import INT64_MAX, INT64_MIN
 
 _LINK = np.dtype([("previous", np.int32), ("next", np.int32), ("mark", np.int32)])
@@ -258,14 +258,22 @@ def _double_arithmetic(op: Int, left: cython.double, right: cython.double) -> Lo
     if op == records.ABS_DOUBLE:
         return _to_cell(fabs(left))
     if op >= records.SQRT:
-        value: cython.double = (
-            sqrt(left)
-            if op == records.SQRT
-            else pow(left, right)
-            if op == records.POWER
-            else hypot(left, right)
-        )
+        value: cython.double = _real_function(op, left, right)
         return _to_cell(value) if isfinite(value) else NULL_CELL
     if right == 0:
         return NULL_CELL
     return _to_cell(left / right if op == records.DIVIDE_DOUBLE else fmod(left, right))
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _real_function(op: Int, left: cython.double, right: cython.double) -> cython.double:
+    if op == records.SQRT:
+        return sqrt(left)
+    if op == records.POWER:
+        return pow(left, right)
+    if op == records.HYPOT:
+        return hypot(left, right)
+    if op == records.SIN:
+        return sin(left)
+    return cos(left) if op == records.COS else asin(left)

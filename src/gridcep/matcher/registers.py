@@ -13,13 +13,15 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute.aggregates import aggregate_ranges
+from gridcep.compute.evaluate import evaluate
 from gridcep.compute.functions import cast, python_call
-from gridcep.matcher.bytecode import Cell, Slot
+from gridcep.compute.python_calls import PythonCall
+from gridcep.matcher.bytecode import CHEAP, Cell, Slot
 from gridcep.matcher.cells import Layout
 from gridcep.model.errors import Place, ProgramError
 from gridcep.model.events import TIME
 from gridcep.model.expr import Aggregate, Call, Classifier, Column, Expr, Literal, MatchNumber, Navigate
-from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, TEXT
+from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, NULL, TEXT
 
 ROW_SLOT, NUMBER_SLOT, FIRST_REGISTER = range(3)
 MAX_REGISTERS = 256
@@ -53,6 +55,8 @@ class Registers:
                     return Literal(TEXT, variable)
                 case MatchNumber():
                     return Slot(BIGINT, NUMBER_SLOT)
+                case Call() if (navigation := _as_navigation(part)) is not None:
+                    return self._navigation(navigation, variable)
             return None
 
         return expr.rewrite(rule)
@@ -221,6 +225,23 @@ class Registers:
             return python_call(f"gather {total!r}", append, kind, (old, *values))
 
         return self._register(total, kind, total.variables, fold)
+
+
+def _as_navigation(call: Call) -> Navigate | None:
+    """`hour(A.ts)` as `LAST(hour(A.ts))`, which is computed for a whole batch and not row by row."""
+    parts = list(call.walk())
+    places = {replace(part, type=NULL, args=()) for part in parts if isinstance(part, Navigate)}
+    widens = call.function == "cast" and (call.args[0].type, call.type) == (BIGINT, DOUBLE)
+    if call.function in CHEAP or widens or len(places) != 1:
+        return None
+    if any(isinstance(part, Aggregate | Classifier | MatchNumber | PythonCall | Slot) for part in parts):
+        return None
+    # Where there is no such row, a navigation gives NULL.
+    without_row = call.rewrite(lambda part: Literal(part.type, None) if isinstance(part, Navigate) else None)
+    if evaluate(without_row, pa.record_batch({"": pa.nulls(1)}))[0].is_valid:
+        return None
+    of_row = call.rewrite(lambda part: part.args[0] if isinstance(part, Navigate) else None)
+    return replace(places.pop(), type=call.type, args=(of_row,))
 
 
 def _aggregate_list(total: Aggregate, gathered: pa.Array) -> pa.Array:
