@@ -23,7 +23,7 @@ from benchmarks.measure import BenchmarkError, Row
 from tests.services import Kafka, Mosquitto, Serve, find_mosquitto, wait_until
 
 # The server shows its first marker only after a whole poll, so that many events are not credited to it.
-_MQTT_POLL, _KAFKA_POLL = 1_000, 5_000
+_MQTT_POLL, _KAFKA_POLL = 400, 5_000
 _RATE = 2_000
 _ALERT_EVERY = 20
 _STREAM = "CREATE STREAM events (ts TIMESTAMP, meter TEXT, kind TEXT, voltage DOUBLE, sent BIGINT) TIME ts;"

@@ -49,6 +49,8 @@ class _StatusCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from _server_metrics(self._status)
         yield from _engine_metrics(self._status["engine"])
+        if "channels" in self._status:
+            yield from _channel_metrics(self._status["channels"])
 
 
 def _server_metrics(status: dict[str, Any]) -> Iterator[Metric]:
@@ -67,6 +69,15 @@ def _server_metrics(status: dict[str, Any]) -> Iterator[Metric]:
     yield _gauge("output_up", "0 while the sink fails.", "stream output", healthy)
     waiting = ((each["stream"], at, each["waiting"]) for at, each in outputs)
     yield _gauge("output_waiting", "Results that wait on disk.", "stream output", waiting)
+    refused = ((each["stream"], at, each["refused"]) for at, each in outputs)
+    yield _counter("output_refused", "Results that the sink refused for good.", "stream output", refused)
+
+
+def _channel_metrics(channels: dict[str, Any]) -> Iterator[Metric]:
+    waiting = ((name, each["waiting_bytes"]) for name, each in channels["outgoing"].items())
+    yield _gauge("channel_waiting_bytes", "Output that waits on disk for another node.", "channel", waiting)
+    rejected = [(channels["rejected_packets"],)]
+    yield _counter("channel_rejected", "Malformed and foreign packets.", "", rejected)
 
 
 def _engine_metrics(engine: dict[str, Any]) -> Iterator[Metric]:

@@ -107,6 +107,24 @@ class Runtime:
             self.report(VIOLATIONS, [vars(violation) for violation in new])
             self._work(until)
 
+    def run_for(self, micros: int) -> bool:
+        """Says whether time ran out, so that work may be left."""
+        until = self._tick() + micros
+        self.run(until)
+        return self._tick() >= until
+
+    def waiting(self, source: str) -> int:
+        """The events of a source, and those made of them, that are queued where nothing will be shed."""
+        entry = self._input(source)
+        waiting, reached = entry.inlet.queue.rows, {entry.source.id}
+        for stage in self.plan.stages:
+            if stage.id in reached or any(sender.id in reached for sender in stage.inputs):
+                reached.add(stage.id)
+                unit = self.node.units[stage.id]
+                if not unit.terms.lossy or unit.terms.memory is None:
+                    waiting += unit.queued + unit.unsent
+        return waiting
+
     def finish(self, until: int | None = None) -> None:
         """Ends every input. Time stops at the last event, or at `until` if that is later."""
         self.run()

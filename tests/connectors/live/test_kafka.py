@@ -1,4 +1,5 @@
 import json
+import threading
 
 import pytest
 
@@ -35,6 +36,16 @@ def test_reading_resumes_at_the_stored_offsets(kafka, consume, options):
     assert sorted(event["n"] for event in reading.take(3)) == [3, 4, 5]
     assert reading.position == {0: 3, 1: 3}
     reading.until(lambda: reading.last.caught_up == ALL_CAUGHT_UP)
+
+
+def test_a_broker_that_stalls_is_not_taken_for_a_quiet_one(kafka, consume, monkeypatch):
+    reading = consume(kafka.url(kafka.new_topic())).connect()
+    reading.until(lambda: reading.last.caught_up == ALL_CAUGHT_UP)
+    answers, ends = threading.Event(), reading.source._ends
+    monkeypatch.setattr(reading.source, "_ask_for_ends", lambda: answers.wait(60) and ends)
+    reading.until(lambda: reading.last.age > 700_000)
+    answers.set()
+    reading.until(lambda: reading.last.age < 700_000)
 
 
 def test_a_partition_with_unread_messages_is_not_caught_up(kafka, consume):

@@ -9,7 +9,7 @@ from gridcep.model.time import SECOND, to_micros
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.server import Server
+from gridcep.runtime.live.server import Server, embedded_engine
 from gridcep.runtime.live.settings import Settings
 from tests.services import read_lines
 
@@ -35,6 +35,7 @@ class Rig:
         self.folder = folder
         self.now = to_micros(START)
         self.supervisor = supervisor
+        self.engine = settings.pop("engine", embedded_engine)
         aside = folder / "aside.jsonl"
         outputs = [route("*", folder / "out.jsonl"), route(REJECTS, aside), route(LATE, aside), *outputs]
         defaults = {"has_api": True, "checkpoint_seconds": 3600}
@@ -47,7 +48,7 @@ class Rig:
             settings["rules"] = replace(self.settings.rules, text=sql)
         self.settings = replace(self.settings, **settings)
         supervisor = self.supervisor and self.supervisor()
-        self.server = Server(self.settings, supervisor=supervisor, clock=lambda: self.now).__enter__()
+        self.server = Server(self.settings, self.engine, supervisor, clock=lambda: self.now).__enter__()
         return self
 
     def crash(self):

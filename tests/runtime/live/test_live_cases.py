@@ -6,7 +6,6 @@ import pytest
 
 from gridcep.connectors.live.contract import Delivery, Messages, PolledSource
 from gridcep.model.time import SECOND
-from gridcep.runtime.live import inputs
 from gridcep.runtime.live.timekeeper import Timing
 from tests.runtime.live.rig import at, route
 from tests.services import wait_until
@@ -38,10 +37,10 @@ class TwoPartitions(PolledSource):
 
 
 @pytest.fixture
-def partitioned(make_rig, monkeypatch):
+def partitioned(make_rig):
     source = TwoPartitions()
-    monkeypatch.setattr(inputs, "open_source", lambda *_: source)
-    return source, make_rig(PER_WINDOW % "count(*)", inputs=[route("S", "-")], timing=Timing(idle=5 * SECOND))
+    fed = {"inputs": [route("S", "-")], "opener": lambda *_: source}
+    return source, make_rig(PER_WINDOW % "count(*)", timing=Timing(idle=5 * SECOND), **fed)
 
 
 def test_a_quiet_stream(make_rig):

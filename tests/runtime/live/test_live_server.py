@@ -1,7 +1,9 @@
 import errno
+import json
 import os
 import random
 import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pyarrow.compute as pc
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from gridcep.cli.live_options import table_readers
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.model.errors import DataError, ProgramError
+from gridcep.runtime.live import refusals
 from gridcep.runtime.live.rules import NoSuchRule, split
 from tests.runtime.live.rig import Rig, at, route
 from tests.services import read_lines, wait_until
@@ -286,3 +289,42 @@ def test_a_supervisor_gates_events_and_is_recovered_with_the_rest(make_rig, tmp_
     assert rig.results("Copy") == [(6,), (6,)]
     assert read_lines(tmp_path / "commands.jsonl") == [{"confirmed": 5}]
     assert rig.status()["supervisor"] == {"threshold": 5}
+
+
+@pytest.mark.parametrize("age", [0, 90 * 86_400])
+def test_a_quiet_stream_moves_no_further_than_a_waiting_event_needs(make_rig, age):
+    rig = make_rig("""
+        CREATE STREAM Cover (ts TIMESTAMP) TIME ts LATENESS 5 SECONDS;
+        CREATE STREAM Voltage (ts TIMESTAMP, v BIGINT) TIME ts;
+        CREATE STREAM Low AS SELECT v FROM Voltage WHERE v < 207;
+        CREATE STREAM Suspected AS SELECT b.v FROM SEQUENCE (Cover c, Voltage b) WITHIN 2 MINUTES;""")
+    rig.send("Cover", {"ts": at(-age)})
+    rig.go_to(3)
+    rig.crash()
+    rig.start().go_to(30)
+    assert rig.send("Voltage", {"ts": at(1 - age), "v": 190}).accepted == 1
+    rig.go_to(45)
+    assert rig.results("Suspected") == [(190,)]
+
+
+def test_a_result_that_a_webhook_refuses_is_set_aside_and_the_next_leaves(make_rig, tmp_path, monkeypatch):
+    received = []
+
+    class Hook(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["v"])
+            self.send_response(422 if received[-1] < 0 else 204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Hook) as hook:
+        threading.Thread(target=hook.serve_forever, args=(0.01,), daemon=True).start()
+        rig = make_rig(COPY, outputs=[route("Copy", f"http://127.0.0.1:{hook.server_port}/sesame")])
+        rig.send("S", *({"ts": at(0), "v": v} for v in (1, -2, 3)))
+        wait_until(lambda: received == [1, -2, 3])
+        [refused] = read_lines(tmp_path / "state" / "refused.jsonl")
+        assert refused["result"] == {"v": -2} and "422" in refused["cause"] and "sesame" not in str(refused)
+        monkeypatch.setattr(refusals, "LARGEST_FILE", 1)
+        rig.send("S", {"ts": at(0), "v": -4})
+        wait_until(lambda: rig.server.health == "degraded")
+        assert rig.status()["outputs"][-1].items() >= {"refused": 1, "waiting": 1}.items()
+        hook.shutdown()

@@ -5,6 +5,7 @@ import pytest
 from gridcep.model.errors import DataError
 from gridcep.runtime.live import outbox, store
 from gridcep.runtime.live.outbox import Outbox
+from gridcep.runtime.live.refusals import Refusals
 from gridcep.runtime.live.store import Store
 from tests.services import wait_until
 
@@ -106,7 +107,7 @@ def test_an_outbox_keeps_order_and_ids_over_segments_and_restarts(tmp_path, monk
     sink = FlakySink(takes=0)
     for takes, numbers in [(0, range(20)), (7, range(20, 25)), (15, ()), (99, range(25, 30))]:
         sink.takes = takes
-        box = Outbox(tmp_path, sink, "sink", "id")
+        box = Outbox(tmp_path / "id", sink, "sink", Refusals(tmp_path / "refused.jsonl", "S", "sink"))
         box.start()
         for number in numbers:
             box.append(b"%d\n" % number)
@@ -118,4 +119,4 @@ def test_an_outbox_keeps_order_and_ids_over_segments_and_restarts(tmp_path, monk
         (f"id-{number + 1}", number) for number in range(30)
     ]
     assert box.waiting_bytes == 0
-    assert int(min(tmp_path.glob("*.jsonl")).stem) > 10
+    assert int(min(tmp_path.glob("id/*.jsonl")).stem) > 10

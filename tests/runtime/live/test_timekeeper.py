@@ -154,3 +154,12 @@ def test_lateness_does_not_depend_on_batches(seconds, lateness):
     pieces = [piecewise.send("a", second) for second in seconds]
     assert list(zip(whole.ahead, whole.late, strict=True)) == expected
     assert [(piece.ahead[0], piece.late[0]) for piece in pieces] == expected
+
+
+def test_quiet_counts_only_until_the_source_last_made_sure_of_it():
+    scene = Scene(NOW)
+    scene.send("a", 0)
+    scene.timekeeper.observe("a", "in", {"": True}, 3 * SECOND, age=3 * SECOND)
+    assert scene.timekeeper.watermarks(3 * SECOND, BEGINNING) == {}
+    scene.timekeeper.observe("a", "in", {"": True}, 4 * SECOND, age=SECOND)
+    assert scene.timekeeper.watermarks(4 * SECOND, BEGINNING) == {"a": 2 * SECOND}

@@ -13,12 +13,16 @@ from gridcep.model.events import Reject
 Position: TypeAlias = dict[str | int, Any]
 
 MESSAGES_PER_POLL = 5_000
-BYTES_PER_POLL = 8 * 2**20
+BYTES_PER_POLL = 2**20
 LARGEST_MESSAGE = 2**20
 
 
 class Outage(DataError):
     """The other side is away or refuses for now; worth another try."""
+
+
+class Refused(DataError):
+    """The other side will never take the one result that was sent, though it may take the next."""
 
 
 class Messages(msgspec.Struct, omit_defaults=True):
@@ -45,6 +49,8 @@ class Delivery:
     redelivered: int = 0
     # Whether another poll would find more at once.
     more: bool = False
+    # How many microseconds ago `caught_up` was last made sure of. Quiet since then does not count yet.
+    age: int = 0
 
 
 class LiveSource(Protocol):

@@ -16,6 +16,7 @@ from gridcep.connectors.live.address import CREDENTIAL_OPTIONS, TLS_OPTIONS, Add
 from gridcep.connectors.live.contract import MESSAGES_PER_POLL, Delivery, Messages, Outage, Position, Result
 from gridcep.connectors.live.payloads import Envelope
 from gridcep.model.errors import DataError, ProgramError
+from gridcep.model.time import SECOND
 
 _log = logging.getLogger(__name__)
 # librdkafka repeats itself at every retry; outages are reported once, from here.
@@ -24,7 +25,7 @@ _library_log.addHandler(logging.NullHandler())
 
 _OPTIONS = (*CREDENTIAL_OPTIONS, *TLS_OPTIONS, "mechanism", "config")
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
-_SURVEY_SECONDS = 0.5
+_SURVEY_SECONDS = 0.25
 _ANSWER_SECONDS = 3.0
 _COMMIT_SECONDS = 1.0
 
@@ -66,7 +67,8 @@ class KafkaSource:
     """Reads every partition of a topic or, with `group`, those that the group assigns.
 
     A thread keeps asking for the partitions and their ends. A partition counts as caught up only while that
-    answer is fresh and its end has been read, so a stalled reader is never taken for a quiet one.
+    answer is fresh and its end has been read, and only as of the moment it was asked for. So neither a
+    stalled reader nor a stalled broker is taken for a quiet one.
     """
 
     def __init__(self, address: Address, client_id: str) -> None:
@@ -91,6 +93,7 @@ class KafkaSource:
         self._reached: dict[int, int] = {}
         self._ends: dict[int, int] = {}
         self._surveyed_at = self._committed_at = -float("inf")
+        self._asked_at = time.monotonic()
         self._first_offsets: Position = {}
         self._uncommitted = self._assigned = False
         self._refusal: str | None = None
@@ -111,7 +114,7 @@ class KafkaSource:
         return None
 
     def poll(self) -> Delivery:
-        ends = self._ends
+        asked_at, ends = self._asked_at, self._ends
         self._follow_partitions(ends)
         records = self._consumer.consume(MESSAGES_PER_POLL, 0)
         if self._refusal is not None and not self._assigned:
@@ -122,7 +125,9 @@ class KafkaSource:
         connected = self.connected
         caught_up = {str(at): connected and done >= ends.get(at, 0) for at, done in self._reached.items()}
         self._commit()
-        return Delivery(messages, progress, caught_up, more=more)
+        return Delivery(
+            messages, progress, caught_up, more=more, age=round((time.monotonic() - asked_at) * SECOND)
+        )
 
     def acknowledge(self) -> None:
         self._uncommitted = True
@@ -209,8 +214,9 @@ class KafkaSource:
         failing = False
         while not self._closing.is_set():
             try:
+                asked_at = time.monotonic()
                 self._ends = self._ask_for_ends()
-                self._surveyed_at = time.monotonic()
+                self._asked_at, self._surveyed_at = asked_at, time.monotonic()
                 if failing:
                     _log.info("%s is connected.", self._address)
                 failing = False

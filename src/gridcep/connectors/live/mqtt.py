@@ -45,9 +45,8 @@ _PACKET_IDS = 65_535
 # Messages in flight do not count against a broker's queue limit, past which it drops them. The rest of the
 # packet ids are left for that queue.
 _RECEIVE_MAXIMUM = 60_000
-_PACKETS_PER_POLL = 1_000
-# A flood on one input holds the others up for no longer.
-_SECONDS_PER_POLL = 0.025
+# Few, since reading them holds the other inputs up.
+_PACKETS_PER_POLL = 400
 _LOGIN_REFUSED = ("Bad user name or password", "Not authorized")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
@@ -258,13 +257,12 @@ class MqttSource:
     def _read(self) -> bool:
         """Says whether it left something unread."""
         inbox, read_packet, size = self._inbox, self._link.client.loop_read, 0
-        stop_at = time.monotonic() + _SECONDS_PER_POLL
         for _ in range(_PACKETS_PER_POLL):
             count = len(inbox)
             read_packet()
             if len(inbox) > count:
                 size += len(inbox[-1].payload)
-                if size > BYTES_PER_POLL or time.monotonic() > stop_at:
+                if size > BYTES_PER_POLL:
                     break
             elif not self._link.readable():
                 return False

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from urllib.parse import quote
 
 from gridcep.connectors.live.address import CREDENTIAL_OPTIONS, Address
-from gridcep.connectors.live.contract import Outage, Result
+from gridcep.connectors.live.contract import Outage, Refused, Result
 from gridcep.connectors.live.payloads import Envelope
 from gridcep.model.errors import ProgramError
 
 _ANSWER_SECONDS = 10
 _LONGEST_ANSWER = 65_536
+# These find fault with the result. Others, such as 401 and 404, would meet every result alike.
+_REFUSALS = (400, 409, 413, 422)
 
 
 class WebhookSink:
@@ -37,7 +39,7 @@ class WebhookSink:
                     raise
                 status = self._post(result)
             if not 200 <= status < 300:
-                raise Outage(f"it answered with status {status}")
+                raise (Refused if status in _REFUSALS else Outage)(f"it answered with status {status}")
 
     def close(self) -> None:
         self._connection.close()

@@ -1,7 +1,7 @@
 """What the server needs of the engine behind it, and what it offers a supervisor beside it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from gridcep.model.events import Batch
 from gridcep.model.state import State
@@ -40,6 +40,15 @@ class Engine(Protocol):
     def replan(self, plan: Plan) -> Changes: ...
 
     def status(self) -> dict[str, Any]: ...
+
+
+@runtime_checkable
+class Paced(Protocol):
+    """An engine that can leave work for later, so that urgent events need not wait in their broker."""
+
+    def run_for(self, micros: int) -> bool: ...
+
+    def waiting(self, source: str) -> int: ...
 
 
 MakeEngine: TypeAlias = Callable[[Plan, Deliver], Engine]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from gridcep.connectors.live.contract import Messages
 from gridcep.connectors.live.payloads import Decoded, decode
+from gridcep.connectors.live.plain import PlainRows
 from gridcep.connectors.tables import conform
 from gridcep.connectors.values_events import stored_fields
 from gridcep.model.events import PRODUCER, RECEIVED, TIME, Batch, Reject, times
@@ -128,6 +129,7 @@ class Intake:
         self._timezone = timezone
         # Without its key, since a live table's later row replaces an earlier one, in whichever batch.
         self._in_payload = replace(source, columns=tuple(stored_fields(source)), key=())
+        self._plain = PlainRows(self._in_payload, timezone)
 
     def admit(self, arrival: Arrival, clock: int) -> Admission:
         admission = Admission(arrival, clock, counts=Counts(duplicate=arrival.redelivered))
@@ -154,13 +156,15 @@ class Intake:
         decoded = admission.decode(messages, self.source.time_column)
         if not decoded.rows:
             return None
+        rows = np.arange(len(decoded.rows))
+        if (batch := self._plain.conform(decoded.rows, self._next_seq)) is not None:
+            return _Events(batch, rows, messages, decoded)
         rejects: list[Reject] = []
         timing = self._timekeeper.timing
         spelling = {"epoch_unit": timing.epoch_unit, "date_order": timing.date_order}
         batch = conform(
             decoded.rows, self._in_payload, self._timezone, rejects.append, self._next_seq, **spelling
         )
-        rows = np.arange(len(decoded.rows))
         events = _Events(batch, rows, messages, decoded)
         for reject in rejects:
             origin, text = events.locate(reject.place.line - 1, admission)

@@ -12,9 +12,10 @@ from pathlib import Path
 from threading import Condition, Event, Thread
 from typing import Any
 
-from gridcep.connectors.live.contract import Backoff, LiveSink, Result
+from gridcep.connectors.live.contract import Backoff, LiveSink, Refused, Result
 from gridcep.model.errors import DataError, Error
 from gridcep.runtime.live.disk import AppendFile
+from gridcep.runtime.live.refusals import Refusals
 
 _log = logging.getLogger(__name__)
 
@@ -25,13 +26,13 @@ _COUNT_BYTES = 8
 class Outbox:
     """A folder of segments, one result a line, each named by the number of its first."""
 
-    def __init__(self, folder: Path, sink: LiveSink, label: str, id_prefix: str) -> None:
+    def __init__(self, folder: Path, sink: LiveSink, label: str, refusals: Refusals) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.label = label
         self.failure: str | None = None
         self._folder = folder
         self._sink = sink
-        self._id_prefix = id_prefix
+        self._refusals = refusals
         self._cursor = os.open(folder / "sent", os.O_RDWR | os.O_CREAT, 0o666)
         sent = _count_sent(folder)
         self._segments = sorted(int(path.stem) for path in folder.glob("*.jsonl")) or [sent]
@@ -92,7 +93,8 @@ class Outbox:
 
     def status(self) -> dict[str, Any]:
         waiting = self._written - self._sent
-        return {"waiting": waiting, "waiting_bytes": self.waiting_bytes, "failure": self.failure}
+        counts = {"waiting": waiting, "waiting_bytes": self.waiting_bytes, "refused": self._refusals.count}
+        return {**counts, "failure": self.failure}
 
     def close(self) -> None:
         self._closing.set()
@@ -128,7 +130,11 @@ class Outbox:
     def _send(self, count: int) -> None:
         lines = self._unsent(count)
         numbered = enumerate(lines, self._sent + 1)
-        self._sink.send([Result(f"{self._id_prefix}-{number}", line) for number, line in numbered])
+        results = [Result(f"{self._folder.name}-{number}", line) for number, line in numbered]
+        try:
+            self._sink.send(results)
+        except Refused as refusal:
+            self._refusals.keep(results, str(refusal))
         count, size = len(lines), sum(map(len, lines)) + len(lines)
         # If this is lost, results are only sent again.
         with suppress(OSError):

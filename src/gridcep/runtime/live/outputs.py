@@ -26,6 +26,7 @@ from gridcep.model.events import Batch, is_hidden
 from gridcep.runtime.live.contract import EVERY_QUERY
 from gridcep.runtime.live.disk import AppendFile
 from gridcep.runtime.live.outbox import Outbox, count_waiting
+from gridcep.runtime.live.refusals import Refusals
 
 _log = logging.getLogger(__name__)
 
@@ -210,7 +211,7 @@ class Outputs:
             outbox.drain(give_up_at)
 
     def status(self) -> list[dict[str, Any]]:
-        written = {"waiting": 0, "waiting_bytes": 0, "failure": None}
+        written = {"waiting": 0, "waiting_bytes": 0, "refused": 0, "failure": None}
         return [
             {"stream": stream, "address": output.target.label}
             | (output.target.status() if isinstance(output.target, Outbox) else written)
@@ -239,7 +240,8 @@ class Outputs:
             ordinal = sum(isinstance(sibling.target, Outbox) for sibling in siblings)
             key = hashlib.sha256(f"{self._instance} {stream} {ordinal}".encode()).hexdigest()[:12]
             sink = open_sink(address, route.stream)
-            output = _Output(Outbox(self._folder / "outbox" / key, sink, str(address), key))
+            refusals = Refusals(self._folder / "refused.jsonl", route.stream, str(address))
+            output = _Output(Outbox(self._folder / "outbox" / key, sink, str(address), refusals))
             output.needed_columns = sink.columns
         self._outputs[key] = output
         if output not in siblings:

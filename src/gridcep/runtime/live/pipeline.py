@@ -103,7 +103,7 @@ class Pipeline:
             self.change(record, record.rules.compile())
 
     def go_live(self) -> None:
-        """Ends a recovery with the work that the checkpoint had left, whose results may be written already."""
+        """Ends a recovery with the work that its checkpoint left, whose results may be written already."""
         if self._paced is not None:
             self.work()
         self._is_live = True

@@ -128,9 +128,12 @@ class Timekeeper:
             own.reach = max(own.reach, own.latest, BEGINNING if late.all() else known.watermark)
             own.current = abs(clock - own.latest) <= _CURRENT_WITHIN + lateness
             own.heard_at, own.quiet_since, own.overtaken_at = clock, None, None
+            known.is_drifting = False
         return Verdict(ahead, late, limits, np.maximum(times, known.watermark))
 
-    def observe(self, stream: str, source: str, caught_up: Mapping[str, bool], clock: int, age: int = 0) -> None:
+    def observe(
+        self, stream: str, source: str, caught_up: Mapping[str, bool], clock: int, age: int = 0
+    ) -> None:
         """Takes how an input's partitions stood `age` ago, after their events have been judged."""
         known = self._streams[stream]
         lanes = known.inputs[source] = [known.lane(source, partition) for partition in caught_up]

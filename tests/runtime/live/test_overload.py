@@ -1,0 +1,133 @@
+"""A server with more to do than it has time for. The engine's clock ticks each time that it is read."""
+
+import itertools
+import json
+
+import pytest
+
+from gridcep.connectors.live.contract import Delivery, Messages, PolledSource
+from gridcep.model.time import MILLISECOND
+from gridcep.runtime.embedded import Runtime
+from gridcep.runtime.live import brake
+from tests.runtime.live.rig import at, route
+
+STREAMS = """
+CREATE STREAM Fire (ts TIMESTAMP, v BIGINT) TIME ts PRIORITY 1;
+CREATE STREAM Reading (ts TIMESTAMP, v BIGINT) TIME ts PRIORITY 8;
+"""
+URGENT = "CREATE STREAM Urgent AS SELECT v FROM Fire QOS latency <= 160 ms AND priority = 1;\n"
+ROUTINE = "CREATE STREAM Routine AS SELECT v + 0 AS v FROM Reading QOS priority = 8 AND memory <= 20 EVENTS"
+PAIRS = "CREATE STREAM Pair AS SELECT r.v FROM SEQUENCE (Reading r, Fire f) WITHIN 1 HOUR;\n"
+POLL = 200
+
+
+def slow_engine(plan, deliver):
+    return Runtime(plan, deliver, itertools.count(0, 3 * MILLISECOND).__next__)
+
+
+class Broker(PolledSource):
+    def __init__(self):
+        self.payloads = []
+
+    def publish(self, values, second=0):
+        self.payloads += [json.dumps({"ts": at(second + v / 1000), "v": v}).encode() for v in values]
+
+    def open(self, position):
+        self.position = position
+
+    @property
+    def unread(self):
+        return len(self.payloads) - self.position.get("read", 0)
+
+    def poll(self):
+        start = self.position.get("read", 0)
+        if not (self.connected and self.unread):
+            return Delivery(caught_up={"": self.connected})
+        taken = self.payloads[start : start + POLL]
+        return Delivery([Messages(taken)], {"read": start + len(taken)}, {"": False}, more=True)
+
+
+@pytest.fixture
+def start(make_rig):
+    def start(queries, **settings):
+        brokers = {"Fire": Broker(), "Reading": Broker()}
+        inputs = [route(name, name) for name in brokers]
+        rig = make_rig(STREAMS + queries, inputs=inputs, opener=lambda url, *_: brokers[url.path], **settings)
+        return rig, *brokers.values()
+
+    return start
+
+
+def drain(rig):
+    while rig.server.step():
+        pass
+
+
+def test_an_urgent_event_overtakes_a_flood_of_which_nothing_is_lost(start, monkeypatch):
+    monkeypatch.setattr(brake, "MOST_QUEUED", 2 * POLL)
+    rig, fires, readings = start(URGENT + ROUTINE, engine=slow_engine)
+    readings.publish(range(1000))
+    for _ in range(6):
+        rig.server.step()
+    fires.publish([7])
+    rig.server.step()
+    assert rig.results("Urgent") == [(7,)]
+    assert len(rig.results("Routine")) < POLL and readings.unread >= POLL
+    drain(rig)
+    assert rig.results("Routine") == [(v,) for v in range(1000)]
+
+
+@pytest.mark.parametrize("steps_after_checkpoint", [0, 3])
+def test_work_that_a_checkpoint_left_is_done_once_after_a_crash(start, steps_after_checkpoint):
+    rig, _, readings = start(URGENT + ROUTINE, engine=slow_engine)
+    readings.publish(range(POLL))
+    rig.server.step()
+    rig.server.checkpoint()
+    for _ in range(steps_after_checkpoint):
+        rig.server.step()
+    assert 0 < len(rig.results("Routine")) < POLL
+    rig.crash()
+    drain(rig.start())
+    assert rig.results("Routine") == [(v,) for v in range(POLL)]
+
+
+def test_a_query_that_may_shed_does_so_and_counts_it(start):
+    rig, _, readings = start(URGENT + ROUTINE + " ON OVERLOAD SHED", engine=slow_engine)
+    readings.publish(range(1000))
+    drain(rig)
+    shed = rig.status()["engine"]["shed"]
+    assert shed > 0 and shed + len(rig.results("Routine")) == 1000
+
+
+def test_a_server_that_keeps_up_sheds_nothing(start):
+    rig, _, readings = start(ROUTINE + " ON OVERLOAD SHED", engine=lambda *given: Runtime(*given, lambda: 0))
+    readings.publish(range(1000))
+    drain(rig)
+    assert len(rig.results("Routine")) == 1000
+
+
+def test_what_waits_for_an_absent_input_is_bounded_and_other_streams_go_on(start, monkeypatch, caplog):
+    monkeypatch.setattr(brake, "MOST_HELD_IN_AN_OUTAGE", POLL)
+    rig, fires, readings = start("CREATE STREAM Other (ts TIMESTAMP) TIME ts;" + PAIRS)
+    fires.connected = False
+    rig.go_to(2)
+    readings.publish(range(2000))
+    rig.go_to(20)
+    assert readings.unread >= 1000 and "Until it is back, Reading is not read" in caplog.text
+    assert rig.send("Other", {"ts": at(20)}).accepted == 1
+    fires.connected = True
+    fires.publish([0], second=20)
+    rig.go_to(45)
+    assert len(rig.results("Pair")) == 2000
+
+
+def test_a_full_query_holds_up_only_its_own_streams(start, monkeypatch):
+    monkeypatch.setattr(brake, "MOST_QUEUED", POLL)
+    monkeypatch.setattr(brake, "MOST_BLOCKED", 0)
+    bounded = PAIRS.replace("1 HOUR;", "1 MILLISECOND QOS memory <= 100 EVENTS;")
+    rig, fires, readings = start("CREATE STREAM Other (ts TIMESTAMP) TIME ts;" + bounded)
+    fires.connected = False
+    readings.publish(range(2000))
+    rig.go_to(20)
+    assert readings.unread >= 1000
+    assert rig.send("Other", {"ts": at(20)}).accepted == 1
