@@ -68,3 +68,53 @@ def test_a_fault_on_an_unknown_node_points_into_the_file(simulate):
     done = simulate("faults: [{cut: [meter, contrl], for: 1 s}]")
     assert done.returncode == 2
     assert done.stderr.startswith('net.yaml:7:24: There is no node "contrl". Did you mean "control"?')
+
+
+def gridcep(folder, command, **files):
+    for name, text in files.items():
+        (folder / name.replace("_", ".")).write_text(text)
+    done = subprocess.run(
+        [sys.executable, "-m", "gridcep", *command.split()], cwd=folder, capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr
+    return done
+
+
+PAIR_OF_NODES = "nodes: {c: {}, m: {memory: 8}}\nlinks: [{a: c, b: m, latency: 40}]\nproducers: {events: m}\n"
+CSV = "ts,v\n2026-01-01T00:00:01Z,1\n2026-01-01T00:00:02Z,2\n"
+SIMULATE = "simulate app.sql --topology net.yaml --report r.json --format csv"
+
+
+@pytest.mark.parametrize(
+    ("select", "rows", "latency_ms"),
+    [("SELECT v FROM events WHERE v > 1", "2", 40.05), ("SELECT v FROM events ORDER BY -v", "2 1", 0)],
+)
+def test_a_bare_select_is_timed_by_its_first_timestamp(tmp_path, select, rows, latency_ms):
+    done = gridcep(tmp_path, SIMULATE + " -i events=e.csv", app_sql=select, net_yaml=PAIR_OF_NODES, e_csv=CSV)
+    assert done.stdout.split() == ["v", *rows.split()]
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert report["streams"]["result"]["latency_ms"]["max"] == latency_ms
+
+
+def test_demands_come_from_the_input_unless_a_saved_placement_is_given(tmp_path):
+    app = """CREATE STREAM events (ts TIMESTAMP, v BIGINT) TIME ts;
+             SELECT a.v FROM SEQUENCE (events a, events b) WITHIN 1 MINUTE"""
+    # The guess of 100 events of state does not fit on the meter, but what the input needs does.
+    files = {"app_sql": app, "net_yaml": PAIR_OF_NODES.replace("8", "60"), "e_csv": CSV}
+    gridcep(tmp_path, "place app.sql --topology net.yaml --save p.json", **files)
+    for flags, node in (("", "m"), (" --placement p.json", "c")):
+        assert gridcep(tmp_path, SIMULATE + " -i events=e.csv" + flags).stdout.split() == ["v", "1"]
+        assert json.loads((tmp_path / "r.json").read_text())["units"]["result.situation"]["node"] == node
+    other = PAIR_OF_NODES.replace("c:", "d:").replace("a: c", "a: d")
+    done = gridcep(tmp_path, SIMULATE + " -i events=e.csv --placement p.json", net_yaml=other)
+    assert (done.returncode, 'The topology has no node "c"' in done.stderr) == (2, True)
+
+
+def test_a_short_storm_in_a_long_quiet_time_is_generated_at_once(tmp_path):
+    app = "CREATE STREAM events (ts TIMESTAMP, v BIGINT) TIME ts; SELECT v FROM events"
+    traffic = "generate: {for: 100 d, streams: {events: [{rate: 1/d}, {rate: 100000/s, for: 1 ms}]}}"
+    assert (
+        150
+        < len(gridcep(tmp_path, SIMULATE, app_sql=app, net_yaml=PAIR_OF_NODES + traffic).stdout.split())
+        < 250
+    )

@@ -69,3 +69,20 @@ def test_no_event_is_overtaken_by_more_notifications_than_its_time_to_live(patie
                 overtaken[number] += arrival_of[number] < newest
                 assert overtaken[number] <= patience
     assert sorted(drain(queue)) == sorted(overtaken)
+
+
+@given(st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=30), max_size=6), st.integers(0, 5))
+def test_at_most_twice_the_lead_overtake_an_event_and_the_floor_is_the_earliest_left(batches, lead):
+    queue, total, taken = EventQueue(Terms(lead=lead)), 0, []
+    for priorities in batches:
+        queue.put(events(total, priorities), 0)
+        queue.put_mark(Watermark(0))
+        total += len(priorities)
+        taken += queue.take(2).batch[SEQ].to_pylist()
+        queue.floor()
+    queue.put_mark(Watermark(total))
+    while queue.rows:
+        assert queue.floor() == min(set(range(total)) - set(taken))
+        taken += queue.take(3).batch[SEQ].to_pylist()
+    assert sorted(taken) == list(range(total))
+    assert all(sum(other > seq for other in taken[:at]) <= 2 * lead for at, seq in enumerate(taken))

@@ -123,3 +123,10 @@ def test_a_broken_latency_bound_is_an_event_that_rules_can_read():
         {"query": "Slow", "dimension": "latency", "bound": 5.0, "measured": 9.0}
     ]
     assert engine.runtime.status()["streams"]["Slow"]["overdue"] == 1
+
+
+def test_without_a_memory_bound_shedding_keeps_the_queues_to_their_size():
+    engine = overload(NUMBERED.replace("memory <= 10 EVENTS", "latency <= 1 s ON OVERLOAD SHED"))
+    numbers = arrived(engine)
+    assert {5, 15, 25} <= set(numbers)
+    assert len(numbers) == 50 - engine.runtime.shed <= 20

@@ -1,5 +1,6 @@
 """`gridcep simulate`."""
 
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 from typing import Annotated
@@ -20,7 +21,7 @@ from gridcep.model.time import parse_moment
 from gridcep.placement.picture import draw_deployment
 from gridcep.plan.graph import Plan
 from gridcep.quality.status import describe, summary
-from gridcep.runtime.job import Rounds
+from gridcep.runtime.job import Job, Rounds
 from gridcep.runtime.sensors import supervised_plan
 from gridcep.runtime.simulation.page import number, render_page, verdict_word
 from gridcep.runtime.simulation.placing import place_by_sample, saved_placement
@@ -76,6 +77,7 @@ def command(
         **{name: made for name, made in generated.items() if name.casefold() not in given},
     }
 
+    _ask_for_times(job)
     sensors = read_sensors(topology)
     quality: Report = {}
 
@@ -120,6 +122,18 @@ def verdict_lines(report: Report) -> list[str]:
             f"Calm stretches ran untimed: latencies come from {share:.1%} of the events. --exact times all."
         )
     return lines
+
+
+def _ask_for_times(job: Job) -> None:
+    """Even where the query needs no time, the simulation does: an inferred stream's first TIMESTAMP."""
+    tables = {name.casefold() for name in job.settings.get("tables", ())}
+    needs = (
+        need
+        if need.columns is not None or need.is_table or need.name.casefold() in tables
+        else replace(need, needs_time=True)
+        for need in job.script.inputs()
+    )
+    job.script = replace(job.script, needs=tuple(needs))
 
 
 def _write_reports(path: Path, title: str, report: Report, simulator: Simulator) -> None:

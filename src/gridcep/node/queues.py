@@ -1,8 +1,10 @@
 """The queue of a unit: by priority, then in order of detection, and without starvation."""
 
+import heapq
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, TIME, Batch, concat, times
-from gridcep.model.time import FOREVER
+from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.messages import Mark, Watermark, from_state, to_state
 from gridcep.node.terms import Terms
 
@@ -48,6 +50,9 @@ class EventQueue:
         self._arrivals = 0
         self._overtakings = 0
         self._overtakers = 0
+        # A heap of the parcels up to arrival `_indexed`, each by a time that none of its events precedes.
+        self._by_time: list[tuple[int, int, Parcel]] = []
+        self._indexed = 0
         self.rows = 0
 
     def __bool__(self) -> bool:
@@ -100,6 +105,8 @@ class EventQueue:
             del self._levels[head.priority]
         batch = concat(parts)
         self.rows -= batch.num_rows
+        if not self.rows:
+            self._by_time.clear()
         if overtakes:
             self._overtakings += 1
             self._overtakers += batch.num_rows
@@ -111,21 +118,10 @@ class EventQueue:
         while self._marks and self._marks[0][0] < first:
             yield self._marks.popleft()[1]
 
-    def has_due_mark(self) -> bool:
-        return bool(self._marks) and (not self.rows or self._marks[0][0] < self._oldest().arrival)
-
     def floor(self) -> int | None:
         """A watermark that can go ahead of the waiting events, because none of them is earlier."""
-        promise = next(((at, mark) for at, mark in self._marks if isinstance(mark, Watermark)), None)
-        if promise is None:
-            return None
-        floor = promise[1].time
-        for level in self._levels.values():
-            for parcel in level:
-                if parcel.arrival > promise[0]:
-                    break
-                floor = min(floor, int(times(parcel.batch).min()))
-        return floor
+        promise = next((mark for _, mark in reversed(self._marks) if isinstance(mark, Watermark)), None)
+        return None if promise is None else min(promise.time, self._earliest())
 
     def least_urgent(self) -> int:
         return max(self._levels, default=0)
@@ -167,9 +163,27 @@ class EventQueue:
     def _oldest(self) -> Parcel:
         return min((level[0] for level in self._levels.values()), key=lambda parcel: parcel.arrival)
 
+    def _earliest(self) -> int:
+        """The time of the earliest waiting event. A long queue is asked often, so it is not searched."""
+        heap = self._by_time
+        for level in self._levels.values():
+            for parcel in takewhile(lambda parcel: parcel.arrival > self._indexed, reversed(level)):
+                heapq.heappush(heap, (BEGINNING, parcel.arrival, parcel))
+        self._indexed = self._arrivals
+        while heap:
+            noted, arrival, parcel = heap[0]
+            peers = self._levels.get(parcel.priority)
+            if not (peers and peers[0].arrival <= arrival and parcel.batch.num_rows):
+                heapq.heappop(heap)
+            elif (earliest := int(times(parcel.batch).min())) > noted:
+                heapq.heapreplace(heap, (earliest, arrival, parcel))
+            else:
+                return earliest
+        return FOREVER
+
     def _by_priority(self, batch: Batch) -> list[tuple[int, Batch]]:
         own, lead = self._terms.priority, self._terms.lead
-        if self._terms.fifo or lead == 0 or batch.schema.get_field_index(PRIORITY) < 0:
+        if self._terms.keeps_arrival_order or batch.schema.get_field_index(PRIORITY) < 0:
             return [(own, batch)]
         column = batch.column(PRIORITY)
         priorities = np.asarray(column.fill_null(own) if column.null_count else column)

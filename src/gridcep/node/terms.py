@@ -1,12 +1,10 @@
 """Translates the queries' QoS into the terms that each unit works under."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gridcep.model.events import DEFAULT_PRIORITY
 from gridcep.model.time import MILLISECOND
 from gridcep.plan.graph import Plan, Query, upstream
-from gridcep.plan.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -34,6 +32,10 @@ class Terms:
     # No stage that feeds this unit is split over several units, whose events could meet in any order.
     single_path: bool = False
 
+    @property
+    def keeps_arrival_order(self) -> bool:
+        return self.fifo or self.unhurried or self.lead == 0
+
 
 def terms_by_stage(plan: Plan) -> dict[str, Terms]:
     """Latency and priority pass up to all that feeds a query. Memory binds each of the query's own units.
@@ -51,24 +53,6 @@ def terms_by_stage(plan: Plan) -> dict[str, Terms]:
         stage.id: _terms(plan.priorities[stage.id], served[stage.id], owners[stage.id])
         for stage in plan.stages
     }
-
-
-def with_leads(
-    terms: Mapping[str, Terms], stages: Mapping[str, Stage], senders: Mapping[str, Sequence[str]]
-) -> dict[str, Terms]:
-    """Keeps urgent events from filling a bounded unit that needs the routine ones first.
-
-    All three are by unit, and `terms` has senders first. The lead halves at each unit on the way up,
-    so that all overtaking on a path takes at most half of the bound.
-    """
-    leads: dict[str, int] = {}
-    for name, own in reversed([*terms.items()]):
-        if stages[name].needs_order and own.memory is not None and (own.unhurried or not own.lossy):
-            leads[name] = min(0 if own.unhurried else own.memory // 8, leads.get(name, own.memory))
-        if name in leads:
-            half = leads[name] // 2
-            leads |= {sender: min(half, leads.get(sender, half)) for sender in senders[name]}
-    return {name: replace(own, lead=leads[name]) if name in leads else own for name, own in terms.items()}
 
 
 def _terms(priority: int, served: list[Query], owners: list[Query]) -> Terms:

@@ -17,12 +17,13 @@ from gridcep.model.types import TIMESTAMP
 from gridcep.node.latency import Latencies
 from gridcep.node.losses import Doubts, Fallout, loss_of
 from gridcep.node.messages import Channel, End, Loss, Message, Watermark
+from gridcep.node.order import reorder_for
 from gridcep.node.outlet import Outlet
 from gridcep.node.queues import EventQueue
 from gridcep.node.terms import Terms
 from gridcep.operators.build import build_operator
-from gridcep.operators.ordering import Reorder, tag
-from gridcep.plan.basic import Select, Source, Union
+from gridcep.operators.ordering import tag
+from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
 
 _watermark_of = attrgetter("watermark")
@@ -131,7 +132,7 @@ class Unit:
         self._by_port = [[lane for lane in self.lanes if lane.port == port] for port in range(max(ports) + 1)]
         self._watermarks = [BEGINNING] * len(self._by_port)
         self._ended_ports: set[int] = set()
-        self._reorder = self._new_reorder(ports) if _keeps_order(stage, terms) else None
+        self._reorder = reorder_for(stage, terms, ports)
         self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
         self._fallout = Fallout(stage)
         self._state = 0
@@ -209,6 +210,7 @@ class Unit:
                 work.results += self.operator.push(self._prepare(lane.port, batch))
             else:
                 self._reorder.add(lane.port, batch)
+        self._read_marks(lane)
         self._follow_marks(work)
         work.results = [batch for batch in work.results if batch.num_rows]
         self._producing = sum(batch.num_rows for batch in work.results)
@@ -307,11 +309,6 @@ class Unit:
         self._fallout.doubts = Doubts(state.get("doubts", ()))
         self._measure_state()
 
-    def _new_reorder(self, ports: Sequence[int]) -> Reorder:
-        inputs = enumerate(self.stage.inputs)
-        in_order = [ports.count(port) == 1 and _keeps_ties(stage, self.terms) for port, stage in inputs]
-        return Reorder(self.stage, in_order)
-
     def _has_ended(self, port: int) -> bool:
         return all(lane.ended for lane in self._by_port[port])
 
@@ -326,25 +323,26 @@ class Unit:
             return batch.append_column(CLOCK, clock.cast(TIMESTAMP))
         return tag(self.stage, port, batch) if self.stage.inputs else batch
 
-    def _read_marks(self) -> None:
+    def _read_marks(self, served: Lane | None) -> None:
+        marks = [(lane, mark) for lane in self._busy for mark in lane.queue.take_marks()]
+        # A bounded unit further on needs to hear of time before a long queue has drained into it.
+        if served is not None and self.terms.lead is not None and (floor := served.queue.floor()) is not None:
+            marks.append((served, Watermark(floor)))
         moved = set()
-        for lane in list(self._busy):
-            for mark in lane.queue.take_marks():
-                if isinstance(mark, End):
-                    lane.ended = True
-                    if self._has_ended(lane.port):
-                        self._ended_ports.add(lane.port)
-                elif mark.time > lane.watermark:
-                    if lane.watermark == self._watermarks[lane.port]:
-                        moved.add(lane.port)
-                    lane.watermark = mark.time
-            if not lane.queue:
-                del self._busy[lane]
+        for lane, mark in marks:
+            if isinstance(mark, End):
+                lane.ended = True
+                if self._has_ended(lane.port):
+                    self._ended_ports.add(lane.port)
+            elif mark.time > lane.watermark:
+                if lane.watermark == self._watermarks[lane.port]:
+                    moved.add(lane.port)
+                lane.watermark = mark.time
+        self._busy = {lane: None for lane in self._busy if lane.queue}
         for port in moved:
             self._watermarks[port] = min(map(_watermark_of, self._by_port[port]))
 
     def _follow_marks(self, work: Work) -> None:
-        self._read_marks()
         watermarks = self._watermarks
         work.ended = not self.finished and len(self._ended_ports) == len(self._by_port)
         operator, reorder = self.operator, self._reorder
@@ -398,6 +396,10 @@ class Unit:
                 self._shed_state(min(self.memory - limit, self._state - 3 * limit // 4))
             while self.memory > limit and self._shed_queued(self.memory - limit):
                 pass
+        elif self.terms.lossy:
+            # Its senders do not wait for it, so only this keeps the queues within their size.
+            while (excess := self.queued - self.terms.queue * len(self.lanes)) > 0:
+                self._shed_queued(excess)
         memory = self.memory
         if limit is not None and memory - self._producing > limit:
             raise self.overflow()
@@ -458,17 +460,3 @@ def _lane_rank(lane: Lane) -> tuple[int, int]:
 def _reads_clock(stage: Select) -> bool:
     expressions = [column.expr for column in stage.columns] + ([] if stage.where is None else [stage.where])
     return any(CLOCK in expression.columns() for expression in expressions)
-
-
-def _keeps_order(stage: Stage, terms: Terms) -> bool:
-    """A union merges by time if one input could otherwise fill a bounded unit that waits for another."""
-    merges = isinstance(stage, Union) and terms.unhurried and terms.lead is not None
-    return stage.needs_order or merges
-
-
-def _keeps_ties(stage: Stage, terms: Terms) -> bool:
-    """Whether this stage's events of equal time reach a unit with these terms in the order of their SEQ."""
-    origin = stage.behind_filters()
-    return (
-        terms.single_path and isinstance(origin, Source) and (origin.priority_expr is None or terms.lead == 0)
-    )

@@ -61,7 +61,7 @@ class UnionOperator(Operator):
         self._stride = min(spans[stage.id], FOREVER) // len(stage.inputs)
 
     def push(self, batch: Batch) -> list[Batch]:
-        port = batch.column(PORT)[0].as_py() if PORT in batch.schema.names else 0
+        port = np.asarray(batch.column(PORT)) if PORT in batch.schema.names else 0
         shifted = pa.array(seqs(batch) % self._stride + port * self._stride)
         columns = [shifted if name == SEQ else batch.column(name) for name in self._schema.names]
         return [pa.RecordBatch.from_arrays(columns, schema=self._schema)]

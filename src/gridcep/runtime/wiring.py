@@ -3,9 +3,10 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
+from gridcep.node.order import with_leads
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
-from gridcep.node.terms import Terms, terms_by_stage, with_leads
+from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan

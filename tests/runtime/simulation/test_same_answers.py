@@ -82,7 +82,7 @@ def simulate(chance, sql, inputs, limit):
         return replace(terms, queue=chance.choice([1, 2, 5, 100]), patience=chance.randint(0, 3))
 
     def drive(plan, arrivals):
-        deployment = place_application(plan, topology, method="auto", time_limit=0.5)
+        deployment = place_application(plan, topology, method="auto", time_limit=0.1)
         scattered = [
             replace(
                 unit,

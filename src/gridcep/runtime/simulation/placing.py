@@ -1,7 +1,7 @@
 """The deployment that a simulation runs: a saved one, or one placed by the start of the input."""
 
 from collections.abc import Collection, Iterator
-from itertools import tee
+from itertools import chain
 
 from gridcep.model.errors import Place, ProgramError, RequirementError
 from gridcep.model.topology import Topology
@@ -16,8 +16,15 @@ def place_by_sample(
     plan: Plan, topology: Topology, arrivals: Iterator[list[Arrival]], wanted: Collection[str]
 ) -> tuple[Deployment, Iterator[list[Arrival]]]:
     """Also gives back the whole input. Times are not measured, or no two reports would be equal."""
-    sample, whole = tee(arrivals)
-    demands = measure_demands(plan, sample, timed=False)
+    sampled = []
+
+    def sample() -> Iterator[list[Arrival]]:
+        for arrived in arrivals:
+            sampled.append(arrived)
+            yield arrived
+
+    demands = measure_demands(plan, sample(), timed=False)
+    whole = chain(sampled, arrivals)
     try:
         return place_application(plan, topology, demands=demands, wanted=wanted), whole
     except RequirementError:

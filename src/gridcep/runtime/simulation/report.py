@@ -69,7 +69,8 @@ def _iso(simulator: Simulator, time: int) -> str:
 
 def _stream(simulator: Simulator, query: Query) -> Report:
     latencies = simulator.watch.latencies.get(query.name, Latencies())
-    return simulator.watch.status(query.name, simulator.results[query.name]) | {
+    status = simulator.watch.status(query.name, simulator.results[query.name])
+    return {key: status[key] for key in ("events", "latency_ms", "overdue")} | {
         "timed": latencies.count,
         "expected_ms": simulator.deployment.latency_ms.get(query.name),
         "distribution_ms": [[round(edge, 3), events] for edge, events in latencies.distribution()],

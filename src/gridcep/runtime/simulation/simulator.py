@@ -255,8 +255,8 @@ class Simulator:
     def _receive(self, query: Query, batch: Batch, *, first: bool) -> None:
         if self.agenda.timed:
             latencies: NDArray[np.int64] = self.agenda.now - times(batch)
-            # A window that the end of the input cut short has no latency.
-            if len(latencies := latencies[latencies >= 0]):
+            # A window that the end of the input cut short has no latency, nor has a row without a time.
+            if len(latencies := latencies[(latencies >= 0) & (times(batch) >= self.links.origin)]):
                 self.watch.received(query, latencies, self.agenda.now)
         if first:
             self.results[query.name] += batch.num_rows

@@ -54,7 +54,7 @@ class Traffic:
     def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema:
         raise ProgramError(f"To be generated, {self._stream} must be declared with CREATE STREAM.")
 
-    def settle(self) -> bool:
+    def settle(self, only_names: bool) -> bool:
         return False
 
     def fallback(self, column: str) -> None:
