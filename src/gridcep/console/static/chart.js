@@ -83,5 +83,5 @@ function nearest(points, at) {
 function roundUp(amount) {
   if (amount <= 2) return 2;
   const power = 10 ** Math.floor(Math.log10(amount));
-  return power * [1, 1.2, 1.6, 2, 2.4, 3, 4, 5, 6, 8, 10].find((step) => step * power >= amount);
+  return power * [1, 1.2, 1.6, 2, 2.4, 3, 4, 5, 6, 8, 10].find((step) => step * power >= amount && Math.round(10 * step * power) % 20 === 0);
 }

@@ -60,7 +60,8 @@ function update(node, child, id) {
 }
 
 function assign(node, name, value, old) {
-  if (name.startsWith("on")) node[name] = value ?? null;
+  // A handler that happened to return false would cancel its event.
+  if (name.startsWith("on")) node[name] = value ? (event) => void value(event) : null;
   else if (PROPERTIES.has(name)) {
     if (node[name] !== value) node[name] = value;
   } else if (name === "style") {

@@ -13,7 +13,7 @@ export function login() {
     keepToken(event.target.elements.token.value.trim());
     poll();
   };
-  const props = { type: "password", name: "token", required: true, autofocus: true, autocomplete: "current-password", pattern: "[ -~]+" };
+  const props = { type: "password", name: "token", required: true, autofocus: true, autocomplete: "off", pattern: "[ -~]+" };
   return h("main.gate", { key: "login" },
     h("form.panel.padded.stack", { onsubmit },
       brand(),

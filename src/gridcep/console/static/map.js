@@ -1,4 +1,4 @@
-// Draws a network. With room, each node is a card; without, a mark, and a name wherever one fits.
+// Draws a network. In a small one each node is a card, if there is room; else it is a mark, and a name wherever one fits.
 
 import { h } from "./dom.js";
 import { duration, plural } from "./format.js";
@@ -8,11 +8,11 @@ import { store } from "./store.js";
 import { SMALL } from "./tree.js";
 import { verdict } from "./verdicts.js";
 
-const CARD = { narrowest: 130, widest: 216, lowest: 58, head: 42, line: 18, mostLines: 8 };
+const CARD = { narrowest: 130, widest: 216, lowest: 58, head: 41, line: 18, mostLines: 8 };
 const LETTER = 6.4;
 const SHAPES = {
   consumer: "M0-8 8 0 0 8-8 0z",
-  operator: "M-5-5h10v10h-10z",
+  operator: "M-4-4h8v8h-8z",
   producer: "M-4 0a4 4 0 1 0 8 0a4 4 0 1 0-8 0",
   relay: "M-1.5 0a1.5 1.5 0 1 0 3 0a1.5 1.5 0 1 0-3 0",
   lost: "M-7-4-4-7 0-3 4-7 7-4 3 0 7 4 4 7 0 3-4 7-7 4-3 0z",
@@ -45,11 +45,11 @@ export function drawMap({ nodes, links }, camera, { lost, chosen, choose }) {
   const all = nodes.map((node) => ({ node, kind: kindOf(node, lost), ...project(node) }));
   const visible = all.filter(({ x, y }) => x > -CARD.widest && y > -CARD.widest && x < size.x + CARD.widest && y < size.y + CARD.widest);
   const width = Math.min(CARD.widest, cell.x - 56);
-  const cards = width >= CARD.narrowest && cell.y >= CARD.lowest;
+  const cards = nodes.length <= SMALL && width >= CARD.narrowest && cell.y >= CARD.lowest;
   const reach = cards ? width / 2 : 0;
   const entry = ({ node, x, y, kind }) => {
     const style = { left: `${x}px`, top: `${y}px`, width: `${width}px` };
-    const room = Math.floor((cell.y * (nodes.length > SMALL ? 1 : node.leaves) - CARD.head) / CARD.line);
+    const room = Math.floor((cell.y * node.leaves - CARD.head) / CARD.line);
     return h("div.node-card", { key: node.name, class: `${kind}${node === chosen ? " chosen" : ""}`, onclick: () => choose(node), style },
       h("span.card-head", null, mark(kind), h("strong", null, node.name), muted(kind === "lost" ? "lost" : width > 170 && node.role)),
       workLines(node, Math.min(room, CARD.mostLines)));
@@ -118,11 +118,11 @@ function labels(visible, cell, chosen) {
   return wanted.sort((a, b) => (b.node === chosen) - (a.node === chosen) || rank(a) - rank(b)).map(({ node, kind, x, y }) => {
     const detail = cell.x > 20 && !parents.has(node.index) && kind === "operator" ? ` · ${duties(node)}`.slice(0, 48) : "";
     const width = LETTER * (node.name.length + detail.length);
-    const beside = { left: x + 10, top: y - 6 };
-    const places = [...(parents.has(node.index) ? [] : [beside]), { left: x - width / 2, top: y - 21 }, { left: x + 6, top: y + 6 }];
-    const box = places.map(({ left, top }) => ({ left, top, right: left + width, bottom: top + 12 })).find(isFree);
+    const beside = { left: x + (node === chosen ? 16 : 8), top: y - 5 };
+    const places = [...(parents.has(node.index) ? [] : [beside]), { left: x - width / 2, top: y - (node === chosen ? 24 : 18) }, { left: x + 6, top: y + 6 }];
+    const box = places.map(({ left, top }) => ({ left, top, right: left + width, bottom: top + 10 })).find(isFree);
     if (!box) return null;
     taken.push(box);
-    return h("text.name", { class: kind, x: box.left, y: box.bottom - 2 }, node.name, h("tspan", null, detail));
+    return h("text.name", { class: kind, x: box.left, y: box.bottom - 1 }, node.name, h("tspan", null, detail));
   });
 }

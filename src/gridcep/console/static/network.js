@@ -5,20 +5,23 @@ import { Camera } from "./camera.js";
 import { h } from "./dom.js";
 import { bandwidth, count, duration, figure, plural } from "./format.js";
 import { byStream, drawMap, duties, kindOf, legend, marginFor, mark, operatorsOn } from "./map.js";
-import { badge, button, contains, empty, facts, link, menu, muted, notice, panel, search, table } from "./parts.js";
+import { badge, button, contains, empty, facts, link, menu, muted, notice, panel, search, segments, table } from "./parts.js";
 import { figures, set, store } from "./store.js";
 import { layOut } from "./tree.js";
 
 const MOST_LISTED = 200;
+const TABS = [["map", "Map"], ["connections", "Connections"]];
 const camera = new Camera();
 // `network` is undefined until it has come, and null without a topology.
-const view = { network: undefined, edition: null, units: {}, chosen: null, text: "" };
+const view = { tab: "map", network: undefined, edition: null, units: {}, chosen: null, text: "" };
 
 export const network = {
   title: "Network",
   refresh,
   drawn: () => camera.watch(document.querySelector(".map")),
+  tools: () => view.network && segments("Subject", TABS, view.tab, (tab) => set(view, { tab })),
   render() {
+    if (view.tab === "connections") return connections();
     if (view.network === undefined) return panel({ title: "Network" }, empty("network", "Placing the operators…", "This can take a few seconds on a large network."));
     if (view.network) return h("div.split.narrow-side.fill", null, picture(), chosenNode() ? details(chosenNode()) : nodeList());
     const advice = ["Start it with ", h("code", null, "--topology FILE"), " to see the network, and where each operator belongs on it."];
@@ -114,10 +117,11 @@ function connections() {
   ];
   const columns = [
     ["Way", (row) => row.way],
-    ["Stream", (row) => row.stream],
+    ["Stream", (row) => row.stream.replace(/^\$/, "")],
     ["Address", (row) => [h("code", null, row.address), row.failure && h("div.muted", null, row.failure)], "wide"],
     ["Waiting", (row) => (row.way === "Out" ? count(row.waiting) : ""), "number"],
     ["State", (row) => row.state],
   ];
-  return rows.length > 0 && panel({ title: "Connections" }, table(columns, rows));
+  return panel({ title: "Connections" },
+    rows.length ? table(columns, rows) : empty("network", "No inputs or outputs", "Events are posted to this server, and results are read from it."));
 }

@@ -57,7 +57,7 @@ function tiles() {
   return h("div.tiles", null,
     tile("Events in", amount(tenths(lately("events")), "/s"), `${count(sum(inputs, "events"))} in all`),
     tile("Results", amount(tenths(lately("results")), "/s"), `${count(sum(queries(), "events"))} from ${plural(queries().length, "query", "queries")}`),
-    tile("Requirements", required ? amount(required - failing, ` of ${required}`) : "–", required ? "kept in the last minute" : "none stated", failing ? "bad" : required > 0 && "good"),
+    tile("Within limits", required ? amount(required - failing, ` of ${required}`) : "–", required ? "queries, last minute" : "no limits stated", failing ? "bad" : required > 0 && "good"),
     tile("Raised alarms", count(raised), `${plural(store.summary.alarms.length, "alarm rule")}`, raised > 0 && "warn"),
     tile("Shed", figure(store.summary.shed), losses, lately("shed") > 0 && "warn"));
 }

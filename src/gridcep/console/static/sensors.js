@@ -20,7 +20,7 @@ export const sensors = {
   refresh: watchSensors,
   render() {
     if (!store.summary.policies) {
-      const advice = ["List them under ", h("code", null, "sensors"), " in the topology, and end a rule with ", h("code", null, "QUALITY accuracy < 2"), ". The cheapest that are good enough are then switched on."];
+      const advice = ["Start it with ", h("code", null, "--sensors"), " and ", h("code", null, "--commands"), ", and end a rule with ", h("code", null, "QUALITY accuracy < 2"), ". The cheapest that are good enough are then switched on."];
       return panel({ title: "Sensors" }, empty("sensors", "This server controls no sensors", advice));
     }
     return view.quality && [

@@ -15,7 +15,7 @@ export function timeline(rows) {
   const line = (row) => {
     const offset = Date.parse(row.time) - first;
     const width = `${span ? (100 * offset) / span : 100}%`;
-    return h("li", { class: row.tone, style: { "--depth": row.depth ?? 0 } },
+    return h("li", { class: row.depth ? "cause" : row.tone, style: { "--depth": row.depth ?? 0 } },
       h("div.timeline-title", null, h("strong", null, row.tone && icon(row.tone), row.title), muted(time(row.time, true))),
       h("div.timeline-track", null, Number.isFinite(offset) && h("span", { style: { width } })),
       h("div.timeline-offset", null, Number.isFinite(offset) && `+${duration(offset)}`),

@@ -3,8 +3,10 @@
 // Up to this many nodes a parent stands midway between its children. In a larger network the trunk
 // runs straight, as in a one-line diagram.
 export const SMALL = 60;
+// There, a dead end with nothing on it gets only this much of a row.
+const BARE_ROW = 0.3;
 
-/** Gives each node its `index`, `column`, `row` and number of `leaves`, and says how many columns and rows there are. */
+/** Gives each node its `index`, `column`, `row` and the rows of its `leaves`, and says how many columns and rows there are. */
 export function layOut(nodes) {
   const children = nodes.map(() => []);
   const order = [nodes.findIndex((node) => node.parent === null)];
@@ -13,7 +15,8 @@ export function layOut(nodes) {
 
   const leaves = nodes.map(() => 0);
   for (const index of order.toReversed()) {
-    leaves[index] = children[index].reduce((sum, child) => sum + leaves[child], 0) || 1;
+    const isBare = nodes.length > SMALL && !nodes[index].units.length;
+    leaves[index] = children[index].reduce((sum, child) => sum + leaves[child], 0) || (isBare ? BARE_ROW : 1);
   }
   Object.assign(nodes[order[0]], { column: 0, row: 0 });
   nodes.forEach((node, index) => Object.assign(node, { index, leaves: leaves[index] }));

@@ -16,7 +16,9 @@ export function demanding() {
 
 /** A tone and its word. */
 export function verdict(query, span = RECENT_MS) {
-  const peak = (key) => highest(series(ofStream(query.name, key), span)) ?? figures(query.name).now[key];
+  // Only some streams of a large program are charted. The others are judged by the latest sample.
+  const isCharted = Object.hasOwn(store.samples.at(-1)?.streams ?? {}, query.name);
+  const peak = (key) => (isCharted ? highest(series(ofStream(query.name, key), span)) : figures(query.name).now[key]);
   if (peak("overdue")) return ["bad", "Violated"];
   if (policyOf(query.name)?.met === false) return ["bad", "Below quality"];
   if (figures(query.name).now.shed) return ["warn", "Shedding"];

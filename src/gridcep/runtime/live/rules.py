@@ -34,6 +34,8 @@ class Statement:
     # Without the closing semicolon.
     text: str
     line: int = field(default=1, compare=False)
+    # The characters before it on that line.
+    indent: int = field(default=0, compare=False)
 
 
 def split(program: str) -> list[Statement]:
@@ -47,7 +49,8 @@ def split(program: str) -> list[Statement]:
         elif pieces:
             start = pieces[0].start()
             line, counted = line + program.count("\n", counted, start), start
-            statements.append(Statement(_name(pieces), program[start : pieces[-1].end()], line))
+            indent = start - program.rfind("\n", 0, start) - 1
+            statements.append(Statement(_name(pieces), program[start : pieces[-1].end()], line, indent))
             pieces = []
     return statements
 
@@ -119,11 +122,12 @@ class Rules:
         inside = next((statement for statement in reversed(merged) if statement.line <= place.line), None)
         if inside is None:
             return place
-        for file, written in ((SUBMITTED, submitted), (self.file, split(self.text)), (inside.name, [])):
-            first_line = next((statement.line for statement in written if statement == inside), None)
-            if first_line is not None or file == inside.name:
-                return replace(place, file=file, line=place.line - inside.line + (first_line or 1))
-        return place
+        alone = [Statement(inside.name, inside.text)]
+        texts = ((SUBMITTED, submitted), (self.file, split(self.text)), (inside.name, alone))
+        file, origin = next((file, each) for file, written in texts for each in written if each == inside)
+        indent = origin.indent if place.line == inside.line and place.column else 0
+        line, text = place.line - inside.line + origin.line, " " * indent + place.line_text
+        return replace(place, file=file, line=line, column=place.column + indent, line_text=text)
 
     def _has(self, name: str) -> bool:
         return {**_texts(self.text), **self.edits}.get(name.casefold()) is not None

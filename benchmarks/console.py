@@ -1,0 +1,175 @@
+"""What the console costs a server that is working flat out: `python -m benchmarks.console [--json]`.
+
+One server runs the tamper pattern, with evidence, on a source that never runs dry. Short spells with and
+without the console open in Chromium take turns. Throughput is counted by the server's own processor time,
+since the browser would otherwise be charged for the core that it takes on this machine. The sampler runs in
+both. The share of the threads beside the engine's, which is far less noisy, is given too. Then some
+connections ask for the whole history again and again, and read nothing.
+"""
+
+import argparse
+import json
+import os
+import random
+import socket
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import httpx
+
+from benchmarks.measure import BenchmarkError, Row
+from tests.console.browsers import chromium, find_chromium
+from tests.services import Serve
+
+_APP = """
+CREATE STREAM events (ts TIMESTAMP, meter TEXT, kind TEXT, voltage DOUBLE) TIME ts;
+CREATE STREAM Suspected AS SELECT * FROM events MATCH_RECOGNIZE (
+  PARTITION BY meter ORDER BY ts MEASURES A.ts AS opened, B.ts AS seen
+  PATTERN (A X*? B) WITHIN INTERVAL '2' MINUTE
+  DEFINE A AS kind = 'cover_open', B AS kind = 'bad_voltage')
+QOS latency <= 2000 ms;
+CREATE STREAM Dip AS SELECT meter, state FROM ALARM (events) PARTITION BY meter RAISE WHEN voltage < 207;
+"""
+_BATCH = 5_000
+_START_MS = 1_577_836_800_000
+_VIEWS = ("overview", "alerts", "requirements", "graph")
+_STALLED_CONNECTIONS, _UNREAD_REQUESTS = 20, 200
+
+
+class Flood:
+    """The server's source."""
+
+    def __init__(self) -> None:
+        chance = random.Random(1)
+        kinds = chance.choices(["reading", "cover_open", "bad_voltage"], [96, 2, 2], k=20 * _BATCH)
+        events = (
+            {"meter": f"m{chance.randrange(10_000)}", "kind": kind, "voltage": 190 if "bad" in kind else 230}
+            for kind in kinds
+        )
+        # Each lacks its opening brace, and its time.
+        self._tails = [json.dumps(event)[1:].encode() for event in events]
+
+    def read(self, position: int | None) -> tuple[list[bytes], int]:
+        first = position or 0
+        tails = self._tails[first % len(self._tails) :][:_BATCH]
+        events = [b'{"ts":%d,%b' % each for each in enumerate(tails, _START_MS + first)]
+        return events, first + _BATCH
+
+
+@contextmanager
+def _server() -> Iterator[tuple[Serve, httpx.Client]]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "app.sql").write_text(_APP)
+        flags = ("--input", "events=python:benchmarks.console:Flood", "--output", "Suspected=out.jsonl")
+        root = {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}
+        server = Serve(folder, "app.sql", "--state", "state", "--http", "0", *flags, env=root)
+        try:
+            with httpx.Client(base_url=server.start().url, trust_env=False, timeout=60) as client:
+                yield server, client
+        finally:
+            server.kill()
+
+
+def _cpu_seconds(server: Serve) -> dict[int, float]:
+    """By thread."""
+    threads = Path(f"/proc/{server.process.pid}/task").iterdir()
+    return {int(task.name): int((task / "schedstat").read_text().split()[0]) / 1e9 for task in threads}
+
+
+def _resident_mb(server: Serve) -> float:
+    pages = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGESIZE") / 1e6
+
+
+def _spell(server: Serve, client: httpx.Client, seconds: float) -> dict[str, float]:
+    def look() -> tuple[int, dict[int, float]]:
+        return client.get("/status").json()["events"]["events"]["accepted"], _cpu_seconds(server)
+
+    events_before, cpu_before = look()
+    time.sleep(seconds)
+    events, cpu = look()
+    used = {thread: after - cpu_before.get(thread, 0) for thread, after in cpu.items()}
+    total = sum(used.values())
+    if events == events_before:
+        raise BenchmarkError(f"The server has stopped taking events:\n{server.log}")
+    return {"rate": (events - events_before) / total, "beside": 1 - used[server.process.pid] / total}
+
+
+def _median(spells: list[dict[str, float]], key: str) -> float:
+    return statistics.median(spell[key] for spell in spells)
+
+
+def open_console(server: Serve, client: httpx.Client, rounds: int, seconds: float) -> Row:
+    closed, opened = [], []
+    with chromium() as browser:
+        page = browser.new_page()
+        for number in range(rounds):
+            page.goto("about:blank")
+            closed.append(_spell(server, client, seconds))
+            page.goto(f"{server.url}/#/{_VIEWS[number % len(_VIEWS)]}")
+            page.get_by_text("Suspected").locator("visible=true").first.wait_for()
+            opened.append(_spell(server, client, seconds))
+    losses = [100 * (1 - b["rate"] / a["rate"]) for a, b in zip(closed, opened, strict=True)]
+    details = {
+        "events_per_cpu_second_closed": round(_median(closed, "rate")),
+        "events_per_cpu_second_open": round(_median(opened, "rate")),
+        "least_and_most_loss_percent": [round(min(losses), 1), round(max(losses), 1)],
+        "cpu_percent_outside_the_loop_closed": round(100 * _median(closed, "beside"), 2),
+        "cpu_percent_outside_the_loop_open": round(100 * _median(opened, "beside"), 2),
+    }
+    return Row("Open console", statistics.median(losses), 5, "% of throughput", details=details)
+
+
+def stalled_browsers(server: Serve, client: httpx.Client, seconds: float) -> Row:
+    before, resident = _spell(server, client, seconds), _resident_mb(server)
+    answer_mb = len(client.get("/console/pulse").content) / 1e6
+    with ExitStack() as stack:
+        for _ in range(_STALLED_CONNECTIONS):
+            stalled = stack.enter_context(socket.socket())
+            stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            stalled.connect((client.base_url.host, client.base_url.port))
+            stalled.sendall(b"GET /console/pulse HTTP/1.1\r\nHost: localhost\r\n\r\n" * _UNREAD_REQUESTS)
+        time.sleep(seconds)
+        during, growth = _spell(server, client, seconds), _resident_mb(server) - resident
+    asked_mb = _STALLED_CONNECTIONS * _UNREAD_REQUESTS * answer_mb
+    details = {
+        "connections": _STALLED_CONNECTIONS,
+        "unread_answers_mb": round(asked_mb),
+        "throughput_kept": round(during["rate"] / before["rate"], 2),
+    }
+    return Row("Stalled browsers", growth, 50, "MB more memory", details=details)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--seconds", type=float, default=4, help="of each spell")
+    arguments = parser.parse_args()
+    if find_chromium() is None:
+        parser.error("chromium is not installed")
+    with _server() as (server, client):
+        # Until the state and the recent results are as large as they get.
+        _spell(server, client, 2 * arguments.seconds)
+        rows = [
+            open_console(server, client, arguments.rounds, arguments.seconds),
+            stalled_browsers(server, client, arguments.seconds),
+        ]
+    if arguments.json:
+        print(json.dumps({"cores": os.cpu_count(), "measures": [asdict(r) | {"met": r.met} for r in rows]}))
+        return 0
+    for row in rows:
+        verdict = "met" if row.met else "MISSED"
+        print(f"{row.name:<18}{row.value:>6.1f} {row.unit:<17}at most {row.limit:<4}{verdict}")
+        print("    " + ", ".join(f"{key} {value}" for key, value in row.details.items()))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,61 @@
+"""A server with its console, in the test's own process."""
+
+import threading
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+
+import httpx
+
+from gridcep.cli.serve import Api
+from gridcep.runtime.live.rules import Rules
+from gridcep.runtime.live.server import Server
+from gridcep.runtime.live.settings import Settings
+from gridcep.runtime.live.timekeeper import Timing
+
+APP = """
+CREATE STREAM Reading (ts TIMESTAMP, meter TEXT, kind TEXT, voltage DOUBLE) TIME ts;
+CREATE STREAM Tampering AS
+SELECT meter, r.voltage
+FROM SEQUENCE (Reading c WHERE kind = 'cover', Reading r WHERE kind = 'volts' AND voltage < 207)
+PARTITION BY meter WITHIN 10 SECONDS
+QOS latency <= 60000 ms AND memory <= 1000 EVENTS;
+CREATE STREAM Dip AS SELECT meter, state FROM ALARM (Reading) PARTITION BY meter RAISE WHEN voltage < 207;
+"""
+START = datetime(2026, 1, 1, tzinfo=UTC)
+
+
+def event(second, meter, voltage=None):
+    """Without a voltage, the opening of a cover."""
+    moment = (START + timedelta(seconds=second)).isoformat()
+    return {"ts": moment, "meter": meter, "kind": "cover" if voltage is None else "volts", "voltage": voltage}
+
+
+def plain_server(folder, sql=APP):
+    return Server(Settings(Rules("app.sql", sql), folder / "state", timing=Timing(idle=None), has_api=True))
+
+
+@contextmanager
+def running(server, token=None, topology=None):
+    """Gives a client that has the token."""
+    api = Api.bind("0", token)
+    headers = {} if token is None else {"Authorization": f"Bearer {token}"}
+    with (
+        server,
+        api.serving(server, topology),
+        httpx.Client(base_url=api.url, headers=headers, timeout=60, trust_env=False) as client,
+    ):
+        loop = threading.Thread(target=server.run)
+        loop.start()
+        try:
+            yield client
+        finally:
+            server.stop()
+            loop.join()
+
+
+def post(client, *events):
+    return client.post("/streams/Reading/events", json=events).json()
+
+
+def rule_names(client):
+    return [rule["name"] for rule in client.get("/queries").json()]
