@@ -102,3 +102,8 @@ def test_a_file_that_the_run_reads_is_not_written_over(run, tmp_path, flags):
     assert done.returncode == 2
     assert "cannot also write it" in done.stderr
     assert (tmp_path / "events.csv").read_text() == HEADER + OPENED + BAD
+
+
+def test_csv_is_not_passed_off_as_a_spreadsheet(run, tmp_path):
+    assert run("--output", "matches.xlsx").returncode == 2
+    assert not (tmp_path / "matches.xlsx").exists()

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import gridcep
+from gridcep.connectors.files.survey import Survey
 
 ROWS = [
     {"ts": "2026-01-01T10:00:00Z", "meter": "12", "code": "007", "volts": "230.5"},
@@ -48,3 +49,16 @@ def test_values_that_are_no_numbers_are_rejected_however_short_the_file(tmp_path
 def test_a_situation_finds_its_time_in_text(events):
     found = gridcep.query("SELECT b.meter FROM SEQUENCE (e a, e b) WITHIN 2 HOURS", e=events)
     assert found.to_pylist() == [{"meter": "13"}]
+
+
+def test_a_misspelt_column_is_refused_without_reading_the_whole_file(tmp_path, monkeypatch):
+    (tmp_path / "e.csv").write_text("meter,volts\n" + "m1,230\n" * 100_000)
+    monkeypatch.delattr(Survey, "cover")
+    with pytest.raises(gridcep.Error, match='Did you mean "volts"'):
+        gridcep.query("SELECT meter FROM e WHERE volt < 207", e=tmp_path / "e.csv")
+
+
+def test_a_json_field_that_first_comes_late_is_still_found(tmp_path):
+    (tmp_path / "e.jsonl").write_text('{"meter": "m1"}\n' * 50_000 + '{"meter": "m2", "volts": "1"}\n')
+    found = gridcep.query("SELECT meter FROM e WHERE volts < 207", e=tmp_path / "e.jsonl")
+    assert found.to_pylist() == [{"meter": "m2"}]

@@ -20,6 +20,8 @@ from gridcep.node.ends import result_schema
 from gridcep.plan.graph import Plan, Query
 
 _SPOOL_BYTES = 4 << 20
+# Endings under which CSV would be a surprise.
+_OTHER_FORMATS = (".tsv", ".xls", ".xlsx", ".xml", ".zip", ".bz2", ".xz", ".zst", ".arrow", ".feather")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Results:
                 if path != "-":
                     self._open(
                         query,
-                        format_of(path) or destinations.format or "csv",
+                        format_of(path) or destinations.format or _default_format(path),
                         stack.enter_context(atomic_file(path)),
                     )
             for query in printed:
@@ -101,6 +103,12 @@ class Results:
     def _open(self, query: Query, format_name: str, stream: BinaryIO) -> None:
         writer = open_writer(str(format_name), stream, result_schema(query), self._plan.timezone)
         self._writers.setdefault(query.name, []).append(writer)
+
+
+def _default_format(path: str) -> str:
+    if (ending := Path(path).suffix.lower()) in _OTHER_FORMATS:
+        raise ProgramError(f"gridcep does not write {ending} files. End {path} in .csv, .jsonl or .parquet.")
+    return "csv"
 
 
 def _refuse_repeats(paths: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """An application over finite inputs: finds their types, plans, and starts again when a file surprises."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +15,7 @@ from gridcep.node.ends import Deliver, InOrder, is_shuffled
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Runtime
-from gridcep.runtime.retyping import compile_retyped
+from gridcep.runtime.retyping import compile_retyped, holds_for_any_types
 from gridcep.runtime.timeline import Arrival, read_ahead, rounds
 from gridcep.sql.compile import compile_plan
 from gridcep.sql.script import Script
@@ -37,8 +37,8 @@ class Input(Protocol):
 
     def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema: ...
 
-    def settle(self) -> bool:
-        """Looks at all of the data; true if that changed the schema."""
+    def settle(self, only_names: bool) -> bool:
+        """Looks at all of the data, or at as much as shows all columns; true if that changed the schema."""
 
     def fallback(self, column: str) -> pa.DataType | None:
         """What a text column could be read as instead."""
@@ -89,12 +89,17 @@ class Job:
     def plan(self) -> Plan:
         self._check_names()
         schemas = self._schemas()
-        with suppress(ProgramError):
+        try:
             return self._compile(schemas)
+        except ProgramError as error:
+            refusal = error
         # The types came from a sample, and the whole file may be what the query expects.
         undeclared = {name: opened for name in schemas if (opened := self._input(name)) is not None}
-        if sum(opened.settle() for opened in undeclared.values()):
+        only_names = holds_for_any_types(refusal, self._compile, schemas)
+        if sum(opened.settle(only_names) for opened in undeclared.values()):
             schemas = self._schemas()
+        elif only_names:
+            raise refusal
         fallbacks = {
             (name, column.name): kind
             for name, opened in undeclared.items()

@@ -29,7 +29,7 @@ class MemoryInput:
     def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema:
         return table_schema(self._data, time_column, needs_real_time, epoch_unit=self._options.epoch_unit)
 
-    def settle(self) -> bool:
+    def settle(self, only_names: bool) -> bool:
         return False
 
     def fallback(self, column: str) -> pa.DataType | None:

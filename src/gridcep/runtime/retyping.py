@@ -6,6 +6,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from gridcep.model.errors import ProgramError
+from gridcep.model.types import NULL, TIMESTAMP
 from gridcep.plan.graph import Plan
 
 Schemas: TypeAlias = Mapping[str, pa.Schema]
@@ -14,6 +15,26 @@ Types: TypeAlias = Mapping[tuple[str, str], pa.DataType]
 
 # Each costs a compilation of the program or two.
 _MOST_FALLBACKS = 100
+# Stands for whichever column may yet turn out to be the time.
+_ANY_TIME = pa.field("?", TIMESTAMP)
+
+
+def holds_for_any_types(
+    refusal: ProgramError, compile_with: Callable[[Schemas], Plan], schemas: Schemas
+) -> bool:
+    """Whether the program is refused just the same with columns of type NULL, which fits everywhere."""
+    blank = {
+        name: pa.schema(
+            [*(each if each.type == TIMESTAMP else each.with_type(NULL) for each in schema), _ANY_TIME]
+        )
+        for name, schema in schemas.items()
+    }
+    try:
+        compile_with(blank)
+    except ProgramError as error:
+        # Only the first sentence counts, since the advice after it may list the columns.
+        return error.place == refusal.place and error.message.split(". ")[0] == refusal.message.split(". ")[0]
+    return False
 
 
 def compile_retyped(compile_with: Callable[[Schemas], Plan], schemas: Schemas, fallbacks: Types) -> Plan:

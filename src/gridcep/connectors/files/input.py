@@ -90,8 +90,10 @@ class FileInput:
         self._answer = self._inference.schema(*self._asked)
         return self._answer
 
-    def settle(self) -> bool:
+    def settle(self, only_names: bool = False) -> bool:
         """Surveys every row of every column. Returns whether that changes the schema."""
+        if only_names and all(survey.covers(None) for survey in self._surveys):
+            return False
         self._inference.cover_all()
         return self._answer is not None and self._answer != self._inference.schema(*self._asked)
 

@@ -52,8 +52,8 @@ class RemoteInput:
     def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema:
         return self._call(methodcaller("schema", time_column, needs_real_time))
 
-    def settle(self) -> bool:
-        return bool(self._call(methodcaller("settle")))
+    def settle(self, only_names: bool) -> bool:
+        return bool(self._call(methodcaller("settle", only_names)))
 
     def fallback(self, column: str) -> pa.DataType | None:
         return self._call(methodcaller("fallback", column))
