@@ -1,5 +1,6 @@
 """The flags with which a server controls sensors."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -41,7 +42,11 @@ class SensorFlags:
         return self.sensors is not None
 
     def server(
-        self, settings: Settings, topology: Topology | None, make_engine: MakeEngine = embedded_engine
+        self,
+        settings: Settings,
+        topology: Topology | None,
+        make_engine: MakeEngine = embedded_engine,
+        build: Callable[..., Server] = Server,
     ) -> Server:
         """The rules of `settings` must be `supervised` if the flags are `given`."""
         if not self.given:
@@ -50,7 +55,7 @@ class SensorFlags:
                     "To control these sensors, give --sensors URL and --commands URL.",
                     topology.sections["sensors"].key_place,
                 )
-            return Server(settings, make_engine)
+            return build(settings, make_engine)
         from gridcep.connectors.sensors import read_sensors
         from gridcep.quality.models import Setup
         from gridcep.runtime.live.supervision import COMMANDS, SENSORS, Supervision
@@ -60,7 +65,7 @@ class SensorFlags:
         inputs = [*settings.inputs, *routes("--sensors", [f"{SENSORS}={self.sensors}"])]
         outputs = [*settings.outputs, *routes("--commands", [f"{COMMANDS}={self.commands}"])]
         settings = replace(settings, inputs=inputs, outputs=outputs)
-        return Server(settings, supervision.engine_maker(make_engine), supervision)
+        return build(settings, supervision.engine_maker(make_engine), supervision)
 
 
 def read_topology(path: Path | None) -> Topology | None:

@@ -44,6 +44,9 @@ class AgentOperator(Operator):
 
     def push(self, batch: Batch) -> list[Batch]:
         end = int(numbers(batch.column(TIME))[-1])
+        if PROMISED not in batch.schema.names:
+            # These have not come through the gate, as in a sample that is run to place the operators.
+            return self._expire(end)
         if not (promised := numbers(batch.column(PROMISED))).all():
             batch = batch.filter(column(promised > 0, BOOLEAN))
         return (self._take(batch) if batch.num_rows else []) + self._expire(end)
@@ -150,7 +153,15 @@ class AgentOperator(Operator):
         mean = _mean(np.where(own[:, :, None], values, np.nan))
         for prefix, table in ((agent.MEAN, mean), (agent.LEVEL, level), (agent.SLOPE, slope)):
             measured |= {prefix + name: table[:, index] for index, name in enumerate(stage.numeric)}
-        copied = (*(attribute.name for attribute in stage.attributes), SENSOR, TARGET, TURN, TIME, SEQ)
+        copied = (
+            *(attribute.name for attribute in stage.attributes),
+            SENSOR,
+            TARGET,
+            TURN,
+            PROMISED,
+            TIME,
+            SEQ,
+        )
         return self._result(
             {name: take(batch.column(name), events) for name in copied}
             | {name: column(numbers, DOUBLE, np.isfinite(numbers)) for name, numbers in measured.items()}

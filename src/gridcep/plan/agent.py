@@ -65,7 +65,7 @@ class Agent(Stage):
             [
                 *self.attributes,
                 *(pa.field(name, TEXT) for name in (SENSOR, TARGET)),
-                pa.field(TURN, BIGINT),
+                *(pa.field(name, BIGINT) for name in (TURN, PROMISED)),
                 pa.field(SILENT, BOOLEAN),
                 *(pa.field(name, DOUBLE) for name in (*MEASUREMENTS, *trends)),
             ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from gridcep.compute.columns import column, numbers, present
+from gridcep.compute.columns import Vector, column, filled, numbers, present
 from gridcep.compute.evaluate import evaluate
 from gridcep.model.events import TIME, Batch
 from gridcep.model.expr import Expr
@@ -23,8 +23,6 @@ from gridcep.sql.script import BUILT_IN
 
 _PREFIX = "$agent:"
 _TIMING = {"interval": columns.INTERVAL, "completeness": columns.COMPLETENESS, "latency": columns.LATENCY}
-# Thresholds are worked out for the event itself, and then at these shares of the look-ahead.
-_AHEAD = (0.5, 1.0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +36,10 @@ class Reading:
     silent: bool
     measured: dict[str, float]
     noise: float | None
+    # At its next event, which is the first that a decision can affect, and after the look-ahead.
     position: Point | None
     heading_for: Point | None
-    # By query: the thresholds now, and the strictest up to the end of the look-ahead.
+    # By query: the thresholds at the first of these moments, and the stricter of those at both.
     limits: dict[str, Limits]
     coming_limits: dict[str, Limits]
 
@@ -72,7 +71,8 @@ def is_agent(query: Query) -> bool:
 def read(stage: Agent, batch: Batch, demands: Sequence[Demand], look_ahead: int) -> list[Reading]:
     """In order of time."""
     terms = [term for demand in demands for term in demand.terms]
-    thresholds = _thresholds(terms, batch, look_ahead)
+    lead = np.minimum(filled(batch.column(columns.PROMISED)), look_ahead // 2)
+    thresholds = _thresholds(terms, _with_future(stage, batch, terms, lead, look_ahead))
     metrics = {name.casefold(): MEAN + name for name in stage.numeric} | _TIMING
     wanted = {"accuracy", *_TIMING, *(term.metric for term in terms)}
     measured = {name: batch.column(metrics[name]).to_pylist() for name in metrics if name in wanted}
@@ -81,7 +81,7 @@ def read(stage: Agent, batch: Batch, demands: Sequence[Demand], look_ahead: int)
             measured["battery"] = batch.column(name).to_pylist()
     heads = (TIME, columns.SENSOR, columns.TARGET, columns.TURN, columns.SILENT)
     noise = batch.column(columns.NOISE).to_pylist()
-    places = _positions(stage, batch, 0), _positions(stage, batch, look_ahead)
+    places = _positions(stage, batch, lead), _positions(stage, batch, look_ahead)
     readings = []
     for row, head in enumerate(zip(*(batch.column(name).to_pylist() for name in heads), strict=True)):
         time, source, target, turn, silent = head
@@ -93,21 +93,17 @@ def read(stage: Agent, batch: Batch, demands: Sequence[Demand], look_ahead: int)
     return sorted(readings, key=lambda reading: (reading.time, not reading.silent, reading.target))
 
 
-def _thresholds(
-    terms: Sequence[QualityTerm], batch: Batch, look_ahead: int
-) -> dict[int, tuple[Limits, Limits]]:
-    """By the term's identity: its value at each row, and the strictest on the way ahead."""
-    count = batch.num_rows
-    names = sorted({TIME}.union(*(term.threshold.columns() for term in terms)))
-    stacked = pa.record_batch([_with_future(batch, name, look_ahead) for name in names], names=names)
+def _thresholds(terms: Sequence[QualityTerm], moments: Batch) -> dict[int, tuple[Limits, Limits]]:
+    """By the term's identity: its value for the next event, and what a source is to be chosen by."""
+    count = moments.num_rows // 2
     found = {}
     for term in terms:
-        values = _values(term.threshold, stacked)
-        coming = now = values[:count]
-        for start in range(count, len(values), count) if term.comparison != "=" else ():
-            if (later := values[start : start + count]) != coming:
-                coming = [stricter(term, *pair) for pair in zip(coming, later, strict=True)]
-        found[id(term)] = now, coming
+        values = _values(term.threshold, moments)
+        soon = coming = values[:count]
+        later = values[count:]
+        if later != coming and term.comparison != "=":
+            coming = [stricter(term, *pair) for pair in zip(coming, later, strict=True)]
+        found[id(term)] = soon, coming
     return found
 
 
@@ -118,27 +114,33 @@ def _values(threshold: Expr, batch: Batch) -> Limits:
     return limits
 
 
-def _with_future(batch: Batch, name: str, look_ahead: int) -> pa.Array:
-    """A column, followed by what it is expected to be. Times move on, and a DOUBLE follows its trend."""
-    values = batch.column(name)
-    steps = [round(share * look_ahead) for share in _AHEAD]
-    if values.type == TIMESTAMP:
-        future = [column(numbers(values) + step, TIMESTAMP, present(values)) for step in steps]
-    elif values.type == DOUBLE:
-        future = [_extrapolated(batch, name, step) for step in steps]
-    else:
-        future = [values] * len(steps)
-    return pa.concat_arrays([values, *future])
+def _with_future(
+    stage: Agent, batch: Batch, terms: Sequence[QualityTerm], lead: Vector, look_ahead: int
+) -> Batch:
+    """The next events as they are expected, and then those after the look-ahead.
+
+    Only a position is trusted to loosen a threshold early, since other values may jump.
+    """
+    arrays = {}
+    for name in {TIME}.union(*(term.threshold.columns() for term in terms)):
+        now = later = batch.column(name)
+        if now.type == TIMESTAMP:
+            later = column(numbers(now) + look_ahead, TIMESTAMP, present(now))
+        elif now.type == DOUBLE:
+            later = _extrapolated(batch, name, look_ahead)
+        moves = now.type == DOUBLE and name in stage.position
+        arrays[name] = pa.concat_arrays([_extrapolated(batch, name, lead) if moves else now, later])
+    return pa.record_batch(arrays)
 
 
-def _extrapolated(batch: Batch, name: str, micros: int) -> pa.Array:
+def _extrapolated(batch: Batch, name: str, micros: int | Vector) -> pa.Array:
     level, slope = batch.column(LEVEL + name), batch.column(SLOPE + name)
     valid = present(level, slope)
-    moved = np.where(valid, numbers(level), 0) + np.where(valid, numbers(slope), 0) * (micros / SECOND)
+    moved = filled(level) + filled(slope) * (micros / SECOND)
     return column(moved, DOUBLE, valid)
 
 
-def _positions(stage: Agent, batch: Batch, micros: int) -> list[Point | None]:
+def _positions(stage: Agent, batch: Batch, micros: int | Vector) -> list[Point | None]:
     if not stage.position:
         return [None] * batch.num_rows
     xs, ys = (_extrapolated(batch, name, micros).to_pylist() for name in stage.position)

@@ -55,7 +55,6 @@ def note_battery(knowledge: Knowledge, sensor: Sensor, percent: float) -> None:
 
 def _follow_thresholds(knowledge: Knowledge, stream: Stream, feed: Feed, reading: Reading) -> None:
     """A stricter threshold counts at once, and a looser one when it has lasted."""
-    hold = knowledge.tuning.hold * feed.wariness
     for demand in stream.demands:
         query, coming = demand.query, reading.coming_limits[demand.query]
         is_first = query not in feed.announced_limits
@@ -67,9 +66,10 @@ def _follow_thresholds(knowledge: Knowledge, stream: Stream, feed: Feed, reading
         if held == coming:
             feed.looser_since.pop(query, None)
             continue
+        feed.threshold_hold.notice_change(reading.time)
         merged = [stricter(*each) for each in zip(demand.terms, held, coming, strict=True)]
         waited = reading.time - feed.looser_since.setdefault(query, reading.time)
-        if merged == coming or is_first or waited >= hold:
+        if merged == coming or is_first or waited >= feed.threshold_hold.micros:
             merged = coming
             del feed.looser_since[query]
         if merged != held:
@@ -98,8 +98,8 @@ def _follow_coverage(knowledge: Knowledge, stream: Stream, feed: Feed, reading: 
     """A source is relied on where it covers both the target and the place that it is heading for."""
     if reading.position is None or reading.heading_for is None:
         return
-    hold = knowledge.tuning.hold * feed.wariness
     in_use = feed.owner, feed.choice and feed.choice[0]
+    before = feed.covered_since
     feed.covered_since = {
         advert.source: feed.covered_since.get(advert.source, reading.time)
         for sensor in stream.candidates(feed.target)
@@ -107,10 +107,16 @@ def _follow_coverage(knowledge: Knowledge, stream: Stream, feed: Feed, reading: 
         and advert.covers(reading.heading_for)
         and (advert.source == feed.owner or advert.covers(reading.position))
     }
+    holds = feed.coverage_holds
+    for source in (before.keys() ^ feed.covered_since.keys()) & holds.keys():
+        holds[source].notice_change(reading.time)
     covered_by = [
         source
         for source, since in feed.covered_since.items()
-        if reading.time - since >= hold or source in in_use or source in feed.covered_by or not feed.located
+        if source not in holds
+        or reading.time - since >= holds[source].micros
+        or source in in_use
+        or source in feed.covered_by
     ]
     if feed.owner in feed.covered_by and feed.owner not in covered_by:
         knowledge.raise_event(Kind.OUT_OF_COVERAGE, feed.owner, f"{feed.label} is leaving its coverage")

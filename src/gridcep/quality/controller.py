@@ -15,7 +15,7 @@ from gridcep.quality.adverts import Advert, BatteryStatus, Command, Confirmation
 from gridcep.quality.agents import is_agent, read
 from gridcep.quality.analysis import analyse, note_battery
 from gridcep.quality.execution import Executor
-from gridcep.quality.knowledge import ControlEvent, Feed, Kind, Knowledge, Sensor, Stream, Switch, Timer
+from gridcep.quality.knowledge import ControlEvent, Feed, Kind, Knowledge, Sensor, Stream, Switch, Timer, Wait
 from gridcep.quality.planning import Planner
 from gridcep.quality.policies import demands_by_stream
 from gridcep.quality.verdicts import Verdicts
@@ -63,6 +63,8 @@ class Controller:
     def __init__(self, plan: Plan, tuning: Tuning) -> None:
         self.totals = Totals()
         self._tuning = tuning
+        # The queries whose verdict may have changed.
+        self._doubtful: dict[str, None] = {}
         self._build(plan)
 
     def hear(self, message: Message, now: int) -> None:
@@ -109,19 +111,18 @@ class Controller:
 
     def tick(self, now: int) -> Actions:
         knowledge, executor = self._at(now), self._executor
-        for timer in sorted(timer for timer, due in knowledge.timers.items() if due <= knowledge.now):
+        ripe = {timer for timer, due in knowledge.timers.items() if due <= knowledge.now}
+        for timer in sorted(ripe):
             if knowledge.timers.pop(timer, None) is not None:
-                executor.expire(timer)
+                self._expire(timer)
         while knowledge.changed:
             changed, knowledge.changed = knowledge.changed, {}
             moved = self.planner.decide(changed)
             for key in changed | dict.fromkeys(feed.key for feed in moved):
                 executor.pursue(knowledge.feed(key))
                 self.verdicts.review(knowledge.feed(key))
-                self._doubtful.update(
-                    dict.fromkeys(d.query for d in knowledge.streams[key[0]].demands if d.terms)
-                )
-        executor.command()
+                self._doubt(knowledge.feed(key))
+        executor.command(ripe)
         self._tell_consumers()
         actions = Actions(executor.outbox, knowledge.unreported)
         executor.outbox, knowledge.unreported = [], []
@@ -150,6 +151,18 @@ class Controller:
         self.knowledge.now = max(self.knowledge.now, now)
         return self.knowledge
 
+    def _expire(self, timer: Timer) -> None:
+        if timer[0] != Wait.RETURN:
+            self._executor.expire(timer)
+        elif registry.forget(self.knowledge, feed := self.knowledge.feed(timer[1:3])):
+            self.planner.forget(feed.key)
+            self.verdicts.forget(feed)
+            self._doubt(feed)
+
+    def _doubt(self, feed: Feed) -> None:
+        demands = self.knowledge.streams[feed.stream].demands
+        self._doubtful |= {demand.query: None for demand in demands if demand.terms}
+
     def _tell_consumers(self) -> None:
         told = self.totals.told
         for query in self._doubtful:
@@ -176,7 +189,6 @@ class Controller:
                 )
         self.planner, self._executor = Planner(self.knowledge), Executor(self.knowledge)
         self.verdicts = Verdicts(self.knowledge, queries)
-        # The queries whose verdict may have changed.
         self._doubtful = dict.fromkeys(self.verdicts.queries)
 
     def _saved(self) -> _Saved:

@@ -4,19 +4,18 @@ The new source is switched on; it confirms; its first event begins its turn at t
 old one switched off. If a step does not come in time, the new source is distrusted and another is chosen.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
-from gridcep.model.time import format_duration
+from gridcep.model.time import MILLISECOND, format_duration
 from gridcep.quality.adverts import OFF, Command, Confirmation, Order
 from gridcep.quality.analysis import lose
 from gridcep.quality.gate import Turn
 from gridcep.quality.knowledge import Distrust, Feed, Kind, Knowledge, Sensor, Switch, Timer, Wait
 
 _INTERVALS_TO_START = 2
-# Going back within this many hold times to the source that was just left is a flap.
-_FLAP_HOLDS = 10
-_WARINESS_STEP = 4
-_MOST_WARINESS = 256
+_ANSWERS_TO_START = 2
+_LEAST_TIME_TO_START = 100 * MILLISECOND
 
 
 @dataclass
@@ -40,15 +39,22 @@ class Executor:
             if feed.owner is not None:
                 lane.begin(Turn(None))
                 self.handed_over(feed)
-        elif feed.choice != (feed.owner, lane.turn.configuration) or feed.lost:
+        elif not _is_serving(stream.sensors[feed.choice[0]], feed):
             knowledge.unsettled[feed.choice[0]] = None
             self._expect(feed, stream.sensors[feed.choice[0]])
 
-    def command(self) -> None:
+    def command(self, ripe: Container[Timer]) -> None:
+        """`ripe` are the timers that have just run out."""
         knowledge = self.knowledge
         for name in knowledge.unsettled:
             sensor = knowledge.sensors.get(name)
-            if sensor is not None and (order := self._order(sensor)) != sensor.ordered:
+            if sensor is None or (order := self._order(sensor)) == sensor.ordered:
+                continue
+            timer = Wait.START, "", "", name
+            if timer not in ripe and (start := self._start_time(sensor)) > knowledge.now:
+                knowledge.timers[timer] = min(start, knowledge.timers.get(timer, start))
+            else:
+                knowledge.timers.pop(timer, None)
                 self.commands_sent += 1
                 sensor.ordered, sensor.command, sensor.commanded_at = order, self.commands_sent, knowledge.now
                 self.outbox.append(Command(sensor.command, name, order))
@@ -63,22 +69,26 @@ class Executor:
         if sensor.ordered is None or confirmation.command != sensor.command:
             return
         sensor.meter(knowledge.now)
-        sensor.confirmed = sensor.ordered
+        sensor.confirmed, sensor.answer_time = sensor.ordered, knowledge.now - sensor.commanded_at
         knowledge.timers.pop(timer, None)
         for feed in self._choosers(sensor):
-            self.pursue(feed)
+            # At once, since its first event may be in this very step.
+            if feed.choice is not None and feed.choice[1] in sensor.advert.configurations:
+                self.pursue(feed)
 
     def handed_over(self, feed: Feed) -> None:
         knowledge, turns = self.knowledge, feed.lane.turns
         old, new = turns[-2:]
         knowledge.timers.pop((Wait.FIRST_EVENT, *feed.key, ""), None)
         knowledge.touch(feed)
+        if feed.lost and new.source is not None:
+            # Where it is now, the new source's first reading will tell.
+            feed.lost = feed.located = False
         if (old.source, old.configuration) == (new.source, new.configuration):
             return
         feed.measured, feed.lapses, feed.degraded_since = {}, [], None
         if old.source is not None:
             knowledge.unsettled[old.source] = None
-        self._notice_flapping(feed)
         configuration = new.configuration or None
         switch = Switch(knowledge.now, *feed.key, old.source, new.source, configuration, feed.reason)
         knowledge.switches.append(switch)
@@ -96,6 +106,9 @@ class Executor:
     def expire(self, timer: Timer) -> None:
         knowledge = self.knowledge
         wait, stream, target, source = timer
+        if wait == Wait.START:
+            knowledge.unsettled[source] = None
+            return
         if wait == Wait.CONFIRMATION:
             self._unconfirmed(knowledge.sensors[source])
             return
@@ -106,13 +119,23 @@ class Executor:
             feed.lane.expected = None
             lose(knowledge, feed, expected, f"it sends no events for {feed.label}")
 
+    def _start_time(self, sensor: Sensor) -> int:
+        """While the old source delivers, the new one is not needed until the next event is due."""
+        knowledge, feeds = self.knowledge, self._choosers(sensor)
+        if sensor.ordered != OFF or sensor.answer_time is None or not feeds:
+            return knowledge.now
+        if any(feed.owner not in knowledge.sensors or feed.owner in feed.distrust for feed in feeds):
+            return knowledge.now
+        longest = knowledge.tuning.look_ahead // 2
+        due = min(feed.lane.heard_at + min(feed.lane.turn.interval, longest) for feed in feeds)
+        return due - max(_ANSWERS_TO_START * sensor.answer_time, _LEAST_TIME_TO_START)
+
     def _retry(self, feed: Feed, source: str) -> None:
         knowledge = self.knowledge
         knowledge.trust(feed, source)
         if source == feed.owner and feed.lost and source in knowledge.sensors:
             # It was kept for want of another, and is still silent. It may have restarted and be off.
             knowledge.sensors[source].ordered = None
-            self.pursue(feed)
 
     def _expect(self, feed: Feed, sensor: Sensor) -> None:
         assert feed.choice is not None
@@ -163,16 +186,15 @@ class Executor:
             return OFF
         return Order(configuration, tuple(sorted(chosen | leaving)))
 
-    def _notice_flapping(self, feed: Feed) -> None:
-        knowledge, turns = self.knowledge, feed.lane.turns
-        settings = [(turn.source, turn.configuration) for turn in turns[-3:]]
-        if len(settings) < 3 or settings[0] != settings[2]:
-            feed.wariness = 1
-        elif knowledge.now - feed.switched_at <= _FLAP_HOLDS * knowledge.tuning.hold:
-            feed.wariness = min(_MOST_WARINESS, feed.wariness * _WARINESS_STEP)
-        elif knowledge.now - feed.switched_at > _FLAP_HOLDS * knowledge.tuning.hold * feed.wariness:
-            feed.wariness = max(1, feed.wariness // _WARINESS_STEP)
-        feed.switched_at = knowledge.now
+
+def _is_serving(sensor: Sensor, feed: Feed) -> bool:
+    """As chosen. A new advertisement may have changed what a configuration's name stands for."""
+    turn = feed.lane.turn
+    return (
+        not feed.lost
+        and feed.choice == (turn.source, turn.configuration)
+        and turn.interval == sensor.advert.configurations[turn.configuration].interval
+    )
 
 
 def _is_running(sensor: Sensor, feed: Feed) -> bool:

@@ -38,6 +38,8 @@ class Lane:
     expected: Turn | None = None
     # The latest time that has been admitted.
     latest: int = BEGINNING
+    # The clock at which that was.
+    heard_at: int = BEGINNING
 
     @property
     def turn(self) -> Turn:
@@ -98,8 +100,8 @@ def admit(batch: Batch, stream: Source, key: str | None, lanes: Mapping[str, Lan
     latest = np.full(len(own), BEGINNING)
     np.maximum.at(latest, target[passes], time[passes])
     for lane, reached in zip(own, latest.tolist(), strict=True):
-        if lane is not None:
-            lane.latest = max(lane.latest, reached)
+        if lane is not None and reached > lane.latest:
+            lane.latest, lane.heard_at = reached, clock
 
     # An agent keeps times as floats, in which BEGINNING and the moment after it would be one.
     stamps |= {TURN: column(np.maximum(start, 0), BIGINT), PROMISED: column(interval, BIGINT)}

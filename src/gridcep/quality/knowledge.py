@@ -15,6 +15,10 @@ from gridcep.quality.policies import Demand, Limits
 
 REMEMBERED = 200
 _MOST_DOUBLINGS = 6
+_HOLD_GROWTH = 3
+# In first holds.
+_LONGEST_HOLD = 81
+_CALM_HOLDS = 10
 
 
 class Kind(StrEnum):
@@ -35,9 +39,11 @@ class Kind(StrEnum):
 
 
 class Wait(StrEnum):
+    START = "start"
     CONFIRMATION = "confirmation"
     FIRST_EVENT = "first event"
     RETRY = "retry"
+    RETURN = "return"
 
 
 # What is waited for, then a stream, a target and a source, of which some may be empty.
@@ -77,6 +83,25 @@ class Distrust:
 
 
 @dataclass
+class Hold:
+    """How long a looser threshold, or a new coverage, must last to count. Zero until a choice flaps."""
+
+    micros: int = 0
+    # The last event time at which what it guards was changing.
+    restless_at: int = BEGINNING
+
+    def lengthen(self, first: int, time: int) -> None:
+        self.restless_at = time
+        self.micros = min(max(first, _HOLD_GROWTH * self.micros), _LONGEST_HOLD * first)
+
+    def notice_change(self, time: int) -> None:
+        """One that comes after a long calm is not held."""
+        if time - self.restless_at > _CALM_HOLDS * self.micros:
+            self.micros = 0
+        self.restless_at = time
+
+
+@dataclass
 class Sensor:
     advert: Advert
     # The last command, which is None if it has to be sent again, and the last that was confirmed.
@@ -84,6 +109,8 @@ class Sensor:
     command: int = 0
     commanded_at: int = BEGINNING
     confirmed: Order = OFF
+    # How long that confirmation took.
+    answer_time: int | None = None
     # By its advertised power, up to `metered_at`.
     energy_joules: float = 0.0
     metered_at: int = 0
@@ -122,9 +149,12 @@ class Feed:
     # Of the sources with limited coverage: since when each covers it, and those that are relied on to.
     covered_since: dict[str, int] = field(default_factory=dict)
     covered_by: list[str] = field(default_factory=list)
-    # The hold time is multiplied by this, which grows when the choice goes back and forth.
-    wariness: int = 1
-    switched_at: int = BEGINNING
+    threshold_hold: Hold = field(default_factory=Hold)
+    coverage_holds: dict[str, Hold] = field(default_factory=dict)
+    earlier_choice: tuple[str, str] | None = None
+    chosen_at: int = BEGINNING
+    # The source whose coverage it was leaving at that choice.
+    left_edge_of: str | None = None
     measured: dict[str, float] = field(default_factory=dict)
     # The metrics on which the source that serves it falls short of its promise, and since when.
     lapses: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from gridcep.model.events import LEAST_URGENT
-from gridcep.quality.knowledge import Feed, FeedKey, Kind, Knowledge, Sensor
+from gridcep.quality.knowledge import Feed, FeedKey, Hold, Kind, Knowledge, Sensor
 from gridcep.quality.policies import Demand, failures, shortfall, spell
 from gridcep.quality.selection import Option, Selector, link_of
 
@@ -31,7 +31,7 @@ class Planner:
         reached: set[FeedKey] = set()
         for key in changed:
             before = self._options.get(key)
-            if self.refresh(key) != before:
+            if self._refresh(key) != before:
                 reached |= self._reach([key, *self._sharing(before or ())], reached)
         keys = sorted(reached)
         moved = []
@@ -41,21 +41,39 @@ class Planner:
                 choice := None if option.source is None else (option.source, option.configuration)
             ) != feed.choice:
                 feed.reason = self._reason(feed, option)
-                feed.choice = choice
-                self.refresh(key)
+                self._choose(feed, choice)
+                self._refresh(key)
                 moved.append(feed)
         return moved
 
-    def refresh(self, key: FeedKey) -> list[Option]:
-        for link in filter(None, map(link_of, self._options.get(key, ()))):
+    def forget(self, key: FeedKey) -> None:
+        for link in set(filter(None, map(link_of, self._options.pop(key, ())))):
             self._users[link].discard(key)
+            if not self._users[link]:
+                del self._users[link]
+
+    def _refresh(self, key: FeedKey) -> list[Option]:
+        self.forget(key)
         options = self._options[key] = self._options_of(self._knowledge.feed(key))
         for link in filter(None, map(link_of, options)):
             self._users[link].add(key)
         return options
 
+    def _choose(self, feed: Feed, choice: tuple[str, str] | None) -> None:
+        """A quick return to the choice before is a flap, and lengthens the hold on what caused it."""
+        now, first_hold = self._knowledge.now, self._knowledge.tuning.hold
+        sensor = self._knowledge.sensors.get(old := feed.choice[0] if feed.choice else "")
+        edge = old if sensor is not None and sensor.advert.coverage and old not in feed.covered_by else None
+        if feed.choice is not None and choice is not None and choice == feed.earlier_choice:
+            crossed = edge or feed.left_edge_of
+            hold = feed.coverage_holds.setdefault(crossed, Hold()) if crossed else feed.threshold_hold
+            if now - feed.chosen_at <= 2 * first_hold + hold.micros:
+                hold.lengthen(first_hold, feed.lane.latest)
+        feed.left_edge_of = edge
+        feed.earlier_choice, feed.choice, feed.chosen_at = feed.choice, choice, now
+
     def _sharing(self, options: Iterable[Option]) -> set[FeedKey]:
-        return set().union(*(self._users[link] for link in set(map(link_of, options)) if link))
+        return set().union(*(self._users.get(link, ()) for link in set(map(link_of, options)) if link))
 
     def _reach(self, keys: list[FeedKey], known: set[FeedKey]) -> set[FeedKey]:
         """The first key's options are new, so it may lead further even if it has been reached already."""

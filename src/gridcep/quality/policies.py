@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import TypeAlias
 
+from gridcep.model.errors import ProgramError
 from gridcep.model.expr import Call, Column, Expr, Literal
-from gridcep.model.qos import QualityTerm
+from gridcep.model.qos import BELOW_QUALITY, QualityTerm
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.sql.script import BUILT_IN
@@ -52,6 +53,11 @@ def demands_by_stream(plan: Plan, queries: Sequence[Query]) -> dict[str, list[De
 
 def marked(plan: Plan) -> Plan:
     """The plan in which the results of queries with a policy say whether they are below quality."""
+    for query in plan.queries:
+        if query.quality and BELOW_QUALITY in map(str.casefold, query.stage.schema.names):
+            raise ProgramError(
+                f'gridcep adds "{BELOW_QUALITY}" to {query.name}. Rename that column.', query.place
+            )
     return replace(plan, queries=tuple(replace(query, marked=bool(query.quality)) for query in plan.queries))
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gridcep.model.errors import DataError, suggestion
 from gridcep.model.events import is_hidden
+from gridcep.model.time import MINUTE
 from gridcep.model.types import BIGINT, TEXT
 from gridcep.quality.adverts import Advert
 from gridcep.quality.analysis import note_battery
@@ -13,6 +14,8 @@ from gridcep.quality.knowledge import Feed, Kind, Knowledge, Sensor, Stream, Wai
 
 MOST_SOURCES = 100_000
 MOST_TARGETS = 100_000
+# So long a target that no source names any more counts as one that lacks a source.
+_FORGET_AFTER = 10 * MINUTE
 
 
 def checked(knowledge: Knowledge, advert: Advert) -> Advert:
@@ -71,9 +74,25 @@ def leave(knowledge: Knowledge, source: str) -> float:
     for feed in _unlist(knowledge, sensor):
         knowledge.trust(feed, source)
         feed.failures.pop(source, None)
-    knowledge.timers.pop((Wait.CONFIRMATION, "", "", source), None)
+    for wait in (Wait.START, Wait.CONFIRMATION):
+        knowledge.timers.pop((wait, "", "", source), None)
     knowledge.raise_event(Kind.LEFT, source, f"it no longer offers {sensor.advert.stream}")
     return energy
+
+
+def forget(knowledge: Knowledge, feed: Feed) -> bool:
+    """Unless a source names it again, or one that takes any target still serves it."""
+    stream = knowledge.streams[feed.stream]
+    if feed.target in stream.observers:
+        return False
+    if feed.owner is not None or feed.choice is not None:
+        knowledge.timers[Wait.RETURN, *feed.key, ""] = knowledge.now + _FORGET_AFTER
+        return False
+    for source in list(feed.distrust):
+        knowledge.trust(feed, source)
+    knowledge.changed.pop(feed.key, None)
+    del stream.feeds[feed.target], stream.lanes[feed.target]
+    return True
 
 
 def enlist(knowledge: Knowledge, sensor: Sensor) -> list[Feed]:
@@ -108,6 +127,10 @@ def _unlist(knowledge: Knowledge, sensor: Sensor) -> list[Feed]:
     del knowledge.sensors[advert.source], stream.sensors[advert.source]
     for target in advert.targets or (None,):
         del stream.observers[target][advert.source]
+        if not stream.observers[target]:
+            del stream.observers[target]
+            if target is not None:
+                knowledge.timers[Wait.RETURN, advert.stream, target, ""] = knowledge.now + _FORGET_AFTER
     for feed in (feeds := stream.feeds_of(advert)):
         knowledge.touch(feed)
     return feeds

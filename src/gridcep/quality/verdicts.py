@@ -58,6 +58,10 @@ class Verdicts:
                 else:
                     self._unmet[query].pop(feed.key, None)
 
+    def forget(self, feed: Feed) -> None:
+        for unmet in self._unmet.values():
+            unmet.pop(feed.key, None)
+
     def is_met(self, query: str) -> bool:
         return not self._unmet[query] and any(stream.feeds for stream in self._streams[query])
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from gridcep.model.errors import ProgramError
 from gridcep.model.expr import Call
@@ -83,6 +84,7 @@ def _checked(policy: str) -> str:
     return " AND ".join(term.source for term in clauses[0])
 
 
+@lru_cache(maxsize=1024)
 def _clause(statement: str) -> Node | None:
     nodes = parse_tree(document(statement, "policy")).walk()
     return next((node for node in nodes if node.kind == "quality"), None)

@@ -28,7 +28,8 @@ def measure_demands(
     """
     runtime = Runtime(plan, lambda query, batch: None, adjust=lambda terms: replace(terms, memory=None))
     probes = {}
-    for stage in plan.stages:
+    # A sample does not come through the gate, so it says nothing about a quality agent.
+    for stage in (stage for stage in plan.stages if stage.kind != "agent"):
         unit = runtime.node.units[stage.id]
         unit.operator = probes[stage] = _Probe(unit.operator)
     events = 0
