@@ -10,6 +10,7 @@ import pytest
 
 from gridcep.connectors.topology import load_topology
 from gridcep.console import history, inbox, trial
+from gridcep.console.drafts import _within_reach
 from gridcep.console.history import History
 from gridcep.console.readings import Reading
 from gridcep.model.time import SECOND
@@ -61,6 +62,18 @@ def test_a_check_places_the_fault_and_changes_nothing(client):
     assert (valid["fault"], valid["inputs"]) == (None, ["Reading"])
     assert valid["statements"] == [{"name": "Low", "exists": False}]
     assert "Low" not in rule_names(client)
+
+
+def test_a_check_compiles_only_what_the_draft_reads_or_changes(tmp_path):
+    with plain_server(tmp_path, f"{APP} {LOW}; CREATE STREAM Lower AS SELECT * FROM Low;") as server:
+
+        def compiled(sql):
+            rules = _within_reach(server.pipeline.rules, server.pipeline.plan, sql)
+            return {query.name for query in rules.compile().queries}
+
+        assert compiled("CREATE STREAM New AS SELECT * FROM lower") == {"New", "Lower", "Low"}
+        assert compiled(LOW) == {"Low"}
+        assert compiled(LOW + "0") == {"Low", "Lower"}
 
 
 def test_a_trial_takes_a_sample_as_text_and_never_as_a_path(client, tmp_path):

@@ -1,5 +1,7 @@
 """Routes for a rule that is being written: its faults, and what it finds in a sample. They change nothing."""
 
+import re
+from dataclasses import replace
 from threading import Lock
 
 from fastapi import APIRouter, HTTPException, Response
@@ -14,6 +16,8 @@ from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.live.rules import SUBMITTED, Rules, is_built_in, split
 from gridcep.runtime.live.server import Server
 
+_WORD = re.compile(r"\w+")
+
 
 class Draft(BaseModel):
     sql: str
@@ -27,7 +31,7 @@ def routes(server: Server) -> APIRouter:
 
     def compiled(sql: str) -> tuple[Rules, Plan]:
         with compiling:
-            rules = server.pipeline.rules.put(sql)
+            rules = _within_reach(server.pipeline.rules, server.pipeline.plan, sql)
             return rules, rules.compile(sql)
 
     @router.post("/check")
@@ -66,6 +70,27 @@ def routes(server: Server) -> APIRouter:
             trying.release()
 
     return router
+
+
+def _within_reach(running: Rules, plan: Plan, sql: str) -> Rules:
+    """The rules with the draft, but without the queries that it neither reads nor changes.
+
+    Compiling shares the interpreter with the engine, and for a thousand rules takes seconds.
+    """
+    rules = running.put(sql)
+    texts = {each.name.casefold(): each.text.casefold() for each in rules.statements()}
+    if not all(map(_WORD.fullmatch, texts)):
+        # Only a name that is one word can be looked for.
+        return rules
+    mentions = {name: texts.keys() & _WORD.findall(text) for name, text in texts.items()}
+    changed = {each.name.casefold() for each in set(split(sql)) - set(running.statements())}
+    while readers := {name for name, read in mentions.items() if read & changed} - changed:
+        changed |= readers
+    named = [statement.name for statement in split(sql)] + [source.name for source in plan.sources]
+    kept = changed | (texts.keys() & map(str.casefold, named))
+    while needed := {read for name in kept for read in mentions[name]} - kept:
+        kept |= needed
+    return replace(rules, edits={**rules.edits, **dict.fromkeys(texts.keys() - kept)})
 
 
 def _queries(plan: Plan, sql: str) -> list[str]:

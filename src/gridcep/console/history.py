@@ -40,6 +40,8 @@ class History:
         self.latest = Latest()
         self._server = server
         self._samples: deque[tuple[int, msgspec.Raw]] = deque(maxlen=KEPT_SAMPLES)
+        # By stream, when it last had a result over its limit, and when it last shed.
+        self._troubles: dict[str, Json] = {}
         self._stop = Event()
 
     @contextmanager
@@ -52,13 +54,19 @@ class History:
             self._stop.set()
 
     def record(self, reading: Reading) -> None:
-        before = self.latest.reading
+        before, at = self.latest.reading, reading.clock // MILLISECOND
         changes = reading.since(before or reading)
         if before is not None:
             number = self._samples[-1][0] + 1 if self._samples else 1
             self._samples.append((number, _raw({"number": number, **_sample(reading, changes)})))
         edition = self.latest.edition + (before is None or before.plan is not reading.plan)
-        self.latest = Latest(reading, edition, _raw(_summary(reading, changes)), tuple(self._samples))
+        self._troubles = {
+            name: self._troubles.get(name, {})
+            | {f"{key}_at": at for key in ("overdue", "shed") if key in now}
+            for name, now in changes.items()
+        }
+        recent = {name: {"now": now, **self._troubles[name]} for name, now in changes.items()}
+        self.latest = Latest(reading, edition, _raw(_summary(reading, recent)), tuple(self._samples))
 
     def _keep_sampling(self) -> None:
         pause = 0.0
@@ -93,13 +101,13 @@ def _sample(reading: Reading, changes: dict[str, Json]) -> Json:
     return {"at": reading.clock // MILLISECOND, "totals": totals, "streams": {n: changes[n] for n in charted}}
 
 
-def _summary(reading: Reading, changes: dict[str, Json]) -> Json:
+def _summary(reading: Reading, recent: dict[str, Json]) -> Json:
     status, engine = reading.status, reading.status["engine"]
     quality = status["supervisor"]
     return {
         "at": reading.clock // MILLISECOND,
         **{key: status[key] for key in ("uptime_seconds", "stalled", "inputs", "outputs")},
-        "streams": {name: counts | {"now": changes[name]} for name, counts in reading.streams.items()},
+        "streams": {name: counts | recent[name] for name, counts in reading.streams.items()},
         "shed": engine["shed"],
         "violations": engine["violations"][-_SHOWN_VIOLATIONS:],
         "alarms": reading.alarms(),

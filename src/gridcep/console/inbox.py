@@ -17,8 +17,8 @@ from gridcep.runtime.live.feed import Feed
 KEPT_RESULTS = 2_000
 _MOST_OF_A_QUERY, _FEWEST_OF_A_QUERY = 100, 5
 _LARGEST_JSON = 32_000
-# The engine shares the interpreter with this work. Queries that miss their turn go first the next time.
-_BUDGET_SECONDS = 0.005
+# The engine shares the interpreter with this work. Queries that miss their turn are served later.
+_BUDGET_SECONDS = 0.01
 _REST_SECONDS = 0.5
 
 
@@ -50,7 +50,9 @@ class Inbox:
         self._trays = {query.name: self._tray(query.name) for query in plan.queries}
         room = _room(plan)
         stop_at = time.thread_time() + _BUDGET_SECONDS
-        for name, tray in sorted(self._trays.items(), key=lambda item: item[1].taken_at):
+        # Waiting a second makes up for one level of priority.
+        turns = {q.name: self._trays[q.name].taken_at + plan.priorities[q.stage.id] for q in plan.queries}
+        for name, tray in sorted(self._trays.items(), key=lambda item: turns[item[0]]):
             if self._feed.newest(name) != tray.number:
                 self._take(name, tray, room, plan.timezone)
                 if time.thread_time() > stop_at:

@@ -78,10 +78,15 @@ def _routes(server: Server, history: History, site: Site | None) -> APIRouter:
 def _streams(plan: Plan) -> list[Json]:
     explanation = explain(plan)
     operators = {operator["id"]: operator for operator in explanation["operators"]}
-    return [
-        stream | {"operators": notable(stream, operators), "requirements": requirements(stream)}
-        for stream in explanation["streams"]
-    ]
+
+    def shown(stream: Json) -> Json:
+        work = [
+            {"description": operator["description"], "shared": len(operator["streams"]) > 1}
+            for operator in notable(stream, operators)
+        ]
+        return stream | {"operators": work, "requirements": requirements(stream)}
+
+    return [shown(stream) for stream in explanation["streams"]]
 
 
 def _json(content: object) -> Response:

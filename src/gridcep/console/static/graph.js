@@ -101,6 +101,12 @@ function meanRate(name) {
   return mean(recent.slice(-3)) >= 2 ? mean(recent.slice(-3)) : mean(recent);
 }
 
+/** Without the operators that it shares, if it has others. */
+function work({ operators }) {
+  const own = operators.filter((operator) => !operator.shared);
+  return (own.length ? own : operators).map((operator) => operator.description).join(" → ");
+}
+
 function streamCard({ stream, top, height }, across) {
   const { name, kind, qos } = stream;
   const { queued, memory, events } = figures(name);
@@ -110,14 +116,14 @@ function streamCard({ stream, top, height }, across) {
     href: href("rules", name),
     class: kind,
     style: { ...across, top: `${top}px`, height: `${height}px` },
-    title: [stream.reads.length > 0 && `Reads ${stream.reads.join(", ")}`, ...stream.operators.map((each) => each.description)].filter(Boolean).join("\n"),
+    title: [name, stream.reads.length > 0 && `Reads ${stream.reads.join(", ")}`, ...stream.operators.map((each) => each.description)].filter(Boolean).join("\n"),
     onpointerenter: point(name), onfocus: point(name), onpointerleave: point(null), onblur: point(null),
   };
   const amount = (label, text) => h("span", null, h("b", null, text), " ", muted(label));
   const [tone, word] = stream.requirements.length ? verdict(stream) : [];
   return h("a.stream-card", props,
     h("span.card-head", null, kind !== "table" && priority(stream.priority), h("strong", null, name), tone ? badge(tone, word) : kind !== "query" && muted(kind)),
-    kind === "query" && h("span.card-work", null, stream.operators.map((operator) => operator.description).join(" → ")),
+    kind === "query" && h("span.card-work", null, work(stream)),
     h("span.card-figures", null,
       kind === "table" ? amount("rows", count(events)) : amount(kind === "input" ? "in" : "out", slowRate(meanRate(name))),
       amount("queued", count(queued)),

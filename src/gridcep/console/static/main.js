@@ -70,7 +70,11 @@ function sidebar() {
       muted(`Up for ${age(1000 * store.summary.uptime_seconds)}`)));
 }
 
-const isStale = () => isReady() && store.now - store.summary.at > STALE_MS;
+/** A large program is sampled less often. */
+function isStale() {
+  const usual = store.samples.length > 1 ? store.samples.at(-1).at - store.samples.at(-2).at : 0;
+  return isReady() && store.now - store.summary.at > Math.max(STALE_MS, 2 * usual);
+}
 
 function connection() {
   if (store.connection === "lost") return ["bad", "Disconnected"];

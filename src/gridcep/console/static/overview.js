@@ -34,7 +34,7 @@ const sum = (streams, key) => streams.reduce((all, { name }) => all + (figures(n
 
 /** Of the last few samples, since one second says little about a rare event. */
 function lately(key) {
-  const recent = store.samples.slice(-3);
+  const recent = store.samples.slice(-3).filter(({ at }) => at > store.summary.at - 4000);
   return recent.reduce((all, { totals }) => all + totals[key], 0) / (recent.length || 1);
 }
 
@@ -57,7 +57,7 @@ function tiles() {
   return h("div.tiles", null,
     tile("Events in", amount(tenths(lately("events")), "/s"), `${count(sum(inputs, "events"))} in all`),
     tile("Results", amount(tenths(lately("results")), "/s"), `${count(sum(queries(), "events"))} from ${plural(queries().length, "query", "queries")}`),
-    tile("Within limits", required ? amount(required - failing, ` of ${required}`) : "–", required ? "queries, last minute" : "no limits stated", failing ? "bad" : required > 0 && "good"),
+    tile("Within limits", required ? amount(count(required - failing), ` of ${count(required)}`) : "–", required ? "queries, last minute" : "no limits stated", failing ? "bad" : required > 0 && "good"),
     tile("Raised alarms", count(raised), `${plural(store.summary.alarms.length, "alarm rule")}`, raised > 0 && "warn"),
     tile("Shed", figure(store.summary.shed), losses, lately("shed") > 0 && "warn"));
 }

@@ -1,6 +1,5 @@
 // Whether each query keeps its requirements, judged over a span of time.
 
-import { highest, ofStream, series } from "./chart.js";
 import { figures, queries, store } from "./store.js";
 
 export const RECENT_MS = 60_000;
@@ -16,13 +15,11 @@ export function demanding() {
 
 /** A tone and its word. */
 export function verdict(query, span = RECENT_MS) {
-  // Only some streams of a large program are charted. The others are judged by the latest sample.
-  const isCharted = Object.hasOwn(store.samples.at(-1)?.streams ?? {}, query.name);
-  const peak = (key) => (isCharted ? highest(series(ofStream(query.name, key), span)) : figures(query.name).now[key]);
-  if (peak("overdue")) return ["bad", "Violated"];
+  const isRecent = (key) => store.summary.at - figures(query.name)[key] <= span;
+  if (isRecent("overdue_at")) return ["bad", "Violated"];
   if (policyOf(query.name)?.met === false) return ["bad", "Below quality"];
   if (figures(query.name).now.shed) return ["warn", "Shedding"];
-  if (peak("shed")) return ["warn", "Has shed"];
+  if (isRecent("shed_at")) return ["warn", "Has shed"];
   const unproven = query.qos.latency_ms !== undefined && !figures(query.name).events;
   return unproven ? ["idle", "No results"] : ["good", "Kept"];
 }
