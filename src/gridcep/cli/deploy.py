@@ -12,6 +12,7 @@ from gridcep.cli.deploy_live import LiveOrders, deploy_live, is_live
 from gridcep.cli.deploy_options import Cluster, Inputs, Outputs, Ray, State, TopologyFile, Workers
 from gridcep.cli.results import Destinations
 from gridcep.cli.serve import Api, log_to_standard_error
+from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors
 from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.program import read_program
@@ -42,6 +43,8 @@ def command(
     checkpoint_interval: live.CheckpointInterval = 5,
     http: live.Http = None,
     token_file: TokenFile = None,
+    sensors: Sensors = None,
+    commands: Commands = None,
     late: live.Late = None,
     evidence: live.Evidence = None,
     idle: live.Idle = 1,
@@ -64,8 +67,9 @@ def command(
     cluster = Cluster(ray, None if topology_file is None else load_topology(topology_file), workers)
     interval = live.positive("--checkpoint-interval", checkpoint_interval)
     flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
+    control = SensorFlags(sensors, commands)
     if http is None and not is_live(inputs):
-        _refuse("a live run", {"--late": late, "--evidence": evidence})
+        _refuse("a live run", {"--late": late, "--evidence": evidence, "--sensors": sensors})
         destinations = Destinations(
             select, outputs, output_format, None if rejects is None else Path(rejects)
         )
@@ -75,7 +79,7 @@ def command(
         return
 
     def read_rules() -> Rules:
-        return Rules(str(app), read_program(app), timezone, evidence)
+        return Rules(str(app), read_program(app), timezone, evidence, supervised=control.given)
 
     _refuse("files", {"--until": until, "--strict": strict or None, "--sort-memory": sort_memory})
     _refuse("files", {"--columns": columns, "--decimal": decimal, "--separator": separator})
@@ -100,7 +104,7 @@ def command(
         has_api=http is not None,
     )
     api = None if http is None else Api.bind(http, read_token(token_file))
-    deploy_live(cluster, LiveOrders(settings, api, read_rules))
+    deploy_live(cluster, LiveOrders(settings, control, api, read_rules))
 
 
 def _refuse(purpose: str, flags: dict[str, object]) -> None:

@@ -4,7 +4,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
@@ -12,12 +12,13 @@ from typing import Any
 
 from gridcep.cli.deploy_options import Cluster
 from gridcep.cli.file_options import FileFlags
-from gridcep.cli.job_options import named_values
+from gridcep.cli.job_options import named_values, spare_inputs
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.program import read_program
 from gridcep.model.errors import DataError, ProgramError, RequirementError
+from gridcep.placement.pins import match_pins
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.control import Control
 from gridcep.runtime.cluster.coordinator import Coordinator
@@ -63,9 +64,7 @@ def deploy_files(cluster: Cluster, orders: FileOrders) -> None:
         files = [
             Files(name, _as_files(given, cluster, stack), options[name]) for name, given in paths.items()
         ]
-        if cluster.address == LOCAL:
-            # A mistake in the program or in a path should not have to wait for a cluster.
-            _try_here(job, files, orders)
+        _try_here(job, files, orders, cluster)
         ledger = None if orders.state is None else stack.enter_context(closing(Ledger(orders.state)))
         whole = ledger is None or not ledger.has_checkpoint
         site = stack.enter_context(open_site(cluster.address, cluster.topology, cluster.workers, whole=whole))
@@ -149,10 +148,23 @@ class _Deployment:
         }
 
 
-def _try_here(job: Job, files: list[Files], orders: FileOrders) -> None:
+def _try_here(job: Job, files: list[Files], orders: FileOrders, cluster: Cluster) -> None:
+    """Checks what can be checked on this machine, so that a mistake need not wait for a cluster."""
+    destinations, opened = orders.destinations, {}
     with ExitStack() as stack:
-        opened = {f.name: stack.enter_context(closing(FileInput(f.name, f.paths, f.options))) for f in files}
-        replace(job, inputs=opened).plan().selected(orders.destinations.select)
+        for each in files:
+            # On a real cluster the file may be on its producer's node alone.
+            with suppress(*([] if cluster.address == LOCAL else [DataError])):
+                opened[each.name] = stack.enter_context(
+                    closing(FileInput(each.name, each.paths, each.options))
+                )
+        here = replace(job, inputs=opened)
+        spare_inputs(orders.app, here, destinations.outputs, destinations.rejects)
+        if cluster.address == LOCAL:
+            plan = here.plan()
+            plan.selected(destinations.select)
+            if cluster.topology is not None:
+                match_pins(plan, cluster.topology)
 
 
 def _as_files(paths: Sequence[str], cluster: Cluster, stack: ExitStack) -> list[str]:

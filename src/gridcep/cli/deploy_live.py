@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from gridcep.cli.deploy_options import Cluster
 from gridcep.cli.serve import Api, serve
+from gridcep.cli.serve_sensors import SensorFlags
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address, parse_address
 from gridcep.connectors.live.contract import LiveSource
@@ -14,7 +15,7 @@ from gridcep.model.events import is_hidden
 from gridcep.plan.basic import Source
 from gridcep.runtime.cluster.control import is_running
 from gridcep.runtime.cluster.opening import LOCAL, Site, open_site
-from gridcep.runtime.cluster.server import ClusterServer
+from gridcep.runtime.cluster.server import EngineMaker
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
 
@@ -22,6 +23,7 @@ from gridcep.runtime.live.settings import Settings
 @dataclass(frozen=True)
 class LiveOrders:
     settings: Settings
+    sensors: SensorFlags
     api: Api | None
     read_rules: Callable[[], Rules]
 
@@ -43,8 +45,9 @@ def deploy_live(cluster: Cluster, orders: LiveOrders) -> None:
     with open_site(cluster.address, topology, cluster.workers, whole=fresh) as site:
         if topology is not None and cluster.address != LOCAL:
             settings = replace(settings, opener=_Subscriber(site))
-        server = ClusterServer(settings, site.fleet, site.placer)
-        serve(server, orders.api, orders.read_rules, topology, server.deployment)
+        maker = EngineMaker(site.fleet, site.placer)
+        server = orders.sensors.server(settings, topology, maker, maker.server)
+        serve(server, orders.api, orders.read_rules, topology, maker.deployment)
 
 
 @dataclass(frozen=True)

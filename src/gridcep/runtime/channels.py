@@ -180,7 +180,7 @@ class Receiver:
         # The credit that stood after the last grant.
         self._window = 0
         # Credit that lies unused takes the unit's room, so a small unit gives it only when asked.
-        unit = self._lane and self._lane.unit
+        unit = None if self._lane is None else self._lane.unit
         self._lends_ahead = unit is not None and (unit.terms.memory or FOREVER) >= 8 * len(unit.lanes)
 
     def hear(self, frame: Data) -> None:

@@ -150,3 +150,29 @@ def test_violations_reach_the_rules_that_read_them():
     engine, _, results = engine_for(sql)
     play(engine, STEPS[:1])
     assert results["Broken", "{'query': 'Fast'}"] == 1
+
+
+def test_urgent_events_cross_a_narrow_channel_first():
+    sql = f"""{TRADE[:-1]} PRIORITY CASE WHEN customer = 'c1' THEN 1 ELSE 5 END;
+        CREATE STREAM Copy AS SELECT customer FROM Trade QOS memory <= 64 EVENTS;"""
+    engine, _, _ = engine_for(sql, workers=2)
+    engine.run()
+    engine.move(engine.coordinator.layout.moved({"Copy.project": "worker-2"}))
+    engine.coordinator.feed([("Trade", events_of(engine.plan, "Trade", trades(600)))])
+    engine.coordinator.settle()
+    arrived = [name for _, batch in engine.coordinator.results for name in batch["customer"].to_pylist()]
+    urgent = arrived.count("c1")
+    assert len(arrived) == 600
+    assert arrived[:urgent] == ["c1"] * urgent != []
+
+
+def test_under_overload_only_a_query_that_allows_it_sheds():
+    flip = """SELECT customer, b.ts FROM SEQUENCE (Trade a WHERE side = 'buy', Trade b WHERE side = 'sell')
+        PARTITION BY customer WITHIN 20 SECONDS QOS memory <= 40 EVENTS AND latency <= 0.01 ms"""
+    sql = f"{SPECULATORS} CREATE STREAM Flip AS {flip} ON OVERLOAD SHED;"
+    engine, _, results = engine_for(sql)
+    engine.run()
+    play(engine, [trades(600)])
+    shedders = {name.partition(".")[0] for name, unit in engine.status()["units"].items() if unit["shed"]}
+    assert shedders == {"Flip"}
+    assert {key: n for key, n in results.items() if key[0] != "Flip"} == live_reference(SPECULATORS, STEPS)

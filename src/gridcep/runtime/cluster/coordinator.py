@@ -12,8 +12,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
-from gridcep.model.events import Batch
+from gridcep.model.events import Batch, concat, seqs, times
 from gridcep.model.state import State, encode
 from gridcep.model.time import FOREVER
 from gridcep.node.ends import Consumer
@@ -56,6 +57,7 @@ class Coordinator:
         self.results: list[tuple[Query, Batch]] = []
         self.reports: dict[str, Report] = {}
         self._timed = timed
+        self._queries: list[Query] = []
         self._consumers: dict[str, Consumer] = {}
         self._receivers: dict[str, Receiver] = {}
         self._stretched_at: int | None = None
@@ -161,6 +163,15 @@ class Coordinator:
             self.layout, {name: state for part in parts for name, state in part.items()}, consumers
         )
 
+    def take_results(self) -> list[tuple[Query, Batch]]:
+        """One batch for each query, in order of time, whatever the order in which they reached the driver."""
+        parts: dict[str, list[Batch]] = {}
+        for query, batch in self.results:
+            parts.setdefault(query.name, []).append(batch)
+        self.results = []
+        merged = ((query, concat(parts[query.name])) for query in self._queries if query.name in parts)
+        return [(query, batch.take(np.lexsort((seqs(batch), times(batch))))) for query, batch in merged]
+
     def received(self) -> Counter[str]:
         """The results of each query so far."""
         counts: Counter[str] = Counter()
@@ -204,7 +215,7 @@ class Coordinator:
         return self.fleet.ask(dict.fromkeys(self.reports, partial(Worker.consult, question=question)))
 
     def _connect(self, queries: list[Query], saved: Checkpoint) -> None:
-        self._consumers, self._receivers = {}, {}
+        self._queries, self._consumers, self._receivers = queries, {}, {}
         for query in queries:
             for unit in self.layout.wired.outputs[query.name]:
                 channel = result_channel(query.name, unit)
@@ -218,5 +229,5 @@ class Coordinator:
         self.results.append((query, batch))
 
 
-def _earliest(times: Iterable[int | None]) -> int | None:
-    return min((each for each in times if each is not None), default=None)
+def _earliest(moments: Iterable[int | None]) -> int | None:
+    return min((each for each in moments if each is not None), default=None)

@@ -284,8 +284,7 @@ class ClusterEngine:
 
     def _step(self) -> None:
         self._survive(self._catch_up)
-        results, self.coordinator.results = self.coordinator.results, []
-        for query, batch in results:
+        for query, batch in self.coordinator.take_results():
             self._history.note_delivery(query, batch)
             self._time(query, batch)
             self._deliver(query, batch)

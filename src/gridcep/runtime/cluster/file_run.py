@@ -13,11 +13,10 @@ from functools import partial
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from gridcep.connectors.files.input import Reread
 from gridcep.model.errors import DataError
-from gridcep.model.events import Batch, Reject, concat, seqs, times
+from gridcep.model.events import Reject
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.ends import Deliver
@@ -207,11 +206,8 @@ class FileRun:
         self._checkpoint_due = time.monotonic() + max(seconds, min(pause, 10 * seconds))
 
     def _take_output(self) -> State:
-        batches: dict[str, list[Batch]] = {}
-        for query, batch in self.coordinator.results:
-            batches.setdefault(query.name, []).append(batch)
-        rejects, self._rejects, self.coordinator.results = self._rejects, [], []
-        results = {name: _in_order(concat(parts)) for name, parts in batches.items()}
+        rejects, self._rejects = self._rejects, []
+        results = {query.name: batch for query, batch in self.coordinator.take_results()}
         return {"results": results, "rejects": msgspec.to_builtins(rejects)}
 
     def _hand_on(self, output: State) -> None:
@@ -235,8 +231,3 @@ class FileRun:
         _log.warning("Going on from the checkpoint, after %s events.", f"{self.rows:,}")
         for output in ledger.commits():
             self._hand_on(output)
-
-
-def _in_order(batch: Batch) -> Batch:
-    """Results of several units reach the driver in any order."""
-    return batch.take(np.lexsort((seqs(batch), times(batch))))

@@ -12,7 +12,6 @@ import signal
 import site
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -47,16 +46,18 @@ def require_ray() -> None:
 @contextmanager
 def connection(address: str) -> Iterator[None]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # The calls that fail with a lost worker are never looked at.
+    os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
     import ray
 
-    handler = signal.getsignal(signal.SIGTERM)
+    # Ray would tell of a dead node on standard output, among the results, and has no public switch for it.
+    ray._private.worker._worker_logs_enabled = False
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        with _keeping_sigterm():
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise DataError(f"Cannot join the Ray cluster at {address}: {str(error).strip()}") from None
     try:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
         yield
     finally:
         ray.shutdown()
@@ -103,7 +104,7 @@ class LocalCluster:
     def add(self, labels: Mapping[str, str]) -> None:
         before = _children()
         try:
-            with _home(self._folder):
+            with _home(self._folder), _keeping_sigterm():
                 node = self._cluster.add_node(
                     num_cpus=os.cpu_count(),
                     resources={"TPU": 0},
@@ -179,6 +180,16 @@ def _home(folder: str) -> Iterator[None]:
             del os.environ[name]
             if name in before:
                 os.environ[name] = before[name]
+
+
+@contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray installs a handler of its own."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager

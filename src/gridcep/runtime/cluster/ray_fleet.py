@@ -12,8 +12,9 @@ from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, TypeAlias, TypeVar
 
+import pyarrow as pa
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gridcep.model.errors import DataError, ProgramError
@@ -30,6 +31,7 @@ _Call: TypeAlias = tuple[Any, str]
 _WAIT_SECONDS = 0.25
 _SURVEY_SECONDS = 1.0
 _START_SECONDS = 120.0
+_NODE_IS_GONE = "it is gone."
 
 
 def software() -> str:
@@ -46,6 +48,8 @@ class Host:
 
     def __init__(self, name: str) -> None:
         self._worker = Worker(name)
+        # Arrow's first array imports pandas where it is installed. No event should have to wait for that.
+        pa.array([0])
         self._peers: Mapping[str, Any] = {}
         # The incarnation for which a call to go on is on its way.
         self._continuing: int | None = None
@@ -83,7 +87,10 @@ class _Member:
 
 
 def alive_nodes() -> list[RayNode]:
-    nodes = (node for node in ray.nodes() if node["Alive"])  # type: ignore[no-untyped-call]
+    try:
+        nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    except (RayError, ConnectionError):
+        raise DataError("Ray's head is lost. Deploy again, with the same --state, once it is back.") from None
     found = (RayNode(n["NodeID"], n["Labels"], n["Resources"].get("CPU", 0)) for n in nodes)
     own = ray.get_runtime_context().get_node_id()
     return sorted(found, key=lambda node: (node.id != own, node.id))
@@ -251,7 +258,9 @@ class RayFleet:
                 self._members[member.seat.name] = member
                 continue
             ray.kill(member.actor)
-            if strictly:
+            if strictly and fault == _NODE_IS_GONE:
+                _log.warning("The Ray node of %s has just died. Going on without it.", member.seat.name)
+            elif strictly:
                 raise ProgramError(f"The Ray node of {member.seat.name} cannot take part: {fault}")
         return len(self._members) > before
 
@@ -263,6 +272,8 @@ class RayFleet:
                 raise DataError(f"Ray has started no worker for {late} in {_START_SECONDS:.0f} s.")
             ray.wait(list(self._joining), timeout=_WAIT_SECONDS)
             self._admit(strictly=True)
+        if not self._members:
+            raise DataError("No Ray node is left to run on.")
         self._introduce()
 
     def _introduce(self) -> None:
@@ -279,6 +290,8 @@ def _ready(futures: list[Any]) -> list[Any]:
 def _fault(greeting: Any) -> str | None:
     try:
         theirs = ray.get(greeting)
+    except ActorUnschedulableError:
+        return _NODE_IS_GONE
     except RayError as error:
         cause = str(error).strip().splitlines()[-1]
         return f"its worker did not start. Is {software()} installed there? Ray says: {cause}"

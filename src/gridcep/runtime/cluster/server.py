@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -13,7 +12,7 @@ from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.control import Control
 from gridcep.runtime.cluster.engine import ClusterEngine
 from gridcep.runtime.cluster.placers import Placer
-from gridcep.runtime.cluster.reports import describe_hot_key
+from gridcep.runtime.cluster.reports import describe_hot_key, describe_layout
 from gridcep.runtime.cluster.strain import Strain
 from gridcep.runtime.cluster.worker import Fleet
 from gridcep.runtime.live.contract import MakeEngine, Supervisor
@@ -67,27 +66,46 @@ class Adaptation:
         return {name: unit["busy_seconds"] for name, unit in self._engine.status()["units"].items()}
 
 
-class ClusterServer(Server):
-    def __init__(
-        self,
-        settings: Settings,
-        fleet: Fleet,
-        placer: Placer,
-        supervisor: Supervisor | None = None,
-        wrap: Callable[[MakeEngine], MakeEngine] = lambda make_engine: make_engine,
-    ) -> None:
-        """`wrap` lets a supervisor stand between the server and the engine."""
-        super().__init__(settings, wrap(self._new_engine), supervisor)
-        self._fleet, self._placer = fleet, placer
-        self._hot_units: set[str] = set()
+class EngineMaker:
+    """Keeps the engine that it makes, which a supervisor may hide from the server."""
 
-    def __enter__(self) -> Self:
-        super().__enter__()
-        self._control = Control(self.settings.state)
-        return self
+    def __init__(self, fleet: Fleet, placer: Placer) -> None:
+        self._fleet, self._placer = fleet, placer
+
+    def __call__(self, plan: Plan, deliver: Deliver) -> ClusterEngine:
+        self.engine = ClusterEngine(plan, deliver, self._fleet, self._placer)
+        return self.engine
 
     def deployment(self) -> Deployment:
         return self.engine.coordinator.layout.deployment
+
+    def server(
+        self, settings: Settings, make_engine: MakeEngine, supervisor: Supervisor | None = None
+    ) -> "ClusterServer":
+        """`make_engine` is this maker, or calls it."""
+        server = ClusterServer(settings, make_engine, supervisor)
+        server.maker = self
+        return server
+
+
+class ClusterServer(Server):
+    maker: EngineMaker
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        self.engine = self.maker.engine
+        self._adaptation = Adaptation(self.engine)
+        self._control = Control(self.settings.state)
+        self._hot_units: set[str] = set()
+        _log.info("%s", describe_layout(self.engine.coordinator.layout))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            if error[0] is None:
+                self._control.publish(self._summary, now=True)
+        finally:
+            super().__exit__(*error)
 
     @property
     def health(self) -> str:
@@ -104,11 +122,6 @@ class ClusterServer(Server):
         if self._control.is_stop_wanted():
             self.stop()
         return more
-
-    def _new_engine(self, plan: Plan, deliver: Deliver) -> ClusterEngine:
-        self.engine = ClusterEngine(plan, deliver, self._fleet, self._placer)
-        self._adaptation = Adaptation(self.engine)
-        return self.engine
 
     def _summary(self) -> dict[str, Any]:
         status = self.engine.status()

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from gridcep.model.events import Batch
 from gridcep.node.messages import Channel, Message
 
-_Hashes = NDArray[np.uint64]
+_Hashes: TypeAlias = NDArray[np.uint64]
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _SAMPLE_PER_BATCH = 128
 _KEPT_KEYS = 64
@@ -70,11 +71,11 @@ def _as_numbers(column: pa.Array) -> _Hashes:
     kind = column.type
     if pa.types.is_string(kind):
         encoded = column.fill_null("").dictionary_encode()
-        return _hash_texts(encoded.dictionary)[np.asarray(encoded.indices)]
+        return np.asarray(_hash_texts(encoded.dictionary)[np.asarray(encoded.indices)])
     if pa.types.is_floating(kind):
         # Adding 0 turns -0 into 0.
         values = np.nan_to_num(np.asarray(column.cast(pa.float64()).fill_null(0.0))) + 0.0
-        return values.view(np.uint64)
+        return np.asarray(values).view(np.uint64)
     if pa.types.is_date32(kind):
         column = column.cast(pa.int32())
     elif not pa.types.is_primitive(kind) or pa.types.is_null(kind):
@@ -91,7 +92,7 @@ def _hash_texts(texts: pa.Array) -> _Hashes:
     positions = np.arange(len(letters)) - np.repeat(ends[:-1], np.diff(ends))
     sums = np.zeros(len(letters) + 1, np.uint64)
     np.cumsum(_mix((256 * positions + letters + 1).view(np.uint64)), out=sums[1:])
-    return np.diff(sums[ends])
+    return np.asarray(np.diff(sums[ends]))
 
 
 def _mix(values: _Hashes) -> _Hashes:
