@@ -18,7 +18,7 @@ _MOST_DOUBLINGS = 6
 _HOLD_GROWTH = 3
 # In first holds.
 _LONGEST_HOLD = 81
-_CALM_HOLDS = 10
+_CALM_HOLDS = 4
 
 
 class Kind(StrEnum):
