@@ -38,6 +38,15 @@ def test_reading_resumes_at_the_stored_offsets(kafka, consume, options):
     reading.until(lambda: reading.last.caught_up == ALL_CAUGHT_UP)
 
 
+def test_an_offset_that_the_broker_no_longer_has_is_reported(kafka, consume, caplog):
+    topic = kafka.new_topic()
+    kafka.publish(topic, [{"n": 1}])
+    reading = consume(kafka.url(topic), {0: 100})
+    assert reading.take(1) == [{"n": 1}]
+    reading.until(lambda: "no longer has a stored offset" in caplog.text)
+    assert caplog.text.count("no longer has") == 1
+
+
 def test_a_broker_that_stalls_is_not_taken_for_a_quiet_one(kafka, consume, monkeypatch):
     reading = consume(kafka.url(kafka.new_topic())).connect()
     reading.until(lambda: reading.last.caught_up == ALL_CAUGHT_UP)

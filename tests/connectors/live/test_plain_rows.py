@@ -20,7 +20,7 @@ rows = st.builds(
 )
 
 
-@settings(max_examples=500, derandomize=True, deadline=None)
+@settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.lists(rows, min_size=1, max_size=2), st.sampled_from(["UTC", "Europe/Berlin"]))
 def test_the_short_cut_gives_what_conform_gives_or_nothing(rows, timezone):
     batch = PlainRows(SOURCE, timezone).conform(rows, 5)

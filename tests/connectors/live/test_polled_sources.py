@@ -44,6 +44,17 @@ def test_a_growing_file_gives_whole_lines_and_survives_restart_and_rotation(tmp_
     assert second.take(7) == [{"n": 2}, {"n": 3}, *[{"n": 4}] * 5]
 
 
+def test_the_last_line_of_a_rotated_file_needs_no_newline(tmp_path):
+    path = tmp_path / "in.jsonl"
+    append(path, b'{"n":1}\n{"n":2}')
+    reading = read(path)
+    assert reading.take(1) == [{"n": 1}]
+    path.rename(tmp_path / "old")
+    append(path, b'{"n":3}\n')
+    reading.until(lambda: b'{"n":3}' in reading.payloads)
+    assert reading.take(1) == [{"n": 1}, {"n": 2}, {"n": 3}]
+
+
 def test_an_overlong_line_is_one_message(tmp_path):
     path = tmp_path / "in.jsonl"
     append(path, b"x" * (3 * LARGEST_MESSAGE) + b'\n{"n":1}\n')
@@ -75,6 +86,15 @@ def test_a_table_is_polled_past_the_last_row_seen(tmp_path, cursor):
     assert read(url, first.position).take(1) == [{"ts": 5, "n": 2}]
     with pytest.raises(ProgramError, match="no such column"):
         read(f"{url}&cursor=missing")
+
+
+def test_a_table_is_known_to_be_quiet_only_until_it_was_last_polled(tmp_path, monkeypatch):
+    sqlite3.connect(tmp_path / "grid.db").execute("CREATE TABLE readings (ts, n)")
+    clock = type("Clock", (), {"now": 0.0, "monotonic": lambda self: self.now})()
+    monkeypatch.setattr("gridcep.connectors.live.database.time", clock)
+    reading = read(f"sqlite:{tmp_path}/grid.db?table=readings&every=10")
+    for clock.now, age in [(1, 0), (9, 8_000_000), (11, 0)]:
+        assert (reading.poll().caught_up, reading.last.age) == ({"": True}, age)
 
 
 def test_a_replay_keeps_the_pace_of_its_file(tmp_path, monkeypatch):

@@ -163,3 +163,10 @@ def test_quiet_counts_only_until_the_source_last_made_sure_of_it():
     assert scene.timekeeper.watermarks(3 * SECOND, BEGINNING) == {}
     scene.timekeeper.observe("a", "in", {"": True}, 4 * SECOND, age=SECOND)
     assert scene.timekeeper.watermarks(4 * SECOND, BEGINNING) == {"a": 2 * SECOND}
+
+
+def test_a_history_that_reaches_the_present_may_be_followed_by_another_streams():
+    scene = Scene(NOW, "ab")
+    scene.send("a", -60, -30, 0)
+    scene.wait(5)
+    assert not scene.send("b", -50, -20).late.any()

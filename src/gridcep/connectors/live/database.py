@@ -10,6 +10,7 @@ import msgspec
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import MESSAGES_PER_POLL, Delivery, Messages, PolledSource, Position
 from gridcep.model.errors import ProgramError
+from gridcep.model.time import SECOND
 
 _log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ class SqliteSource(PolledSource):
             raise ProgramError(f"{address} needs a table: sqlite:PATH?table=NAME.")
         self._address = address
         self._interval = address.positive_number("every", 0.5)
-        self._next_poll = 0.0
+        self._next_poll = self._polled_at = 0.0
         self._caught_up = self._failing = False
 
     def open(self, position: Position) -> None:
@@ -47,9 +48,10 @@ class SqliteSource(PolledSource):
             raise ProgramError(f"{self._address}: {error}.") from None
 
     def poll(self) -> Delivery:
-        if time.monotonic() < self._next_poll:
-            return Delivery(caught_up={"": self._caught_up})
-        self._next_poll = time.monotonic() + self._interval
+        now = time.monotonic()
+        if now < self._next_poll:
+            return Delivery(caught_up={"": self._caught_up}, age=round((now - self._polled_at) * SECOND))
+        self._polled_at, self._next_poll = now, now + self._interval
         try:
             last = self._position.get("last")
             cursor = self._connection.execute(self._first if last is None else self._later, last or ())

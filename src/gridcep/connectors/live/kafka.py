@@ -19,15 +19,24 @@ from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.time import SECOND
 
 _log = logging.getLogger(__name__)
-# librdkafka repeats itself at every retry; outages are reported once, from here.
-_library_log = logging.getLogger("librdkafka")
-_library_log.addHandler(logging.NullHandler())
 
 _OPTIONS = (*CREDENTIAL_OPTIONS, *TLS_OPTIONS, "mechanism", "config")
 _MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 _SURVEY_SECONDS = 0.25
 _ANSWER_SECONDS = 3.0
 _COMMIT_SECONDS = 1.0
+
+
+class _LibraryLog(logging.Handler):
+    """librdkafka repeats itself at every retry, so only what it alone knows is passed on."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if "offset reset" in (text := record.getMessage()):
+            _log.warning("Kafka no longer has a stored offset, so messages may be lost or repeated: %s", text)
+
+
+_library_log = logging.getLogger("librdkafka")
+_library_log.addHandler(_LibraryLog(logging.WARNING))
 
 
 def client_settings(address: Address) -> dict[str, Any]:

@@ -61,13 +61,17 @@ class TailSource(PolledSource):
         offset = self._position.get("offset", 0)
         if os.fstat(descriptor).st_size >= offset and _head(descriptor, offset) == self._position.get("head"):
             place.update(self._position)
+        # Asked before reading, so that what was written last to the old file is not missed.
+        replaced = self._path.exists() and self._path.stat().st_ino != os.fstat(descriptor).st_ino
         chunk = os.pread(descriptor, _CHUNK, place["offset"])
         if len(chunk) == _CHUNK and b"\n" not in chunk:
             chunk = os.pread(descriptor, LARGEST_MESSAGE + 1, place["offset"])
         *lines, rest = chunk.split(b"\n")
         overlong = len(rest) > LARGEST_MESSAGE
+        if replaced and rest and not lines and not overlong:
+            # Its newline will never come.
+            lines, rest = [rest], b""
         if not lines and not overlong:
-            replaced = self._path.stat().st_ino != os.fstat(descriptor).st_ino
             if replaced:
                 self.close()
             return Delivery(caught_up={"": not replaced})
@@ -78,7 +82,7 @@ class TailSource(PolledSource):
         messages = self._gather(lines, place)
         place.update(offset=place["offset"] + len(chunk) - len(rest), skipping=overlong)
         place["head"] = _head(descriptor, place["offset"])
-        more = len(chunk) >= _CHUNK
+        more = replaced or len(chunk) >= _CHUNK
         return Delivery([messages], place, {"": not more}, more=more)
 
     def _gather(self, lines: list[bytes], place: Position) -> Messages:

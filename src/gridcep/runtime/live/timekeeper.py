@@ -75,6 +75,8 @@ class _Lane:
     overtaken_at: int | None = None
     # How long ago the source last made sure that it had nothing unread.
     unsure_for: int = 0
+    # When it last brought an event that was not current.
+    recalled_at: int = BEGINNING
 
     @property
     def has_spoken(self) -> bool:
@@ -127,6 +129,8 @@ class Timekeeper:
             own.latest = int(latest[-1])
             own.reach = max(own.reach, own.latest, BEGINNING if late.all() else known.watermark)
             own.current = abs(clock - own.latest) <= _CURRENT_WITHIN + lateness
+            if clock - int(times[0]) > _CURRENT_WITHIN + lateness:
+                own.recalled_at = clock
             own.heard_at, own.quiet_since, own.overtaken_at = clock, None, None
             known.is_drifting = False
         return Verdict(ahead, late, limits, np.maximum(times, known.watermark))
@@ -249,7 +253,9 @@ class Timekeeper:
         in_step = stream_has_spoken and clock - known.out_of_step_at > _OUT_OF_STEP_FOR
         for leader in [lane, *leaders] if lane.has_spoken else leaders:
             quiet = leader.quiet(clock)
-            runs = leader.current or quiet >= _PATIENCE * idle
+            # One stream's history, up to the present, may be followed by that of a stream not yet heard.
+            is_trusted = stream_has_spoken or clock - leader.recalled_at >= _PATIENCE * idle
+            runs = (leader.current and is_trusted) or quiet >= _PATIENCE * idle
             if runs:
                 yield (leader.origin if quiet else leader.latest) + quiet - idle - lateness
             is_next = in_step and leader.heard_at >= lane.heard_at - idle
