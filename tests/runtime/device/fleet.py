@@ -146,9 +146,13 @@ class Fleet:
         return self.seconds
 
     def deploy(self, sql=TAMPER, topology=TOPOLOGY, inner_node="hub", limit=None, tables=None, **settings):
+        return self.run(
+            sql, placed(Rules("", sql).compile(), topology, inner_node, limit), tables, **settings
+        )
+
+    def run(self, sql, deployment, tables=None, **settings):
         self.rules = Rules("app.sql", sql, evidence=False)
-        self.plan = self.rules.compile()
-        self.deployment = placed(self.plan, topology, inner_node, limit)
+        self.plan, self.deployment = self.rules.compile(), deployment
         self._tables = tables or {}
         self._settings = {"timing": Timing(idle=None), "checkpoint_seconds": 1e6, **settings}
         for node in sorted({end.node for end in (*self.deployment.units, *self.deployment.consumers)}):

@@ -13,23 +13,13 @@ from gridcep.model.errors import ProgramError
 from gridcep.model.events import SEQ, TIME
 from gridcep.model.time import FOREVER, MILLISECOND
 from gridcep.runtime.channels import Data, Receipt, Sender, pack, unpack
-from gridcep.runtime.device import exchange, spool
+from gridcep.runtime.device import spool
 from gridcep.runtime.device.packets import LARGEST_PACKET, Wait, pack_waits
 from gridcep.runtime.live.timekeeper import Timing
-from tests.runtime.device.fleet import STREAMS, TAMPER, TOPOLOGY, Fleet, Load, at
+from tests.runtime.device.fleet import STREAMS, TAMPER, TOPOLOGY, Load, at
 from tests.services import read_lines, wait_until
 
 QUERIES = ("Low", "Suspected")
-
-
-@pytest.fixture
-def fleet(tmp_path, monkeypatch):
-    made = Fleet(tmp_path)
-    monkeypatch.setattr(exchange, "time", made)
-    # No test here loses power.
-    monkeypatch.setattr("gridcep.runtime.live.disk.AppendFile.sync", lambda _: None)
-    yield made
-    made.close()
 
 
 def assert_same_as_run(fleet, load, sql=TAMPER):
@@ -160,6 +150,23 @@ def test_a_loss_on_one_node_makes_results_on_another_uncertain(fleet):
     results = read_lines(fleet.folder / "Suspected.jsonl")
     assert fleet.status("hub")["engine"]["shed"] > 0
     assert 0 < len(results) < 40 and all(row["uncertain"] for row in results)
+
+
+@pytest.mark.parametrize("policy", ["", "ON OVERLOAD SHED"])
+def test_while_a_rule_waits_for_a_cut_node_the_other_input_stops_or_is_shed(fleet, policy):
+    sql = f"""{STREAMS} CREATE STREAM Suspected AS SELECT v.ts FROM SEQUENCE (Cover c, Voltage v)
+    PARTITION BY place WITHIN 1 SECOND QOS memory <= 4000 EVENTS {policy};"""
+    topology = TOPOLOGY.replace("Low: control, ", "").replace("100000", "10000")
+    fleet.deploy(sql, topology, inner_node="west")
+    fleet.cut = {"east"}
+    readings = [{"ts": at(0), "place": "p", "voltage": 1}] * 40_000
+    fleet.post("west", "Voltage", readings)
+    if policy:
+        fleet.post("west", "Voltage", readings[:1])
+    else:
+        with pytest.raises(Outage):
+            fleet.post("west", "Voltage", readings[:1])
+    assert (fleet.status("west")["engine"]["shed"] > 0) == bool(policy)
 
 
 def test_a_table_travels_to_the_node_that_joins_it(fleet, tmp_path):

@@ -21,7 +21,7 @@ from tests.services import GRIDCEP, read_lines, wait_until
 
 QUERIES = ("Low", "Suspected")
 TWO_DEVICES = """
-nodes: {east: {memory: 100}, west: {memory: 100}, control: {memory: 1000000}}
+nodes: {east: {memory: 2000}, west: {memory: 2000}, control: {memory: 1000000}}
 links: [{a: east, b: control, latency: 5 ms}, {a: west, b: control, latency: 5 ms}]
 producers: {Cover: east, Voltage: west}
 consumers: {Low: control, Suspected: control}
@@ -39,7 +39,7 @@ def flowing(folder, load):
     done = threading.Event()
 
     def flow():
-        while not done.wait(0.02):
+        while not done.wait(0.05):
             append(folder, load.burst(5))
 
     thread = threading.Thread(target=flow)

@@ -152,6 +152,9 @@ class Carrier:
                 self._greet(link.answer)
             link.maintain()
             self._publish()
+            # Mosquitto holds a small packet back until the one before is acknowledged.
+            if hasattr(socket, "TCP_QUICKACK"):
+                link.tune(socket.TCP_QUICKACK)
         link.hang_up()
 
     def _wait(self) -> None:

@@ -33,6 +33,8 @@ from gridcep.runtime.live.rules import is_built_in
 from gridcep.runtime.wiring import wire
 
 _QUEUE_EVENTS = 32_768
+# With this many events waiting to get in, units that may shed do so, and then intake stops.
+LARGEST_BACKLOG = 20_000
 
 
 class Waiting(NamedTuple):
@@ -144,6 +146,9 @@ class DeviceEngine:
                 outbound.refused = False
                 self.node.resume(self.node.units[flow.sender])
         self._work()
+        if self.backlog >= LARGEST_BACKLOG:
+            self.node.shed_backlog()
+            self._work()
         self._feed_built_ins()
         self._resolve_standstill()
 
@@ -152,7 +157,7 @@ class DeviceEngine:
         deadlines += [waiting.deadline for waiting in self.waits.values()]
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
-    def waiting(self) -> dict[str, Waiting]:
+    def unit_waiting(self) -> dict[str, Waiting]:
         """For each unit, what it and all that follow it wait for."""
         found: dict[str, Waiting] = {}
         for name, unit in reversed(self.node.units.items()):
@@ -169,7 +174,7 @@ class DeviceEngine:
 
     def stream_waiting(self) -> dict[str, Waiting]:
         """By name in lower case, for the streams that are read here."""
-        units = self.waiting()
+        units = self.unit_waiting()
         found = dict.fromkeys(self._inputs, Waiting())
         for name, entry in self._inputs.items():
             for number in entry.here:
@@ -281,7 +286,7 @@ class DeviceEngine:
         violations = [vars(violation) for violation in self.watch.take_new()]
         if not built_ins:
             return
-        time = max(waiting.lead for waiting in self.waiting().values())
+        time = max(waiting.lead for waiting in self.unit_waiting().values())
         for entry in built_ins:
             if violations and entry.source.name == VIOLATIONS:
                 stamp = max(time, entry.watermark, self._clock() if time == BEGINNING else BEGINNING)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gridcep.connectors.live.contract import BYTES_PER_POLL, Delivery, Messages, Position
+from gridcep.connectors.live.contract import Delivery, Messages, Position
 from gridcep.model.errors import DataError, Place
 from gridcep.model.events import Reject
 from gridcep.model.time import FOREVER
@@ -26,6 +26,7 @@ CHANNELS = "$channels"
 _FIRST_SILENCE, _LONGEST_SILENCE = 0.5, 8.0
 _SPILL_AFTER = 1.0
 _LOOK_FOR_WAITS, _REPEAT_WAITS, _FORGET_WAITS = 0.2, 2.0, 6.0
+_BYTES_PER_POLL = 8 * 2**20
 _REJECTS_PER_POLL = 1_000
 _SHOWN_BYTES = 100
 
@@ -195,7 +196,7 @@ class Exchange:
         """Every frame gets an answer, or its sender could not tell a full receiver from a dead one."""
         self._owed.add(frame.channel)
         # While intake stands still, what does not fit is left to the replay.
-        if self._frame_bytes < BYTES_PER_POLL:
+        if self._frame_bytes < _BYTES_PER_POLL:
             self._frames.append(pack([frame]))
             self._frame_bytes += len(self._frames[-1])
 
@@ -260,7 +261,7 @@ class Exchange:
 
     def _send_waits(self, now: float) -> None:
         flows = [flow for flow in self._incoming.values() if flow.receiver is not None]
-        waiting, due = self._engine.waiting() if flows else {}, defaultdict(list)
+        waiting, due = self._engine.unit_waiting() if flows else {}, defaultdict(list)
         for flow in flows:
             assert flow.receiver is not None
             deadline, lead = waiting[flow.receiver]

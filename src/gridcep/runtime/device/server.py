@@ -23,7 +23,7 @@ from gridcep.node.ends import Deliver
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.channels import Data, unpack
-from gridcep.runtime.device.engine import DeviceEngine
+from gridcep.runtime.device.engine import LARGEST_BACKLOG, DeviceEngine
 from gridcep.runtime.device.exchange import CHANNELS, Exchange
 from gridcep.runtime.device.share import Share, listed
 from gridcep.runtime.live.contract import EVERY_QUERY
@@ -146,13 +146,14 @@ class DeviceServer(Server):
         """`label` names the broker to people."""
         super().__init__(settings, self._engine_for)
         self.share, self._carrier, self._label = settings.share, carrier, label
-        self._full = False
+        self._full = self._draining = False
         self._spooled_at_checkpoint = 0
         # For each stream that has fallen behind those it meets on other nodes, since when.
         self._behind_since: dict[str, int] = {}
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         super().run(on_ready)
+        self._draining = True
         give_up_at, exchange = time.monotonic() + _DRAIN_SECONDS, self.exchange
         while not (exchange.is_idle or exchange.is_behind) and time.monotonic() < give_up_at:
             if not self.step():
@@ -168,7 +169,7 @@ class DeviceServer(Server):
         self._note_fullness()
         more = super().step()
         self._insist(self.exchange.commit)
-        more = self.exchange.speak() or more
+        more = (self.exchange.speak() and not self.stalled) or more
         # Only a checkpoint frees the disk of what has left.
         has_drained = (
             self._spooled() != self._spooled_at_checkpoint and time.monotonic() >= self._checkpoint_due
@@ -236,7 +237,11 @@ class DeviceServer(Server):
             _log.info("Intake goes on.")
 
     def _is_held(self, stream: str) -> bool:
-        return not is_hidden(stream) and (self._full or super()._is_held(stream))
+        if is_hidden(stream):
+            return False
+        is_ahead = self.pipeline.timekeeper.is_ahead_of_peers(stream.casefold())
+        must_wait = is_ahead and self._engine.backlog >= LARGEST_BACKLOG
+        return self._full or self._draining or must_wait or super()._is_held(stream)
 
     def _watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:
         """A quiet stream also follows those that it meets on other nodes, or it would hold them back."""
