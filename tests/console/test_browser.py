@@ -203,7 +203,16 @@ def test_every_view_of_the_living_feeder_fits_a_tablet_and_a_proposal_can_be_acc
             assert page.locator("main").evaluate("(main) => main.scrollWidth <= main.clientWidth")
 
         go(page, "network")
-        page.get_by_role("button", name="north").click()
+        card = page.locator(".node-card", has_text="north")
+        before = card.bounding_box()
+        card.hover()
+        page.mouse.down()
+        page.mouse.move(before["x"] + before["width"] / 2, before["y"] + before["height"] / 2 + 50, steps=2)
+        page.mouse.up()
+        assert card.bounding_box()["y"] == pytest.approx(before["y"] + 50, abs=2)
+        page.keyboard.press("0")
+        assert card.bounding_box()["y"] == pytest.approx(before["y"], abs=2)
+        card.click()
         expect(page.locator("main")).to_contain_text("alarm by transformer")
 
         go(page, "sensors")

@@ -12,7 +12,7 @@ import msgspec
 from gridcep.console.readings import Json, Reading
 from gridcep.model.errors import Error
 from gridcep.model.qos import Qos
-from gridcep.model.time import MILLISECOND
+from gridcep.model.time import MILLISECOND, SECOND
 from gridcep.runtime.live.server import Server, wall_clock
 
 KEPT_SAMPLES = 900
@@ -20,6 +20,9 @@ CHARTED_STREAMS = 100
 _INTERVAL_SECONDS = 1.0
 # Of the processor's time. A program so large that a sample takes more is sampled less often.
 _SHARE = 0.01
+# Of the time of the server's loop, waiting included.
+_SHARE_OF_LOOP = 0.03
+_LONGEST_REST_SECONDS = 10
 _SHOWN_VIOLATIONS = 50
 
 
@@ -72,19 +75,21 @@ class History:
         pause = 0.0
         while not self._stop.wait(pause):
             try:
-                reading, took = self._server.ask(self._read).result()
+                reading, rest = self._server.ask(self._read).result()
             except Error:
                 # An engine on a cluster cannot answer while it recovers. The page shows the sample's age.
                 pause = _INTERVAL_SECONDS
                 continue
             started = time.thread_time()
             self.record(reading)
-            pause = max(_INTERVAL_SECONDS, (took + time.thread_time() - started) / _SHARE)
+            pause = max(_INTERVAL_SECONDS, rest + (time.thread_time() - started) / _SHARE)
 
     def _read(self) -> tuple[Reading, float]:
-        started = time.thread_time()
-        reading = Reading(wall_clock(), self._server.pipeline.plan, self._server.status_now())
-        return reading, time.thread_time() - started
+        """With the rest that it has earned the loop. On a cluster, reading is mostly waiting."""
+        clock, started = wall_clock(), time.thread_time()
+        reading = Reading(clock, self._server.pipeline.plan, self._server.status_now())
+        held = min((wall_clock() - clock) / SECOND / _SHARE_OF_LOOP, _LONGEST_REST_SECONDS)
+        return reading, max(held, (time.thread_time() - started) / _SHARE)
 
 
 def _sample(reading: Reading, changes: dict[str, Json]) -> Json:

@@ -10,7 +10,10 @@ export const raisedCount = () => store.summary.alarms.reduce((sum, group) => sum
 export const alarms = {
   title: "Alarms",
   badge: raisedCount,
-  render: () => (store.summary.alarms.length ? store.summary.alarms.map(group) : panel({ title: "Raised now" }, noAlarms())),
+  render: () =>
+    store.summary.alarms.length
+      ? store.summary.alarms.map(group)
+      : panel({ title: "Raised now" }, noAlarms()),
 };
 
 /** The latest of all queries. */
@@ -25,22 +28,45 @@ export function alarmTable(most) {
   return table(columns, rows.slice(0, most), keyOf);
 }
 
-const rowsOf = ({ query, latest }) => latest.map(({ key, time: micros }) => ({ query, key, at: micros / 1000 }));
+const rowsOf = ({ query, latest }) =>
+  latest.map(({ key, time: micros }) => ({ query, key, at: micros / 1000 }));
 const keyOf = (row) => JSON.stringify([row.query, row.key]);
 const where = (row) => (Object.keys(row.key).length ? values(row.key) : "The whole stream");
 const lasted = (row) => age(store.summary.at - row.at);
 
 function group(entry) {
-  const aside = [link("alerts", entry.query, "History and evidence"), link("rules", entry.query, "Open the rule")];
+  const aside = [
+    link("alerts", entry.query, "History and evidence"),
+    link("rules", entry.query, "Open the rule"),
+  ];
   const state = entry.raised ? badge("warn", `${count(entry.raised)} raised`) : badge("good", "All clear");
-  const columns = [["Where", where, "wide"], ["Raised at", (row) => time(row.at), "number"], ["For", lasted, "number"]];
-  return panel({ key: entry.query, title: [entry.query, " ", state], aside },
-    entry.raised ? table(columns, rowsOf(entry).sort((a, b) => b.at - a.at), keyOf) : h("p.note", null, "No key is in alarm."),
-    entry.raised > entry.latest.length && h("p.note", null, `And ${plural(entry.raised - entry.latest.length, "older one")}.`));
+  const columns = [
+    ["Where", where, "wide"],
+    ["Raised at", (row) => time(row.at), "number"],
+    ["For", lasted, "number"],
+  ];
+  return panel(
+    { key: entry.query, title: [entry.query, " ", state], aside },
+    entry.raised
+      ? table(
+          columns,
+          rowsOf(entry).sort((a, b) => b.at - a.at),
+          keyOf,
+        )
+      : h("p.note", null, "No key is in alarm."),
+    entry.raised > entry.latest.length &&
+      h("p.note", null, `And ${plural(entry.raised - entry.latest.length, "older one")}.`),
+  );
 }
 
 function noAlarms() {
   return store.summary.alarms.length
     ? empty("good", "All clear", "No alarm is raised.")
-    : empty("alarms", "No rule has an alarm", "A rule that reads ", h("code", null, "FROM ALARM (…) RAISE WHEN …"), " lists its raised keys here until they clear.");
+    : empty(
+        "alarms",
+        "No rule has an alarm",
+        "A rule that reads ",
+        h("code", null, "FROM ALARM (…) RAISE WHEN …"),
+        " lists its raised keys here until they clear.",
+      );
 }

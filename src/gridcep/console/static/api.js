@@ -35,5 +35,7 @@ export const get = (path, patience) => request("GET", path, undefined, patience)
 
 /** A long serial number would lose its last digits as a JavaScript number. */
 function exactly(_, value, context) {
-  return Math.abs(value) > Number.MAX_SAFE_INTEGER && /^-?\d+$/.test(context?.source) ? context.source : value;
+  return Math.abs(value) > Number.MAX_SAFE_INTEGER && /^-?\d+$/.test(context?.source)
+    ? context.source
+    : value;
 }

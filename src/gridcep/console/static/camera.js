@@ -36,14 +36,18 @@ export class Camera {
 
   /** The pixels of a column and a row. */
   get cell() {
-    const along = (axis, steps) => this.#zoom * Math.min(ROOMY[axis], (this.size[axis] - 2 * this.#margin[axis]) / Math.max(1, steps - 1));
+    const along = (axis, steps) =>
+      this.#zoom * Math.min(ROOMY[axis], (this.size[axis] - 2 * this.#margin[axis]) / Math.max(1, steps - 1));
     return { x: along("x", this.#grid.columns), y: along("y", this.#grid.rows) };
   }
 
   /** A function from a node to its place in pixels. */
   projection() {
     const [cell, centre, { size }] = [this.cell, this.#middle(), this];
-    return ({ column, row }) => ({ x: size.x / 2 + (column - centre.x) * cell.x, y: size.y / 2 + (row - centre.y) * cell.y });
+    return ({ column, row }) => ({
+      x: size.x / 2 + (column - centre.x) * cell.x,
+      y: size.y / 2 + (row - centre.y) * cell.y,
+    });
   }
 
   fit() {
@@ -79,7 +83,10 @@ export class Camera {
       onwheel: (event) => {
         event.preventDefault();
         const box = event.currentTarget.getBoundingClientRect();
-        const about = { x: event.clientX - box.left - box.width / 2, y: event.clientY - box.top - box.height / 2 };
+        const about = {
+          x: event.clientX - box.left - box.width / 2,
+          y: event.clientY - box.top - box.height / 2,
+        };
         this.zoom(STEP ** (-Math.sign(event.deltaY) * Math.min(1, Math.abs(event.deltaY) / 100)), about);
       },
       onpointerdown: (event) => (this.#drag = { x: event.clientX, y: event.clientY }),
@@ -96,7 +103,10 @@ export class Camera {
   #pan(right, down) {
     const [{ x, y }, cell] = [this.#middle(), this.cell];
     const within = (at, steps) => Math.min(steps, Math.max(-1, at));
-    this.#centre = { x: within(x - right / cell.x, this.#grid.columns), y: within(y - down / cell.y, this.#grid.rows) };
+    this.#centre = {
+      x: within(x - right / cell.x, this.#grid.columns),
+      y: within(y - down / cell.y, this.#grid.rows),
+    };
     changed();
   }
 

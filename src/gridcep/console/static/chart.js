@@ -18,7 +18,8 @@ export function series(read, span) {
 
 /** Reads one figure of a stream from a sample. Only a latency can be absent without being 0. */
 export function ofStream(name, key) {
-  return ({ streams }) => (Object.hasOwn(streams, name) ? (streams[name][key] ?? (key === "latency" ? null : 0)) : null);
+  return ({ streams }) =>
+    Object.hasOwn(streams, name) ? (streams[name][key] ?? (key === "latency" ? null : 0)) : null;
 }
 
 export function highest(points) {
@@ -40,14 +41,33 @@ export function chart(points, { label, spell, bound, dots, tone = "info" }) {
     const box = event.currentTarget.getBoundingClientRect();
     set(pointer, { at: scale.from + ((event.clientX - box.left) / box.width) * (scale.to - scale.from) });
   };
-  const reading = pointed ? `${time(pointed[0])} · ${spell(pointed[1])}` : peak === null ? "no results" : `peak ${spell(peak)}`;
-  return h("figure.chart", { class: tone },
+  const reading = pointed
+    ? `${time(pointed[0])} · ${spell(pointed[1])}`
+    : peak === null
+      ? "no results"
+      : `peak ${spell(peak)}`;
+  return h(
+    "figure.chart",
+    { class: tone },
     h("figcaption", null, h("span", null, label), h("span.muted", null, reading)),
-    h("div.chart-y", { "aria-hidden": "true" }, [scale.top, scale.top / 2, 0].map((amount) => h("span", null, spell(amount)))),
-    h("div.chart-plot", { onpointermove, onpointerleave: () => set(pointer, { at: null }) },
+    h(
+      "div.chart-y",
+      { "aria-hidden": "true" },
+      [scale.top, scale.top / 2, 0].map((amount) => h("span", null, spell(amount))),
+    ),
+    h(
+      "div.chart-plot",
+      { onpointermove, onpointerleave: () => set(pointer, { at: null }) },
       plot(points, scale, { bound, dots, grid: true, cursor: pointed?.[0] }),
-      bound !== undefined && h("span.chart-bound", { style: { top: `${scale.y(bound)}%` } }, `limit ${spell(bound)}`)),
-    h("div.chart-x", { "aria-hidden": "true" }, [scale.from, (scale.from + scale.to) / 2, scale.to].map((at) => h("span", null, time(at)))));
+      bound !== undefined &&
+        h("span.chart-bound", { style: { top: `${scale.y(bound)}%` } }, `limit ${spell(bound)}`),
+    ),
+    h(
+      "div.chart-x",
+      { "aria-hidden": "true" },
+      [scale.from, (scale.from + scale.to) / 2, scale.to].map((at) => h("span", null, time(at))),
+    ),
+  );
 }
 
 function scaleOf(points, top) {
@@ -61,27 +81,41 @@ function plot(points, { x, y }, { bound, dots, grid, cursor }) {
   const known = points.filter(([, amount]) => amount !== null);
   const marks = (chosen) => chosen.map(([at, amount]) => `M${x(at)} ${y(amount)}h0`).join("");
   const line = known.map(([at, amount]) => `${x(at)} ${y(amount)}`).join("L");
-  const trace = line && !dots && [
-    h("path.area", { d: `M${x(known[0][0])} ${HEIGHT}L${line}V${HEIGHT}z` }),
-    h("path.line", { d: `M${line}` }),
-  ];
-  return h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" },
-    h("path.grid", { d: (grid ? [0, HEIGHT / 2, HEIGHT] : [HEIGHT]).map((at) => `M0 ${at}H${WIDTH}`).join("") }),
+  const trace = line &&
+    !dots && [
+      h("path.area", { d: `M${x(known[0][0])} ${HEIGHT}L${line}V${HEIGHT}z` }),
+      h("path.line", { d: `M${line}` }),
+    ];
+  return h(
+    "svg",
+    { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" },
+    h("path.grid", {
+      d: (grid ? [0, HEIGHT / 2, HEIGHT] : [HEIGHT]).map((at) => `M0 ${at}H${WIDTH}`).join(""),
+    }),
     trace || null,
     dots && h("path.dots", { d: marks(known.filter(([, amount]) => !(amount > bound))) }),
     bound !== undefined && h("path.bound", { d: `M0 ${y(bound)}H${WIDTH}` }),
     h("path.breaches", { d: marks(known.filter(([, amount]) => amount > bound)) }),
-    cursor !== undefined && h("path.cursor", { d: `M${x(cursor)} 0V${HEIGHT}` }));
+    cursor !== undefined && h("path.cursor", { d: `M${x(cursor)} 0V${HEIGHT}` }),
+  );
 }
 
 function nearest(points, at) {
   const known = at === null ? [] : points.filter(([, amount]) => amount !== null);
-  return known.reduce((best, point) => (best && Math.abs(best[0] - at) < Math.abs(point[0] - at) ? best : point), null);
+  return known.reduce(
+    (best, point) => (best && Math.abs(best[0] - at) < Math.abs(point[0] - at) ? best : point),
+    null,
+  );
 }
 
 /** So that the top of an axis and its half are both round numbers. */
 function roundUp(amount) {
   if (amount <= 2) return 2;
   const power = 10 ** Math.floor(Math.log10(amount));
-  return power * [1, 1.2, 1.6, 2, 2.4, 3, 4, 5, 6, 8, 10].find((step) => step * power >= amount && Math.round(10 * step * power) % 20 === 0);
+  return (
+    power *
+    [1, 1.2, 1.6, 2, 2.4, 3, 4, 5, 6, 8, 10].find(
+      (step) => step * power >= amount && Math.round(10 * step * power) % 20 === 0,
+    )
+  );
 }

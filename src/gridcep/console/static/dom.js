@@ -9,7 +9,12 @@ const drawn = new WeakMap();
 export function h(selector, props, ...children) {
   const [tag, ...classes] = selector.split(".");
   const { key, class: more, ...rest } = props ?? {};
-  return { tag, key, children, props: { ...rest, class: [...classes, more].filter(Boolean).join(" ") || null } };
+  return {
+    tag,
+    key,
+    children,
+    props: { ...rest, class: [...classes, more].filter(Boolean).join(" ") || null },
+  };
 }
 
 export function patch(parent, children) {
@@ -33,7 +38,8 @@ export function patch(parent, children) {
 function* flatten(children, path) {
   for (const [index, child] of children.entries()) {
     if (Array.isArray(child)) yield* flatten(child, `${path}${index}.`);
-    else if (child?.tag) yield [`${path}${child.key === undefined ? index : `#${child.key}`}:${child.tag}`, child];
+    else if (child?.tag)
+      yield [`${path}${child.key === undefined ? index : `#${child.key}`}:${child.tag}`, child];
     else if (child != null && child !== false) yield [`${path}${index}`, String(child)];
   }
 }

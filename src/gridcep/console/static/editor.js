@@ -8,7 +8,8 @@ const KEYWORDS = new Set(
   MEASURES NOT NULL OF ON OPENED OR ORDER OVERLOAD PARTITION PATTERN PER PICK PRIORITY QOS QUALITY RAISE SELECT SEQUENCE
   SHED SILENCE SKIP STREAM TABLE THEN THROTTLE TIME UNION UNTIL USING WHEN WHERE WITH WITHIN`.split(/\s+/),
 );
-const PIECE = /(?<comment>--.*|\/\*[^]*?(?:\*\/|$))|(?<text>'[^']*'?)|(?<number>\b\d+(?:\.\d+)?\b)|(?<word>\w+)/g;
+const PIECE =
+  /(?<comment>--.*|\/\*[^]*?(?:\*\/|$))|(?<text>'[^']*'?)|(?<number>\b\d+(?:\.\d+)?\b)|(?<word>\w+)/g;
 const MOST_COLOURED = 20_000;
 
 /** A fault's `line` and `column` count from 1. */
@@ -24,18 +25,34 @@ export function editor(sql, fault, change) {
     autocapitalize: "off",
     wrap: "off",
   };
-  return h("div.editor", null,
-    h("div.gutter", { "aria-hidden": "true" }, lines.map((_, index) => h("div", { class: index + 1 === fault?.line && "faulty" }, index + 1))),
-    h("div.sheet", null,
+  return h(
+    "div.editor",
+    null,
+    h(
+      "div.gutter",
+      { "aria-hidden": "true" },
+      lines.map((_, index) => h("div", { class: index + 1 === fault?.line && "faulty" }, index + 1)),
+    ),
+    h(
+      "div.sheet",
+      null,
       h("pre", { "aria-hidden": "true" }, coloured(sql), "\n"),
       fault?.line <= lines.length && underline(lines, fault),
-      h("textarea", props)));
+      h("textarea", props),
+    ),
+  );
 }
 
 /** Puts the caret at a fault. */
 export function goTo({ line, column }) {
   const area = document.querySelector(".editor textarea");
-  const at = area.value.split("\n").slice(0, line - 1).join("\n").length + (line > 1) + Math.max(0, column - 1);
+  const at =
+    area.value
+      .split("\n")
+      .slice(0, line - 1)
+      .join("\n").length +
+    (line > 1) +
+    Math.max(0, column - 1);
   area.focus();
   area.setSelectionRange(at, at);
 }
@@ -58,7 +75,10 @@ function coloured(sql) {
 function underline(lines, { line, column, length }) {
   const letters = [...lines[line - 1]];
   const start = Math.max(0, column - 1);
-  return h("pre.underline", { "aria-hidden": "true" },
+  return h(
+    "pre.underline",
+    { "aria-hidden": "true" },
     "\n".repeat(line - 1) + letters.slice(0, start).join(""),
-    h("mark", null, letters.slice(start, start + length).join("") || " "));
+    h("mark", null, letters.slice(start, start + length).join("") || " "),
+  );
 }

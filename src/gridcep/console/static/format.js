@@ -10,7 +10,12 @@ let clocks;
 export function setZone(timeZone) {
   const format = (options) => new Intl.DateTimeFormat("sv", { timeZone, ...options });
   try {
-    clocks = { zone: timeZone, time: format(TIME), exact: format({ ...TIME, fractionalSecondDigits: 3 }), day: format() };
+    clocks = {
+      zone: timeZone,
+      time: format(TIME),
+      exact: format({ ...TIME, fractionalSecondDigits: 3 }),
+      day: format(),
+    };
   } catch {
     setZone("UTC");
   }
@@ -19,11 +24,14 @@ setZone("UTC");
 
 export const zone = () => clocks.zone;
 export const count = (number) => whole.format(number ?? 0);
-export const figure = (number) => (number >= 100_000 ? compact : number >= 1000 ? whole : rounded).format(tidy(number));
+export const figure = (number) =>
+  (number >= 100_000 ? compact : number >= 1000 ? whole : rounded).format(tidy(number));
 export const tenths = (number) => figure(Math.round(10 * number) / 10);
 export const rate = (number) => `${tenths(number)}/s`;
-export const slowRate = (number) => (number > 0 && number < 1 ? `${Math.max(1, Math.round(60 * number))}/min` : rate(number));
-export const bandwidth = (bps) => (bps >= 1e6 ? `${figure(bps / 1e6)} Mbit/s` : `${figure(bps / 1000)} kbit/s`);
+export const slowRate = (number) =>
+  number > 0 && number < 1 ? `${Math.max(1, Math.round(60 * number))}/min` : rate(number);
+export const bandwidth = (bps) =>
+  bps >= 1e6 ? `${figure(bps / 1e6)} Mbit/s` : `${figure(bps / 1000)} kbit/s`;
 export const plural = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;
 
 /** Takes milliseconds or ISO text. The date is left out if it is today's. */
@@ -58,8 +66,10 @@ export function value(content) {
 
 /** A value of an event, for a line in a list. */
 export function brief(content) {
-  if (typeof content === "number" && !Number.isInteger(content)) return String(Number(content.toPrecision(6)));
-  if (Array.isArray(content) && content.length) return content.slice(0, 20).map(brief).join(", ") + (content.length > 20 ? ", …" : "");
+  if (typeof content === "number" && !Number.isInteger(content))
+    return String(Number(content.toPrecision(6)));
+  if (Array.isArray(content) && content.length)
+    return content.slice(0, 20).map(brief).join(", ") + (content.length > 20 ? ", …" : "");
   return ISO_TIME.test(content) ? time(content) : value(content).slice(0, 200);
 }
 

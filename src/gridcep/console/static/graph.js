@@ -18,26 +18,40 @@ export const graph = {
   render() {
     const found = chosenStreams();
     if (!found.length) {
-      return panel({ title: "Streams by stratum" }, view.text
-        ? empty("why", "Nothing matches", "No stream has that in its name.")
-        : empty("graph", "No streams yet", "Declare a stream under Rules."));
+      return panel(
+        { title: "Streams by stratum" },
+        view.text
+          ? empty("why", "Nothing matches", "No stream has that in its name.")
+          : empty("graph", "No streams yet", "Declare a stream under Rules."),
+      );
     }
-    const more = found.length > MOST_CARDS && `${MOST_CARDS} of ${count(found.length)} streams; search for the others`;
+    const more =
+      found.length > MOST_CARDS && `${MOST_CARDS} of ${count(found.length)} streams; search for the others`;
     const aside = muted(more || "Each stratum reads only from those to its left. A dashed line is idle.");
-    return panel({ title: "Streams by stratum", aside, class: "fill" }, h("div.scroll.padded", null, picture(arrange(found.slice(0, MOST_CARDS)))));
+    return panel(
+      { title: "Streams by stratum", aside, class: "fill" },
+      h("div.scroll.padded", null, picture(arrange(found.slice(0, MOST_CARDS)))),
+    );
   },
 };
 
 /** Those that match, and all that feeds them. */
 function chosenStreams() {
-  const names = new Set(store.program.streams.filter(({ name }) => contains(name, view.text)).map(({ name }) => name));
+  const names = new Set(
+    store.program.streams.filter(({ name }) => contains(name, view.text)).map(({ name }) => name),
+  );
   for (const name of names) for (const read of store.streams.get(name)?.reads ?? []) names.add(read);
   return store.program.streams.filter(({ name }) => names.has(name));
 }
 
 /** A card stands as near as it can to the mean height of those that it reads. An input follows its readers. */
 function arrange(streams) {
-  const cards = new Map(streams.map((stream) => [stream.name, { stream, top: 0, height: stream.kind === "query" ? CARD.query : CARD.input }]));
+  const cards = new Map(
+    streams.map((stream) => [
+      stream.name,
+      { stream, top: 0, height: stream.kind === "query" ? CARD.query : CARD.input },
+    ]),
+  );
   const strata = Array.from({ length: Math.max(...streams.map((stream) => stream.stratum)) + 1 }, () => []);
   for (const card of cards.values()) {
     strata[card.stream.stratum].push(card);
@@ -67,15 +81,30 @@ function picture(strata) {
   const cards = strata.flat();
   const height = Math.max(...cards.map((card) => card.top + card.height));
   const width = 100 * (strata.length - 1) + CARD_WIDTH;
-  const across = (stratum) => ({ left: `${(100 * 100 * stratum) / width}%`, width: `${(100 * CARD_WIDTH) / width}%` });
-  const heading = (stratum, number) => h("h3", { style: across(number) }, number ? `Stratum ${number}` : "Stratum 0 · inputs", muted(` ${plural(stratum.length, "stream")}`));
-  return h("div.strata", { style: { "--width": width, height: `${height}px` } },
-    h("svg", { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none", "aria-hidden": "true" },
-      cards.flatMap((card) => card.reads.map((source) => edge(source, card)))),
+  const across = (stratum) => ({
+    left: `${(100 * 100 * stratum) / width}%`,
+    width: `${(100 * CARD_WIDTH) / width}%`,
+  });
+  const heading = (stratum, number) =>
+    h(
+      "h3",
+      { style: across(number) },
+      number ? `Stratum ${number}` : "Stratum 0 · inputs",
+      muted(` ${plural(stratum.length, "stream")}`),
+    );
+  return h(
+    "div.strata",
+    { style: { "--width": width, height: `${height}px` } },
+    h(
+      "svg",
+      { viewBox: `0 0 ${width} ${height}`, preserveAspectRatio: "none", "aria-hidden": "true" },
+      cards.flatMap((card) => card.reads.map((source) => edge(source, card))),
+    ),
     strata.map((stratum, number) => [
       heading(stratum, number),
       stratum.toSorted((a, b) => a.top - b.top).map((card) => streamCard(card, across(number))),
-    ]));
+    ]),
+  );
 }
 
 function edge(source, target) {
@@ -90,14 +119,19 @@ function edge(source, target) {
     : `M${from} ${start}C${from + bend} ${start} ${to - bend} ${end} ${to} ${end}`;
   const flow = meanRate(source.stream.name);
   const pointed = [source.stream.name, target.stream.name].includes(view.pointed);
-  return h("path.edge", { d, class: `${flow ? "busy" : "idle"}${pointed ? " pointed" : ""}`, "stroke-width": 1.25 + Math.min(3, Math.log10(1 + flow)) });
+  return h("path.edge", {
+    d,
+    class: `${flow ? "busy" : "idle"}${pointed ? " pointed" : ""}`,
+    "stroke-width": 1.25 + Math.min(3, Math.log10(1 + flow)),
+  });
 }
 
 /** Of the last seconds or, for rare events, of the last minute. */
 function meanRate(name) {
   const recent = store.samples.slice(-60).filter(({ streams }) => Object.hasOwn(streams, name));
   if (!recent.length) return figures(name).now.events ?? 0;
-  const mean = (samples) => samples.reduce((sum, { streams }) => sum + (streams[name].events ?? 0), 0) / samples.length;
+  const mean = (samples) =>
+    samples.reduce((sum, { streams }) => sum + (streams[name].events ?? 0), 0) / samples.length;
   return mean(recent.slice(-3)) >= 2 ? mean(recent.slice(-3)) : mean(recent);
 }
 
@@ -116,17 +150,40 @@ function streamCard({ stream, top, height }, across) {
     href: href("rules", name),
     class: kind,
     style: { ...across, top: `${top}px`, height: `${height}px` },
-    title: [name, stream.reads.length > 0 && `Reads ${stream.reads.join(", ")}`, ...stream.operators.map((each) => each.description)].filter(Boolean).join("\n"),
-    onpointerenter: point(name), onfocus: point(name), onpointerleave: point(null), onblur: point(null),
+    title: [
+      name,
+      stream.reads.length > 0 && `Reads ${stream.reads.join(", ")}`,
+      ...stream.operators.map((each) => each.description),
+    ]
+      .filter(Boolean)
+      .join("\n"),
+    onpointerenter: point(name),
+    onfocus: point(name),
+    onpointerleave: point(null),
+    onblur: point(null),
   };
   const amount = (label, text) => h("span", null, h("b", null, text), " ", muted(label));
   const [tone, word] = stream.requirements.length ? verdict(stream) : [];
-  return h("a.stream-card", props,
-    h("span.card-head", null, kind !== "table" && priority(stream.priority), h("strong", null, name), tone ? badge(tone, word) : kind !== "query" && muted(kind)),
+  return h(
+    "a.stream-card",
+    props,
+    h(
+      "span.card-head",
+      null,
+      kind !== "table" && priority(stream.priority),
+      h("strong", null, name),
+      tone ? badge(tone, word) : kind !== "query" && muted(kind),
+    ),
     kind === "query" && h("span.card-work", null, work(stream)),
-    h("span.card-figures", null,
-      kind === "table" ? amount("rows", count(events)) : amount(kind === "input" ? "in" : "out", slowRate(meanRate(name))),
+    h(
+      "span.card-figures",
+      null,
+      kind === "table"
+        ? amount("rows", count(events))
+        : amount(kind === "input" ? "in" : "out", slowRate(meanRate(name))),
       amount("queued", count(queued)),
-      kind === "query" && amount("held", count(memory))),
-    qos.memory_events !== undefined && meter(memory / qos.memory_events, tone === "warn" ? "warn" : "info"));
+      kind === "query" && amount("held", count(memory)),
+    ),
+    qos.memory_events !== undefined && meter(memory / qos.memory_events, tone === "warn" ? "warn" : "info"),
+  );
 }

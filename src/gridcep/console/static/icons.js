@@ -8,7 +8,8 @@ const PATHS = {
   requirements: "M2 2v12h12M4.5 10.5l3-3.5 2 2 4-5",
   graph: "M1.5 2.5h4v3h-4zM1.5 10.5h4v3h-4zM10.5 6.5h4v3h-4zM5.5 4H8v8H5.5M8 8h2.5",
   network: "M6 1.5h4v3.5H6zM1.5 11h4v3.5h-4zM10.5 11h4v3.5h-4zM8 5v3M3.5 11V8h9v3",
-  sensors: "M8 7.5v1M5.5 5a4 4 0 0 0 0 6M10.5 5a4 4 0 0 1 0 6M3.3 2.8a7 7 0 0 0 0 10.4M12.7 2.8a7 7 0 0 1 0 10.4",
+  sensors:
+    "M8 7.5v1M5.5 5a4 4 0 0 0 0 6M10.5 5a4 4 0 0 1 0 6M3.3 2.8a7 7 0 0 0 0 10.4M12.7 2.8a7 7 0 0 1 0 10.4",
   rules: "M5 4.5 1.5 8 5 11.5M11 4.5 14.5 8 11 11.5M9 3 7 13",
   why: "M7 2a5 5 0 1 0 0 10A5 5 0 0 0 7 2zM10.7 10.7 14 14",
   good: `${RING}M5.3 8.2l1.9 1.9 3.5-4`,
@@ -25,4 +26,5 @@ const PATHS = {
   close: "M4 4l8 8M12 4l-8 8",
 };
 
-export const icon = (name) => h("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": "true" }, h("path", { d: PATHS[name] }));
+export const icon = (name) =>
+  h("svg.icon", { viewBox: "0 0 16 16", "aria-hidden": "true" }, h("path", { d: PATHS[name] }));

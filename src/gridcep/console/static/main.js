@@ -43,31 +43,56 @@ function draw() {
 }
 
 function frame(view) {
-  const waiting = store.connection === "lost" ? ["bad", "The server does not answer", "Trying again."] : ["idle", "Connecting…"];
-  return h("div.shell", null,
+  const waiting =
+    store.connection === "lost"
+      ? ["bad", "The server does not answer", "Trying again."]
+      : ["idle", "Connecting…"];
+  return h(
+    "div.shell",
+    null,
     button("Skip to the content", () => document.querySelector("main").focus(), { class: "skip" }),
     sidebar(),
-    h("header.topbar", null,
+    h(
+      "header.topbar",
+      null,
       h("h1", null, view.title),
       h("div.aside", null, isReady() && view.tools?.()),
       store.now > 0 && h("span.clock", null, time(store.now), " ", muted(zone())),
       h("span.connection", { role: "status" }, badge(...connection())),
-      hasToken() && button("Lock", lock, { symbol: "lock" })),
-    h("main", { key: current, tabindex: -1, class: store.connection }, isReady() ? [warning(), view.render()] : empty(...waiting)));
+      hasToken() && button("Lock", lock, { symbol: "lock" }),
+    ),
+    h(
+      "main",
+      { key: current, tabindex: -1, class: store.connection },
+      isReady() ? [warning(), view.render()] : empty(...waiting),
+    ),
+  );
 }
 
 function sidebar() {
   const entry = ([name, view]) => {
     const waiting = isReady() && view.badge?.();
-    return h("a", { href: href(name), "aria-current": name === current && "page" },
-      icon(name), h("span", null, view.short ?? view.title), waiting > 0 && h("span.count", null, figure(waiting)));
+    return h(
+      "a",
+      { href: href(name), "aria-current": name === current && "page" },
+      icon(name),
+      h("span", null, view.short ?? view.title),
+      waiting > 0 && h("span.count", null, figure(waiting)),
+    );
   };
-  return h("div.sidebar", null,
+  return h(
+    "div.sidebar",
+    null,
     brand(),
     h("nav", { "aria-label": "Views" }, Object.entries(VIEWS).map(entry)),
-    isReady() && h("footer", null,
-      h("div.clipped", { title: store.program.file }, store.program.file),
-      muted(`Up for ${age(1000 * store.summary.uptime_seconds)}`)));
+    isReady() &&
+      h(
+        "footer",
+        null,
+        h("div.clipped", { title: store.program.file }, store.program.file),
+        muted(`Up for ${age(1000 * store.summary.uptime_seconds)}`),
+      ),
+  );
 }
 
 /** A large program is sampled less often. */
@@ -101,7 +126,7 @@ function route() {
   const next = Object.hasOwn(VIEWS, view) ? view : "overview";
   if (next !== current) VIEWS[current].leave?.();
   current = next;
-  VIEWS[current].enter?.(name && decoded(name));
+  VIEWS[current].enter?.(name ? decoded(name) : undefined);
   changed();
   refresh(VIEWS[current]);
 }

@@ -18,24 +18,47 @@ const SHAPES = {
   lost: "M-7-4-4-7 0-3 4-7 7-4 3 0 7 4 4 7 0 3-4 7-7 4-3 0z",
 };
 const RANKS = ["lost", "consumer", "operator", "producer", "relay"];
-const LEGEND = { consumer: "Receives results", operator: "Runs operators", producer: "Only produces", relay: "Relays" };
+const LEGEND = {
+  consumer: "Receives results",
+  operator: "Runs operators",
+  producer: "Only produces",
+  relay: "Relays",
+};
 
 export const operatorsOn = (node) => node.units.filter((unit) => !unit.produces);
 export const byStream = (units) => Map.groupBy(units, (unit) => unit.stream ?? "Shared");
-export const marginFor = (grid) => (grid.columns <= 6 && grid.rows <= 16 ? { x: CARD.widest / 2 + 16, y: 64 } : { x: 56, y: 40 });
+export const marginFor = (grid) =>
+  grid.columns <= 6 && grid.rows <= 16 ? { x: CARD.widest / 2 + 16, y: 64 } : { x: 56, y: 40 };
 
 export function kindOf(node, lost) {
   if (lost.includes(node.name)) return "lost";
-  return node.consumers.length ? "consumer" : operatorsOn(node).length ? "operator" : node.units.length ? "producer" : "relay";
+  return node.consumers.length
+    ? "consumer"
+    : operatorsOn(node).length
+      ? "operator"
+      : node.units.length
+        ? "producer"
+        : "relay";
 }
 
-export const mark = (kind) => h("svg.icon.mark", { viewBox: "-9 -9 18 18", class: kind, "aria-hidden": "true" }, h("path", { d: SHAPES[kind] }));
-export const legend = () => h("div.legend", null, Object.entries(LEGEND).map(([kind, text]) => h("span", null, mark(kind), text)));
+export const mark = (kind) =>
+  h(
+    "svg.icon.mark",
+    { viewBox: "-9 -9 18 18", class: kind, "aria-hidden": "true" },
+    h("path", { d: SHAPES[kind] }),
+  );
+export const legend = () =>
+  h(
+    "div.legend",
+    null,
+    Object.entries(LEGEND).map(([kind, text]) => h("span", null, mark(kind), text)),
+  );
 
 /** A few words on what a node does. */
 export function duties(node) {
   const names = (units) => [...byStream(units).keys()].join(", ");
-  if (operatorsOn(node).length) return `${plural(operatorsOn(node).length, "operator")}: ${names(operatorsOn(node))}`;
+  if (operatorsOn(node).length)
+    return `${plural(operatorsOn(node).length, "operator")}: ${names(operatorsOn(node))}`;
   if (node.consumers.length) return `receives ${plural(node.consumers.length, "query", "queries")}`;
   return node.units.length ? `produces ${names(node.units)}` : "relays";
 }
@@ -43,28 +66,63 @@ export function duties(node) {
 export function drawMap({ nodes, links }, camera, { lost, chosen, choose }) {
   const [project, cell, { size }] = [camera.projection(), camera.cell, camera];
   const all = nodes.map((node) => ({ node, kind: kindOf(node, lost), ...project(node) }));
-  const visible = all.filter(({ x, y }) => x > -CARD.widest && y > -CARD.widest && x < size.x + CARD.widest && y < size.y + CARD.widest);
+  const visible = all.filter(
+    ({ x, y }) =>
+      x > -CARD.widest && y > -CARD.widest && x < size.x + CARD.widest && y < size.y + CARD.widest,
+  );
   const width = Math.min(CARD.widest, cell.x - 56);
   const cards = nodes.length <= SMALL && width >= CARD.narrowest && cell.y >= CARD.lowest;
   const reach = cards ? width / 2 : 0;
   const entry = ({ node, x, y, kind }) => {
     const style = { left: `${x}px`, top: `${y}px`, width: `${width}px` };
     const room = Math.floor((cell.y * node.leaves - CARD.head) / CARD.line);
-    return h("div.node-card", { key: node.name, class: `${kind}${node === chosen ? " chosen" : ""}`, onclick: () => choose(node), style },
-      h("span.card-head", null, mark(kind), h("strong", null, node.name), muted(kind === "lost" ? "lost" : width > 170 && node.role)),
-      workLines(node, Math.min(room, CARD.mostLines)));
+    return h(
+      "div.node-card",
+      {
+        key: node.name,
+        class: `${kind}${node === chosen ? " chosen" : ""}`,
+        onclick: () => choose(node),
+        style,
+      },
+      h(
+        "span.card-head",
+        null,
+        mark(kind),
+        h("strong", null, node.name),
+        muted(kind === "lost" ? "lost" : width > 170 && node.role),
+      ),
+      workLines(node, Math.min(room, CARD.mostLines)),
+    );
   };
-  const symbol = ({ node, x, y, kind }) => h("path.mark", { key: node.name, d: SHAPES[kind], class: kind, transform: `translate(${x} ${y})`, onclick: () => choose(node) },
-    h("title", null, `${node.name}: ${duties(node)}`));
+  const symbol = ({ node, x, y, kind }) =>
+    h(
+      "path.mark",
+      {
+        key: node.name,
+        d: SHAPES[kind],
+        class: kind,
+        transform: `translate(${x} ${y})`,
+        onclick: () => choose(node),
+      },
+      h("title", null, `${node.name}: ${duties(node)}`),
+    );
   const ring = all.find(({ node }) => node === chosen);
   return [
-    h("svg", { "aria-hidden": "true" },
+    h(
+      "svg",
+      { "aria-hidden": "true" },
       wires(links, all, reach),
-      cards ? latencies(links, all, reach) : [
-        ring && h("circle.ring", { cx: ring.x, cy: ring.y, r: 12 }),
-        visible.filter(({ kind }) => kind !== "relay" || cell.x > 12).sort((a, b) => rank(b) - rank(a)).map(symbol),
-        labels(visible, cell, chosen),
-      ]),
+      cards
+        ? latencies(links, all, reach)
+        : [
+            ring && h("circle.ring", { cx: ring.x, cy: ring.y, r: 12 }),
+            visible
+              .filter(({ kind }) => kind !== "relay" || cell.x > 12)
+              .sort((a, b) => rank(b) - rank(a))
+              .map(symbol),
+            labels(visible, cell, chosen),
+          ],
+    ),
     cards && visible.map(entry),
   ];
 }
@@ -89,14 +147,17 @@ function ends({ a, b }, all) {
   return all[b].node.parent === a ? [all[a], all[b]] : all[a].node.parent === b ? [all[b], all[a]] : null;
 }
 
-const elbow = (near, far, reach) => (reach ? near.x + reach + Math.min(14, (far.x - near.x - 2 * reach) / 2) : near.x);
+const elbow = (near, far, reach) =>
+  reach ? near.x + reach + Math.min(14, (far.x - near.x - 2 * reach) / 2) : near.x;
 
 /** One path for each kind of link, since there may be thousands. */
 function wires(links, all, reach) {
   const paths = { loop: "", idle: "", busy: "", trunk: "" };
   for (const link of links) {
     const [near, far] = ends(link, all) ?? [];
-    if (near) paths[link.channels > 8 ? "trunk" : link.channels ? "busy" : "idle"] += `M${near.x} ${near.y}H${elbow(near, far, reach)}V${far.y}H${far.x}`;
+    if (near)
+      paths[link.channels > 8 ? "trunk" : link.channels ? "busy" : "idle"] +=
+        `M${near.x} ${near.y}H${elbow(near, far, reach)}V${far.y}H${far.x}`;
     else paths.loop += `M${all[link.a].x} ${all[link.a].y}L${all[link.b].x} ${all[link.b].y}`;
   }
   return Object.entries(paths).map(([kind, d]) => h("path.wire", { class: kind, d }));
@@ -105,7 +166,14 @@ function wires(links, all, reach) {
 function latencies(links, all, reach) {
   return links.map((link) => {
     const [, far] = ends(link, all) ?? [];
-    return far && far.x > 0 && far.y > 0 && far.x < 4000 && far.y < 4000 && h("text.latency", { x: far.x - reach - 4, y: far.y - 6 }, duration(link.latency_ms));
+    return (
+      far &&
+      far.x > 0 &&
+      far.y > 0 &&
+      far.x < 4000 &&
+      far.y < 4000 &&
+      h("text.latency", { x: far.x - reach - 4, y: far.y - 6 }, duration(link.latency_ms))
+    );
   });
 }
 
@@ -113,16 +181,36 @@ function latencies(links, all, reach) {
 function labels(visible, cell, chosen) {
   const wanted = visible.filter((each) => each.kind !== "relay" || cell.x > 40 || each.node === chosen);
   const taken = wanted.map(({ x, y }) => ({ left: x - 5, right: x + 5, top: y - 4, bottom: y + 4 }));
-  const isFree = (box) => !taken.some((other) => box.left < other.right && other.left < box.right && box.top < other.bottom && other.top < box.bottom);
+  const isFree = (box) =>
+    !taken.some(
+      (other) =>
+        box.left < other.right && other.left < box.right && box.top < other.bottom && other.top < box.bottom,
+    );
   const parents = new Set(visible.map(({ node }) => node.parent));
-  return wanted.sort((a, b) => (b.node === chosen) - (a.node === chosen) || rank(a) - rank(b)).map(({ node, kind, x, y }) => {
-    const detail = cell.x > 20 && !parents.has(node.index) && kind === "operator" ? ` · ${duties(node)}`.slice(0, 48) : "";
-    const width = LETTER * (node.name.length + detail.length);
-    const beside = { left: x + (node === chosen ? 16 : 8), top: y - 5 };
-    const places = [...(parents.has(node.index) ? [] : [beside]), { left: x - width / 2, top: y - (node === chosen ? 24 : 18) }, { left: x + 6, top: y + 6 }];
-    const box = places.map(({ left, top }) => ({ left, top, right: left + width, bottom: top + 10 })).find(isFree);
-    if (!box) return null;
-    taken.push(box);
-    return h("text.name", { class: kind, x: box.left, y: box.bottom - 1 }, node.name, h("tspan", null, detail));
-  });
+  return wanted
+    .sort((a, b) => (b.node === chosen) - (a.node === chosen) || rank(a) - rank(b))
+    .map(({ node, kind, x, y }) => {
+      const detail =
+        cell.x > 20 && !parents.has(node.index) && kind === "operator"
+          ? ` · ${duties(node)}`.slice(0, 48)
+          : "";
+      const width = LETTER * (node.name.length + detail.length);
+      const beside = { left: x + (node === chosen ? 16 : 8), top: y - 5 };
+      const places = [
+        ...(parents.has(node.index) ? [] : [beside]),
+        { left: x - width / 2, top: y - (node === chosen ? 24 : 18) },
+        { left: x + 6, top: y + 6 },
+      ];
+      const box = places
+        .map(({ left, top }) => ({ left, top, right: left + width, bottom: top + 10 }))
+        .find(isFree);
+      if (!box) return null;
+      taken.push(box);
+      return h(
+        "text.name",
+        { class: kind, x: box.left, y: box.bottom - 1 },
+        node.name,
+        h("tspan", null, detail),
+      );
+    });
 }

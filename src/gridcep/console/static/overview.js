@@ -21,11 +21,21 @@ export const overview = {
     troubles(),
     tiles(),
     h("div.columns", null, requirementsPanel(), load()),
-    h("div.columns", null,
+    h(
+      "div.columns",
+      null,
       latest(),
-      h("div.stack", null,
+      h(
+        "div.stack",
+        null,
         panel({ title: "Raised alarms", aside: link("alarms", undefined, "All alarms") }, alarmTable(4)),
-        store.summary.policies && panel({ title: "Sensor switches", aside: link("sensors", undefined, "All sensors") }, switchList(2)))),
+        store.summary.policies &&
+          panel(
+            { title: "Sensor switches", aside: link("sensors", undefined, "All sensors") },
+            switchList(2),
+          ),
+      ),
+    ),
   ],
 };
 
@@ -41,8 +51,12 @@ function lately(key) {
 function troubles() {
   const { inputs, outputs, lost_nodes: lost } = store.summary;
   return [
-    inputs.filter((input) => !input.connected).map((input) => notice("warn", `${input.stream} is not connected to ${input.address}.`)),
-    outputs.filter((output) => output.failure).map((output) => notice("warn", `${output.stream} cannot reach ${output.address}: ${output.failure}`)),
+    inputs
+      .filter((input) => !input.connected)
+      .map((input) => notice("warn", `${input.stream} is not connected to ${input.address}.`)),
+    outputs
+      .filter((output) => output.failure)
+      .map((output) => notice("warn", `${output.stream} cannot reach ${output.address}: ${output.failure}`)),
     lost.length > 0 && notice("warn", `Lost nodes: ${lost.join(", ")}.`),
   ];
 }
@@ -54,12 +68,29 @@ function tiles() {
   const failing = troubled();
   const raised = raisedCount();
   const losses = `${figure(sum(inputs, "late"))} late · ${figure(sum(inputs, "rejected"))} rejected`;
-  return h("div.tiles", null,
+  return h(
+    "div.tiles",
+    null,
     tile("Events in", amount(tenths(lately("events")), "/s"), `${count(sum(inputs, "events"))} in all`),
-    tile("Results", amount(tenths(lately("results")), "/s"), `${count(sum(queries(), "events"))} from ${plural(queries().length, "query", "queries")}`),
-    tile("Within limits", required ? amount(count(required - failing), ` of ${count(required)}`) : "–", required ? "queries, last minute" : "no limits stated", failing ? "bad" : required > 0 && "good"),
-    tile("Raised alarms", count(raised), `${plural(store.summary.alarms.length, "alarm rule")}`, raised > 0 && "warn"),
-    tile("Shed", figure(store.summary.shed), losses, lately("shed") > 0 && "warn"));
+    tile(
+      "Results",
+      amount(tenths(lately("results")), "/s"),
+      `${count(sum(queries(), "events"))} from ${plural(queries().length, "query", "queries")}`,
+    ),
+    tile(
+      "Within limits",
+      required ? amount(count(required - failing), ` of ${count(required)}`) : "–",
+      required ? "queries, last minute" : "no limits stated",
+      failing ? "bad" : required > 0 && "good",
+    ),
+    tile(
+      "Raised alarms",
+      count(raised),
+      `${plural(store.summary.alarms.length, "alarm rule")}`,
+      raised > 0 && "warn",
+    ),
+    tile("Shed", figure(store.summary.shed), losses, lately("shed") > 0 && "warn"),
+  );
 }
 
 function requirementsPanel() {
@@ -70,10 +101,18 @@ function requirementsPanel() {
     ["Last minute", trend, "wide"],
     ["State", (query) => badge(...verdict(query))],
   ];
-  return panel({ title: "Requirements", aside: link("requirements", undefined, "All requirements") },
+  return panel(
+    { title: "Requirements", aside: link("requirements", undefined, "All requirements") },
     rows.length
       ? table(columns, mostTelling(rows, MOST_ROWS), ({ name }) => name)
-      : empty("requirements", "No rule states a requirement", "End a rule with ", h("code", null, "QOS latency <= 500 ms"), " to have it watched."));
+      : empty(
+          "requirements",
+          "No rule states a requirement",
+          "End a rule with ",
+          h("code", null, "QOS latency <= 500 ms"),
+          " to have it watched.",
+        ),
+  );
 }
 
 /** Memory, where that is what limits a query; else latency. */
@@ -98,14 +137,21 @@ function trend(query) {
 }
 
 function load() {
-  return panel({ title: "Load" },
-    h("div.charts.stacked", null,
+  return panel(
+    { title: "Load" },
+    h(
+      "div.charts.stacked",
+      null,
       chart(total("events"), { label: "Events in", spell: rate }),
-      chart(total("shed"), { label: "Shed", spell: rate, tone: "warn" })));
+      chart(total("shed"), { label: "Shed", spell: rate, tone: "warn" }),
+    ),
+  );
 }
 
 function latest() {
   const found = latestAlerts().slice(0, MOST_ALERTS);
-  return panel({ title: "Latest alerts", aside: link("alerts", undefined, "All alerts") },
-    found.length ? menu("Latest alerts", found.map(alertEntry)) : noAlerts());
+  return panel(
+    { title: "Latest alerts", aside: link("alerts", undefined, "All alerts") },
+    found.length ? menu("Latest alerts", found.map(alertEntry)) : noAlerts(),
+  );
 }

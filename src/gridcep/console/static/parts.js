@@ -16,7 +16,12 @@ export const muted = (...content) => h("span.muted", null, content);
 export const badge = (tone, text) => h("span.badge", { class: tone }, icon(tone), text);
 
 export function notice(tone, ...content) {
-  return h("div.notice", { class: tone, role: tone === "bad" ? "alert" : "status" }, icon(tone), h("div", null, content));
+  return h(
+    "div.notice",
+    { class: tone, role: tone === "bad" ? "alert" : "status" },
+    icon(tone),
+    h("div", null, content),
+  );
 }
 
 export function priority(level) {
@@ -53,11 +58,16 @@ export const field = (label, control) => h("label.field", null, h("span", null, 
 /** `options` are pairs of value and text. */
 export function select(options, chosen, choose, props) {
   const onchange = (event) => choose(event.target.value);
-  return h("select", { value: chosen, onchange, ...props }, options.map(([key, text]) => h("option", { key, value: key }, text)));
+  return h(
+    "select",
+    { value: chosen, onchange, ...props },
+    options.map(([key, text]) => h("option", { key, value: key }, text)),
+  );
 }
 
 export function segments(label, options, chosen, choose) {
-  const segment = ([key, text]) => button(text, () => choose(key), { "aria-pressed": String(key === chosen) });
+  const segment = ([key, text]) =>
+    button(text, () => choose(key), { "aria-pressed": String(key === chosen) });
   return h("div.segments", { role: "group", "aria-label": label }, options.map(segment));
 }
 
@@ -71,8 +81,17 @@ export const contains = (text, wanted) => text.toLowerCase().includes(wanted.tri
 /** A column is its title, the cell of a row, and optionally a class such as "number". */
 export function table(columns, rows, key = () => undefined) {
   const head = columns.map(([title, , kind]) => h("th", { class: kind, scope: "col" }, title));
-  const line = (row) => h("tr", { key: key(row) }, columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row))));
-  return h("div.scroll", null, h("table", null, h("thead", null, h("tr", null, head)), h("tbody", null, rows.map(line))));
+  const line = (row) =>
+    h(
+      "tr",
+      { key: key(row) },
+      columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row))),
+    );
+  return h(
+    "div.scroll",
+    null,
+    h("table", null, h("thead", null, h("tr", null, head)), h("tbody", null, rows.map(line))),
+  );
 }
 
 /** A list whose entries are links or buttons. The arrow keys move among them. */
@@ -89,16 +108,27 @@ export function menu(label, entries) {
 }
 
 export function facts(pairs) {
-  return h("dl.facts", null, pairs.filter(Boolean).map(([name, content]) => [h("dt", null, name), h("dd", null, content)]));
+  return h(
+    "dl.facts",
+    null,
+    pairs.filter(Boolean).map(([name, content]) => [h("dt", null, name), h("dd", null, content)]),
+  );
 }
 
-export const allValues = (event) => facts(Object.entries(event).map(([name, content]) => [name, h("code", null, value(content))]));
+export const allValues = (event) =>
+  facts(Object.entries(event).map(([name, content]) => [name, h("code", null, value(content))]));
 
 /** An event on one line. */
 export function values(event) {
   if (event === null) return muted("Too large to show");
-  const shown = Object.entries(event).filter(([name, content]) => content !== null && !isQuietFlag(name, content));
-  return h("span.values", null, shown.map(([name, content]) => [h("span", null, muted(name), " ", h("bdi", null, brief(content))), " "]));
+  const shown = Object.entries(event).filter(
+    ([name, content]) => content !== null && !isQuietFlag(name, content),
+  );
+  return h(
+    "span.values",
+    null,
+    shown.map(([name, content]) => [h("span", null, muted(name), " ", h("bdi", null, brief(content))), " "]),
+  );
 }
 
 export function meter(share, tone = "info") {

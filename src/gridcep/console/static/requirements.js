@@ -8,8 +8,15 @@ import { badge, empty, link, muted, panel, priority, segments, table } from "./p
 import { figures, set, store } from "./store.js";
 import { demanding, mostTelling, policyOf, troubled, verdict } from "./verdicts.js";
 
-const SPANS = [[60_000, "1 min"], [300_000, "5 min"], [900_000, "15 min"]];
-const TABS = [["queries", "By query"], ["losses", "Violations and losses"]];
+const SPANS = [
+  [60_000, "1 min"],
+  [300_000, "5 min"],
+  [900_000, "15 min"],
+];
+const TABS = [
+  ["queries", "By query"],
+  ["losses", "Violations and losses"],
+];
 const MOST_QUERIES = 20;
 const MOST_ROWS = 12;
 const view = { tab: "queries", span: 300_000, first: undefined, setAside: [], setAsideCount: null };
@@ -27,9 +34,14 @@ export const requirements = {
 };
 
 async function refresh() {
-  const total = Object.values(store.summary.streams).reduce((sum, each) => sum + (each.late ?? 0) + (each.rejected ?? 0), 0);
+  const total = Object.values(store.summary.streams).reduce(
+    (sum, each) => sum + (each.late ?? 0) + (each.rejected ?? 0),
+    0,
+  );
   if (total === view.setAsideCount) return;
-  const kinds = await Promise.all(["rejected", "late"].map((kind) => get(`rejects?kind=${kind}&limit=${MOST_ROWS}`)));
+  const kinds = await Promise.all(
+    ["rejected", "late"].map((kind) => get(`rejects?kind=${kind}&limit=${MOST_ROWS}`)),
+  );
   const rows = kinds.flat().sort((a, b) => Date.parse(b.received) - Date.parse(a.received));
   set(view, { setAside: rows.slice(0, MOST_ROWS), setAsideCount: total });
 }
@@ -37,13 +49,22 @@ async function refresh() {
 function queryPanels() {
   const all = demanding();
   if (!all.length) {
-    const advice = ["End a rule with ", h("code", null, "QOS latency <= 500 ms"), ", and its measured latency is drawn here against that limit."];
+    const advice = [
+      "End a rule with ",
+      h("code", null, "QOS latency <= 500 ms"),
+      ", and its measured latency is drawn here against that limit.",
+    ];
     return panel({ title: "Queries" }, empty("requirements", "No rule states a requirement", advice));
   }
   const asked = all.filter(({ name }) => name === view.first);
   return [
     [...new Set([...asked, ...mostTelling(all, MOST_QUERIES)])].map(queryPanel),
-    all.length > MOST_QUERIES && h("p.note", null, `And ${plural(all.length - MOST_QUERIES, "more query", "more queries")}. Those in violation are shown before others.`),
+    all.length > MOST_QUERIES &&
+      h(
+        "p.note",
+        null,
+        `And ${plural(all.length - MOST_QUERIES, "more query", "more queries")}. Those in violation are shown before others.`,
+      ),
   ];
 }
 
@@ -61,25 +82,54 @@ function queryPanel(query) {
     qos.bandwidth_bps !== undefined && "bandwidth is checked by placement, and not measured",
   ];
   const title = [priority(query.priority), link("rules", name), badge(...verdict(query, view.span))];
-  return panel({ key: name, title, aside: query.requirements.map((text) => h("code.chip", { title: text }, text)) },
-    h("div.charts", null,
-      chart(measured("latency"), { label: "Worst latency", spell: duration, bound: qos.latency_ms, dots: true }),
+  return panel(
+    { key: name, title, aside: query.requirements.map((text) => h("code.chip", { title: text }, text)) },
+    h(
+      "div.charts",
+      null,
+      chart(measured("latency"), {
+        label: "Worst latency",
+        spell: duration,
+        bound: qos.latency_ms,
+        dots: true,
+      }),
       chart(measured("memory"), { label: "Events in memory", spell: figure, bound: qos.memory_events }),
       qos.shed
         ? chart(measured("shed"), { label: "Shed", spell: rate, tone: "warn" })
-        : chart(measured("events"), { label: "Results", spell: rate })),
-    h("p.note", null, `Since the start: ${totals.filter(Boolean).join(" · ")}`,
-      policy && [" · ", link("sensors", undefined, policy.met ? "quality policy met" : "quality policy not met")]));
+        : chart(measured("events"), { label: "Results", spell: rate }),
+    ),
+    h(
+      "p.note",
+      null,
+      `Since the start: ${totals.filter(Boolean).join(" · ")}`,
+      policy && [
+        " · ",
+        link("sensors", undefined, policy.met ? "quality policy met" : "quality policy not met"),
+      ],
+    ),
+  );
 }
 
 function losses() {
-  const total = (key, label) => chart(series(({ totals }) => totals[key], view.span), { label, spell: rate, tone: "warn" });
+  const total = (key, label) =>
+    chart(
+      series(({ totals }) => totals[key], view.span),
+      { label, spell: rate, tone: "warn" },
+    );
   const inputs = store.program.streams.filter((stream) => stream.kind === "input");
   const counted = (title, key) => [title, ({ name }) => count(figures(name)[key]), "number"];
-  const columns = [["Input", ({ name }) => name, "wide"], counted("Accepted", "events"), counted("Late", "late"), counted("Rejected", "rejected"), counted("Duplicates", "duplicate")];
-  return panel({ title: "Shed, late and rejected events" },
+  const columns = [
+    ["Input", ({ name }) => name, "wide"],
+    counted("Accepted", "events"),
+    counted("Late", "late"),
+    counted("Rejected", "rejected"),
+    counted("Duplicates", "duplicate"),
+  ];
+  return panel(
+    { title: "Shed, late and rejected events" },
     h("div.charts", null, total("shed", "Shed"), total("late", "Late"), total("rejected", "Rejected")),
-    inputs.length > 0 && table(columns, inputs, ({ name }) => name));
+    inputs.length > 0 && table(columns, inputs, ({ name }) => name),
+  );
 }
 
 function violations() {
@@ -90,15 +140,31 @@ function violations() {
     ["Latency", (row) => duration(row.measured), "number"],
     ["Limit", (row) => duration(row.bound), "number"],
   ];
-  return panel({ title: "Latest violations" }, rows.length ? table(columns, rows) : empty("good", "No violations", "No result has come later than its limit."));
+  return panel(
+    { title: "Latest violations" },
+    rows.length
+      ? table(columns, rows)
+      : empty("good", "No violations", "No result has come later than its limit."),
+  );
 }
 
 function setAside() {
   const columns = [
     ["Time", (row) => time(row.received)],
     ["Kind", (row) => (row.kind === "late" ? badge("idle", "Late") : badge("warn", "Rejected"))],
-    ["Cause and event", (row) => [h("div", null, muted(`${row.stream}: `), row.cause), h("code.clipped", { title: row.text }, row.text)], "wide"],
+    [
+      "Cause and event",
+      (row) => [
+        h("div", null, muted(`${row.stream}: `), row.cause),
+        h("code.clipped", { title: row.text }, row.text),
+      ],
+      "wide",
+    ],
   ];
-  return panel({ title: "Latest events set aside" },
-    view.setAside.length ? table(columns, view.setAside) : empty("good", "Nothing set aside", "No event was late or unreadable."));
+  return panel(
+    { title: "Latest events set aside" },
+    view.setAside.length
+      ? table(columns, view.setAside)
+      : empty("good", "Nothing set aside", "No event was late or unreadable."),
+  );
 }

@@ -36,12 +36,21 @@ export const rules = {
   render() {
     const fresh = view.check?.sql === draft() ? view.check : null;
     const fault = fresh && faultOf(fresh);
-    return h("div.split.list-side.fill", null, list(),
-      h("div.stack.scroll", null,
-        panel({ title: view.name ?? "New rule", aside: actions(fresh !== null && !fault) },
+    return h(
+      "div.split.list-side.fill",
+      null,
+      list(),
+      h(
+        "div.stack.scroll",
+        null,
+        panel(
+          { title: view.name ?? "New rule", aside: actions(fresh !== null && !fault) },
           editor(draft(), fault, type),
-          h("div.verdict", { id: "verdict" }, view.outcome ? notice(...view.outcome) : verdict(fresh, fault))),
-        trialPanel(draft(), view.inputs, fresh !== null && !fresh.fault)));
+          h("div.verdict", { id: "verdict" }, view.outcome ? notice(...view.outcome) : verdict(fresh, fault)),
+        ),
+        trialPanel(draft(), view.inputs, fresh !== null && !fresh.fault),
+      ),
+    );
   },
 };
 
@@ -53,7 +62,9 @@ const spelt = (name) => (/^[A-Za-z_]\w*$/.test(name) ? name : `"${name.replaceAl
 function example() {
   const input = store.program.streams.find((stream) => stream.kind === "input");
   if (!input) return "CREATE STREAM Reading (ts TIMESTAMP, meter TEXT, voltage DOUBLE) TIME ts";
-  const number = Object.keys(input.columns).find((name) => ["DOUBLE", "BIGINT"].includes(input.columns[name]));
+  const number = Object.keys(input.columns).find((name) =>
+    ["DOUBLE", "BIGINT"].includes(input.columns[name]),
+  );
   const where = number ? `\nWHERE ${spelt(number)} < 0` : "";
   return `CREATE STREAM ${spelt(view.name ?? "MyAlert")} AS\nSELECT *\nFROM ${spelt(input.name)}${where}\nQOS latency <= 1000 ms`;
 }
@@ -75,7 +86,8 @@ async function check() {
       if (error.status !== 413) throw error;
       return { fault: { message: error.message } };
     });
-    if (sql === draft()) set(view, { check: { sql, edition, ...answer }, inputs: answer.inputs ?? view.inputs });
+    if (sql === draft())
+      set(view, { check: { sql, edition, ...answer }, inputs: answer.inputs ?? view.inputs });
   } finally {
     view.checking = false;
   }
@@ -83,19 +95,36 @@ async function check() {
 
 function faultOf({ fault, statements }) {
   const taken = !running() && statements?.find((statement) => statement.exists);
-  return taken ? { message: `"${taken.name}" exists already. Open it from the list, or use another name.` } : fault;
+  return taken
+    ? { message: `"${taken.name}" exists already. Open it from the list, or use another name.` }
+    : fault;
 }
 
 function verdict(fresh, fault) {
   if (!fresh) return notice("idle", "Checking…");
   if (fault) {
-    const place = fault.line > 0 && [button(`Line ${fault.line}, column ${fault.column}`, () => goTo(fault), { class: "as-link" }), ": "];
+    const place = fault.line > 0 && [
+      button(`Line ${fault.line}, column ${fault.column}`, () => goTo(fault), { class: "as-link" }),
+      ": ",
+    ];
     return notice("bad", place, fault.message);
   }
   const replaced = fresh.statements.filter((statement) => statement.exists).map(({ name }) => name);
-  const effect = !isChanged() ? "Running." : replaced.length ? `Valid. Deploying replaces ${replaced.join(", ")}, and what has changed starts afresh.` : "Valid, and ready to deploy.";
-  const shape = (query) => h("div.muted", null, `${query.name} (${Object.keys(query.columns).join(", ")}) in stratum ${query.stratum}`);
-  return [notice("good", effect, fresh.queries.map(shape)), fresh.warnings.map((warning) => notice("warn", warning))];
+  const effect = !isChanged()
+    ? "Running."
+    : replaced.length
+      ? `Valid. Deploying replaces ${replaced.join(", ")}, and what has changed starts afresh.`
+      : "Valid, and ready to deploy.";
+  const shape = (query) =>
+    h(
+      "div.muted",
+      null,
+      `${query.name} (${Object.keys(query.columns).join(", ")}) in stratum ${query.stratum}`,
+    );
+  return [
+    notice("good", effect, fresh.queries.map(shape)),
+    fresh.warnings.map((warning) => notice("warn", warning)),
+  ];
 }
 
 function actions(valid) {
@@ -120,7 +149,11 @@ function deploy() {
 }
 
 function remove() {
-  return apply(() => request("DELETE", `queries/${encodeURIComponent(view.name)}`), undefined, `Removed ${view.name}.`);
+  return apply(
+    () => request("DELETE", `queries/${encodeURIComponent(view.name)}`),
+    undefined,
+    `Removed ${view.name}.`,
+  );
 }
 
 async function apply(send, next, words) {
@@ -130,7 +163,10 @@ async function apply(send, next, words) {
     const { reset } = await send();
     await loadProgram();
     view.drafts.delete(name);
-    set(view, { name: next, outcome: ["good", words, reset.length > 0 && ` Started afresh: ${reset.join(", ")}.`] });
+    set(view, {
+      name: next,
+      outcome: ["good", words, reset.length > 0 && ` Started afresh: ${reset.join(", ")}.`],
+    });
     location.hash = href("rules", next);
   } catch (error) {
     set(view, { outcome: ["bad", error.message] });
@@ -142,13 +178,30 @@ function list() {
   const found = store.program.statements.filter(({ name }) => contains(name, view.text));
   const entry = ({ name, sql, edited }) => {
     const kind = store.streams.get(name)?.kind ?? "statement";
-    const state = view.drafts.has(name) && view.drafts.get(name) !== sql ? " · draft" : edited ? " · edited live" : "";
-    return h("a.rule-entry", { key: name, href: href("rules", name), "aria-current": name === view.name && "true" },
-      h("strong.clipped", null, name), muted(kind + state), store.streams.has(name) && h("span.muted.number", null, count(figures(name).events)));
+    const state =
+      view.drafts.has(name) && view.drafts.get(name) !== sql ? " · draft" : edited ? " · edited live" : "";
+    return h(
+      "a.rule-entry",
+      { key: name, href: href("rules", name), "aria-current": name === view.name && "true" },
+      h("strong.clipped", null, name),
+      muted(kind + state),
+      store.streams.has(name) && h("span.muted.number", null, count(figures(name).events)),
+    );
   };
   const add = button("New rule", () => (location.hash = href("rules")), { symbol: "add" });
-  return panel({ title: "Running", aside: add },
-    h("div.filter", null, search("Find a rule", view.text, (text) => set(view, { text }))),
-    h("div.scroll", null, menu("Statements", found.slice(0, MOST_LISTED).map(entry)),
-      found.length > MOST_LISTED && h("p.note", null, `And ${count(found.length - MOST_LISTED)} more; search for them.`)));
+  return panel(
+    { title: "Running", aside: add },
+    h(
+      "div.filter",
+      null,
+      search("Find a rule", view.text, (text) => set(view, { text })),
+    ),
+    h(
+      "div.scroll",
+      null,
+      menu("Statements", found.slice(0, MOST_LISTED).map(entry)),
+      found.length > MOST_LISTED &&
+        h("p.note", null, `And ${count(found.length - MOST_LISTED)} more; search for them.`),
+    ),
+  );
 }

@@ -4,13 +4,38 @@ import { get, request } from "./api.js";
 import { chart, series } from "./chart.js";
 import { h } from "./dom.js";
 import { count, duration, figure, plural, time } from "./format.js";
-import { badge, button, confirmed, contains, empty, link, meter, muted, notice, panel, priority, search, table, tile, values } from "./parts.js";
+import {
+  badge,
+  button,
+  confirmed,
+  contains,
+  empty,
+  link,
+  meter,
+  muted,
+  notice,
+  panel,
+  priority,
+  search,
+  table,
+  tile,
+  values,
+} from "./parts.js";
 import { loadProgram, set, store } from "./store.js";
 
 const SPAN_MS = 300_000;
 const MOST_SENSORS = 100;
-const STATES = { on: ["good", "On"], starting: ["info", "Starting"], unreachable: ["bad", "Unreachable"], off: ["idle", "Off"] };
-const METRICS = new Map([["interval", duration], ["latency", duration], ["completeness", (share) => `${Math.round(100 * share)}%`]]);
+const STATES = {
+  on: ["good", "On"],
+  starting: ["info", "Starting"],
+  unreachable: ["bad", "Unreachable"],
+  off: ["idle", "Off"],
+};
+const METRICS = new Map([
+  ["interval", duration],
+  ["latency", duration],
+  ["completeness", (share) => `${Math.round(100 * share)}%`],
+]);
 const view = { quality: null, text: "", outcome: null };
 
 export const sensors = {
@@ -20,17 +45,30 @@ export const sensors = {
   refresh: watchSensors,
   render() {
     if (!store.summary.policies) {
-      const advice = ["Start it with ", h("code", null, "--sensors"), " and ", h("code", null, "--commands"), ", and end a rule with ", h("code", null, "QUALITY accuracy < 2"), ". The cheapest that are good enough are then switched on."];
+      const advice = [
+        "Start it with ",
+        h("code", null, "--sensors"),
+        " and ",
+        h("code", null, "--commands"),
+        ", and end a rule with ",
+        h("code", null, "QUALITY accuracy < 2"),
+        ". The cheapest that are good enough are then switched on.",
+      ];
       return panel({ title: "Sensors" }, empty("sensors", "This server controls no sensors", advice));
     }
-    return view.quality && [
-      view.outcome && notice(...view.outcome),
-      tiles(view.quality),
-      policies(view.quality.policies),
-      h("div.columns", null,
-        sources(view.quality.sources),
-        h("div.stack", null, power(), panel({ title: "Switches, and why" }, switchList(8)))),
-    ];
+    return (
+      view.quality && [
+        view.outcome && notice(...view.outcome),
+        tiles(view.quality),
+        policies(view.quality.policies),
+        h(
+          "div.columns",
+          null,
+          sources(view.quality.sources),
+          h("div.stack", null, power(), panel({ title: "Switches, and why" }, switchList(8))),
+        ),
+      ]
+    );
   },
 };
 
@@ -40,13 +78,31 @@ export async function watchSensors() {
 
 export function switchList(most) {
   const switches = view.quality?.switches.slice(-most).reverse() ?? [];
-  if (!switches.length) return empty("sensors", "No switches yet", "Each switch is listed here with its reason.");
-  const entry = (each) => h("li", null,
-    h("time.muted", null, time(each.time)),
-    h("div", null,
-      h("strong", null, each.from === null ? `${each.to} on` : each.to === null ? `${each.from} off` : each.from === each.to ? `${each.to} reconfigured` : `${each.from} → ${each.to}`),
-      muted(" ", [each.stream, each.target].filter(Boolean).join(" · ")),
-      h("div", null, each.reason)));
+  if (!switches.length)
+    return empty("sensors", "No switches yet", "Each switch is listed here with its reason.");
+  const entry = (each) =>
+    h(
+      "li",
+      null,
+      h("time.muted", null, time(each.time)),
+      h(
+        "div",
+        null,
+        h(
+          "strong",
+          null,
+          each.from === null
+            ? `${each.to} on`
+            : each.to === null
+              ? `${each.from} off`
+              : each.from === each.to
+                ? `${each.to} reconfigured`
+                : `${each.from} → ${each.to}`,
+        ),
+        muted(" ", [each.stream, each.target].filter(Boolean).join(" · ")),
+        h("div", null, each.reason),
+      ),
+    );
   return h("ol.log", null, switches.map(entry));
 }
 
@@ -57,21 +113,52 @@ function tiles({ sources: all, policies: stated, power_mw: drawn, energy_joules:
   const inState = (state) => all.filter((source) => source.state === state).length;
   const met = stated.filter((policy) => policy.met).length;
   const outOf = (part, whole) => [count(part), h("small", null, ` of ${count(whole)}`)];
-  return h("div.tiles", null,
-    tile("Sensors on", outOf(inState("on"), all.length), `${count(inState("unreachable"))} unreachable`, inState("unreachable") > 0 && "warn"),
-    tile("Policies met", outOf(met, stated.length), plural(stated.filter((policy) => policy.proposal).length, "proposal"), met < stated.length ? "bad" : "good"),
+  return h(
+    "div.tiles",
+    null,
+    tile(
+      "Sensors on",
+      outOf(inState("on"), all.length),
+      `${count(inState("unreachable"))} unreachable`,
+      inState("unreachable") > 0 && "warn",
+    ),
+    tile(
+      "Policies met",
+      outOf(met, stated.length),
+      plural(stated.filter((policy) => policy.proposal).length, "proposal"),
+      met < stated.length ? "bad" : "good",
+    ),
     tile("Power", milliwatts(drawn), "drawn now"),
-    tile("Energy", joules(used), "used since the start"));
+    tile("Energy", joules(used), "used since the start"),
+  );
 }
 
 function policies(rows) {
   const columns = [
     ["Query", (row) => [priority(row.priority), " ", link("rules", row.query)]],
     ["State", (row) => (row.met ? badge("good", "Met") : badge("bad", "Not met"))],
-    ["Policy", (row) => [h("code", null, row.policy), row.cause && h("div.muted", null, row.cause), !row.met && proposal(row)], "wide"],
+    [
+      "Policy",
+      (row) => [
+        h("code", null, row.policy),
+        row.cause && h("div.muted", null, row.cause),
+        !row.met && proposal(row),
+      ],
+      "wide",
+    ],
   ];
-  return panel({ title: "Quality policies" },
-    rows.length ? table(columns, rows, (row) => row.query) : empty("sensors", "No rule has a policy", "End a rule with ", h("code", null, "QUALITY accuracy < 2"), "."));
+  return panel(
+    { title: "Quality policies" },
+    rows.length
+      ? table(columns, rows, (row) => row.query)
+      : empty(
+          "sensors",
+          "No rule has a policy",
+          "End a rule with ",
+          h("code", null, "QUALITY accuracy < 2"),
+          ".",
+        ),
+  );
 }
 
 function proposal({ query, proposal: nearest }) {
@@ -84,30 +171,84 @@ function proposal({ query, proposal: nearest }) {
       set(view, { outcome: ["bad", error.message] });
     }
   };
-  return h("div.proposal", null,
-    h("span", null, nearest ? ["The nearest that can be met: ", h("code", null, nearest)] : "No weaker policy can be met either."),
-    nearest && button("Accept", answer("accept", `${query} now runs under the proposed policy.`), { class: "primary" }),
-    confirmed(`withdraw ${query}`, "Withdraw", `Remove ${query}`, answer("withdraw", `${query} is removed.`)));
+  return h(
+    "div.proposal",
+    null,
+    h(
+      "span",
+      null,
+      nearest
+        ? ["The nearest that can be met: ", h("code", null, nearest)]
+        : "No weaker policy can be met either.",
+    ),
+    nearest &&
+      button("Accept", answer("accept", `${query} now runs under the proposed policy.`), {
+        class: "primary",
+      }),
+    confirmed(`withdraw ${query}`, "Withdraw", `Remove ${query}`, answer("withdraw", `${query} is removed.`)),
+  );
 }
 
 function sources(all) {
   const order = Object.keys(STATES);
-  const found = all.filter((source) => contains(`${source.name} ${source.stream} ${source.targets.join(" ")}`, view.text));
-  const shown = found.length > MOST_SENSORS ? found.sort((a, b) => order.indexOf(a.state) - order.indexOf(b.state)).slice(0, MOST_SENSORS) : found;
+  const found = all.filter((source) =>
+    contains(`${source.name} ${source.stream} ${source.targets.join(" ")}`, view.text),
+  );
+  const shown =
+    found.length > MOST_SENSORS
+      ? found.sort((a, b) => order.indexOf(a.state) - order.indexOf(b.state)).slice(0, MOST_SENSORS)
+      : found;
   const columns = [
-    ["Sensor", (row) => [h("strong", null, row.name), h("div.muted", null, [row.stream, row.configuration].filter(Boolean).join(" · "))]],
-    ["State", (row) => (row.degraded && row.state !== "unreachable" ? badge("warn", "Degraded") : badge(...(STATES[row.state] ?? ["idle", row.state])))],
-    ["Measured", (row) => values(Object.fromEntries(Object.entries(row.measured).map(([name, amount]) => [name, (METRICS.get(name) ?? figure)(amount)]))), "wide"],
-    ["Battery", (row) => (row.battery === null ? muted("–") : [meter(row.battery / 100), ` ${Math.round(row.battery)}%`]), "number"],
+    [
+      "Sensor",
+      (row) => [
+        h("strong", null, row.name),
+        h("div.muted", null, [row.stream, row.configuration].filter(Boolean).join(" · ")),
+      ],
+    ],
+    [
+      "State",
+      (row) =>
+        row.degraded && row.state !== "unreachable"
+          ? badge("warn", "Degraded")
+          : badge(...(STATES[row.state] ?? ["idle", row.state])),
+    ],
+    [
+      "Measured",
+      (row) =>
+        values(
+          Object.fromEntries(
+            Object.entries(row.measured).map(([name, amount]) => [
+              name,
+              (METRICS.get(name) ?? figure)(amount),
+            ]),
+          ),
+        ),
+      "wide",
+    ],
+    [
+      "Battery",
+      (row) =>
+        row.battery === null ? muted("–") : [meter(row.battery / 100), ` ${Math.round(row.battery)}%`],
+      "number",
+    ],
     ["Power", (row) => milliwatts(row.power_mw), "number"],
     ["Energy", (row) => joules(row.energy_joules), "number"],
   ];
-  return panel({ title: "Sensors", aside: search("Find a sensor", view.text, (text) => set(view, { text })) },
-    shown.length ? table(columns, shown, (row) => row.name) : empty("sensors", "No sensors", view.text ? "None has that name." : "None has advertised itself yet."),
-    found.length > shown.length && h("p.note", null, `And ${count(found.length - shown.length)} more; search for them.`));
+  return panel(
+    { title: "Sensors", aside: search("Find a sensor", view.text, (text) => set(view, { text })) },
+    shown.length
+      ? table(columns, shown, (row) => row.name)
+      : empty("sensors", "No sensors", view.text ? "None has that name." : "None has advertised itself yet."),
+    found.length > shown.length &&
+      h("p.note", null, `And ${count(found.length - shown.length)} more; search for them.`),
+  );
 }
 
 function power() {
   const points = series(({ totals }) => totals.power, SPAN_MS);
-  return panel({ title: "Power" }, h("div.charts", null, chart(points, { label: "All sensors together", spell: milliwatts })));
+  return panel(
+    { title: "Power" },
+    h("div.charts", null, chart(points, { label: "All sensors together", spell: milliwatts })),
+  );
 }

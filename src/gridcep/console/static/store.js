@@ -75,7 +75,10 @@ export function figures(name) {
 
 async function pollOnce() {
   try {
-    const pulse = await get(`console/pulse?sample=${store.samples.at(-1)?.number ?? 0}&result=${store.serial}`, PATIENCE_MS);
+    const pulse = await get(
+      `console/pulse?sample=${store.samples.at(-1)?.number ?? 0}&result=${store.serial}`,
+      PATIENCE_MS,
+    );
     if (store.run !== null && pulse.run !== store.run) {
       // The server has started again, and counts from the beginning.
       Object.assign(store, blank());
@@ -95,7 +98,10 @@ function absorb({ run, now, health, edition, summary, samples, results }) {
   Object.assign(store, { run, now, health, edition, summary, connection: "live" });
   store.samples = [...store.samples, ...samples].slice(-KEPT_SAMPLES);
   for (const result of results) {
-    store.results.set(result.query, [...(store.results.get(result.query) ?? []), result].slice(-KEPT_RESULTS));
+    store.results.set(
+      result.query,
+      [...(store.results.get(result.query) ?? []), result].slice(-KEPT_RESULTS),
+    );
     store.serial = Math.max(store.serial, result.serial);
   }
 }

@@ -15,11 +15,19 @@ export function timeline(rows) {
   const line = (row) => {
     const offset = Date.parse(row.time) - first;
     const width = `${span ? (100 * offset) / span : 100}%`;
-    return h("li", { class: row.depth ? "cause" : row.tone, style: { "--depth": row.depth ?? 0 } },
-      h("div.timeline-title", null, h("strong", null, row.tone && icon(row.tone), row.title), muted(time(row.time, true))),
+    return h(
+      "li",
+      { class: row.depth ? "cause" : row.tone, style: { "--depth": row.depth ?? 0 } },
+      h(
+        "div.timeline-title",
+        null,
+        h("strong", null, row.tone && icon(row.tone), row.title),
+        muted(time(row.time, true)),
+      ),
       h("div.timeline-track", null, Number.isFinite(offset) && h("span", { style: { width } })),
       h("div.timeline-offset", null, Number.isFinite(offset) && `+${duration(offset)}`),
-      h("div.timeline-detail", null, row.detail));
+      h("div.timeline-detail", null, row.detail),
+    );
   };
   return [
     h("ol.timeline", null, rows.slice(0, MOST_ROWS).map(line)),
@@ -33,7 +41,12 @@ export function evidenceRows(events, depth = 0) {
     .toSorted((a, b) => Date.parse(a.time) - Date.parse(b.time))
     .flatMap((event) => [
       ...evidenceRows(event.causes ?? [], depth + 1),
-      { title: event.type, time: event.time, detail: values(withoutTime(event.attributes, event.time)), depth },
+      {
+        title: event.type,
+        time: event.time,
+        detail: values(withoutTime(event.attributes, event.time)),
+        depth,
+      },
     ]);
 }
 

@@ -36,6 +36,7 @@ export function layOut(nodes) {
 
 function heights(order, children) {
   const height = [];
-  for (const index of order.toReversed()) height[index] = Math.max(0, ...children[index].map((child) => height[child] + 1));
+  for (const index of order.toReversed())
+    height[index] = Math.max(0, ...children[index].map((child) => height[child] + 1));
   return height;
 }

@@ -14,15 +14,27 @@ const view = { files: new Map(), busy: false, sql: null, outcome: null, failure:
 /** `inputs` are those that the draft reads, and `ready` says that it has no fault. */
 export function trialPanel(sql, inputs, ready) {
   const chosen = inputs.filter((name) => view.files.has(name));
-  const aside = button(view.busy ? "Running…" : "Run trial", () => run(sql, chosen), { symbol: "play", disabled: view.busy || !ready || !chosen.length });
-  return panel({ title: "Trial on a sample", aside },
-    h("div.padded.stack", null,
-      h("p.muted", null, inputs.length
-        ? "Choose a CSV or JSON file for each input; one without a file is empty. The running rules are not touched."
-        : "Once the text holds a valid query, you can try it on files of your own."),
+  const aside = button(view.busy ? "Running…" : "Run trial", () => run(sql, chosen), {
+    symbol: "play",
+    disabled: view.busy || !ready || !chosen.length,
+  });
+  return panel(
+    { title: "Trial on a sample", aside },
+    h(
+      "div.padded.stack",
+      null,
+      h(
+        "p.muted",
+        null,
+        inputs.length
+          ? "Choose a CSV or JSON file for each input; one without a file is empty. The running rules are not touched."
+          : "Once the text holds a valid query, you can try it on files of your own.",
+      ),
       inputs.length > 0 && h("div.fields", null, inputs.map(chooser)),
       view.sql === sql && view.failure && notice("bad", view.failure),
-      view.sql === sql && view.outcome && outcome(view.outcome)));
+      view.sql === sql && view.outcome && outcome(view.outcome),
+    ),
+  );
 }
 
 function chooser(name) {
@@ -33,16 +45,23 @@ function chooser(name) {
     target.value = "";
   };
   const file = view.files.get(name);
-  return field(name, h("span.chooser", null,
-    h("input", { type: "file", "aria-label": `Sample of ${name}`, onchange }),
-    file ? `${file.name} · ${count(Math.ceil(file.size / 1000))} kB` : muted("Choose a file…")));
+  return field(
+    name,
+    h(
+      "span.chooser",
+      null,
+      h("input", { type: "file", "aria-label": `Sample of ${name}`, onchange }),
+      file ? `${file.name} · ${count(Math.ceil(file.size / 1000))} kB` : muted("Choose a file…"),
+    ),
+  );
 }
 
 async function run(sql, inputs) {
   set(view, { busy: true, sql, outcome: null, failure: null });
   try {
     const files = inputs.map((name) => view.files.get(name));
-    if (files.reduce((sum, file) => sum + file.size, 0) > LARGEST_REQUEST) throw new Error("The samples may have 1 MiB together.");
+    if (files.reduce((sum, file) => sum + file.size, 0) > LARGEST_REQUEST)
+      throw new Error("The samples may have 1 MiB together.");
     const texts = await Promise.all(files.map((file) => file.text()));
     const samples = Object.fromEntries(inputs.map((name, index) => [name, texts[index]]));
     set(view, { outcome: await request("POST", "console/trial", { sql, samples }) });
@@ -56,9 +75,23 @@ function outcome({ accepted, rejected, rejects, results }) {
   const found = Object.values(results).reduce((sum, each) => sum + each.count, 0);
   return [
     notice(found ? "good" : "info", `${plural(found, "result")} from ${plural(accepted, "event")}.`),
-    rejected > 0 && notice("warn", `${plural(rejected, "row")} rejected.`, rejects.map((each) => h("div", null, `${each.stream}, line ${each.line}: ${each.cause}`))),
-    Object.entries(results).map(([name, { count: all, first }]) => all > 0 && h("div.trial-results", null,
-      h("h3", null, name, all > first.length && muted(` the first ${first.length} of ${count(all)}`)),
-      first.map(({ result, evidence }) => h("details", null, h("summary", null, values(result)), timeline(evidenceRows(evidence)))))),
+    rejected > 0 &&
+      notice(
+        "warn",
+        `${plural(rejected, "row")} rejected.`,
+        rejects.map((each) => h("div", null, `${each.stream}, line ${each.line}: ${each.cause}`)),
+      ),
+    Object.entries(results).map(
+      ([name, { count: all, first }]) =>
+        all > 0 &&
+        h(
+          "div.trial-results",
+          null,
+          h("h3", null, name, all > first.length && muted(` the first ${first.length} of ${count(all)}`)),
+          first.map(({ result, evidence }) =>
+            h("details", null, h("summary", null, values(result)), timeline(evidenceRows(evidence))),
+          ),
+        ),
+    ),
   ];
 }

@@ -10,7 +10,9 @@ const hasLimit = ({ qos }) => qos.latency_ms !== undefined || qos.memory_events 
 
 /** The queries that require something: those with a limit to measure against first, and then by priority. */
 export function demanding() {
-  return queries().filter((query) => query.requirements.length).sort((a, b) => hasLimit(b) - hasLimit(a) || a.priority - b.priority);
+  return queries()
+    .filter((query) => query.requirements.length)
+    .sort((a, b) => hasLimit(b) - hasLimit(a) || a.priority - b.priority);
 }
 
 /** A tone and its word. */
