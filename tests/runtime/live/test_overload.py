@@ -99,6 +99,20 @@ def test_a_query_that_may_shed_does_so_and_counts_it(start):
     assert shed > 0 and shed + len(rig.results("Routine")) == 1000
 
 
+def test_a_count_that_shedding_has_lowered_is_marked(start):
+    counts = """CREATE STREAM N AS SELECT count(*) AS n
+    FROM TABLE(TUMBLE(TABLE Reading, DESCRIPTOR(ts), INTERVAL '1' SECOND)) GROUP BY window_start, window_end
+    QOS memory <= 20 EVENTS ON OVERLOAD SHED"""
+    rig, _, readings = start(URGENT + counts, engine=slow_engine)
+    readings.publish(range(1000))
+    drain(rig)
+    for second in (5, 9):
+        readings.publish([0], second)
+        drain(rig)
+    shed = rig.status()["engine"]["shed"]
+    assert rig.results("N") == [(1000 - shed, True), (1, False)]
+
+
 def test_a_server_that_keeps_up_sheds_nothing(start):
     rig, _, readings = start(ROUTINE + " ON OVERLOAD SHED", engine=lambda *given: Runtime(*given, lambda: 0))
     readings.publish(range(1000))
