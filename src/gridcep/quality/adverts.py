@@ -129,7 +129,7 @@ class Tuning:
     # How long a degraded source is given before it is judged by what was measured.
     heal: int = 10 * SECOND
     # Once a choice has gone back and forth: how long a looser threshold, or a new coverage, must last.
-    hold: int = 3 * SECOND
+    hold: int = 2 * SECOND
     look_ahead: int = 2 * SECOND
     # How long a source that failed is passed over. It doubles with each failure.
     retry: int = 30 * SECOND
