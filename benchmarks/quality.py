@@ -60,6 +60,7 @@ def targets(figures: Figures) -> list[Row]:
             "Energy against the least feasible", ours["energy"] / figures["least_feasible_energy"], 1.05, "x"
         ),
         Row("Mean change against a full solve", scale["one_change_s"] / scale["full_solve_s"], 0.1, "x"),
+        Row("Slowest change against it", scale["slowest_change_s"] / scale["full_solve_s"], 0.1, "x"),
         Row("Controller's process", scale["peak_mb"], 300, "MB"),
     ]
 
