@@ -95,6 +95,10 @@ def _engine_metrics(engine: dict[str, Any]) -> Iterator[Metric]:
     units = engine["units"].items()
     yield _gauge("unit_memory", "Events that a unit holds.", "unit", ((n, u["memory"]) for n, u in units))
     yield _gauge("unit_queued", "Events in a unit's queues.", "unit", ((n, u["queued"]) for n, u in units))
+    if "workers" in engine:
+        yield _gauge("workers", "Workers of the deployment that are alive.", "", [(len(engine["workers"]),)])
+        yield _counter("recoveries", "Returns to a checkpoint after a loss.", "", [(engine["recoveries"],)])
+        yield _gauge("suspended", "Queries for which there is no room.", "", [(len(engine["suspended"]),)])
 
 
 def _counter(name: str, meaning: str, labels: str, samples: Iterable[tuple[Any, ...]]) -> Metric:

@@ -4,6 +4,7 @@ import pytest
 
 from gridcep.connectors.files import input as file_input
 from gridcep.model.errors import RequirementError
+from gridcep.runtime.cluster import readers
 from gridcep.runtime.cluster.ledger import Ledger
 from tests.runtime.cluster.rig import (
     EXAMPLES,
@@ -25,6 +26,7 @@ def trading(tmp_path, monkeypatch):
     """A file of many batches, with some bad rows."""
     monkeypatch.setattr(file_input, "BLOCK_BYTES", 8_192)
     monkeypatch.setattr(file_input, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(readers, "_ROWS_PER_READ", 1)
     rows = trades(3_000)
     for row in rows[100::400]:
         row["value"] = "much"
@@ -40,6 +42,34 @@ def test_every_example_gives_the_embedded_results(name, with_topology):
     results, _, status, _ = deployed(sql, paths, *site(topology if with_topology else None, workers=6))
     assert results == embedded(sql, paths) != {}
     assert all(unit["worker"] == unit["node"] for unit in status["units"].values())
+
+
+def test_every_kind_of_keyed_stage_gives_the_same_results_in_replicas(trading, tmp_path):
+    window = "SELECT customer, window_start, count(*) AS n, sum(value) AS total FROM TABLE({}) GROUP BY {}"
+    bounds = "customer, window_start, window_end"
+    queries = [
+        window.format("HOP(TABLE Trade, DESCRIPTOR(ts), INTERVAL '10' MINUTE, INTERVAL '30' MINUTE)", bounds),
+        window.format(
+            "SESSION(TABLE Trade PARTITION BY customer, DESCRIPTOR(ts), INTERVAL '2' MINUTE)", bounds
+        ),
+        "SELECT value, side, count(*) AS n FROM Trade GROUP BY value, side",
+        "SELECT n, count(*) AS customers FROM (SELECT count(*) AS n FROM Trade GROUP BY customer) GROUP BY n",
+        """SELECT * FROM Trade MATCH_RECOGNIZE (PARTITION BY customer ORDER BY ts MEASURES match_number() AS m
+            ALL ROWS PER MATCH PATTERN (A B+) DEFINE B AS value > PREV(value))""",
+        "SELECT * FROM SILENCE OF Trade PARTITION BY customer FOR 5 MINUTES",
+        "SELECT t.ts, g.tier FROM Trade t JOIN Grade g USING (customer)",
+        "SELECT ts, customer FROM Trade THROTTLE 10 MINUTES PER customer",
+        "SELECT customer, count(*) AS n FROM Trade GROUP BY customer ORDER BY n DESC, customer LIMIT 5",
+        "SELECT a.ts FROM SEQUENCE (Q7 a, Q7 b) WITHIN 1 MINUTE CONSUME",
+    ]
+    sql = f"{TRADE} CREATE TABLE Grade (customer TEXT, tier BIGINT, PRIMARY KEY (customer));"
+    sql += "".join(f"CREATE STREAM Q{number} AS {query};" for number, query in enumerate(queries))
+    grades = write_csv(tmp_path / "grades.csv", [{"customer": f"c{n}", "tier": n % 3} for n in range(30)])
+    paths = {**trading, "Grade": grades}
+    results, _, status, _ = deployed(sql, paths, *site(workers=5))
+    assert results == embedded(sql, paths)
+    assert len({query for query, _ in results}) == len(queries)
+    assert len({name.partition(".")[0] for name in status["units"] if "#" in name}) >= 9
 
 
 @pytest.mark.parametrize("seed", range(6))

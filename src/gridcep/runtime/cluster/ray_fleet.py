@@ -115,6 +115,7 @@ class RayFleet:
         self._calls: dict[Any, str] = {}
         self._pings: dict[Any, str] = {}
         self._surveyed_at = 0.0
+        self._refused: set[Seat] = set()
         self._recruit(alive_nodes())
         try:
             self._await_all()
@@ -262,6 +263,9 @@ class RayFleet:
                 _log.warning("The Ray node of %s has just died. Going on without it.", member.seat.name)
             elif strictly:
                 raise ProgramError(f"The Ray node of {member.seat.name} cannot take part: {fault}")
+            elif fault not in (None, _NODE_IS_GONE) and member.seat not in self._refused:
+                self._refused.add(member.seat)
+                _log.error("The Ray node of %s cannot take part: %s", member.seat.name, fault)
         return len(self._members) > before
 
     def _await_all(self) -> None:

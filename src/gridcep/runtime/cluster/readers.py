@@ -6,10 +6,13 @@ from dataclasses import dataclass
 
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
-from gridcep.model.events import Batch, Reject, times
+from gridcep.model.events import Batch, Reject, concat, times
 from gridcep.model.state import batch_to_bytes
 from gridcep.model.time import BEGINNING
 from gridcep.plan.basic import Source
+
+# Enough to make the cost of the calls that carry them small.
+_ROWS_PER_READ = 100_000
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ class Reader:
         self._rows = self._rejects_seen = 0
 
     def read(self, source: Source, after: Progress) -> tuple[Batch | None, Reading]:
-        """The next batch. After a rewind, what `after` covers is read again and left out."""
+        """The next events. After a rewind, what `after` covers is read again and left out."""
 
         def reject(rejected: Reject) -> None:
             self._rejects_seen += 1
@@ -73,12 +76,13 @@ class Reader:
         if self._batches is None:
             self._batches = self.input.batches(source, reject)
             self._pull()
-        batch = None
-        while batch is None and self._next is not None:
-            known = after.rows - self._rows
-            batch = self._next.slice(max(0, known)) if known < self._next.num_rows else None
+        parts = []
+        while self._next is not None and self._rows < after.rows + _ROWS_PER_READ:
+            if (known := after.rows - self._rows) < self._next.num_rows:
+                parts.append(self._next.slice(max(0, known)))
             self._rows += self._next.num_rows
             self._pull()
+        batch = concat(parts) if parts else None
         if self._next is not None:
             watermark = int(times(self._next)[0])
         else:

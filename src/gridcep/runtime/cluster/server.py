@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -100,12 +101,9 @@ class ClusterServer(Server):
         _log.info("%s", describe_layout(self.engine.coordinator.layout))
         return self
 
-    def __exit__(self, *error: object) -> None:
-        try:
-            if error[0] is None:
-                self._control.publish(self._summary, now=True)
-        finally:
-            super().__exit__(*error)
+    def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+        super().run(on_ready)
+        self._control.publish(self._summary, now=True)
 
     @property
     def health(self) -> str:

@@ -30,6 +30,8 @@ from gridcep.runtime.wiring import wire
 DRIVER = "$driver"
 # After this much work a worker looks at what has arrived, which may be more urgent.
 _SLICE = 20 * MILLISECOND
+# A call costs about a millisecond, so over files, where nobody is in a hurry, there are fewer.
+_UNTIMED_SLICE = 200 * MILLISECOND
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ class Share:
         """For one slice of time. True if there may be more to do."""
         node, started = self._node, _clock()
         before = started
-        while before - started < _SLICE:
+        while before - started < (_SLICE if self._assignment.timed else _UNTIMED_SLICE):
             self._tick()
             if (work := node.begin()) is None:
                 return False
