@@ -104,9 +104,10 @@ def test_a_miss_is_traced_to_its_time_limit(page, client):
     page.get_by_label("Query").select_option("Tampering")
     page.get_by_label("meter").fill("m1")
     press(page, "Trace")
-    attempt = page.locator(".findings > li", has_text="1 of 2 steps")
+    attempt = page.locator(".findings > li", has_text="1 of 2 events")
     expect(attempt).to_contain_text("Stopped")
-    expect(attempt).to_contain_text("10 s")
+    expect(attempt).to_contain_text("WITHIN 10 s ran out at 2026-01-01 00:00:10")
+    expect(attempt.locator(".check")).to_contain_text("voltage is 231")
 
 
 def test_markup_in_an_event_shows_as_text_in_every_view(page, client):

@@ -1,6 +1,7 @@
 // Numbers and times for people. Times are in the server's zone, as they are in results.
 
-const ISO_TIME = /^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)$/;
+const ISO_TIMES = /\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d:\d\d)/g;
+const ISO_TIME = new RegExp(`^${ISO_TIMES.source}$`);
 const TIME = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
 const whole = new Intl.NumberFormat("en");
 const rounded = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
@@ -42,6 +43,12 @@ export function time(moment, exact = false) {
   const text = (exact ? clocks.exact : clocks.time).format(date).replace(",", ".");
   return day === clocks.day.format(Date.now()) ? text : `${day} ${text}`;
 }
+
+/** A sentence from the server, with its times written as the page writes them. */
+export const prose = (text) => text.replace(ISO_TIMES, (moment) => time(moment, moment.includes(".")));
+
+export const isMoment = (content, moment) =>
+  ISO_TIME.test(content) && Date.parse(content) === Date.parse(moment);
 
 export function duration(ms) {
   if (ms < 1000) return `${figure(ms)} ms`;

@@ -1,7 +1,7 @@
 // Events on one axis of time, a row each.
 
 import { h } from "./dom.js";
-import { duration, plural, time } from "./format.js";
+import { duration, isMoment, plural, time } from "./format.js";
 import { icon } from "./icons.js";
 import { muted, values } from "./parts.js";
 
@@ -52,5 +52,5 @@ export function evidenceRows(events, depth = 0) {
 
 /** The row shows the event's time already. */
 export function withoutTime(attributes, moment) {
-  return Object.fromEntries(Object.entries(attributes).filter(([, content]) => content !== moment));
+  return Object.fromEntries(Object.entries(attributes).filter(([, content]) => !isMoment(content, moment)));
 }

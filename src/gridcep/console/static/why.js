@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { brief, count, plural, time } from "./format.js";
+import { brief, count, prose, time } from "./format.js";
 import { badge, empty, field, link, muted, notice, panel, select, table, values } from "./parts.js";
 import { queries, set, store } from "./store.js";
 import { timeline, withoutTime } from "./timeline.js";
@@ -160,8 +160,8 @@ function answer({ summary, fired, reach, notes, steps, losses }) {
   return [
     notice(
       fired ? "good" : "info",
-      h("strong", null, summary),
-      [looked, ...notes].map((note) => note && h("div", null, note)),
+      h("strong", null, prose(summary)),
+      [looked, ...notes].map((note) => note && h("div", null, prose(note))),
     ),
     h(
       "div.split.list-side.trace",
@@ -207,7 +207,7 @@ function findings(step) {
   );
 }
 
-function finding({ time: at, outcome, text, reached, events, checks }, open) {
+function finding({ time: at, outcome, text, events, checks }, open) {
   const rows = events.map((event) => ({
     title: [event.role, !event.taken && muted(event.role ? "not taken" : "passed over")],
     time: event.time,
@@ -217,16 +217,7 @@ function finding({ time: at, outcome, text, reached, events, checks }, open) {
   return h(
     "details",
     { open },
-    h(
-      "summary",
-      null,
-      h("time.muted", null, time(at)),
-      " ",
-      badge(...OUTCOMES[outcome]),
-      " ",
-      reached && h("strong", null, `${reached.done} of ${plural(reached.of, "step")}. `),
-      text,
-    ),
+    h("summary", null, h("time.muted", null, time(at)), " ", badge(...OUTCOMES[outcome]), " ", prose(text)),
     rows.length > 0 && timeline(rows),
     checks.map((check) =>
       h(
