@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gridcep.model.events import Batch, times
-from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.model.time import BEGINNING, FOREVER, SECOND
 from gridcep.node.messages import Loss
 from gridcep.plan.match import Match
 from gridcep.plan.stage import Stage
+
+_KEPT_SPANS = 15
 
 
 def loss_of(batch: Batch) -> Loss:
@@ -71,3 +73,19 @@ class Fallout:
             if len(doubtful := chain[self.doubts.cover(chain)]):
                 losses.append(self.of_loss(Loss(int(doubtful[0]), int(chain[-1]))))
         return losses
+
+
+class ShedSpans:
+    """The latest spans of event time in which a unit has shed, each with how much. Near ones are merged."""
+
+    def __init__(self) -> None:
+        self.spans: list[tuple[int, int, int]] = []
+
+    def note(self, loss: Loss, count: int) -> Loss:
+        earliest, latest = loss.earliest, loss.latest
+        if self.spans and earliest <= self.spans[-1][1] + SECOND:
+            first, last, before = self.spans[-1]
+            self.spans = self.spans[:-1]
+            earliest, latest, count = min(first, earliest), max(last, latest), before + count
+        self.spans = [*self.spans[-_KEPT_SPANS:], (earliest, latest, count)]
+        return loss

@@ -15,7 +15,7 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import TIMESTAMP
 from gridcep.node.latency import Latencies
-from gridcep.node.losses import Doubts, Fallout, loss_of
+from gridcep.node.losses import Doubts, Fallout, ShedSpans, loss_of
 from gridcep.node.messages import Channel, End, Loss, Message, Watermark
 from gridcep.node.order import reorder_for
 from gridcep.node.outlet import Outlet
@@ -120,6 +120,7 @@ class Unit:
         self.outlets: dict[str, Outlet] = {}
         self.counts = Counts()
         self.waits = Latencies()
+        self._shed = ShedSpans()
         self.finished = False
         # Set when the whole application stands still: lanes that are ahead may then fill the unit.
         self.stretched = False
@@ -270,6 +271,7 @@ class Unit:
             "queued": self.queued + self._unsent,
             "memory": self.memory,
             "memory_limit": self.terms.memory,
+            "shed_spans": self._shed.spans,
             "notification_ms": self.waits.summary_ms(),
             **self.operator.status(),
         }
@@ -412,12 +414,12 @@ class Unit:
         operator, reorder = self.operator, self._reorder
         if (reorder is None or reorder.rows < operator.held()) and (freed := operator.shed(excess)):
             self.counts.shed_state += freed
-            self._report(Loss(operator.watermark(), operator.now))
+            self._report(self._shed.note(Loss(operator.watermark(), operator.now), freed))
             excess -= freed
         while excess > 0 and reorder is not None and (lost := reorder.shed(excess)) is not None:
             self.counts.processed -= lost.num_rows
             self.counts.shed += lost.num_rows
-            self._report(loss_of(lost))
+            self._report(self._shed.note(loss_of(lost), lost.num_rows))
             excess -= lost.num_rows
         self._measure_state()
 
@@ -428,7 +430,7 @@ class Unit:
         if outlet is not None and outlet.queue.least_urgent() > lane.queue.least_urgent():
             lost = outlet.queue.shed(excess, lambda batch: None)
             self.counts.shed_results += lost.num_rows
-            outlet.channel.send(loss_of(lost))
+            outlet.channel.send(self._shed.note(loss_of(lost), lost.num_rows))
             self._unsent = max(other.queue.rows for other in self.outlets.values())
             return True
         if not lane.queue.rows:
@@ -437,10 +439,11 @@ class Unit:
         def usefulness(batch: Batch) -> NDArray[np.float64] | None:
             return self.operator.usefulness(self._prepare(lane.port, batch))
 
-        lost = lane.queue.shed(excess, usefulness)
+        # Choosing looks at the whole queue, so make room for more than the next few events.
+        lost = lane.queue.shed(max(excess, lane.queue.rows // 16), usefulness)
         self.queued -= lost.num_rows
         self.counts.shed += lost.num_rows
-        self._report(loss_of(lost))
+        self._report(self._shed.note(loss_of(lost), lost.num_rows))
         return True
 
     def _report(self, loss: Loss) -> None:
