@@ -1,0 +1,58 @@
+"""What a release stored must still open. `python -m tests.test_saved_formats` writes the samples."""
+
+from pathlib import Path
+
+import gridcep
+from gridcep.connectors.topology import load_topology
+from gridcep.placement.application import place_application
+from gridcep.placement.deployment import Deployment
+from tests.events import as_multiset, at, plan_of
+
+SAVED = Path(__file__).parent / "saved"
+# It has an operator of every kind.
+RULES = Path(__file__).parent / "runtime" / "live" / "saved"
+TAMPER = Path(__file__).parents[1] / "examples" / "meter_tamper"
+
+
+def started_engine():
+    engine = gridcep.Engine(RULES / "app.sql", tables={"Meters": RULES / "Meters.csv"})
+    play(engine, range(33))
+    return engine
+
+
+def play(engine, seconds):
+    for second in seconds:
+        event = {"ts": at(second), "id": second, "meter": f"m{second % 3}", "volts": 195 + second * 7 % 40}
+        engine.push("Reading", event)
+        if second % 7 == 0:
+            engine.push("Cover", event)
+
+
+def later_results(engine):
+    results = {name: [] for name in engine.status()["streams"]}
+    for name, rows in results.items():
+        engine.subscribe(name, lambda table, rows=rows: rows.extend(table.to_pylist()))
+    play(engine, range(33, 90))
+    engine.advance(at(120))
+    return {name: as_multiset(rows) for name, rows in results.items()}
+
+
+def test_an_engine_goes_on_from_a_snapshot_of_version_1():
+    restored = gridcep.Engine(RULES / "app.sql", snapshot=(SAVED / "engine-1.snapshot").read_bytes())
+    expected = later_results(started_engine())
+    assert all(expected.values())
+    assert later_results(restored) == expected
+
+
+def test_a_placement_of_version_1_still_fits_its_application():
+    deployment = Deployment.from_json((SAVED / "placement-1.json").read_text())
+    deployment.check_plan(plan_of((TAMPER / "app.sql").read_text()))
+    assert [end.node for end in deployment.consumers] == ["control"]
+
+
+if __name__ == "__main__":
+    (SAVED / "engine-1.snapshot").write_bytes(started_engine().snapshot())
+    placed = place_application(
+        plan_of((TAMPER / "app.sql").read_text()), load_topology(TAMPER / "topology.yaml")
+    )
+    (SAVED / "placement-1.json").write_text(placed.to_json())
