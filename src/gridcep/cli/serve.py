@@ -103,15 +103,18 @@ def command(
     """Run an application on live streams, and carry on after a crash."""
 
     def read_rules() -> Rules:
-        return Rules(str(app), read_program(app), timezone, evidence, supervised=control.given)
+        may_infer = not (is_node or control.given)
+        return Rules(
+            str(app), read_program(app), timezone, evidence, supervised=control.given, may_infer=may_infer
+        )
 
     log_to_standard_error()
     control = SensorFlags(sensors, commands)
+    is_node = (node, placement, broker) != (None, None, None)
     topology = read_topology(topology_file)
     spelling = ReadOptions(timezone, date_order, epoch_unit)
     rules = read_rules()
     results = live.routes("--output", outputs)
-    is_node = (node, placement, broker) != (None, None, None)
     if not (results or is_node):
         results = [Route(query.name, Address("file", "-")) for query in rules.compile().queries[-1:]]
     settings = Settings(

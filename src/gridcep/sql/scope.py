@@ -50,6 +50,10 @@ class Environment:
     name: str = ""
 
 
+class NoSuchColumn(ProgramError):
+    column_name = ""
+
+
 class Scope:
     """Binds expressions over a relation. Subclasses give names and calls a meaning of their own."""
 
@@ -163,7 +167,9 @@ class Scope:
         hint = nearest(name, known)
         if name.kind == "QUOTED" and name.source[0] == '"' and "Did you" not in hint:
             hint = f" Text goes in single quotes: '{name.text}'."
-        raise name.error(f'{subject} no column "{name.text}".{hint}')
+        error = NoSuchColumn(f'{subject} no column "{name.text}".{hint}', name.place)
+        error.column_name = name.text
+        raise error
 
     def _among(self, qualifier: Node | None) -> Sequence[Attribute]:
         return [a for a in self.members(qualifier) if not is_hidden(a.name)] if qualifier else self._visible

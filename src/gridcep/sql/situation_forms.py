@@ -181,9 +181,9 @@ def _in_every_port(draft: Draft, node: Node) -> list[Expr]:
         return [draft.binder.scope(port.relation).key(node) for port in draft.ports]
     except ProgramError as error:
         advice = "Every operand must have it. Where their names differ, write a condition such as b.y = a.x."
-        raise ProgramError(
-            f"{error.message} {advice}" if len(draft.ports) > 1 else error.message, error.place
-        ) from None
+        if len(draft.ports) > 1:
+            error.message += f" {advice}"
+        raise
 
 
 def _add_key(draft: Draft, name: str, exprs: Sequence[Expr], node: Node) -> Column:

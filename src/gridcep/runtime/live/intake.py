@@ -27,6 +27,7 @@ from gridcep.runtime.live.timekeeper import Timekeeper
 REMEMBERED_IDS = 100_000
 _LONGEST_TEXT = 10_000
 _LONGEST_ID = 200
+_NO_SAMPLE = "the stream is not declared, and this event does not show the columns that the queries read"
 
 SIDE_SCHEMA = pa.schema(
     [("received", TIMESTAMP), *((name, TEXT) for name in ("stream", "kind", "origin", "cause", "text"))]
@@ -118,6 +119,8 @@ class Intake:
 
     def __init__(self, source: Source, timezone: str, timekeeper: Timekeeper) -> None:
         self.counts = Counts()
+        # While the columns are provisional, no event may pass.
+        self.awaits_sample = False
         self._timekeeper = timekeeper
         self._next_seq = 0
         self._ids: set[Hashable] = set()
@@ -137,6 +140,11 @@ class Intake:
             if (events := self._conform(admission, messages)) is None:
                 continue
             self._next_seq += len(events.decoded.rows)
+            if self.awaits_sample:
+                for event in range(len(events.rows)):
+                    origin, text = events.locate(event, admission)
+                    admission.reject(origin, _NO_SAMPLE, text)
+                continue
             events = self._without_duplicates(admission, events)
             if events.batch.num_rows:
                 admission.batches.append(self._in_time(admission, events))

@@ -26,6 +26,7 @@ from gridcep.runtime.live.contract import LATE, REJECTS, MakeEngine, Paced, Supe
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.intake import SIDE_SCHEMA, Admission, Intake
 from gridcep.runtime.live.outputs import Outputs
+from gridcep.runtime.live.recent import Recent
 from gridcep.runtime.live.records import Arrival, Change, Record, Step
 from gridcep.runtime.live.rules import Rules, is_built_in
 from gridcep.runtime.live.timekeeper import StreamTerms, Timekeeper, Timing
@@ -44,6 +45,8 @@ class Parts:
     # Where recent results are kept, if anyone will ask for them.
     feed: Feed | None = None
     supervisor: Supervisor | None = None
+    # Where recent input is kept, if anyone can ask why a query did not fire.
+    recent: Recent | None = None
 
 
 class Pipeline:
@@ -75,6 +78,8 @@ class Pipeline:
         pipeline.timekeeper.restore(state["time"])
         pipeline.positions, pipeline.tables = state["positions"], state["tables"]
         pipeline._adopt_plan()
+        if parts.recent is not None:
+            parts.recent.complete = False
         for name, intake in pipeline.intakes.items():
             intake.restore(state["intakes"][name])
         if parts.supervisor is not None and state["supervisor"] is not None:
@@ -129,15 +134,18 @@ class Pipeline:
             if supervisor is not None and is_hidden(stream):
                 _tell(supervisor, admission)
             for batch in admission.batches:
-                self.engine.push(
-                    stream, batch if supervisor is None else supervisor.gate(stream, batch, step.clock)
-                )
+                admitted = batch if supervisor is None else supervisor.gate(stream, batch, step.clock)
+                self.engine.push(stream, admitted)
+                if self._parts.recent is not None:
+                    self._parts.recent.add(stream, admitted)
             for channel, rows in ((REJECTS, admission.rejects), (LATE, admission.late)):
                 if rows:
                     self._emit(channel, pa.RecordBatch.from_pylist(rows, SIDE_SCHEMA))
         for stream, watermark in step.watermarks.items():
             self.timekeeper.advance(stream, watermark)
             self.engine.advance(stream, watermark)
+            if self._parts.recent is not None:
+                self._parts.recent.advance(stream, watermark)
         if supervisor is not None:
             supervisor.tick(step.clock)
         self.work()
@@ -155,7 +163,9 @@ class Pipeline:
         self.tables = {name: checksum for name, checksum in self.tables.items() if name in present}
         for name, rows in change.tables.items():
             self.tables[name] = zlib.crc32(rows)
-            self.engine.push(name, batch_from_bytes(rows))
+            self.engine.push(name, table := batch_from_bytes(rows))
+            if self._parts.recent is not None:
+                self._parts.recent.load(name, table)
             self.engine.advance(name, FOREVER)
         self._adopt_plan()
         self.work()
@@ -193,9 +203,12 @@ class Pipeline:
         for name, source in sources.items():
             intakes[name] = self.intakes.get(name) or Intake(source, self.plan.timezone, self.timekeeper)
             intakes[name].declare(source, self.plan.timezone)
+            intakes[name].awaits_sample = source is self.rules.awaited(self.plan)
         self.intakes = intakes
+        if self._parts.recent is not None:
+            self._parts.recent.adopt(self.plan, self._clock)
         self._slice = _time_slice(self.plan)
-        self._parts.outputs.describe(output_schemas(self.plan))
+        self._parts.outputs.describe(output_schemas(self.plan, self.rules))
         if self._parts.supervisor is not None:
             self._parts.supervisor.attach(self.plan, self.engine, self._publish)
 
@@ -220,8 +233,13 @@ def live_sources(plan: Plan) -> dict[str, Source]:
     }
 
 
-def output_schemas(plan: Plan) -> dict[str, pa.Schema]:
-    results = {query.name: result_schema(query) for query in plan.queries}
+def output_schemas(plan: Plan, rules: Rules) -> dict[str, pa.Schema]:
+    """Without those that are provisional, which must not become the header of a file."""
+    awaited = rules.awaited(plan)
+    known = (
+        query for query in plan.queries if awaited is None or awaited.name.casefold() not in _reads(query)
+    )
+    results = {query.name: result_schema(query) for query in known}
     return {**results, REJECTS: SIDE_SCHEMA, LATE: SIDE_SCHEMA}
 
 

@@ -4,13 +4,18 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+
 from gridcep.connectors.output import printable
+from gridcep.connectors.values import find_name
+from gridcep.connectors.values_events import stored_fields
 from gridcep.model.time import BEGINNING, SECOND
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Changes
+from gridcep.runtime.live.assumptions import declaration
 from gridcep.runtime.live.intake import Admission
-from gridcep.runtime.live.rules import Rules
+from gridcep.runtime.live.rules import Rules, undeclared
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +42,22 @@ def report_recovery(folder: Path, entries: int, rules: Rules) -> None:
     _log.info("Recovered from %s. Journal entries after its checkpoint: %d.", folder, entries)
     if rules.edits:
         _log.info("Changed while running, and so not as in %s: %s.", rules.file, ", ".join(rules.edits))
+
+
+def report_assumptions(plan: Plan, rules: Rules) -> None:
+    if (source := undeclared(plan)) is None:
+        return
+    if rules.awaited(plan) is not None:
+        _log.info("%s is not declared, so its first good event will settle its columns.", source.name)
+        return
+    event = msgspec.json.decode(rules.samples[source.name.casefold()])
+    names = [field.name for field in stored_fields(source)]
+    if names:
+        advice = f"Other fields are ignored. To pin or correct this, put it in {rules.file}"
+        _log.warning("Assuming these columns. %s:\n  %s", advice, printable(declaration(source)))
+    if unseen := [name for name in names if event.get(find_name(name, event)) is None]:
+        listed = printable(", ".join(unseen))
+        _log.warning("The first event had no value for %s. Check the spelling and the type.", listed)
 
 
 def warn_of_unbounded_state(plan: Plan, queries: Sequence[str]) -> None:

@@ -7,11 +7,17 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import msgspec
+import pyarrow as pa
+
 from gridcep.model.errors import Error, Place, ProgramError, suggestion
+from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.quality.policies import marked
+from gridcep.runtime.live.assumptions import assume
 from gridcep.sql.compile import compile_plan, parse
-from gridcep.sql.script import BARE_NAME, BUILT_IN
+from gridcep.sql.script import BARE_NAME, BUILT_IN, InputNeed, Script
+from gridcep.sql.usage import usage_of
 
 SUBMITTED = "rule"
 
@@ -73,6 +79,15 @@ class Rules:
     edits: Mapping[str, str | None] = field(default_factory=dict)
     # Whether a quality controller runs, which marks the results of queries that have a policy.
     supervised: bool = False
+    # Whether a program's only stream may go undeclared.
+    may_infer: bool = False
+    # By the name of such a stream in lower case, its first good event as JSON.
+    samples: Mapping[str, str] = field(default_factory=dict)
+
+    def awaited(self, plan: Plan) -> Source | None:
+        """The stream whose columns are only provisional, since it has had no good event yet."""
+        source = undeclared(plan)
+        return None if source is None or source.name.casefold() in self.samples else source
 
     def statements(self) -> list[Statement]:
         texts = {**_texts(self.text), **self.edits}
@@ -101,9 +116,8 @@ class Rules:
         """This file, with those of the earlier edits that it does not overrule."""
         before, now = _texts(earlier.text), _texts(self.text)
         kept = {name: text for name, text in earlier.edits.items() if before.get(name) == now.get(name)}
-        return replace(
-            self, edits=kept, evidence=earlier.evidence if self.evidence is None else self.evidence
-        )
+        evidence = earlier.evidence if self.evidence is None else self.evidence
+        return replace(self, edits=kept, evidence=evidence, samples=earlier.samples)
 
     def compile(self, submitted: str = "") -> Plan:
         """An error in one of the statements `submitted` points into that text."""
@@ -142,18 +156,38 @@ def is_built_in(stream: str) -> bool:
     return stream.casefold() in map(str.casefold, BUILT_IN)
 
 
+def undeclared(plan: Plan) -> Source | None:
+    return next((source for source in plan.sources if not source.declared), None)
+
+
 def _texts(program: str) -> dict[str, str | None]:
     return {statement.name.casefold(): statement.text for statement in split(program)}
 
 
 def _compile(text: str, rules: Rules) -> Plan:
     script = parse(text, rules.file)
+
+    def compile_with(inferred: Mapping[str, pa.Schema]) -> Plan:
+        return compile_plan(script, inferred=inferred, timezone=rules.timezone, evidence=bool(rules.evidence))
+
+    need = _inferable(script, rules)
+    if need is None:
+        plan = compile_with({})
+    else:
+        event = msgspec.json.decode(rules.samples.get(need.name.casefold(), "{}"))
+        plan = assume(need, usage_of(script), event, lambda schema: compile_with({need.name: schema}))
+    return marked(plan) if rules.supervised else plan
+
+
+def _inferable(script: Script, rules: Rules) -> InputNeed | None:
+    """Only a lone stream: its first event changes the plan, which would lose what another had brought."""
+    streams = [need for need in script.inputs() if not need.is_table]
+    lone = streams[0] if rules.may_infer and len(streams) == 1 and streams[0].columns is None else None
     for need in script.inputs():
-        if need.columns is None:
+        if need.columns is None and (need is not lone or need.name.casefold() in rules.edits):
             declared = [other.name for other in script.inputs() if other.columns is not None]
             hint = suggestion(need.name, declared) or (
                 f" For example: CREATE STREAM {need.name} (ts TIMESTAMP, ...) TIME ts;"
             )
             raise ProgramError(f'serve needs "{need.name}" to be declared.{hint}', need.place)
-    plan = compile_plan(script, inferred={}, timezone=rules.timezone, evidence=bool(rules.evidence))
-    return marked(plan) if rules.supervised else plan
+    return lone

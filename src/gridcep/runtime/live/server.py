@@ -40,14 +40,17 @@ from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
 from gridcep.runtime.live.intake import Admission
 from gridcep.runtime.live.outputs import Outputs
 from gridcep.runtime.live.pipeline import Parts, Pipeline, output_schemas
+from gridcep.runtime.live.recent import Recent
 from gridcep.runtime.live.records import Arrival, Change, Record, Step, decode_record, encode_record
 from gridcep.runtime.live.reports import (
     SetAsideLog,
     describe_changes,
+    report_assumptions,
     report_recovery,
     warn_of_unbounded_state,
 )
 from gridcep.runtime.live.rules import NoSuchRule, Rules
+from gridcep.runtime.live.sampling import sampled
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.store import Store
 
@@ -87,6 +90,7 @@ class Server:
     ) -> None:
         self.settings = settings
         self.feed = Feed()
+        self.recent = Recent()
         # Why intake has stopped, while it has.
         self.stalled: str | None = None
         self.stopping = False
@@ -206,8 +210,8 @@ class Server:
         saved = None if checkpoint is None else state.decode(checkpoint)
         self._instance: str = secrets.token_hex(8) if saved is None else saved["instance"]
         self._outputs = stack.enter_context(closing(Outputs(settings.state, self._instance)))
-        feed = self.feed if settings.has_api else None
-        parts = Parts(self._make_engine, self._outputs, feed, self.supervisor)
+        feed, recent = (self.feed, self.recent) if settings.has_api else (None, None)
+        parts = Parts(self._make_engine, self._outputs, feed, self.supervisor, recent)
         if saved is None:
             self.pipeline = self.pipeline_type(settings.first_rules, settings.timing, parts)
         else:
@@ -215,8 +219,8 @@ class Server:
         records = [decode_record(entry) for entry in self._store.entries()]
         rules, plan = self._rules_after(records)
         self._inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance, settings.opener)
-        self._outputs.open(settings.outputs, output_schemas(plan))
-        self._outputs.describe(output_schemas(self.pipeline.plan))
+        self._outputs.open(settings.outputs, output_schemas(plan, rules))
+        self._outputs.describe(output_schemas(self.pipeline.plan, self.pipeline.rules))
         with self._outputs.recovering({} if saved is None else saved["marks"]):
             for record in records:
                 self.pipeline.replay(record)
@@ -246,7 +250,7 @@ class Server:
         rules = edit(self.pipeline.rules)
         plan = rules.compile(submitted)
         self.settings.check_inputs(plan)
-        self._outputs.check(output_schemas(plan))
+        self._outputs.check(output_schemas(plan, rules))
         changes = self._change(rules, plan, read_tables=read_tables)
         warn_of_unbounded_state(plan, [*changes.added, *changes.reset])
         return changes
@@ -265,7 +269,19 @@ class Server:
             if changes.added or changes.removed or changes.reset:
                 _log.warning("%s", describe_changes(changes))
         self.checkpoint()
+        report_assumptions(plan, rules)
         return changes
+
+    def _sample(self, arrivals: list[Arrival]) -> None:
+        """An undeclared stream's first good event changes the rules, in the journal just before its step."""
+        pipeline, timing = self.pipeline, self.settings.timing
+        awaited = pipeline.rules.awaited(pipeline.plan)
+        if awaited is not None and (found := sampled(pipeline.rules, awaited, arrivals, timing)):
+            rules, plan = found
+            report_assumptions(plan, rules)
+            self._outputs.check(output_schemas(plan, rules))
+            pipeline.change(change := Change(rules, timing), plan)
+            self._insist(partial(self._store.append, encode_record(change)))
 
     def _new_tables(self, plan: Plan, *, read_all: bool) -> Iterator[tuple[str, bytes]]:
         known = {source.name.casefold(): (source.id, source.columns) for source in self.pipeline.plan.sources}
@@ -289,6 +305,8 @@ class Server:
             for each, got in polled
             if got.messages or got.progress or got.redelivered
         ]
+        if arrivals:
+            self._sample(arrivals)
         admissions = [self.pipeline.admit(arrival, clock) for arrival in arrivals]
         step = Step(clock, arrivals, self._watermarks(polled, clock))
         due = None if self.supervisor is None else self.supervisor.due()

@@ -15,6 +15,7 @@ from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.pipeline import live_sources
 from gridcep.runtime.live.rules import Rules, is_built_in
 from gridcep.runtime.live.timekeeper import Timing
+from gridcep.sql.script import BARE_NAME
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Settings:
         for route in self.outputs:
             name = route.stream
             if not (is_hidden(name) or name == EVERY_QUERY or name.casefold() in rules.edits):
-                plan.query(name)
+                _require_query(plan, name)
         self.check_inputs(plan)
 
     def check_inputs(self, plan: Plan) -> None:
@@ -59,6 +60,11 @@ class Settings:
                     f"{source.name} cannot take a live input. A table needs a TIME column for that, "
                     "and otherwise comes from a file, by --table alone."
                 )
+        for route in self.inputs:
+            if route.address.scheme == "replay" and not (
+                is_hidden(route.stream) or plan.source(route.stream).declared
+            ):
+                raise ProgramError(f"replay: needs {route.stream} to be declared, with CREATE STREAM.")
         for stage in upstream(query.stage for query in plan.queries):
             if not isinstance(stage, Source) or is_built_in(stage.name):
                 continue
@@ -66,3 +72,12 @@ class Settings:
             if not (name in fed or name in self.tables or (self.has_api and name in live)):
                 flag = f"--table {stage.name}=PATH" if stage.is_table else f"--input {stage.name}=URL"
                 raise ProgramError(f"Nothing feeds {stage.name}. Start the server with {flag}.", stage.place)
+
+
+def _require_query(plan: Plan, name: str) -> None:
+    if [query.name for query in plan.queries] == [BARE_NAME] and name.casefold() != BARE_NAME:
+        raise ProgramError(
+            f'There is no query "{name}". A SELECT without a name is called "{BARE_NAME}": '
+            f"write --output {BARE_NAME}=..."
+        )
+    plan.query(name)
