@@ -37,6 +37,17 @@ Functions: TypeAlias = Mapping[str, tuple[Callable[..., Any], str]]
 _OPTIONS = tuple(option.name for option in fields(ReadOptions) if option.name != "timezone")
 _SNAPSHOT_FORMAT = "engine snapshot"
 _SNAPSHOT_VERSION = 1
+# What each argument must be, and how to say so.
+_ARGUMENTS: dict[str, tuple[Any, str]] = {
+    "stream": (str, "text"),
+    **dict.fromkeys(("functions", "options", "tables", "qos"), (Mapping | None, "a dict")),
+    "select": (str | None, "a query's name"),
+    "until": (datetime | str | None, "a datetime or text"),
+    "time": (datetime | str, "a datetime or text"),
+    "callback": (Callable, "a function"),
+    "on_reject": (Callable | None, "a function"),
+    "snapshot": (bytes | bytearray | memoryview | None, "the bytes from Engine.snapshot()"),
+}
 
 
 def query(
@@ -58,6 +69,7 @@ def query(
     file options of `gridcep run`, such as {"epoch_unit": "ms"}. Malformed rows give a warning, or with
     `strict` an error.
     """
+    _check(select=select, until=until, functions=functions, options=options)
     read_options = _read_options(timezone, options)
     end = None if until is None else parse_moment(until, timezone)
 
@@ -101,6 +113,7 @@ class Engine:
         on_reject: Callable[[dict[str, Any]], None] | None = None,
         snapshot: bytes | None = None,
     ) -> None:
+        _check(tables=tables, functions=functions, qos=qos, on_reject=on_reject, snapshot=snapshot)
         self._options = _read_options(timezone, None)
         self._settings: dict[str, Any] = {**_settings(timezone, functions), "qos": qos or {}}
         self._on_reject = on_reject
@@ -117,11 +130,13 @@ class Engine:
 
     def subscribe(self, stream: str, callback: Callable[[pa.Table], None]) -> None:
         """Calls `callback` with each new batch of the query's results."""
+        _check(stream=stream, callback=callback)
         self._subscribers.setdefault(self._runtime.plan.query(stream).name.casefold(), []).append(callback)
 
     def push(self, stream: str, events: Any) -> None:
         """Takes a dict, a list of dicts or a table. An event before the stream's watermark is late."""
         self._check_running()
+        _check(stream=stream)
         source = self._runtime.plan.source(stream)
         if source.is_table:
             raise ProgramError(f"{source.name} is a table. Give its rows with Engine(..., tables=...).")
@@ -141,6 +156,7 @@ class Engine:
     def advance(self, time: datetime | str) -> None:
         """Promises that no event before `time` is still to come, so that windows and absences fall due."""
         self._check_running()
+        _check(time=time)
         watermark = parse_moment(time, self._options.timezone)
         for source in self._runtime.plan.sources:
             self._runtime.advance(source.name, watermark)
@@ -232,6 +248,15 @@ class Engine:
             warnings.warn(f"An event was set aside. {reject.place}: {reject.cause}", stacklevel=3)
         else:
             self._on_reject({"stream": reject.stream, "cause": reject.cause, "event": reject.text})
+
+
+def _check(**arguments: object) -> None:
+    for name, value in arguments.items():
+        kind, wanted = _ARGUMENTS[name]
+        if not isinstance(value, kind):
+            raise ProgramError(f"{name} must be {wanted}, not {type(value).__name__}.")
+        if isinstance(value, Mapping) and not all(isinstance(key, str) for key in value):
+            raise ProgramError(f"The keys of {name} must be text.")
 
 
 def _parse(sql: Program) -> Script:
