@@ -5,8 +5,8 @@ import math
 import random
 from typing import Any
 
-from gridcep.connectors.topology_problem import read_problem
-from gridcep.connectors.topology_text import parse_document
+from gridcep.connectors.topology.documents import parse_document
+from gridcep.connectors.topology.problem import read_problem
 from gridcep.placement.problem import Problem
 
 Json = dict[str, Any]

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.quality_worlds import World
-from gridcep.connectors.topology import parse_topology
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.time import SECOND, parse_moment
 from gridcep.placement.application import place_application

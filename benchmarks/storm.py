@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import feeder_simulation
-from gridcep.connectors.topology import parse_topology
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.events import times
 from gridcep.model.time import MILLISECOND, SECOND, parse_moment
 from gridcep.model.types import TIMESTAMP

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import gridcep
-from gridcep.connectors.topology import load_topology
+from gridcep.connectors.topology.network import load_topology
 from gridcep.placement.application import place_application
 from gridcep.placement.deployment import Deployment
 from tests.events import as_multiset, at, plan_of

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from gridcep.connectors.topology import load_topology, parse_topology
-from gridcep.connectors.topology_problem import read_problem
-from gridcep.connectors.topology_text import parse_document
+from gridcep.connectors.topology.documents import parse_document
+from gridcep.connectors.topology.network import load_topology, parse_topology
+from gridcep.connectors.topology.problem import read_problem
 from gridcep.model.errors import ProgramError
 from gridcep.model.topology import Link, Node
 

@@ -3,7 +3,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from gridcep.connectors.topology import parse_topology
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.runtime.demo.feeder import packaged
 from gridcep.runtime.demo.living import LivingFeeder
 from tests.console.browsers import chromium, find_chromium

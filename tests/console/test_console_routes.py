@@ -8,7 +8,7 @@ from importlib.resources import files
 import httpx
 import pytest
 
-from gridcep.connectors.topology import load_topology
+from gridcep.connectors.topology.network import load_topology
 from gridcep.console import history, inbox, trial
 from gridcep.console.drafts import _within_reach
 from gridcep.console.history import History

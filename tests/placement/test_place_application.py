@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pyarrow as pa
 import pytest
 
-from gridcep.connectors.topology import parse_topology
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.errors import ProgramError, RequirementError
 from gridcep.model.events import SEQ, TIME
 from gridcep.model.time import FOREVER, SECOND

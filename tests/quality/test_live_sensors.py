@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gridcep.connectors.sensors import read_sensors
-from gridcep.connectors.topology import parse_topology
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.errors import ProgramError
 from gridcep.quality.models import Setup
 from gridcep.quality.wording import with_policy

@@ -14,8 +14,8 @@ import typer
 
 from gridcep.cli.simulate import verdict_lines
 from gridcep.cli.tokens import TokenFile, read_token
-from gridcep.connectors.output import open_writer
-from gridcep.connectors.topology import parse_topology
+from gridcep.connectors.output.writers import open_writer
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.events import Batch
 from gridcep.placement.application import place_application
 from gridcep.placement.deployment import Deployment

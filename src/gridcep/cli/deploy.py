@@ -16,7 +16,7 @@ from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors
 from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.program import read_program
-from gridcep.connectors.topology import load_topology
+from gridcep.connectors.topology.network import load_topology
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import parse_moment, zone
 from gridcep.runtime.cluster.local import require_ray

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gridcep.connectors.topology import load_topology
-from gridcep.connectors.topology_problem import load_problem
-from gridcep.connectors.topology_text import read_document, read_text
+from gridcep.connectors.topology.documents import read_document, read_text
+from gridcep.connectors.topology.network import load_topology
+from gridcep.connectors.topology.problem import load_problem
 from gridcep.placement.conflicts import refusal
 from gridcep.placement.network import Network
 from gridcep.placement.options import Budget, Method, Objective

@@ -71,6 +71,6 @@ class SensorFlags:
 def read_topology(path: Path | None) -> Topology | None:
     if path is None:
         return None
-    from gridcep.connectors.topology import load_topology
+    from gridcep.connectors.topology.network import load_topology
 
     return load_topology(path)

@@ -12,10 +12,10 @@ from gridcep.cli import file_options as files
 from gridcep.cli import job_options as shared
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts, with_progress
-from gridcep.connectors.output_files import atomic_file
+from gridcep.connectors.output.files import atomic_file
 from gridcep.connectors.sensors import read_sensors
-from gridcep.connectors.topology import load_topology
-from gridcep.connectors.topology_text import read_text
+from gridcep.connectors.topology.documents import read_text
+from gridcep.connectors.topology.network import load_topology
 from gridcep.model.errors import Place, ProgramError
 from gridcep.model.time import parse_moment
 from gridcep.placement.picture import draw_deployment

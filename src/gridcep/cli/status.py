@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from gridcep.cli.deploy_options import RunningState
-from gridcep.connectors.output import printable
+from gridcep.connectors.output.writers import printable
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.reports import describe_hot_key
 

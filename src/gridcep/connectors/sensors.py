@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from gridcep.connectors.topology import Fields, named_entries
+from gridcep.connectors.topology.network import Fields, named_entries
 from gridcep.model.document import MILLISECONDS, Document, Entry
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.time import DAY, MILLISECOND

@@ -11,17 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gridcep.connectors.files.profile import Profile, fallback_type
-from gridcep.connectors.values import (
-    Converted,
-    Spelling,
-    complaint,
-    convert,
-    find_name,
-    language_type,
-    unique_names,
-    without_marks,
-)
-from gridcep.connectors.values_arrays import (
+from gridcep.connectors.values.arrays import (
     MIXED,
     WALL_TIME,
     as_text,
@@ -32,10 +22,20 @@ from gridcep.connectors.values_arrays import (
     row_text,
     try_cast,
 )
-from gridcep.connectors.values_events import Rows, duplicate_key, stored_fields
-from gridcep.connectors.values_folds import resolve_folds
-from gridcep.connectors.values_numbers import read_doubles
-from gridcep.connectors.values_times import CLOCK, JOINED_TIME
+from gridcep.connectors.values.conversion import (
+    Converted,
+    Spelling,
+    complaint,
+    convert,
+    find_name,
+    language_type,
+    unique_names,
+    without_marks,
+)
+from gridcep.connectors.values.events import Rows, duplicate_key, stored_fields
+from gridcep.connectors.values.folds import resolve_folds
+from gridcep.connectors.values.numbers import read_doubles
+from gridcep.connectors.values.times import CLOCK, JOINED_TIME
 from gridcep.model.errors import DataError, Place, ProgramError, suggestion
 from gridcep.model.events import Batch, Reject
 from gridcep.model.types import BIGINT, DATE, DOUBLE, NULL, TEXT, TIMESTAMP, is_number

@@ -11,7 +11,7 @@ import pyarrow as pa
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from gridcep.connectors.output import json_lines
+from gridcep.connectors.output.writers import json_lines
 from gridcep.console.calls import answer, require_intake
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import EVIDENCE, is_hidden

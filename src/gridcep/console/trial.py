@@ -15,7 +15,7 @@ import msgspec
 
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.output import json_lines
+from gridcep.connectors.output.writers import json_lines
 from gridcep.model.errors import DataError, Error
 from gridcep.model.events import EVIDENCE, Batch
 from gridcep.plan.graph import Plan, Query

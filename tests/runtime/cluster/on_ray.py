@@ -16,7 +16,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
-from gridcep.connectors.topology import parse_topology
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.runtime.cluster.engine import ClusterEngine
 from gridcep.runtime.cluster.isolation import is_isolated
 from gridcep.runtime.cluster.local import LocalCluster, connection

@@ -7,7 +7,7 @@ from pathlib import Path
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.tables import conform
-from gridcep.connectors.topology import parse_topology
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.events import times, visible
 from gridcep.runtime.cluster.coordinator import Coordinator
 from gridcep.runtime.cluster.file_run import Arrangements, FileRun

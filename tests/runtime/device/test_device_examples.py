@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import gridcep
-from gridcep.connectors.output import json_lines
+from gridcep.connectors.output.writers import json_lines
 from gridcep.model.time import FOREVER
 from gridcep.node.messages import End
 from gridcep.runtime.live.rules import Rules

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import gridcep
-from gridcep.connectors.topology import parse_topology
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.events import visible
 from gridcep.placement.application import place_application
 from gridcep.runtime.job import Job

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
-from gridcep.connectors.values_arrays import Longs
+from gridcep.connectors.values.arrays import Longs
 
 BLOCK_BYTES = 2 << 20
 SAMPLE_BYTES = 64 << 10

@@ -25,8 +25,8 @@ from gridcep.connectors.files.dialect import (
 )
 from gridcep.connectors.files.lines import MAX_LINE_BYTES, Block, TextFile, shown
 from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.values import MISSING_MARKS
-from gridcep.connectors.values_arrays import Longs, Mask, mask, only, text_buffers
+from gridcep.connectors.values.arrays import Longs, Mask, mask, only, text_buffers
+from gridcep.connectors.values.conversion import MISSING_MARKS
 from gridcep.model.errors import DataError, Place
 from gridcep.model.types import TEXT
 

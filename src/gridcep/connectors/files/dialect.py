@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.values import MISSING_MARKS, find_name, unique_names
-from gridcep.connectors.values_times import ZONES
+from gridcep.connectors.values.conversion import MISSING_MARKS, find_name, unique_names
+from gridcep.connectors.values.times import ZONES
 
 SNIFFED_LINES = 200
 MAX_COLUMNS = 10_000

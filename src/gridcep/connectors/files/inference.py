@@ -10,10 +10,10 @@ from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.files.profile import Kind, Profile, Sign, fallback_type, type_of
 from gridcep.connectors.files.recipes import Recipe
 from gridcep.connectors.files.survey import Survey
-from gridcep.connectors.values import Spelling, convert, find_name, language_type
-from gridcep.connectors.values_arrays import as_text, cell
-from gridcep.connectors.values_events import stored_fields
-from gridcep.connectors.values_times import JOINED_TIME
+from gridcep.connectors.values.arrays import as_text, cell
+from gridcep.connectors.values.conversion import Spelling, convert, find_name, language_type
+from gridcep.connectors.values.events import stored_fields
+from gridcep.connectors.values.times import JOINED_TIME
 from gridcep.model.errors import DataError, Place, suggestion
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, is_number
 from gridcep.plan.basic import Source

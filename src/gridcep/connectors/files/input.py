@@ -22,8 +22,8 @@ from gridcep.connectors.files.recipes import Recipe
 from gridcep.connectors.files.sorting import sort_by_time
 from gridcep.connectors.files.stored import StoredFile, expand
 from gridcep.connectors.files.survey import Survey
-from gridcep.connectors.values_events import Rows, duplicate_key, stored_fields
-from gridcep.connectors.values_folds import resolve_folds_in_stream
+from gridcep.connectors.values.events import Rows, duplicate_key, stored_fields
+from gridcep.connectors.values.folds import resolve_folds_in_stream
 from gridcep.model.errors import DataError, Place
 from gridcep.model.events import SEQ, Batch, Reject, concat, seqs, times
 from gridcep.model.time import BEGINNING

@@ -13,7 +13,7 @@ import numpy as np
 
 from gridcep.connectors.files.chunks import BLOCK_BYTES, SAMPLE_BYTES, Fault
 from gridcep.connectors.files.stored import StoredFile
-from gridcep.connectors.values_arrays import Longs
+from gridcep.connectors.values.arrays import Longs
 
 MAX_LINE_BYTES = 1 << 20
 

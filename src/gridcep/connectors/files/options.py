@@ -3,7 +3,7 @@
 import codecs
 from dataclasses import dataclass
 
-from gridcep.connectors.values_times import EPOCH_UNITS
+from gridcep.connectors.values.times import EPOCH_UNITS
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import zone
 

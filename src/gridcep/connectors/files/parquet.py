@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 
 from gridcep.connectors.files.chunks import Chunk, Format, Wanted
 from gridcep.connectors.files.stored import StoredFile
-from gridcep.connectors.values import unique_names
-from gridcep.connectors.values_arrays import normalise, row_text
+from gridcep.connectors.values.arrays import normalise, row_text
+from gridcep.connectors.values.conversion import unique_names
 from gridcep.model.errors import DataError, Place
 
 _BYTES_PER_ROW = 32

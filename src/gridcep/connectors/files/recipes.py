@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.connectors.files.chunks import Chunk
-from gridcep.connectors.values import (
+from gridcep.connectors.values.arrays import MIXED, as_text, cell
+from gridcep.connectors.values.conversion import (
     Converted,
     Spelling,
     complaint,
@@ -16,9 +17,8 @@ from gridcep.connectors.values import (
     to_moments,
     without_marks,
 )
-from gridcep.connectors.values_arrays import MIXED, as_text, cell
-from gridcep.connectors.values_numbers import plain_integers
-from gridcep.connectors.values_times import add_clock
+from gridcep.connectors.values.numbers import plain_integers
+from gridcep.connectors.values.times import add_clock
 from gridcep.model.types import BIGINT, DOUBLE, NULL, TEXT
 
 _PROBES = 9

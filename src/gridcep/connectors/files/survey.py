@@ -13,7 +13,7 @@ from gridcep.connectors.files.lines import TextFile
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.files.profile import Kind, Profile, date_order_of, decimal_of
 from gridcep.connectors.files.stored import StoredFile
-from gridcep.connectors.values import find_name
+from gridcep.connectors.values.conversion import find_name
 from gridcep.model.errors import DataError, Place
 from gridcep.model.types import TEXT
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gridcep.connectors.values_arrays import WALL_TIME, longs, try_cast
-from gridcep.connectors.values_events import Rows
-from gridcep.connectors.values_times import EARLIEST, LATEST
+from gridcep.connectors.values.arrays import WALL_TIME, longs, try_cast
+from gridcep.connectors.values.events import Rows
+from gridcep.connectors.values.times import EARLIEST, LATEST
 from gridcep.model.events import Batch
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, TEXT, TIMESTAMP
 from gridcep.plan.basic import Source

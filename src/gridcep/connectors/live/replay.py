@@ -11,7 +11,7 @@ from gridcep.connectors.files.input import FileInput, Reread
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import MESSAGES_PER_POLL, Delivery, Messages, PolledSource, Position
-from gridcep.connectors.output import json_lines
+from gridcep.connectors.output.writers import json_lines
 from gridcep.model.events import Batch, Reject, times
 from gridcep.model.time import SECOND
 from gridcep.plan.basic import Source

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from gridcep.connectors.tables import table_schema
-from gridcep.connectors.values import Spelling, convert, find_name
+from gridcep.connectors.values.conversion import Spelling, convert, find_name
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, NULL, TEXT, TIMESTAMP, type_name

@@ -15,7 +15,7 @@ from gridcep.connectors.live.contract import Messages
 from gridcep.connectors.live.payloads import Decoded, decode
 from gridcep.connectors.live.plain import PlainRows
 from gridcep.connectors.tables import conform
-from gridcep.connectors.values_events import stored_fields
+from gridcep.connectors.values.events import stored_fields
 from gridcep.model.events import PRODUCER, RECEIVED, TIME, Batch, Reject, times
 from gridcep.model.state import State
 from gridcep.model.time import SECOND, format_duration

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from gridcep.connectors.output import printable
-from gridcep.connectors.values import find_name
-from gridcep.connectors.values_events import stored_fields
+from gridcep.connectors.output.writers import printable
+from gridcep.connectors.values.conversion import find_name
+from gridcep.connectors.values.events import stored_fields
 from gridcep.model.time import BEGINNING, SECOND
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gridcep.connectors.topology_text import read_document
+from gridcep.connectors.topology.documents import read_document
 from gridcep.model.document import Entry
 from gridcep.model.errors import Place
 

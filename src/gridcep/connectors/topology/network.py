@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gridcep.connectors.topology_grid import Grid, read_grid
-from gridcep.connectors.topology_text import parse_document, read_document
+from gridcep.connectors.topology.documents import parse_document, read_document
+from gridcep.connectors.topology.grid import Grid, read_grid
 from gridcep.model.document import BITS_PER_SECOND, BYTES, EVENTS, MILLISECONDS, PER_SECOND, Entry
 from gridcep.model.errors import Place, ProgramError, suggestion
 from gridcep.model.topology import Link, Node, Pin, Producers, StatedDemand, Topology

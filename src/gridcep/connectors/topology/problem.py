@@ -4,8 +4,8 @@ from dataclasses import replace
 from graphlib import CycleError
 from pathlib import Path
 
-from gridcep.connectors.topology import named_entries, read_network
-from gridcep.connectors.topology_text import read_document
+from gridcep.connectors.topology.documents import read_document
+from gridcep.connectors.topology.network import named_entries, read_network
 from gridcep.model.document import BITS_PER_SECOND, EVENTS, MILLISECONDS, Entry
 from gridcep.model.errors import ProgramError
 from gridcep.placement.network import Network

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.connectors.values_arrays import (
+from gridcep.connectors.values.arrays import (
     WALL_TIME,
     Longs,
     Mask,

@@ -14,9 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.connectors import values_numbers as numbers
-from gridcep.connectors import values_times as times
-from gridcep.connectors.values_arrays import (
+from gridcep.connectors.values import numbers, times
+from gridcep.connectors.values.arrays import (
     MIXED,
     WALL_TIME,
     Longs,
@@ -30,7 +29,7 @@ from gridcep.connectors.values_arrays import (
     present,
     structs,
 )
-from gridcep.connectors.values_zones import localise, utc_offsets
+from gridcep.connectors.values.zones import localise, utc_offsets
 from gridcep.model.time import DAY, SECOND
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, type_name
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from gridcep.connectors.values import Converted
-from gridcep.connectors.values_arrays import Longs, as_text, longs, present
+from gridcep.connectors.values.arrays import Longs, as_text, longs, present
+from gridcep.connectors.values.conversion import Converted
 from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, is_hidden
 from gridcep.model.time import BEGINNING, DAY, FOREVER
 from gridcep.model.types import BIGINT, DATE, DOUBLE, TEXT, TIMESTAMP

@@ -9,8 +9,8 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.connectors.output_text import csv_text, join, json_objects, plain_text, text_bytes
-from gridcep.connectors.values import unique_names
+from gridcep.connectors.output.text import csv_text, join, json_objects, plain_text, text_bytes
+from gridcep.connectors.values.conversion import unique_names
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import Batch, concat, is_hidden, visible
 from gridcep.model.types import INTERVAL, TEXT, TIMESTAMP, is_number

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.connectors.values_arrays import Longs, lists_like, longs, mask, only, present, text_buffers
-from gridcep.connectors.values_times import EARLIEST, LATEST
-from gridcep.connectors.values_zones import utc_offsets
+from gridcep.connectors.values.arrays import Longs, lists_like, longs, mask, only, present, text_buffers
+from gridcep.connectors.values.times import EARLIEST, LATEST
+from gridcep.connectors.values.zones import utc_offsets
 from gridcep.model.time import MINUTE, SECOND
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gridcep.connectors.values_arrays import Longs
+from gridcep.connectors.values.arrays import Longs
 from gridcep.model.time import DAY, SECOND, zone
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -1,0 +1,1 @@
+"""Results and rejected rows on their way out."""

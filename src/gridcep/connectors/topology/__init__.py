@@ -1,0 +1,1 @@
+"""Topology files, power grids and placement problems."""
