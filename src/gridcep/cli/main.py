@@ -13,7 +13,20 @@ import typer
 from gridcep.model.errors import Error
 
 # Each has a module of its name in this package, with a function `command` or a Typer group `commands`.
-COMMANDS = ("demo", "run", "explain", "place", "simulate", "serve", "deploy", "status", "stop", "rules", "quality")
+COMMANDS = (
+    "demo",
+    "run",
+    "explain",
+    "why",
+    "place",
+    "simulate",
+    "serve",
+    "deploy",
+    "status",
+    "stop",
+    "rules",
+    "quality",
+)
 
 _INTERRUPTED = 130
 

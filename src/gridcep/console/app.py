@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from gridcep.console import health, quality, queries, streams
+from gridcep.console import health, quality, queries, streams, why
 from gridcep.console.guard import Access, Guard
 from gridcep.model.errors import Error
 from gridcep.runtime.live.rules import NoSuchRule, RuleExists
@@ -25,6 +25,7 @@ def create_app(server: Server, access: Access, more: Sequence[APIRouter] = ()) -
         health.routes(server),
         queries.routes(server),
         streams.routes(server),
+        why.routes(server),
         quality.routes(server),
         *more,
     ):

@@ -1,0 +1,67 @@
+"""A server's latest input, kept for replay. It holds the engine's batches, not copies."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from gridcep.model.events import Batch
+from gridcep.plan.graph import Plan
+
+MOST_BYTES = 32 * 2**20
+# About what Python and Arrow spend on an entry, and on each column of a batch, beside the values.
+_ENTRY_BYTES = 200
+_COLUMN_BYTES = 500
+
+# A stream's name in lower case, with its events or its watermark.
+Entry = tuple[str, Batch | int]
+
+
+@dataclass(frozen=True)
+class Past:
+    entries: tuple[Entry, ...]
+    # The rows of the tables, by name in lower case.
+    tables: dict[str, list[Batch]]
+    # Whether the entries go back to the start of the state folder.
+    complete: bool
+    # By stage id, the clock at which a query was added or changed while running.
+    changed: dict[str, int]
+
+
+class Recent:
+    """Only for the thread of the server's loop."""
+
+    def __init__(self) -> None:
+        self.complete = True
+        self._entries: deque[tuple[Entry, int]] = deque()
+        self._bytes = 0
+        self._tables: dict[str, list[Batch]] = {}
+        self._table_names: set[str] = set()
+        self._changed: dict[str, int] = {}
+
+    def adopt(self, plan: Plan, clock: int) -> None:
+        self._table_names = {source.name.casefold() for source in plan.sources if source.is_table}
+        self._tables = {name: rows for name, rows in self._tables.items() if name in self._table_names}
+        self._changed = {query.stage.id: self._changed.get(query.stage.id, clock) for query in plan.queries}
+
+    def load(self, table: str, rows: Batch) -> None:
+        self._tables[table.casefold()] = [rows]
+
+    def add(self, stream: str, batch: Batch) -> None:
+        if (name := stream.casefold()) in self._table_names:
+            self._tables.setdefault(name, []).append(batch)
+        else:
+            self._keep((name, batch), batch.get_total_buffer_size() + _COLUMN_BYTES * batch.num_columns)
+
+    def advance(self, stream: str, watermark: int) -> None:
+        self._keep((stream.casefold(), watermark), 0)
+
+    def past(self) -> Past:
+        tables = {name: list(rows) for name, rows in self._tables.items()}
+        changed = {stage: clock for stage, clock in self._changed.items() if clock}
+        return Past(tuple(entry for entry, _ in self._entries), tables, self.complete, changed)
+
+    def _keep(self, entry: Entry, size: int) -> None:
+        self._entries.append((entry, size + _ENTRY_BYTES))
+        self._bytes += size + _ENTRY_BYTES
+        while self._bytes > MOST_BYTES and len(self._entries) > 1:
+            self._bytes -= self._entries.popleft()[1]
+            self.complete = False

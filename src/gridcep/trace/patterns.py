@@ -1,0 +1,213 @@
+"""MATCH_RECOGNIZE. The real operator says what matched; the attempts of the other rows are followed here."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+
+from gridcep.compute.aggregates import aggregate
+from gridcep.compute.evaluate import evaluate
+from gridcep.model.events import SEQ, seqs
+from gridcep.model.expr import Call, Classifier, Column, Expr, Named
+from gridcep.model.time import FOREVER, format_duration
+from gridcep.model.types import BIGINT, BOOLEAN, TEXT
+from gridcep.plan.basic import Select
+from gridcep.plan.match import Match, RowsPerMatch, SkipTo
+from gridcep.plan.screens import screens
+from gridcep.trace.answer import Finding, Findings, Outcome, Progress
+from gridcep.trace.conditions import Mask, Rows, mask, verdict
+from gridcep.trace.filters import Miss, Wanted, beneath, near_miss, refusals, with_miss
+from gridcep.trace.seen import Seen, latest
+from gridcep.trace.threads import Attempt, Definitions, Ending, Offer, fewest_rows, openings
+from gridcep.trace.wording import counted
+
+# How many conditions are tried in all, one row at a time.
+MOST_TRIES = 10_000
+
+
+@dataclass(frozen=True)
+class _Match:
+    start: int
+    rows: list[int]
+    labels: list[str]
+
+
+def trace_match(seen: Seen, stage: Match) -> Findings:
+    return _Tracer(seen, stage).findings()
+
+
+class _Tracer:
+    def __init__(self, seen: Seen, stage: Match) -> None:
+        self._seen, self._stage = seen, stage
+        self._definitions = Definitions(stage, seen.speller, MOST_TRIES)
+        self._screens = screens(stage)
+        self._fewest = fewest_rows(stage.pattern)
+        self._matches = self._real_matches()
+        self._starts = np.zeros(len(seen.times), bool)
+        self._starts[[match.start for match in self._matches]] = True
+
+    def findings(self) -> Findings:
+        seen = self._seen
+        skipped = np.zeros(len(seen.times), bool)
+        for match in self._matches:
+            skipped[self._skipped(match)] = True
+        screen = self._first_screen()
+        can_start = np.ones(len(seen.times), bool) if screen is None else mask(evaluate(screen, seen.rows))
+        free = seen.asked & ~self._starts & ~skipped
+        asked = [n for n, m in enumerate(self._matches) if seen.asked[m.rows or [m.start]].any()]
+        matches, unshown = latest(np.array(asked, np.intp))
+        starts, unfollowed = latest(np.flatnonzero(free & can_start))
+        found = [finding for n in matches for finding in self._matched(self._matches[n], can_start)]
+        found += self._attempts(starts)
+        if screen is not None:
+            for refusal in refusals(seen, screen, free, "start"):
+                text = f"No attempt could start. {refusal.text}"
+                found.append(replace(refusal, text=text, reached=Progress(0, self._fewest)))
+        return Findings(found, unshown + unfollowed)
+
+    def _real_matches(self) -> list[_Match]:
+        gathered = {"$rows": Column(BIGINT, SEQ), "$labels": Classifier(TEXT)}
+        measures = tuple(Named(name, aggregate("array_agg", [expr])) for name, expr in gathered.items())
+        results = self._seen.rerun(replace(self._stage, measures=measures, carried=(), rows=RowsPerMatch.ONE))
+        columns = (seqs(results).tolist(), *(results.column(name).to_pylist() for name in gathered))
+        return [
+            _Match(rows[0] if rows else last, rows or [], labels or [])
+            for last, rows, labels in zip(*columns, strict=True)
+        ]
+
+    def _first_screen(self) -> Expr | None:
+        """What a row must fulfil by itself to start an attempt."""
+        first = [name for name, _ in openings((self._stage.pattern,), at_start=True, at_end=True)]
+        tests = [self._screens[name] for name in dict.fromkeys(first) if name in self._screens]
+        if not tests or len(tests) < len(set(first)):
+            return None
+        return tests[0] if len(tests) == 1 else Call(BOOLEAN, tuple(tests), "or")
+
+    def _skipped(self, match: _Match) -> list[int]:
+        """The rows after a match's first at which no attempt starts."""
+        stage = self._stage
+        if stage.skip is SkipTo.NEXT_ROW:
+            return []
+        if stage.skip is SkipTo.PAST_LAST_ROW:
+            return match.rows[1:]
+        places = [place for place, name in enumerate(match.labels) if name in stage.skip_variables] or [0]
+        return match.rows[1 : places[0 if stage.skip is SkipTo.FIRST else -1]]
+
+    def _matched(self, match: _Match, can_start: Mask) -> Iterator[Finding]:
+        seen = self._seen
+        last = (match.rows or [match.start])[-1]
+        time, whose = int(seen.times[last]), seen.whose(last)
+        text = f"{whose}{_runs(match.labels) or 'The empty pattern'} matched, from {seen.at(match.start)}."
+        events, reached = seen.events(match.rows, match.labels), Progress(self._fewest, self._fewest)
+        yield Finding(time, Outcome.FIRED, "matched", text, events, reached=reached)
+        if rows := [row for row in self._skipped(match) if can_start[row] and seen.asked[row]]:
+            text = (
+                f"{whose}No attempt started at {counted(len(rows), 'event')} from {seen.at(rows[0])} on, "
+                f"which the match from {seen.at(match.start)} had taken. See AFTER MATCH SKIP."
+            )
+            yield Finding(time, Outcome.STOPPED, "skipped", text, [seen.event(rows[0], taken=False)])
+
+    def _attempts(self, starts: list[int]) -> Iterator[Finding]:
+        partitions: dict[int, tuple[Rows, Attempt]] = {}
+        for count, row in enumerate(starts):
+            slot = int(self._seen.slots[row])
+            if slot not in partitions:
+                rows = self._seen.partition(row)
+                partitions[slot] = rows, Attempt(self._definitions, self._seen.rows.take(rows), 0, 0)
+            rows, blank = partitions[slot]
+            start = int(rows.searchsorted(row))
+            attempt = replace(blank, start=start, number=1 + int(self._starts[rows[:start]].sum()))
+            ending = attempt.follow(finished=self._seen.finished)
+            finding = self._ended(attempt, ending, rows)
+            if ending.cause == "cut":
+                rest = counted(len(starts) - count - 1, "earlier attempt")
+                yield replace(
+                    finding, text=f"{finding.text} That leaves out {rest}; ask for a shorter range."
+                )
+                return
+            yield finding
+
+    def _ended(self, attempt: Attempt, ending: Ending, rows: Rows) -> Finding:
+        seen = self._seen
+        taken = rows[attempt.start : ending.at].tolist()
+        first = int(rows[attempt.start])
+        lead = f"{seen.whose(first)}The attempt from {seen.at(first)}"
+        begun = Finding(int(seen.times[first]), Outcome.OPEN, "waiting", lead)
+        if ending.cause == "matched":
+            text = f"{lead} has matched, but waits in case a longer or an earlier match is preferred."
+            return replace(begun, cause="undecided", text=text, reached=Progress(self._fewest, self._fewest))
+        if not ending.offers:
+            text = f"{lead} is not at the start or the end of its partition, which ^ or $ requires."
+            return replace(begun, outcome=Outcome.STOPPED, cause="anchor", text=text)
+        best = min(ending.offers, key=lambda offer: offer.missing)
+        labels = best.thread.labels
+        begun = replace(
+            begun,
+            text=f"{lead} took {_runs(labels)}" if labels else f"{lead} took no row",
+            events=seen.events(taken, labels),
+            reached=Progress(max(0, self._fewest - best.missing), self._fewest),
+        )
+        if ending.cause == "cut":
+            return replace(begun, cause="cut", text=f"{begun.text}, and was followed no further.")
+        if ending.cause == "condition":
+            return self._refused(begun, attempt, ending, int(rows[ending.at]))
+        return self._waited(begun, attempt, best, rows)
+
+    def _refused(self, begun: Finding, attempt: Attempt, ending: Ending, row: int) -> Finding:
+        seen, offers = self._seen, {}
+        for offer in sorted(ending.offers, key=lambda offer: offer.missing):
+            offers.setdefault(offer.variable, offer)
+        failures = {name: attempt.failures(offer) for name, offer in offers.items()}
+        reasons = "; and ".join(f"not {name}, as {verdict(checks[0])}" for name, checks in failures.items())
+        return replace(
+            begun,
+            time=int(seen.times[row]),
+            outcome=Outcome.STOPPED,
+            cause="condition",
+            text=f"{begun.text}. The event at {seen.at(row)} was {reasons}.",
+            events=[*begun.events, seen.event(row, "|".join(offers), taken=False)],
+            checks=[check for checks in failures.values() for check in checks],
+        )
+
+    def _waited(self, begun: Finding, attempt: Attempt, best: Offer, rows: Rows) -> Finding:
+        seen, within = self._seen, self._stage.within
+        deadline = FOREVER if within is None else begun.time + within
+        if within is not None and deadline <= seen.now:
+            limit = f"WITHIN {format_duration(within)} ran out at {seen.style.moment(deadline)}"
+            text = f"{begun.text}, but {limit} before {best.variable} came."
+            begun = replace(begun, time=deadline, outcome=Outcome.STOPPED, cause="time_limit", text=text)
+        else:
+            state = "was waiting for {} when the input ended" if seen.finished else "still waits for {}"
+            begun = replace(begun, text=f"{begun.text}, and {state.format(best.variable)}.")
+        return with_miss(begun, self._miss(attempt, best, rows, deadline))
+
+    def _miss(self, attempt: Attempt, best: Offer, rows: Rows, deadline: int) -> Miss | None:
+        """A row that went to a gap, or that a filter ahead dropped, while the variable was waited for."""
+        seen, labels = self._seen, best.thread.labels
+        last = int(rows[attempt.start + len(labels) - 1])
+        earlier = replace(best, thread=replace(best.thread, labels=labels[:-1]))
+        if self._is_gap(best) and (checks := attempt.failures(earlier)):
+            return Miss(seen.event(last, best.variable, taken=False), checks)
+        source, screen = self._stage.inputs[0], self._screens.get(best.variable)
+        if not isinstance(source, Select):
+            return None
+        wanted = Wanted(best.variable, last, int(seen.times[last]) + 1, deadline)
+        unfit = None if screen is None else near_miss(seen, wanted, source, beneath(screen, source))
+        return unfit or near_miss(seen, wanted, source)
+
+    @staticmethod
+    def _is_gap(offer: Offer) -> bool:
+        """Whether the thread's last row went to a loop that could take the next one too."""
+        following = openings(offer.thread.rest, at_start=False, at_end=False)
+        last = offer.thread.labels[-1]
+        return (
+            last != offer.variable and len(offer.thread.labels) > 1 and any(n == last for n, _ in following)
+        )
+
+
+def _runs(labels: list[str] | tuple[str, ...]) -> str:
+    """Such as A B{3} C."""
+    runs = [(name, len(list(run))) for name, run in groupby(labels)]
+    words = [name if count == 1 else f"{name}{{{count}}}" for name, count in runs]
+    return " ".join(words if len(words) <= 12 else [*words[:6], "...", *words[-5:]])

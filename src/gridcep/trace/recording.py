@@ -1,0 +1,185 @@
+"""Keeps, during a replay, the events of the key and the range that each operator is given."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from gridcep.model.errors import ProgramError
+from gridcep.model.events import PORT, Batch, times
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.operators.contract import Operator
+from gridcep.plan.basic import Source
+from gridcep.plan.context import ContextAggregate
+from gridcep.plan.lookup import Lookup
+from gridcep.plan.silence import Silence
+from gridcep.plan.situation import CLOSES, FITS, Situation
+from gridcep.plan.stage import Stage
+from gridcep.trace.conditions import Mask
+from gridcep.trace.keys import Key, partition_of
+
+# Both hold for each operator.
+MOST_IN_RANGE = 500_000
+MOST_AROUND = 100_000
+_MOST_KNOWN_VALUES = 20_000
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is asked of one stage."""
+
+    keys: tuple[Key, ...]
+    # Events from `start` to `end` are looked into, and what was decided before `decided` is left out.
+    start: int
+    decided: int
+    end: int
+
+    def of_key(self, batch: Batch, *producers: Stage) -> Mask:
+        """A part of the key that the events do not have rules none out."""
+        found = np.ones(batch.num_rows, bool)
+        for key in self.keys:
+            if columns := key.columns(*producers):
+                found &= key.matches(batch, columns)
+        return found
+
+
+def from_table(stage: Stage, batch: Batch) -> Mask:
+    """Rows that are no events: those of a table, a roster, or the instances of a context."""
+    if isinstance(stage, Lookup | ContextAggregate) or (isinstance(stage, Silence) and stage.has_roster):
+        return np.asarray(np.asarray(batch.column(PORT)) == 0)
+    return np.zeros(batch.num_rows, bool)
+
+
+def event_inputs(stage: Stage) -> tuple[Stage, ...]:
+    return stage.inputs[1:] if isinstance(stage, Lookup | ContextAggregate) else stage.inputs or (stage,)
+
+
+class Recorder(Operator):
+    """Stands in for an operator, and passes all on to it."""
+
+    def __init__(self, stage: Stage, operator: Operator, scope: Scope) -> None:
+        super().__init__()
+        self.stage, self.scope = stage, scope
+        # Whether events of the key were let go, before the range and after it.
+        self.lacks_history = self.lacks_sequel = False
+        self.finished = False
+        self.first_event = FOREVER
+        # The earliest and latest time of the key's events.
+        self.extent = (FOREVER, BEGINNING)
+        # Results of the key, which have the times of the range.
+        self.passed = 0
+        # At a source, until the key turns up: the values that its columns had.
+        self.known: dict[str, set[str]] = {key.name: set() for key in scope.keys}
+        self._operator = operator
+        self._standing: list[Batch] = []
+        self._before: deque[Batch] = deque()
+        self._rest: list[Batch] = []
+        self._rows_before = self._rows_within = self._rows_after = 0
+
+    def push(self, batch: Batch) -> list[Batch]:
+        self._record(batch)
+        return self._counted(self._operator.push(batch))
+
+    def advance(self, watermark: int) -> list[Batch]:
+        self.now = watermark
+        return self._counted(self._operator.advance(watermark))
+
+    def finish(self) -> list[Batch]:
+        self.finished = True
+        return self._counted(self._operator.finish())
+
+    def watermark(self) -> int:
+        return self._operator.watermark()
+
+    def deadline(self) -> int | None:
+        return self._operator.deadline()
+
+    def rows(self) -> Batch:
+        """In order of time."""
+        batches = [*self._standing, *self._before, *self._rest]
+        if not batches:
+            return pa.RecordBatch.from_pylist([], schema=self.stage.input_schema)
+        batch = pa.concat_batches(batches)
+        return batch.take(np.argsort(times(batch), kind="stable"))
+
+    def _counted(self, results: list[Batch]) -> list[Batch]:
+        for batch in results:
+            due = (self.scope.decided <= times(batch)) & (times(batch) <= self.scope.end)
+            self.passed += int(np.count_nonzero(due & self.scope.of_key(batch, self.stage)))
+        return results
+
+    def _record(self, batch: Batch) -> None:
+        if self.first_event == FOREVER:
+            self.first_event = int(times(batch)[~from_table(self.stage, batch)].min(initial=FOREVER))
+        needed = self._needed(batch)
+        if not needed.any():
+            if isinstance(self.stage, Source) and self.extent[0] == FOREVER:
+                self._note_values(batch)
+            return
+        time, standing = times(batch), from_table(self.stage, batch)
+        self.extent = (
+            min(self.extent[0], int(time[needed].min())),
+            max(self.extent[1], int(time[needed].max())),
+        )
+        early, late = needed & (time < self.scope.start), needed & (time > self.scope.end)
+        self._standing += _chosen(batch, early & standing)
+        self._keep_before(_chosen(batch, early & ~standing))
+        self._rest += _chosen(batch, needed & ~early & ~late)
+        self._rows_within += int(np.count_nonzero(needed & ~early & ~late & ~standing))
+        self._check_size()
+        if late.any() and self._rows_after >= MOST_AROUND:
+            self.lacks_sequel = True
+        else:
+            self._rest += _chosen(batch, late)
+            self._rows_after += int(np.count_nonzero(late))
+
+    def _keep_before(self, batches: Sequence[Batch]) -> None:
+        self._before += batches
+        self._rows_before += sum(batch.num_rows for batch in batches)
+        while self._before and self._rows_before - self._before[0].num_rows >= MOST_AROUND:
+            self._rows_before -= self._before.popleft().num_rows
+            self.lacks_history = True
+
+    def _check_size(self) -> None:
+        if self._rows_within > MOST_IN_RANGE:
+            narrower = "a shorter range" if self.scope.keys else "a key or a shorter range"
+            raise ProgramError(
+                f'More than {MOST_IN_RANGE:,} events reach "{self.stage.describe()}" in this range, '
+                f"which is the most that can be traced. Ask for {narrower}."
+            )
+
+    def _needed(self, batch: Batch) -> Mask:
+        """An operator with state needs whole partitions."""
+        stage = self.stage
+        if not stage.needs_order:
+            return self.scope.of_key(batch, *event_inputs(stage))
+        needed = np.ones(batch.num_rows, bool)
+        for key in self.scope.keys:
+            columns = key.columns(*event_inputs(stage))
+            if not isinstance(stage, Lookup):
+                columns = [column for column in columns if column in partition_of(stage)]
+            if columns:
+                needed &= key.matches(batch, columns) | self._keyless(batch, columns)
+        return needed
+
+    def _keyless(self, batch: Batch, columns: Sequence[str]) -> Mask:
+        """Rows that concern the key without having its value."""
+        stage = self.stage
+        if isinstance(stage, Silence) or set(columns) & set(stage.split_keys):
+            return np.zeros(batch.num_rows, bool)
+        if isinstance(stage, Situation):
+            return np.asarray(np.asarray(batch.column(FITS)) == CLOSES)
+        return from_table(stage, batch)
+
+    def _note_values(self, batch: Batch) -> None:
+        for key in self.scope.keys:
+            known = self.known[key.name]
+            for column in key.columns(self.stage) if len(known) < _MOST_KNOWN_VALUES else ():
+                values = batch.column(column).unique().drop_null()[:_MOST_KNOWN_VALUES].to_pylist()
+                known.update(map(str, values))
+
+
+def _chosen(batch: Batch, wanted: Mask) -> list[Batch]:
+    return [batch.filter(pa.array(wanted))] if wanted.any() else []

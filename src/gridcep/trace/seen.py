@@ -1,0 +1,136 @@
+"""What one operator saw of the key, and the means that the tracers of all stages share."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gridcep.compute.keys import KeyTable
+from gridcep.model.events import SEQ, Batch, is_hidden, times
+from gridcep.model.time import BEGINNING
+from gridcep.operators.build import build_operator
+from gridcep.plan.stage import Stage
+from gridcep.trace.answer import Event
+from gridcep.trace.conditions import Mask, Rows
+from gridcep.trace.keys import partition_of
+from gridcep.trace.recording import Recorder, event_inputs, from_table
+from gridcep.trace.wording import Speller, Style, listed
+
+# Of each kind of finding, for each stage. The latest are taken.
+MOST_EXAMINED = 100
+_MOST_EVENTS = 8
+_MOST_COLUMNS = 12
+# Hidden columns that hold something of the user's.
+_NAMELESS = ("$on", "$value", "$input", "$tie", "$heard")
+
+
+class Seen:
+    """A row's SEQ is its number here, so the results of a `rerun` point back at their events."""
+
+    def __init__(self, recorder: Recorder, style: Style, others: Mapping[str, "Seen"]) -> None:
+        self.stage, self.scope, self.style = recorder.stage, recorder.scope, style
+        self.recorder = recorder
+        self.others = others
+        rows = recorder.rows()
+        numbers = pa.array(np.arange(rows.num_rows))
+        self.rows = rows.set_column(rows.schema.get_field_index(SEQ), SEQ, numbers)
+        self.times = times(self.rows)
+        self.speller = Speller(self.stage.inputs, style)
+        last = int(self.times[-1]) if rows.num_rows else BEGINNING
+        # How far time has come, and whether it has stopped there.
+        self.now = last if recorder.lacks_sequel else max(last, recorder.now)
+        self.finished = recorder.finished and not recorder.lacks_sequel
+
+    @cached_property
+    def of_key(self) -> Mask:
+        return self.scope.of_key(self.rows, *event_inputs(self.stage))
+
+    @cached_property
+    def asked(self) -> Mask:
+        """The events that the question is about."""
+        in_range = (self.scope.start <= self.times) & (self.times <= self.scope.end)
+        return self.of_key & in_range & ~from_table(self.stage, self.rows)
+
+    @cached_property
+    def slots(self) -> Rows:
+        """For each row, the number of its partition."""
+        return self.slots_by(partition_of(self.stage))
+
+    def slots_by(self, names: Sequence[str]) -> Rows:
+        columns = [self.rows.column(name) for name in names]
+        table = KeyTable([column.type for column in columns])
+        return np.asarray(table.slots(columns, rows=self.rows.num_rows), np.intp)
+
+    def partition(self, row: int) -> Rows:
+        return np.flatnonzero(self.slots == self.slots[row])
+
+    def partitions(self, wanted: Mask) -> tuple[list[Rows], int]:
+        """Those with a wanted row, as far as the limit allows, and how many more there are."""
+        rows = np.flatnonzero(wanted)[::-1]
+        _, firsts = np.unique(self.slots[rows], return_index=True)
+        chosen = [self.partition(row) for row in rows[np.sort(firsts)[:MOST_EXAMINED]]]
+        return chosen, len(firsts) - len(chosen)
+
+    def rerun(self, stage: Stage | None = None, *, finish: bool | None = None) -> Batch:
+        """The results of the real operator, for this stage or a variant of it, in order of time."""
+        stage = stage or self.stage
+        operator = build_operator(stage)
+        results = operator.push(self.rows) if self.rows.num_rows else []
+        results += operator.advance(self.now)
+        if self.finished if finish is None else finish:
+            results += operator.finish()
+        batch = pa.concat_batches([pa.RecordBatch.from_pylist([], schema=stage.schema), *results])
+        return batch.take(np.argsort(times(batch), kind="stable"))
+
+    def due(self, time: Rows) -> Mask:
+        return (self.scope.decided <= time) & (time <= self.scope.end)
+
+    def at(self, row: int) -> str:
+        return self.style.moment(int(self.times[row]))
+
+    def event(self, row: int, role: str = "", *, taken: bool = True) -> Event:
+        cells = {
+            self.speller.name(name): column.slice(row, 1)
+            for name, column in self._shown_columns()
+            if column[row].is_valid or len(self.stage.inputs) == 1
+        }
+        return Event(self.at(row), role, taken, self.style.values(cells))
+
+    def events(self, rows: Sequence[int], roles: Sequence[str]) -> list[Event]:
+        """Of many, the first and the last few."""
+        pairs = list(zip(rows, roles, strict=True))
+        if len(pairs) > _MOST_EVENTS:
+            pairs = pairs[: _MOST_EVENTS // 2] + pairs[-_MOST_EVENTS // 2 :]
+        return [self.event(row, role) for row, role in pairs]
+
+    def values(self, row: int, names: Sequence[str]) -> dict[str, Any]:
+        cells = {self.speller.name(name): self.rows.column(name).slice(row, 1) for name in names}
+        return self.style.values(cells)
+
+    def whose(self, row: int) -> str:
+        """Starts a sentence with the parts of the row's key that the question left open."""
+        given = {column for key in self.scope.keys for column in key.columns(*self.stage.inputs)}
+        names = [name for name in partition_of(self.stage) if _is_shown(name) and name not in given]
+        return f"For {listed(self.values(row, names))}: " if names else ""
+
+    @property
+    def standstill(self) -> str:
+        """Why a deadline has not come."""
+        if self.finished:
+            return f"the input ends at {self.style.moment(self.now)}, and time stops there without --until"
+        return f"time has only reached {self.style.moment(self.now)}"
+
+    def _shown_columns(self) -> Iterator[tuple[str, pa.Array]]:
+        names = [name for name in self.rows.schema.names if _is_shown(name)]
+        return ((name, self.rows.column(name)) for name in names[:_MOST_COLUMNS])
+
+
+def _is_shown(name: str) -> bool:
+    return not is_hidden(name) or name.startswith(_NAMELESS)
+
+
+def latest(rows: Rows) -> tuple[list[int], int]:
+    """As many as may be examined, the last first, and how many are left."""
+    return rows[::-1][:MOST_EXAMINED].tolist(), max(0, len(rows) - MOST_EXAMINED)
