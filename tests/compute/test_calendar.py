@@ -3,8 +3,14 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from gridcep.compute.calendar import from_wall, period_bounds, to_wall
+from gridcep.compute.calendar import Periods, from_wall, to_wall
 from gridcep.model.time import DAY, HOUR, MINUTE, Period, to_datetime, to_micros
+
+
+def period_bounds(times, period, zone):
+    periods = Periods(period, zone)
+    numbers = periods.numbers(times)
+    return periods.starts(numbers), periods.starts(numbers + 1)
 
 
 @pytest.mark.parametrize("zone", ["Europe/Dublin", "Africa/Casablanca", "Pacific/Apia", "America/St_Johns"])

@@ -108,13 +108,6 @@ class Periods:
         return self.offset - min(_offset_at(time, self.timezone) for time in seasons)
 
 
-def period_bounds(times: Vector, period: Period, timezone: str, offset: int = 0) -> tuple[Vector, Vector]:
-    """The start and the end of the period that each time lies in."""
-    periods = Periods(period, timezone, offset)
-    numbers = periods.numbers(np.asarray(times, np.int64))
-    return periods.starts(numbers), periods.starts(numbers + 1)
-
-
 def _offset_at(time: int, timezone: str) -> int:
     offset = to_datetime(min(max(time, EARLIEST), LATEST), timezone).utcoffset()
     return (offset or timedelta()) // timedelta(microseconds=1)

@@ -71,14 +71,15 @@ def only_where(keep: Datum, values: Datum) -> Datum:
     return pc.if_else(keep, values, pa.scalar(None, values.type))
 
 
-def joined(*parts: Datum | str) -> Datum:
+def joined(*parts: Datum | str, separator: str = "") -> Datum:
     """The texts side by side; NULL if one is."""
-    texts = [_text_scalar(part) if isinstance(part, str) else part for part in (*parts, "")]
+    texts = [_text_scalar(part) if isinstance(part, str) else part for part in (*parts, separator)]
     return pc.call_function("binary_join_element_wise", texts)
 
 
 @lru_cache(maxsize=1024)
 def _text_scalar(text: str) -> pa.Scalar:
+    """Making a scalar costs Arrow more than joining a small batch does."""
     return pa.scalar(text, TEXT)
 
 

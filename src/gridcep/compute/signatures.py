@@ -65,7 +65,3 @@ Library: TypeAlias = dict[str, list[Signature]]
 
 def type_of_first(types: Sequence[pa.DataType]) -> pa.DataType:
     return types[0]
-
-
-def type_of_last(types: Sequence[pa.DataType]) -> pa.DataType:
-    return types[-1]

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gridcep.model.text import blanked
+
 _EXCERPT_WIDTH = 100
 
 
@@ -24,7 +26,7 @@ class Place:
         if not (self.line_text and self.column):
             return ""
         start = max(0, self.column - 1 - _EXCERPT_WIDTH // 2) if len(self.line_text) > _EXCERPT_WIDTH else 0
-        shown = "".join(c if c.isprintable() else " " for c in self.line_text[start : start + _EXCERPT_WIDTH])
+        shown = blanked(self.line_text[start : start + _EXCERPT_WIDTH])
         offset = self.column - 1 - start
         carets = "^" * max(1, min(self.length, len(shown) - offset))
         return f"\n  {shown}\n  {' ' * offset}{carets}"

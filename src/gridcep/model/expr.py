@@ -1,10 +1,12 @@
 """Typed expressions. Names are resolved and casts are explicit, so evaluating one cannot fail on types."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import pyarrow as pa
+
+from gridcep.model.types import BOOLEAN
 
 
 @dataclass(frozen=True)
@@ -116,3 +118,15 @@ class SortKey:
     expr: Expr
     descending: bool = False
     nulls_first: bool = False
+
+
+def conjuncts(condition: Expr) -> list[Expr]:
+    """The parts that AND joins, however they nest."""
+    if isinstance(condition, Call) and condition.function == "and":
+        return [part for arg in condition.args for part in conjuncts(arg)]
+    return [condition]
+
+
+def connected(connective: str, conditions: Sequence[Expr]) -> Expr:
+    """The conditions joined by "and" or "or", as they are: nothing is checked or folded."""
+    return conditions[0] if len(conditions) == 1 else Call(BOOLEAN, tuple(conditions), connective)

@@ -2,9 +2,9 @@
 
 import io
 from dataclasses import dataclass, field
-from html import escape
 
 from gridcep.model.errors import missing_extra
+from gridcep.model.text import xml_text
 
 Point = tuple[float, float]
 
@@ -68,7 +68,7 @@ class Drawing:
         parts = [
             f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{width:.0f}" height="{height:.0f}" '
             f'viewBox="0 0 {width:.0f} {height:.0f}" font-family="system-ui, sans-serif">',
-            f"<title>{_xml(self.title)}</title>",
+            f"<title>{xml_text(self.title)}</title>",
             '<rect width="100%" height="100%" fill="white"/>',
         ]
         for line in self.lines:
@@ -76,16 +76,16 @@ class Drawing:
             dashes = ' stroke-dasharray="4 3"' if line.dashed else ""
             parts.append(
                 f'<polyline points="{points}" fill="none" stroke="{line.colour}" '
-                f'stroke-width="{line.width:.1f}"{dashes}><title>{_xml(line.hint)}</title></polyline>'
+                f'stroke-width="{line.width:.1f}"{dashes}><title>{xml_text(line.hint)}</title></polyline>'
             )
         parts += [
             f'<circle cx="{dot.at[0]:.1f}" cy="{dot.at[1]:.1f}" r="{dot.radius}" fill="{dot.colour}">'
-            f"<title>{_xml(dot.hint)}</title></circle>"
+            f"<title>{xml_text(dot.hint)}</title></circle>"
             for dot in self.dots
         ]
         parts += [
             f'<text x="{text.at[0]:.1f}" y="{text.at[1] + 0.35 * text.size:.1f}" font-size="{text.size}" '
-            f'font-weight="{600 if text.bold else 400}" fill="{text.colour}">{_xml(text.text)}</text>'
+            f'font-weight="{600 if text.bold else 400}" fill="{text.colour}">{xml_text(text.text)}</text>'
             for text in self.texts
         ]
         return "\n".join([*parts, "</svg>\n"])
@@ -121,7 +121,3 @@ class Drawing:
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=72 * min(1.5, _MOST_PIXELS / max(width, height)))
         return image.getvalue()
-
-
-def _xml(text: str) -> str:
-    return escape("".join(letter if letter.isprintable() else " " for letter in text))

@@ -2,9 +2,9 @@
 
 import textwrap
 from dataclasses import dataclass, field
-from html import escape
 from itertools import pairwise
 
+from gridcep.model.text import xml_text
 from gridcep.plan.explain import Json, notable, requirements
 
 _CARD_WIDTH, _CARD_GAP, _HEAD, _LINE, _PAD = 290, 22, 34, 17, 12
@@ -164,18 +164,13 @@ def _card(box: _Box) -> str:
     tag = "table" if kind == "table" else f"priority {box.stream['priority']}"
     shown = name if len(name) <= 24 else f"{name[:22]}..."
     text = "".join(
-        f'<text class="{style}" x="{_PAD}" y="{_HEAD + 3 + _LINE * at}">{_text(line)}</text>'
+        f'<text class="{style}" x="{_PAD}" y="{_HEAD + 3 + _LINE * at}">{xml_text(line)}</text>'
         for at, (style, line) in enumerate(box.lines, 1)
     )
     return (
-        f'<g transform="translate({box.left} {box.top})"><title>{_text(name)}</title>'
+        f'<g transform="translate({box.left} {box.top})"><title>{xml_text(name)}</title>'
         f'<rect class="card" width="{_CARD_WIDTH}" height="{box.height}" rx="8"/>'
         f'<path class="{kind}" d="M0 {_HEAD}V8Q0 0 8 0H{_CARD_WIDTH - 8}q8 0 8 8V{_HEAD}z"/>'
-        f'<text class="name" x="{_PAD}" y="22">{_text(shown)}</text>'
+        f'<text class="name" x="{_PAD}" y="22">{xml_text(shown)}</text>'
         f'<text class="tag" x="{_CARD_WIDTH - _PAD}" y="22">{tag}</text>{text}</g>'
     )
-
-
-def _text(text: str) -> str:
-    """XML has no way to write most control characters."""
-    return escape("".join(character if character.isprintable() else " " for character in text))

@@ -1,8 +1,16 @@
 """What a row says about a pattern's variables by itself, without any attempt."""
 
-from collections.abc import Sequence
-
-from gridcep.model.expr import Aggregate, Call, Classifier, Expr, Literal, MatchNumber, Navigate
+from gridcep.model.expr import (
+    Aggregate,
+    Call,
+    Classifier,
+    Expr,
+    Literal,
+    MatchNumber,
+    Navigate,
+    conjuncts,
+    connected,
+)
 from gridcep.model.types import BOOLEAN
 from gridcep.plan.match import Alternation, Concatenation, Match, Pattern, Quantified, RowsPerMatch, Variable
 
@@ -11,9 +19,9 @@ def screens(stage: Match) -> dict[str, Expr]:
     """For the variables that have one, a condition on input rows that every row they take fulfils."""
     found = {}
     for named in stage.definitions:
-        parts = [_on_own_row(part, named.name) for part in _conjuncts(named.expr)]
+        parts = [_on_own_row(part, named.name) for part in conjuncts(named.expr)]
         if local := [part for part in parts if part is not None]:
-            found[named.name] = _joined("and", local)
+            found[named.name] = connected("and", local)
     return found
 
 
@@ -40,22 +48,12 @@ def relevance(stage: Match) -> Expr | None:
         return None
     no, yes = Literal(BOOLEAN, False), Literal(BOOLEAN, True)
     breaks = [Call(BOOLEAN, (filler, no, yes), "case") for filler in fillers if filler is not None]
-    return _joined("or", [*(screen[name] for name in sorted(names)), *breaks])
+    return connected("or", [*(screen[name] for name in sorted(names)), *breaks])
 
 
 def gaps(pattern: Pattern) -> set[str | None]:
     """The variable of every second part, or None where that part is no gap."""
     return {_gap(part) for part in _flattened(pattern)[1::2]}
-
-
-def _conjuncts(expr: Expr) -> list[Expr]:
-    if isinstance(expr, Call) and expr.function == "and":
-        return [part for arg in expr.args for part in _conjuncts(arg)]
-    return [expr]
-
-
-def _joined(connective: str, parts: Sequence[Expr]) -> Expr:
-    return parts[0] if len(parts) == 1 else Call(BOOLEAN, tuple(parts), connective)
 
 
 def _on_own_row(condition: Expr, variable: str) -> Expr | None:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from gridcep.compute.python_calls import PythonCall
 from gridcep.model.events import CLOCK, SEQ, TIME
-from gridcep.model.expr import Call, Column, Expr, Literal, Named
+from gridcep.model.expr import Call, Column, Expr, Literal, Named, connected
 from gridcep.model.types import BOOLEAN
 from gridcep.plan.basic import Select
 from gridcep.plan.graph import Plan
@@ -223,8 +223,10 @@ def _hull(guards: Sequence[_Guard]) -> _Guard:
 
 
 def _shared_filter(source: Stage, guards: Sequence[_Guard], rules: int) -> SharedFilter:
-    alternatives = [_joined("and", [t for item in guard.items() for t in _terms(*item)]) for guard in guards]
-    where = _joined("or", alternatives)
+    alternatives = [
+        connected("and", [t for item in guard.items() for t in _terms(*item)]) for guard in guards
+    ]
+    where = connected("or", alternatives)
     passed = [column for column in source.schema if column.name not in (TIME, SEQ)]
     return SharedFilter(
         inputs=(source,),
@@ -233,10 +235,6 @@ def _shared_filter(source: Stage, guards: Sequence[_Guard], rules: int) -> Share
         label=", ".join(sorted(where.columns())),
         rules=rules,
     )
-
-
-def _joined(function: str, terms: Sequence[Expr]) -> Expr:
-    return terms[0] if len(terms) == 1 else Call(BOOLEAN, tuple(terms), function)
 
 
 def _terms(subject: Expr, span: _Span) -> Iterable[Expr]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from gridcep.compute.aggregates import aggregate, is_aggregate
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import SEQ, TIME
-from gridcep.model.expr import Call, Column, Expr, Named
+from gridcep.model.expr import Call, Column, Expr, Named, conjuncts
 from gridcep.model.types import BIGINT, BOOLEAN, NULL, TEXT, TIMESTAMP, type_name
 from gridcep.plan.basic import Select, Source
 from gridcep.plan.lookup import Lookup
@@ -167,7 +167,7 @@ def _condition(
     attributes = (*events.attributes, *table.attributes)
     scope = binder.scope(replace(events, attributes=attributes))
     if on := node.find("join_on"):
-        return attributes, _terms(scope.condition(on[0]))
+        return attributes, conjuncts(scope.condition(on[0]))
     terms, shared, replaced = [], [], []
     for name in (name for names in node.inside("join_using") for name in names):
         sides = [binder.scope(side).attribute(name) for side in (events, table)]
@@ -179,12 +179,6 @@ def _condition(
         replaced += sides
     others = (replace(a, starred=False) if a in replaced else a for a in attributes)
     return (*shared, *others), terms
-
-
-def _terms(condition: Expr) -> list[Expr]:
-    if isinstance(condition, Call) and condition.function == "and":
-        return [term for part in condition.args for term in _terms(part)]
-    return [condition]
 
 
 def _all_of(scope: Scope, terms: Sequence[Expr]) -> Expr | None:

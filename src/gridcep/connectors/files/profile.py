@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gridcep.compute.columns import present
 from gridcep.connectors.values import numbers, times
-from gridcep.connectors.values.arrays import MIXED, WALL_TIME, Longs, Mask, mask, matches, present, try_cast
+from gridcep.connectors.values.arrays import MIXED, WALL_TIME, Longs, Mask, mask, matches, try_cast
 from gridcep.connectors.values.conversion import without_marks
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
 

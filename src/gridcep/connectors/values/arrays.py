@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gridcep.compute.columns import lists, present
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -30,10 +31,6 @@ _NOTHING = type(None)
 def mask(flags: pa.Array) -> Mask:
     """NULL counts as false."""
     return np.asarray(flags.fill_null(False) if flags.null_count else flags, dtype=np.bool_)
-
-
-def present(values: pa.Array) -> Mask:
-    return mask(values.is_valid()) if values.null_count else np.ones(len(values), np.bool_)
 
 
 def longs(values: pa.Array) -> Longs:
@@ -68,9 +65,9 @@ def try_cast(text: pa.Array, target: pa.DataType) -> pa.Array | None:
         return None
 
 
-def lists_like(lists: pa.Array, items: pa.Array) -> pa.Array:
-    """Lists of the same lengths as `lists`, filled from `items`."""
-    return _lists(longs(lists.value_lengths().cast(BIGINT)), items, present(lists))
+def lists_like(model: pa.Array, items: pa.Array) -> pa.Array:
+    """Lists of the same lengths as `model`, filled from `items`."""
+    return lists(longs(model.value_lengths().cast(BIGINT)), items, present(model))
 
 
 def structs(names: Sequence[str], fields: Sequence[pa.Array], valid: Mask) -> pa.Array:
@@ -162,11 +159,6 @@ def _nearest_type(kind: pa.DataType) -> pa.DataType:
     return next((target for test, target in tests if test(kind)), TEXT)
 
 
-def _lists(lengths: Longs, items: pa.Array, valid: Mask) -> pa.Array:
-    offsets = pa.array(np.concatenate(([0], np.cumsum(lengths))), pa.int32())
-    return pa.ListArray.from_arrays(offsets, items, mask=pa.array(~valid))
-
-
 def _of_one_kind(values: Sequence[Any], kind: type, depth: int) -> pa.Array | None:
     if kind in _PLAIN:
         return pa.array(values, _PLAIN[kind])
@@ -178,7 +170,7 @@ def _of_one_kind(values: Sequence[Any], kind: type, depth: int) -> pa.Array | No
     valid = np.array([value is not None for value in values])
     if kind is list:
         items = from_python([item for value in values if value for item in value], depth + 1)
-        return _lists(np.array([len(value or ()) for value in values], np.int64), items, valid)
+        return lists(np.array([len(value or ()) for value in values], np.int64), items, valid)
     keys = list(dict.fromkeys(key for value in values if value for key in value))
     # An object whose keys are data (one per meter, say) would make a column for each of them.
     if len(keys) > 1000:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gridcep.compute.columns import present
 from gridcep.connectors.values import numbers, times
 from gridcep.connectors.values.arrays import (
     MIXED,
@@ -26,7 +27,6 @@ from gridcep.connectors.values.arrays import (
     longs,
     mask,
     only,
-    present,
     structs,
 )
 from gridcep.connectors.values.zones import localise, utc_offsets

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from gridcep.connectors.values.arrays import Longs, as_text, longs, present
+from gridcep.compute.columns import present
+from gridcep.connectors.values.arrays import Longs, as_text, longs
 from gridcep.connectors.values.conversion import Converted
 from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, is_hidden
 from gridcep.model.time import BEGINNING, DAY, FOREVER

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from gridcep.connectors.values.arrays import Longs, Mask, longs, present
+from gridcep.compute.columns import present
+from gridcep.connectors.values.arrays import Longs, Mask, longs
 from gridcep.connectors.values.events import Rows, group_codes, join_rows
 from gridcep.model.time import MINUTE
 from gridcep.model.types import BIGINT, TEXT, TIMESTAMP

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.connectors.values.arrays import Mask, mask, matches, only, present, text_buffers, try_cast
+from gridcep.compute.columns import present
+from gridcep.connectors.values.arrays import Mask, mask, matches, only, text_buffers, try_cast
 from gridcep.model.types import BIGINT, DOUBLE
 
 _SPACES = r" '\x{a0}\x{202f}\x{2009}\x{2019}"

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gridcep.compute.columns import present
 from gridcep.connectors.values.arrays import (
     WALL_TIME,
     Longs,
@@ -14,7 +15,6 @@ from gridcep.connectors.values.arrays import (
     mask,
     matches,
     only,
-    present,
     text_buffers,
     try_cast,
 )
