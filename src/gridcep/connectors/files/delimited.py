@@ -6,8 +6,11 @@ faulty rows are taken out, odd ones are written again in plain form, and each ro
 
 import contextlib
 import re
-from collections.abc import Generator, Iterator
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+from time import perf_counter
 
 import numpy as np
 import pyarrow as pa
@@ -40,6 +43,9 @@ _NULL_VALUES = sorted(
 _PADDING = " \t\r\u00a0"
 _TOTALS = r"(?i)(grand |sub)?totals?:?|sum(me)?:?|gesamt(summe)?:?|totaal:?|totale:?|average:?|mean:?"
 _FOOTER_LINES = 5
+# A shorter file is read in under a second anyway, which is not worth the parsers' 40 MB.
+_TRIAL_BLOCKS = 32
+_PARSERS = 2
 
 
 @dataclass
@@ -75,18 +81,32 @@ class Delimited(Format):
         types = dict.fromkeys(self.names, TEXT) if wanted is None else dict(wanted)
         types = types or dict.fromkeys(self.names[:1], TEXT)
         carried, carried_lines = b"", 0
-        with contextlib.closing(self._file.blocks(size, self._dialect.skip_lines)) as blocks:
-            for block in blocks:
+        with contextlib.closing(self._parsed_blocks(size, types)) as blocks:
+            for block, chunk in blocks:
                 if carried:
                     first_line, count = block.first_line - carried_lines, block.line_count + carried_lines
                     block = Block(carried + block.data, first_line, count, block.faults, block.last)
+                    chunk = self._read_whole(block, types)
                 used = block.line_count
-                chunk = self._read_whole(block, types)
                 if chunk is None:
                     chunk, used = self._read_mended(block, types)
                 carried_lines = block.line_count - used
                 carried = block.lines(used, block.line_count) if carried_lines else b""
                 yield chunk
+
+    def _parsed_blocks(
+        self, size: int, types: dict[str, pa.DataType]
+    ) -> Generator[tuple[Block, Chunk | None], None, None]:
+        """Goes over to parsing two blocks at once, which takes more memory, if the reader waits for them."""
+        with contextlib.closing(self._file.blocks(size, self._dialect.skip_lines)) as blocks:
+            started, parsing = perf_counter(), 0.0
+            for number, block in enumerate(blocks, 1):
+                before = perf_counter()
+                chunk = self._read_whole(block, types)
+                parsing += perf_counter() - before
+                yield block, chunk
+                if size > SAMPLE_BYTES and _is_worth_threads(number, parsing, perf_counter() - started):
+                    yield from _mapped_ahead(lambda block: (block, self._read_whole(block, types)), blocks)
 
     def _read_whole(self, block: Block, types: dict[str, pa.DataType]) -> Chunk | None:
         if not types or not self._has_plain_quotes(block.data) or (block.last and self._totals(block)):
@@ -252,6 +272,24 @@ class Delimited(Format):
         if re.search(DATE_LIKE, line) or self._file.start.count(label.encode()) > 1:
             return False
         return "" in cells or not label.islower()
+
+
+def _is_worth_threads(blocks: int, parsing: float, elapsed: float) -> bool:
+    return blocks >= _TRIAL_BLOCKS and 2 * parsing > elapsed
+
+
+def _mapped_ahead(
+    parse: Callable[[Block], tuple[Block, Chunk | None]], blocks: Iterator[Block]
+) -> Iterator[tuple[Block, Chunk | None]]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_PARSERS, "gridcep-parser") as parsers:
+        ahead = deque(parsers.submit(parse, block) for block in islice(blocks, _PARSERS))
+        for block in blocks:
+            ahead.append(parsers.submit(parse, block))
+            yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
 
 
 def _first_lines(file: TextFile) -> list[str]:

@@ -9,7 +9,8 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.connectors.output.text import csv_text, join, json_objects, plain_text, text_bytes
+from gridcep.compute.columns import joined
+from gridcep.connectors.output.text import csv_text, json_objects, plain_text, text_bytes
 from gridcep.connectors.values.conversion import unique_names
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import Batch, concat, is_hidden, visible
@@ -18,6 +19,7 @@ from gridcep.model.types import INTERVAL, TEXT, TIMESTAMP, is_number
 FORMATS = ("table", "csv", "jsonl", "parquet")
 
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
+_FORMATTED_ROWS = 8_192
 _SLICE_ROWS = 32_768
 # The table's columns are as wide as these first rows need.
 _MEASURED_ROWS = 1_000
@@ -111,23 +113,7 @@ def _csv_rows(batch: Batch, timezone: str) -> pa.Array:
     if len(fields) == 1:
         # Readers skip a blank line, and would lose the row.
         return pc.if_else(pc.equal(fields[0], ""), '""', fields[0])
-    return join(*fields, separator=",")
-
-
-class _CsvWriter(Writer):
-    def _begin(self) -> None:
-        self._stream.write(csv_header(self._schema) + b"\n")
-
-    def _write(self, batch: Batch) -> None:
-        self._put(join(_csv_rows(batch, self._timezone), "\n"))
-
-
-class _JsonWriter(Writer):
-    def _begin(self) -> None:
-        """JSON Lines has no header."""
-
-    def _write(self, batch: Batch) -> None:
-        self._put(_json_rows(batch, self._timezone, "\n"))
+    return joined(*fields, separator=",")
 
 
 class _HoldingWriter(Writer):
@@ -151,6 +137,31 @@ class _HoldingWriter(Writer):
 
     @abstractmethod
     def _emit(self, batch: Batch) -> None: ...
+
+
+class _LineWriter(_HoldingWriter):
+    """Formatting a batch has a fixed cost, as high as that of some thousand rows."""
+
+    _enough = _FORMATTED_ROWS
+
+    def flush(self) -> None:
+        if self._held:
+            self._release()
+        super().flush()
+
+
+class _CsvWriter(_LineWriter):
+    def _begin(self) -> None:
+        super()._begin()
+        self._stream.write(csv_header(self._schema) + b"\n")
+
+    def _emit(self, batch: Batch) -> None:
+        self._put(joined(_csv_rows(batch, self._timezone), "\n"))
+
+
+class _JsonWriter(_LineWriter):
+    def _emit(self, batch: Batch) -> None:
+        self._put(_json_rows(batch, self._timezone, "\n"))
 
 
 class _TableWriter(_HoldingWriter):
@@ -184,7 +195,7 @@ class _TableWriter(_HoldingWriter):
             (pc.utf8_lpad if is_number(kind) or kind == INTERVAL else pc.utf8_rpad)(column, width)
             for column, width, kind in zip(cells, widths, self._schema.types, strict=True)
         ]
-        self._put(join(pc.utf8_rtrim(join(*padded, separator="  "), " "), "\n"))
+        self._put(joined(pc.utf8_rtrim(joined(*padded, separator="  "), " "), "\n"))
 
 
 class _ParquetWriter(_HoldingWriter):
