@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
-from functools import lru_cache
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.connectors.values.arrays import Longs, lists_like, longs, mask, only, present, text_buffers
+from gridcep.compute.columns import joined, present
+from gridcep.connectors.values.arrays import Longs, lists_like, longs, mask, only, text_buffers
 from gridcep.connectors.values.times import EARLIEST, LATEST
 from gridcep.connectors.values.zones import utc_offsets
 from gridcep.model.time import MINUTE, SECOND
@@ -31,19 +31,6 @@ def _byte_table(members: bytes) -> np.ndarray:
 _CSV_CARE = _byte_table(b'",;\n\r\t')
 _FORMULA_STARTS = _byte_table(b"=+@- \t\r\n\f")
 _JSON_CARE = _byte_table(b'"\\' + bytes(range(32)))
-
-
-def join(*parts: pa.Array | str, separator: str = "") -> pa.Array:
-    """NULL where any part is."""
-    return pc.binary_join_element_wise(
-        *(_scalar(p) if isinstance(p, str) else p for p in (*parts, separator))
-    )
-
-
-@lru_cache(maxsize=1024)
-def _scalar(text: str) -> pa.Scalar:
-    """Making a scalar costs Arrow more than joining a small batch does."""
-    return pa.scalar(text, TEXT)
 
 
 def text_bytes(text: pa.Array) -> np.ndarray:
@@ -74,9 +61,9 @@ def csv_text(values: pa.Array, timezone: str) -> pa.Array:
             risky = pc.and_not(
                 pc.match_substring_regex(text, _FORMULA), pc.match_substring_regex(text, _NUMBER)
             )
-            text = pc.if_else(risky, join("'", text), text)
+            text = pc.if_else(risky, joined("'", text), text)
         if _CSV_CARE[text_bytes(text)].any() or pc.min(pc.binary_length(text)).as_py() == 0:
-            quoted = join('"', pc.replace_substring(text, '"', '""'), '"')
+            quoted = joined('"', pc.replace_substring(text, '"', '""'), '"')
             text = pc.if_else(pc.match_substring_regex(text, r'[",;\n\r\t]|^$'), quoted, text)
     return text.fill_null("") if text.null_count else text
 
@@ -87,11 +74,13 @@ def json_text(values: pa.Array, timezone: str) -> pa.Array:
     if pa.types.is_struct(kind):
         text = only(json_objects(kind.names, values.flatten(), timezone, len(values)), present(values))
     elif pa.types.is_list(kind):
-        text = join("[", pc.binary_join(lists_like(values, json_text(values.flatten(), timezone)), ","), "]")
+        text = joined(
+            "[", pc.binary_join(lists_like(values, json_text(values.flatten(), timezone)), ","), "]"
+        )
     elif kind == TEXT and _JSON_CARE[text_bytes(values)].any():
         text = pa.array([msgspec.json.encode(value) for value in values.to_pylist()], TEXT)
     elif kind in (TEXT, TIMESTAMP, DATE):
-        text = join('"', plain_text(values, timezone), '"')
+        text = joined('"', plain_text(values, timezone), '"')
     elif kind == DOUBLE and (finite := pc.is_finite(values)).false_count:
         text = _doubles(only(values, mask(finite)))
     else:
@@ -110,7 +99,7 @@ def json_objects(
             f"{',' if parts else '{'}{msgspec.json.encode(name).decode()}:",
             json_text(column, timezone),
         ]
-    return join(*parts, "}" + end)
+    return joined(*parts, "}" + end)
 
 
 def _doubles(values: pa.Array) -> pa.Array:
@@ -125,15 +114,15 @@ def _doubles(values: pa.Array) -> pa.Array:
     if not whole.true_count:
         return text
     digits = pc.if_else(whole, values, 0.0).cast(BIGINT, safe=False).cast(TEXT)
-    return pc.if_else(whole, join(digits, ".0"), text)
+    return pc.if_else(whole, joined(digits, ".0"), text)
 
 
 def _seconds(intervals: pa.Array) -> pa.Array:
     micros = longs(intervals)
     whole, fraction = np.divmod(np.abs(micros), SECOND)
-    digits = pc.utf8_rtrim(join(".", pc.utf8_lpad(pa.array(fraction).cast(TEXT), 6, "0")), ".0")
+    digits = pc.utf8_rtrim(joined(".", pc.utf8_lpad(pa.array(fraction).cast(TEXT), 6, "0")), ".0")
     sign = pc.if_else(pa.array(micros < 0), "-", "")
-    return only(join(sign, pa.array(whole).cast(TEXT), digits), present(intervals))
+    return only(joined(sign, pa.array(whole).cast(TEXT), digits), present(intervals))
 
 
 def _times(values: pa.Array, timezone: str) -> pa.Array:
@@ -159,7 +148,7 @@ def _times(values: pa.Array, timezone: str) -> pa.Array:
         parts.append(_by_value(np.where(fraction > 0, millis, -1), lambda n: f".{n:03}" if n >= 0 else ""))
         parts.append(_by_value(micros, lambda number: f"{number:03}" if number else ""))
     parts.append(_by_value(offsets // MINUTE, _offset))
-    return only(join(*parts), present(values))
+    return only(joined(*parts), present(values))
 
 
 def _time(instant: int, offset: int) -> str:
