@@ -14,12 +14,12 @@ from gridcep.model.events import CLOCK, TIME, Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import TIMESTAMP
+from gridcep.node.lane import Lane
 from gridcep.node.latency import Latencies
 from gridcep.node.losses import Doubts, Fallout, ShedSpans, loss_of
 from gridcep.node.messages import Channel, End, Loss, Message, Watermark
 from gridcep.node.order import reorder_for
 from gridcep.node.outlet import Outlet
-from gridcep.node.queues import EventQueue
 from gridcep.node.terms import Terms
 from gridcep.operators.build import build_operator
 from gridcep.operators.ordering import tag
@@ -55,43 +55,6 @@ class Counts:
     @property
     def lost(self) -> int:
         return self.shed + self.shed_state + self.shed_results
-
-
-class Lane:
-    """The receiving end of one channel. Within a node it is the channel itself."""
-
-    def __init__(self, unit: "Unit", port: int) -> None:
-        self.unit = unit
-        self.port = port
-        self.queue = EventQueue(unit.terms)
-        self.watermark = BEGINNING
-        self.ended = False
-        # Room promised to a sender on another node, and not yet used.
-        self.credit = 0
-
-    @property
-    def lossy(self) -> bool:
-        return self.unit.terms.lossy
-
-    def room(self) -> int:
-        return self.unit.room(self)
-
-    def grant(self) -> int:
-        """Reserves room for a sender on another node, and says how much more it may send."""
-        # A credit cannot be taken back, so a bounded unit lends only part of its room.
-        share = 1 if self.unit.terms.memory is None else 4
-        room = self.unit.room(self, share)
-        self.credit += room
-        self.unit.lent += room
-        return room
-
-    def use_credit(self, events: int) -> None:
-        used = min(events, self.credit)
-        self.credit -= used
-        self.unit.lent -= used
-
-    def send(self, message: Message) -> None:
-        self.unit.receive(self, message)
 
 
 @dataclass
@@ -316,7 +279,7 @@ class Unit:
 
     def _next_lane(self) -> Lane | None:
         waiting = [lane for lane in self._busy if lane.queue.rows]
-        return min(waiting, key=_lane_rank) if len(waiting) > 1 else next(iter(waiting), None)
+        return min(waiting, key=Lane.rank) if len(waiting) > 1 else next(iter(waiting), None)
 
     def _prepare(self, port: int, batch: Batch) -> Batch:
         if self._reads_clock:
@@ -452,12 +415,6 @@ class Unit:
     def _warn(self, loss: Loss) -> None:
         for outlet in self.outlets.values():
             outlet.channel.send(loss)
-
-
-def _lane_rank(lane: Lane) -> tuple[int, int]:
-    head = lane.queue.head()
-    assert head is not None
-    return head.priority, head.batch.column(TIME)[0].as_py()
 
 
 def _reads_clock(stage: Select) -> bool:

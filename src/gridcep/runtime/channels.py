@@ -19,8 +19,8 @@ import pyarrow as pa
 from gridcep.model.errors import DataError
 from gridcep.model.state import State, batch_from_bytes, batch_to_bytes
 from gridcep.model.time import FOREVER
+from gridcep.node.lane import Lane
 from gridcep.node.messages import End, Loss, Message, Watermark
-from gridcep.node.unit import Lane
 
 FORMAT_VERSION = 1
 _HEADER = b"gridcep channel %d\n" % FORMAT_VERSION

@@ -11,12 +11,12 @@ from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.ends import Consumer, Deliver, admit, built_in_events
+from gridcep.node.lane import Lane
 from gridcep.node.messages import End, Watermark
 from gridcep.node.order import with_leads
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
 from gridcep.node.terms import Terms, terms_by_stage
-from gridcep.node.unit import Lane
 from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream

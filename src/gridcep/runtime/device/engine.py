@@ -16,10 +16,11 @@ from gridcep.model.events import SEQ, VIOLATIONS, Batch, seqs, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.ends import Consumer, Deliver, admit, built_in_events
+from gridcep.node.lane import Lane
 from gridcep.node.messages import End, Watermark
 from gridcep.node.scheduler import Node
 from gridcep.node.terms import terms_by_stage
-from gridcep.node.unit import Lane, Unit
+from gridcep.node.unit import Unit
 from gridcep.node.watch import Watch
 from gridcep.placement.deployment import Routing
 from gridcep.plan.basic import Source

@@ -8,8 +8,8 @@ import numpy as np
 
 from gridcep.model.events import LEAST_URGENT, PRIORITY, Batch, visible
 from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
+from gridcep.node.lane import Lane
 from gridcep.node.messages import End, Loss, Message, Watermark
-from gridcep.node.unit import Lane
 from gridcep.placement.network import Network
 from gridcep.runtime.simulation.agenda import Agenda
 from gridcep.runtime.simulation.faults import Fault

@@ -1,0 +1,54 @@
+"""An input queue with its channel: the place where room is granted to a producer."""
+
+from typing import TYPE_CHECKING
+
+from gridcep.model.events import TIME
+from gridcep.model.time import BEGINNING
+from gridcep.node.messages import Message
+from gridcep.node.queues import EventQueue
+
+if TYPE_CHECKING:
+    from gridcep.node.unit import Unit
+
+
+class Lane:
+    """The receiving end of one channel. Within a node it is the channel itself."""
+
+    def __init__(self, unit: "Unit", port: int) -> None:
+        self.unit = unit
+        self.port = port
+        self.queue = EventQueue(unit.terms)
+        self.watermark = BEGINNING
+        self.ended = False
+        # Room promised to a sender on another node, and not yet used.
+        self.credit = 0
+
+    @property
+    def lossy(self) -> bool:
+        return self.unit.terms.lossy
+
+    def room(self) -> int:
+        return self.unit.room(self)
+
+    def grant(self) -> int:
+        """Reserves room for a sender on another node, and says how much more it may send."""
+        # A credit cannot be taken back, so a bounded unit lends only part of its room.
+        share = 1 if self.unit.terms.memory is None else 4
+        room = self.unit.room(self, share)
+        self.credit += room
+        self.unit.lent += room
+        return room
+
+    def use_credit(self, events: int) -> None:
+        used = min(events, self.credit)
+        self.credit -= used
+        self.unit.lent -= used
+
+    def send(self, message: Message) -> None:
+        self.unit.receive(self, message)
+
+    def rank(self) -> tuple[int, int]:
+        """Among lanes with events, the lowest is served first."""
+        head = self.queue.head()
+        assert head is not None
+        return head.priority, head.batch.column(TIME)[0].as_py()
