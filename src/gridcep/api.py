@@ -7,14 +7,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from datetime import datetime
 from io import IOBase
-from time import time_ns
 from typing import Any, TypeAlias
 
 import pyarrow as pa
 
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.output import json_lines
+from gridcep.connectors.output.writers import json_lines
 from gridcep.connectors.program import read_program
 from gridcep.connectors.tables import conform
 from gridcep.model import state
@@ -25,6 +24,7 @@ from gridcep.model.types import TIMESTAMP, named_type
 from gridcep.node.ends import result_schema
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Input, Job, Rounds, read_whole, run_embedded
 from gridcep.runtime.memory_input import MemoryInput, in_order
@@ -121,7 +121,7 @@ class Engine:
         self._undelivered: list[tuple[str, Batch]] = []
         self._counts: dict[str, Counter[str]] = {}
         self._finished = False
-        self._runtime = Runtime(self._compile(sql), self._collect, clock=lambda: time_ns() // 1000)
+        self._runtime = Runtime(self._compile(sql), self._collect, clock=wall_clock)
         if snapshot is not None:
             saved = state.unseal(snapshot, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
             self._runtime.restore(saved["runtime"])

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import httpx
 
-from gridcep.cli.serve import Api
+from gridcep.cli.serving import Api
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings

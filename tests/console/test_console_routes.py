@@ -14,7 +14,7 @@ from gridcep.console.drafts import _within_reach
 from gridcep.console.history import History
 from gridcep.console.readings import Reading
 from gridcep.model.time import SECOND
-from gridcep.runtime.live.server import wall_clock
+from gridcep.runtime.clock import wall_clock
 from tests.console.consoles import APP, event, plain_server, post, rule_names, running
 from tests.services import wait_until
 

@@ -48,7 +48,7 @@ def command(http: Http = None, token_file: TokenFile = None) -> None:
 
 
 def _serve(address: str, token: str | None) -> None:
-    from gridcep.cli.serve import Api, serve
+    from gridcep.cli.serving import Api, serve
     from gridcep.runtime.demo.living import LivingFeeder, living_rules
 
     # The feeder's faults are meant, and the console shows them.

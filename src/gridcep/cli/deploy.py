@@ -11,10 +11,10 @@ from gridcep.cli.deploy_files import FileOrders, deploy_files
 from gridcep.cli.deploy_live import LiveOrders, deploy_live, is_live
 from gridcep.cli.deploy_options import Cluster, Inputs, Outputs, Ray, State, TopologyFile, Workers
 from gridcep.cli.results import Destinations
-from gridcep.cli.serve import Api, log_to_standard_error
 from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors
+from gridcep.cli.serving import Api, log_to_standard_error
 from gridcep.cli.tokens import TokenFile, read_token
-from gridcep.connectors.live.address import Address
+from gridcep.connectors.live.address import STANDARD_OUTPUT
 from gridcep.connectors.program import read_program
 from gridcep.connectors.topology.network import load_topology
 from gridcep.model.errors import ProgramError
@@ -91,7 +91,7 @@ def command(
     (spelling,) = flags.read_options([""], timezone).values()
     rules, results = read_rules(), live.routes("--output", outputs)
     if select or not results:
-        results.append(Route(rules.compile().selected(select).name, Address("file", "-")))
+        results.append(Route(rules.compile().selected(select).name, STANDARD_OUTPUT))
     settings = Settings(
         rules,
         state,

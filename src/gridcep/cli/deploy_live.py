@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from gridcep.cli.deploy_options import Cluster
-from gridcep.cli.serve import Api, serve
 from gridcep.cli.serve_sensors import SensorFlags
+from gridcep.cli.serving import Api, serve
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address, parse_address
 from gridcep.connectors.live.contract import LiveSource
@@ -18,6 +18,7 @@ from gridcep.runtime.cluster.opening import LOCAL, Site, open_site
 from gridcep.runtime.cluster.server import EngineMaker
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
+from gridcep.runtime.live.store import has_checkpoint
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def deploy_live(cluster: Cluster, orders: LiveOrders) -> None:
     settings, topology = orders.settings, cluster.topology
     if is_running(settings.state):
         raise DataError(f"The state folder {settings.state} is in use: another server holds its lock.")
-    fresh = not any(settings.state.glob("checkpoint-*"))
+    fresh = not has_checkpoint(settings.state)
     if fresh:
         # A mistake in the program or in a flag should not have to wait for a cluster.
         settings.check_routes(settings.first_rules.compile(), settings.first_rules)

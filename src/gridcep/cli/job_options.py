@@ -1,4 +1,4 @@
-"""The flags that `run`, `simulate` and `deploy` share."""
+"""The flags of the commands that read an application and its files."""
 
 from collections.abc import Sequence
 from enum import StrEnum

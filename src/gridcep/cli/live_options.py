@@ -1,4 +1,4 @@
-"""The flags of the commands that run or reach a live server."""
+"""The flags of the commands that run a live server."""
 
 import logging
 import math

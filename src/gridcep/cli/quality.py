@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import typer
 
-from gridcep.cli.rules import Client, ServerAddress
+from gridcep.cli.client import Client, ServerAddress
 from gridcep.cli.tokens import TokenFile
 from gridcep.connectors.output.writers import printable
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from gridcep.connectors.live.address import Address, parse_address
+from gridcep.connectors.live.address import STANDARD_OUTPUT, parse_address
 from gridcep.model.errors import ProgramError, missing_extra
 from gridcep.model.events import is_hidden
 from gridcep.placement.deployment import Deployment
@@ -36,7 +36,7 @@ def node_server(
     if all(is_hidden(route.stream) for route in outputs):
         consumed = {end.query for end in share.deployment.consumers if end.node == node}
         names = [query.name for query in share.plan.queries if query.name in consumed]
-        outputs += [Route(name, Address("file", "-")) for name in names[-1:]]
+        outputs += [Route(name, STANDARD_OUTPUT) for name in names[-1:]]
     own = DeviceSettings(**vars(replace(settings, rules=rules, outputs=outputs)), share=share)
     own.check_routes(share.plan, rules)
     return DeviceServer(own, Carrier(address, node), str(address))

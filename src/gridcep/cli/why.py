@@ -74,7 +74,7 @@ def command(
 
 
 def _ask_server(http: str, token_file: Path | None, question: Question) -> Any:
-    from gridcep.cli.rules import Client
+    from gridcep.cli.client import Client
 
     given = {"query": question.query, "key": question.keys, "from": question.start, "to": question.end}
     parameters = urlencode({name: value for name, value in given.items() if value}, doseq=True)

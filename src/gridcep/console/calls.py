@@ -1,10 +1,11 @@
-"""How a route reaches the server's loop."""
+"""How a route reaches the server's loop, and how it answers."""
 
 import asyncio
 from concurrent.futures import Future
 from typing import TypeVar
 
-from fastapi import HTTPException
+import msgspec
+from fastapi import HTTPException, Response
 
 from gridcep.connectors.live.contract import Outage
 from gridcep.runtime.live.server import Server
@@ -29,3 +30,8 @@ async def answer(request: Future[_T]) -> _T:
 def require_intake(server: Server) -> None:
     if cause := server.stalled or ("it is shutting down" if server.stopping else None):
         raise HTTPException(503, f"The server takes nothing in now: {cause}.", _RETRY)
+
+
+def json_response(content: object) -> Response:
+    """FastAPI's own encoder would not pass `msgspec.Raw` through."""
+    return Response(msgspec.json.encode(content), media_type="application/json")

@@ -13,7 +13,8 @@ from gridcep.console.readings import Json, Reading
 from gridcep.model.errors import Error
 from gridcep.model.qos import Qos
 from gridcep.model.time import MILLISECOND, SECOND
-from gridcep.runtime.live.server import Server, wall_clock
+from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.live.server import Server
 
 KEPT_SAMPLES = 900
 CHARTED_STREAMS = 100

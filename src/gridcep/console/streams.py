@@ -12,7 +12,7 @@ from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from gridcep.connectors.output.writers import json_lines
-from gridcep.console.calls import answer, require_intake
+from gridcep.console.calls import answer, json_response, require_intake
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import EVIDENCE, is_hidden
 from gridcep.model.time import to_datetime
@@ -89,14 +89,16 @@ def routes(server: Server) -> APIRouter:
         """The latest results of a query, oldest first, each as `{number, at, result, evidence}`."""
         timezone = server.pipeline.plan.timezone
         entries = _latest(server, query_name(stream), limit)
-        return _json([row for entry in entries for row in _described(entry, timezone, evidence)])
+        return json_response([row for entry in entries for row in _described(entry, timezone, evidence)])
 
     @router.get("/rejects")
     async def recent_rejects(kind: Literal["rejected", "late"] = "rejected", limit: Limit = 100) -> Response:
         """The latest events that were set aside, oldest first, each with its cause."""
         entries = _latest(server, LATE if kind == "late" else REJECTS, limit)
         timezone = server.pipeline.plan.timezone
-        return _json([msgspec.Raw(line) for entry in entries for line in json_lines(entry.batch, timezone)])
+        return json_response(
+            [msgspec.Raw(line) for entry in entries for line in json_lines(entry.batch, timezone)]
+        )
 
     return router
 
@@ -126,10 +128,6 @@ def _evidence(entry: Entry) -> list[msgspec.Raw | None]:
     batch = entry.batch
     texts = batch.column(EVIDENCE) if EVIDENCE in batch.schema.names else pa.nulls(batch.num_rows)
     return [msgspec.Raw(text) if text else None for text in texts.to_pylist()]
-
-
-def _json(content: object) -> Response:
-    return Response(msgspec.json.encode(content), media_type="application/json")
 
 
 async def _server_sent(server: Server, stream: str, sent: int, with_evidence: bool) -> AsyncIterator[bytes]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import msgspec
 from fastapi import APIRouter, Response
 
 from gridcep.console import drafts, page
+from gridcep.console.calls import json_response
 from gridcep.console.history import History
 from gridcep.console.inbox import Inbox
 from gridcep.console.network import NetworkMap, Site
@@ -14,7 +14,8 @@ from gridcep.console.readings import Json
 from gridcep.model.time import MILLISECOND
 from gridcep.plan.explain import explain, notable, requirements
 from gridcep.plan.graph import Plan
-from gridcep.runtime.live.server import Server, wall_clock
+from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.live.server import Server
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def _routes(server: Server, history: History, site: Site | None) -> APIRouter:
     async def pulse(sample: int = 0, result: int = 0) -> Response:
         """How things stand, with the samples and results after those that the browser has."""
         latest = history.latest
-        return _json(
+        return json_response(
             {
                 "run": server.feed.run,
                 "now": wall_clock() // MILLISECOND,
@@ -53,24 +54,26 @@ def _routes(server: Server, history: History, site: Site | None) -> APIRouter:
             for each in rules.statements()
         ]
         about = {"file": rules.file, "timezone": rules.timezone, "evidence": bool(rules.evidence)}
-        return _json({**about, "statements": statements, "streams": _streams(plan)})
+        return json_response({**about, "statements": statements, "streams": _streams(plan)})
 
     @router.get("/network")
     def described_network() -> Response:
         """Null without a topology."""
-        return _json(network and network.describe(server.pipeline.plan))
+        return json_response(network and network.describe(server.pipeline.plan))
 
     @router.get("/units")
     async def units() -> Response:
         reading = history.latest.reading
         found = reading.status["engine"]["units"] if reading else {}
-        return _json({name: {key: unit[key] for key in ("queued", "memory")} for name, unit in found.items()})
+        return json_response(
+            {name: {key: unit[key] for key in ("queued", "memory")} for name, unit in found.items()}
+        )
 
     @router.get("/sensors")
     async def sensors() -> Response:
         """As GET /quality, but from the latest sample. Null without sensors."""
         reading = history.latest.reading
-        return _json(reading and reading.status["supervisor"])
+        return json_response(reading and reading.status["supervisor"])
 
     return router
 
@@ -87,7 +90,3 @@ def _streams(plan: Plan) -> list[Json]:
         return stream | {"operators": work, "requirements": requirements(stream)}
 
     return [shown(stream) for stream in explanation["streams"]]
-
-
-def _json(content: object) -> Response:
-    return Response(msgspec.json.encode(content), media_type="application/json")

@@ -92,6 +92,9 @@ def read_secret(path: Path) -> str:
         raise ProgramError(f"The secret in {path} is not UTF-8 text.") from None
 
 
+STANDARD_OUTPUT = Address("file", "-")
+
+
 def parse_address(text: str) -> Address:
     scheme, colon, rest = text.partition(":")
     if colon and scheme in _LOCAL_SCHEMES:

@@ -6,7 +6,6 @@ again; the results that were delivered before are known by their TIME and SEQ, a
 """
 
 import logging
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -23,6 +22,7 @@ from gridcep.node.messages import End, Watermark
 from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
 from gridcep.runtime.cluster.history import History
 from gridcep.runtime.cluster.layout import Layout
@@ -78,7 +78,7 @@ class ClusterEngine:
             stream = self._streams[found.id]
             stream.events += batch.num_rows
             stream.latest = max(stream.latest, int(times(batch).max()))
-            stream.arrivals.reached(stream.latest, _now())
+            stream.arrivals.reached(stream.latest, wall_clock())
             self._history.inputs.append((found.id, batch))
 
     def advance(self, source: str, watermark: int) -> None:
@@ -86,7 +86,7 @@ class ClusterEngine:
         stream = self._streams[found.id]
         if watermark > stream.watermark:
             stream.watermark = watermark
-            stream.arrivals.reached(watermark, _now())
+            stream.arrivals.reached(watermark, wall_clock())
             self._history.inputs.append((found.id, Watermark(watermark)))
             if watermark == FOREVER:
                 self._history.inputs.append((found.id, End()))
@@ -293,7 +293,7 @@ class ClusterEngine:
         if query.name not in self._sources_of:
             stages = upstream([query.stage])
             self._sources_of[query.name] = [s.id for s in stages if isinstance(s, Source) and not s.is_table]
-        now = _now()
+        now = wall_clock()
         detected = np.full(batch.num_rows, now)
         for key in self._sources_of[query.name]:
             detected = np.minimum(detected, self._streams[key].arrivals.clocks(times(batch)))
@@ -309,10 +309,6 @@ class ClusterEngine:
         if not self._started:
             self._catch_up()
         return self.coordinator.status()
-
-
-def _now() -> int:
-    return time.time_ns() // 1_000
 
 
 def _stages_by_query(plan: Plan) -> dict[str, str]:

@@ -22,6 +22,7 @@ from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.channels import Data, Frame, Receiver, Sender, pack, unpack
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.readers import Progress, Reader, Reading
 from gridcep.runtime.cluster.split import Split
 from gridcep.runtime.wiring import wire
@@ -215,7 +216,7 @@ class Share:
 
     def _tick(self) -> int:
         if self._assignment.timed:
-            self._node.now = time.time_ns() // 1_000
+            self._node.now = wall_clock()
         return self._node.now or 0
 
     def _inlets(self) -> list[Outlet]:

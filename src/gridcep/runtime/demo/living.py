@@ -9,11 +9,12 @@ import msgspec
 from gridcep.connectors.sensors import read_sensors
 from gridcep.model.time import MILLISECOND, SECOND
 from gridcep.model.topology import Topology
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.demo.feeder import packaged
 from gridcep.runtime.demo.scenes import CYCLE_SECONDS, TICKS_A_SECOND, Event, events_at, windings
 from gridcep.runtime.live.modelled import running_sensors
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.server import Server, embedded_engine, wall_clock
+from gridcep.runtime.live.server import Server, embedded_engine
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.supervision import Supervision
 from gridcep.runtime.live.timekeeper import Timing

@@ -18,11 +18,11 @@ import pyarrow as pa
 from gridcep.connectors.live.contract import Delivery
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, is_hidden, visible
-from gridcep.model.time import SECOND
 from gridcep.node.ends import Deliver
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.channels import Data, unpack
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.device.engine import LARGEST_BACKLOG, DeviceEngine
 from gridcep.runtime.device.exchange import CHANNELS, Exchange
 from gridcep.runtime.device.share import Share, listed
@@ -33,8 +33,10 @@ from gridcep.runtime.live.intake import Admission
 from gridcep.runtime.live.pipeline import Pipeline, live_sources
 from gridcep.runtime.live.records import Arrival, Step
 from gridcep.runtime.live.rules import is_built_in
-from gridcep.runtime.live.server import Server, wall_clock
+from gridcep.runtime.live.server import DRAIN_SECONDS, Server
 from gridcep.runtime.live.settings import Settings
+from gridcep.runtime.live.store import has_checkpoint
+from gridcep.runtime.live.timekeeper import CURRENT_WITHIN, PATIENCE
 
 if TYPE_CHECKING:
     from gridcep.connectors.live.carrier import Carrier
@@ -45,10 +47,6 @@ _log = logging.getLogger(__name__)
 _IDENTITY_FILE, _FORMAT_VERSION = "node.json", 1
 # Recovery holds the journal in memory.
 _LARGEST_JOURNAL = 4 * 2**20
-_DRAIN_SECONDS = 3.0
-# In idle limits, as for the partitions of one server.
-_PATIENCE = 10
-_CURRENT_WITHIN = 5 * SECOND
 
 
 @dataclass(frozen=True)
@@ -114,11 +112,11 @@ class _DevicePipeline(Pipeline):
                 self.engine.hear(frame)
         super().process(step, admissions)
 
-    def _fed_sources(self) -> dict[str, Source]:
+    def fed_sources(self) -> dict[str, Source]:
         share = self.engine.share
         return {
             name: source
-            for name, source in super()._fed_sources().items()
+            for name, source in super().fed_sources().items()
             if share.node in share.producers(name)
         }
 
@@ -154,7 +152,7 @@ class DeviceServer(Server):
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         super().run(on_ready)
         self._draining = True
-        give_up_at, exchange = time.monotonic() + _DRAIN_SECONDS, self.exchange
+        give_up_at, exchange = time.monotonic() + DRAIN_SECONDS, self.exchange
         while not (exchange.is_idle or exchange.is_behind) and time.monotonic() < give_up_at:
             if not self.step():
                 time.sleep(0.01)
@@ -168,20 +166,20 @@ class DeviceServer(Server):
         self.exchange.listen()
         self._note_fullness()
         more = super().step()
-        self._insist(self.exchange.commit)
+        self.insist(self.exchange.commit)
         more = (self.exchange.speak() and not self.stalled) or more
         # Only a checkpoint frees the disk of what has left.
         has_drained = (
-            self._spooled() != self._spooled_at_checkpoint and time.monotonic() >= self._checkpoint_due
+            self._spooled() != self._spooled_at_checkpoint and time.monotonic() >= self.checkpoint_due
         )
-        if has_drained or self._store.journal_bytes > _LARGEST_JOURNAL:
+        if has_drained or self.store.journal_bytes > _LARGEST_JOURNAL:
             self.checkpoint()
         return more
 
     def checkpoint(self) -> None:
-        self._insist(self.exchange.commit)
+        self.insist(self.exchange.commit)
         for outbound in self._engine.outbounds.values():
-            self._insist(outbound.spool.sync)
+            self.insist(outbound.spool.sync)
         super().checkpoint()
         freed = [outbound.checkpointed() for outbound in self._engine.outbounds.values()]
         self._spooled_at_checkpoint = self._spooled() if all(freed) else -1
@@ -201,19 +199,19 @@ class DeviceServer(Server):
         self.exchange = Exchange(self._engine, self._carrier, self.settings.outbox_bytes)
         return self._engine
 
-    def _recover(self, stack: ExitStack) -> None:
+    def recover(self, stack: ExitStack) -> None:
         self._opened = stack
         self._claim_folder()
-        super()._recover(stack)
+        super().recover(stack)
         for outbound in self._engine.outbounds.values():
             outbound.recovered()
-        self._inputs.append(Input(CHANNELS, CHANNELS, self._label, self.exchange))
+        self.inputs.append(Input(CHANNELS, CHANNELS, self._label, self.exchange))
 
     def _claim_folder(self) -> None:
         folder, share = self.settings.state, self.share
         identity = {"gridcep_node": _FORMAT_VERSION, "node": share.node, "placement": share.incarnation}
         path, wanted = folder / _IDENTITY_FILE, msgspec.json.encode(identity)
-        if not any(folder.glob("checkpoint-*")):
+        if not has_checkpoint(folder):
             replace_durably(path, wanted)
         elif not path.exists() or path.read_bytes() != wanted:
             raise ProgramError(
@@ -236,16 +234,16 @@ class DeviceServer(Server):
         elif was_full and not self._full:
             _log.info("Intake goes on.")
 
-    def _is_held(self, stream: str) -> bool:
+    def is_held(self, stream: str) -> bool:
         if is_hidden(stream):
             return False
         is_ahead = self.pipeline.timekeeper.is_ahead_of_peers(stream.casefold())
         must_wait = is_ahead and self._engine.backlog >= LARGEST_BACKLOG
-        return self._full or self._draining or must_wait or super()._is_held(stream)
+        return self._full or self._draining or must_wait or super().is_held(stream)
 
-    def _watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:
+    def watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:
         """A quiet stream also follows those that it meets on other nodes, or it would hold them back."""
-        moved, timekeeper = super()._watermarks(polled, clock), self.pipeline.timekeeper
+        moved, timekeeper = super().watermarks(polled, clock), self.pipeline.timekeeper
         idle = timekeeper.timing.idle
         quiet = {name: timekeeper.quiet(name, clock) for name in self.pipeline.intakes}
         behind_since, self._behind_since = self._behind_since, {}
@@ -256,7 +254,7 @@ class DeviceServer(Server):
             if not own < deadline <= lead:
                 continue
             since = self._behind_since[name] = behind_since.get(name, clock)
-            if abs(clock - lead) <= _CURRENT_WITHIN + idle or clock - since >= _PATIENCE * idle:
+            if abs(clock - lead) <= CURRENT_WITHIN + idle or clock - since >= PATIENCE * idle:
                 time = min(lead, clock - idle - self.pipeline.intakes[name].source.lateness)
                 if time >= deadline:
                     moved[name] = time

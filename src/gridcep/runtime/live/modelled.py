@@ -13,7 +13,8 @@ from gridcep.plan.agent import SENSOR
 from gridcep.quality.adverts import Command
 from gridcep.quality.controller import Controller
 from gridcep.quality.models import Row, fleet_of
-from gridcep.runtime.live.server import Server, wall_clock
+from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.supervision import SENSORS, Supervision
 from gridcep.runtime.sensors import advertise
 

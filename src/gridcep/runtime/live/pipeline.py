@@ -192,11 +192,12 @@ class Pipeline:
         else:
             self.trouble = None
 
-    def _fed_sources(self) -> dict[str, Source]:
+    def fed_sources(self) -> dict[str, Source]:
+        """Those whose events enter in this process."""
         return live_sources(self.plan)
 
     def _adopt_plan(self) -> None:
-        fed = self._fed_sources()
+        fed = self.fed_sources()
         sources = {name: source for name, source in fed.items() if name not in self.tables}
         self.timekeeper.follow(_stream_terms(self.plan, sources))
         intakes = {}

@@ -32,7 +32,9 @@ from gridcep.model.events import is_hidden
 from gridcep.model.time import BEGINNING, MILLISECOND, SECOND
 from gridcep.node.ends import Deliver
 from gridcep.plan.graph import Plan
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.embedded import Changes, Runtime
+from gridcep.runtime.live.allocators import return_free_memory
 from gridcep.runtime.live.brake import Brake
 from gridcep.runtime.live.contract import Engine, MakeEngine, Supervisor
 from gridcep.runtime.live.feed import Feed
@@ -65,11 +67,7 @@ _LARGEST_JOURNAL = 64 * 2**20
 # Checkpoints take at most this share of the time.
 _CHECKPOINT_SHARE = 0.05
 _RETRY_SECONDS = 0.5
-_DRAIN_SECONDS = 3.0
-
-
-def wall_clock() -> int:
-    return time.time_ns() // 1_000
+DRAIN_SECONDS = 3.0
 
 
 def embedded_engine(plan: Plan, deliver: Deliver) -> Engine:
@@ -77,7 +75,10 @@ def embedded_engine(plan: Plan, deliver: Deliver) -> Engine:
 
 
 class Server:
-    """Entering it recovers the state and opens the sources. Only `run` and `step` read them."""
+    """Entering it recovers the state and opens the sources. Only `run` and `step` read them.
+
+    A subclass may extend `recover`, `step`, `checkpoint`, `is_held`, `watermarks` and `status_now`.
+    """
 
     pipeline_type = Pipeline
 
@@ -97,7 +98,7 @@ class Server:
         self._make_engine = make_engine
         self.supervisor = supervisor
         self._clock = clock
-        self._inputs: list[Input] = []
+        self.inputs: list[Input] = []
         self._questions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._orders: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._posts: deque[tuple[Arrival, Future[Admission]]] = deque()
@@ -105,14 +106,14 @@ class Server:
         self._set_aside = SetAsideLog()
         self._started_at = self._stepped_at = self._ticked_at = clock()
         self._checkpoints = 0
-        self._checkpoint_due = 0.0
+        self.checkpoint_due = 0.0
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             stack.callback(self._waiter.close)
-            self._store = stack.enter_context(closing(Store(self.settings.state)))
-            self._recover(stack)
-            for each in self._inputs:
+            self.store = stack.enter_context(closing(Store(self.settings.state)))
+            self.recover(stack)
+            for each in self.inputs:
                 each.source.open(self.pipeline.positions.setdefault(each.key, {}))
                 stack.callback(each.source.close)
             self._outputs.start()
@@ -124,7 +125,7 @@ class Server:
 
     @property
     def connected(self) -> bool:
-        return all(each.source.connected for each in self._inputs)
+        return all(each.source.connected for each in self.inputs)
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         """Until `stop`; then it takes what has arrived, writes a checkpoint and lets the sinks catch up."""
@@ -136,11 +137,11 @@ class Server:
                 on_ready()
             if not more:
                 self._waiter.wait(() if self.stalled else self._unheld_inputs(), _TICK / SECOND)
-        give_up_at = time.monotonic() + _DRAIN_SECONDS
+        give_up_at = time.monotonic() + DRAIN_SECONDS
         while self.step() and time.monotonic() < give_up_at:
             pass
         self.checkpoint()
-        self._outputs.drain(_DRAIN_SECONDS)
+        self._outputs.drain(DRAIN_SECONDS)
 
     def step(self) -> bool:
         """Says whether more input is waiting."""
@@ -149,25 +150,26 @@ class Server:
         full = self._outputs.overfull(self.settings.outbox_bytes)
         self._note_stall(full and f"the results that wait for {full} have reached --outbox-limit")
         more = not self.stalled and self._take_in()
-        if self._store.journal_bytes and (
-            time.monotonic() >= self._checkpoint_due or self._store.journal_bytes > _LARGEST_JOURNAL
+        if self.store.journal_bytes and (
+            time.monotonic() >= self.checkpoint_due or self.store.journal_bytes > _LARGEST_JOURNAL
         ):
             self.checkpoint()
         return more
 
     def checkpoint(self) -> None:
         started = time.monotonic()
-        marks = self._insist(self._outputs.marks)
+        marks = self.insist(self._outputs.marks)
         saved = {"instance": self._instance, "marks": marks, "pipeline": self.pipeline.snapshot()}
-        self._insist(partial(self._store.save, state.encode(saved)))
+        self.insist(partial(self.store.save, state.encode(saved)))
         self._outputs.checkpointed(marks)
         self._checkpoints += 1
+        return_free_memory()
         took = time.monotonic() - started
-        self._checkpoint_due = started + max(
+        self.checkpoint_due = started + max(
             self.settings.checkpoint_seconds, min(took / _CHECKPOINT_SHARE, 60)
         )
 
-    # The rest of the public methods may be called from any thread, or from a signal handler.
+    # These may be called from any thread, or from a signal handler.
 
     @property
     def health(self) -> str:
@@ -205,8 +207,30 @@ class Server:
         self._waiter.wake()
         return future
 
-    def _recover(self, stack: ExitStack) -> None:
-        settings, checkpoint = self.settings, self._store.load()
+    # The rest run only on the loop's thread.
+
+    def status_now(self) -> dict[str, Any]:
+        """What `status` gives, for use within `ask`."""
+        pipeline = self.pipeline
+        streams = {}
+        for name, intake in pipeline.intakes.items():
+            watermark = pipeline.timekeeper.watermark(name)
+            seconds = watermark / SECOND if watermark > BEGINNING else None
+            streams[intake.source.name] = {**intake.counts.status(), "watermark": seconds}
+        return {
+            "uptime_seconds": (self._clock() - self._started_at) / SECOND,
+            "stalled": self.stalled or pipeline.trouble,
+            "checkpoints": self._checkpoints,
+            "inputs": [each.status() for each in self.inputs],
+            "outputs": self._outputs.status(),
+            "events": streams,
+            "engine": pipeline.engine.status(),
+            "supervisor": None if self.supervisor is None else self.supervisor.status(),
+        }
+
+    def recover(self, stack: ExitStack) -> None:
+        """Loads the checkpoint and repeats the journal. What it opens is closed with `stack`."""
+        settings, checkpoint = self.settings, self.store.load()
         saved = None if checkpoint is None else state.decode(checkpoint)
         self._instance: str = secrets.token_hex(8) if saved is None else saved["instance"]
         self._outputs = stack.enter_context(closing(Outputs(settings.state, self._instance)))
@@ -216,17 +240,17 @@ class Server:
             self.pipeline = self.pipeline_type(settings.first_rules, settings.timing, parts)
         else:
             self.pipeline = self.pipeline_type.restore(saved["pipeline"], parts)
-        records = [decode_record(entry) for entry in self._store.entries()]
+        records = [decode_record(entry) for entry in self.store.entries()]
         rules, plan = self._rules_after(records)
-        self._inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance, settings.opener)
+        self.inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance, settings.opener)
         self._outputs.open(settings.outputs, output_schemas(plan, rules))
         self._outputs.describe(output_schemas(self.pipeline.plan, self.pipeline.rules))
         with self._outputs.recovering({} if saved is None else saved["marks"]):
             for record in records:
                 self.pipeline.replay(record)
-                self._insist(self._outputs.write)
+                self.insist(self._outputs.write)
             self.pipeline.go_live()
-        self._brake = Brake(self.pipeline, self._inputs)
+        self._brake = Brake(self.pipeline, self.inputs)
         if saved is None:
             # The change below writes another, so that there is always one to fall back to.
             self.checkpoint()
@@ -263,7 +287,7 @@ class Server:
         else:
             loaded = pipeline.tables.keys() & change.tables.keys()
             changes = pipeline.change(change, plan)
-            self._insist(partial(self._store.append, encode_record(change)))
+            self.insist(partial(self.store.append, encode_record(change)))
             for name in loaded:
                 _log.warning("The table %s has changed.", plan.source(name).name)
             if changes.added or changes.removed or changes.reset:
@@ -281,7 +305,7 @@ class Server:
             report_assumptions(plan, rules)
             self._outputs.check(output_schemas(plan, rules))
             pipeline.change(change := Change(rules, timing), plan)
-            self._insist(partial(self._store.append, encode_record(change)))
+            self.insist(partial(self.store.append, encode_record(change)))
 
     def _new_tables(self, plan: Plan, *, read_all: bool) -> Iterator[tuple[str, bytes]]:
         known = {source.name.casefold(): (source.id, source.columns) for source in self.pipeline.plan.sources}
@@ -308,13 +332,13 @@ class Server:
         if arrivals:
             self._sample(arrivals)
         admissions = [self.pipeline.admit(arrival, clock) for arrival in arrivals]
-        step = Step(clock, arrivals, self._watermarks(polled, clock))
+        step = Step(clock, arrivals, self.watermarks(polled, clock))
         due = None if self.supervisor is None else self.supervisor.due()
         if arrivals or step.watermarks or (due is not None and due <= clock):
-            self._insist(partial(self._store.append, encode_record(step)))
+            self.insist(partial(self.store.append, encode_record(step)))
             self.pipeline.note_positions(step)
             self.pipeline.process(step, admissions)
-            self._insist(self._outputs.write)
+            self.insist(self._outputs.write)
             for each, _ in polled:
                 each.source.acknowledge()
             for (_, future), admission in zip(posts, admissions, strict=False):
@@ -322,13 +346,14 @@ class Server:
             self._set_aside.note(admissions, clock)
         elif self.pipeline.busy:
             self.pipeline.work()
-            self._insist(self._outputs.write)
+            self.insist(self._outputs.write)
         return self.pipeline.busy or any(got.more for _, got in polled)
 
     def _unheld_inputs(self) -> list[Input]:
-        return [each for each in self._inputs if not self._is_held(each.stream)]
+        return [each for each in self.inputs if not self.is_held(each.stream)]
 
-    def _is_held(self, stream: str) -> bool:
+    def is_held(self, stream: str) -> bool:
+        """Whether the stream is left unread in this step."""
         return self._brake.holds(stream)
 
     def _take_posts(self) -> Iterator[tuple[Arrival, Future[Admission]]]:
@@ -339,20 +364,20 @@ class Server:
             intake = self.pipeline.intakes.get(arrival.stream.casefold())
             if intake is None and not (self.supervisor is not None and is_hidden(arrival.stream)):
                 future.set_exception(NoSuchRule(f'There is no input stream "{arrival.stream[:200]}".'))
-            elif self._is_held(arrival.stream):
+            elif self.is_held(arrival.stream):
                 future.set_exception(Outage(f"Too many events of {arrival.stream} wait to be processed."))
             else:
                 arrival.stream = arrival.stream if intake is None else intake.source.name
                 yield arrival, future
 
-    def _watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:
+    def watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:
         timekeeper = self.pipeline.timekeeper
         if not 0 <= clock - self._stepped_at <= _LONGEST_GAP:
             timekeeper.interrupt()
         self._stepped_at = clock
         deliveries = {each.key: got for each, got in polled}
         unfed = set(self.pipeline.intakes)
-        for each in self._inputs:
+        for each in self.inputs:
             if not is_hidden(each.stream):
                 unfed.discard(each.stream.casefold())
                 got = deliveries.get(each.key) or Delivery()
@@ -364,7 +389,8 @@ class Server:
         self._ticked_at = clock
         return timekeeper.watermarks(clock, self.pipeline.engine.deadline())
 
-    def _insist(self, write: Callable[[], _T]) -> _T:
+    def insist(self, write: Callable[[], _T]) -> _T:
+        """Tries a write until it succeeds, and answers questions meanwhile."""
         failed = False
         while True:
             try:
@@ -389,25 +415,6 @@ class Server:
             _log.info("Intake goes on.")
             self.pipeline.timekeeper.interrupt()
         self.stalled = cause
-
-    def status_now(self) -> dict[str, Any]:
-        """Only on the loop's thread, as within `ask`."""
-        pipeline = self.pipeline
-        streams = {}
-        for name, intake in pipeline.intakes.items():
-            watermark = pipeline.timekeeper.watermark(name)
-            seconds = watermark / SECOND if watermark > BEGINNING else None
-            streams[intake.source.name] = {**intake.counts.status(), "watermark": seconds}
-        return {
-            "uptime_seconds": (self._clock() - self._started_at) / SECOND,
-            "stalled": self.stalled or pipeline.trouble,
-            "checkpoints": self._checkpoints,
-            "inputs": [each.status() for each in self._inputs],
-            "outputs": self._outputs.status(),
-            "events": streams,
-            "engine": pipeline.engine.status(),
-            "supervisor": None if self.supervisor is None else self.supervisor.status(),
-        }
 
 
 def _answer(requests: deque[tuple[Callable[[], Any], Future[Any]]]) -> None:

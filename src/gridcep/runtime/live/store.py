@@ -25,6 +25,10 @@ _CHECKSUM = struct.Struct("<I")
 _BODY_OFFSET = _HEADER.size + _CHECKSUM.size
 
 
+def has_checkpoint(folder: Path) -> bool:
+    return any(folder.glob("checkpoint-*"))
+
+
 class Store:
     """Holds the folder's lock until it is closed or the process ends."""
 

@@ -22,12 +22,12 @@ from numpy.typing import NDArray
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, MILLISECOND, MINUTE, SECOND
 
-_CURRENT_WITHIN = 5 * SECOND
+CURRENT_WITHIN = 5 * SECOND
 # Events that were sent in order on two connections may arrive this far out of it.
 _JITTER = 100 * MILLISECOND
 _OUT_OF_STEP_FOR = MINUTE
 # In idle limits.
-_PATIENCE = 10
+PATIENCE = 10
 _PATIENCE_BEFORE_FIRST_EVENT = 30
 
 
@@ -128,8 +128,8 @@ class Timekeeper:
             self._compare_with_peers(stream, own, int(latest[0]), clock)
             own.latest = int(latest[-1])
             own.reach = max(own.reach, own.latest, BEGINNING if late.all() else known.watermark)
-            own.current = abs(clock - own.latest) <= _CURRENT_WITHIN + lateness
-            if clock - int(times[0]) > _CURRENT_WITHIN + lateness:
+            own.current = abs(clock - own.latest) <= CURRENT_WITHIN + lateness
+            if clock - int(times[0]) > CURRENT_WITHIN + lateness:
                 own.recalled_at = clock
             own.heard_at, own.quiet_since, own.overtaken_at = clock, None, None
             known.is_drifting = False
@@ -254,8 +254,8 @@ class Timekeeper:
         for leader in [lane, *leaders] if lane.has_spoken else leaders:
             quiet = leader.quiet(clock)
             # One stream's history, up to the present, may be followed by that of a stream not yet heard.
-            is_trusted = stream_has_spoken or clock - leader.recalled_at >= _PATIENCE * idle
-            runs = (leader.current and is_trusted) or quiet >= _PATIENCE * idle
+            is_trusted = stream_has_spoken or clock - leader.recalled_at >= PATIENCE * idle
+            runs = (leader.current and is_trusted) or quiet >= PATIENCE * idle
             if runs:
                 yield (leader.origin if quiet else leader.latest) + quiet - idle - lateness
             is_next = in_step and leader.heard_at >= lane.heard_at - idle
@@ -263,6 +263,6 @@ class Timekeeper:
                 yield leader.reach + 1 if quiet >= lateness else leader.reach - lateness
             if leader.heard_at > lane.heard_at:
                 lane.overtaken_at = max(lane.overtaken_at or clock, lane.quiet_since)
-                patience = _PATIENCE if stream_has_spoken else _PATIENCE_BEFORE_FIRST_EVENT
+                patience = PATIENCE if stream_has_spoken else _PATIENCE_BEFORE_FIRST_EVENT
                 if clock - lane.overtaken_at >= patience * idle:
                     yield leader.latest - idle - lateness
