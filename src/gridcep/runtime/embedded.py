@@ -31,6 +31,19 @@ class Changes:
     added: tuple[str, ...]
     removed: tuple[str, ...]
 
+    @classmethod
+    def between(cls, before: Mapping[str, str], plan: Plan) -> "Changes":
+        """`before` gives the id of each earlier query's stage."""
+        earlier = {name.casefold(): stage for name, stage in before.items()}
+        now = {query.name.casefold() for query in plan.queries}
+        stayed = [query for query in plan.queries if query.name.casefold() in earlier]
+        return cls(
+            kept=tuple(q.name for q in stayed if earlier[q.name.casefold()] == q.stage.id),
+            reset=tuple(q.name for q in stayed if earlier[q.name.casefold()] != q.stage.id),
+            added=tuple(q.name for q in plan.queries if q.name.casefold() not in earlier),
+            removed=tuple(name for name in before if name.casefold() not in now),
+        )
+
 
 @dataclass
 class _Input:
@@ -339,17 +352,8 @@ class Runtime:
         self.advance(entry.source.name, watermark)
 
     def _restore_consumers(self, saved: Mapping[str, State]) -> Changes:
+        changes = Changes.between({name: state["stage"] for name, state in saved.items()}, self.plan)
         before = {name.casefold(): state for name, state in saved.items()}
-        kept, reset, added = [], [], []
-        for name, consumer in self.consumers.items():
-            state = before.get(name.casefold())
-            if state is None:
-                added.append(name)
-            elif state["stage"] == consumer.query.stage.id:
-                kept.append(name)
-                consumer.restore(state)
-            else:
-                reset.append(name)
-        present = {name.casefold() for name in self.consumers}
-        removed = [name for name in saved if name.casefold() not in present]
-        return Changes(tuple(kept), tuple(reset), tuple(added), tuple(removed))
+        for name in changes.kept:
+            self.consumers[name].restore(before[name.casefold()])
+        return changes

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+# Of the findings of one stage, of the results, and of the losses.
+MOST_SHOWN = 20
+
 
 @dataclass(frozen=True)
 class Question:

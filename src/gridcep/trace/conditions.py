@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gridcep.compute.evaluate import evaluate, holds
 from gridcep.model.events import Batch
-from gridcep.model.expr import Call, Column, Expr, Literal
+from gridcep.model.expr import Call, Column, Expr, Literal, conjuncts
 from gridcep.trace.answer import Check
 from gridcep.trace.wording import Speller, is_atom, listed
 
@@ -24,12 +24,6 @@ _COMPARISONS = ("=", "<>", "<", "<=", ">", ">=")
 def mask(flags: pa.Array) -> Mask:
     """NULL counts as false."""
     return np.asarray(flags.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False))
-
-
-def conjuncts(expr: Expr) -> list[Expr]:
-    if isinstance(expr, Call) and expr.function == "and":
-        return [part for arg in expr.args for part in conjuncts(arg)]
-    return [expr]
 
 
 def atoms(expr: Expr) -> list[Expr]:

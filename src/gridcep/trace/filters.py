@@ -9,11 +9,11 @@ import pyarrow.compute as pc
 
 from gridcep.compute.evaluate import evaluate
 from gridcep.model.events import SEQ
-from gridcep.model.expr import Column, Expr
+from gridcep.model.expr import Column, Expr, conjuncts
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
 from gridcep.trace.answer import Check, Event, Finding, Findings, Outcome
-from gridcep.trace.conditions import Condition, Mask, conjuncts, mask, nearest, verdict
+from gridcep.trace.conditions import Condition, Mask, mask, nearest, verdict
 from gridcep.trace.keys import partition_of
 from gridcep.trace.seen import Seen
 from gridcep.trace.wording import counted

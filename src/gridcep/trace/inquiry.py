@@ -18,15 +18,12 @@ from gridcep.plan.sharing import SharedFilter
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import Hopping, Window
 from gridcep.trace import filters, groups, patterns, situations, timers
-from gridcep.trace.answer import Finding, Findings, Outcome, Question
+from gridcep.trace.answer import MOST_SHOWN, Finding, Findings, Outcome, Question
 from gridcep.trace.keys import Lineage
 from gridcep.trace.losses import Losses
 from gridcep.trace.recording import MOST_AROUND, Recorder, Scope
 from gridcep.trace.seen import Seen
 from gridcep.trace.wording import Style, counted
-
-# Of the findings of one stage, and of the results.
-MOST_SHOWN = 20
 
 _TRACERS: dict[str, Callable[[Seen, Any], Findings]] = {
     "select": filters.trace_select,

@@ -7,10 +7,9 @@ from dataclasses import replace
 
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import parse_moment
-from gridcep.trace.answer import Loss
+from gridcep.trace.answer import MOST_SHOWN, Loss
 from gridcep.trace.wording import Style
 
-MOST_SHOWN = 20
 _LONGEST_TEXT = 500
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?")
 

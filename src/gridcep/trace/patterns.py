@@ -155,7 +155,8 @@ class _Tracer:
         return self._waited(begun, attempt, best, rows)
 
     def _refused(self, begun: Finding, attempt: Attempt, ending: Ending, row: int) -> Finding:
-        seen, offers = self._seen, {}
+        seen = self._seen
+        offers: dict[str, Offer] = {}
         for offer in sorted(ending.offers, key=lambda offer: offer.missing):
             offers.setdefault(offer.variable, offer)
         failures = {name: attempt.failures(offer) for name, offer in offers.items()}

@@ -178,7 +178,7 @@ class _Tracer:
 
     def _offered(self, attempt: _Attempt, step: str) -> Rows:
         rows = attempt.later[attempt.later > attempt.last]
-        return rows[self._fits[step][rows]]
+        return rows.compress(self._fits[step][rows])
 
     def _takeable(self, attempt: _Attempt, step: str) -> Rows:
         rows = self._offered(attempt, step)
@@ -231,9 +231,9 @@ class _Tracer:
         time, rows, taken = self._seen.times, attempt.partition, [row for row, _ in attempt.taken]
         recent = time[rows] > time[attempt.last] - (self._stage.within or 0)
         if self._stage.form is not Form.SEQUENCE:
-            return rows[recent & (time[rows] < attempt.deadline) & ~np.isin(rows, taken)]
+            return rows.compress(recent & (time[rows] < attempt.deadline) & ~np.isin(rows, taken))
         if not required:
-            return rows[recent & (rows < attempt.first)]
+            return rows.compress(recent & (rows < attempt.first))
         rows = attempt.later
         return rows[(taken[required - 1] < rows) & (rows < [*taken, len(time)][required])]
 

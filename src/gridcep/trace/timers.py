@@ -37,7 +37,7 @@ def trace_alarm(seen: Seen, stage: Alarm) -> Findings:
     scope = seen.scope
     partitions, omitted = seen.partitions(seen.asked)
     holds: list[_Hold] = []
-    standing = []
+    standing: list[Finding] = []
     unmet = np.zeros(len(seen.times), bool)
     for rows in partitions:
         states = [

@@ -52,6 +52,11 @@ class Delivery:
     # How many microseconds ago `caught_up` was last made sure of. Quiet since then does not count yet.
     age: int = 0
 
+    @property
+    def is_eventful(self) -> bool:
+        """Whether there is anything to journal and acknowledge."""
+        return bool(self.messages or self.progress or self.redelivered)
+
 
 class LiveSource(Protocol):
     """All calls come from one thread, and none may wait for the network."""

@@ -137,7 +137,7 @@ class ClusterEngine:
         self._streams = {key: _Stream(*values) for key, values in state["streams"].items()}
         self._adopt(self.plan)
         self._survive(self._start)
-        return _changes(state["queries"], self.plan)
+        return Changes.between(state["queries"], self.plan)
 
     def replan(self, plan: Plan) -> Changes:
         """If the new plan cannot be placed, the old one stays."""
@@ -150,7 +150,7 @@ class ClusterEngine:
         before = _stages_by_query(self.plan)
         self._adopt(plan)
         self._restart(layout)
-        return _changes(before, plan)
+        return Changes.between(before, plan)
 
     def status(self) -> dict[str, Any]:
         own: dict[str, Any] = {"units": {}, "shed": 0, "hot_keys": [], "suspended": []}
@@ -313,15 +313,3 @@ class ClusterEngine:
 
 def _stages_by_query(plan: Plan) -> dict[str, str]:
     return {query.name: query.stage.id for query in plan.queries}
-
-
-def _changes(before: Mapping[str, str], plan: Plan) -> Changes:
-    earlier = {name.casefold(): stage for name, stage in before.items()}
-    now = {query.name.casefold() for query in plan.queries}
-    stayed = [query for query in plan.queries if query.name.casefold() in earlier]
-    return Changes(
-        kept=tuple(q.name for q in stayed if earlier[q.name.casefold()] == q.stage.id),
-        reset=tuple(q.name for q in stayed if earlier[q.name.casefold()] != q.stage.id),
-        added=tuple(q.name for q in plan.queries if q.name.casefold() not in earlier),
-        removed=tuple(name for name in before if name.casefold() not in now),
-    )

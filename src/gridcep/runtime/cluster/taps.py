@@ -73,7 +73,7 @@ class Tap:
         self._position.update(self._last.progress)
         source.acknowledge()
         give_up_at = time.monotonic() + _WAIT_SECONDS
-        while not _is_eventful(delivery := source.poll()) and (left := give_up_at - time.monotonic()) > 0:
+        while not (delivery := source.poll()).is_eventful and (left := give_up_at - time.monotonic()) > 0:
             if (descriptor := source.fileno()) is None:
                 time.sleep(_POLL_SECONDS)
             elif not delivery.more:
@@ -145,7 +145,7 @@ class RemoteSource:
             _log.log(level, "%s", message)
         self.connected, self._heard_at = word.connected, time.monotonic()
         self._caught_up = dict(word.delivery.caught_up) or self._caught_up
-        if not _is_eventful(word.delivery):
+        if not word.delivery.is_eventful:
             self.acknowledge()
         return word.delivery
 
@@ -165,7 +165,3 @@ class RemoteSource:
     def _wake(self, _: object) -> None:
         with suppress(OSError):
             self._waker.send(b"!")
-
-
-def _is_eventful(delivery: Delivery) -> bool:
-    return bool(delivery.messages or delivery.progress or delivery.redelivered)

@@ -327,7 +327,7 @@ class Server:
         arrivals = [arrival for arrival, _ in posts] + [
             Arrival(each.stream, each.key, each.label, list(got.messages), got.progress, got.redelivered)
             for each, got in polled
-            if got.messages or got.progress or got.redelivered
+            if got.is_eventful
         ]
         if arrivals:
             self._sample(arrivals)
