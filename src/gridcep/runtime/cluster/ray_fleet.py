@@ -14,7 +14,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 import ray
-from ray.exceptions import ActorUnschedulableError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gridcep.model.errors import DataError, ProgramError
@@ -31,7 +31,6 @@ _Call: TypeAlias = tuple[Any, str]
 _WAIT_SECONDS = 0.25
 _SURVEY_SECONDS = 1.0
 _START_SECONDS = 120.0
-_NODE_IS_GONE = "it is gone."
 
 
 def software() -> str:
@@ -259,14 +258,23 @@ class RayFleet:
                 self._members[member.seat.name] = member
                 continue
             ray.kill(member.actor)
-            if strictly and fault == _NODE_IS_GONE:
-                _log.warning("The Ray node of %s has just died. Going on without it.", member.seat.name)
-            elif strictly:
-                raise ProgramError(f"The Ray node of {member.seat.name} cannot take part: {fault}")
-            elif fault not in (None, _NODE_IS_GONE) and member.seat not in self._refused:
-                self._refused.add(member.seat)
-                _log.error("The Ray node of %s cannot take part: %s", member.seat.name, fault)
+            if fault is not None:
+                self._turn_away(member.seat, fault, strictly=strictly)
         return len(self._members) > before
+
+    def _turn_away(self, seat: Seat, fault: str, *, strictly: bool) -> None:
+        """Ray lists a dead node as alive for a while, so this failure may be the first sign of it."""
+        if strictly:
+            time.sleep(_SURVEY_SECONDS)
+        message = f"The Ray node of {seat.name} cannot take part: {fault}"
+        if seat.ray_node not in {node.id for node in alive_nodes()}:
+            if strictly:
+                _log.warning("The Ray node of %s has just died. Going on without it.", seat.name)
+        elif strictly:
+            raise ProgramError(message)
+        elif seat not in self._refused:
+            self._refused.add(seat)
+            _log.error("%s", message)
 
     def _await_all(self) -> None:
         give_up_at = time.monotonic() + _START_SECONDS
@@ -294,8 +302,6 @@ def _ready(futures: list[Any]) -> list[Any]:
 def _fault(greeting: Any) -> str | None:
     try:
         theirs = ray.get(greeting)
-    except ActorUnschedulableError:
-        return _NODE_IS_GONE
     except RayError as error:
         cause = str(error).strip().splitlines()[-1]
         return f"its worker did not start. Is {software()} installed there? Ray says: {cause}"
