@@ -35,12 +35,18 @@ _SNAPSHOT_VERSION = 1
 _ROWS_PER_SLOW_PUSH = 1024
 # The machine tells this many labels apart when it counts progress.
 _COUNTED_LABELS = 63
+# Room for this many rows is not worth giving back.
+_SPARE_ROWS = 16_384
 
 
 class MatchOperator(Operator):
     def __init__(self, stage: Match) -> None:
         super().__init__()
         self._stage = stage
+        self._start_empty()
+
+    def _start_empty(self) -> None:
+        stage = self._stage
         self._program = program = compile_pattern(stage.pattern, stage.place)
         self._layout = layout = Layout()
         self._measures = Measures(stage, program, layout)
@@ -156,7 +162,7 @@ class MatchOperator(Operator):
         """Holds no threads: they follow from the rows, and `restore` runs each key's attempts again."""
         slots = self._keys.live()
         keys = self._machine.key_array[slots]
-        return {
+        state = {
             "version": _SNAPSHOT_VERSION,
             "now": self.now,
             "promised": self._promised,
@@ -175,6 +181,10 @@ class MatchOperator(Operator):
             "fitted": self._fitted,
             "reached": self._machine.reach_array[: len(self._program.variables)].tolist(),
         }
+        # Arrays grow by an eighth and never shrink, so room for twice the state is what a past burst left.
+        if len(self._rows.cell_array) > max(2 * self.held(), _SPARE_ROWS):
+            self._shrink_to(state)
+        return state
 
     def restore(self, state: State) -> None:
         kinds = [expr.type for expr in self._layout.columns]
@@ -189,6 +199,16 @@ class MatchOperator(Operator):
             counts = np.column_stack([state["settled"], state["unsettled"]]).astype(np.int64)
             self._machine.restore(slots, self._layout.load(state["rows"]), counts)
         self._machine.reach_array[: len(state["reached"])] = state["reached"]
+
+    def _shrink_to(self, state: State) -> None:
+        """Moves to arrays of the state's own size, by the way of a recovery."""
+        before = dict(vars(self))
+        try:
+            self._start_empty()
+            self.restore(state)
+        except Exception:
+            # A pattern that has failed fails again on the same rows, which must not stop a checkpoint.
+            vars(self).update(before)
 
     def _key_columns(self, batch: Batch) -> list[pa.Array]:
         return [batch.column(name) for name in self._stage.partition_by]
