@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from benchmarks import workloads
+from benchmarks import device, workloads
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.model.events import Batch, times, visible
@@ -40,6 +40,7 @@ from gridcep.runtime.cluster.worker import Fleet
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Job, Rounds, run_embedded
 from gridcep.sql.compile import parse
+from tests.services import find_mosquitto
 
 SPECULATORS = (Path(__file__).resolve().parents[1] / "examples" / "speculators" / "app.sql").read_text()
 # Every reading starts an attempt that lasts a minute, so each is compared with some 60 earlier ones.
@@ -249,6 +250,7 @@ def measure(scale: float, repeats: int) -> dict[str, Any]:
             fleet.ask(dict.fromkeys(names, partial(hold_to, os.sched_getaffinity(0))))
             figures |= failover(cluster, fleet, live)
     figures["same_results"] = figures["same_results"] and same
+    figures["device_peak_mb"] = device.measure()["device_peak_mb"] if find_mosquitto() else None
     return {**figures, "cores": cores, "strata_table": table, "paper_at_4_nodes": _PAPER}
 
 
@@ -258,6 +260,10 @@ def show(figures: Mapping[str, Any]) -> None:
     print(f"Same results after a kill   {figures['same_results_after_kill']}")
     print(f"Recovery                    {figures['recovery_s'] or float('nan'):.1f} s (target: at most 15)")
     print(f"Two replicas against one    {figures['speedup_2_replicas']:.2f}x (target: at least 1.6; {rates})")
+    peak = figures["device_peak_mb"]
+    print(
+        f"A small device's process    {f'{peak:.0f} MB (target: at most 150)' if peak else 'needs Mosquitto'}"
+    )
     print(f"\nspeculators, with {figures['cores']} cores at hand")
     print(f"{'':<26}{'nodes':>6}{'raw events/s':>15}{'derived/s':>13}{'of one node':>13}")
     for row in figures["strata_table"]:

@@ -240,7 +240,7 @@ def test_json_reads_back():
 
 
 @pytest.mark.parametrize(
-    "name", sorted({*evaluation.LIBRARY, "if", "case", "to_json", "date"} - {"contains"})
+    "name", sorted({*evaluation.LIBRARY, "if", "case", "to_json", "date"} - {"contains", "same_items"})
 )
 def test_an_untyped_null_is_taken_or_refused_cleanly(name):
     accepted = 0

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from time import perf_counter
+from time import perf_counter, thread_time
 
 import numpy as np
 import pyarrow as pa
@@ -101,9 +101,9 @@ class Delimited(Format):
         with contextlib.closing(self._file.blocks(size, self._dialect.skip_lines)) as blocks:
             started, parsing = perf_counter(), 0.0
             for number, block in enumerate(blocks, 1):
-                before = perf_counter()
+                before = thread_time()
                 chunk = self._read_whole(block, types)
-                parsing += perf_counter() - before
+                parsing += thread_time() - before
                 yield block, chunk
                 if size > SAMPLE_BYTES and _is_worth_threads(number, parsing, perf_counter() - started):
                     yield from _mapped_ahead(lambda block: (block, self._read_whole(block, types)), blocks)
@@ -275,7 +275,7 @@ class Delimited(Format):
 
 
 def _is_worth_threads(blocks: int, parsing: float, elapsed: float) -> bool:
-    return blocks >= _TRIAL_BLOCKS and 2 * parsing > elapsed
+    return blocks >= _TRIAL_BLOCKS and 5 * parsing > 2 * elapsed
 
 
 def _mapped_ahead(
