@@ -1,7 +1,8 @@
 """The placed units at work: each node has one processor, and wires join the nodes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gridcep.model.events import Batch, times
@@ -11,6 +12,7 @@ from gridcep.node.messages import Channel, Mark, Message
 from gridcep.node.queues import EventQueue
 from gridcep.node.scheduler import Node
 from gridcep.node.unit import Unit, Work
+from gridcep.placement.demands import has_state
 from gridcep.placement.deployment import Deployment
 from gridcep.runtime.simulation.links import CreditedWire, Links, Route, Wire
 from gridcep.runtime.wiring import Wiring
@@ -75,6 +77,18 @@ class Devices:
         self._true_peaks = {} if timed else {unit: unit.counts.peak_memory for unit in self._device_of}
         for device in self.by_name.values():
             device.node.impatient = timed
+
+    @contextmanager
+    def in_bulk(self) -> Iterator[None]:
+        """Lifts the bounds of the filters at the producers. They hold no state, and must be left drained."""
+        fed_by_wire = {wire.lane.unit for wire in self._wires}
+        filters = (unit for unit in self._device_of if not has_state(unit.stage) and unit not in fed_by_wire)
+        bounded = {unit: unit.terms for unit in filters if unit.terms.memory is not None}
+        for unit, terms in bounded.items():
+            unit.terms = replace(terms, memory=None)
+        yield
+        for unit, terms in bounded.items():
+            unit.terms = terms
 
     def connect_consumer(self, unit_name: str, node: str, consumer: Consumer) -> None:
         unit = self.wiring.units[unit_name]

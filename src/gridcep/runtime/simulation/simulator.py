@@ -162,8 +162,11 @@ class Simulator:
         played = 0
         while played < len(moments):
             self._frontier = first = int(moments[played])
-            skippable = self.sampler.skippable(moments[played:], start)
-            limit = int(moments[played + skippable - 1]) + 1 if skippable else first + self.tick
+            calm = self.sampler.skippable(moments[played:], start)
+            # A stretch stops short of its last instant, so that its heartbeat settles all of it.
+            end = int(moments[played + calm - 1]) if calm else first
+            skippable = end > first
+            limit = end if skippable else first + self.tick
             upto = int(moments.searchsorted(limit))
             last = int(moments[upto - 1])
             frontier = int(moments[upto]) if upto < len(moments) else last
@@ -191,9 +194,10 @@ class Simulator:
         self.agenda.run_all()
         self.devices.set_timed(False)
         self.agenda.now = max(self.agenda.now, last)
-        self._produce(events, first, last, frontier)
-        self._beat(min(last + 1, frontier))
-        self._settle()
+        with self.devices.in_bulk():
+            self._produce(events, first, last, frontier)
+            self._beat(last + 1)
+            self._settle()
         self.devices.set_timed(True)
 
     def _pass_time(self, time: int) -> None:
