@@ -28,6 +28,7 @@ $(BIN)/python:
 .venv/built: pyproject.toml setup.py constraints.txt $(COMPILED) | $(BIN)/python
 	@echo "Installing gridcep and compiling its hot loops. This takes a minute or two."
 	$(INSTALL) --editable .
+	@$(BIN)/python -m compileall -q src
 	@touch $@
 
 # The extras, and what the tests and the linters need.
