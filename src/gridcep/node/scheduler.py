@@ -115,13 +115,12 @@ class Node:
                 unit.flush(impatient=True)
                 self.resume(unit)
 
-    def stretch(self) -> bool:
-        """At a standstill, lets bounded units use their last room. False if they already do."""
+    def stretch(self) -> None:
+        """At a standstill, lets bounded units use their last room."""
         tight = [u for u in self.units.values() if u.terms.memory is not None and not u.stretched]
         for unit in tight:
             unit.stretched = True
         self._refill(tight, flush_first=True)
-        return bool(tight)
 
     def relax(self) -> None:
         """Undoes `stretch`, once events flow again."""
