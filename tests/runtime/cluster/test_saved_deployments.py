@@ -1,0 +1,105 @@
+"""State folders that an earlier `deploy` wrote must still open, and go on as if nothing had happened.
+
+`python -m tests.runtime.cluster.test_saved_deployments FOLDER` writes those of the present version there.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from contextlib import closing, suppress
+from pathlib import Path
+
+import pytest
+
+from gridcep.cli.live_options import table_readers
+from gridcep.connectors.files import input as file_input
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.runtime.cluster import readers
+from gridcep.runtime.cluster.control import read_status
+from gridcep.runtime.cluster.ledger import Ledger
+from gridcep.runtime.cluster.server import ClusterServer, EngineMaker
+from tests.runtime.cluster import rig
+from tests.runtime.live import test_saved_state as served
+from tests.runtime.live.rig import Rig
+
+SAVED = Path(__file__).resolve().parent / "saved"
+VERSIONS = pytest.mark.parametrize("version", ["version-1"])
+# The fingerprint of a run holds each file's path, size and time of change.
+TRADES, CHANGED_AT = Path("trades.csv"), 1_767_225_600
+
+
+class Deployed(Rig):
+    """The rules of serve's saved folders, which keep state of every kind, in replicas."""
+
+    def __init__(self, folder, workers=5):
+        tables = table_readers([f"Meters={served.SAVED / 'Meters.csv'}"], ReadOptions())
+        super().__init__(folder, (served.SAVED / "app.sql").read_text(), tables=tables)
+        maker = EngineMaker(*rig.site(workers=workers))
+        self.server = ClusterServer(self.settings, maker, None, lambda: self.now)
+        self.server.maker = maker
+        self.server.__enter__()
+
+
+@VERSIONS
+@pytest.mark.parametrize(("workers", "fall_back"), [(5, False), (5, True), (2, False)])
+def test_a_saved_live_deployment_goes_on_like_a_server_that_never_stopped(
+    tmp_path, caplog, version, workers, fall_back
+):
+    steady = served.open_rig(tmp_path / "steady")
+    served.first_part(steady)
+    expected = served.second_part(steady)
+
+    state = shutil.copytree(SAVED / version / "live", tmp_path / "restored/state")
+    before = read_status(state)
+    assert not before["running"]
+    if fall_back:
+        max(state.glob("checkpoint-*")).write_bytes(b"")
+    restored = Deployed(state.parent, workers)
+    units = restored.status()["engine"]["units"]
+    assert units.keys() >= before["units"].keys()
+    assert len([name for name, unit in units.items() if name.startswith("Suspected") and "#" in name]) > 1
+    assert served.second_part(restored) == expected
+    assert "afresh" not in caplog.text and "reset" not in caplog.text
+
+
+def run_over_files(state, **arrangements):
+    """In the current folder."""
+    sql, topology = (SAVED / "app.sql").read_text(), (SAVED / "topology.yaml").read_text()
+    shutil.copyfile(SAVED / TRADES, TRADES)
+    os.utime(TRADES, (CHANGED_AT, CHANGED_AT))
+    with closing(Ledger(state)) as ledger:
+        return rig.deployed(sql, {"Trade": TRADES}, *rig.site(topology), ledger=ledger, **arrangements)
+
+
+@VERSIONS
+def test_a_saved_run_over_files_goes_on_from_its_checkpoint(tmp_path, monkeypatch, caplog, version):
+    monkeypatch.chdir(tmp_path)
+    results, rejects, _, run = run_over_files(shutil.copytree(SAVED / version / "files", tmp_path / "state"))
+    assert "Going on from the checkpoint, after 197 events" in caplog.text
+    assert results == rig.embedded((SAVED / "app.sql").read_text(), {"Trade": TRADES})
+    assert {query for query, _ in results} == {"Speculation", "SpeculativeCustomer"}
+    assert ([reject.place.line for reject in rejects], run.rows) == ([52, 352], 398)
+
+
+def save(target):
+    def stop_halfway(run):
+        if run.checkpoints > 2:
+            raise KeyboardInterrupt
+
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        live = Deployed(Path())
+        served.first_part(live)
+        live.crash()
+        patch.setattr(file_input, "BLOCK_BYTES", 2_048)
+        patch.setattr(file_input, "_SMALL_BYTES", 0)
+        patch.setattr(readers, "_ROWS_PER_READ", 1)
+        with suppress(KeyboardInterrupt):
+            run_over_files(Path("files"), checkpoint_seconds=0, on_progress=stop_halfway)
+        for state, name in (("state", "live"), ("files", "files")):
+            shutil.copytree(state, target / name, ignore=shutil.ignore_patterns("lock"))
+
+
+if __name__ == "__main__":
+    save(Path(sys.argv[1]).resolve())
