@@ -22,8 +22,10 @@ def start(fleet):
     return fleet.run(SQL, Deployment.from_json((SAVED / "placed.json").read_text()))
 
 
-def count(fleet, node, what):
-    return sum(each[what] for each in fleet.status(node)["channels"]["outgoing"].values())
+def unacknowledged(fleet, node):
+    return sum(
+        each["unacknowledged_messages"] for each in fleet.status(node)["channels"]["outgoing"].values()
+    )
 
 
 def first_part(fleet):
@@ -43,7 +45,7 @@ def test_saved_folders_go_on_like_nodes_that_never_stopped(fleet, caplog, fall_b
     if fall_back:
         max(fleet.folder.glob("hub/checkpoint-*")).write_bytes(b"")
     start(fleet)
-    assert count(fleet, "hub", "unacknowledged_messages") > 0 and count(fleet, "west", "waiting") > 0
+    assert unacknowledged(fleet, "east") > 0 and unacknowledged(fleet, "west") > 0
     (matcher,) = fleet.status("hub")["engine"]["units"].values()
     assert matcher["memory"] > 0
     load = Load()
