@@ -14,8 +14,8 @@ import pyarrow as pa
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.output.writers import json_lines
-from gridcep.connectors.program import read_program
 from gridcep.connectors.tables import conform
+from gridcep.connectors.text import read_text
 from gridcep.model import state
 from gridcep.model.errors import Place, ProgramError, suggestion
 from gridcep.model.events import Batch, Reject, is_hidden, times
@@ -261,7 +261,7 @@ def _check(**arguments: object) -> None:
 
 def _parse(sql: Program) -> Script:
     if isinstance(sql, os.PathLike):
-        return parse(read_program(sql), os.fspath(sql))
+        return parse(read_text(sql), os.fspath(sql))
     if not isinstance(sql, str):
         raise ProgramError(f"The query must be text or a path, not {type(sql).__name__}.")
     if sql.endswith(".sql") and len(sql.split()) == 1:

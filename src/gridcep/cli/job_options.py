@@ -9,7 +9,7 @@ import typer
 
 from gridcep.cli.file_options import FileFlags
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.program import read_program
+from gridcep.connectors.text import read_text
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import zone
 from gridcep.runtime.job import Job
@@ -90,7 +90,7 @@ def open_job(
     app: Path, inputs: Sequence[str] | None, tables: Sequence[str] | None, flags: FileFlags, timezone: str
 ) -> Job:
     zone(timezone)
-    script = parse(read_program(app), str(app))
+    script = parse(read_text(app), str(app))
     streams = [need.name for need in script.inputs() if not need.is_table]
     table_paths = named_values("--table", tables)
     paths = named_values("--input", inputs, streams[0] if len(streams) == 1 else None) | table_paths

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gridcep.connectors.topology.documents import read_document, read_text
+from gridcep.connectors.text import read_text
+from gridcep.connectors.topology.documents import read_document
 from gridcep.connectors.topology.network import load_topology
 from gridcep.connectors.topology.problem import load_problem
 from gridcep.placement.conflicts import refusal
@@ -67,7 +68,7 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
     previous = None
     if request.previous is not None:
         previous = Deployment.from_json(read_text(request.previous), str(request.previous))
-    job = open_job(path, inputs, tables, FileFlags(None, None, None, None, None, None, None), timezone)
+    job = open_job(path, inputs, tables, FileFlags(), timezone)
     if inputs:
         plan, measured = job.run(lambda plan, arrivals: (plan, measure_demands(plan, arrivals)))
     else:

@@ -1,15 +1,14 @@
 """Reads YAML or JSON into entries that know their line and column."""
 
-import codecs
 import json
 import re
 from dataclasses import replace
 from pathlib import Path
 
+from gridcep.connectors.text import read_text
 from gridcep.model.document import Document, Entry
 from gridcep.model.errors import Place, ProgramError
 
-MAX_BYTES = 32 * 2**20
 MAX_DEPTH = 40
 
 _JSON_TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[{}\[\]]|[^\s,:{}\[\]"]+')
@@ -17,24 +16,9 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 
 
-def read_text(path: Path, named_at: Place | None = None) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise ProgramError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", named_at) from None
-    if len(data) > MAX_BYTES:
-        raise ProgramError(f"{path} is larger than the limit of {MAX_BYTES // 2**20} MB.", named_at)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
-
-
 def read_document(path: Path, named_at: Place | None = None) -> Entry:
-    return parse_document(read_text(path, named_at), str(path))
+    text = read_text(path, named_at).replace("\r\n", "\n").replace("\r", "\n")
+    return parse_document(text.replace("\N{NO-BREAK SPACE}", " "), str(path))
 
 
 def parse_document(text: str, file: str) -> Entry:
