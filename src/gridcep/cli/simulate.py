@@ -14,21 +14,22 @@ from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts, with_progress
 from gridcep.connectors.output.files import atomic_file
 from gridcep.connectors.sensors import read_sensors
-from gridcep.connectors.topology.documents import read_text
+from gridcep.connectors.text import read_text
 from gridcep.connectors.topology.network import load_topology
 from gridcep.model.errors import Place, ProgramError
 from gridcep.model.time import parse_moment
 from gridcep.placement.picture import draw_deployment
 from gridcep.plan.graph import Plan
-from gridcep.quality.status import describe, summary
+from gridcep.quality.status import describe
 from gridcep.runtime.job import Job, Rounds
 from gridcep.runtime.sensors import supervised_plan
-from gridcep.runtime.simulation.page import number, render_page, verdict_word
+from gridcep.runtime.simulation.page import render_page
 from gridcep.runtime.simulation.placing import place_by_sample, saved_placement
 from gridcep.runtime.simulation.report import Report, build_report
 from gridcep.runtime.simulation.sensing import Sensing
 from gridcep.runtime.simulation.simulator import Settings, Simulator
 from gridcep.runtime.simulation.traffic import read_traffic
+from gridcep.runtime.simulation.wording import verdict_lines
 
 
 def command(
@@ -107,21 +108,6 @@ def command(
         note(line)
     matched = simulator.results[simulator.plan.selected(select).name]
     report_counts(job, matched, monotonic() - started, shed=report["shed"], kept_rejects=rejects is not None)
-
-
-def verdict_lines(report: Report) -> list[str]:
-    lines = []
-    for verdict in report["requirements"]:
-        wanted = f"{verdict['query']} {verdict['dimension']} <= {number(verdict['bound'])} {verdict['unit']}"
-        seen = "no timed result" if verdict["measured"] is None else f"worst {number(verdict['measured'])}"
-        lines.append(f"{verdict_word(verdict['met']):<9} {wanted} ({seen})")
-    lines += summary(report["quality"]) if "quality" in report else []
-    if report["timed_events"] < report["events"]:
-        share = report["timed_events"] / report["events"]
-        lines.append(
-            f"Calm stretches ran untimed: latencies come from {share:.1%} of the events. --exact times all."
-        )
-    return lines
 
 
 def _ask_for_times(job: Job) -> None:

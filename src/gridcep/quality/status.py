@@ -39,16 +39,6 @@ def describe(controller: Controller) -> dict[str, Any]:
     }
 
 
-def summary(status: dict[str, Any]) -> list[str]:
-    """A few lines for the end of a run."""
-    lines = [f"The sensors used {status['energy_joules']:,.1f} J, with {status['switch_count']:,} switches."]
-    for policy in status["policies"]:
-        if not policy["met"]:
-            offer = f" Proposal: {' '.join(policy['proposal'].split())}" if policy["proposal"] else ""
-            lines.append(f"At the end {policy['query']} is below quality: {policy['cause']}.{offer}")
-    return lines
-
-
 def _policy(controller: Controller, name: str) -> dict[str, Any]:
     query, proposal = controller.verdicts.queries[name], controller.verdicts.proposal(name)
     return {

@@ -6,22 +6,13 @@ from html import escape
 from importlib.resources import files
 from itertools import accumulate
 
+from gridcep.placement.wording import figure
 from gridcep.runtime.simulation.charts import Band, Series, chart
 from gridcep.runtime.simulation.report import Report
+from gridcep.runtime.simulation.wording import VERDICT_WORDS
 
 _SHOWN_ROWS = 25
 _SHOWN_QUEUES = 5
-_VERDICTS = {True: "✓ met", False: "✗ broken", None: "? not measured"}
-
-
-def verdict_word(met: bool | None) -> str:
-    return _VERDICTS[met]
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "none"
-    return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
 
 
 def render_page(title: str, report: Report, network_svg: str) -> str:
@@ -45,10 +36,10 @@ def render_page(title: str, report: Report, network_svg: str) -> str:
 
 def _headline(report: Report) -> str:
     facts = {
-        "events": number(report["events"]),
-        "simulated": f"{number(report['seconds'])} s",
-        "shed": number(report["shed"]),
-        "violations": number(len(report["violations"])),
+        "events": figure(report["events"]),
+        "simulated": f"{figure(report['seconds'])} s",
+        "shed": figure(report["shed"]),
+        "violations": figure(len(report["violations"])),
         "seed": str(report["seed"]),
     }
     if report["timed_events"] < report["events"]:
@@ -64,9 +55,9 @@ def _requirements(report: Report) -> str:
         (
             verdict["query"],
             verdict["dimension"],
-            f"{number(verdict['bound'])} {verdict['unit']}",
-            "" if verdict["measured"] is None else f"{number(verdict['measured'])} {verdict['unit']}",
-            verdict_word(verdict["met"]),
+            f"{figure(verdict['bound'])} {verdict['unit']}",
+            "" if verdict["measured"] is None else f"{figure(verdict['measured'])} {verdict['unit']}",
+            VERDICT_WORDS[verdict["met"]],
         )
         for verdict in report["requirements"]
     ]
@@ -86,8 +77,8 @@ def _latencies(report: Report) -> str:
         bound = bounds.get(name, math.inf)
         bands = [Band(bound, max(edges[-1], 1.1 * bound), "past the bound")] if bound < 3 * edges[-1] else []
         drawn = chart([Series(name, [0, *edges], [0, *shares])], ("ms", "% of results within"), bands)
-        summary = ", ".join(f"{key} {number(value)} ms" for key, value in stream["latency_ms"].items())
-        caption = f"<b>{escape(name)}</b>: {number(stream['events'])} results; {summary}"
+        summary = ", ".join(f"{key} {figure(value)} ms" for key, value in stream["latency_ms"].items())
+        caption = f"<b>{escape(name)}</b>: {figure(stream['events'])} results; {summary}"
         figures.append(f"<figure><figcaption>{caption}</figcaption>{drawn}</figure>")
     return f'<div class="figures">{"".join(figures)}</div>' if figures else "<p>No result was timed.</p>"
 
@@ -118,8 +109,8 @@ def _nodes(report: Report) -> str:
             name,
             len(node["units"]),
             f"{node['cpu_load']:.2%}",
-            number(node["peak_memory"]),
-            number(node["memory"]),
+            figure(node["peak_memory"]),
+            "none" if node["memory"] is None else figure(node["memory"]),
         )
         for name, node in hosts
     ]
@@ -132,12 +123,11 @@ def _units(report: Report) -> str:
         (
             name,
             unit["node"],
-            *map(
-                number,
-                (unit["received"], unit["emitted"], unit["shed"] + unit["shed_state"] + unit["shed_results"]),
-            ),
-            number(unit["peak_memory"]),
-            f"{number(unit['notification_ms']['p99'])} ms",
+            figure(unit["received"]),
+            figure(unit["emitted"]),
+            figure(unit["shed"] + unit["shed_state"] + unit["shed_results"]),
+            figure(unit["peak_memory"]),
+            f"{figure(unit['notification_ms']['p99'])} ms",
         )
         for name, unit in units
     ]
