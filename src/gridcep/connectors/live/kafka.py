@@ -10,11 +10,10 @@ from threading import Event, Thread
 from typing import Any
 
 import confluent_kafka as kafka
-import msgspec
 
 from gridcep.connectors.live.address import CREDENTIAL_OPTIONS, TLS_OPTIONS, Address, read_secret
 from gridcep.connectors.live.contract import MESSAGES_PER_POLL, Delivery, Messages, Outage, Position, Result
-from gridcep.connectors.live.payloads import Envelope
+from gridcep.connectors.live.payloads import Envelope, folded_fields
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.time import SECOND
 
@@ -288,5 +287,4 @@ class KafkaSink:
     def _key(self, result: Result) -> str:
         if not self.columns:
             return self._envelope.stream
-        row = {name.casefold(): value for name, value in msgspec.json.decode(result.payload).items()}
-        return str(row.get(self.columns[0].casefold()))
+        return str(folded_fields(result).get(self.columns[0].casefold()))

@@ -2,26 +2,18 @@
 
 import logging
 import re
-import select
-import socket
 import ssl
 import time
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from threading import Thread
 from typing import Any
 
-import msgspec
 from paho.mqtt import client as paho
-from paho.mqtt.enums import CallbackAPIVersion
-from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
-from paho.mqtt.subscribeoptions import SubscribeOptions
 
-from gridcep.connectors.live.address import CREDENTIAL_OPTIONS, TLS_OPTIONS, Address
+from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import (
     BYTES_PER_POLL,
     LARGEST_MESSAGE,
@@ -32,126 +24,18 @@ from gridcep.connectors.live.contract import (
     Position,
     Result,
 )
-from gridcep.connectors.live.payloads import Envelope
+from gridcep.connectors.live.mqtt_link import LINK_OPTIONS, Link
+from gridcep.connectors.live.payloads import Envelope, folded_fields
 from gridcep.model.errors import DataError, ProgramError
 
 _log = logging.getLogger(__name__)
 
-_OPTIONS = (*CREDENTIAL_OPTIONS, *TLS_OPTIONS, "version")
-_KEEPALIVE_SECONDS = 10
 _ANSWER_SECONDS = 10
-_SESSION_SECONDS = 30 * 24 * 3600
 _PACKET_IDS = 65_535
-# Messages in flight do not count against a broker's queue limit, past which it drops them. The rest of the
-# packet ids are left for that queue.
-_RECEIVE_MAXIMUM = 60_000
 # Few, since reading them holds the other inputs up.
 _PACKETS_PER_POLL = 400
 _LOGIN_REFUSED = ("Bad user name or password", "Not authorized")
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
-
-
-class Link:
-    """One client, and how its connection stands."""
-
-    def __init__(self, address: Address, client_id: str = "") -> None:
-        self._address = address
-        self._persistent = bool(client_id)
-        self.version_5 = address.choice("version", ("5", "3.1.1")) == "5"
-        self.client = paho.Client(
-            CallbackAPIVersion.VERSION2,
-            client_id,
-            clean_session=None if self.version_5 else not self._persistent,
-            protocol=paho.MQTTv5 if self.version_5 else paho.MQTTv311,
-            manual_ack=True,
-            reconnect_on_failure=False,
-        )
-        self.client.on_connect = self._on_connect
-        # The broker's answer to the last `dial`.
-        self.answer: ReasonCode | None = None
-        self.session_present = False
-        self.receive_maximum = 20
-        if "user" in address.options:
-            self.client.username_pw_set(address.options["user"], address.secret("password"))
-        if address.scheme == "mqtts":
-            self.client.tls_set_context(_tls_context(address))
-        elif any(name in address.options for name in TLS_OPTIONS):
-            raise ProgramError(f"{address}: certificates need the scheme mqtts://.")
-
-    def dial(self, largest_packet: int | None = None) -> None:
-        """Waits for the socket, not for the broker's answer."""
-        self.answer = None
-        host, port = self._address.host_and_port(8883 if self._address.scheme == "mqtts" else 1883)
-        if self.version_5 and self._persistent:
-            properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
-            properties.SessionExpiryInterval = _SESSION_SECONDS
-            properties.ReceiveMaximum = _RECEIVE_MAXIMUM
-            self.client.connect(host, port, _KEEPALIVE_SECONDS, clean_start=False, properties=properties)
-        elif self.version_5 and largest_packet is not None:
-            properties = Properties(PacketTypes.CONNECT)  # type: ignore[no-untyped-call]
-            properties.MaximumPacketSize = largest_packet
-            self.client.connect(host, port, _KEEPALIVE_SECONDS, clean_start=True, properties=properties)
-        else:
-            self.client.connect(host, port, _KEEPALIVE_SECONDS)
-        self.tune(socket.TCP_NODELAY)
-
-    def subscribe(self, topic: str) -> None:
-        if self.version_5:
-            # Retained messages come once, and not again with every reconnection.
-            options = SubscribeOptions(qos=1, retainHandling=SubscribeOptions.RETAIN_SEND_IF_NEW_SUB)
-            self.client.subscribe(topic, options=options)
-        else:
-            self.client.subscribe(topic, qos=1)
-
-    def fileno(self) -> int | None:
-        connection = self.client.socket()
-        return None if connection is None else connection.fileno()
-
-    def readable(self, seconds: float = 0) -> bool:
-        connection = self.client.socket()
-        if connection is None:
-            return False
-        if isinstance(connection, ssl.SSLSocket) and connection.pending():
-            return True
-        return bool(select.select([connection], [], [], seconds)[0])
-
-    def maintain(self) -> None:
-        if self.client.want_write():
-            self.client.loop_write()
-        self.client.loop_misc()
-
-    def tune(self, option: int, *, on: bool = True) -> None:
-        if isinstance(connection := self.client.socket(), socket.socket):
-            with suppress(OSError):
-                connection.setsockopt(socket.IPPROTO_TCP, option, int(on))
-
-    def acknowledge(self, packet_ids: Sequence[int]) -> None:
-        """In one TCP segment where the system can, which spares both ends a wake-up for each."""
-        cork = getattr(socket, "TCP_CORK", None) if len(packet_ids) > 1 else None
-        if cork is not None:
-            self.tune(cork)
-        for packet_id in packet_ids:
-            self.client.ack(packet_id, 1)
-        if cork is not None:
-            self.tune(cork, on=False)
-
-    def hang_up(self) -> None:
-        self.client.disconnect()
-
-    def _on_connect(self, _client: Any, _data: Any, flags: Any, reason: ReasonCode, properties: Any) -> None:
-        self.answer = reason
-        self.session_present = flags.session_present
-        self.receive_maximum = getattr(properties, "ReceiveMaximum", 100 if self.version_5 else 20)
-
-
-def _tls_context(address: Address) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=address.existing_file("ca"))
-        if certificate := address.existing_file("cert"):
-            context.load_cert_chain(certificate, address.existing_file("key"), password="")
-    except OSError as error:
-        raise ProgramError(f"{address}: cannot load the certificates: {error}") from None
-    return context
 
 
 class MqttSource:
@@ -164,7 +48,7 @@ class MqttSource:
     """
 
     def __init__(self, address: Address, client_id: str) -> None:
-        address.allow(_OPTIONS)
+        address.allow(LINK_OPTIONS)
         self._address = address
         self._filter, self._topic_columns = _subscription(address)
         self._link = Link(address, client_id)
@@ -358,7 +242,7 @@ class MqttSink:
     batch_size = 500
 
     def __init__(self, address: Address, stream: str) -> None:
-        address.allow((*_OPTIONS, "format"))
+        address.allow((*LINK_OPTIONS, "format"))
         if not address.path or set(address.path) & set("+#"):
             raise ProgramError(f"{address} needs a topic without wildcards to publish to.")
         self._address = address
@@ -400,9 +284,7 @@ class MqttSink:
     def _await_packet(self) -> None:
         link = self._link
         give_up = time.monotonic() + _ANSWER_SECONDS
-        # Mosquitto holds a small packet back until the one before is acknowledged.
-        if hasattr(socket, "TCP_QUICKACK"):
-            link.tune(socket.TCP_QUICKACK)
+        link.quick_ack()
         while link.fileno() is not None and not link.readable(0.05):
             link.maintain()
             if time.monotonic() > give_up:
@@ -423,7 +305,7 @@ class MqttSink:
     def _topic(self, result: Result) -> str:
         if not self.columns:
             return self._address.path
-        row = {name.casefold(): value for name, value in msgspec.json.decode(result.payload).items()}
+        row = folded_fields(result)
         return _PLACEHOLDER.sub(lambda name: _topic_level(row.get(name[1].casefold())), self._address.path)
 
 

@@ -89,6 +89,11 @@ def _unwrap(event: dict[str, Any], time_column: str | None) -> dict[str, Any]:
     return {name: value for name, value in event.items() if name.casefold() not in taken} | dict(data)
 
 
+def folded_fields(result: Result) -> dict[str, Any]:
+    """The result's values by the case-folded names of their columns."""
+    return {name.casefold(): value for name, value in _OBJECT.decode(result.payload).items()}
+
+
 def with_id(result: Result) -> bytes:
     """The result's object with one more field, "_id"."""
     separator = b"," if result.payload != b"{}" else b""

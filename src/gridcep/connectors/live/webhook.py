@@ -2,13 +2,13 @@
 
 import base64
 import http.client
-import ssl
 from collections.abc import Sequence
 from urllib.parse import quote
 
 from gridcep.connectors.live.address import CREDENTIAL_OPTIONS, Address
 from gridcep.connectors.live.contract import Outage, Refused, Result
 from gridcep.connectors.live.payloads import Envelope
+from gridcep.connectors.live.tls import tls_context
 from gridcep.model.errors import ProgramError
 
 _ANSWER_SECONDS = 10
@@ -61,10 +61,7 @@ class WebhookSink:
 def _connection(address: Address) -> http.client.HTTPConnection:
     if address.scheme == "http":
         return http.client.HTTPConnection(*address.host_and_port(80), timeout=_ANSWER_SECONDS)
-    try:
-        context = ssl.create_default_context(cafile=address.existing_file("ca"))
-    except OSError as error:
-        raise ProgramError(f"{address}: cannot load the certificates: {error}") from None
+    context = tls_context(address)
     return http.client.HTTPSConnection(*address.host_and_port(443), timeout=_ANSWER_SECONDS, context=context)
 
 
