@@ -3,6 +3,7 @@
 import os
 import unicodedata
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import PurePath
 from typing import BinaryIO
 
@@ -12,14 +13,10 @@ import pyarrow.compute as pc
 from gridcep.compute.columns import joined
 from gridcep.connectors.output.text import csv_text, json_objects, plain_text, text_bytes
 from gridcep.connectors.values.conversion import unique_names
-from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import Batch, concat, is_hidden, visible
 from gridcep.model.types import INTERVAL, TEXT, TIMESTAMP, is_number
 
-FORMATS = ("table", "csv", "jsonl", "parquet")
-
 _SUFFIXES = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
-_FORMATTED_ROWS = 8_192
 _SLICE_ROWS = 32_768
 # The table's columns are as wide as these first rows need.
 _MEASURED_ROWS = 1_000
@@ -28,45 +25,48 @@ _ROW_GROUP_ROWS = 131_072
 
 
 class Writer(ABC):
-    """`close` ends the output and flushes the stream, but leaves it open."""
+    """Gathers small batches until there are `_enough` rows."""
+
+    # Formatting a batch has a fixed cost, as high as that of some thousand rows.
+    _enough = 8_192
 
     def __init__(self, stream: BinaryIO, schema: pa.Schema, timezone: str) -> None:
         self._stream = stream
         self._schema = pa.schema([column for column in schema if not is_hidden(column.name)])
         self._timezone = timezone
-        self._begin()
+        self._held: list[Batch] = []
+        self._held_rows = 0
 
     def write(self, batch: Batch) -> None:
         batch = visible(batch)
         if batch.schema.names != self._schema.names:
             batch = batch.select(self._schema.names)
         for start in range(0, batch.num_rows, _SLICE_ROWS):
-            self._write(batch.slice(start, _SLICE_ROWS))
-
-    def flush(self) -> None:
-        """Shows what was written so far, for a reader who is waiting."""
-        self._stream.flush()
+            part = batch.slice(start, _SLICE_ROWS)
+            self._held.append(pa.RecordBatch.from_arrays(part.columns, schema=self._schema))
+            self._held_rows += part.num_rows
+            if self._held_rows >= self._enough:
+                self._release()
 
     def close(self) -> None:
-        self.flush()
+        """Ends the output and flushes the stream, but leaves it open."""
+        self._release()
+        self._stream.flush()
+
+    def _release(self) -> None:
+        held, self._held, self._held_rows = self._held, [], 0
+        if held:
+            self._emit(concat(held))
 
     @abstractmethod
-    def _begin(self) -> None: ...
-
-    @abstractmethod
-    def _write(self, batch: Batch) -> None: ...
+    def _emit(self, batch: Batch) -> None: ...
 
     def _put(self, lines: pa.Array) -> None:
         self._stream.write(text_bytes(lines).data)
 
 
 def open_writer(format: str, stream: BinaryIO, schema: pa.Schema, timezone: str = "UTC") -> Writer:
-    writers = {"table": _TableWriter, "csv": _CsvWriter, "jsonl": _JsonWriter, "parquet": _ParquetWriter}
-    if format not in writers:
-        hint = suggestion(format, FORMATS) or f" Use one of {', '.join(FORMATS)}."
-        raise ProgramError(f'There is no output format "{format}".{hint}')
-    writer: Writer = writers[format](stream, schema, timezone)  # type: ignore[abstract]
-    return writer
+    return _WRITERS[format](stream, schema, timezone)
 
 
 def format_of(path: str | os.PathLike[str]) -> str | None:
@@ -116,61 +116,29 @@ def _csv_rows(batch: Batch, timezone: str) -> pa.Array:
     return joined(*fields, separator=",")
 
 
-class _HoldingWriter(Writer):
-    """Gathers small batches until there are `_enough` rows."""
-
-    _enough: int
-
-    def _begin(self) -> None:
-        self._held: list[Batch] = []
-        self._held_rows = 0
-
-    def _write(self, batch: Batch) -> None:
-        self._held.append(pa.RecordBatch.from_arrays(batch.columns, schema=self._schema))
-        self._held_rows += batch.num_rows
-        if self._held_rows >= self._enough:
-            self._release()
-
-    def _release(self) -> None:
-        held, self._held, self._held_rows = self._held, [], 0
-        self._emit(concat(held) if held else pa.RecordBatch.from_pylist([], self._schema))
-
-    @abstractmethod
-    def _emit(self, batch: Batch) -> None: ...
-
-
-class _LineWriter(_HoldingWriter):
-    """Formatting a batch has a fixed cost, as high as that of some thousand rows."""
-
-    _enough = _FORMATTED_ROWS
-
-    def flush(self) -> None:
-        if self._held:
-            self._release()
-        super().flush()
-
-
-class _CsvWriter(_LineWriter):
-    def _begin(self) -> None:
-        super()._begin()
+class _CsvWriter(Writer):
+    def __init__(self, stream: BinaryIO, schema: pa.Schema, timezone: str) -> None:
+        super().__init__(stream, schema, timezone)
         self._stream.write(csv_header(self._schema) + b"\n")
 
     def _emit(self, batch: Batch) -> None:
         self._put(joined(_csv_rows(batch, self._timezone), "\n"))
 
 
-class _JsonWriter(_LineWriter):
+class _JsonWriter(Writer):
     def _emit(self, batch: Batch) -> None:
         self._put(_json_rows(batch, self._timezone, "\n"))
 
 
-class _TableWriter(_HoldingWriter):
+class _TableWriter(Writer):
     _enough = _MEASURED_ROWS
     _widths: list[int] | None = None
 
-    def flush(self) -> None:
-        self._release()
-        super().flush()
+    def close(self) -> None:
+        if self._widths is None and not self._held:
+            # A table without rows still shows its heading.
+            self._emit(pa.RecordBatch.from_pylist([], self._schema))
+        super().close()
 
     def _emit(self, batch: Batch) -> None:
         cells = [self._cells(column) for column in batch.columns]
@@ -198,23 +166,30 @@ class _TableWriter(_HoldingWriter):
         self._put(joined(pc.utf8_rtrim(joined(*padded, separator="  "), " "), "\n"))
 
 
-class _ParquetWriter(_HoldingWriter):
+class _ParquetWriter(Writer):
     _enough = _ROW_GROUP_ROWS
 
-    def _begin(self) -> None:
+    def __init__(self, stream: BinaryIO, schema: pa.Schema, timezone: str) -> None:
         import pyarrow.parquet as pq
 
-        super()._begin()
+        super().__init__(stream, schema, timezone)
         zoned = pa.timestamp("us", self._timezone)
         kinds = [zoned if kind == TIMESTAMP else kind for kind in self._schema.types]
         self._stored = pa.schema(zip(unique_names(self._schema.names), kinds, strict=True))
         self._file = pq.ParquetWriter(self._stream, self._stored)
 
     def _emit(self, batch: Batch) -> None:
-        if batch.num_rows:
-            self._file.write_batch(batch.rename_columns(self._stored.names).cast(self._stored))
+        self._file.write_batch(batch.rename_columns(self._stored.names).cast(self._stored))
 
     def close(self) -> None:
         self._release()
         self._file.close()
         super().close()
+
+
+_WRITERS: dict[str, Callable[[BinaryIO, pa.Schema, str], Writer]] = {
+    "table": _TableWriter,
+    "csv": _CsvWriter,
+    "jsonl": _JsonWriter,
+    "parquet": _ParquetWriter,
+}
