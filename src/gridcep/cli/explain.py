@@ -42,7 +42,7 @@ def command(
     """Show an application's strata, operators and QoS, and what bounds each operator's state."""
     if picture is not None and picture.suffix.casefold() != ".svg":
         raise ProgramError(f'--picture writes SVG, so its file must end in .svg, unlike "{picture}".')
-    flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, None)
+    flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding)
     job = open_job(app, inputs, tables, flags, timezone)
     try:
         plan = job.plan()

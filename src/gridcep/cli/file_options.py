@@ -61,7 +61,7 @@ def _value(option: str, text: str) -> object:
     if option == "separator":
         return _SEPARATOR_NAMES.get(text.lower(), text)
     if option == "columns":
-        return tuple(text.split(","))
+        return text
     if option == "sort_memory":
         try:
             return int(float(text.lower().removesuffix("mb")) * MEGABYTE)

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from gridcep.model.text import blanked
 from gridcep.placement.report import Json
 from gridcep.placement.wording import bandwidth, figure, listed, verdict
 
@@ -100,4 +101,4 @@ def _percent(share: float) -> str:
 
 def _plain(text: str) -> Text:
     """Users' names are neither markup nor control codes."""
-    return Text("".join(letter if letter.isprintable() else " " for letter in text))
+    return Text(blanked(text))

@@ -67,8 +67,8 @@ def _subproblem(problem: Problem, reached: list[int], placed: dict[int, int]) ->
 def _path_nodes(problem: Problem, reached: list[int]) -> Mask | None:
     """With several consumers, the paths to all that the producer reaches. Without pinned ends, any node."""
     start = problem.tasks[reached[0]].pin
-    senders = {edge.tail for edge in problem.edges}
-    ends = [pin for task in reached if task not in senders and (pin := problem.tasks[task].pin) is not None]
+    last = (task for task in reached if not problem.readers[task])
+    ends = [pin for task in last if (pin := problem.tasks[task].pin) is not None]
     if start is None or not ends:
         return problem.hosts
     hosts = np.zeros(len(problem.network), bool)

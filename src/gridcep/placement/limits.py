@@ -74,11 +74,7 @@ class _Memory(Limit):
         return 1.0 if whole else 1e-4 * amount
 
     def remedy(self, placement: Indices) -> str:
-        needs, room = self.problem.node_loads(placement)[:, 0], self.problem.capacity.memory
-        names = self.problem.network.names
-        changes = [
-            f"{figure(at_least(needs[n]))} on {names[n]} (now {figure(room[n])})" for n in _over(needs, room)
-        ]
+        changes = _node_changes(self.problem, placement, 0)
         if len(changes) > 4:
             return f"memory for {figure(at_least(self.shortfall(placement)))} more events on every node"
         return f"memory of {listed(changes)}"
@@ -108,12 +104,7 @@ class _Cpu(Limit):
         return float((self.problem.node_loads(placement)[:, 1] / self.problem.capacity.cpu).max() - 1)
 
     def remedy(self, placement: Indices) -> str:
-        needs, room = self.problem.node_loads(placement)[:, 1], self.problem.capacity.cpu
-        names = self.problem.network.names
-        changes = [
-            f"{figure(at_least(needs[n]))} on {names[n]} (now {figure(room[n])})" for n in _over(needs, room)
-        ]
-        return f"a CPU coefficient of {listed(changes)}"
+        return f"a CPU coefficient of {listed(_node_changes(self.problem, placement, 1))}"
 
 
 class _Links(Limit):
@@ -208,6 +199,13 @@ class _QueryTraffic(_QueryLimit):
     def remedy(self, placement: Indices) -> str:
         needed = bandwidth(self.bound.limit + self.shortfall(placement), round_up=True)
         return f"bandwidth <= {needed} for {self.bound.name}"
+
+
+def _node_changes(problem: Problem, placement: Indices, resource: int) -> list[str]:
+    """For each node that is short of it. `resource` is a column of the problem's `room`."""
+    needs, room = problem.node_loads(placement)[:, resource], problem.room[:, resource]
+    names = problem.network.names
+    return [f"{figure(at_least(needs[n]))} on {names[n]} (now {figure(room[n])})" for n in _over(needs, room)]
 
 
 def _over(needs: Floats, room: Floats) -> Indices:

@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 
 Point: TypeAlias = tuple[float, float]
 # A source need not advertise these: it is taken at its best until it has been measured.
-_BEST = {"latency": 0.0, "completeness": 1.0}
+PRESUMED = {"latency": 0.0, "completeness": 1.0}
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Configuration:
         return max(1, round(self.metrics["interval"] * MILLISECOND))
 
     def promise(self, metric: str) -> float | None:
-        return self.metrics.get(metric, _BEST.get(metric))
+        return self.metrics.get(metric, PRESUMED.get(metric))
 
 
 @dataclass(frozen=True)

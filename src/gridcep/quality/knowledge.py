@@ -9,7 +9,7 @@ from typing import TypeAlias
 from gridcep.model.time import BEGINNING, SECOND
 from gridcep.plan.agent import Agent
 from gridcep.plan.basic import Source
-from gridcep.quality.adverts import OFF, Advert, Configuration, Order, Tuning
+from gridcep.quality.adverts import OFF, PRESUMED, Advert, Configuration, Order, Tuning
 from gridcep.quality.gate import Lane
 from gridcep.quality.policies import Demand, Limits
 
@@ -177,7 +177,7 @@ class Feed:
         return self.target or self.stream
 
     def believed(self, source: str, configuration: Configuration) -> dict[str, float]:
-        metrics = {"latency": 0.0, "completeness": 1.0} | configuration.metrics
+        metrics = PRESUMED | configuration.metrics
         if (distrust := self.distrust.get(source)) is not None:
             for metric, (promised, measured) in distrust.findings.items():
                 own = metrics.get(metric, promised)

@@ -295,10 +295,10 @@ def _mapped_ahead(
 def _first_lines(file: TextFile) -> list[str]:
     def read() -> Iterator[str]:
         with contextlib.closing(file.blocks(SAMPLE_BYTES)) as blocks:
-            for _, block in zip(range(8), blocks, strict=False):
+            for block in islice(blocks, 8):
                 yield from block.data.decode().split("\n")[:-1]
 
-    return [line for _, line in zip(range(SNIFFED_LINES), read(), strict=False)]
+    return list(islice(read(), SNIFFED_LINES))
 
 
 def _as_lines(block: Block) -> pa.Array:

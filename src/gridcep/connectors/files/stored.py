@@ -25,7 +25,7 @@ class StoredFile:
         self.path = Path(path)
         self._spool: IO[bytes] | None = None
         self._reading: io.BufferedReader | None = None
-        with self.explained():
+        with self._explained():
             if path == "-":
                 self._copy(sys.stdin.buffer)
             elif not self.path.is_file() or path.startswith(("/dev/std", "/dev/fd/")):
@@ -44,7 +44,7 @@ class StoredFile:
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
         """The content, decompressed if its first bytes call for it."""
-        with self.explained(), self.path.open("rb") as raw:
+        with self._explained(), self.path.open("rb") as raw:
             earlier, self._reading = self._reading, raw
             try:
                 start = raw.peek(8)
@@ -62,7 +62,7 @@ class StoredFile:
                 self._reading = earlier
 
     @contextlib.contextmanager
-    def explained(self) -> Iterator[None]:
+    def _explained(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

@@ -99,7 +99,7 @@ class Simulator:
             elif arrival.batch is not None:
                 events.append((arrival.source, arrival.batch))
         if events:
-            start = self._begin(min(int(times(batch)[0]) for _, batch in events))
+            start = self.begin(min(int(times(batch)[0]) for _, batch in events))
             bursts = [fault for fault in self.faults if fault.kind == "burst"]
             self._play_events(
                 [(s, admit(s, with_bursts(s.name, batch, bursts, start))) for s, batch in events], start
@@ -107,7 +107,7 @@ class Simulator:
 
     def finish(self, until: int | None = None) -> None:
         """Time stops at the last event, or at `until`; the network then delivers what is on its way."""
-        self._begin(0 if until is None else until)
+        self.begin(0 if until is None else until)
         self._frontier = last = max(self._latest, BEGINNING if until is None else until)
         self._pass_time(max(last, self.agenda.now))
         self._ended = True
@@ -115,10 +115,6 @@ class Simulator:
             self.devices.produce(unit, None, Watermark(last), End())
         self._settle()
         self.history.record(self.agenda.now, last=True)
-
-    def begin(self, time: int) -> None:
-        """For a driver that decides as it goes which events there will be."""
-        self._begin(time)
 
     def wait_until(self, time: int) -> None:
         """Lets time pass, with the promise that no earlier event is still to come."""
@@ -142,8 +138,8 @@ class Simulator:
             self._reported += len(rows)
             self._want_heartbeat(time + 1)
 
-    def _begin(self, time: int) -> int:
-        """Tables are in place before the first event."""
+    def begin(self, time: int) -> int:
+        """Tables are in place before the first event. Gives the start, which only the first call sets."""
         if self.start is None:
             self.start = self.links.origin = self.agenda.now = time
             self.devices.set_timed(False)
