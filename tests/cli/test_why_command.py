@@ -12,11 +12,11 @@ CREATE STREAM Low AS SELECT r.ts, r.meter, m.site FROM R r JOIN Meters m ON m.me
 """
 
 
-def why(folder, *arguments):
+def why(folder, *arguments, status=0):
     command = [sys.executable, "-m", "gridcep", "why", "--query", "Low", *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert done.returncode == status, done.stderr
+    return done.stderr if status else done.stdout
 
 
 def prepare(folder):
@@ -47,3 +47,13 @@ def test_a_server_replays_its_recent_input(tmp_path, serve):  # noqa: F811
     assert "v < 207 was false (v = 231)" in answer["summary"]
     assert [loss["kind"] for loss in answer["losses"]] == ["late"]
     assert answer["reach"]["complete"]
+
+
+def test_a_protected_server_that_keeps_no_input_asks_for_its_token_and_names_the_flag(tmp_path, serve):  # noqa: F811
+    prepare(tmp_path)
+    (tmp_path / "token").write_text("open-sesame-0123456789")
+    address, token = f"127.0.0.1:{free_port()}", ("--token-file", str(tmp_path / "token"))
+    table = ("--table", f"Meters={tmp_path / 'meters.csv'}")
+    serve("app.sql", "--state", "state", "--http", address, "--why-memory", "0", *table, *token).start()
+    assert "needs its token" in why(tmp_path, "--http", address, status=2)
+    assert "--why-memory 32" in why(tmp_path, "--http", address, *token, status=2)

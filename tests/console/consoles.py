@@ -30,8 +30,10 @@ def event(second, meter, voltage=None):
     return {"ts": moment, "meter": meter, "kind": "cover" if voltage is None else "volts", "voltage": voltage}
 
 
-def plain_server(folder, sql=APP):
-    return Server(Settings(Rules("app.sql", sql), folder / "state", timing=Timing(idle=None), has_api=True))
+def plain_server(folder, sql=APP, **settings):
+    return Server(
+        Settings(Rules("app.sql", sql), folder / "state", timing=Timing(idle=None), has_api=True, **settings)
+    )
 
 
 @contextmanager

@@ -6,8 +6,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gridcep.console.app import create_app
-from gridcep.console.guard import LARGEST_BODY, Access
+from gridcep.console.app import application
+from gridcep.console.guard import LARGEST_BODY
 from gridcep.console.listener import bind, serving, url_of
 from gridcep.model.errors import ProgramError
 from gridcep.runtime.live import feed
@@ -25,7 +25,8 @@ def running(folder, token=None):
     loop.start()
     listening = bind("0", token)
     with (
-        serving(create_app(rig.server, Access(token)), listening),
+        application(rig.server, token) as app,
+        serving(app, listening),
         httpx.Client(base_url=url_of(listening), timeout=60, trust_env=False) as client,
     ):
         try:

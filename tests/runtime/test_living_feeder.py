@@ -1,32 +1,49 @@
 import signal
 
 import httpx
-import msgspec
 
-from gridcep.model.time import SECOND, parse_moment
-from gridcep.runtime.demo.living import living_rules
-from gridcep.runtime.demo.scenes import CYCLE_SECONDS, TICKS_A_SECOND, events_at
-from gridcep.runtime.live.server import Server
-from gridcep.runtime.live.settings import Settings
+from gridcep.connectors.topology.network import parse_topology
+from gridcep.model.time import MILLISECOND, SECOND, parse_moment
+from gridcep.runtime.demo import gateway
+from gridcep.runtime.demo.feeder import packaged
+from gridcep.runtime.demo.living import LivingFeeder
 from tests.services import GRIDCEP, Serve, wait_until
 
+START = parse_moment("2026-01-01")
 
-def test_the_storm_sheds_only_routine_work_and_every_theft_is_found(tmp_path):
-    clock = [parse_moment("2026-01-01")]
-    with Server(Settings(living_rules(), tmp_path, has_api=True), clock=lambda: clock[0]) as server:
-        for tick in range(CYCLE_SECONDS * TICKS_A_SECOND):
-            clock[0] += SECOND // TICKS_A_SECOND
-            for stream, events in events_at(tick, clock[0]).items():
-                server.post(stream, [msgspec.json.encode(event) for event in events])
-            if tick % 8 == 7:
-                server.step()
-        status, plan = server.status_now(), server.pipeline.plan
+
+def played(folder, seconds):
+    """In virtual time, which passes only while the gateway works or the server is idle."""
+    now = START
+
+    def sleep(micros):
+        nonlocal now
+        now += micros
+
+    with LivingFeeder(folder, parse_topology(packaged("living.yaml")), lambda: now, sleep) as server:
+        while now < START + seconds * SECOND:
+            if not server.step():
+                sleep(125 * MILLISECOND)
+        return server.status_now(), server.pipeline.plan
+
+
+def test_the_storm_overloads_the_gateway_and_only_routine_work_suffers(tmp_path):
+    status, plan = played(tmp_path, 45)
     engine = status["engine"]
     losing = {name for name, unit in engine["units"].items() if unit["shed_state"] or unit["shed"]}
     assert losing and losing <= {stage.id for stage in plan.own_stages["Interruption"]}
-    assert engine["streams"]["Tampering"]["events"] == 8
-    assert engine["streams"]["TamperWave"]["events"] == 4
+    assert engine["streams"]["Interruption"]["latency_ms"]["max"] > 1_000
+    assert engine["violations"] == []
+    assert engine["streams"]["Tampering"]["events"] == 5
+    assert engine["streams"]["TamperWave"]["events"] == 2
     assert status["events"]["Reading"]["late"] and status["events"]["Reading"]["rejected"]
+
+
+def test_a_fast_processor_would_shed_nothing_in_that_storm(tmp_path, monkeypatch):
+    monkeypatch.setattr(gateway, "MICROS_PER_EVENT", 0)
+    engine = played(tmp_path, 26)[0]["engine"]
+    assert engine["shed"] == 0
+    assert engine["streams"]["Interruption"]["events"] > 8_000
 
 
 def test_the_demo_serves_the_console_and_leaves_nothing_behind(tmp_path):
@@ -37,6 +54,7 @@ def test_the_demo_serves_the_console_and_leaves_nothing_behind(tmp_path):
         with httpx.Client(base_url=demo.start().url, trust_env=False, timeout=60) as client:
             assert "<title>gridcep</title>" in client.get("/").text
             wait_until(lambda: client.get("/streams/Tampering/recent").json(), step=0.2)
+        assert "modelled slow gateway" in demo.log
         assert any(temporary.iterdir())
         demo.process.send_signal(signal.SIGINT)
         assert demo.process.wait(60) == 0, demo.log

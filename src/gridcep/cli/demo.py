@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import typer
 
-from gridcep.cli.simulate import verdict_lines
 from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.output.writers import open_writer
 from gridcep.connectors.topology.network import parse_topology
@@ -25,6 +24,7 @@ from gridcep.runtime.job import Job, Rounds, run_embedded
 from gridcep.runtime.memory_input import MemoryInput
 from gridcep.runtime.simulation.report import build_report
 from gridcep.runtime.simulation.simulator import Settings, Simulator
+from gridcep.runtime.simulation.wording import verdict_lines
 from gridcep.sql.compile import parse
 
 Http = Annotated[
@@ -49,11 +49,13 @@ def command(http: Http = None, token_file: TokenFile = None) -> None:
 
 def _serve(address: str, token: str | None) -> None:
     from gridcep.cli.serving import Api, serve
+    from gridcep.runtime.demo.gateway import DESCRIPTION
     from gridcep.runtime.demo.living import LivingFeeder, living_rules
 
     # The feeder's faults are meant, and the console shows them.
     logging.getLogger("gridcep").setLevel(logging.ERROR)
     api, topology = Api.bind(address, token), parse_topology(packaged("living.yaml"))
+    print(f"The events and the sensors are generated. {DESCRIPTION}", file=sys.stderr)
     with TemporaryDirectory(prefix="gridcep-demo-") as state:
         serve(LivingFeeder(Path(state), topology), api, living_rules, topology)
 

@@ -22,6 +22,7 @@ from gridcep.plan.basic import Source
 from gridcep.runtime.job import read_whole
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.outputs import Route, default_rejects
+from gridcep.runtime.live.recent import USUAL_BYTES
 from gridcep.runtime.live.timekeeper import Timing
 
 _log = logging.getLogger(__name__)
@@ -86,6 +87,11 @@ CheckpointInterval = Annotated[
 OutboxLimit = Annotated[
     float, typer.Option("--outbox-limit", metavar="MIB", help="Stop intake when this much waits for a sink.")
 ]
+WhyMemory = Annotated[
+    float,
+    typer.Option("--why-memory", metavar="MIB", help="Recent input kept for why, with --http; 0 for none."),
+]
+WHY_MEMORY = USUAL_BYTES // 2**20
 Node = Annotated[
     str | None, typer.Option("--node", metavar="NAME", help="Run only this node's share of --placement.")
 ]
@@ -124,6 +130,12 @@ def positive(flag: str, value: float) -> float:
     if not value > 0:
         raise ProgramError(f"{flag} must be above 0.")
     return value
+
+
+def why_bytes(mebibytes: float) -> float:
+    if not mebibytes >= 0:
+        raise ProgramError("--why-memory must be 0 or above.")
+    return mebibytes * 2**20
 
 
 def table_readers(

@@ -7,7 +7,7 @@ from gridcep.cli.serving import Api, log_to_standard_error, serve
 from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import STANDARD_OUTPUT
-from gridcep.connectors.program import read_program
+from gridcep.connectors.text import read_text
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
@@ -32,6 +32,7 @@ def command(
     max_skew: live.MaxSkew = 900,
     checkpoint_interval: live.CheckpointInterval = 5,
     outbox_limit: live.OutboxLimit = 1024,
+    why_memory: live.WhyMemory = live.WHY_MEMORY,
     topology_file: TopologyFile = None,
     sensors: Sensors = None,
     commands: Commands = None,
@@ -44,7 +45,7 @@ def command(
     def read_rules() -> Rules:
         may_infer = not (is_node or control.given)
         return Rules(
-            str(app), read_program(app), timezone, evidence, supervised=control.given, may_infer=may_infer
+            str(app), read_text(app), timezone, evidence, supervised=control.given, may_infer=may_infer
         )
 
     log_to_standard_error()
@@ -66,6 +67,7 @@ def command(
         checkpoint_seconds=live.positive("--checkpoint-interval", checkpoint_interval),
         outbox_bytes=live.positive("--outbox-limit", outbox_limit) * 2**20,
         has_api=http is not None,
+        why_bytes=live.why_bytes(why_memory),
     )
     server: Server
     if is_node:

@@ -51,19 +51,12 @@ class Api:
     def serving(
         self, server: Server, topology: Topology | None = None, deployment: Placed | None = None
     ) -> Iterator[None]:
-        from gridcep.console.app import create_app
-        from gridcep.console.guard import Access
+        from gridcep.console.app import application
         from gridcep.console.listener import serving
         from gridcep.console.network import Site
-        from gridcep.console.page import is_page
-        from gridcep.console.views import console
 
-        access = Access(self.token, lambda path: path == "/healthz" or is_page(path))
         site = None if topology is None else Site(topology, deployment)
-        with (
-            console(server, site) as routers,
-            serving(create_app(server, access, routers), self.listening),
-        ):
+        with application(server, self.token, site) as app, serving(app, self.listening):
             yield
 
 

@@ -1,24 +1,31 @@
 """The HTTP application, put together from routers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from gridcep.console import health, quality, queries, streams, why
-from gridcep.console.guard import Access, Guard
+from gridcep.console import drafts, health, page, quality, queries, streams, views, why
+from gridcep.console.guard import Guard
+from gridcep.console.history import History
+from gridcep.console.network import Site
 from gridcep.model.errors import Error
 from gridcep.runtime.live.rules import NoSuchRule, RuleExists
 from gridcep.runtime.live.server import Server
+from gridcep.runtime.live.why import TracingOff
 
-_STATUSES: dict[type[Error], int] = {NoSuchRule: 404, RuleExists: 409}
+_STATUSES: dict[type[Error], int] = {NoSuchRule: 404, TracingOff: 404, RuleExists: 409}
 
 
-def create_app(server: Server, access: Access, more: Sequence[APIRouter] = ()) -> FastAPI:
+@contextmanager
+def application(server: Server, token: str | None = None, site: Site | None = None) -> Iterator[FastAPI]:
+    """The server is sampled for the console while this is open."""
+    history = History(server)
     # FastAPI's own documentation pages load their scripts from outside.
     app = FastAPI(title="gridcep", version="1", docs_url=None, redoc_url=None)
     for router in (
@@ -27,13 +34,20 @@ def create_app(server: Server, access: Access, more: Sequence[APIRouter] = ()) -
         streams.routes(server),
         why.routes(server),
         quality.routes(server),
-        *more,
+        page.routes(),
+        drafts.routes(server),
+        views.routes(server, history, site),
     ):
         app.include_router(router)
-    app.add_middleware(Guard, access=access)
+    app.add_middleware(Guard, token=token, is_public=_is_public)
     for kind in (Error, HTTPException, RequestValidationError, ClientDisconnect):
         app.add_exception_handler(kind, _explain)
-    return app
+    with history.sampling():
+        yield app
+
+
+def _is_public(path: str) -> bool:
+    return path == "/healthz" or page.is_page(path)
 
 
 async def _explain(_: Request, error: Exception) -> JSONResponse:

@@ -3,7 +3,6 @@
 import hmac
 import ipaddress
 from collections.abc import Callable
-from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException
@@ -22,13 +21,6 @@ _SAFETY_HEADERS = [
 ]
 
 
-@dataclass(frozen=True)
-class Access:
-    token: str | None = None
-    # Paths that show nothing about the server, and so need no token.
-    is_public: Callable[[str], bool] = lambda path: path == "/healthz"
-
-
 def is_loopback(host: str) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
@@ -37,9 +29,11 @@ def is_loopback(host: str) -> bool:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, token: str | None, is_public: Callable[[str], bool]) -> None:
+        """`is_public` tells the paths that need no token."""
         self._app = app
-        self._access = access
+        self._token = token
+        self._is_public = is_public
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -54,13 +48,13 @@ class Guard:
         return await (refusal or self._app)(scope, _limited(receive), send_safely)
 
     def _refusal(self, path: str, headers: Headers) -> JSONResponse | None:
-        host, origin, token = headers.get("host", ""), headers.get("origin"), self._access.token
+        host, origin, token = headers.get("host", ""), headers.get("origin"), self._token
         # A page can make its own name lead to this machine, and is then of the same origin.
         if token is None and not is_loopback(_host_name(host)):
             return _refuse(403, "Without a token, the server answers only to a loopback name.")
         if origin is not None and origin not in (f"http://{host}", f"https://{host}"):
             return _refuse(403, "A page from another origin cannot use this server.")
-        if token is not None and not self._access.is_public(path):
+        if token is not None and not self._is_public(path):
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode(), token.encode()):
                 message = 'This server needs its token, as "Authorization: Bearer TOKEN".'

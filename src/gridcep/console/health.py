@@ -3,14 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgspec
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gridcep.console.calls import answer
+from gridcep.console.calls import answer, json_response
 from gridcep.runtime.live.server import Server
 
 _OUTCOMES = ("accepted", "rejected", "late", "duplicate")
@@ -29,7 +28,7 @@ def routes(server: Server) -> APIRouter:
     @router.get("/status")
     async def status() -> Response:
         """Inputs, outputs, the count of events by outcome, and the engine's units and latencies."""
-        return Response(msgspec.json.encode(await answer(server.status())), media_type="application/json")
+        return json_response(await answer(server.status()))
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

@@ -13,7 +13,7 @@ from gridcep.quality.controller import Controller
 from gridcep.quality.verdicts import Proposal
 from gridcep.quality.wording import with_policy
 from gridcep.runtime.embedded import Changes
-from gridcep.runtime.live.rules import NoSuchRule, Rules
+from gridcep.runtime.live.rules import Rules, running_query
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.supervision import Supervision
 
@@ -38,7 +38,9 @@ def routes(server: Server) -> APIRouter:
         supervisor = supervision()
         require_intake(server)
         return await answer(
-            server.edit(lambda rules: change(rules, _query(server, name), supervisor.controller))
+            server.edit(
+                lambda rules: change(rules, running_query(server.pipeline.plan, name), supervisor.controller)
+            )
         )
 
     @router.get("")
@@ -66,13 +68,6 @@ def routes(server: Server) -> APIRouter:
         return await edit(query, lambda rules, found, _: _revised(rules, found, revision.policy))
 
     return router
-
-
-def _query(server: Server, name: str) -> Query:
-    try:
-        return server.pipeline.plan.query(name)
-    except ProgramError as error:
-        raise NoSuchRule(error.message) from None
 
 
 def _revised(rules: Rules, query: Query, policy: str) -> Rules:

@@ -13,11 +13,11 @@ from fastapi.responses import StreamingResponse
 
 from gridcep.connectors.output.writers import json_lines
 from gridcep.console.calls import answer, json_response, require_intake
-from gridcep.model.errors import ProgramError
 from gridcep.model.events import EVIDENCE, is_hidden
 from gridcep.model.time import to_datetime
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.feed import Entry
+from gridcep.runtime.live.rules import running_query
 from gridcep.runtime.live.server import Server
 
 _POLL_SECONDS = 0.025
@@ -53,10 +53,7 @@ def routes(server: Server) -> APIRouter:
     router = APIRouter(tags=["Streams"])
 
     def query_name(stream: str) -> str:
-        try:
-            return server.pipeline.plan.query(stream).name
-        except ProgramError as error:
-            raise HTTPException(404, error.message) from None
+        return running_query(server.pipeline.plan, stream).name
 
     @router.post("/streams/{stream}/events", openapi_extra=_EVENTS_BODY)
     async def post_events(stream: str, request: Request, response: Response) -> Receipt:

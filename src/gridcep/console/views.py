@@ -1,11 +1,7 @@
 """The routes that the page reads. They are the page's own, and no part of the API."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from fastapi import APIRouter, Response
 
-from gridcep.console import drafts, page
 from gridcep.console.calls import json_response
 from gridcep.console.history import History
 from gridcep.console.inbox import Inbox
@@ -18,15 +14,7 @@ from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.live.server import Server
 
 
-@contextmanager
-def console(server: Server, site: Site | None = None) -> Iterator[list[APIRouter]]:
-    """All the console's routers. The server is sampled while this is open."""
-    history = History(server)
-    with history.sampling():
-        yield [page.routes(), drafts.routes(server), _routes(server, history, site)]
-
-
-def _routes(server: Server, history: History, site: Site | None) -> APIRouter:
+def routes(server: Server, history: History, site: Site | None) -> APIRouter:
     router = APIRouter(prefix="/console", include_in_schema=False)
     inbox, network = Inbox(server.feed), site and NetworkMap(site)
 
@@ -54,6 +42,7 @@ def _routes(server: Server, history: History, site: Site | None) -> APIRouter:
             for each in rules.statements()
         ]
         about = {"file": rules.file, "timezone": rules.timezone, "evidence": bool(rules.evidence)}
+        about["traces"] = server.recent is not None
         return json_response({**about, "statements": statements, "streams": _streams(plan)})
 
     @router.get("/network")

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -11,10 +13,11 @@ from gridcep.model.time import MILLISECOND, SECOND
 from gridcep.model.topology import Topology
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.demo.feeder import packaged
+from gridcep.runtime.demo.gateway import DESCRIPTION, SlowGateway, sleep_for
 from gridcep.runtime.demo.scenes import CYCLE_SECONDS, TICKS_A_SECOND, Event, events_at, windings
-from gridcep.runtime.live.modelled import running_sensors
+from gridcep.runtime.demo.sensors import running_sensors
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.server import Server, embedded_engine
+from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.supervision import Supervision
 from gridcep.runtime.live.timekeeper import Timing
@@ -29,23 +32,30 @@ def living_rules() -> Rules:
 
 
 class LivingFeeder(Server):
-    def __init__(self, state: Path, topology: Topology) -> None:
+    def __init__(
+        self,
+        state: Path,
+        topology: Topology,
+        clock: Callable[[], int] = wall_clock,
+        sleep: Callable[[int], None] = sleep_for,
+    ) -> None:
         setup = read_sensors(topology)
         assert setup is not None
         models = {name: replace(model, period=CYCLE_SECONDS * SECOND) for name, model in setup.models.items()}
-        self._supervision = Supervision(replace(setup, models=models))
+        self._supervision = Supervision(replace(setup, models=models), in_slices=True)
         settings = Settings(living_rules(), state, timing=Timing(idle=_IDLE), has_api=True)
-        super().__init__(settings, self._supervision.engine_maker(embedded_engine), self._supervision)
-        self._began = self._tick_due = wall_clock()
+        make_engine = self._supervision.engine_maker(partial(SlowGateway, now=clock, sleep=sleep))
+        super().__init__(settings, make_engine, self._supervision, clock)
+        self._began = self._tick_due = clock()
         self._tick = 0
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
-        self._began = self._tick_due = wall_clock()
+        self._began = self._tick_due = self._clock()
         with running_sensors(self, self._supervision, self._truth):
             super().run(on_ready)
 
     def step(self) -> bool:
-        clock = wall_clock()
+        clock = self._clock()
         if clock >= self._tick_due and not self.stopping:
             for stream, events in events_at(self._tick, clock).items():
                 if events:
@@ -54,6 +64,9 @@ class LivingFeeder(Server):
             # After a pause, as when a laptop has slept, the feeder goes on and does not catch up.
             self._tick_due = max(self._tick_due, clock - SECOND) + _TICK
         return super().step()
+
+    def status_now(self) -> dict[str, Any]:
+        return super().status_now() | {"modelled": DESCRIPTION}
 
     def _truth(self, clock: int) -> dict[str, list[Event]]:
         return {"Winding": windings((clock - self._began) / SECOND)}

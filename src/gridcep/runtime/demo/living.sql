@@ -44,11 +44,11 @@ QOS priority = 7
 QUALITY accuracy < 1;
 
 CREATE STREAM Interruption AS
--- A storm opens more of these than fit in memory.
+-- A recloser brings the supply back. In a storm these come faster than the gateway can match them.
 SELECT meter, lost.place, lost.ts AS lost, back.ts AS restored
 FROM SEQUENCE (Supply lost WHERE kind = 'lost', Supply back WHERE kind = 'restored')
-  PARTITION BY meter WITHIN 20 SECONDS
-QOS priority = 8 AND memory <= 2000 EVENTS ON OVERLOAD SHED;
+  PARTITION BY meter WITHIN 3 SECONDS
+QOS priority = 8 AND memory <= 3000 EVENTS ON OVERLOAD SHED;
 
 CREATE STREAM OutageSize AS
 SELECT place, window_start, count(*) AS meters

@@ -21,8 +21,9 @@ _THIEF, _TECHNICIAN = (0, 7, 18, 27, 41, 52, 66, 79), (3, 34, 60)
 _BRIDGED_AFTER = 2
 # From and to which second some meters sag.
 _SAGS = ((0, 32, (57, 58, 59)), (24, 64, (98, 99)), (58, 86, (19,)))
-# Meters lose power for 10 s each. At the peak that is more than the rule Interruption may hold.
-_STORM, _STORM_PEAK, _OUT_SECONDS = (8, 36), 130, 10
+# The storm's first and last second, how many meters lose power in a tick at its peak, and for how long. That
+# is 2,000 events a second, twice what the gateway can match. The open attempts alone would fit in memory.
+_STORM, _STORM_PEAK, _OUT_SECONDS = (8, 36), 250, 1
 _GARBLED_EVERY, _DELAYED_EVERY = 29, 43
 
 
@@ -78,7 +79,7 @@ def _supply(tick: int) -> Iterator[Event]:
         for index in range(_outages(since) if since >= 0 else 0):
             number = since % _CYCLE * 2 * _STORM_PEAK + index
             yield {
-                "meter": f"home-{number:05}",
+                "meter": f"home-{number:06}",
                 "place": STREETS[(since + index) % len(STREETS)],
                 "kind": kind,
             }

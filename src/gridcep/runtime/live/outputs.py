@@ -24,16 +24,14 @@ from gridcep.connectors.output.writers import csv_header, csv_lines, json_lines
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import Batch, is_hidden
 from gridcep.runtime.live.contract import EVERY_QUERY
-from gridcep.runtime.live.disk import AppendFile
 from gridcep.runtime.live.outbox import Outbox, count_waiting
 from gridcep.runtime.live.refusals import Refusals
+from gridcep.runtime.live.result_file import ResultFile
 
 _log = logging.getLogger(__name__)
 
-STREAM_COLUMN = "_stream"
+_STREAM_COLUMN = "_stream"
 _STANDARD_OUTPUT = ("-", "/dev/stdout")
-_UNAPPENDABLE = (".parquet", ".arrow", ".feather", ".gz", ".zst", ".bz2", ".tsv")
-_ROTATE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -42,55 +40,6 @@ class Route:
 
     stream: str
     address: Address
-
-
-class ResultFile:
-    """Follows its path when the file is moved away. One of the server's own is rotated when it is large."""
-
-    def __init__(self, path: Path, *, rotates: bool) -> None:
-        if path.suffix.lower() in _UNAPPENDABLE or (path.exists() and not path.is_file()):
-            raise ProgramError(f"serve cannot append to {path}. Use a regular file, of JSON lines or .csv.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = AppendFile(path)
-        except OSError as error:
-            raise ProgramError(f"Cannot write to {path}: {error.strerror}.") from None
-        self.label = str(path)
-        self.header = b""
-        self._rotates = rotates
-
-    def check_header(self, header: bytes) -> None:
-        found = self._file.first_line()
-        if self._file.size and found != header.partition(b"\n")[0]:
-            raise ProgramError(
-                f"{self.label} has the columns {found[:200].decode(errors='replace')}, but the results have "
-                f"{header.decode().strip()}. Use another file, or JSON lines."
-            )
-
-    def append(self, lines: bytes) -> None:
-        self._file.append(lines if self._file.size else self.header + lines)
-
-    def end_line(self) -> None:
-        """Keeps our first line apart from what someone else wrote before it."""
-        if self._file.size and self._file.read_from(self._file.size - 1) != b"\n":
-            self._file.append(b"\n")
-
-    def mark(self) -> int:
-        self._file.sync()
-        path = self._file.path
-        if self._rotates and self._file.size > _ROTATE_BYTES:
-            path.replace(path.with_suffix(f".1{path.suffix}"))
-        if self._file.moved:
-            old, self._file = self._file, AppendFile(path)
-            old.close()
-        self.append(b"")
-        return self._file.size
-
-    def lines_since(self, mark: int) -> list[bytes]:
-        return self._file.whole_lines_from(mark if mark <= self._file.size else 0)
-
-    def close(self) -> None:
-        self._file.close()
 
 
 class _Output:
@@ -176,7 +125,7 @@ class Outputs:
         for output in self._of_stream.get(stream.casefold(), ()):
             output.add(csv_lines(batch, timezone) if output.is_csv else json_lines(batch, timezone))
         if not is_hidden(stream) and (outputs := self._of_stream.get(EVERY_QUERY)):
-            named = batch.add_column(0, STREAM_COLUMN, pa.repeat(stream, batch.num_rows))
+            named = batch.add_column(0, _STREAM_COLUMN, pa.repeat(stream, batch.num_rows))
             for output in outputs:
                 output.add(json_lines(named, timezone))
 

@@ -6,7 +6,7 @@ Nothing here looks at a clock or a source, so the same entries after the same ch
 import logging
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -16,26 +16,21 @@ from gridcep.connectors.live.contract import Position
 from gridcep.model.errors import Error
 from gridcep.model.events import Batch, is_hidden
 from gridcep.model.state import State, batch_from_bytes
-from gridcep.model.time import FOREVER, MILLISECOND
-from gridcep.model.types import TIMESTAMP
-from gridcep.node.ends import result_schema
-from gridcep.plan.basic import Select, Source, Union
-from gridcep.plan.graph import Plan, Query, upstream
+from gridcep.model.time import FOREVER
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.contract import LATE, REJECTS, MakeEngine, Paced, Supervisor
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.intake import SIDE_SCHEMA, Admission, Intake
 from gridcep.runtime.live.outputs import Outputs
+from gridcep.runtime.live.plans import live_sources, output_schemas, stream_terms, time_slice, without_tables
 from gridcep.runtime.live.recent import Recent
 from gridcep.runtime.live.records import Arrival, Change, Record, Step
-from gridcep.runtime.live.rules import Rules, is_built_in
-from gridcep.runtime.live.timekeeper import StreamTerms, Timekeeper, Timing
+from gridcep.runtime.live.rules import Rules
+from gridcep.runtime.live.timekeeper import Timekeeper, Timing
 
 _log = logging.getLogger(__name__)
-
-# An urgent event may wait for one slice in its broker, and for the reading of the other inputs.
-_SLICES_PER_BOUND = 8
-_SHORTEST_SLICE, _LONGEST_SLICE = 5 * MILLISECOND, 250 * MILLISECOND
 
 
 @dataclass(frozen=True)
@@ -156,7 +151,7 @@ class Pipeline:
         before = {query.name.casefold() for query in self.plan.queries}
         if stale:
             # A table's rows hold from the beginning, so those who read the old ones must start again.
-            self.engine.replan(_without(plan, stale))
+            self.engine.replan(without_tables(plan, stale))
         changes = self.engine.replan(plan)
         self.rules, self.plan, self.timekeeper.timing = change.rules, plan, change.timing
         present = {source.name.casefold() for source in plan.sources}
@@ -199,7 +194,7 @@ class Pipeline:
     def _adopt_plan(self) -> None:
         fed = self.fed_sources()
         sources = {name: source for name, source in fed.items() if name not in self.tables}
-        self.timekeeper.follow(_stream_terms(self.plan, sources))
+        self.timekeeper.follow(stream_terms(self.plan, sources))
         intakes = {}
         for name, source in sources.items():
             intakes[name] = self.intakes.get(name) or Intake(source, self.plan.timezone, self.timekeeper)
@@ -208,7 +203,7 @@ class Pipeline:
         self.intakes = intakes
         if self._parts.recent is not None:
             self._parts.recent.adopt(self.plan, self._clock)
-        self._slice = _time_slice(self.plan)
+        self._slice = time_slice(self.plan)
         self._parts.outputs.describe(output_schemas(self.plan, self.rules))
         if self._parts.supervisor is not None:
             self._parts.supervisor.attach(self.plan, self.engine, self._publish)
@@ -225,25 +220,6 @@ class Pipeline:
         self._parts.outputs.add_objects(channel, objects)
 
 
-def live_sources(plan: Plan) -> dict[str, Source]:
-    """Those that take events from outside, by name in lower case."""
-    return {
-        source.name.casefold(): source
-        for source in plan.sources
-        if not is_built_in(source.name) and (source.time_column is not None or not source.is_table)
-    }
-
-
-def output_schemas(plan: Plan, rules: Rules) -> dict[str, pa.Schema]:
-    """Without those that are provisional, which must not become the header of a file."""
-    awaited = rules.awaited(plan)
-    known = (
-        query for query in plan.queries if awaited is None or awaited.name.casefold() not in _reads(query)
-    )
-    results = {query.name: result_schema(query) for query in known}
-    return {**results, REJECTS: SIDE_SCHEMA, LATE: SIDE_SCHEMA}
-
-
 def _tell(supervisor: Supervisor, admission: Admission) -> None:
     for messages in admission.arrival.messages:
         decoded = admission.decode(messages, None)
@@ -253,37 +229,3 @@ def _tell(supervisor: Supervisor, admission: Admission) -> None:
                 admission.counts.accepted += 1
             except Error as error:
                 admission.reject(admission.origin(messages, owner), str(error), messages.payloads[owner])
-
-
-def _reads(query: Query) -> set[str]:
-    return {stage.name.casefold() for stage in upstream([query.stage]) if isinstance(stage, Source)}
-
-
-def _without(plan: Plan, tables: set[str]) -> Plan:
-    sources = tuple(source for source in plan.sources if source.name.casefold() not in tables)
-    return replace(plan, sources=sources, queries=tuple(q for q in plan.queries if not _reads(q) & tables))
-
-
-def _time_slice(plan: Plan) -> int | None:
-    """How long the engine works before the sources are read again. None if no query would gain by it."""
-    bounds = [query.qos.latency_ms for query in plan.queries if query.qos.latency_ms is not None]
-    if not bounds:
-        return _LONGEST_SLICE if any(query.qos.shed for query in plan.queries) else None
-    return round(min(max(min(bounds) * MILLISECOND / _SLICES_PER_BOUND, _SHORTEST_SLICE), _LONGEST_SLICE))
-
-
-def _waits_for_time(query: Query) -> bool:
-    return not all(isinstance(stage, Source | Select | Union) for stage in upstream([query.stage]))
-
-
-def _stream_terms(plan: Plan, sources: Mapping[str, Source]) -> dict[str, StreamTerms]:
-    meetings = {frozenset(_reads(query) & sources.keys()) for query in plan.queries}
-    waits = {frozenset(_reads(query) & sources.keys()) for query in plan.queries if _waits_for_time(query)}
-    terms = {}
-    for name, source in sources.items():
-        peers = frozenset[str]().union(*(meeting for meeting in meetings if name in meeting)) - {name}
-        companions = peers.intersection(*(meeting for meeting in waits if name in meeting))
-        time = source.time_column
-        is_clock_time = time is None or source.input_schema.field(time).type == TIMESTAMP
-        terms[name] = StreamTerms(source.lateness, peers, is_clock_time, companions)
-    return terms

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from gridcep.model.events import Batch
 from gridcep.plan.graph import Plan
 
-MOST_BYTES = 32 * 2**20
+USUAL_BYTES = 32 * 2**20
 # About what Python and Arrow spend on an entry, and on each column of a batch, beside the values.
 _ENTRY_BYTES = 200
 _COLUMN_BYTES = 500
@@ -29,8 +29,9 @@ class Past:
 class Recent:
     """Only for the thread of the server's loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: float) -> None:
         self.complete = True
+        self._most_bytes = most_bytes
         self._entries: deque[tuple[Entry, int]] = deque()
         self._bytes = 0
         self._tables: dict[str, list[Batch]] = {}
@@ -62,6 +63,6 @@ class Recent:
     def _keep(self, entry: Entry, size: int) -> None:
         self._entries.append((entry, size + _ENTRY_BYTES))
         self._bytes += size + _ENTRY_BYTES
-        while self._bytes > MOST_BYTES and len(self._entries) > 1:
+        while self._bytes > self._most_bytes and len(self._entries) > 1:
             self._bytes -= self._entries.popleft()[1]
             self.complete = False

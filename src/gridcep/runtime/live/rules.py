@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from gridcep.model.errors import Error, Place, ProgramError, suggestion
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan
+from gridcep.plan.graph import Plan, Query
 from gridcep.quality.policies import marked
 from gridcep.runtime.live.assumptions import assume
 from gridcep.sql.compile import compile_plan, parse
@@ -154,6 +154,13 @@ class Rules:
 
 def is_built_in(stream: str) -> bool:
     return stream.casefold() in map(str.casefold, BUILT_IN)
+
+
+def running_query(plan: Plan, name: str) -> Query:
+    try:
+        return plan.query(name)
+    except ProgramError as error:
+        raise NoSuchRule(error.message) from None
 
 
 def undeclared(plan: Plan) -> Source | None:

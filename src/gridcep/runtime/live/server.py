@@ -41,7 +41,8 @@ from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
 from gridcep.runtime.live.intake import Admission
 from gridcep.runtime.live.outputs import Outputs
-from gridcep.runtime.live.pipeline import Parts, Pipeline, output_schemas
+from gridcep.runtime.live.pipeline import Parts, Pipeline
+from gridcep.runtime.live.plans import output_schemas
 from gridcep.runtime.live.recent import Recent
 from gridcep.runtime.live.records import Arrival, Change, Record, Step, decode_record, encode_record
 from gridcep.runtime.live.reports import (
@@ -91,7 +92,7 @@ class Server:
     ) -> None:
         self.settings = settings
         self.feed = Feed()
-        self.recent = Recent()
+        self.recent = Recent(settings.why_bytes) if settings.has_api and settings.why_bytes else None
         # Why intake has stopped, while it has.
         self.stalled: str | None = None
         self.stopping = False
@@ -106,6 +107,7 @@ class Server:
         self._set_aside = SetAsideLog()
         self._started_at = self._stepped_at = self._ticked_at = clock()
         self._checkpoints = 0
+        self._idle_seconds = 0.0
         self.checkpoint_due = 0.0
 
     def __enter__(self) -> Self:
@@ -136,7 +138,9 @@ class Server:
                 ready = True
                 on_ready()
             if not more:
+                began = time.monotonic()
                 self._waiter.wait(() if self.stalled else self._unheld_inputs(), _TICK / SECOND)
+                self._idle_seconds += time.monotonic() - began
         give_up_at = time.monotonic() + DRAIN_SECONDS
         while self.step() and time.monotonic() < give_up_at:
             pass
@@ -219,6 +223,7 @@ class Server:
             streams[intake.source.name] = {**intake.counts.status(), "watermark": seconds}
         return {
             "uptime_seconds": (self._clock() - self._started_at) / SECOND,
+            "idle_seconds": self._idle_seconds,
             "stalled": self.stalled or pipeline.trouble,
             "checkpoints": self._checkpoints,
             "inputs": [each.status() for each in self.inputs],
@@ -234,8 +239,8 @@ class Server:
         saved = None if checkpoint is None else state.decode(checkpoint)
         self._instance: str = secrets.token_hex(8) if saved is None else saved["instance"]
         self._outputs = stack.enter_context(closing(Outputs(settings.state, self._instance)))
-        feed, recent = (self.feed, self.recent) if settings.has_api else (None, None)
-        parts = Parts(self._make_engine, self._outputs, feed, self.supervisor, recent)
+        feed = self.feed if settings.has_api else None
+        parts = Parts(self._make_engine, self._outputs, feed, self.supervisor, self.recent)
         if saved is None:
             self.pipeline = self.pipeline_type(settings.first_rules, settings.timing, parts)
         else:

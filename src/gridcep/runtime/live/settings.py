@@ -12,7 +12,8 @@ from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.live.contract import EVERY_QUERY
 from gridcep.runtime.live.inputs import Opener
 from gridcep.runtime.live.outputs import Route
-from gridcep.runtime.live.pipeline import live_sources
+from gridcep.runtime.live.plans import live_sources
+from gridcep.runtime.live.recent import USUAL_BYTES
 from gridcep.runtime.live.rules import Rules, is_built_in
 from gridcep.runtime.live.timekeeper import Timing
 from gridcep.sql.script import BARE_NAME
@@ -33,6 +34,8 @@ class Settings:
     has_api: bool = False
     # A deployment subscribes on other machines.
     opener: Opener = open_source
+    # How much recent input a server with an API keeps, to say why a query did not fire. May be 0.
+    why_bytes: float = USUAL_BYTES
 
     @property
     def first_rules(self) -> Rules:

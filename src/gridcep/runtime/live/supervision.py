@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -22,7 +22,7 @@ from gridcep.quality.knowledge import ControlEvent, Kind
 from gridcep.quality.models import Setup
 from gridcep.quality.status import describe
 from gridcep.runtime.embedded import Changes
-from gridcep.runtime.live.contract import Engine, MakeEngine, Publish
+from gridcep.runtime.live.contract import Engine, MakeEngine, Paced, Publish
 from gridcep.runtime.sensors import advertise, quality_events
 
 SENSORS = "$sensors"
@@ -35,8 +35,13 @@ _LOG_LEVELS = {Kind.THRESHOLD_CHANGED: logging.DEBUG, Kind.JOINED: logging.DEBUG
 class Supervision:
     """The server's supervisor. Give the server `engine_maker(...)` too, which puts the agents in its plan."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, *, in_slices: bool = False) -> None:
+        """`in_slices` needs a `Paced` engine, and a server that is never recovered.
+
+        When the controller hears from an agent then depends on the clock, so a replay would decide otherwise.
+        """
         self.setup = setup
+        self._engine_type = _PacedWithAgents if in_slices else _WithAgents
         # Called on the server's thread with the commands of each step.
         self.listeners: list[Callable[[Sequence[Command]], None]] = []
         # The sources of the topology file that the controller has taken, and whether that may be out of date.
@@ -57,7 +62,7 @@ class Supervision:
     def engine_maker(self, make_engine: MakeEngine) -> MakeEngine:
         def make(plan: Plan, deliver: Deliver) -> Engine:
             self.controller = Controller(self.planned(plan), self.setup.tuning)
-            self._engine = _WithAgents(self, make_engine, deliver)
+            self._engine = self._engine_type(self, make_engine, deliver)
             return self._engine
 
         return make
@@ -186,6 +191,14 @@ class _WithAgents:
             self._controller.observe(query, batch)
         else:
             self._deliver(query, self._controller.mark(query, batch))
+
+
+class _PacedWithAgents(_WithAgents):
+    def run_for(self, micros: int) -> bool:
+        return cast(Paced, self._inner).run_for(micros)
+
+    def waiting(self, source: str) -> int:
+        return cast(Paced, self._inner).waiting(source)
 
 
 def _without_agents(changes: Changes) -> Changes:

@@ -15,7 +15,7 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.recent import Past
-from gridcep.runtime.live.rules import NoSuchRule, is_built_in
+from gridcep.runtime.live.rules import is_built_in, running_query
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.timeline import Arrival
 from gridcep.runtime.why import Replay
@@ -30,6 +30,10 @@ _PAUSE_SECONDS = 0.002
 _MOST_SUGGESTED = 50
 
 
+class TracingOff(ProgramError):
+    pass
+
+
 @dataclass(frozen=True)
 class Standing:
     """What a trace needs of the loop."""
@@ -37,12 +41,19 @@ class Standing:
     plan: Plan
     past: Past
     units: list[dict[str, Any]]
+    # The queries for which a cluster has no room.
+    suspended: list[str]
 
     @classmethod
     def of(cls, server: Server) -> "Standing":
         """Only on the loop's thread."""
-        pipeline = server.pipeline
-        return cls(pipeline.plan, server.recent.past(), list(pipeline.engine.status()["units"].values()))
+        if server.recent is None:
+            raise TracingOff(
+                "This server keeps no input to trace. Start it without --why-memory 0, "
+                "or with the MiB to keep, such as --why-memory 32."
+            )
+        plan, engine = server.pipeline.plan, server.pipeline.engine.status()
+        return cls(plan, server.recent.past(), list(engine["units"].values()), engine.get("suspended", []))
 
 
 def ask_server(server: Server, standing: Standing, question: Question) -> dict[str, Any]:
@@ -53,7 +64,7 @@ def ask_server(server: Server, standing: Standing, question: Question) -> dict[s
         replay.take(arrivals)
         time.sleep(_PAUSE_SECONDS)
     _find_losses(server, standing, inquiry)
-    inquiry.notes += _caveats(inquiry, past)
+    inquiry.notes += _caveats(inquiry, standing)
     return replay.answer(complete=past.complete)
 
 
@@ -75,10 +86,7 @@ def recent_keys(standing: Standing, query: str) -> dict[str, list[str]]:
 
 
 def _inquiry(plan: Plan, question: Question) -> Inquiry:
-    try:
-        plan.query(question.query[:200])
-    except ProgramError as error:
-        raise NoSuchRule(error.message) from None
+    running_query(plan, question.query)
     return Inquiry(plan, question)
 
 
@@ -135,7 +143,13 @@ def _find_losses(server: Server, standing: Standing, inquiry: Inquiry) -> None:
             inquiry.losses.shed(inquiry.streams[unit["stage"]], unit["operator"], earliest, latest, count)
 
 
-def _caveats(inquiry: Inquiry, past: Past) -> Iterator[str]:
+def _caveats(inquiry: Inquiry, standing: Standing) -> Iterator[str]:
+    past = standing.past
+    if inquiry.query.name in standing.suspended:
+        yield (
+            f"{inquiry.query.name} is suspended, since the nodes that are left have no room for it. "
+            "For the events since then, this shows what it would have done."
+        )
     if not past.complete:
         yield (
             "The server keeps only its recent input; see the reach. What earlier events began, such as "
