@@ -107,3 +107,9 @@ def test_a_file_that_the_run_reads_is_not_written_over(run, tmp_path, flags):
 def test_csv_is_not_passed_off_as_a_spreadsheet(run, tmp_path):
     assert run("--output", "matches.xlsx").returncode == 2
     assert not (tmp_path / "matches.xlsx").exists()
+
+
+def test_a_path_without_a_name_may_hold_an_equals_sign(run, tmp_path):
+    (tmp_path / "lake" / "year=2026").mkdir(parents=True)
+    (tmp_path / "lake" / "year=2026" / "part.csv").write_text(HEADER + OPENED + BAD)
+    assert run(source="lake/year=2026/part.csv").stdout == MATCH

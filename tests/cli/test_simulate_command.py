@@ -118,3 +118,21 @@ def test_a_short_storm_in_a_long_quiet_time_is_generated_at_once(tmp_path):
         < len(gridcep(tmp_path, SIMULATE, app_sql=app, net_yaml=PAIR_OF_NODES + traffic).stdout.split())
         < 250
     )
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "simulate app.sql --topology net.json -i e.csv --report net.json",
+        "simulate app.sql --topology net.json -i e.csv --report net.html",
+        "simulate app.sql --topology net.json -i e.csv --placement p.json --report p.json",
+        "place app.sql --topology net.json -i e.csv --save net.json",
+        "place app.sql --topology net.json -i e.csv --save e.csv",
+        "place p.json --save p.json",
+    ],
+)
+def test_a_file_that_is_read_is_not_written_over(tmp_path, command):
+    files = {"app_sql": "SELECT v FROM events", "net_json": '{"nodes": ["c"]}', "e_csv": CSV, "p_json": "{}"}
+    done = gridcep(tmp_path, command, **files)
+    assert (done.returncode, "cannot also write it" in done.stderr) == (2, True)
+    assert {name: (tmp_path / name.replace("_", ".")).read_text() for name in files} == files

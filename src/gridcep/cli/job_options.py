@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gridcep.cli.file_options import FileFlags
+from gridcep.cli.overwriting import refuse_overwriting
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.text import read_text
 from gridcep.model.errors import ProgramError
@@ -68,7 +69,9 @@ def named_values(
     found: dict[str, list[str]] = {}
     for value in values or ():
         name, equals, rest = value.partition("=")
-        if not equals and only_name is not None:
+        # A path may hold "=" too, as in lake/year=2026/part.parquet.
+        is_nameless = not equals or ("/" in name and Path(name).parent.is_dir())
+        if is_nameless and only_name is not None:
             name, rest = only_name, value
         if not (name and rest):
             raise ProgramError(f'{flag} takes NAME=PATH, not "{value}".')
@@ -76,14 +79,18 @@ def named_values(
     return found
 
 
-def spare_inputs(app: Path, job: Job, outputs: Sequence[str] | None, *others: Path | None) -> None:
-    """Refuses to write over a file that the run reads."""
+def spare_inputs(
+    app: Path,
+    job: Job,
+    outputs: Sequence[str] | None,
+    *others: Path | None,
+    also_read: Sequence[Path | None] = (),
+) -> None:
+    """Refuses to write the outputs, or the `others`, over a file that the run reads."""
     inputs = [opened for opened in job.inputs.values() if isinstance(opened, FileInput)]
-    read = [app, *(path for opened in inputs for path in opened.paths)]
+    read = [app, *also_read, *(path for opened in inputs for path in opened.paths)]
     written = [Path(path) for paths in named_values("--output", outputs, "result").values() for path in paths]
-    for path in filter(None, [*written, *others]):
-        if path.is_file() and any(source.is_file() and path.samefile(source) for source in read):
-            raise ProgramError(f"This run reads {path}, so it cannot also write it. Choose another path.")
+    refuse_overwriting(read, [*written, *others])
 
 
 def open_job(

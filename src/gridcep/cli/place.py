@@ -90,7 +90,7 @@ def command(
     from gridcep.cli import place_tasks
     from gridcep.placement.conflicts import Unplaceable
 
-    request = place_tasks.Request(method, objective, budget, previous, without or [])
+    request = place_tasks.Request(method, objective, budget, previous, without or [], (save, picture))
     try:
         with _interruptible():
             if topology is None:

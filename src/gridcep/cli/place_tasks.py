@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gridcep.cli.overwriting import refuse_overwriting
 from gridcep.connectors.text import read_text
 from gridcep.connectors.topology.documents import read_document
 from gridcep.connectors.topology.network import load_topology
@@ -27,6 +28,8 @@ class Request:
     budget: Budget
     previous: Path | None
     without: list[str]
+    # The files that are to be written.
+    written: tuple[Path | None, ...]
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Outcome:
 
 
 def place_problem(path: Path, request: Request) -> Outcome:
+    refuse_overwriting([path], request.written)
     problem = load_problem(path)
     previous = {} if request.previous is None else _earlier_nodes(request.previous, problem)
     hosts = problem.network.without(request.without)
@@ -56,7 +60,7 @@ def place_problem(path: Path, request: Request) -> Outcome:
 def place_program(path: Path, topology_path: Path, request: Request, sample: Sample) -> Outcome:
     # A bare problem needs none of these, nor Arrow behind them.
     from gridcep.cli.file_options import FileFlags
-    from gridcep.cli.job_options import open_job
+    from gridcep.cli.job_options import open_job, spare_inputs
     from gridcep.connectors.sensors import read_sensors
     from gridcep.placement.application import make_setting, place_setting
     from gridcep.placement.deployment import Deployment
@@ -69,6 +73,7 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
     if request.previous is not None:
         previous = Deployment.from_json(read_text(request.previous), str(request.previous))
     job = open_job(path, inputs, tables, FileFlags(), timezone)
+    spare_inputs(path, job, None, *request.written, also_read=[topology_path])
     if inputs:
         plan, measured = job.run(lambda plan, arrivals: (plan, measure_demands(plan, arrivals)))
     else:

@@ -64,7 +64,8 @@ def command(
     started = monotonic()
     flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
     job = shared.open_job(app, inputs, tables, flags, timezone)
-    shared.spare_inputs(app, job, outputs, rejects, report_file)
+    reports = () if report_file is None else _report_paths(report_file)
+    shared.spare_inputs(app, job, outputs, rejects, *reports, also_read=[topology_file, placement])
     job.strict = strict
     end = None if until is None else parse_moment(until, timezone)
     topology = load_topology(topology_file)
@@ -122,11 +123,18 @@ def _ask_for_times(job: Job) -> None:
     job.script = replace(job.script, needs=tuple(needs))
 
 
+def _report_paths(path: Path) -> tuple[Path, Path]:
+    """Of the JSON and of the page, whichever of the two was named."""
+    data = path.with_suffix(".json") if path.suffix.lower() == ".html" else path
+    return data, path.parent / f"{path.stem}.html"
+
+
 def _write_reports(path: Path, title: str, report: Report, simulator: Simulator) -> None:
-    page = path.suffix.lower() == ".html"
-    with atomic_file(path.with_suffix(".json") if page else path) as stream:
+    data, page = _report_paths(path)
+    with atomic_file(data) as stream:
         stream.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-    if path.is_file() or page:
+    # No page goes beside a device or a pipe.
+    if data.is_file():
         picture = draw_deployment(simulator.links.network, simulator.deployment)
-        with atomic_file(path.with_suffix(".html")) as stream:
+        with atomic_file(page) as stream:
             stream.write(render_page(title, report, picture.svg()).encode())
