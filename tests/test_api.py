@@ -131,3 +131,14 @@ def test_a_union_and_mixed_priorities_come_out_in_order_of_time():
 def test_a_mistaken_argument_gets_advice(keywords, advice):
     with pytest.raises(gridcep.Error, match=advice):
         gridcep.query("SELECT * FROM e", **{"e": [{"v": 1}], **keywords})
+
+
+@pytest.mark.parametrize("options", [{"separator": 5}, {"encoding": 5}, {"columns": 5}, {"columns": [1]}])
+def test_an_option_of_the_wrong_type_is_an_error_of_ours(options):
+    with pytest.raises(gridcep.Error, match=next(iter(options))):
+        gridcep.query("SELECT * FROM e", e=ROWS, options=options)
+
+
+def test_a_requirement_that_is_not_text_is_an_error_of_ours():
+    with pytest.raises(gridcep.Error, match="latency <= 50 ms"):
+        gridcep.Engine(DECLARED + SUMS, qos={"result": 50})

@@ -114,6 +114,8 @@ class Engine:
         snapshot: bytes | None = None,
     ) -> None:
         _check(tables=tables, functions=functions, qos=qos, on_reject=on_reject, snapshot=snapshot)
+        if not all(isinstance(clause, str) for clause in (qos or {}).values()):
+            raise ProgramError('Give each requirement in qos as text, such as "latency <= 50 ms".')
         self._options = _read_options(timezone, None)
         self._settings: dict[str, Any] = {**_settings(timezone, functions), "qos": qos or {}}
         self._on_reject = on_reject

@@ -30,6 +30,8 @@ class Client:
     ) -> Any:
         server = f"127.0.0.1:{self.server}" if self.server.isdecimal() else self.server
         address = parse_address(server if "://" in server else f"http://{server}")
+        if address.scheme not in ("http", "https"):
+            raise ProgramError("--http takes HOST:PORT, or a URL that starts with http:// or https://.")
         secure = address.scheme == "https"
         connect = http.client.HTTPSConnection if secure else http.client.HTTPConnection
         connection = connect(*address.host_and_port(443 if secure else 80), timeout=_PATIENCE_SECONDS)

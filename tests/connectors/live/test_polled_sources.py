@@ -88,6 +88,17 @@ def test_a_table_is_polled_past_the_last_row_seen(tmp_path, cursor):
         read(f"{url}&cursor=missing")
 
 
+@pytest.mark.parametrize(("before", "after"), [("", "&cursor=n"), ("&cursor=ts", "")])
+def test_a_position_is_not_taken_for_that_of_another_cursor(tmp_path, before, after):
+    database = sqlite3.connect(tmp_path / "grid.db", isolation_level=None)
+    database.execute("CREATE TABLE readings AS SELECT 5 AS ts, 1 AS n")
+    url = f"sqlite:{tmp_path}/grid.db?table=readings"
+    first = read(url + before)
+    first.take(1)
+    with pytest.raises(ProgramError, match="another cursor"):
+        read(url + after, first.position).poll()
+
+
 def test_a_table_is_known_to_be_quiet_only_until_it_was_last_polled(tmp_path, monkeypatch):
     sqlite3.connect(tmp_path / "grid.db").execute("CREATE TABLE readings (ts, n)")
     clock = type("Clock", (), {"now": 0.0, "monotonic": lambda self: self.now})()

@@ -2,6 +2,7 @@
 
 import codecs
 from dataclasses import dataclass
+from typing import Any
 
 from gridcep.connectors.values.times import EPOCH_UNITS
 from gridcep.model.errors import ProgramError
@@ -32,23 +33,31 @@ class ReadOptions:
         _check("epoch unit", self.epoch_unit, tuple(EPOCH_UNITS))
         _check("decimal mark", self.decimal, (".", ","))
         separator = self.separator
-        if separator is not None and (
-            len(separator) != 1 or not separator.isascii() or separator in '"\r\n\0'
-        ):
+        if separator is not None and not _is_separator(separator):
             raise ProgramError(
                 f'The separator must be one ASCII character, such as ";", and not "{separator}".'
             )
         if self.columns is not None:
-            names = self.columns.split(",") if isinstance(self.columns, str) else self.columns
-            object.__setattr__(self, "columns", tuple(name.strip() for name in names))
+            object.__setattr__(self, "columns", _names(self.columns))
         if not isinstance(self.sort_memory, int | float) or self.sort_memory <= 0:
             raise ProgramError("The memory for sorting must be a number above 0.")
         if self.encoding is not None:
             try:
                 "".encode(self.encoding)
                 object.__setattr__(self, "encoding", codecs.lookup(self.encoding).name)
-            except (LookupError, ValueError):
+            except (LookupError, TypeError, ValueError):
                 raise ProgramError(f'There is no encoding "{self.encoding}". Try utf-8 or cp1252.') from None
+
+
+def _names(columns: Any) -> tuple[str, ...]:
+    try:
+        return tuple(map(str.strip, columns.split(",") if isinstance(columns, str) else columns))
+    except TypeError:
+        raise ProgramError("The columns must be a list of names.") from None
+
+
+def _is_separator(text: object) -> bool:
+    return isinstance(text, str) and len(text) == 1 and text.isascii() and text not in '"\r\n\0'
 
 
 def _check(what: str, value: str | None, allowed: tuple[str, ...]) -> None:

@@ -46,6 +46,10 @@ class SqliteSource(PolledSource):
             self._connection.execute("PRAGMA busy_timeout = 0")
         except sqlite3.Error as error:
             raise ProgramError(f"{self._address}: {error}.") from None
+        if len(position.get("last", keys)) != len(keys):
+            raise ProgramError(
+                f"{self._address} was read by another cursor so far. Keep that, or use a new state folder."
+            )
 
     def poll(self) -> Delivery:
         now = time.monotonic()
