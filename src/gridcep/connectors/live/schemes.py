@@ -7,6 +7,7 @@ from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live import custom
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import LiveSink, LiveSource
+from gridcep.connectors.live.stdout import StandardOutputSink
 from gridcep.model.errors import ProgramError, missing_extra, suggestion
 from gridcep.plan.basic import Source
 
@@ -62,7 +63,7 @@ def open_sink(address: Address, stream: str) -> LiveSink:
         case "python":
             return custom.WriterSink(custom.load(address), str(address))
         case "file":
-            return custom.StandardOutputSink()
+            return StandardOutputSink()
     raise _unknown(address, _SINK_SCHEMES)
 
 
