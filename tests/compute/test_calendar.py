@@ -3,7 +3,7 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from gridcep.compute.calendar import Periods, from_wall, to_wall
+from gridcep.compute.calendar import Periods, from_wall, occurrences, to_wall
 from gridcep.model.time import DAY, HOUR, MINUTE, Period, to_datetime, to_micros
 
 
@@ -20,6 +20,17 @@ def test_wall_times_agree_with_the_standard_library(zone):
     assert to_wall(times, zone).tolist() == walls
     moments = [to_micros(to_datetime(time).replace(tzinfo=None), zone) for time in times.tolist()]
     assert from_wall(times, zone).tolist() == moments
+
+
+@pytest.mark.parametrize("zone", ["Europe/Paris", "Australia/Lord_Howe", "America/St_Johns"])
+def test_repeated_wall_times_agree_with_the_standard_library(zone):
+    years = [to_micros(datetime(year, 1, 1)) for year in (1987, 2050)]
+    walls = np.concatenate([year + np.arange(365 * DAY, step=30 * MINUTE) for year in years])
+    clocks = [to_datetime(wall).replace(tzinfo=None) for wall in walls.tolist()]
+    first, second = (np.array([to_micros(c.replace(fold=fold), zone) for c in clocks]) for fold in (0, 1))
+    times, again = occurrences(walls, zone)
+    assert again.any()
+    assert (times == first).all() and (again == np.maximum(second - first, 0)).all()
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,11 @@
-"""Aggregates: their names and types, and their values over ranges of rows."""
+"""Aggregates: their names and types."""
 
 from collections.abc import Sequence
 
 import pyarrow as pa
 
-from gridcep.compute.columns import Vector
 from gridcep.compute.functions import cast
-from gridcep.compute.ranges import over_ranges
+from gridcep.compute.ranges import aggregate_ranges as aggregate_ranges
 from gridcep.compute.summaries import COLLECTING
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.expr import Aggregate, Expr, Literal
@@ -65,16 +64,6 @@ def aggregate(name: str, args: Sequence[Expr], distinct: bool = False, timezone:
 def keeps_values(agg: Expr) -> bool:
     """Whether its state grows with the rows of a group."""
     return isinstance(agg, Aggregate) and (agg.distinct or agg.function in COLLECTING)
-
-
-def aggregate_ranges(
-    agg: Aggregate, argument_arrays: Sequence[pa.Array], starts: Vector, ends: Vector
-) -> pa.Array:
-    """The aggregate over rows [start, end) for each range.
-
-    Ranges may overlap. One that only extends the range before it costs just its new rows.
-    """
-    return over_ranges(agg, argument_arrays, starts, ends)
 
 
 def _check(name: str, written: str, args: Sequence[Expr], distinct: bool) -> None:

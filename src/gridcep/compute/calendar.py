@@ -1,6 +1,7 @@
 """Days, weeks and months in a time zone, for whole arrays of times.
 
 A "wall" time is what the zone's clocks show, counted in microseconds as if it were UTC.
+Arrow's own zone kernels ignore summer time after 2037, so the offsets come from `zoneinfo`.
 """
 
 from dataclasses import dataclass
@@ -23,20 +24,30 @@ _STRETCH = 256 * DAY
 _REFERENCE_YEAR = 2025
 
 
-def to_wall(times: Vector, timezone: str) -> Vector:
+def utc_offsets(times: Vector, timezone: str) -> Vector:
+    """How far the zone's clocks are ahead at each time."""
     if timezone == "UTC" or not len(times):
-        return times
+        return np.zeros(len(times), np.int64)
     changes, offsets = _offsets_around(times, timezone)
-    return np.asarray(times + offsets[np.searchsorted(changes, times, "right") - 1])
+    return np.asarray(offsets[np.searchsorted(changes, times, "right") - 1])
+
+
+def to_wall(times: Vector, timezone: str) -> Vector:
+    return times if timezone == "UTC" else times + utc_offsets(times, timezone)
 
 
 def from_wall(walls: Vector, timezone: str) -> Vector:
     """A repeated wall time is its first occurrence; a skipped one moves on by the length of the gap."""
     if timezone == "UTC" or not len(walls):
         return walls
-    changes, offsets = _offsets_around(walls, timezone)
-    wall_changes = changes + np.maximum(offsets, np.concatenate([offsets[:1], offsets[:-1]]))
-    return np.asarray(walls - offsets[np.searchsorted(wall_changes, walls, "right") - 1])
+    return np.asarray(walls - _wall_offsets(walls, *_offsets_around(walls, timezone), np.maximum))
+
+
+def occurrences(walls: Vector, timezone: str) -> tuple[Vector, Vector]:
+    """`from_wall` of one time or more, and how much later the clocks showed each again; else 0."""
+    table = _offsets_around(walls, timezone)
+    first, second = (_wall_offsets(walls, *table, switch) for switch in (np.maximum, np.minimum))
+    return walls - first, np.maximum(first - second, 0)
 
 
 def months_of(days: Vector) -> Vector:
@@ -111,6 +122,12 @@ class Periods:
 def _offset_at(time: int, timezone: str) -> int:
     offset = to_datetime(min(max(time, EARLIEST), LATEST), timezone).utcoffset()
     return (offset or timedelta()) // timedelta(microseconds=1)
+
+
+def _wall_offsets(walls: Vector, changes: Vector, offsets: Vector, switch: np.ufunc) -> Vector:
+    """A change has two wall times, by the old offset and by the new; `switch` picks the one that counts."""
+    wall_changes = changes + switch(offsets, np.concatenate([offsets[:1], offsets[:-1]]))
+    return np.asarray(offsets[np.searchsorted(wall_changes, walls, "right") - 1])
 
 
 def _offsets_around(times: Vector, timezone: str) -> tuple[Vector, Vector]:

@@ -9,7 +9,16 @@ import pyarrow.compute as pc
 
 from gridcep.compute.arithmetic import moments, rounded_to, to_double
 from gridcep.compute.calendar import from_wall, to_wall
-from gridcep.compute.columns import column, filled, joined, lists, numbers, only_where, present
+from gridcep.compute.columns import (
+    column,
+    filled,
+    joined,
+    lists_like,
+    numbers,
+    only_where,
+    present,
+    text_buffers,
+)
 from gridcep.compute.time_text import iso_text, parse_times
 from gridcep.model.time import DAY, SECOND
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
@@ -27,7 +36,7 @@ def converter(source: pa.DataType, target: pa.DataType) -> Converter | None:
         return lambda values, zone: pa.nulls(len(values), target)
     if pa.types.is_list(source) and pa.types.is_list(target):
         convert = converter(source.value_type, target.value_type)
-        return convert and (lambda arrays, zone: _with_items(arrays, convert(arrays.flatten(), zone)))
+        return convert and (lambda arrays, zone: lists_like(arrays, convert(arrays.flatten(), zone)))
     if pa.types.is_nested(source) and target == TEXT:
         return lambda values, zone: only_where(values.is_valid(), json_text(values, zone))
     return _CONVERTERS.get((source, target))
@@ -48,7 +57,7 @@ def json_text(values: pa.Array, zone: str) -> pa.Array:
     """Never NULL. Times are ISO 8601, intervals are seconds, and numbers that JSON lacks are null."""
     kind = values.type
     if pa.types.is_list(kind):
-        text = joined("[", pc.binary_join(_with_items(values, json_text(values.flatten(), zone)), ","), "]")
+        text = joined("[", pc.binary_join(lists_like(values, json_text(values.flatten(), zone)), ","), "]")
     elif pa.types.is_struct(kind):
         fields = json_object(kind.names, values.flatten(), zone) if kind.num_fields else pa.scalar("{}", TEXT)
         text = only_where(values.is_valid(), fields)
@@ -64,20 +73,15 @@ def json_text(values: pa.Array, zone: str) -> pa.Array:
 
 
 def _escaped(texts: pa.Array) -> pa.Array:
-    data = texts.buffers()[2]
-    if not len(texts) or data is None:
+    if not len(texts):
         return texts
-    offsets = np.frombuffer(texts.buffers()[1], np.int32, texts.offset + len(texts) + 1)
-    codes = np.frombuffer(data, np.uint8)[offsets[texts.offset] : offsets[-1]]
+    bounds, data = text_buffers(texts)
+    codes = data[bounds[0] : bounds[-1]]
     special = np.unique(codes[(codes < 0x20) | (codes == ord('"')) | (codes == ord("\\"))])
     # The backslash has the highest code, and must go first.
     for character in map(chr, special[::-1]):
         texts = pc.replace_substring(texts, character, json.dumps(character)[1:-1])
     return texts
-
-
-def _with_items(arrays: pa.Array, items: pa.Array) -> pa.Array:
-    return lists(filled(pc.list_value_length(arrays).cast(BIGINT)), items, present(arrays))
 
 
 def _double_text(values: pa.Array) -> pa.Array:

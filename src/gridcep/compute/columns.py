@@ -48,8 +48,8 @@ def column(values: Vector, data_type: pa.DataType, valid: Vector | None = None) 
 
 def flags(array: pa.Array) -> Vector:
     """Where a BOOLEAN array is true."""
-    filled = array.fill_null(False) if array.null_count else array
-    return np.asarray(filled.to_numpy(zero_copy_only=False))
+    known = array.fill_null(False) if array.null_count else array
+    return np.asarray(known.to_numpy(zero_copy_only=False))
 
 
 def present(*arrays: pa.Array) -> Vector:
@@ -87,6 +87,23 @@ def lists(lengths: Vector, items: pa.Array, valid: Vector | None = None) -> pa.A
     offsets = column(np.concatenate([[0], np.cumsum(lengths)]), BIGINT).cast(pa.int32())
     mask = None if valid is None else column(~valid, BOOLEAN)
     return pa.ListArray.from_arrays(offsets, items, mask=mask)
+
+
+def list_lengths(arrays: pa.Array) -> Vector:
+    """0 for NULL."""
+    return filled(arrays.value_lengths().cast(BIGINT))
+
+
+def lists_like(model: pa.Array, items: pa.Array) -> pa.Array:
+    """Lists of the same lengths as `model`, filled from `items`."""
+    return lists(list_lengths(model), items, present(model))
+
+
+def text_buffers(text: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
+    """Where each value starts (and the last ends), and the bytes. Neither is a copy."""
+    _, offsets, data = text.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(text) + 1, 4 * text.offset)
+    return bounds, np.frombuffer(data or b"\0", np.uint8)
 
 
 def spread(starts: Vector, lengths: Vector) -> Vector:

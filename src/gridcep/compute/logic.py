@@ -1,6 +1,6 @@
 """Comparisons, three-valued logic, choices and arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -13,6 +13,7 @@ from gridcep.compute.columns import (
     filled,
     flags,
     kernel,
+    list_lengths,
     lists,
     only_where,
     present,
@@ -21,7 +22,7 @@ from gridcep.compute.columns import (
 )
 from gridcep.compute.keys import KeyTable
 from gridcep.compute.signatures import Generic, Library, Signature, type_of_first
-from gridcep.model.types import BIGINT, BOOLEAN, NULL
+from gridcep.model.types import BIGINT, BOOLEAN
 
 _COMPARISONS = {
     "=": "equal",
@@ -113,7 +114,7 @@ def _element(arrays: pa.Array, indices: pa.Array) -> pa.Array:
 
 
 def _contains(arrays: pa.Array, wanted: pa.Array) -> pa.Array:
-    owners = np.repeat(np.arange(len(arrays)), filled(_cardinality(arrays)))
+    owners = np.repeat(np.arange(len(arrays)), list_lengths(arrays))
     equal = _equal(arrays.flatten(), take(wanted, owners))
     found = np.bincount(owners[flags(equal)], minlength=len(arrays)) > 0
     unknown = np.bincount(owners[~present(equal)], minlength=len(arrays)) > 0
@@ -122,8 +123,8 @@ def _contains(arrays: pa.Array, wanted: pa.Array) -> pa.Array:
 
 def _same_items(left: pa.Array, right: pa.Array) -> pa.Array:
     """Equality of arrays. A NULL element leaves it unknown, unless another pair differs."""
-    lengths = filled(_cardinality(left))
-    alike = lengths == filled(_cardinality(right))
+    lengths = list_lengths(left)
+    alike = lengths == list_lengths(right)
     lengths = np.where(alike, lengths, 0)
     items = [take(side.values, spread(np.asarray(side.offsets)[:-1], lengths)) for side in (left, right)]
     owners, differ = np.repeat(np.arange(len(left)), lengths), pc.not_equal(*items)
@@ -134,10 +135,6 @@ def _same_items(left: pa.Array, right: pa.Array) -> pa.Array:
 
 def _cardinality(arrays: pa.Array) -> pa.Array:
     return pc.list_value_length(arrays).cast(BIGINT)
-
-
-def _item_type(types: Sequence[pa.DataType]) -> pa.DataType:
-    return NULL if types[0] == NULL else types[0].value_type
 
 
 FUNCTIONS: Library = {
@@ -153,7 +150,7 @@ FUNCTIONS: Library = {
     "greatest": [_extreme("greater")],
     "least": [_extreme("less")],
     "array": [Signature((Generic.SAME,), lambda types: pa.list_(types[0]), _array, repeats=True)],
-    "element": [Signature((Generic.ARRAY, BIGINT), _item_type, _element)],
+    "element": [Signature((Generic.ARRAY, BIGINT), lambda types: types[0].value_type, _element)],
     "same_items": [Signature((Generic.ARRAY, Generic.ARRAY), BOOLEAN, _same_items)],
     "cardinality": [Signature((Generic.ARRAY,), BIGINT, _cardinality)],
     "contains": [Signature((Generic.ARRAY, Generic.ANY), BOOLEAN, _contains)],

@@ -9,7 +9,7 @@ import pyarrow as pa
 from gridcep.compute.columns import as_array
 from gridcep.model.errors import DataError
 from gridcep.model.expr import Call
-from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, TEXT, TIMESTAMP, type_name
+from gridcep.model.types import BIGINT, DOUBLE, TEXT, TIMESTAMP, type_name
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ def _as_type(answer: object, wanted: pa.DataType) -> pa.Array:
     if pa.types.is_floating(values.type):
         # NumPy turns NULL into NaN on the way in.
         values = pa.array(values.to_numpy(zero_copy_only=False), from_pandas=True)
-    if values.null_count < len(values) and _family(values.type) != _family(wanted):
-        raise TypeError(f"it returned {type_name(values.type)}")
     if values.null_count == len(values):
         return pa.nulls(len(values), wanted)
+    if _family(values.type) != _family(wanted):
+        raise TypeError(f"it returned {type_name(values.type)}")
     return values.cast(wanted, safe=wanted not in (DOUBLE, TIMESTAMP))
 
 
@@ -70,4 +70,4 @@ def _family(data_type: pa.DataType) -> object:
         return TEXT
     if pa.types.is_list(data_type) or pa.types.is_large_list(data_type):
         return list
-    return BOOLEAN if data_type == BOOLEAN else data_type.id
+    return data_type.id

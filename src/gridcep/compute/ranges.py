@@ -12,9 +12,13 @@ from gridcep.model.expr import Aggregate
 from gridcep.model.types import BIGINT, DOUBLE
 
 
-def over_ranges(
+def aggregate_ranges(
     agg: Aggregate, argument_arrays: Sequence[pa.Array], starts: Vector, ends: Vector
 ) -> pa.Array:
+    """The aggregate over rows [start, end) for each range.
+
+    Ranges may overlap. One that only extends the range before it costs just its new rows.
+    """
     arrays = list(argument_arrays)
     starts = np.ascontiguousarray(starts, np.int64)
     ends = np.maximum(starts, np.asarray(ends, np.int64))

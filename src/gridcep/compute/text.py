@@ -15,10 +15,12 @@ from gridcep.compute.columns import (
     filled,
     joined,
     kernel,
+    list_lengths,
     lists,
     numbers,
     only_where,
     present,
+    take,
 )
 from gridcep.compute.signatures import Generic, Library, Signature
 from gridcep.model.errors import ProgramError
@@ -99,7 +101,7 @@ def _split_part(texts: pa.Array, separator: str, index: int) -> pa.Array:
     parts = _split(texts, separator)
     offsets = np.asarray(parts.offsets).astype(np.int64)
     rows = offsets[:-1] + min(index, _LONGEST_TEXT) - 1
-    return parts.values.take(column(rows, BIGINT, present(texts) & (rows < offsets[1:])))
+    return take(parts.values, rows, present(texts) & (rows < offsets[1:]))
 
 
 def _padded(on_left: bool) -> Signature:
@@ -108,9 +110,7 @@ def _padded(on_left: bool) -> Signature:
             raise ProgramError(f"Padding needs a size from 0 to {LONGEST_PADDING:,} and text to pad with.")
         kept = pc.utf8_slice_codeunits(texts, 0, size)
         missing, which = np.unique(size - filled(_length(kept)), return_inverse=True)
-        fill = pa.array([(padding[:size] * size)[:count] for count in missing], TEXT).take(
-            column(which, BIGINT)
-        )
+        fill = take(pa.array([(padding[:size] * size)[:count] for count in missing], TEXT), which)
         return joined(fill, kept) if on_left else joined(kept, fill)
 
     return Signature((TEXT, BIGINT, TEXT), TEXT, run, settings=(1, 2), optional=1)
@@ -172,9 +172,9 @@ def _regexp_replace(texts: pa.Array, pattern: str, replacement: str = "") -> pa.
 def _array_join(arrays: pa.Array, separator: pa.Array, for_null: pa.Array | None = None) -> pa.Array:
     items = arrays.flatten()
     if items.null_count:
-        owners = np.repeat(np.arange(len(arrays)), filled(pc.list_value_length(arrays).cast(BIGINT)))
+        owners = np.repeat(np.arange(len(arrays)), list_lengths(arrays))
         if for_null is not None:
-            items = pc.coalesce(items, for_null.take(column(owners, BIGINT)))
+            items = pc.coalesce(items, take(for_null, owners))
         lengths = np.bincount(owners[present(items)], minlength=len(arrays))
         arrays = lists(lengths, items.drop_null(), present(arrays))
     return pc.binary_join(arrays, separator)

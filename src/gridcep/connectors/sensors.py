@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from gridcep.connectors.topology.network import Fields, named_entries
-from gridcep.model.document import MILLISECONDS, Document, Entry
-from gridcep.model.errors import DataError, ProgramError
+from gridcep.model.document import MILLISECONDS, Entry
+from gridcep.model.errors import DataError, Document, ProgramError
 from gridcep.model.time import DAY, MILLISECOND
 from gridcep.model.topology import Topology
 from gridcep.quality.adverts import (

@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from gridcep.model.errors import Place, ProgramError, suggestion
+from gridcep.model.errors import Document, Place, ProgramError, suggestion
 
 _QUANTITY = re.compile(r"([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(.*)", re.ASCII)
 _LARGEST = 1e15
@@ -20,18 +20,6 @@ BITS_PER_SECOND = {
 PER_SECOND = {"/s": 1.0, "/min": 1 / 60, "/h": 1 / 3600, "/d": 1 / 86400, "Hz": 1.0}
 EVENTS = {"events": 1.0}
 BYTES = {"B": 1.0, "kB": 1e3}
-
-
-@dataclass(frozen=True)
-class Document:
-    file: str
-    text: str = field(repr=False)
-
-    def place(self, offset: int, length: int = 1) -> Place:
-        start = self.text.rfind("\n", 0, offset) + 1
-        end = self.text.find("\n", offset)
-        line_text = self.text[start : end if end >= 0 else None]
-        return Place(self.file, self.text.count("\n", 0, start) + 1, offset - start + 1, length, line_text)
 
 
 @dataclass(eq=False, slots=True)

@@ -1,7 +1,10 @@
 """Errors that say where, what, and what to do."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate
 
 from gridcep.model.text import blanked
 
@@ -30,6 +33,26 @@ class Place:
         offset = self.column - 1 - start
         carets = "^" * max(1, min(self.length, len(shown) - offset))
         return f"\n  {shown}\n  {' ' * offset}{carets}"
+
+
+@dataclass(frozen=True)
+class Document:
+    """A file's text, which turns offsets into places."""
+
+    file: str
+    text: str = field(repr=False)
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *accumulate(len(line) + 1 for line in self._lines[:-1])]
+
+    def place(self, offset: int, length: int = 1) -> Place:
+        line = bisect_right(self._line_starts, offset)
+        return Place(self.file, line, offset - self._line_starts[line - 1] + 1, length, self._lines[line - 1])
 
 
 class Error(Exception):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 
 from gridcep.compute.functions import call
-from gridcep.model.errors import Place, ProgramError, suggestion
+from gridcep.model.errors import Document, Place, ProgramError, suggestion
 from gridcep.model.events import DEFAULT_PRIORITY, EVIDENCE, PRIORITY, PRODUCER, RECEIVED, is_hidden
 from gridcep.model.expr import Literal, Named
 from gridcep.model.qos import Qos
@@ -25,7 +25,7 @@ from gridcep.sql.relation import Relation
 from gridcep.sql.requirements import qos_of
 from gridcep.sql.scope import Environment, UserFunction
 from gridcep.sql.script import BUILT_IN, InputNeed, Script, Statement, in_order, statements_of
-from gridcep.sql.syntax import Document, Node
+from gridcep.sql.syntax import Node
 
 
 def parse(text: str | bytes, file: str = "query") -> Script:

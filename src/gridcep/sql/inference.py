@@ -6,10 +6,11 @@ from itertools import product
 
 import pyarrow as pa
 
+from gridcep.model.errors import Document
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.sql.names import positions
 from gridcep.sql.script import BUILT_IN, InputNeed, Statement
-from gridcep.sql.syntax import Document, Node
+from gridcep.sql.syntax import Node
 
 _NEED_TIME = {"detection_time", "match_rowtime"}
 # These, and joins, use the events' time where there is one to be had.

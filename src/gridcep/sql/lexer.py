@@ -3,9 +3,9 @@
 import codecs
 import re
 
-from gridcep.model.errors import Place, ProgramError
+from gridcep.model.errors import Document, Place, ProgramError
 from gridcep.sql import limits
-from gridcep.sql.syntax import Document, Node
+from gridcep.sql.syntax import Node
 
 END = "$END"
 SYMBOL = "SYMBOL"

@@ -8,10 +8,10 @@ import re
 from functools import cache
 from typing import Any, TypeAlias
 
-from gridcep.model.errors import ProgramError
+from gridcep.model.errors import Document, ProgramError
 from gridcep.sql import limits, tables
 from gridcep.sql.lexer import END, KEYWORD, SYMBOL, tokenize
-from gridcep.sql.syntax import Document, Node
+from gridcep.sql.syntax import Node
 
 # State, value, where its text starts, and the rest. Never changed, so going back costs nothing.
 _Stack: TypeAlias = tuple[int, Any, int, Any]

@@ -1,31 +1,8 @@
 """The syntax tree. Its kinds of node are the grammar's rules and terminals."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
 
-from gridcep.model.errors import Place, ProgramError
-
-
-@dataclass(frozen=True)
-class Document:
-    file: str
-    text: str
-
-    @cached_property
-    def _lines(self) -> list[str]:
-        return self.text.split("\n")
-
-    @cached_property
-    def _line_starts(self) -> list[int]:
-        return [0, *accumulate(len(line) + 1 for line in self._lines[:-1])]
-
-    def place(self, start: int, end: int) -> Place:
-        line = bisect_right(self._line_starts, start)
-        column = start - self._line_starts[line - 1] + 1
-        return Place(self.file, line, column, max(1, end - start), self._lines[line - 1])
+from gridcep.model.errors import Document, Place, ProgramError
 
 
 class Node:
@@ -98,7 +75,7 @@ class Node:
 
     @property
     def place(self) -> Place:
-        return self.document.place(self.start, self.end)
+        return self.document.place(self.start, max(1, self.end - self.start))
 
     def error(self, message: str) -> ProgramError:
         return ProgramError(message, self.place)

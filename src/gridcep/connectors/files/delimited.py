@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from gridcep.compute.columns import flags, text_buffers
 from gridcep.connectors.files.chunks import SAMPLE_BYTES, Chunk, Fault, Format, Wanted
 from gridcep.connectors.files.dialect import (
     DATE_LIKE,
@@ -28,7 +29,7 @@ from gridcep.connectors.files.dialect import (
 )
 from gridcep.connectors.files.lines import MAX_LINE_BYTES, Block, TextFile, shown
 from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.values.arrays import Longs, Mask, mask, only, text_buffers
+from gridcep.connectors.values.arrays import Longs, Mask, only
 from gridcep.connectors.values.conversion import MISSING_MARKS
 from gridcep.model.errors import DataError, Place
 from gridcep.model.types import TEXT
@@ -204,17 +205,17 @@ class Delimited(Format):
         if b'"' in block.data:
             bare = pc.replace_substring_regex(lines, f'(^|{self._mark})"(?:[^"]|"")*"', r"\1")
         odd = np.asarray(pc.count_substring(bare, self.separator)) != len(self._dialect.names) - 1
-        odd |= mask(pc.match_substring_regex(bare, r'"|\r[^\n]|^\x{feff}'))
+        odd |= flags(pc.match_substring_regex(bare, r'"|\r[^\n]|^\x{feff}'))
         return np.flatnonzero(odd | self._blank(lines) | self._like_header(lines))
 
     def _blank(self, lines: pa.Array) -> Mask:
-        return mask(pc.match_substring_regex(lines, rf'^[{self._mark}\s"\x00\x1a\x{{a0}}]*$'))
+        return flags(pc.match_substring_regex(lines, rf'^[{self._mark}\s"\x00\x1a\x{{a0}}]*$'))
 
     def _like_header(self, lines: pa.Array) -> Mask:
         word = re.search(r"(?a)[a-z]\w*", " ".join(self._header))
         if not word:
             return np.full(len(lines), False)
-        return mask(pc.match_substring_regex(lines, rf"(?i)^[^a-z]*{word[0]}\b"))
+        return flags(pc.match_substring_regex(lines, rf"(?i)^[^a-z]*{word[0]}\b"))
 
     def _record(self, block: Block, index: int) -> tuple[list[str] | None, int]:
         """The fields of the row that begins on a line, and the line after it."""
@@ -317,4 +318,4 @@ def _tidy(column: pa.ChunkedArray) -> pa.Array:
         text = pc.utf8_trim(text, _PADDING)
     elif np.diff(bounds).min() and not (((first | 0x20) == ord("n")) | (first == ord("\\"))).any():
         return text
-    return only(text, ~mask(pc.is_in(text, pa.array(_NULL_TEXTS))))
+    return only(text, ~flags(pc.is_in(text, pa.array(_NULL_TEXTS))))

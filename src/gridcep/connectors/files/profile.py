@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.columns import present
+from gridcep.compute.columns import flags, present
 from gridcep.connectors.values import numbers, times
-from gridcep.connectors.values.arrays import MIXED, WALL_TIME, Longs, Mask, mask, matches, try_cast
+from gridcep.connectors.values.arrays import MIXED, WALL_TIME, Longs, Mask, matches, try_cast
 from gridcep.connectors.values.conversion import without_marks
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
 
@@ -175,7 +175,7 @@ _NUMBERS = (
 
 def _classify(distinct: pa.Array) -> Iterator[tuple[Kind | Sign, Longs]]:
     """Each kind and sign, with the positions of its values."""
-    hopeful = mask(pc.match_substring_regex(distinct, r"(?i)\d|^(?:true|false|[+-]?inf(?:inity)?)$"))
+    hopeful = flags(pc.match_substring_regex(distinct, r"(?i)\d|^(?:true|false|[+-]?inf(?:inity)?)$"))
     yield Kind.TEXT, np.flatnonzero(~hopeful)
     left, text = np.flatnonzero(hopeful), numbers.with_plain_signs(distinct.filter(hopeful))
     for kind, pattern in _PATTERNS:
@@ -184,7 +184,7 @@ def _classify(distinct: pa.Array) -> Iterator[tuple[Kind | Sign, Longs]]:
         if (fits := matches(text, pattern)).any():
             yield kind, left[fits]
             left, text = left[~fits], text.filter(~fits)
-    dated = mask(pc.match_substring_regex(text, r"[-/. ].*[-/. ]|^\d{8}[T_]"))
+    dated = flags(pc.match_substring_regex(text, r"[-/. ].*[-/. ]|^\d{8}[T_]"))
     yield Kind.TEXT, left[~dated]
     if dated.any():
         for label, chosen in _classify_times(text.filter(dated)):

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gridcep.connectors.values.arrays import WALL_TIME, longs, try_cast
+from gridcep.compute.columns import filled
+from gridcep.connectors.values.arrays import WALL_TIME, try_cast
 from gridcep.connectors.values.events import Rows
 from gridcep.connectors.values.times import EARLIEST, LATEST
 from gridcep.model.events import Batch
@@ -55,5 +56,5 @@ class PlainRows:
             moments = try_cast(text, WALL_TIME)
         if moments is None:
             return None
-        micros = longs(moments)
+        micros = filled(moments)
         return moments.view(TIMESTAMP) if micros.min() >= EARLIEST and micros.max() < LATEST else None

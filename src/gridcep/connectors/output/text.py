@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.columns import joined, present
-from gridcep.connectors.values.arrays import Longs, lists_like, longs, mask, only, text_buffers
+from gridcep.compute.calendar import utc_offsets
+from gridcep.compute.columns import filled, flags, joined, lists_like, present, text_buffers
+from gridcep.connectors.values.arrays import Longs, only
 from gridcep.connectors.values.times import EARLIEST, LATEST
-from gridcep.connectors.values.zones import utc_offsets
 from gridcep.model.time import MINUTE, SECOND
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 
@@ -82,7 +82,7 @@ def json_text(values: pa.Array, timezone: str) -> pa.Array:
     elif kind in (TEXT, TIMESTAMP, DATE):
         text = joined('"', plain_text(values, timezone), '"')
     elif kind == DOUBLE and (finite := pc.is_finite(values)).false_count:
-        text = _doubles(only(values, mask(finite)))
+        text = _doubles(only(values, flags(finite)))
     else:
         text = plain_text(values, timezone)
     return text.fill_null("null") if text.null_count else text
@@ -118,7 +118,7 @@ def _doubles(values: pa.Array) -> pa.Array:
 
 
 def _seconds(intervals: pa.Array) -> pa.Array:
-    micros = longs(intervals)
+    micros = filled(intervals)
     whole, fraction = np.divmod(np.abs(micros), SECOND)
     digits = pc.utf8_rtrim(joined(".", pc.utf8_lpad(pa.array(fraction).cast(TEXT), 6, "0")), ".0")
     sign = pc.if_else(pa.array(micros < 0), "-", "")
@@ -126,7 +126,7 @@ def _seconds(intervals: pa.Array) -> pa.Array:
 
 
 def _times(values: pa.Array, timezone: str) -> pa.Array:
-    instants = longs(values)
+    instants = filled(values)
     # Whole minutes, as ISO 8601 wants: the local mean times of long ago have seconds too.
     offsets = utc_offsets(instants, timezone) // MINUTE * MINUTE
     if (

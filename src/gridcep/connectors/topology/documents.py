@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from gridcep.connectors.text import read_text
-from gridcep.model.document import Document, Entry
-from gridcep.model.errors import Place, ProgramError
+from gridcep.model.document import Entry
+from gridcep.model.errors import Document, Place, ProgramError
 
 MAX_DEPTH = 40
 

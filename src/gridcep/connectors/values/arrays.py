@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gridcep.compute.columns import lists, present
+from gridcep.compute.columns import flags, lists, lists_like, present
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -28,31 +28,13 @@ _PLAIN = {bool: BOOLEAN, int: BIGINT, float: DOUBLE, str: TEXT, date: DATE, time
 _NOTHING = type(None)
 
 
-def mask(flags: pa.Array) -> Mask:
-    """NULL counts as false."""
-    return np.asarray(flags.fill_null(False) if flags.null_count else flags, dtype=np.bool_)
-
-
-def longs(values: pa.Array) -> Longs:
-    """The integers behind a column, with 0 for NULL."""
-    values = values.view(pa.int32()).cast(BIGINT) if values.type == DATE else values.view(BIGINT)
-    return np.asarray(values.fill_null(0) if values.null_count else values)
-
-
 def only(values: pa.Array, keep: Mask) -> pa.Array:
     """NULL wherever `keep` is false."""
     return values if keep.all() else pc.if_else(pa.array(keep), values, pa.scalar(None, values.type))
 
 
 def matches(text: pa.Array, pattern: str) -> Mask:
-    return mask(pc.match_substring_regex(text, f"^(?:{pattern})$"))
-
-
-def text_buffers(text: pa.Array) -> tuple[NDArray[np.int32], NDArray[np.uint8]]:
-    """Where each value starts (and the last ends), and the bytes. Neither is a copy."""
-    _, offsets, data = text.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(text) + 1, 4 * text.offset)
-    return bounds, np.frombuffer(data or b"\0", np.uint8)
+    return flags(pc.match_substring_regex(text, f"^(?:{pattern})$"))
 
 
 def try_cast(text: pa.Array, target: pa.DataType) -> pa.Array | None:
@@ -63,11 +45,6 @@ def try_cast(text: pa.Array, target: pa.DataType) -> pa.Array | None:
         return text.cast(target)
     except pa.ArrowInvalid:
         return None
-
-
-def lists_like(model: pa.Array, items: pa.Array) -> pa.Array:
-    """Lists of the same lengths as `model`, filled from `items`."""
-    return lists(longs(model.value_lengths().cast(BIGINT)), items, present(model))
 
 
 def structs(names: Sequence[str], fields: Sequence[pa.Array], valid: Mask) -> pa.Array:

@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.columns import present
+from gridcep.compute.calendar import occurrences, to_wall
+from gridcep.compute.columns import filled, flags, lists_like, present
 from gridcep.connectors.values import numbers, times
 from gridcep.connectors.values.arrays import (
     MIXED,
@@ -23,15 +24,11 @@ from gridcep.connectors.values.arrays import (
     Mask,
     as_text,
     from_python,
-    lists_like,
-    longs,
-    mask,
     only,
     structs,
 )
-from gridcep.connectors.values.zones import localise, utc_offsets
 from gridcep.model.time import DAY, SECOND
-from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, type_name
+from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP, type_name
 
 # In lower case. They stand for NULL in every column but one of text.
 MISSING_MARKS = (
@@ -92,13 +89,13 @@ def without_marks(text: pa.Array) -> pa.Array:
     text = pc.utf8_trim(text.cast(TEXT), _PADDING)
     if (pc.min(pc.binary_length(text)).as_py() or 0) > len("missing"):
         return text
-    return only(text, ~mask(pc.is_in(pc.ascii_lower(text), pa.array(MISSING_MARKS))))
+    return only(text, ~flags(pc.is_in(pc.ascii_lower(text), pa.array(MISSING_MARKS))))
 
 
 def to_moments(values: pa.Array, spelling: Spelling) -> times.Moments:
     count, kind = len(values), values.type
     if kind in (TIMESTAMP, WALL_TIME, DATE):
-        micros = longs(values) * DAY if kind == DATE else longs(values)
+        micros = filled(values) * DAY if kind == DATE else filled(values)
         return times.Moments(
             micros, present(values), np.full(count, kind != TIMESTAMP), np.full(count, kind != DATE)
         )
@@ -125,8 +122,8 @@ def to_instants(moments: times.Moments, original: pa.Array, timezone: str) -> Co
     valid = moments.valid & (micros >= times.EARLIEST) & (micros < times.LATEST)
     if timezone != "UTC" and (local := moments.local & valid).any():
         micros = micros.copy()
-        micros[local], repeats = localise(micros[local], timezone)
-        if repeats is not None:
+        micros[local], repeats = occurrences(micros[local], timezone)
+        if repeats.any():
             again = np.zeros(len(micros), np.int64)
             again[local] = repeats
     instants = pa.array(micros, mask=None if valid.all() else ~valid).view(TIMESTAMP)
@@ -216,14 +213,14 @@ def _to_boolean(values: pa.Array, spelling: Spelling) -> pa.Array | None:
     true, false = (
         pc.is_in(words, pa.array(forms[:1] if spelling.exact else forms)) for forms in (_TRUE, _FALSE)
     )
-    return only(true, mask(true) | mask(false))
+    return only(true, flags(true) | flags(false))
 
 
 def _to_date(values: pa.Array, spelling: Spelling) -> pa.Array:
     moments = to_moments(values, spelling)
     valid = moments.valid & ~(moments.timed & spelling.exact)
     micros = np.where(valid, moments.micros, 0)
-    wall = np.where(moments.local, micros, micros + utc_offsets(micros, spelling.timezone))
+    wall = np.where(moments.local, micros, to_wall(micros, spelling.timezone))
     return pa.array((wall // DAY).astype(np.int32), mask=~valid).view(DATE)
 
 
@@ -240,7 +237,6 @@ _READERS: dict[pa.DataType, Callable[[pa.Array, Spelling], pa.Array | None]] = {
     BOOLEAN: _to_boolean,
     DATE: _to_date,
     INTERVAL: _to_interval,
-    NULL: lambda values, spelling: None,
 }
 
 

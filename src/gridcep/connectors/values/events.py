@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from gridcep.compute.columns import present
-from gridcep.connectors.values.arrays import Longs, as_text, longs
+from gridcep.compute.columns import filled, present
+from gridcep.connectors.values.arrays import Longs, as_text
 from gridcep.connectors.values.conversion import Converted
 from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, is_hidden
 from gridcep.model.time import BEGINNING, DAY, FOREVER
@@ -75,7 +75,7 @@ class Rows:
         column = self.columns.get(source.time_column or "")
         if column is None or column.type not in (TIMESTAMP, BIGINT, DOUBLE, DATE):
             return np.full(len(self), BEGINNING if source.is_table else 0, np.int64)
-        order = longs(column)
+        order = filled(column).view(np.int64)
         if column.type == TIMESTAMP:
             return order
         if column.type == DATE:

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from gridcep.compute.columns import present
-from gridcep.connectors.values.arrays import Longs, Mask, longs
+from gridcep.compute.columns import filled, present
+from gridcep.connectors.values.arrays import Longs, Mask
 from gridcep.connectors.values.events import Rows, group_codes, join_rows
 from gridcep.model.time import MINUTE
 from gridcep.model.types import BIGINT, TEXT, TIMESTAMP
@@ -39,12 +39,12 @@ def resolve_folds(rows: Rows, time_column: str | None, previous: Rows | None = N
     # Without one, the first column leads: in "from, to", the second has no unbroken repeated hour.
     time_column = time_column or next(iter(rows.again))
     for name in sorted(rows.again, key=lambda name: name != time_column):
-        first, again = longs(columns[name]), rows.again[name]
+        first, again = filled(columns[name]), rows.again[name]
         event_time = columns.get(time_column or "")
         if name != time_column and event_time is not None and event_time.type == TIMESTAMP:
-            second = longs(event_time) >= first + again // 2
+            second = filled(event_time) >= first + again // 2
         else:
-            earlier = longs(previous.columns[name])[-1:] if previous else first[:0]
+            earlier = filled(previous.columns[name])[-1:] if previous else first[:0]
             second = _second_pass(first, again, rows, earlier)
         columns[name] = pa.array(first + again * second, mask=~present(columns[name])).view(TIMESTAMP)
     return replace(rows, columns=columns, again={})

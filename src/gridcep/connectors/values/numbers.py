@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.columns import present
-from gridcep.connectors.values.arrays import Mask, mask, matches, only, text_buffers, try_cast
+from gridcep.compute.columns import flags, present, text_buffers
+from gridcep.connectors.values.arrays import Mask, matches, only, try_cast
 from gridcep.model.types import BIGINT, DOUBLE
 
 _SPACES = r" '\x{a0}\x{202f}\x{2009}\x{2019}"
@@ -27,7 +27,7 @@ def number_pattern(decimal: str) -> str:
 
 
 def with_plain_signs(text: pa.Array) -> pa.Array:
-    if mask(pc.match_substring_regex(text, r"^[\x{2212}(]|-$")).any():
+    if flags(pc.match_substring_regex(text, r"^[\x{2212}(]|-$")).any():
         for pattern in _NEGATIVES:
             text = pc.replace_substring_regex(text, pattern, r"-\1")
     return text
@@ -70,8 +70,8 @@ def plain_integers(text: pa.Array) -> pa.Array | None:
 
 def fits_64_bits(digits: pa.Array) -> Mask:
     size = pc.utf8_lpad(pc.utf8_ltrim(digits, "+-0"), len(_LONGEST_DIGITS), "0")
-    short = mask(pc.equal(pc.binary_length(size), len(_LONGEST_DIGITS)))
-    return (short & mask(pc.less_equal(size, _LONGEST_DIGITS))) | mask(pc.equal(digits, str(-(2**63))))
+    short = flags(pc.equal(pc.binary_length(size), len(_LONGEST_DIGITS)))
+    return (short & flags(pc.less_equal(size, _LONGEST_DIGITS))) | flags(pc.equal(digits, str(-(2**63))))
 
 
 def to_integers(doubles: pa.Array) -> pa.Array:
@@ -82,11 +82,11 @@ def to_integers(doubles: pa.Array) -> pa.Array:
 
 def without_nan(doubles: pa.Array) -> pa.Array:
     nan = pc.is_nan(doubles)
-    return only(doubles, ~mask(nan)) if nan.true_count else doubles
+    return only(doubles, ~flags(nan)) if nan.true_count else doubles
 
 
 def _bare(text: pa.Array, decimal: str) -> pa.Array:
     text = pc.replace_substring(text, _OTHER_MARK[decimal], "")
-    if mask(pc.match_substring_regex(text, f"[{_SPACES}]")).any():
+    if flags(pc.match_substring_regex(text, f"[{_SPACES}]")).any():
         text = pc.replace_substring_regex(text, f"[{_SPACES}]", "")
     return text if decimal == "." else pc.replace_substring(text, decimal, ".")

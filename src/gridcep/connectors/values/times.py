@@ -6,18 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.columns import present
-from gridcep.connectors.values.arrays import (
-    WALL_TIME,
-    Longs,
-    Mask,
-    longs,
-    mask,
-    matches,
-    only,
-    text_buffers,
-    try_cast,
-)
+from gridcep.compute.calendar import first_days
+from gridcep.compute.columns import filled, flags, present, text_buffers
+from gridcep.connectors.values.arrays import WALL_TIME, Longs, Mask, matches, only, try_cast
 from gridcep.model.time import DAY, HOUR, MINUTE, SECOND
 from gridcep.model.types import BIGINT, TIMESTAMP
 
@@ -122,7 +113,9 @@ def read_moments(text: pa.Array, date_order: str | None, compact: bool = True) -
     iso, rest = peel_iso(text)
     coded = rest.dictionary_encode()
     distinct = spell_out(coded.dictionary) if compact else coded.dictionary
-    others = WrittenTimes(distinct).moments(date_order).take(longs(coded.indices.cast(BIGINT)), present(rest))
+    others = (
+        WrittenTimes(distinct).moments(date_order).take(filled(coded.indices.cast(BIGINT)), present(rest))
+    )
     return others if iso is None else iso.or_else(others)
 
 
@@ -138,9 +131,9 @@ def peel_iso(text: pa.Array) -> tuple[Moments | None, pa.Array]:
 
 def spell_out(text: pa.Array) -> pa.Array:
     """Puts the dashes and colons into times such as 20240131T1030, and a last year beside its date."""
-    if mask(pc.match_substring_regex(text, _YEAR_LAST)).any():
+    if flags(pc.match_substring_regex(text, _YEAR_LAST)).any():
         text = pc.replace_substring_regex(text, _YEAR_LAST, r"\2 \1 \4 \3")
-    if mask(pc.match_substring_regex(text, r"^\d{8}")).any():
+    if flags(pc.match_substring_regex(text, r"^\d{8}")).any():
         for pattern, replacement in _COMPACT:
             text = pc.replace_substring_regex(text, pattern, replacement)
     return text
@@ -151,7 +144,7 @@ def read_iso(text: pa.Array) -> Moments | None:
     for kind in (TIMESTAMP, WALL_TIME):
         if (parsed := try_cast(text, kind)) is not None:
             timed = np.diff(text_buffers(text)[0]) > len("2024-01-01")
-            return Moments(longs(parsed), present(parsed), np.full(len(text), kind == WALL_TIME), timed)
+            return Moments(filled(parsed), present(parsed), np.full(len(text), kind == WALL_TIME), timed)
     return None
 
 
@@ -159,7 +152,7 @@ def add_clock(days: Moments, clock: pa.Array) -> Moments:
     """Joins a column of dates with a column of times of day."""
     coded = clock.fill_null("").dictionary_encode()
     clocks = WrittenTimes(pc.binary_join_element_wise("1970-01-01", coded.dictionary, " ")).moments(None)
-    clocks = clocks.take(longs(coded.indices.cast(BIGINT)), days.valid)
+    clocks = clocks.take(filled(coded.indices.cast(BIGINT)), days.valid)
     return Moments(days.micros // DAY * DAY + clocks.micros, clocks.valid, clocks.local, clocks.timed)
 
 
@@ -217,11 +210,11 @@ class WrittenTimes:
         )
         year_first = (self._width("a") == 4) & ~a_named
         short_year = ~year_first & (self._width("c") == 2)
-        self.dotted = mask(pc.equal(self._parts["mark"], "."))
+        self.dotted = flags(pc.equal(self._parts["mark"], "."))
         self._swappable = ~(year_first | a_named | b_named)
         # Without these signs of a date, 1.2.10 is a version and 10-11-12 an id.
         padded = self.dotted & (self._width("a") == 2) & (self._width("b") == 2)
-        datelike = mask(pc.equal(self._parts["mark"], "/")) | ~self._swappable | self._timed | padded
+        datelike = flags(pc.equal(self._parts["mark"], "/")) | ~self._swappable | self._timed | padded
         self._valid &= year_first | (self._width("c") == 4) | (short_year & datelike)
         self._valid &= ~(a_named & b_named)
         self._year = np.where(year_first, a, np.where(short_year, c + np.where(c < 69, 2000, 1900), c))
@@ -233,13 +226,13 @@ class WrittenTimes:
         digits = pc.utf8_slice_codeunits(pc.utf8_rpad(self._parts["fraction"], 6, "0"), 0, 6)
         halved = self._width("half") > 0
         valid = (minute < 60) & (second <= 60) & ~(halved & (hour > 12))
-        afternoon = mask(pc.equal(pc.ascii_lower(self._parts["half"]), "p"))
+        afternoon = flags(pc.equal(pc.ascii_lower(self._parts["half"]), "p"))
         hour = np.where(halved, hour % 12 + 12 * afternoon, hour)
-        clock = hour * HOUR + minute * MINUTE + second * SECOND + longs(digits.cast(BIGINT))
+        clock = hour * HOUR + minute * MINUTE + second * SECOND + filled(digits.cast(BIGINT))
         ahead, ahead_minutes = self._number("ahead"), self._number("ahead_minutes")
         valid &= (clock <= DAY) & (ahead < 24) & (ahead_minutes < 60)
         signed = self._width("sign") > 0
-        offset = (ahead * HOUR + ahead_minutes * MINUTE) * (1 - 2 * mask(pc.equal(self._parts["sign"], "-")))
+        offset = (ahead * HOUR + ahead_minutes * MINUTE) * (1 - 2 * flags(pc.equal(self._parts["sign"], "-")))
         offset = np.where(signed, offset, _look_up(self._parts["zone"], _ZONE_HOURS) * HOUR)
         return clock - offset, ~signed & (self._width("zone") == 0), valid
 
@@ -248,10 +241,10 @@ class WrittenTimes:
 
     def _number(self, name: str) -> Longs:
         part = self._parts[name]
-        return longs(only(part, mask(pc.ascii_is_decimal(part))).cast(BIGINT))
+        return filled(only(part, flags(pc.ascii_is_decimal(part))).cast(BIGINT))
 
     def _number_or_month(self, name: str) -> tuple[Longs, Mask]:
-        named = mask(pc.utf8_is_alpha(self._parts[name]))
+        named = flags(pc.utf8_is_alpha(self._parts[name]))
         if not named.any():
             return self._number(name), named
         months = {word: number for number, words in enumerate(_MONTH_NAMES, 1) for word in words.split()}
@@ -261,13 +254,10 @@ class WrittenTimes:
 def _look_up(words: pa.Array, table: dict[str, int]) -> Longs:
     """0 for a word that is not in the table."""
     found = pc.index_in(pc.utf8_lower(words), pa.array(list(table))).fill_null(len(table))
-    return np.array([*table.values(), 0], np.int64).take(longs(found.cast(BIGINT)))
+    return np.array([*table.values(), 0], np.int64).take(filled(found.cast(BIGINT)))
 
 
 def _civil_days(year: Longs, month: Longs, day: Longs) -> tuple[Longs, Mask]:
     months = (year - 1970) * 12 + month - 1
-    start, end = (
-        count.astype("datetime64[M]").astype("datetime64[D]").astype(np.int64)
-        for count in (months, months + 1)
-    )
+    start, end = first_days(months), first_days(months + 1)
     return start + day - 1, (year >= 1) & (month >= 1) & (month <= 12) & (day >= 1) & (day <= end - start)
