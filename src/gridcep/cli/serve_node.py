@@ -1,23 +1,35 @@
-"""`gridcep serve --node`: one node's share of a saved placement."""
+"""A share of a saved placement: one node's for `gridcep serve --node`, a Ray cluster's for `deploy`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gridcep.connectors.live.address import STANDARD_OUTPUT, parse_address
 from gridcep.model.errors import ProgramError, missing_extra
 from gridcep.model.events import is_hidden
 from gridcep.placement.deployment import Deployment
-from gridcep.runtime.device.server import DeviceServer, DeviceSettings
+from gridcep.runtime.device.server import DeviceServer
+from gridcep.runtime.device.settings import ShareSettings
 from gridcep.runtime.device.share import Share
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.settings import Settings
+
+if TYPE_CHECKING:
+    from gridcep.connectors.live.carrier import Carrier
 
 
 def node_server(
     settings: Settings, node: str | None, placement: Path | None, broker: str | None
 ) -> DeviceServer:
+    return DeviceServer(*open_share(settings, [] if node is None else [node], placement, broker))
+
+
+def open_share(
+    settings: Settings, nodes: Sequence[str], placement: Path | None, broker: str | None
+) -> tuple[ShareSettings, "Carrier"]:
     """Without an output among the settings, the last query that is consumed here goes to standard output."""
-    if node is None or placement is None or broker is None:
+    if not nodes or placement is None or broker is None:
         raise ProgramError("--node, --placement and --broker go together.")
     if settings.rules.evidence:
         raise ProgramError("--evidence does not go with --node: a placement is made without evidence.")
@@ -31,12 +43,12 @@ def node_server(
     except ModuleNotFoundError:
         raise missing_extra("mqtt", "--broker") from None
     rules = replace(settings.rules, evidence=False)
-    share = Share(rules.compile(), Deployment.from_json(placement.read_bytes(), str(placement)), node)
+    share = Share(rules.compile(), Deployment.from_json(placement.read_bytes(), str(placement)), *nodes)
     outputs = list(settings.outputs)
     if all(is_hidden(route.stream) for route in outputs):
-        consumed = {end.query for end in share.deployment.consumers if end.node == node}
+        consumed = {end.query for end in share.deployment.consumers if end.node in nodes}
         names = [query.name for query in share.plan.queries if query.name in consumed]
         outputs += [Route(name, STANDARD_OUTPUT) for name in names[-1:]]
-    own = DeviceSettings(**vars(replace(settings, rules=rules, outputs=outputs)), share=share)
+    own = ShareSettings(**vars(replace(settings, rules=rules, outputs=outputs)), share=share)
     own.check_routes(share.plan, rules)
-    return DeviceServer(own, Carrier(address, node), str(address))
+    return own, Carrier(address, share.here)

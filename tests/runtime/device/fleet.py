@@ -16,7 +16,8 @@ from gridcep.connectors.output.writers import json_lines
 from gridcep.connectors.topology.network import parse_topology
 from gridcep.placement.application import place_application
 from gridcep.plan.basic import Source
-from gridcep.runtime.device.server import DeviceServer, DeviceSettings
+from gridcep.runtime.device.server import DeviceServer
+from gridcep.runtime.device.settings import ShareSettings
 from gridcep.runtime.device.share import Share
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.rules import Rules
@@ -102,31 +103,35 @@ def placed(plan, topology, inner_node=None, limit=None):
 class Post:
     """A `Carrier` without a broker."""
 
-    def __init__(self, fleet, node):
+    label = "post"
+
+    def __init__(self, fleet, nodes):
         self.connections = 1
-        self._fleet, self._node = fleet, node
+        self._fleet, self._nodes = fleet, nodes
 
     @property
     def connected(self):
-        return self._node not in self._fleet.cut
+        return self._fleet.cut.isdisjoint(self._nodes)
 
     def open(self):
-        self._fleet.mail[self._node].clear()
+        self.take()
 
     def close(self):
         pass
 
-    def topic(self, to, origin):
-        return f"{to}/{origin}"
+    def topic(self, origin, destination):
+        return f"{destination}/{origin}"
 
-    def send(self, node, packet):
+    def send(self, origin, destination, packet):
         fleet = self._fleet
-        if not fleet.cut & {node, self._node} and fleet.chance.random() >= fleet.loss:
-            fleet.mail[node].append((self._node, packet))
-            fleet.carried.append((self._node, node, packet))
+        assert origin in self._nodes
+        if not fleet.cut & {origin, destination} and fleet.chance.random() >= fleet.loss:
+            fleet.mail[destination].append((origin, packet))
+            fleet.carried.append((origin, destination, packet))
 
     def take(self):
-        return self._fleet.mail.pop(self._node, [])
+        mail = self._fleet.mail
+        return [(origin, node, packet) for node in self._nodes for origin, packet in mail.pop(node, [])]
 
 
 class Fleet:
@@ -160,11 +165,17 @@ class Fleet:
         return self
 
     def start(self, node, state=None):
-        share, state = Share(self.plan, self.deployment, node), self.folder / (state or node)
+        settings = self.settings([node], self.folder / (state or node))
+        self.servers[node] = DeviceServer(settings, Post(self, [node])).__enter__()
+
+    def settings(self, nodes, state):
+        share = Share(self.plan, self.deployment, *nodes)
         queries = {flow.query for flow in share.consumed}
         outputs = [Route(name, Address("file", str(self.folder / f"{name}.jsonl"))) for name in queries]
-        tables = [f"{name}={path}" for name, path in self._tables.items() if node in share.producers(name)]
-        settings = DeviceSettings(
+        tables = [
+            f"{name}={path}" for name, path in self._tables.items() if name.casefold() in share.entrances
+        ]
+        return ShareSettings(
             self.rules,
             state,
             outputs=[*outputs, *side_routes(None, None, state)],
@@ -173,7 +184,6 @@ class Fleet:
             share=share,
             **self._settings,
         )
-        self.servers[node] = DeviceServer(settings, Post(self, node), "post").__enter__()
 
     def kill(self, node):
         self.servers.pop(node).__exit__()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import threading
 import time
@@ -15,7 +16,7 @@ from gridcep.cli.serve_node import node_server
 from gridcep.model.errors import ProgramError
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
-from tests.runtime.device.fleet import TAMPER, TOPOLOGY, Load, lines, placed
+from tests.runtime.device.fleet import STREAMS, TAMPER, TOPOLOGY, Load, lines, placed
 from tests.runtime.device.proxy import Proxy
 from tests.services import GRIDCEP, read_lines, wait_until
 
@@ -105,6 +106,43 @@ def test_a_cut_link_a_broker_restart_and_kills_lose_nothing_and_repeat_nothing(t
     assert {query: lines(tmp_path / f"{query}.jsonl") for query in QUERIES} == expected
     (reject,) = read_lines(tmp_path / "control" / "rejects.jsonl")
     assert (reject["origin"], reject["text"]) == ("grid/7/control/east", "not a frame")
+
+
+def test_the_channels_go_over_tls_within_the_manuals_access_list(tmp_path, mosquitto, serve):
+    if not (shutil.which("openssl") and shutil.which("mosquitto_passwd")):
+        pytest.skip("missing service: openssl or mosquitto_passwd is not installed")
+    certify = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    for command in (
+        f"{certify} -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem",
+        "mosquitto_passwd -b -c passwords west sesame",
+        "mosquitto_passwd -b passwords control sesame",
+    ):
+        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    (tmp_path / "acl").write_text("pattern read grid/%u/+\npattern write grid/+/%u\n")
+    files = {"certfile": "cert.pem", "keyfile": "key.pem", "password_file": "passwords", "acl_file": "acl"}
+    mosquitto.stop()
+    mosquitto.configure("allow_anonymous false", *(f"{key} {tmp_path / name}" for key, name in files.items()))
+    mosquitto.start()
+    sql = f"{STREAMS} CREATE STREAM Low AS SELECT place, voltage FROM Voltage WHERE voltage < 207;"
+    topology = TWO_DEVICES.replace("Cover: east, ", "").replace(", Suspected: control", "")
+    (tmp_path / "app.sql").write_text(sql)
+    (tmp_path / "placed.json").write_text(placed(Rules("", sql).compile(), topology).to_json())
+    load = Load()
+    append(tmp_path, load.burst(50))
+
+    def node(name, state, options, *flags):
+        broker = f"mqtts://{name}@127.0.0.1:{mosquitto.port}/grid?password_env=SECRET{options}"
+        flags = ["--node", name, "--placement", "placed.json", "--broker", broker, "--state", state, *flags]
+        return serve("app.sql", *flags, env={"SECRET": "sesame"}).start(ready=False)
+
+    untrusting = node("control", "untrusting", "", "--output", "Low=none.jsonl")
+    node("west", "west", "&ca=cert.pem", "--input", "Voltage=Voltage.jsonl")
+    node("control", "control", "&ca=cert.pem", "--output", "Low=Low.jsonl")
+    assert untrusting.process.wait(60) == 1
+    assert "certificate is not trusted" in untrusting.log and "Traceback" not in untrusting.log
+    expected = load.expected(sql, "Low")
+    wait_until(lambda: len(lines(tmp_path / "Low.jsonl")) >= len(expected) > 0)
+    assert lines(tmp_path / "Low.jsonl") == expected
 
 
 def test_a_refused_login_ends_the_start(tmp_path, mosquitto, serve):

@@ -8,9 +8,10 @@ import select
 import socket
 import ssl
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 from threading import Event, Lock, Thread
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import quote, unquote
 
 from paho.mqtt import client as paho
@@ -18,7 +19,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from gridcep.connectors.live.address import CREDENTIAL_OPTIONS, TLS_OPTIONS, Address
 from gridcep.connectors.live.contract import Backoff
-from gridcep.connectors.live.mqtt import Link
+from gridcep.connectors.live.mqtt_link import Link
 from gridcep.model.errors import DataError, ProgramError
 
 _log = logging.getLogger(__name__)
@@ -31,12 +32,15 @@ _PACKET_OVERHEAD = 200
 _LARGEST_MQTT_PACKET = 8 * 2**20
 _DEFAULT_PREFIX = "gridcep"
 
+# The node that a packet comes from, the one that it goes to, and its bytes.
+Parcel: TypeAlias = tuple[str, str, bytes]
+
 
 class _Queue:
     """Packets between two threads. Its descriptor is readable while there are some."""
 
     def __init__(self) -> None:
-        self._packets: deque[tuple[str, bytes]] = deque()
+        self._packets: deque[Parcel] = deque()
         self._bytes = 0
         self._lock = Lock()
         self._reader, self._writer = socket.socketpair()
@@ -50,10 +54,10 @@ class _Queue:
     def fileno(self) -> int:
         return self._reader.fileno()
 
-    def put(self, node: str, packet: bytes) -> None:
+    def put(self, origin: str, destination: str, packet: bytes) -> None:
         with self._lock:
-            self._packets.append((node, packet))
-            self._bytes += len(node) + len(packet) + _PACKET_OVERHEAD
+            self._packets.append((origin, destination, packet))
+            self._bytes += len(origin) + len(packet) + _PACKET_OVERHEAD
             if len(self._packets) == 1:
                 self.ring()
 
@@ -61,7 +65,7 @@ class _Queue:
         with suppress(OSError):
             self._writer.send(b"!")
 
-    def take(self) -> list[tuple[str, bytes]]:
+    def take(self) -> list[Parcel]:
         with self._lock:
             with suppress(BlockingIOError):
                 self._reader.recv(4096)
@@ -77,16 +81,18 @@ class _Queue:
 class Carrier:
     """A thread of its own keeps the connection, so no call waits for the network."""
 
-    def __init__(self, address: Address, node: str) -> None:
+    def __init__(self, address: Address, nodes: Sequence[str]) -> None:
+        """It takes the packets that are sent to any of these nodes."""
         address.allow((*CREDENTIAL_OPTIONS, *TLS_OPTIONS, "version"))
         self._prefix = address.path.strip("/") or _DEFAULT_PREFIX
         if set(self._prefix) & set("+#") or self._prefix.startswith("$") or not self._prefix.isprintable():
             raise ProgramError(f"{address}: the topic prefix cannot hold a wildcard or start with $.")
+        self.label = str(address)
         self.connected = False
         # How often it has been subscribed. Packets may have been lost before each time.
         self.connections = 0
         self._address = address
-        self._node = node
+        self._nodes = nodes
         self._link = Link(address)
         self._backoff = Backoff()
         self._refusal: str | None = None
@@ -100,18 +106,18 @@ class Carrier:
     def fileno(self) -> int:
         return self._incoming.fileno()
 
-    def send(self, node: str, packet: bytes) -> None:
+    def send(self, origin: str, destination: str, packet: bytes) -> None:
         if self.connected and not self._outgoing.full:
-            self._outgoing.put(node, packet)
+            self._outgoing.put(origin, destination, packet)
 
-    def take(self) -> list[tuple[str, bytes]]:
-        """The packets that have come, each with the node that its topic names as the sender."""
+    def take(self) -> list[Parcel]:
+        """The packets that have come, each with the nodes that its topic names."""
         if self._refusal is not None and not self.connections:
             raise DataError(f"{self._address}: {self._refusal}.")
         return self._incoming.take()
 
-    def topic(self, to: str, origin: str) -> str:
-        return f"{self._prefix}/{quote(to, safe='')}/{quote(origin, safe='')}"
+    def topic(self, origin: str, destination: str) -> str:
+        return f"{self._prefix}/{quote(destination, safe='')}/{quote(origin, safe='')}"
 
     def close(self) -> None:
         self._closing.set()
@@ -152,9 +158,7 @@ class Carrier:
                 self._greet(link.answer)
             link.maintain()
             self._publish()
-            # Mosquitto holds a small packet back until the one before is acknowledged.
-            if hasattr(socket, "TCP_QUICKACK"):
-                link.tune(socket.TCP_QUICKACK)
+            link.quick_ack()
         link.hang_up()
 
     def _wait(self) -> None:
@@ -167,18 +171,18 @@ class Carrier:
 
     def _publish(self) -> None:
         if not self._link.client.want_write():
-            for node, packet in self._outgoing.take():
-                self._link.client.publish(self.topic(node, self._node), packet)
+            for origin, destination, packet in self._outgoing.take():
+                self._link.client.publish(self.topic(origin, destination), packet)
 
     def _greet(self, answer: ReasonCode) -> None:
         if not answer.is_failure:
-            self._link.client.subscribe(self.topic(self._node, "") + "+")
+            self._link.client.subscribe([(self.topic("", node) + "+", 0) for node in self._nodes])
         elif str(answer) not in ("Server unavailable", "Server busy"):
             self._refusal = f"the broker refused the connection ({answer})"
 
     def _on_subscribe(self, _client: Any, _data: Any, _id: int, reasons: list[ReasonCode], _: Any) -> None:
-        if reasons[0].is_failure:
-            self._refusal = f"the broker refused the subscription ({reasons[0]})"
+        if failures := [reason for reason in reasons if reason.is_failure]:
+            self._refusal = f"the broker refused the subscription ({failures[0]})"
             return
         if self._backoff.failures:
             _log.info("%s is connected.", self._address)
@@ -188,4 +192,5 @@ class Carrier:
         self._incoming.ring()
 
     def _on_message(self, _client: Any, _data: Any, message: paho.MQTTMessage) -> None:
-        self._incoming.put(unquote(message.topic.rpartition("/")[2]), bytes(message.payload))
+        *_, destination, origin = message.topic.split("/")
+        self._incoming.put(unquote(origin), unquote(destination), bytes(message.payload))

@@ -11,9 +11,10 @@ from gridcep.model.errors import DataError, Place
 from gridcep.model.events import Reject
 from gridcep.model.time import FOREVER
 from gridcep.runtime.channels import Data, Receipt, pack
-from gridcep.runtime.device.engine import DeviceEngine, Waiting
+from gridcep.runtime.device.ends import Ends, Waiting
 from gridcep.runtime.device.outbound import Outbound
 from gridcep.runtime.device.packets import Inspector, Wait, pack_waits
+from gridcep.runtime.device.share import Flow
 
 if TYPE_CHECKING:
     from gridcep.connectors.live.carrier import Carrier
@@ -36,7 +37,7 @@ class _Line:
     """How an outgoing channel stands with its receiver."""
 
     outbound: Outbound
-    node: str
+    flow: Flow
     # When it was last idle or made progress.
     moved_at: float
     repeat_at: float = 0.0
@@ -58,14 +59,14 @@ class _Line:
 class Exchange:
     """In each step the server calls `listen`, polls and runs the engine, and calls `commit` and `speak`."""
 
-    def __init__(self, engine: DeviceEngine, carrier: "Carrier", spool_bytes: float) -> None:
+    def __init__(self, engine: Ends, carrier: "Carrier", spool_bytes: float) -> None:
         self.rejected = 0
         self._engine, self._carrier, self._spool_bytes = engine, carrier, spool_bytes
         self._inspector = Inspector(engine.share)
         self._incoming = {flow.name: flow for flow in engine.share.incoming}
-        nodes = {flow.name: flow.destination for flow in engine.share.outgoing}
+        flows = {flow.name: flow for flow in engine.share.outgoing}
         self._lines = {
-            name: _Line(out, nodes[name], time.monotonic()) for name, out in engine.outbounds.items()
+            name: _Line(out, flows[name], time.monotonic()) for name, out in engine.outbounds.items()
         }
         self._frames: list[bytes] = []
         self._frame_bytes = 0
@@ -121,11 +122,11 @@ class Exchange:
             self._owed.update(self._incoming)
             for line in self._lines.values():
                 line.repeat_at, line.silence = now, _FIRST_SILENCE
-        for origin, packet in self._carrier.take():
+        for origin, destination, packet in self._carrier.take():
             try:
                 self._hear(origin, packet, now)
             except DataError as error:
-                self._reject(origin, packet, str(error))
+                self._reject(origin, destination, packet, str(error))
         full = self.full
         for name, line in self._lines.items():
             outbound = line.outbound
@@ -163,7 +164,7 @@ class Exchange:
     def status(self) -> dict[str, Any]:
         outgoing = {
             name: {
-                "to": line.node,
+                "to": line.flow.destination,
                 "events": line.outbound.events,
                 "waiting": line.outbound.waiting_events,
                 "waiting_bytes": line.outbound.waiting_bytes,
@@ -217,7 +218,7 @@ class Exchange:
             outbound.sender.replay()
 
     def _note_fault(self, line: _Line, receipt: Receipt) -> None:
-        lost = self._engine.share.node if receipt.messages > line.outbound.numbered else line.node
+        lost = line.flow.origin if receipt.messages > line.outbound.numbered else line.flow.destination
         if line.fault is None:
             line.fault = f"{lost} has forgotten part of the channel {receipt.channel}"
             _log.error(
@@ -226,21 +227,21 @@ class Exchange:
                 line.fault,
             )
 
-    def _reject(self, origin: str, packet: bytes, cause: str) -> None:
+    def _reject(self, origin: str, destination: str, packet: bytes, cause: str) -> None:
         self.rejected += 1
         if len(self._rejects) < _REJECTS_PER_POLL:
-            place = Place(self._carrier.topic(self._engine.share.node, origin[:_SHOWN_BYTES]))
+            place = Place(self._carrier.topic(origin[:_SHOWN_BYTES], destination))
             shown = packet[:_SHOWN_BYTES].decode(errors="backslashreplace")
             self._rejects.append(Reject(CHANNELS, place, cause[:500], shown))
 
     def _send_receipts(self) -> None:
-        due: dict[str, list[Receipt]] = defaultdict(list)
+        due: dict[tuple[str, str], list[Receipt]] = defaultdict(list)
         for name, receiver in self._engine.receivers.items():
             if (receipt := receiver.receipt(0 if name in self._owed else 1)) is not None:
-                due[self._incoming[name].origin].append(receipt)
+                due[self._incoming[name].way_back].append(receipt)
         self._owed.clear()
-        for node, receipts in due.items():
-            self._carrier.send(node, pack(receipts))
+        for way, receipts in due.items():
+            self._carrier.send(*way, pack(receipts))
 
     def _send_frames(self, line: _Line, now: float) -> None:
         """After a silence one frame goes again, and the rest only once that is answered."""
@@ -251,13 +252,16 @@ class Exchange:
         elif now >= line.repeat_at:
             sender.replay()
             frame = sender.frame(1) if line.is_open else None
-            self._carrier.send(line.node, pack([frame or Data(sender.name, sender.incarnation, 0, [])]))
+            self._send(line.flow, frame or Data(sender.name, sender.incarnation, 0, []))
             line.probing = True
             line.silence = min(2 * line.silence, _LONGEST_SILENCE)
             line.repeat_at = now + line.silence
         if line.is_open and not line.probing:
             for frame in outbound.frames():
-                self._carrier.send(line.node, pack([frame]))
+                self._send(line.flow, frame)
+
+    def _send(self, flow: Flow, frame: Data) -> None:
+        self._carrier.send(flow.origin, flow.destination, pack([frame]))
 
     def _send_waits(self, now: float) -> None:
         flows = [flow for flow in self._incoming.values() if flow.receiver is not None]
@@ -266,11 +270,11 @@ class Exchange:
             assert flow.receiver is not None
             deadline, lead = waiting[flow.receiver]
             wait = over = Wait(flow.name, self._engine.share.incarnation, *Waiting())
-            if self._engine.node.units[flow.receiver].lanes[flow.lane].watermark < deadline < FOREVER:
+            if self._engine.time_on(flow) < deadline < FOREVER:
                 wait = Wait(flow.name, over.incarnation, deadline, lead)
             told, told_at = self._waits.get(flow.name, (over, now))
             if wait != told or (wait != over and now - told_at >= _REPEAT_WAITS):
                 self._waits[flow.name] = wait, now
-                due[flow.origin].append(wait)
-        for node, waits in due.items():
-            self._carrier.send(node, pack_waits(waits))
+                due[flow.way_back].append(wait)
+        for way, waits in due.items():
+            self._carrier.send(*way, pack_waits(waits))

@@ -1,4 +1,4 @@
-"""The live server for one node of a placement.
+"""The live server for a share of a placement, whose other nodes it meets on a broker.
 
 A step commits as the server's does, with the frames that came among its messages. Then:
 5. Append the units' output to the spools, with a note of what is to leave now, and sync them.
@@ -7,9 +7,10 @@ A step commits as the server's does, with the frames that came among its message
 
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -20,21 +21,20 @@ from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, is_hidden, visible
 from gridcep.node.ends import Deliver
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan, upstream
+from gridcep.plan.graph import Plan
 from gridcep.runtime.channels import Data, unpack
 from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.device.ends import Ends
 from gridcep.runtime.device.engine import LARGEST_BACKLOG, DeviceEngine
 from gridcep.runtime.device.exchange import CHANNELS, Exchange
-from gridcep.runtime.device.share import Share, listed
-from gridcep.runtime.live.contract import EVERY_QUERY
+from gridcep.runtime.device.settings import ShareSettings
+from gridcep.runtime.device.share import listed
 from gridcep.runtime.live.disk import replace_durably
 from gridcep.runtime.live.inputs import Input
 from gridcep.runtime.live.intake import Admission
-from gridcep.runtime.live.pipeline import Pipeline, live_sources
+from gridcep.runtime.live.pipeline import Pipeline
 from gridcep.runtime.live.records import Arrival, Step
-from gridcep.runtime.live.rules import is_built_in
 from gridcep.runtime.live.server import DRAIN_SECONDS, Server
-from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.store import has_checkpoint
 from gridcep.runtime.live.timekeeper import CURRENT_WITHIN, PATIENCE
 
@@ -49,50 +49,8 @@ _IDENTITY_FILE, _FORMAT_VERSION = "node.json", 1
 _LARGEST_JOURNAL = 4 * 2**20
 
 
-@dataclass(frozen=True)
-class DeviceSettings(Settings):
-    share: Share = field(kw_only=True)
-
-    def check_inputs(self, plan: Plan) -> None:
-        """This node needs a way in for its own producers and a way out for its own consumers, and no more."""
-        share, node = self.share, self.share.node
-        fed = {route.stream.casefold() for route in self.inputs}
-        for name in (*(route.stream for route in self.inputs), *self.tables):
-            source = plan.source(name)
-            if node not in (nodes := share.producers(source.name)):
-                raise ProgramError(f"The placement reads {source.name} on {listed(nodes)}, not on {node}.")
-        live = live_sources(plan)
-        for name in fed - (live.keys() - self.tables.keys()):
-            raise ProgramError(f"{plan.source(name).name} cannot take a live input. A table needs --table.")
-        for stage in upstream(query.stage for query in plan.queries):
-            if (
-                isinstance(stage, Source)
-                and not is_built_in(stage.name)
-                and node in share.producers(stage.name)
-            ):
-                name = stage.name.casefold()
-                if not (name in fed or name in self.tables or (self.has_api and name in live)):
-                    flag = f"--table {stage.name}=PATH" if stage.is_table else f"--input {stage.name}=URL"
-                    raise ProgramError(f"The placement reads {stage.name} on {node}. Start it with {flag}.")
-        self._check_outputs(plan)
-
-    def _check_outputs(self, plan: Plan) -> None:
-        share, node = self.share, self.share.node
-        named = {route.stream for route in self.outputs if not is_hidden(route.stream)}
-        taken = {plan.query(name).name for name in named - {EVERY_QUERY}}
-        for query in sorted(taken):
-            if node not in (nodes := share.consumers(query)):
-                raise ProgramError(f"The placement delivers {query} to {listed(nodes)}, not to {node}.")
-        for end in share.deployment.consumers:
-            if end.node == node and not (end.query in taken or EVERY_QUERY in named or self.has_api):
-                raise ProgramError(
-                    f"The placement delivers {end.query} to {node}. "
-                    f"Start it with --output {end.query}=PATH_OR_URL."
-                )
-
-
-class _DevicePipeline(Pipeline):
-    engine: DeviceEngine
+class _SharePipeline(Pipeline):
+    engine: Ends
 
     def admit(self, arrival: Arrival, clock: int) -> Admission:
         admission = super().admit(arrival, clock)
@@ -113,20 +71,17 @@ class _DevicePipeline(Pipeline):
         super().process(step, admissions)
 
     def fed_sources(self) -> dict[str, Source]:
-        share = self.engine.share
-        return {
-            name: source
-            for name, source in super().fed_sources().items()
-            if share.node in share.producers(name)
-        }
+        entrances = self.engine.share.entrances
+        return {name: source for name, source in super().fed_sources().items() if name in entrances}
 
     def _own_events(self, admission: Admission, batch: Batch) -> Batch:
         """A rule that runs beside each producer would give wrong answers for a key of another one."""
         stream = admission.arrival.stream
-        strangers = self.engine.strangers(stream, batch)
+        entrance = self.engine.share.entrances[stream.casefold()]
+        strangers = entrance.strangers(batch)
         if not (count := int(strangers.sum())):
             return batch
-        routing, totals = self.engine.share.deployment.routing(stream), self.intakes[stream.casefold()].counts
+        routing, totals = entrance.routing, self.intakes[stream.casefold()].counts
         misplaced = batch.filter(pa.array(strangers))
         owners = (routing.producers[owner] for owner in routing.owners(misplaced))
         for row, owner in zip(visible(misplaced).to_pylist(), owners, strict=True):
@@ -137,13 +92,12 @@ class _DevicePipeline(Pipeline):
         return batch.filter(pa.array(~strangers))
 
 
-class DeviceServer(Server):
-    pipeline_type = _DevicePipeline
+class ShareServer(Server, ABC):
+    pipeline_type = _SharePipeline
 
-    def __init__(self, settings: DeviceSettings, carrier: "Carrier", label: str) -> None:
-        """`label` names the broker to people."""
+    def __init__(self, settings: ShareSettings, carrier: "Carrier") -> None:
         super().__init__(settings, self._engine_for)
-        self.share, self._carrier, self._label = settings.share, carrier, label
+        self.share, self._carrier = settings.share, carrier
         self._full = self._draining = False
         self._spooled_at_checkpoint = 0
         # For each stream that has fallen behind those it meets on other nodes, since when.
@@ -172,7 +126,7 @@ class DeviceServer(Server):
         has_drained = (
             self._spooled() != self._spooled_at_checkpoint and time.monotonic() >= self.checkpoint_due
         )
-        if has_drained or self.store.journal_bytes > _LARGEST_JOURNAL:
+        if has_drained:
             self.checkpoint()
         return more
 
@@ -190,11 +144,22 @@ class DeviceServer(Server):
 
     def status_now(self) -> dict[str, Any]:
         status = super().status_now()
-        own = {"node": self.share.node, "channels": self.exchange.status()}
+        own = {
+            "covers": self.share.here,
+            "elsewhere": self.share.elsewhere,
+            "channels": self.exchange.status(),
+        }
         return status | own | {"stalled": status["stalled"] or self._hindrance()}
 
-    def _engine_for(self, plan: Plan, deliver: Deliver) -> DeviceEngine:
-        self._engine = DeviceEngine(self.share, self.settings.state / "spool", deliver, wall_clock)
+    @abstractmethod
+    def _new_engine(self, spools: Path, deliver: Deliver) -> Ends: ...
+
+    @abstractmethod
+    def _identity(self) -> dict[str, Any]:
+        """Whose state the folder holds."""
+
+    def _engine_for(self, plan: Plan, deliver: Deliver) -> Ends:
+        self._engine = self._new_engine(self.settings.state / "spool", deliver)
         self._opened.callback(self._engine.close)
         self.exchange = Exchange(self._engine, self._carrier, self.settings.outbox_bytes)
         return self._engine
@@ -205,18 +170,18 @@ class DeviceServer(Server):
         super().recover(stack)
         for outbound in self._engine.outbounds.values():
             outbound.recovered()
-        self.inputs.append(Input(CHANNELS, CHANNELS, self._label, self.exchange))
+        self.inputs.append(Input(CHANNELS, CHANNELS, self._carrier.label, self.exchange))
 
     def _claim_folder(self) -> None:
         folder, share = self.settings.state, self.share
-        identity = {"gridcep_node": _FORMAT_VERSION, "node": share.node, "placement": share.incarnation}
+        identity = {"gridcep_node": _FORMAT_VERSION, **self._identity(), "placement": share.incarnation}
         path, wanted = folder / _IDENTITY_FILE, msgspec.json.encode(identity)
         if not has_checkpoint(folder):
             replace_durably(path, wanted)
         elif not path.exists() or path.read_bytes() != wanted:
             raise ProgramError(
-                f"{folder} holds the state of another node, placement or application than {share.node} "
-                "in this one. Use a new --state."
+                f"{folder} holds the state of another node, placement or application than "
+                f"{listed(share.here)} in this one. Use a new --state."
             )
 
     def _spooled(self) -> int:
@@ -259,3 +224,22 @@ class DeviceServer(Server):
                 if time >= deadline:
                     moved[name] = time
         return moved
+
+
+class DeviceServer(ShareServer):
+    """One node, whose units run in this process."""
+
+    def step(self) -> bool:
+        more = super().step()
+        if self.store.journal_bytes > _LARGEST_JOURNAL:
+            self.checkpoint()
+        return more
+
+    def status_now(self) -> dict[str, Any]:
+        return super().status_now() | self._identity()
+
+    def _new_engine(self, spools: Path, deliver: Deliver) -> DeviceEngine:
+        return DeviceEngine(self.share, spools, deliver, wall_clock)
+
+    def _identity(self) -> dict[str, Any]:
+        return {"node": self.share.here[0]}

@@ -1,6 +1,7 @@
-"""What a placement gives to one node: units, producers, consumers, and the channels to other nodes."""
+"""What a placement gives to the nodes of one process: producers, consumers, and channels to other nodes."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -9,6 +10,7 @@ import pyarrow as pa
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
+from gridcep.runtime.device.entrance import Entrance
 
 
 @dataclass(frozen=True)
@@ -31,21 +33,41 @@ class Flow:
     def name(self) -> str:
         return f"{self.sender} > {self.outlet}"
 
+    @property
+    def way_back(self) -> tuple[str, str]:
+        return self.destination, self.origin
+
 
 class Share:
-    def __init__(self, plan: Plan, deployment: Deployment, node: str) -> None:
+    """A device has one node. The driver of a Ray cluster speaks for all of the cluster's."""
+
+    def __init__(self, plan: Plan, deployment: Deployment, *here: str) -> None:
         deployment.check_plan(plan)
-        self.nodes = sorted({u.node for u in deployment.units} | {end.node for end in deployment.consumers})
-        if node not in self.nodes:
-            hint = suggestion(node, self.nodes) or f" It uses {listed(self.nodes)}."
-            raise ProgramError(f'The placement puts nothing on a node "{node[:200]}".{hint}')
-        self.plan, self.deployment, self.node = plan, deployment, node
-        self.stages = {stage.id: stage for stage in plan.stages}
-        flows = [*self._between_units(), *self._to_consumers()]
-        self.outgoing = [flow for flow in flows if flow.origin == node != flow.destination]
-        self.incoming = [flow for flow in flows if flow.destination == node != flow.origin]
-        self.consumed = [flow for flow in flows if flow.destination == node and flow.receiver is None]
+        nodes = sorted({u.node for u in deployment.units} | {end.node for end in deployment.consumers})
+        for node in here:
+            if node not in nodes:
+                hint = suggestion(node, nodes) or f" It uses {listed(nodes)}."
+                raise ProgramError(f'The placement puts nothing on a node "{node[:200]}".{hint}')
+        self.plan, self.deployment = plan, deployment
+        self.here = [node for node in nodes if node in here]
+        self.elsewhere = [node for node in nodes if node not in here]
         self.incarnation = _digest(deployment)
+        self._results = self._to_consumers()
+        between = self._between_units()
+        flows = [*between, *self._results]
+        self.outgoing = [flow for flow in flows if flow.origin in here and flow.destination not in here]
+        self.incoming = [flow for flow in flows if flow.destination in here and flow.origin not in here]
+        # From a unit here to any other unit. Each stands after those that lead to its sender.
+        self.onward = [flow for flow in between if flow.origin in here]
+        # Several consumers of a query that are all here share its outputs, so one stands for them.
+        first = {f.query: f.destination for f in reversed(self._results) if f.destination in here}
+        self.consumed = [flow for flow in self._results if flow.destination == first.get(flow.query)]
+        # By the name of the stream or table, in lower case.
+        self.entrances: dict[str, Entrance] = {}
+        for source in plan.sources:
+            routing = deployment.routing(source.name)
+            if own := [n for n, unit in enumerate(routing.units) if deployment.by_name[unit].node in here]:
+                self.entrances[source.name.casefold()] = Entrance(source, routing, own)
 
     def producers(self, stream: str) -> list[str]:
         """The nodes that read a stream or table."""
@@ -54,14 +76,14 @@ class Share:
 
     def consumers(self, query: str) -> list[str]:
         """The nodes that get a query's results. Without a consumer they stay where they are made."""
-        return list(dict.fromkeys(flow.destination for flow in self._to_consumers() if flow.query == query))
+        return list(dict.fromkeys(flow.destination for flow in self._results if flow.query == query))
 
     def _between_units(self) -> list[Flow]:
-        flows = []
+        flows, schemas = [], {stage.id: stage.schema for stage in self.plan.stages}
         for unit in self.deployment.units:
             senders = (self.deployment.by_name[name] for port in unit.inputs for name in port)
             flows += [
-                Flow(sender.name, sender.node, unit.node, self.stages[sender.stage].schema, unit.name, lane)
+                Flow(sender.name, sender.node, unit.node, schemas[sender.stage], unit.name, lane)
                 for lane, sender in enumerate(senders)
             ]
         return flows
@@ -81,7 +103,7 @@ class Share:
         return flows
 
 
-def listed(nodes: list[str]) -> str:
+def listed(nodes: Sequence[str]) -> str:
     return ", ".join(nodes[:5]) + (f" and {len(nodes) - 5} more" if len(nodes) > 5 else "")
 
 
