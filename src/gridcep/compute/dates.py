@@ -12,21 +12,9 @@ from gridcep.compute.columns import Vector, column, filled, numbers, present
 from gridcep.compute.signatures import Library, Signature
 from gridcep.compute.time_text import format_times, parse_times
 from gridcep.model.errors import ProgramError, suggestion
-from gridcep.model.time import DAY, HOUR, MILLISECOND, MINUTE, SECOND, Period
+from gridcep.model.time import DAY, HOUR, MILLISECOND, MINUTE, SECOND, UNITS, Period
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 
-_UNITS = {
-    "microsecond": Period(micros=1),
-    "millisecond": Period(micros=MILLISECOND),
-    "second": Period(micros=SECOND),
-    "minute": Period(micros=MINUTE),
-    "hour": Period(micros=HOUR),
-    "day": Period(days=1),
-    "week": Period(days=7),
-    "month": Period(months=1),
-    "quarter": Period(months=3),
-    "year": Period(months=12),
-}
 # More than lie between the years 1 and 9999, and few enough not to overflow.
 _MOST_DAYS, _MOST_MONTHS = 4_000_000, 130_000
 
@@ -76,7 +64,7 @@ def known_word(word: str, known: Collection[str], what: str) -> str:
 
 
 def unit_period(word: str) -> Period:
-    return _UNITS[known_word(word, _UNITS, "unit of time")]
+    return UNITS[known_word(word, UNITS, "unit of time")]
 
 
 def _part(name: str) -> list[Signature]:

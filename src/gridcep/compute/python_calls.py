@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from gridcep.compute.columns import as_array
 from gridcep.model.errors import DataError
-from gridcep.model.expr import Call
+from gridcep.model.expr import Call, Expr
 from gridcep.model.types import BIGINT, DOUBLE, TEXT, TIMESTAMP, type_name
 
 
@@ -17,6 +17,10 @@ class PythonCall(Call):
     """Its `function` is "python:" and the name. It is told from others by that name alone."""
 
     target: Callable[..., object] = field(compare=False, repr=False)
+
+
+def calls_python(expr: Expr) -> bool:
+    return any(isinstance(part, PythonCall) for part in expr.walk())
 
 
 def run_python(call: PythonCall) -> Callable[[list[pa.Array], int], pa.Array]:

@@ -1,6 +1,6 @@
 """Typed expressions. Names are resolved and casts are explicit, so evaluating one cannot fail on types."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -118,6 +118,10 @@ class SortKey:
     expr: Expr
     descending: bool = False
     nulls_first: bool = False
+
+
+def columns_of(exprs: Iterable[Expr | None]) -> set[str]:
+    return {name for expr in exprs if expr is not None for name in expr.columns()}
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

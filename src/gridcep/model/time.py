@@ -15,9 +15,10 @@ DAY = 24 * HOUR
 # Far enough inside 64 bits that adding a time limit cannot overflow.
 BEGINNING = -(2**62)
 FOREVER = 2**62
+LONGEST_DURATION = 1_000 * 366 * DAY
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_UNITS = (("d", DAY), ("h", HOUR), ("min", MINUTE), ("s", SECOND), ("ms", MILLISECOND))
+_ABBREVIATIONS = (("d", DAY), ("h", HOUR), ("min", MINUTE), ("s", SECOND), ("ms", MILLISECOND))
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,20 @@ class Period:
             return format_duration(self.micros)
         count, unit = (self.days, "day") if self.days else (self.months, "month")
         return f"{count} {unit}{'s' * (count != 1)}"
+
+
+UNITS = {
+    "microsecond": Period(micros=1),
+    "millisecond": Period(micros=MILLISECOND),
+    "second": Period(micros=SECOND),
+    "minute": Period(micros=MINUTE),
+    "hour": Period(micros=HOUR),
+    "day": Period(days=1),
+    "week": Period(days=7),
+    "month": Period(months=1),
+    "quarter": Period(months=3),
+    "year": Period(months=12),
+}
 
 
 def zone(name: str) -> ZoneInfo:
@@ -62,7 +77,7 @@ def to_datetime(micros: int, timezone: str = "UTC") -> datetime:
 
 
 def format_duration(micros: int) -> str:
-    for unit, size in _UNITS:
+    for unit, size in _ABBREVIATIONS:
         if micros and micros % size == 0:
             return f"{micros // size} {unit}"
     return f"{micros / MILLISECOND:g} ms"

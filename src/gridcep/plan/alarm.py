@@ -7,11 +7,10 @@ from functools import cached_property
 import pyarrow as pa
 
 from gridcep.model.events import event_schema
-from gridcep.model.expr import Expr, Named
+from gridcep.model.expr import Expr, Named, columns_of
 from gridcep.model.time import format_duration
 from gridcep.model.types import TIMESTAMP
-from gridcep.plan.context import by_keys
-from gridcep.plan.stage import Stage
+from gridcep.plan.stage import Stage, by_keys
 
 RAISED_AT = "$raised_at"
 # NULL in the row that raises.
@@ -73,12 +72,11 @@ class Alarm(Stage):
         return self.keys
 
     def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
-        """Without the outputs that nothing wants, and the columns that it then reads."""
         carried = tuple(name for name in self.carried if name in wanted)
         measures = tuple(measure for measure in self.measures if measure.name in wanted)
         exprs = [self.raising.condition, self.clearing.condition, *(measure.expr for measure in measures)]
         reads = {*self.keys, *carried, *([self.member] if self.member else [])}
-        return replace(self, carried=carried, measures=measures), reads.union(*(e.columns() for e in exprs))
+        return replace(self, carried=carried, measures=measures), reads | columns_of(exprs)
 
     def describe(self) -> str:
         holds = (("raised", self.raising.hold), ("cleared", self.clearing.hold))

@@ -1,12 +1,12 @@
 """The stages that every plan is made of: sources, filters with projections, unions and sorts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pyarrow as pa
 
-from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, event_schema
-from gridcep.model.expr import Expr, Named, SortKey
+from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, event_schema, is_hidden
+from gridcep.model.expr import Expr, Named, SortKey, columns_of
 from gridcep.model.types import BIGINT
 from gridcep.plan.stage import Stage
 
@@ -68,10 +68,19 @@ class Select(Stage):
     def schema(self) -> pa.Schema:
         return event_schema([column.field for column in self.columns])
 
+    @property
+    def expressions(self) -> list[Expr]:
+        return [*(column.expr for column in self.columns), *([self.where] if self.where else [])]
+
+    def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
+        columns = tuple(column for column in self.columns if column.name in wanted)
+        stage = self if len(columns) == len(self.columns) else replace(self, columns=columns)
+        return stage, columns_of(stage.expressions)
+
     def describe(self) -> str:
         if self.where is not None:
             return f"filter {self.label}".rstrip()
-        return f"project {', '.join(c.name for c in self.columns if not c.name.startswith('$'))}"
+        return f"project {', '.join(c.name for c in self.columns if not is_hidden(c.name))}"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -83,6 +92,9 @@ class Union(Stage):
     @property
     def schema(self) -> pa.Schema:
         return self.inputs[0].schema
+
+    def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
+        return self, wanted
 
     def describe(self) -> str:
         return f"union of {len(self.inputs)}"
@@ -113,6 +125,9 @@ class Sort(Stage):
     @property
     def horizon(self) -> None:
         return None
+
+    def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
+        return self, wanted | columns_of(key.expr for key in self.keys)
 
     def describe(self) -> str:
         return "sort at the end of the input" + ("" if self.limit is None else f", first {self.limit}")

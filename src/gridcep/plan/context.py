@@ -12,7 +12,7 @@ from gridcep.model.events import SEQ, event_schema
 from gridcep.model.expr import Column, Named, SortKey
 from gridcep.model.time import format_duration
 from gridcep.model.types import BIGINT, BOOLEAN, TIMESTAMP
-from gridcep.plan.stage import Stage
+from gridcep.plan.stage import Stage, by_keys
 
 # An instance is identified by its context's keys, its START and its NUMBER.
 START = "$context_start"
@@ -22,12 +22,6 @@ NUMBER = "$context_number"
 END = "$context_end"
 # True in a row that ends an instance.
 CLOSES = "$closes"
-
-
-def by_keys(keys: tuple[str, ...]) -> str:
-    """' by a, b' for a description, leaving hidden columns out."""
-    shown = [key for key in keys if not key.startswith("$")]
-    return f" by {', '.join(shown)}" if shown else ""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -10,7 +10,7 @@ from gridcep.model.expr import Call, Column, Expr, Literal
 from gridcep.model.qos import Qos
 from gridcep.model.types import type_name
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan, Query
+from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.plan.stage import Stage
 
 Json: TypeAlias = dict[str, Any]
@@ -91,31 +91,16 @@ def _input(source: Source, plan: Plan) -> Json:
 
 
 def _query(query: Query, plan: Plan, producers: dict[str, str]) -> Json:
-    stages, reads = _own_stages(query.stage, producers)
+    own = upstream([query.stage], stop=producers)
+    reads = (producers[source.id] for stage in own for source in stage.inputs if source.id in producers)
     return _stream(query.name, query.stage, plan) | {
         "kind": "query",
         "stratum": query.stratum,
-        "reads": reads,
+        "reads": list(dict.fromkeys(reads)),
         "qos": _qos(query.qos),
         "quality": [f"{term.metric} {term.comparison} {spell(term.threshold)}" for term in query.quality],
-        "operators": stages,
+        "operators": [stage.id for stage in own],
     }
-
-
-def _own_stages(root: Stage, producers: dict[str, str]) -> tuple[list[str], list[str]]:
-    """The stages between `root` and the named streams that feed it, inputs first, and those streams."""
-    own: dict[str, None] = {}
-    reads: dict[str, None] = {}
-    pending = [(root, False)]
-    while pending:
-        stage, expanded = pending.pop()
-        if stage.id in producers:
-            reads[producers[stage.id]] = None
-        elif expanded:
-            own[stage.id] = None
-        elif stage.id not in own:
-            pending += [(stage, True), *((source, False) for source in reversed(stage.inputs))]
-    return list(own), list(reads)
 
 
 def _qos(qos: Qos) -> Json:

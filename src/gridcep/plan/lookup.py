@@ -6,7 +6,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from gridcep.model.events import event_schema
-from gridcep.model.expr import Expr, Named
+from gridcep.model.expr import Expr, Named, columns_of
 from gridcep.plan.stage import Stage
 
 
@@ -58,10 +58,8 @@ class Lookup(Stage):
         return tuple(column for column in self.on if column in self.key)
 
     def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
-        """Without the outputs that nothing wants, and the columns that it then reads."""
         aggregates = tuple(named for named in self.aggregates if named.name in wanted) or self.aggregates[:1]
-        exprs = [*(named.expr for named in aggregates), *([self.where] if self.where else [])]
-        used = wanted.union(*(expr.columns() for expr in exprs))
+        used = wanted | columns_of([*(named.expr for named in aggregates), self.where])
         kept, found = (tuple(name for name in side if name in used) for side in (self.kept, self.found))
         reads = {*self.key, *self.on, *kept, *found, *([self.withdraws] if self.withdraws else [])}
         return replace(self, kept=kept, found=found, aggregates=aggregates), reads

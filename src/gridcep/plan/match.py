@@ -1,15 +1,15 @@
 """MATCH_RECOGNIZE as a stage, in the standard's words."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
 import pyarrow as pa
 
 from gridcep.model.events import event_schema
-from gridcep.model.expr import Named, SortKey
+from gridcep.model.expr import Named, SortKey, columns_of
 from gridcep.model.time import format_duration
-from gridcep.plan.stage import Stage
+from gridcep.plan.stage import Stage, by_keys
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,13 @@ class Match(Stage):
     def tie_keys(self) -> tuple[SortKey, ...]:
         return self.then_by
 
+    def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
+        measures = tuple(measure for measure in self.measures if measure.name in wanted)
+        carried = tuple(name for name in self.carried if name in wanted)
+        reads = columns_of(part.expr for part in (*measures, *self.definitions))
+        reads |= {*self.partition_by, *carried, *columns_of(key.expr for key in self.then_by)}
+        return replace(self, measures=measures, carried=carried), reads
+
     def describe(self) -> str:
-        keys = f" by {', '.join(self.partition_by)}" if self.partition_by else ""
         limit = "" if self.within is None else f" within {format_duration(self.within)}"
-        return f"match ({self.label}){keys}{limit}"
+        return f"match ({self.label}){by_keys(self.partition_by)}{limit}"

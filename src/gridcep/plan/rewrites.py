@@ -1,19 +1,18 @@
 """Passes that make a query cheaper and leave its answer as it is."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from itertools import islice
 
 from gridcep.compute.functions import call
-from gridcep.compute.python_calls import PythonCall
+from gridcep.compute.python_calls import calls_python
 from gridcep.model.events import SEQ, TIME, is_hidden
-from gridcep.model.expr import Column, Expr, Literal, Named
-from gridcep.plan.basic import Select, Sort, Source, Union
+from gridcep.model.expr import Column, Expr, Literal, Named, columns_of
+from gridcep.plan.basic import Select, Source
 from gridcep.plan.graph import Plan
 from gridcep.plan.match import Match
 from gridcep.plan.screens import relevance
 from gridcep.plan.stage import Stage
-from gridcep.plan.window import Window
 
 # The stages that a query reads but does not own: sources, and the results of other queries.
 Settled = Container[object]
@@ -38,7 +37,7 @@ def prune_columns(root: Stage, settled: Settled) -> Stage:
     wanted: dict[Stage, set[str]] = {root: set(root.schema.names)}
     narrowed: dict[Stage, tuple[Stage, set[str] | None]] = {}
     for stage in reversed(stages):
-        narrowed[stage] = _, reads = _narrowed(stage, wanted[stage])
+        narrowed[stage] = _, reads = stage.narrowed(wanted[stage])
         for source in stage.inputs:
             wanted.setdefault(source, set()).update(source.schema.names if reads is None else reads)
     done: dict[Stage, Stage] = {}
@@ -49,30 +48,6 @@ def prune_columns(root: Stage, settled: Settled) -> Stage:
             inputs = tuple(_only(source, reads) for source in inputs)
         done[stage] = _with_inputs(slim, inputs)
     return done[root]
-
-
-def _narrowed(stage: Stage, wanted: set[str]) -> tuple[Stage, set[str] | None]:
-    """The stage without the outputs that nothing wants, and the columns it then reads; None for all."""
-    if isinstance(stage, Select):
-        columns = tuple(column for column in stage.columns if column.name in wanted)
-        stage = stage if len(columns) == len(stage.columns) else replace(stage, columns=columns)
-        return stage, _read_by_select(stage)
-    if isinstance(stage, Match):
-        measures = tuple(measure for measure in stage.measures if measure.name in wanted)
-        carried = tuple(name for name in stage.carried if name in wanted)
-        reads = _columns(part.expr for part in (*measures, *stage.definitions))
-        reads |= {*stage.partition_by, *carried, *_columns(key.expr for key in stage.then_by)}
-        return replace(stage, measures=measures, carried=carried), reads
-    if isinstance(stage, Window):
-        aggregates = tuple(aggregate for aggregate in stage.aggregates if aggregate.name in wanted)
-        return replace(stage, aggregates=aggregates), _columns(a.expr for a in aggregates) | set(stage.keys)
-    if isinstance(stage, Sort):
-        return stage, wanted | _columns(key.expr for key in stage.keys)
-    if isinstance(stage, Union):
-        return stage, set(wanted)
-    # Other stages take part by having a method of this name.
-    own: Callable[[set[str]], tuple[Stage, set[str]]] | None = getattr(stage, "narrowed", None)
-    return own(wanted) if own else (stage, None)
 
 
 def _only(stage: Stage, names: set[str]) -> Select:
@@ -89,7 +64,7 @@ def push_filters(root: Stage, settled: Settled) -> Stage:
     def screened(stage: Stage) -> Stage:
         test = relevance(stage) if isinstance(stage, Match) else None
         # The operator tries the rows that are left once more, and a user's function may be costly.
-        if test is None or _calls_python(test):
+        if test is None or calls_python(test):
             return stage
         source = stage.inputs[0]
         ahead = replace(
@@ -120,7 +95,7 @@ def _fused(inner: Select, outer: Select) -> Select | None:
     values = {column.name: column.expr for column in inner.columns}
     computed = {name for name, value in values.items() if not isinstance(value, Column | Literal)}
     reads = [
-        p.name for e in _expressions(outer) for p in e.walk() if isinstance(p, Column) and p.name in computed
+        p.name for e in outer.expressions for p in e.walk() if isinstance(p, Column) and p.name in computed
     ]
     if len(set(reads)) < len(reads):
         return None
@@ -128,23 +103,19 @@ def _fused(inner: Select, outer: Select) -> Select | None:
     def substituted(expr: Expr) -> Expr:
         return expr.rewrite(lambda part: values.get(part.name, part) if isinstance(part, Column) else None)
 
-    grown = [e for e in _expressions(outer) if reads and not isinstance(e, Column) and e.columns() & computed]
+    grown = [e for e in outer.expressions if reads and not isinstance(e, Column) and e.columns() & computed]
     if any(_is_large(substituted(expr)) for expr in grown):
         return None
     tests = [test for test in (inner.where, outer.where and substituted(outer.where)) if test]
-    if len(tests) > 1 and (any(map(_is_large, tests)) or _calls_python(tests[1])):
+    if len(tests) > 1 and (any(map(_is_large, tests)) or calls_python(tests[1])):
         return None
     return Select(
         inputs=inner.inputs,
         columns=tuple(Named(column.name, substituted(column.expr)) for column in outer.columns),
-        where=call("and", tests) if len(tests) > 1 else next(iter(tests), None),
+        where=call("and", tests) if tests else None,
         label=" AND ".join(filter(None, (inner.label, outer.label))),
         place=outer.place or inner.place,
     )
-
-
-def _calls_python(expr: Expr) -> bool:
-    return any(isinstance(part, PythonCall) for part in expr.walk())
 
 
 def _is_large(expr: Expr) -> bool:
@@ -173,9 +144,9 @@ def narrow_sources(plan: Plan) -> Plan:
         for source in stage.inputs:
             if source.id in read:
                 read[source.id].update(
-                    _read_by_select(stage) if isinstance(stage, Select) else source.schema.names
+                    columns_of(stage.expressions) if isinstance(stage, Select) else source.schema.names
                 )
-    thresholds = _columns(term.threshold for query in plan.queries for term in query.quality)
+    thresholds = columns_of(term.threshold for query in plan.queries for term in query.quality)
     done: dict[str, Stage] = {}
     for source in plan.sources:
         wanted = read[source.id] | thresholds | {source.time_column, *source.key}
@@ -219,15 +190,3 @@ def _bottom_up(root: Stage, settled: Settled, rule: Callable[[Stage], Stage]) ->
 
 def _with_inputs(stage: Stage, inputs: tuple[Stage, ...]) -> Stage:
     return stage if inputs == stage.inputs else replace(stage, inputs=inputs)
-
-
-def _expressions(select: Select) -> list[Expr]:
-    return [*(column.expr for column in select.columns), *([select.where] if select.where else [])]
-
-
-def _read_by_select(select: Select) -> set[str]:
-    return _columns(_expressions(select))
-
-
-def _columns(exprs: Iterable[Expr]) -> set[str]:
-    return {name for expr in exprs for name in expr.columns()}

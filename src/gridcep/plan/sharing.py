@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, TypeAlias, TypeVar
 
-from gridcep.compute.python_calls import PythonCall
+from gridcep.compute.python_calls import calls_python
 from gridcep.model.events import CLOCK, SEQ, TIME
 from gridcep.model.expr import Call, Column, Expr, Literal, Named, connected
 from gridcep.model.types import BOOLEAN
@@ -191,7 +191,7 @@ def _comparison(call: Call) -> _Guard:
 
 def _is_steady(subject: Expr) -> bool:
     """The clock, or a user's function, may give another value when it is read again."""
-    return CLOCK not in subject.columns() and not any(isinstance(part, PythonCall) for part in subject.walk())
+    return CLOCK not in subject.columns() and not calls_python(subject)
 
 
 def _narrow(one: _Span, other: _Span) -> _Span:

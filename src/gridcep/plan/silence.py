@@ -6,9 +6,9 @@ from functools import cached_property
 import pyarrow as pa
 
 from gridcep.model.events import event_schema
-from gridcep.model.expr import Named
+from gridcep.model.expr import Named, columns_of
 from gridcep.model.time import format_duration
-from gridcep.plan.stage import Stage
+from gridcep.plan.stage import Stage, by_keys
 
 ROSTER_PORT = 0
 
@@ -59,12 +59,11 @@ class Silence(Stage):
         return () if self.has_roster and self.since is None else self.partition_by
 
     def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
-        """Without the outputs that nothing wants, and the columns that it then reads."""
         measures = tuple(measure for measure in self.measures if measure.name in wanted)
-        reads = set(self.partition_by).union(*(measure.expr.columns() for measure in measures))
+        reads = {*self.partition_by, *columns_of(measure.expr for measure in measures)}
         return replace(self, measures=measures), reads
 
     def describe(self) -> str:
-        keys = f" by {', '.join(self.partition_by)}" if self.partition_by else ""
         roster = ", expecting a roster" if self.has_roster else ""
+        keys = by_keys(self.partition_by)
         return f"silence of {self.label}{keys} for {format_duration(self.duration)}{roster}"

@@ -9,9 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.events import event_schema
-from gridcep.model.expr import Expr, Named, Navigate
+from gridcep.model.expr import Expr, Named, Navigate, columns_of
 from gridcep.model.time import format_duration
-from gridcep.plan.stage import Stage
+from gridcep.plan.stage import Stage, by_keys
 
 # An input column whose bit i says that the event meets the conditions that concern step i alone; BIGINT.
 FITS = "$fits"
@@ -134,20 +134,17 @@ class Situation(Stage):
     @property
     def recalled(self) -> set[str]:
         """The columns that are read of an event after it has arrived."""
-        exprs = [*self.conditions, *(measure.expr for measure in self.measures), self.expiry]
-        names = {name for expr in exprs if expr is not None for name in expr.columns()}
+        names = columns_of([*self.conditions, *(measure.expr for measure in self.measures), self.expiry])
         return {*names, *self.partition_by, *([self.distinct] if self.distinct else [])}
 
     def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
-        """Without the outputs that nothing wants, and the columns that it then reads."""
         stage = replace(self, measures=tuple(measure for measure in self.measures if measure.name in wanted))
         return stage, stage.recalled | {FITS}
 
     def describe(self) -> str:
-        keys = [key for key in self.partition_by if not key.startswith("$")]
         words = [
             self.label or self.form.name.lower().replace("_", " "),
-            f"by {', '.join(keys)}" if keys else "",
+            by_keys(self.partition_by).lstrip(),
             "" if self.within is None else f"within {format_duration(self.within)}",
             "" if self.pick is Pick.NEXT else f"pick {self.pick.name.lower()}",
             "consume" if self.consume else "",

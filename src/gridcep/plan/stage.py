@@ -10,7 +10,7 @@ from typing import ClassVar
 import pyarrow as pa
 
 from gridcep.model.errors import Place
-from gridcep.model.events import PORT
+from gridcep.model.events import PORT, is_hidden
 from gridcep.model.expr import SortKey
 from gridcep.model.types import BIGINT, type_name
 
@@ -81,6 +81,10 @@ class Stage(ABC):
         """What this stage adds to the ids of the stages it feeds."""
         return self.id
 
+    def narrowed(self, wanted: set[str]) -> tuple["Stage", set[str] | None]:
+        """Without the outputs that nothing wants, and the columns that it then reads; None for all."""
+        return self, None
+
     def behind_filters(self) -> "Stage":
         """The nearest stage, this one included, that does more than look at each event by itself."""
         stage = self
@@ -90,6 +94,12 @@ class Stage(ABC):
 
     def __repr__(self) -> str:
         return f"<{self.id}: {self.describe()}>"
+
+
+def by_keys(keys: tuple[str, ...]) -> str:
+    """' by a, b' for a description, leaving hidden columns out."""
+    shown = [key for key in keys if not is_hidden(key)]
+    return f" by {', '.join(shown)}" if shown else ""
 
 
 def _spell_fields(value: object) -> str:

@@ -1,26 +1,23 @@
 """Windows with their aggregates, as a stage."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import pyarrow as pa
 
 from gridcep.compute.aggregates import keeps_values
-from gridcep.compute.keys import check_key_type
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import event_schema
-from gridcep.model.expr import Named
-from gridcep.model.time import DAY, Period, format_duration
+from gridcep.model.expr import Named, columns_of
+from gridcep.model.time import DAY, LONGEST_DURATION, Period, format_duration
 from gridcep.model.types import TIMESTAMP
-from gridcep.plan.stage import Stage
+from gridcep.plan.stage import Stage, by_keys
 
 WINDOW_START = "window_start"
 WINDOW_END = "window_end"
 
 # Each event is added to every window that holds it, so this bounds the work for one event.
 MOST_OVERLAP = 10_000
-# Keeps the bounds of a window inside 64 bits.
-LONGEST_WINDOW = 1_000 * 366 * DAY
 
 
 def _check_sizes(size: int, slide: int, longest: int) -> None:
@@ -48,8 +45,8 @@ class Hopping:
     offset: int = 0
 
     def __post_init__(self) -> None:
-        _check_sizes(_nominal(self.size), _nominal(self.slide), LONGEST_WINDOW)
-        if abs(self.offset) > LONGEST_WINDOW:
+        _check_sizes(_nominal(self.size), _nominal(self.slide), LONGEST_DURATION)
+        if abs(self.offset) > LONGEST_DURATION:
             raise ProgramError("A window's offset can be at most 1,000 years.")
         if self.size.months and self.slide.micros:
             raise ProgramError("A window of months must slide by days, weeks or months.")
@@ -65,7 +62,7 @@ class Session:
     gap: int
 
     def __post_init__(self) -> None:
-        _check_sizes(self.gap, self.gap, LONGEST_WINDOW)
+        _check_sizes(self.gap, self.gap, LONGEST_DURATION)
 
     def __str__(self) -> str:
         return f"sessions {format_duration(self.gap)} apart"
@@ -110,10 +107,6 @@ class Window(Stage):
     aggregates: tuple[Named, ...]
     timezone: str = "UTC"
 
-    def __post_init__(self) -> None:
-        for key in self.keys:
-            check_key_type(self.input_schema.field(key).type)
-
     @cached_property
     def schema(self) -> pa.Schema:
         bounds = [pa.field(WINDOW_START, TIMESTAMP), pa.field(WINDOW_END, TIMESTAMP)]
@@ -138,5 +131,9 @@ class Window(Stage):
     def split_keys(self) -> tuple[str, ...]:
         return self.keys
 
+    def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
+        aggregates = tuple(aggregate for aggregate in self.aggregates if aggregate.name in wanted)
+        return replace(self, aggregates=aggregates), {*self.keys, *columns_of(a.expr for a in aggregates)}
+
     def describe(self) -> str:
-        return f"aggregate {self.shape}" + (f" by {', '.join(self.keys)}" if self.keys else "")
+        return f"aggregate {self.shape}{by_keys(self.keys)}"

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from gridcep.model.events import SEQ, TIME
 from gridcep.model.expr import Column, Expr, Literal, Named
 from gridcep.model.types import TEXT, TIMESTAMP
 from gridcep.plan.alarm import CLEARED_AT, RAISED_AT, Alarm, Quorum, Trigger
@@ -55,7 +54,7 @@ def _alarm(binder: Binder, node: Node) -> Relation:
         member=names[-1] if members else None,
         raising=raising,
         clearing=clearing,
-        carried=tuple(name for name in events.stage.schema.names if name not in (TIME, SEQ)),
+        carried=events.columns_but(),
         measures=tuple(measuring.aggregates.values()),
         place=node.place,
     )

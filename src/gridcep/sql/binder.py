@@ -31,8 +31,6 @@ class Extension:
     # What may follow an item in FROM, and what may follow a statement's query.
     suffixes: Mapping[str, Refinement] = field(default_factory=dict)
     clauses: Mapping[str, Refinement] = field(default_factory=dict)
-    # Each is given the left side and the `join` node, and gives None for a join that is not its kind.
-    joins: tuple[Callable[["Binder", Relation, Node], Relation | None], ...] = ()
     # The kinds of node that need their events to have real times.
     timed: frozenset[str] = frozenset()
     # For an item of FROM that takes over parts of its `select`: gives its relation, and what is left of that.
@@ -45,7 +43,6 @@ class Extension:
             {**self.relations, **other.relations},
             {**self.suffixes, **other.suffixes},
             {**self.clauses, **other.clauses},
-            self.joins + other.joins,
             self.timed | other.timed,
             {**self.selects, **other.selects},
         )
@@ -84,6 +81,25 @@ class Binder:
             return self.named[self.statement.local[name]]
         return self.known[name[0].text.casefold()]
 
+    def is_table(self, name: Node) -> bool:
+        """Whether the name stands for a table from a file."""
+        return isinstance(found := self.lookup(name), Source) and found.is_table
+
+    def refuse_table(self, source: Node) -> None:
+        if source.kind == "stream_name" and self.is_table(source):
+            raise source.error(
+                f"{source[0].text} is a table, and its rows are no events. Look them up with JOIN."
+            )
+
+    def rank(self, source: Node) -> int:
+        """Where the events of a stream or query stand among those of equal time."""
+        names = (part for part in source.walk() if part.kind == "stream_name")
+        local = self.statement.local
+        ranks = (
+            self.rank(local[n]) if n in local else self.ranks.get(n[0].text.casefold(), 0) for n in names
+        )
+        return min(ranks, default=0)
+
     def stream(self, name: Node) -> Relation:
         """The events of a stream or the rows of a table, under its name."""
         found = self.lookup(name)
@@ -92,10 +108,11 @@ class Binder:
         if not isinstance(found, Source | Relation):
             raise name.error(f"{name[0].text} is not a stream or a table, so it has no rows to read.")
         relation = of_source(found) if isinstance(found, Source) else found
-        is_table = isinstance(found, Source) and found.is_table
         spelt = self.statement.reads[name[0].text.casefold()]
-        read = event_model.as_read(relation, spelt, self.statement.functions, self.evidence and not is_table)
-        return read.qualified(name[0].text)
+        is_cause = self.evidence and not self.is_table(name)
+        return event_model.as_read(relation, spelt, self.statement.functions, is_cause).qualified(
+            name[0].text
+        )
 
     def aliased(self, relation: Relation, parent: Node) -> Relation:
         """Under the `alias` among the node's children, if there is one."""

@@ -12,7 +12,7 @@ from gridcep.model.expr import Literal, Named
 from gridcep.model.qos import Qos
 from gridcep.model.time import zone
 from gridcep.model.types import BIGINT, TEXT, TIMESTAMP
-from gridcep.plan.basic import Select, Source
+from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
 from gridcep.plan.rewrites import narrow_sources, optimize
 from gridcep.plan.sharing import share_scans
@@ -24,7 +24,7 @@ from gridcep.sql.parser import parse_tree
 from gridcep.sql.relation import Relation
 from gridcep.sql.requirements import qos_of
 from gridcep.sql.scope import Environment, UserFunction
-from gridcep.sql.script import BUILT_IN, InputNeed, Script, Statement, in_order, statements_of
+from gridcep.sql.script import BUILT_IN, InputNeed, Script, Statement, in_order, read_by, statements_of
 from gridcep.sql.syntax import Node
 
 
@@ -76,27 +76,16 @@ def compile_plan(
     planner.add_undeclared(
         {name.casefold(): s for name, s in (inferred or {}).items()}, {n.casefold() for n in tables}
     )
-    with_evidence = set(script.statements) if evidence else _read_as_evidence(script)
+    causes = read_by(script.ordered, (), {"evidence"})
     for statement in script.ordered:
         try:
-            planner.add(statement, statement in with_evidence)
+            planner.add(statement, evidence or "evidence" in statement.functions or statement.key in causes)
         except RecursionError:
             raise statement.head.error("This is nested too deeply. Split it into several steps.") from None
     plan = planner.plan()
     for name in qos or ():
         plan.query(name)
     return share_scans(narrow_sources(plan))
-
-
-def _read_as_evidence(script: Script) -> set[Statement]:
-    """Those that call evidence(), and all that they read."""
-    found: set[Statement] = set()
-    read: set[str] = set()
-    for statement in reversed(script.ordered):
-        if "evidence" in statement.functions or statement.key in read:
-            found.add(statement)
-            read.update(statement.reads)
-    return found
 
 
 @dataclass
@@ -214,19 +203,15 @@ def _output(binder: Binder, relation: Relation) -> Relation:
             name = unused(attribute.name, names)
             names[name] = None
             attributes.append(replace(attribute, name=name, qualifier=None))
-    plain = relation.projected(attributes)
-    assert isinstance(plain.stage, Select)
-    columns = list(plain.stage.columns[: len(attributes)])
+    hidden = []
     asked = binder.qos.priority
     if relation.has(PRIORITY):
         level = relation.column(PRIORITY)
         is_raised = asked is not None and asked < DEFAULT_PRIORITY
-        columns.append(
-            Named(PRIORITY, call("least", [level, Literal(BIGINT, asked)]) if is_raised else level)
-        )
+        hidden.append(Named(PRIORITY, call("least", [level, Literal(BIGINT, asked)]) if is_raised else level))
     if binder.evidence:
-        columns.append(Named(EVIDENCE, event_model.evidence_of(relation)))
+        hidden.append(Named(EVIDENCE, event_model.evidence_of(relation)))
     priority = asked or relation.priority
     if relation.priority < DEFAULT_PRIORITY:
         priority = min(priority, relation.priority)
-    return replace(plain, stage=replace(plain.stage, columns=tuple(columns)), priority=priority)
+    return replace(relation.projected(attributes, hidden=hidden), priority=priority)

@@ -7,9 +7,8 @@ import pyarrow as pa
 
 from gridcep.compute.functions import common_type
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import SEQ, TIME
 from gridcep.model.expr import Column, Expr, Literal, Named
-from gridcep.model.time import Period
+from gridcep.model.time import UNITS, Period
 from gridcep.model.types import BIGINT, BOOLEAN, NULL, TEXT, TIMESTAMP, type_name
 from gridcep.plan.basic import Select
 from gridcep.plan.context import CLOSES, END, NUMBER, START, Context, ContextAggregate
@@ -24,11 +23,7 @@ from gridcep.sql.relation import Attribute, Enclosure, Relation
 from gridcep.sql.scope import Scope
 from gridcep.sql.syntax import Node
 
-_ONE = {
-    **{unit: Period(days=days) for unit, days in (("day", 1), ("week", 7))},
-    **{unit: Period(months=months) for unit, months in (("month", 1), ("quarter", 3), ("year", 12))},
-    **{unit: Period(10**6 * seconds) for unit, seconds in (("second", 1), ("minute", 60), ("hour", 3600))},
-}
+_ONE = {unit: UNITS[unit] for unit in ("day", "week", "month", "quarter", "year", "second", "minute", "hour")}
 _BOUNDS = {"context_start": Column(TIMESTAMP, START), "context_end": Column(TIMESTAMP, END)}
 
 
@@ -53,7 +48,6 @@ class Scoped:
     keys: tuple[str, ...]
     # A TIMESTAMP column: when the instance is due to end. NULL if only a closing event can tell.
     end: str | None = None
-    longest: int | None = None
     # If events can close instances: a row with `keys` at the moment that one closes.
     closings: Stage | None = None
 
@@ -108,7 +102,7 @@ def _opened(binder: Binder, node: Node, definition: _Definition) -> _Definition:
                 label=where[0].label if where else "",
             )
         )
-    order = [binder.ranks[clause[0][0].text.casefold()] for clause in clauses]
+    order = [binder.rank(clause[0]) for clause in clauses]
     limit = node.find("context_for")
     stage = Context(
         inputs=tuple(inputs if order[0] < order[-1] else reversed(inputs)),
@@ -138,15 +132,12 @@ def _keys(scope: Scope, definition: _Definition, use: Node) -> list[Expr]:
 
 def _key_type(types: Sequence[pa.DataType], written: Node, use: Node) -> pa.DataType:
     try:
-        common = common_type(types)
+        return common_type(types)
     except ProgramError:
-        common = None
-    if common is None:
         there, here = type_name(types[0]), type_name(types[-1])
         raise use.error(
             f"The key {written.label} is {there} in the events that open the context, but {here} here."
-        )
-    return common
+        ) from None
 
 
 def _stored(key_type: pa.DataType) -> pa.DataType:
@@ -217,7 +208,7 @@ def _in_periods(scope: Scope, definition: _Definition, keys: Sequence[Expr]) -> 
         return _windowed(source, by, aggregates, every, scope.environment.timezone)
 
     enclosure = Enclosure((*names, START), (), every.longest, aggregate)
-    return Scoped(replace(events, enclosure=enclosure), enclosure.keys, END, every.longest)
+    return Scoped(replace(events, enclosure=enclosure), enclosure.keys, END)
 
 
 def _windowed(
@@ -258,7 +249,7 @@ def _in_instances(scope: Scope, definition: _Definition, keys: Sequence[Expr], u
         ),
         key=instance,
         on=tuple(own),
-        kept=tuple(name for name in events.stage.schema.names if name not in (TIME, SEQ)),
+        kept=events.columns_but(),
         found=(START, NUMBER, END, *context.carried),
         withdraws=CLOSES,
         name=definition.name,
@@ -281,7 +272,7 @@ def _in_instances(scope: Scope, definition: _Definition, keys: Sequence[Expr], u
     relation = replace(
         events, stage=lookup, enclosure=Enclosure(instance, (END,), context.duration, aggregate)
     )
-    return Scoped(relation, instance, END, context.duration, closings if len(context.inputs) > 1 else None)
+    return Scoped(relation, instance, END, closings if len(context.inputs) > 1 else None)
 
 
 def _during(binder: Binder, events: Relation, node: Node) -> Relation:

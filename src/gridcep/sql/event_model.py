@@ -6,7 +6,7 @@ Nothing here reaches a plan unless a query asks for it.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -52,38 +52,18 @@ def evidence_of(relation: Relation) -> Expr:
     return _joined(_text("["), causes, _text("]"))
 
 
-def composite(operands: Sequence[tuple[Relation, Callable[[Column], Expr]]]) -> tuple[Named, ...]:
-    """The hidden columns of an event made of others: the most urgent priority, and all their evidence.
-
-    Each operand comes with a function that says where a column of its `carried()` is now to be found.
-    The value there may be NULL, for an operand that is absent.
-    """
-    columns = []
-    if any(relation.has(PRIORITY) for relation, _ in operands):
-        levels = [
-            locate(relation.column(PRIORITY)) if relation.has(PRIORITY) else priority_of(relation)
-            for relation, locate in operands
-        ]
-        columns.append(
-            Named(PRIORITY, most_urgent(levels, min(relation.priority for relation, _ in operands)))
-        )
-    if causes := [locate(relation.column(CAUSES)) for relation, locate in operands if relation.has(CAUSES)]:
-        columns.append(Named(CAUSES, all_causes(causes)))
-    return tuple(columns)
-
-
-def most_urgent(levels: Sequence[Expr], default: int) -> Expr:
-    present = [call("coalesce", [level, Literal(BIGINT, 2**31)]) for level in levels]
-    least = present[0] if len(present) == 1 else call("least", present)
-    return call("coalesce", [call("nullif", [least, Literal(BIGINT, 2**31)]), Literal(BIGINT, default)])
+def priority_or(level: Expr, default: int) -> Expr:
+    """A coalesce. Its roundabout form is part of the ids of stored stages."""
+    absent = Literal(BIGINT, 2**31)
+    return call(
+        "coalesce", [call("nullif", [call("coalesce", [level, absent]), absent]), Literal(BIGINT, default)]
+    )
 
 
 def all_causes(causes: Sequence[Expr]) -> Expr:
-    return (
-        causes[0]
-        if len(causes) == 1
-        else call("nullif", [call("concat_ws", [_text(","), *causes]), _text("")])
-    )
+    if len(causes) == 1:
+        return causes[0]
+    return call("nullif", [call("concat_ws", [_text(","), *causes]), _text("")])
 
 
 def as_read(relation: Relation, name: str, used: Collection[str], evidence: bool) -> Relation:

@@ -31,7 +31,7 @@ def shifted(scope: Scope, moment: Expr, period: Period, times: int = 1) -> Expr:
 
 def _binary(scope: Scope, node: Node) -> Expr:
     left, sign, right = node
-    operator = sign.words.replace("!=", "<>")
+    operator = sign.words
     if operator == "+" and left.kind == "duration":
         left, right = right, left
     first = scope.bind(left)

@@ -6,12 +6,12 @@ from gridcep.compute.aggregates import aggregate
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import CLOCK, PRIORITY, TIME, is_hidden
 from gridcep.model.expr import Aggregate, Call, Column, Expr, Literal, Named
-from gridcep.model.time import Period
+from gridcep.model.time import UNITS, Period
 from gridcep.model.types import DATE, INTERVAL, NULL, TIMESTAMP
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Hopping, Session, Whole, Window
-from gridcep.sql import event_model, literals
+from gridcep.sql import event_model
 from gridcep.sql.names import positions, unused
 from gridcep.sql.relation import CAUSES, Attribute, Bound, Edge, Relation
 from gridcep.sql.scope import Environment, Scope
@@ -23,6 +23,8 @@ Shape = Hopping | Session | Counted | Whole
 Lift = Callable[[Expr], Expr]
 
 _FIRST_CAUSE, _LAST_CAUSE = "$first_cause", "$last_cause"
+# A group's result has these of its own, so they need no GROUP BY.
+_OF_EVERY_EVENT = (TIME, CLOCK, PRIORITY, CAUSES)
 
 
 class GroupScope(Scope):
@@ -75,7 +77,7 @@ def group(scope: GroupScope, keys: Sequence[Expr], where: Expr | None, select: N
     label = "".join(test.label for test in select.inside("where"))
     ahead = Select(inputs=(relation.stage,), columns=inputs.columns(needs), where=where, label=label)
     stage: Stage
-    try:
+    with select.blamed():
         if in_context:
             stage = in_context(ahead, key_names, tuple(aggregates))
         else:
@@ -88,8 +90,6 @@ def group(scope: GroupScope, keys: Sequence[Expr], where: Expr | None, select: N
                 timezone=zone,
                 place=select.place,
             )
-    except ProgramError as error:
-        raise ProgramError(error.message, error.place or select.place) from None
     bounds = {edge: _result_bound(scope, shape, edge) for edge in set(edges.values())}
     results |= {expr: bounds[edge].expr for expr, edge in edges.items()}
     grouped = Relation(stage, tuple(bounds.values()), relation.timed, relation.priority)
@@ -112,7 +112,7 @@ class _Inputs:
 
     def column(self, expr: Expr) -> Column:
         if expr not in self.names:
-            keeps_name = isinstance(expr, Column) and expr.name not in (TIME, CLOCK, PRIORITY, CAUSES)
+            keeps_name = isinstance(expr, Column) and expr.name not in _OF_EVERY_EVENT
             wanted = expr.name if isinstance(expr, Column) and keeps_name else f"$input{len(self.names)}"
             self.names[expr] = unused(wanted, {WINDOW_START, WINDOW_END, *self.names.values()})
         return Column(expr.type, self.names[expr])
@@ -159,19 +159,20 @@ def _calendar_period(relation: Relation, key: Expr) -> Period | None:
     """The days or months that a key tells apart, at whose end its groups are complete."""
     match key:
         case Call(function="date_trunc", args=(Literal(value=str(unit)), time, *_)):
-            period = literals.CALENDAR_UNITS.get(unit.casefold())
+            period = UNITS.get(unit.casefold())
         case Call(function="cast", args=(time, *_)) if key.type == DATE:
             period = Period(days=1)
         case _:
             return None
-    return period if time.type == TIMESTAMP and relation.describing("", time).is_time else None
+    is_time = time.type == TIMESTAMP and relation.describing("", time).is_time
+    return period if is_time and period and not period.micros else None
 
 
 def _result_bound(scope: Scope, shape: Shape, edge: Edge) -> Attribute:
     expr: Expr = Column(TIMESTAMP, WINDOW_START if edge is Edge.START else WINDOW_END)
-    if edge is Edge.LAST_MOMENT and not isinstance(shape, Counted):
-        expr = scope.call("-", expr, Literal(INTERVAL, 1))
     is_time = edge is Edge.LAST_MOMENT and not isinstance(shape, Counted)
+    if is_time:
+        expr = scope.call("-", expr, Literal(INTERVAL, 1))
     bound = Bound(shape, edge, closed=True) if isinstance(shape, Hopping) else None
     return Attribute(edge.name, expr, is_time=is_time, bound=bound)
 
@@ -202,7 +203,7 @@ def _lifted(scope: GroupScope, results: dict[Expr, Expr], part: Expr) -> Expr | 
         return Literal(NULL, None)
     if part in results:
         return results[part]
-    if not isinstance(part, Column) or part.name in (TIME, CLOCK, PRIORITY, CAUSES):
+    if not isinstance(part, Column) or part.name in _OF_EVERY_EVENT:
         return None
     attribute, node = scope.readers[part.name]
     name = node.label if node.kind != "star" or is_hidden(attribute.name) else attribute.name

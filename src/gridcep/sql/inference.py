@@ -9,7 +9,7 @@ import pyarrow as pa
 from gridcep.model.errors import Document
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.sql.names import positions
-from gridcep.sql.script import BUILT_IN, InputNeed, Statement
+from gridcep.sql.script import BUILT_IN, InputNeed, Statement, read_by
 from gridcep.sql.syntax import Node
 
 _NEED_TIME = {"detection_time", "match_rowtime"}
@@ -39,8 +39,8 @@ def undeclared_inputs(
             for key, name in _origins(source, column, statement, declared):
                 if key in needs and needs[key].time_column is None:
                     needs[key] = replace(needs[key], time_column=name.text, needs_time=True)
-    real = _read_by(ordered, timed, _NEED_TIME)
-    for key in (real | _read_by(ordered, ("join",), _SHOW_TIME)) & needs.keys():
+    real = read_by(ordered, timed, _NEED_TIME)
+    for key in (real | read_by(ordered, ("join",), _SHOW_TIME)) & needs.keys():
         if not needs[key].is_table:
             needs[key] = replace(needs[key], needs_time=True, real_time=key in real)
     return list(needs.values())
@@ -56,16 +56,6 @@ def time_column(need: InputNeed, schema: pa.Schema) -> str | None:
     if need.real_time or (need.needs_time and need.time_column is None):
         return next((column.name for column in schema if column.type == TIMESTAMP), None)
     return None
-
-
-def _read_by(ordered: Sequence[Statement], kinds: Collection[str], functions: set[str]) -> set[str]:
-    """All that lies upstream of a statement with one of these kinds of node or functions."""
-    keys: set[str] = set()
-    for statement in reversed(ordered):
-        has_kind = any(kind in statement.nodes for kind in kinds)
-        if has_kind or statement.functions & functions or statement.key in keys:
-            keys.update(statement.reads)
-    return keys
 
 
 def _orderings(statement: Statement, surely_time: bool) -> Iterator[tuple[Node, Node]]:

@@ -8,19 +8,11 @@ import pyarrow as pa
 
 from gridcep.model.errors import suggestion
 from gridcep.model.expr import Literal
-from gridcep.model.time import DAY, HOUR, MILLISECOND, MINUTE, SECOND, Period
+from gridcep.model.time import DAY, LONGEST_DURATION, UNITS, Period
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 from gridcep.sql.names import new_name, refuse_repeats
 from gridcep.sql.syntax import Node
 
-_LONGEST = 1_000 * 366 * DAY
-_MICROS = {"microsecond": 1, "millisecond": MILLISECOND, "second": SECOND, "minute": MINUTE, "hour": HOUR}
-_DAYS = {"day": 1, "week": 7}
-_MONTHS = {"month": 1, "quarter": 3, "year": 12}
-CALENDAR_UNITS = {
-    **{unit: Period(days=days) for unit, days in _DAYS.items()},
-    **{unit: Period(months=months) for unit, months in _MONTHS.items()},
-}
 _SHORT_UNITS = {"us": "microsecond", "ms": "millisecond", "s": "second", "min": "minute", "h": "hour"}
 _TYPES = {
     **dict.fromkeys(("BOOLEAN", "BOOL"), BOOLEAN),
@@ -55,7 +47,7 @@ def time_unit(word: str) -> str | None:
     """In the singular and in full."""
     word = word.casefold()
     unit = _SHORT_UNITS.get(word, word.removesuffix("s"))
-    return unit if unit in _MICROS or unit in _DAYS or unit in _MONTHS else None
+    return unit if unit in UNITS else None
 
 
 def signed_period(node: Node) -> Period:
@@ -66,10 +58,10 @@ def signed_period(node: Node) -> Period:
     )
     if not found or not (unit := time_unit(found[2])):
         raise node.error("Write a duration as one number and one unit: 90 SECONDS, or INTERVAL '90' SECOND.")
-    amount = Decimal(found[1])
-    months, days = amount * _MONTHS.get(unit, 0), amount * _DAYS.get(unit, 0)
-    micros = amount * _MICROS.get(unit, 0) + days * DAY
-    if abs(micros + months * 30 * DAY) > _LONGEST:
+    amount, one = Decimal(found[1]), UNITS[unit]
+    months, days = amount * one.months, amount * one.days
+    micros = amount * one.micros + days * DAY
+    if abs(micros + months * 30 * DAY) > LONGEST_DURATION:
         raise node.error("A duration may be 1,000 years at most.")
     if months % 1 or micros % 1:
         raise node.error(f"This is not a whole number of {'months' if months else 'microseconds'}.")

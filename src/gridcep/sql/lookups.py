@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from gridcep.compute.aggregates import aggregate, is_aggregate
-from gridcep.model.errors import ProgramError
-from gridcep.model.events import SEQ, TIME
+from gridcep.model.events import SEQ
 from gridcep.model.expr import Call, Column, Expr, Named, conjuncts
-from gridcep.model.types import BIGINT, BOOLEAN, NULL, TEXT, TIMESTAMP, type_name
+from gridcep.model.types import BIGINT, NULL, TEXT, TIMESTAMP, type_name
 from gridcep.plan.basic import Select, Source
 from gridcep.plan.lookup import Lookup
 from gridcep.sql.binder import Binder, Extension, of_source
@@ -79,9 +78,9 @@ def _need(node: Node) -> InputNeed:
 
 def _derived_table(binder: Binder, node: Node) -> _Table:
     name = node.child("table_name")
-    source = binder.lookup(name)
-    if not (isinstance(source, Source) and source.is_table):
+    if not binder.is_table(name):
         raise name.error(f"CREATE TABLE ... AS reads a table from a file, and {name[0].text} is not one.")
+    source: Source = binder.lookup(name)
     scope = binder.scope(of_source(source).qualified(name[0].text))
     keys = {scope.key(key): key for key in node.inside("group_by")}
     columns, groups, names = [], [], []
@@ -111,7 +110,8 @@ def _table_of(binder: Binder, right: Node | None) -> _Table | None:
     return found if isinstance(found, _Table) else None
 
 
-def _join(binder: Binder, events: Relation, node: Node) -> Relation | None:
+def table_join(binder: Binder, events: Relation, node: Node) -> Relation | None:
+    """None if what is joined is no table."""
     table = _table_of(binder, node.find("stream"))
     if table is None:
         return None
@@ -128,7 +128,7 @@ def _join(binder: Binder, events: Relation, node: Node) -> Relation | None:
     attributes, terms = _condition(binder, events, right, node)
     pairs, rest = _equalities(terms, offered, table)
     scope = binder.scope(events)
-    where = _all_of(scope, rest)
+    where = scope.call("and", *rest) if rest else None
     if table.groups:
         _check_groups(node, table, [row for _, row in pairs], outer and where is not None)
 
@@ -149,15 +149,19 @@ def _is_outer(node: Node, table: _Table) -> bool:
     if within := node.find("within"):
         raise within.error(f"{table.name} is a table, and is looked up as of each event's time. Drop WITHIN.")
     written = node.find("join_kind")
-    kind = written.words.split()[0] if written else "INNER"
-    if written and kind in ("RIGHT", "FULL"):
+    if written and written[0].text.upper() in ("RIGHT", "FULL"):
         raise written.error(
             "A row of a table is no event, so it cannot come out alone. Use JOIN or LEFT JOIN."
         )
-    conditions = node.all("join_on", "join_using")
-    if len(conditions) != (kind != "CROSS"):
+    return join_kind(node) == "LEFT"
+
+
+def join_kind(node: Node) -> str:
+    written = node.find("join_kind")
+    kind = written[0].text.upper() if written else "INNER"
+    if len(node.all("join_on", "join_using")) != (kind != "CROSS"):
         raise node.error("A JOIN takes one ON or USING, and a CROSS JOIN takes none.")
-    return kind == "LEFT"
+    return kind
 
 
 def _condition(
@@ -171,20 +175,12 @@ def _condition(
     terms, shared, replaced = [], [], []
     for name in (name for names in node.inside("join_using") for name in names):
         sides = [binder.scope(side).attribute(name) for side in (events, table)]
-        try:
+        with name.blamed():
             terms.append(scope.call("=", *(side.expr for side in sides)))
-        except ProgramError as error:
-            raise name.error(error.message) from None
         shared.append(replace(sides[0], qualifier=None))
         replaced += sides
     others = (replace(a, starred=False) if a in replaced else a for a in attributes)
     return (*shared, *others), terms
-
-
-def _all_of(scope: Scope, terms: Sequence[Expr]) -> Expr | None:
-    if not terms:
-        return None
-    return scope.cast(terms[0] if len(terms) == 1 else scope.call("and", *terms), BOOLEAN)
 
 
 def _equalities(
@@ -260,7 +256,7 @@ def _lookup(
         ),
         key=tuple(key),
         on=tuple(on),
-        kept=tuple(name for name in events.stage.schema.names if name not in (TIME, SEQ)),
+        kept=events.columns_but(),
         found=tuple(found),
         where=where,
         aggregates=aggregates,
@@ -284,5 +280,4 @@ def _merge_equals(joined: Relation, terms: Sequence[Expr], offered: dict[str, Na
 EXTENSION = Extension(
     statements={"declared_table": lambda _, node: _declared_table(node), "derived_table": _derived_table},
     inputs={"declared_table": _need},
-    joins=(_join,),
 )

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gridcep.compute.aggregates import is_aggregate
-from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.model.expr import Aggregate, Classifier, Expr, MatchNumber, Navigate
 from gridcep.model.types import BIGINT, TEXT
@@ -22,7 +21,7 @@ from gridcep.sql import event_model, literals
 from gridcep.sql.names import nearest
 from gridcep.sql.relation import Attribute, Relation
 from gridcep.sql.scope import Environment, Scope, plain_arguments
-from gridcep.sql.syntax import Node
+from gridcep.sql.syntax import Node, branch
 
 _NAVIGATIONS = ("prev", "next", "first", "last")
 _SIGNS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
@@ -91,7 +90,7 @@ class Variables:
             self.members[label(subset[0])] = tuple(dict.fromkeys(map(self.in_pattern, subset.children[1:])))
 
     def in_pattern(self, name: Node) -> str:
-        if label(name) not in self.members or label(name) not in self.primary:
+        if label(name) not in self.primary:
             raise name.error(f'The pattern has no variable "{name.text}".{nearest(name, self.primary)}')
         return label(name)
 
@@ -214,11 +213,10 @@ class PatternScope(Scope):
         star = call.find("star")
         if star and star.children and star[0].kind == "column":
             self._labels.add(self._variables.known(star[0][0]))
-            call = _without(call, star) if call[0].text.casefold() == "count" else call
-        try:
+            if call[0].text.casefold() == "count":
+                call = branch(call, call.kind, [child for child in call if child is not star])
+        with call.blamed():
             bound = self.aggregate_call(call)
-        except ProgramError as error:
-            raise ProgramError(error.message, error.place or call.place) from None
         self._within = None
         return replace(bound, variables=self._variables.members[next(iter(self._labels), _ANY)], final=final)
 
@@ -226,9 +224,3 @@ class PatternScope(Scope):
 def _is_logical(node: Node) -> bool:
     call = node[0] if node.kind in ("running", "final") else node
     return call.kind == "function" and call[0].text.casefold() in ("first", "last")
-
-
-def _without(call: Node, part: Node) -> Node:
-    shorter = Node(call.kind, call.document, call.start, call.end)
-    shorter.children = [child for child in call if child is not part]
-    return shorter

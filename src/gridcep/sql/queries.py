@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gridcep.compute.functions import common_type
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import PRIORITY, SEQ, TIME, is_hidden
+from gridcep.model.events import PRIORITY, SEQ, is_hidden
 from gridcep.model.expr import Column, Expr, Literal, Named, SortKey
 from gridcep.model.types import BIGINT, TEXT, type_name
 from gridcep.plan.basic import Select, Sort, Union
@@ -41,10 +41,7 @@ def _sorted(binder: Binder, relation: Relation, keys: Sequence[SortKey], node: N
     skipped = literals.whole_number(offset[0], "OFFSET") if offset else 0
     most = skipped + literals.whole_number(limit[0], "LIMIT") if limit else None
     # Without priorities of their own, no rows can overtake others after the sort.
-    columns = relation.passed(
-        name for name in relation.stage.schema.names if name not in (PRIORITY, TIME, SEQ)
-    )
-    ahead = Select(inputs=(relation.stage,), columns=columns)
+    ahead = Select(inputs=(relation.stage,), columns=relation.passed(relation.columns_but(PRIORITY)))
     stage = Sort(inputs=(ahead,), keys=tuple(keys), limit=most, place=node.place)
     kept = (Attribute(a.name, a.expr) for a in relation.attributes if a.name != _SORT_KEY)
     result = Relation(stage, tuple(kept), timed=False, priority=relation.priority)
@@ -148,13 +145,6 @@ def _from(binder: Binder, node: Node, first: Relation | None = None) -> Relation
     return relation
 
 
-def _join(binder: Binder, left: Relation, node: Node) -> Relation:
-    for handler in binder.language.joins:
-        if joined := handler(binder, left, node):
-            return joined
-    raise node.error("A JOIN needs a table on its right, or WITHIN and a duration to join two streams.")
-
-
 def _union(binder: Binder, node: Node) -> Relation:
     parts: list[tuple[Relation, Node]] = [(binder.relation(node[0]), node[0])]
     for kind, term in zip(node.children[1::2], node.children[2::2], strict=True):
@@ -177,11 +167,7 @@ def _all_of(binder: Binder, parts: Sequence[tuple[Relation, Node]]) -> Relation:
             hidden.append(
                 Named(CAUSES, relation.column(CAUSES) if relation.has(CAUSES) else Literal(TEXT, None))
             )
-        plain = relation.projected(row)
-        assert isinstance(plain.stage, Select)
-        selects.append(
-            replace(plain, stage=replace(plain.stage, columns=(*plain.stage.columns[: len(row)], *hidden)))
-        )
+        selects.append(relation.projected(row, hidden=hidden))
     attributes = [
         replace(
             same[0],
@@ -240,6 +226,5 @@ EXTENSION = Extension(
         "stream": lambda binder, node: binder.aliased(binder.stream(node[0]), node),
         "subquery": lambda binder, node: binder.aliased(binder.relation(node[0]), node),
     },
-    suffixes={"join": _join},
     timed=frozenset({"within"}),
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gridcep.compute.aggregates import aggregate
 from gridcep.compute.functions import call
-from gridcep.model.events import PRIORITY, SEQ, TIME
+from gridcep.model.events import PRIORITY
 from gridcep.model.expr import Column, Expr, Named, Navigate, SortKey
 from gridcep.model.types import DATE, TIMESTAMP
 from gridcep.plan.match import (
@@ -160,7 +160,7 @@ def _all_rows(
     node: Node,
 ) -> Relation:
     """The standard's order of columns: partition, order, measures, then the rest."""
-    carried = tuple(c.name for c in relation.stage.schema if c.name not in (*match.partition_by, TIME, SEQ))
+    carried = relation.columns_but(*match.partition_by)
     columns, measured = _named_apart(measures, relation.stage.schema.names)
     order = [scope.bind(key[0]) for key in node.inside("order_by")]
     rest = [replace(attribute, qualifier=None) for attribute in relation.attributes]
@@ -183,27 +183,18 @@ def _one_row(
     relation: Relation, match: Match, keys: Sequence[Attribute], measures: Sequence[Named]
 ) -> Relation:
     columns, measured = _named_apart(measures, match.partition_by)
-    last = _last_variables(match.pattern)
+    ends, may_be_empty = _endings(match.pattern)
     for at, measure in enumerate(measures):
         expr = measure.expr
-        is_last = isinstance(expr, Navigate) and not (expr.first or expr.logical or expr.physical)
-        if (
-            isinstance(expr, Navigate)
-            and is_last
-            and last
-            and (not expr.variables or last <= set(expr.variables))
-        ):
+        if may_be_empty or not isinstance(expr, Navigate) or expr.first or expr.logical or expr.physical:
+            continue
+        # It reads the last row, whose time is that of the match.
+        if not expr.variables or ends <= set(expr.variables):
             known = relation.describing("", expr.args[0])
             measured[at] = replace(measured[at], is_time=known.is_time, bound=known.bound)
-    needs = (
-        [name for name in relation.enclosure.needs if name not in match.partition_by]
-        if relation.enclosure
-        else []
-    )
-    kept = [
-        Named(name, Navigate(column.type, (column,)))
-        for name, column in zip(needs, map(relation.column, needs), strict=True)
-    ]
+    enclosure = relation.enclosure
+    needs = [name for name in enclosure.needs if name not in match.partition_by] if enclosure else []
+    kept = [Named(column.name, Navigate(column.type, (column,))) for column in map(relation.column, needs)]
     stage = replace(match, measures=(*columns, *kept, *_hidden_measures(relation, match)))
     # What a context says about itself stays readable.
     hidden_keys = [relation.column(name) for name in (*match.partition_by, *needs)]
@@ -228,13 +219,8 @@ def _named_apart(
     return tuple(columns), attributes
 
 
-def _last_variables(pattern: Pattern) -> set[str] | None:
-    """Those that can take the last row of a match; None if the match may be empty."""
-    ends, may_be_empty = _endings(pattern)
-    return None if may_be_empty else ends
-
-
 def _endings(pattern: Pattern) -> tuple[set[str], bool]:
+    """The variables that can take the last row of a match, and whether the match may be empty."""
     match pattern:
         case Variable(name):
             return {name}, False
@@ -268,7 +254,7 @@ def _hidden_measures(relation: Relation, match: Match) -> list[Named]:
     measures = []
     if relation.has(PRIORITY):
         least = replace(aggregate("min", [relation.column(PRIORITY)]), variables=names)
-        measures.append(Named(PRIORITY, event_model.most_urgent([least], relation.priority)))
+        measures.append(Named(PRIORITY, event_model.priority_or(least, relation.priority)))
     if relation.has(CAUSES) and names:
         causes: list[Expr] = []
         column = relation.column(CAUSES)

@@ -92,6 +92,11 @@ class Relation:
         """A column of the stage."""
         return Column(self.stage.schema.field(name).type, name)
 
+    def columns_but(self, *names: str) -> tuple[str, ...]:
+        """The stage's columns, without these, TIME and SEQ."""
+        left_out = {TIME, SEQ, *names}
+        return tuple(name for name in self.stage.schema.names if name not in left_out)
+
     def passed(self, names: Iterable[str]) -> tuple[Named, ...]:
         return tuple(Named(name, self.column(name)) for name in names)
 
@@ -117,8 +122,7 @@ class Relation:
         self, columns: Sequence[Named] = (), where: Expr | None = None, label: str = ""
     ) -> "Relation":
         """The events for which `where` holds, with `columns` added to the stage's or replacing them."""
-        replaced = {TIME, SEQ, *(column.name for column in columns)}
-        kept = self.passed(name for name in self.stage.schema.names if name not in replaced)
+        kept = self.passed(self.columns_but(*(column.name for column in columns)))
         stage = Select(inputs=(self.stage,), columns=(*kept, *columns), where=where, label=label)
         return replace(self, stage=stage)
 
@@ -146,10 +150,17 @@ class Relation:
         )
 
     def projected(
-        self, attributes: Sequence[Attribute], where: Expr | None = None, label: str = ""
+        self,
+        attributes: Sequence[Attribute],
+        where: Expr | None = None,
+        label: str = "",
+        hidden: Sequence[Named] | None = None,
     ) -> "Relation":
-        """Only these attributes, each in a column of its own name where that is free, and what is carried."""
-        carried = self.carried()
+        """Only these attributes, each in a column of its own name where that is free, and `hidden`.
+
+        By default those are the carried columns.
+        """
+        hidden = self.carried() if hidden is None else hidden
         taken = {TIME, SEQ, PRIORITY, CAUSES}
         columns, outputs = [], []
         for old in attributes:
@@ -158,7 +169,7 @@ class Relation:
             columns.append(Named(name, old.expr))
             column = Column(old.expr.type, name)
             outputs.append(Attribute(old.name, column, old.qualifier, old.starred, old.is_time, old.bound))
-        stage = Select(inputs=(self.stage,), columns=(*columns, *carried), where=where, label=label)
+        stage = Select(inputs=(self.stage,), columns=(*columns, *hidden), where=where, label=label)
         return Relation(stage, tuple(outputs), self.timed, self.priority)
 
 

@@ -8,7 +8,7 @@ from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import DEFAULT_PRIORITY, LEAST_URGENT, MOST_URGENT, is_hidden
 from gridcep.model.expr import Expr, Literal
 from gridcep.model.qos import Qos, QualityTerm
-from gridcep.model.time import HOUR, MILLISECOND, MINUTE, SECOND
+from gridcep.model.time import MILLISECOND, UNITS, Period
 from gridcep.model.types import DOUBLE, INTERVAL, is_number, type_name
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import upstream
@@ -18,13 +18,6 @@ from gridcep.sql.relation import Relation
 from gridcep.sql.scope import Scope
 from gridcep.sql.syntax import Node
 
-_MILLISECONDS = {
-    "microsecond": 1,
-    "millisecond": MILLISECOND,
-    "second": SECOND,
-    "minute": MINUTE,
-    "hour": HOUR,
-}
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _BITS = {f"{prefix}{unit}": size for prefix, size in _PREFIXES.items() for unit in ("bps", "bit/s")}
 _EXAMPLES = {"latency": "2000 ms", "priority": "1", "memory": "10000 EVENTS", "bandwidth": "64 kbps"}
@@ -92,14 +85,14 @@ def _amount(dimension: str, amount: Node) -> float:
         return literals.duration(amount[0])
     unit = "/".join(name.text for name in amount.names)
     sizes = {
-        "latency": _MILLISECONDS.get(literals.time_unit(unit) or ""),
+        "latency": UNITS.get(literals.time_unit(unit) or "", Period()).micros,
         "priority": {"": 1}.get(unit),
         "memory": {"": 1, "event": 1, "events": 1}.get(unit.casefold()),
         # A capital B would mean bytes.
         "bandwidth": None if "Bps" in unit else _BITS.get(unit.casefold()),
     }
     size = sizes[dimension]
-    if size is None or amount[0].kind != "NUMBER":
+    if not size or amount[0].kind != "NUMBER":
         raise amount.error(f"Write {dimension} like {_EXAMPLES[dimension]}.")
     value = float(literals.number(amount[0]).value) * size
     if value >= 2**62:

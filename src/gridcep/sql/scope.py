@@ -11,7 +11,7 @@ from gridcep.compute.aggregates import aggregate, aggregate_names, is_aggregate
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import is_hidden
 from gridcep.model.expr import Aggregate, Expr, Literal, SortKey
-from gridcep.model.types import BIGINT, BOOLEAN, NULL, type_name
+from gridcep.model.types import BIGINT, BOOLEAN, NULL, TEXT, type_name
 from gridcep.sql import event_model
 from gridcep.sql.forms import FORMS
 from gridcep.sql.names import nearest, positions
@@ -38,6 +38,8 @@ _ADVICE = {
     **dict.fromkeys(("approx_distinct", "approx_count_distinct"), " Write count(DISTINCT x)."),
     **dict.fromkeys(("now", "proctime"), " The clock's time is production_time()."),
 }
+# What a call of an aggregate may hold beside its arguments.
+_MODIFIERS = ("distinct", "star", "function_filter")
 _KEEP_NULLS = ("array_agg", "first", "last", "first_value", "last_value", "max_by", "min_by")
 
 
@@ -100,7 +102,7 @@ class Scope:
         return functions.call(name, args, self.environment.timezone)
 
     def cast(self, expr: Expr, target: pa.DataType) -> Expr:
-        return expr if expr.type == target else functions.cast(expr, target, self.environment.timezone)
+        return functions.cast(expr, target, self.environment.timezone)
 
     def read(self, attribute: Attribute, node: Node) -> Expr:
         """Every reference to a column ends here."""
@@ -126,10 +128,10 @@ class Scope:
             return row
         if not pa.types.is_struct(row.type):
             raise node.error(f"{base.label} is {type_name(row.type)}, and only a ROW has fields.")
-        known = [part.name for part in row.type]
+        known = row.type.names
         if not (found := positions(name, known)):
             raise name.error(f'{base.label} has no field "{name.text}".{nearest(name, known)}')
-        return self.call("field", row, Literal(pa.string(), known[found[0]]))
+        return self.call("field", row, Literal(TEXT, known[found[0]]))
 
     def qualifiers(self) -> list[str]:
         return list(dict.fromkeys(a.qualifier for a in self.relation.attributes if a.qualifier))
@@ -213,7 +215,7 @@ class Scope:
         name, star = node[0].text.casefold(), node.find("star")
         if star and (name != "count" or star.children):
             raise star.error("Only count takes *, as count(*).")
-        args = [self.bind(arg) for arg in arguments(node)]
+        args = [self.bind(arg) for arg in node.children[1:] if arg.kind not in _MODIFIERS]
         if only := node.find("function_filter"):
             if name in _KEEP_NULLS:
                 raise only.error(f"{name} does not take FILTER. Filter the rows with WHERE.")
@@ -225,12 +227,8 @@ class Scope:
         return aggregate(name, args, node.find("distinct") is not None, self.environment.timezone)
 
 
-def arguments(call: Node) -> list[Node]:
-    return [arg for arg in call.children[1:] if arg.kind not in ("distinct", "star", "function_filter")]
-
-
 def plain_arguments(call: Node) -> list[Node]:
     """The arguments of a function that is no aggregate."""
-    if extra := call.find("distinct", "star", "function_filter"):
+    if extra := call.find(*_MODIFIERS):
         raise extra.error(f"{call[0].text}() is not an aggregate here, so it does not take this.")
     return list(call.children[1:])

@@ -1,11 +1,12 @@
 """A parsed program: its statements, what each reads, and the order in which they can be bound."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from gridcep.model.errors import Place, ProgramError, suggestion
+from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS
 from gridcep.model.types import DOUBLE, TEXT, TIMESTAMP
 from gridcep.sql import limits
 from gridcep.sql.names import new_name, refuse_repeats
@@ -16,8 +17,8 @@ _REFERENCES = ("stream_name", "table_name", "declared_name")
 
 # The streams that gridcep itself produces. The first column is the time.
 BUILT_IN = {
-    "Violations": {"ts": TIMESTAMP, "query": TEXT, "dimension": TEXT, "bound": DOUBLE, "measured": DOUBLE},
-    "QualityEvents": {"ts": TIMESTAMP, "source": TEXT, "kind": TEXT, "query": TEXT, "detail": TEXT},
+    VIOLATIONS: {"ts": TIMESTAMP, "query": TEXT, "dimension": TEXT, "bound": DOUBLE, "measured": DOUBLE},
+    QUALITY_EVENTS: {"ts": TIMESTAMP, "source": TEXT, "kind": TEXT, "query": TEXT, "detail": TEXT},
 }
 
 
@@ -162,6 +163,16 @@ def in_order(statements: Sequence[Statement]) -> tuple[Statement, ...]:
                     raise _cycle(path, read, reference)
                 path[read] = iter(read.references)
     return tuple(done)
+
+
+def read_by(ordered: Sequence[Statement], kinds: Collection[str], functions: set[str]) -> set[str]:
+    """All that lies upstream of a statement with one of these kinds of node or functions."""
+    keys: set[str] = set()
+    for statement in reversed(ordered):
+        has_kind = any(kind in statement.nodes for kind in kinds)
+        if has_kind or statement.functions & functions or statement.key in keys:
+            keys.update(statement.reads)
+    return keys
 
 
 def _cycle(path: Mapping[Statement, object], start: Statement, reference: Node) -> ProgramError:

@@ -4,24 +4,24 @@ from dataclasses import replace
 
 from gridcep.compute.functions import common_type
 from gridcep.model.errors import ProgramError
+from gridcep.model.events import PRIORITY
 from gridcep.model.expr import Column, Expr, Literal, Named
 from gridcep.model.types import TIMESTAMP, type_name
 from gridcep.plan.basic import Select
 from gridcep.plan.silence import Silence
 from gridcep.sql.binder import Binder, Extension
-from gridcep.sql.event_model import composite
+from gridcep.sql.event_model import priority_or
 from gridcep.sql.literals import duration
 from gridcep.sql.names import unused
-from gridcep.sql.relation import Relation
+from gridcep.sql.relation import CAUSES, Relation
 from gridcep.sql.scope import Scope
-from gridcep.sql.situation_forms import refuse_table
 from gridcep.sql.syntax import Node
 
 
 def _silence(binder: Binder, node: Node) -> Relation:
     source, expecting = node[0], node.find("expecting")
     events = binder.relation(source)
-    refuse_table(binder, source[0])
+    binder.refuse_table(source[0])
     binder.require_time(events, source)
     scopes = [binder.scope(events)]
     if expecting:
@@ -43,7 +43,11 @@ def _silence(binder: Binder, node: Node) -> Relation:
     attributes = tuple(
         replace(a, expr=last_heard(a.expr), is_time=False, bound=None) for a in events.attributes
     )
-    carried = composite([(events, last_heard)])
+    carried = []
+    if events.has(PRIORITY):
+        carried.append(Named(PRIORITY, priority_or(last_heard(events.column(PRIORITY)), events.priority)))
+    if events.has(CAUSES):
+        carried.append(Named(CAUSES, last_heard(events.column(CAUSES))))
     inputs = [
         Select(
             inputs=(scope.relation.stage,),
@@ -69,7 +73,7 @@ def _silence(binder: Binder, node: Node) -> Relation:
 def _roster(binder: Binder, silence: Node, name: Node) -> Relation:
     if not silence.find("partition_by"):
         raise name.error("EXPECTING needs PARTITION BY, to know which columns of the table are the keys.")
-    if not getattr(binder.lookup(name), "is_table", False):
+    if not binder.is_table(name):
         raise name.error(
             f"EXPECTING needs a table from a file, and {name[0].text} is not one. See CREATE TABLE."
         )

@@ -100,7 +100,7 @@ class Draft:
             raise node.error(f"{node.label} must have one type in all operands, but it is {kinds}.") from None
         column = self._column(name, kind, object())
         for port, expr in zip(self.ports, exprs, strict=True):
-            port.supplies[column.name] = expr if expr.type == kind else cast(expr, kind, self.binder.timezone)
+            port.supplies[column.name] = cast(expr, kind, self.binder.timezone)
         return column
 
     def require(self, condition: Expr, node: Node, owner: Operand | None = None) -> None:
@@ -254,8 +254,8 @@ class Draft:
         own = self._operands_of(port)
         common = [test for test in own[0].filters if all(test in operand.filters for operand in own)]
         rests = [[test for test in operand.filters if test not in common] for operand in own]
-        tests = [*common, *([joined("or", [joined("and", rest) for rest in rests])] if all(rests) else [])]
-        return joined("and", tests) if tests else None
+        tests = [*common, *([call("or", [call("and", rest) for rest in rests])] if all(rests) else [])]
+        return call("and", tests) if tests else None
 
     def _label(self, port: Port) -> str:
         written = (" AND ".join(operand.labels) for operand in self._operands_of(port))
@@ -266,17 +266,13 @@ def conjuncts(node: Node) -> list[Node]:
     return [part for child in node for part in conjuncts(child)] if node.kind == "conjunction" else [node]
 
 
-def joined(connective: str, tests: Sequence[Expr]) -> Expr:
-    return tests[0] if len(tests) == 1 else call(connective, tests)
-
-
 def is_known(expr: Expr) -> Expr:
     return call("not", [call("is_null", [expr])])
 
 
 def _bit(index: int, filters: Sequence[Expr]) -> Expr:
     bit = Literal(BIGINT, 1 << index)
-    return call("case", [joined("and", filters), bit, Literal(BIGINT, 0)]) if filters else bit
+    return call("case", [call("and", filters), bit, Literal(BIGINT, 0)]) if filters else bit
 
 
 def _key_as_of(part: Expr, step: str) -> Expr | None:

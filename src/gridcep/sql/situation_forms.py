@@ -107,30 +107,13 @@ def _draft(binder: Binder, node: Node, pick: Pick) -> Draft:
         identity = source[0].text.casefold() if source.kind == "stream_name" else source
         if identity not in ports:
             ports[identity] = Port(binder.relation(source))
-            ranks[ports[identity]] = rank(binder, source)
-            refuse_table(binder, source)
+            ranks[ports[identity]] = binder.rank(source)
+            binder.refuse_table(source)
             if node.find("within") or len(ports) > 1:
                 for port in ports.values():
                     binder.require_time(port.relation, source if port is ports[identity] else written[0])
         operands[step.name.casefold()] = Operand(step, ports[identity])
     return Draft(binder, form, list(operands.values()), sorted(ranks, key=ranks.__getitem__))
-
-
-def rank(binder: Binder, source: Node) -> int:
-    """Where the events of a stream or query stand among those of equal time."""
-    names = (part for part in source.walk() if part.kind == "stream_name")
-    local = binder.statement.local
-    ranks = (
-        rank(binder, local[n]) if n in local else binder.ranks.get(n[0].text.casefold(), 0) for n in names
-    )
-    return min(ranks, default=0)
-
-
-def refuse_table(binder: Binder, source: Node) -> None:
-    if source.kind == "stream_name" and getattr(binder.lookup(source), "is_table", False):
-        raise source.error(
-            f"{source[0].text} is a table, and its rows are no events. Look them up with JOIN."
-        )
 
 
 def _step(operand: Node, form: Form, pick: Pick) -> Step:

@@ -2,11 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import replace
 
 from gridcep.compute.aggregates import is_aggregate
-from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.model.expr import Aggregate, Expr, Navigate
 from gridcep.model.types import BIGINT
@@ -17,7 +15,7 @@ from gridcep.sql.names import nearest, positions, unused
 from gridcep.sql.relation import Attribute
 from gridcep.sql.scope import Scope, plain_arguments
 from gridcep.sql.situation_draft import Draft
-from gridcep.sql.syntax import Node
+from gridcep.sql.syntax import Node, token
 
 NAVIGATIONS = ("first", "last")
 
@@ -59,10 +57,8 @@ class MeasureScope(ConditionScope):
             return self._navigation(node)
         if (star := node.find("star")) and star.children and node[0].text.casefold() == "count":
             return Aggregate(BIGINT, (), "count", variables=(self.step_of(star),))
-        try:
+        with node.blamed():
             whole = self.aggregate_call(node)
-        except ProgramError as error:
-            raise error if error.place else node.error(error.message) from None
         args, steps = _over_one_event(whole.args, node)
         return replace(whole, args=args, variables=steps)
 
@@ -129,18 +125,6 @@ def unqualified(draft: Draft, attributes: Sequence[Attribute]) -> list[Attribute
         )
         for known in own
     ]
-
-
-def token(at: Node, text: str) -> Node:
-    """A name that was not written, which errors will locate at `at`."""
-    return Node("QUOTED", at.document, at.start, at.end, text)
-
-
-def branch(at: Node, kind: str, children: Sequence[Node]) -> Node:
-    """A node that stands in the place of `at`."""
-    node = copy(at)
-    node.kind, node.children = kind, children
-    return node
 
 
 def _over_one_event(args: Sequence[Expr], node: Node) -> tuple[tuple[Expr, ...], tuple[str, ...]]:

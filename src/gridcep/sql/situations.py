@@ -17,13 +17,11 @@ from gridcep.sql.situation_scopes import (
     NAVIGATIONS,
     ConditionScope,
     MeasureScope,
-    branch,
     is_measure,
     merged,
-    token,
     unqualified,
 )
-from gridcep.sql.syntax import Node
+from gridcep.sql.syntax import Node, branch, token
 
 
 class _SituationSelect:

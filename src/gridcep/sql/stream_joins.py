@@ -10,9 +10,9 @@ from gridcep.plan.situation import Form, Pick, Step
 from gridcep.sql.binder import Binder, Extension
 from gridcep.sql.join_bounds import implied_limit
 from gridcep.sql.literals import duration
+from gridcep.sql.lookups import join_kind, table_join
 from gridcep.sql.relation import Attribute, Relation
 from gridcep.sql.situation_draft import Draft, Operand, Port, conjuncts
-from gridcep.sql.situation_forms import rank
 from gridcep.sql.situation_scopes import ConditionScope
 from gridcep.sql.syntax import Node
 
@@ -21,18 +21,18 @@ _SIDES = ("left", "right")
 _MISSING = {"INNER": (), "CROSS": (), "LEFT": ("right",), "RIGHT": ("left",), "FULL": _SIDES}
 
 
-def _join(binder: Binder, left: Relation, node: Node) -> Relation | None:
-    written, source = node.find("join_kind"), node.child("stream", "subquery")
-    if source.kind == "stream" and getattr(binder.lookup(source[0]), "is_table", False):
-        return None
+def _join(binder: Binder, left: Relation, node: Node) -> Relation:
+    return table_join(binder, left, node) or _stream_join(binder, left, node)
+
+
+def _stream_join(binder: Binder, left: Relation, node: Node) -> Relation:
+    source = node.child("stream", "subquery")
     right = binder.relation(source)
-    kind = written.words.split()[0] if written else "INNER"
     if len(node.all("within")) > 1:
         raise node.all("within")[1].error("WITHIN is given twice.")
     if not node.find("within") and not (left.timed and right.timed):
         raise _unbounded(node)
-    if len(node.all("join_on", "join_using")) != (kind != "CROSS"):
-        raise node.error("A JOIN takes one ON or USING, and a CROSS JOIN takes none.")
+    kind = join_kind(node)
     for side in (left, right):
         binder.require_time(side, node)
     aliases = [{a.qualifier.casefold() for a in side.attributes if a.qualifier} for side in (left, right)]
@@ -90,19 +90,16 @@ def _unbounded(node: Node) -> ProgramError:
 
 def _right_is_first(binder: Binder, node: Node) -> bool:
     clause = next(each for each in binder.statement.nodes["from"] if node in each.children)
-    return rank(binder, node) < rank(binder, clause[0])
+    return binder.rank(node) < binder.rank(clause[0])
 
 
 def _using(pair: list[Attribute], name: Node, timezone: str) -> tuple[Expr, Expr]:
     """The condition, and the value of the side that is there."""
     values = [side.expr for side in pair]
-    try:
+    with name.blamed():
         kind = common_type([value.type for value in values])
-        return call("=", values, timezone), call(
-            "coalesce", [cast(value, kind, timezone) for value in values]
-        )
-    except ProgramError as error:
-        raise name.error(error.message) from None
+        either = call("coalesce", [cast(value, kind, timezone) for value in values])
+        return call("=", values, timezone), either
 
 
-EXTENSION = Extension(joins=(_join,), timed=frozenset({"within"}))
+EXTENSION = Extension(suffixes={"join": _join})

@@ -1,6 +1,8 @@
 """The syntax tree. Its kinds of node are the grammar's rules and terminals."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 
 from gridcep.model.errors import Document, Place, ProgramError
 
@@ -79,3 +81,25 @@ class Node:
 
     def error(self, message: str) -> ProgramError:
         return ProgramError(message, self.place)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """An error that has no place yet gets this node's."""
+        try:
+            yield
+        except ProgramError as error:
+            if error.place is None:
+                raise self.error(error.message) from None
+            raise
+
+
+def token(at: Node, text: str) -> Node:
+    """A name that was not written, which errors will locate at `at`."""
+    return Node("QUOTED", at.document, at.start, at.end, text)
+
+
+def branch(at: Node, kind: str, children: Sequence[Node]) -> Node:
+    """A node that stands in the place of `at`."""
+    node = copy(at)
+    node.kind, node.children = kind, children
+    return node

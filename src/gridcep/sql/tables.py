@@ -1,7 +1,7 @@
 """The grammar's LALR tables, which Lark computes and the package keeps as JSON.
 
 Computing them takes seconds and Lark's own cache is a pickle, so the build runs this file. It must
-therefore import nothing of gridcep. To try a grammar file before adding it: python tables.py FILE
+therefore import nothing of gridcep.
 """
 
 import contextlib
@@ -9,7 +9,6 @@ import hashlib
 import json
 import os
 import re
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -92,10 +91,3 @@ def _store(tables: dict[str, Any]) -> None:
     partial = _STORED.with_suffix(f".{os.getpid()}.tmp")
     partial.write_text(json.dumps(tables, separators=(",", ":")), encoding="utf-8")
     partial.replace(_STORED)
-
-
-if __name__ == "__main__":
-    if trials := sys.argv[1:]:
-        compute("\n".join([grammar(), *(Path(name).read_text(encoding="utf-8") for name in trials)]))
-    else:
-        load()

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from gridcep.compute.aggregates import aggregate
 from gridcep.model.errors import ProgramError, suggestion
-from gridcep.model.events import SEQ, TIME
 from gridcep.model.expr import Column, Expr, Literal, Named, Navigate, SortKey
 from gridcep.model.time import DAY, MINUTE, Period
 from gridcep.model.types import BIGINT, DATE, INTERVAL, TIMESTAMP, type_name
@@ -84,15 +83,13 @@ def _shape(call: Node, arguments: Sequence[Node]) -> Hopping | Session | Counted
     if kind == "SESSION":
         return Session(literals.duration(given["gap"]))
     size, slide = given["size"], given.get("slide", given["size"])
-    try:
+    with size.blamed():
         if is_counted:
             return Counted(
                 *(literals.whole_number(count[0], "A number of events", 1) for count in (size, slide))
             )
         offset = literals.duration(given["offset"], positive=False) if "offset" in given else 0
         return Hopping(literals.period(size), literals.period(slide), offset)
-    except ProgramError as error:
-        raise ProgramError(error.message, error.place or size.place) from None
 
 
 def _in_order_of(scope: Scope, name: Node, shape: Hopping | Session | Counted) -> Relation:
@@ -219,7 +216,7 @@ def _runs(scope: Scope, relation: Relation, shape: Session | Counted, pending: P
             Named(_COLUMNS[Edge.START].name, replace(now, first=True)),
             Named(_COLUMNS[Edge.END].name, end),
         ),
-        carried=tuple(name for name in relation.stage.schema.names if name not in (*keys, TIME, SEQ)),
+        carried=relation.columns_but(*keys),
         rows=RowsPerMatch.ALL_SHOW_EMPTY,
         label=str(shape),
         place=pending.place,
