@@ -69,7 +69,9 @@ class EventQueue:
         self.rows += batch.num_rows
 
     def put_mark(self, mark: Mark) -> None:
-        if isinstance(mark, Watermark) and self._marks and self._marks[-1][0] == self._arrivals:
+        """A watermark replaces one right before it, but not an End: a restored sender repeats its time."""
+        arrival, last = self._marks[-1] if self._marks else (None, None)
+        if arrival == self._arrivals and isinstance(mark, Watermark) and isinstance(last, Watermark):
             self._marks.pop()
         self._marks.append((self._arrivals, mark))
 
