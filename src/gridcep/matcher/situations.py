@@ -45,6 +45,8 @@ class Detector:
         self._program = Program(stage)
         # How many events fitted each step, and then how many attempts an absent step ended.
         self.counts = np.zeros(len(self._program.extras) + 1, np.int64)
+        # How many events at the end of its last batch `feed` left.
+        self.untaken = 0
         self.reset()
 
     def reset(self) -> None:
@@ -64,12 +66,20 @@ class Detector:
         self.machine.load(times(rows), self._make_room(rows), memberships)
 
     def feed(self, batch: Batch) -> Iterator[Matches]:
-        """Yields matches only when many have piled up. The rest are left for `matches`."""
+        """Yields matches only when many have piled up. The rest are left for `matches`.
+
+        With PICK EVERY it stops there, sets `untaken`, and needs a `reset` before more events.
+        """
+        first, self.untaken = self.machine.trails.count, 0
         moments, keys, fits = times(batch), self._make_room(batch), self._fits(batch)
-        closed = self._close(moments, fits == CLOSES) if self._stage.instance and fits.min() < 0 else None
+        closed = self._close(first, moments, fits)
         done = 0
         while (done := done + self.machine.feed(moments[done:], keys[done:], fits[done:])) < len(keys):
             yield self._collect()
+            if self._program.every and done:
+                self.untaken, moments = len(keys) - done, moments[:done]
+                closed = self._close(first, moments, fits[:done])
+                break
         yield from self.advance(int(moments[-1]))
         if closed is not None:
             self.machine.drop(closed)
@@ -122,11 +132,15 @@ class Detector:
             machine.use_expiries(self._expiries)
         return keys
 
-    def _close(self, moments: NDArray[np.int64], closes: NDArray[np.bool_]) -> NDArray[np.int64]:
-        """Lets the events of the instances that the next rows close expire then, and gives those events."""
-        instances = self._instance_of[: self.machine.trails.count + len(closes)]
+    def _close(
+        self, first: int, moments: NDArray[np.int64], fits: NDArray[np.int64]
+    ) -> NDArray[np.int64] | None:
+        """Gives the events of the instances that the rows from `first` on close, and lets them expire then."""
+        if not self._stage.instance or not (closes := fits == CLOSES).any():
+            return None
+        instances = self._instance_of[: first + len(closes)]
         closed_at = np.full(instances.max() + 1, FOREVER)
-        closed_at[instances[-len(closes) :][closes]] = moments[closes]
+        closed_at[instances[first:][closes]] = moments[closes]
         events = np.flatnonzero(closed_at[instances] < FOREVER)
         self._expiries[events] = np.minimum(self._expiries[events], closed_at[instances[events]])
         return events

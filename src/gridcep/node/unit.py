@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.errors import RequirementError
-from gridcep.model.events import CLOCK, TIME, Batch
+from gridcep.model.events import CLOCK, TIME, Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import TIMESTAMP
@@ -22,7 +22,7 @@ from gridcep.node.order import reorder_for
 from gridcep.node.outlet import Outlet
 from gridcep.node.terms import Terms
 from gridcep.operators.build import build_operator
-from gridcep.operators.ordering import tag
+from gridcep.operators.ordering import Reorder, tag
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
 
@@ -97,6 +97,8 @@ class Unit:
         self._watermarks = [BEGINNING] * len(self._by_port)
         self._ended_ports: set[int] = set()
         self._reorder = reorder_for(stage, terms, ports)
+        # Whether the operator stopped short of events that are due. They are back in the reorder buffer.
+        self._behind = False
         self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
         self._fallout = Fallout(stage)
         self._state = 0
@@ -149,7 +151,7 @@ class Unit:
 
     def urgency(self) -> tuple[int, int] | None:
         """The priority of the next step and since when it has waited, or None if there is nothing to do."""
-        if not self._busy or (self._unsent and self._unsent >= self._output_capacity()):
+        if not (self._busy or self._behind) or (self._unsent and self._unsent >= self._output_capacity()):
             return None
         if not self.queued:
             return self.terms.priority, self._host.now or 0
@@ -164,7 +166,7 @@ class Unit:
         """Fetches up to `most` events and runs the operator. `notify` must follow."""
         work = Work(self)
         before = self._state
-        lane = self._next_lane()
+        lane = None if self._behind else self._next_lane()
         if lane is not None:
             batch = lane.queue.take(min(most, self._step_limit())).batch
             work.events = batch.num_rows
@@ -263,6 +265,7 @@ class Unit:
             lane.queue.restore(queued, now)
         self._busy = dict.fromkeys(lane for lane in self.lanes if lane.queue)
         self.queued = sum(lane.queue.rows for lane in self.lanes)
+        self._behind = self._reorder is not None and self._reorder.rows > 0
         self._ended_ports = {port for port in range(len(self._by_port)) if self._has_ended(port)}
         self._watermarks = [min(map(_watermark_of, lanes)) for lanes in self._by_port]
         for name, outlet in self.outlets.items():
@@ -309,17 +312,30 @@ class Unit:
 
     def _follow_marks(self, work: Work) -> None:
         watermarks = self._watermarks
-        work.ended = not self.finished and len(self._ended_ports) == len(self._by_port)
         operator, reorder = self.operator, self._reorder
+        self._behind = False
+        now = min(watermarks)
         if reorder is not None and (batch := reorder.release(watermarks, self._ended_ports)) is not None:
-            work.results += operator.push(batch)
-        if min(watermarks) > operator.now:
-            work.results += operator.advance(min(watermarks))
-        if work.ended:
-            if reorder is not None and (batch := reorder.flush(watermarks)) is not None:
-                work.results += operator.push(batch)
+            now = min(now, self._push_ordered(reorder, batch, work))
+        if now > operator.now:
+            work.results += operator.advance(now)
+        if self._behind or self.finished or len(self._ended_ports) < len(self._by_port):
+            return
+        if reorder is not None and (batch := reorder.flush(watermarks)) is not None:
+            self._push_ordered(reorder, batch, work)
+        if not self._behind:
             work.results += operator.finish()
-            self.finished = True
+            work.ended = self.finished = True
+
+    def _push_ordered(self, reorder: Reorder, batch: Batch, work: Work) -> int:
+        """Gives the time of the first event that the operator left for the next step, or FOREVER."""
+        results, taken = self.operator.push_some(batch)
+        work.results += results
+        if taken == batch.num_rows:
+            return FOREVER
+        self._behind = True
+        reorder.put_back(batch.slice(taken))
+        return int(times(batch)[taken])
 
     def _measure_state(self) -> None:
         self._state = self.operator.held() + (self._reorder.rows if self._reorder else 0)

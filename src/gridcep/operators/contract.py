@@ -30,6 +30,10 @@ class Operator(ABC):
     def push(self, batch: Batch) -> list[Batch]:
         """Takes a batch that is not empty, and gives the results that it settles."""
 
+    def push_some(self, batch: Batch) -> tuple[list[Batch], int]:
+        """As `push`, but may stop once it has many results. Also says how many events it took."""
+        return self.push(batch), batch.num_rows
+
     def advance(self, watermark: int) -> list[Batch]:
         """Moves time on, never back, and gives the results that this settles."""
         self.now = watermark
@@ -74,3 +78,18 @@ class Operator(ABC):
     def restore(self, state: State) -> None:
         """Called on a new operator of the same stage."""
         self.now = state["now"]
+
+
+class Multiplier(Operator):
+    """An operator whose results for one batch may be more than memory holds."""
+
+    @abstractmethod
+    def push_some(self, batch: Batch) -> tuple[list[Batch], int]: ...
+
+    def push(self, batch: Batch) -> list[Batch]:
+        results, taken = self.push_some(batch)
+        while taken < batch.num_rows:
+            more, count = self.push_some(batch.slice(taken))
+            results += more
+            taken += count
+        return results

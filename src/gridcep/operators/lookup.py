@@ -5,20 +5,23 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.compute.aggregates import aggregate_ranges
+from gridcep.compute.columns import grown
 from gridcep.compute.evaluate import evaluate, holds
 from gridcep.model.events import PORT, SEQ, TIME, Batch
 from gridcep.model.expr import Aggregate
 from gridcep.model.state import State
-from gridcep.operators.contract import Operator
+from gridcep.operators.contract import Multiplier
 from gridcep.operators.rule_loops import RowIndex
 from gridcep.operators.shelf import NONE, Numbers, RowShelf, distinct, key_table, load, save, slots_of
 from gridcep.plan.lookup import Lookup
 
 # Events that each find many rows are answered in pieces of about this many pairs.
 _PAIRS_AT_ONCE = 1 << 17
+# A push stops once its results outnumber its events by this many.
+_RESULTS_AT_ONCE = 1 << 20
 
 
-class LookupOperator(Operator):
+class LookupOperator(Multiplier):
     """Sheds nothing: an event that found no row would get a wrong answer, not a missing one."""
 
     def __init__(self, stage: Lookup) -> None:
@@ -32,7 +35,7 @@ class LookupOperator(Operator):
         self._shelf = RowShelf(pa.schema([*map(schema.field, stage.found), schema.field(TIME)]))
         self._events = self._answered = 0
 
-    def push(self, batch: Batch) -> list[Batch]:
+    def push_some(self, batch: Batch) -> tuple[list[Batch], int]:
         changed = np.flatnonzero(np.asarray(batch.column(PORT)) == 0)
         keys = np.full(batch.num_rows, NONE, np.int32)
         steps = np.empty(batch.num_rows, np.int64)
@@ -43,16 +46,17 @@ class LookupOperator(Operator):
             touched = slots_of(self._buckets, changes, self._stage.on)
         buckets = self._find_buckets(batch)
 
-        results, start = [], 0
-        while start < batch.num_rows:
+        results, start, room = [], 0, batch.num_rows + _RESULTS_AT_ONCE
+        while start < batch.num_rows and room > 0:
             stop, events, rows = self._index.run(steps, keys, buckets, start, _PAIRS_AT_ONCE)
             asked = start + np.flatnonzero(keys[start:stop] == NONE)
             if len(asked):
                 results.append(self._answer(batch, asked, *self._sift(batch, events, rows)))
+                room -= results[-1].num_rows
             start = stop
         if len(changed):
             self._free(distinct(keys[changed]), touched)
-        return [result for result in results if result.num_rows]
+        return [result for result in results if result.num_rows], start
 
     def _shelve(self, changes: Batch) -> Numbers:
         positions = self._shelf.add(changes) + np.arange(changes.num_rows)
@@ -115,7 +119,8 @@ class LookupOperator(Operator):
 
     def _free(self, keys: NDArray[np.int32], buckets: Numbers) -> None:
         positions = self._index.positions()
-        self._keys.release(keys[positions[keys] == NONE])
+        # The index has not seen the keys of changes that a push did not get to.
+        self._keys.release(keys[grown(positions, int(keys.max()) + 1, NONE)[keys] == NONE])
         touched = distinct(np.concatenate([buckets, self._index.drain_vacated()]))
         self._buckets.release(touched[self._index.empty(touched)])
         self._shelf.tidy(positions)

@@ -63,6 +63,19 @@ class Reorder:
         self.rows = 0
         return merged
 
+    def put_back(self, batch: Batch) -> None:
+        """Takes back the last of the events that were just released."""
+        inputs = self._stage.inputs
+        for port, buffer in enumerate(self._buffers):
+            own = batch
+            if len(inputs) > 1:
+                own = batch.select(inputs[port].schema.names).filter(np.asarray(batch.column(PORT)) == port)
+            if own.num_rows:
+                self._buffers[port] = _Buffer()
+                for part in (own, *buffer.batches):
+                    self._buffers[port].add(part)
+        self.rows += batch.num_rows
+
     def shed(self, count: int) -> Batch | None:
         """Gives up the oldest events of the port that holds the most."""
         fullest = max(self._buffers, key=lambda buffer: buffer.rows)

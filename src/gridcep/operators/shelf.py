@@ -24,6 +24,9 @@ class RowShelf:
         self._chunks: list[Batch] = []
         self._size = 0
 
+    def __len__(self) -> int:
+        return self._size
+
     def add(self, batch: Batch) -> int:
         """Keeps the shelf's columns of these rows, and gives the position of the first."""
         first = self._size

@@ -15,7 +15,7 @@ from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.expr import Aggregate, Expr, Navigate
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
-from gridcep.operators.contract import Operator
+from gridcep.operators.contract import Multiplier
 from gridcep.operators.shelf import RowShelf
 from gridcep.plan.situation import FITS, Form, Situation, first_fit
 
@@ -25,7 +25,7 @@ _SLACK = 1024
 _BATCH_ROWS = 16_384
 
 
-class SituationOperator(Operator):
+class SituationOperator(Multiplier):
     """An event's number in the detector is its position on the shelf."""
 
     def __init__(self, stage: Situation) -> None:
@@ -36,9 +36,10 @@ class SituationOperator(Operator):
         self._detector = Detector(stage)
         self._matched = 0
 
-    def push(self, batch: Batch) -> list[Batch]:
+    def push_some(self, batch: Batch) -> tuple[list[Batch], int]:
         self._shelf.add(batch)
-        return self._results(self._detector.feed(batch))
+        results = self._results(self._detector.feed(batch))
+        return results, batch.num_rows - self._detector.untaken
 
     def advance(self, watermark: int) -> list[Batch]:
         self.now = watermark
@@ -106,8 +107,11 @@ class SituationOperator(Operator):
         return [_Measurer(self._stage, shelf, piece).results() for piece in matches.pieces(_BATCH_ROWS)]
 
     def _tidy(self) -> None:
-        """Starts afresh with the live events once the dead ones outnumber them, which also frees keys."""
-        if self._detector.machine.trails.count <= 2 * self.held() + _SLACK:
+        """Starts afresh with the live events, which also frees keys.
+
+        That is due once the dead ones outnumber them, or the shelf has rows that the detector did not take.
+        """
+        if len(self._shelf) == self._detector.machine.trails.count <= 2 * self.held() + _SLACK:
             return
         live = self._live_events() if self.held() else None
         self._shelf = RowShelf(self._kept)

@@ -1,0 +1,83 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from gridcep.matcher.situation_program import Program
+from gridcep.model import state
+from gridcep.model.time import FOREVER
+from gridcep.operators import lookup
+from tests.events import Harnessed, as_multiset, at
+
+STREAMS = """
+CREATE STREAM A (ts TIMESTAMP, k TEXT, n BIGINT) TIME ts;
+CREATE STREAM B (ts TIMESTAMP, k TEXT, n BIGINT) TIME ts;
+CREATE TABLE T (ts TIMESTAMP, k TEXT, n BIGINT) KEY n VALID FROM ts;
+CREATE CONTEXT C PARTITION BY k OPENED BY A WHERE n % 9 = 0 UNTIL B WHERE n % 13 = 0;
+"""
+PAIRS = "SELECT a.n, b.n AS m FROM SEQUENCE (A a, B b) PARTITION BY k {} PICK EVERY"
+
+
+def short_queues(sql):
+    return Harnessed(sql, adjust=lambda terms: replace(terms, queue=4))
+
+
+def recovered(engine, sql):
+    saved = state.encode(engine.runtime.snapshot())
+    successor = short_queues(sql)
+    successor.results = engine.results
+    successor.runtime.restore(state.decode(saved))
+    return successor
+
+
+def test_the_end_of_an_input_survives_a_snapshot_while_it_is_queued():
+    sql = STREAMS + "CREATE STREAM Q AS SELECT count(*) AS c FROM A"
+    engine = short_queues(sql)
+    engine.push("A", [{"ts": at(n), "k": "x", "n": n} for n in range(3)])
+    engine.runtime.advance("A", FOREVER)
+    node = engine.runtime.node
+    while not node.units[engine.runtime.plan.source("A").id].finished:
+        node.complete(node.begin())
+    engine = recovered(engine, sql)
+    engine.runtime.finish()
+    assert engine.results == {"Q": [{"c": 3}]}
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        PAIRS.format("WITHIN 20 SECONDS"),
+        PAIRS.format("DURING C"),
+        "SELECT a.n, b.n AS m FROM A a FULL JOIN B b ON a.k = b.k WITHIN 9 SECONDS",
+        "SELECT a.n, t.n AS m FROM A a LEFT JOIN T t ON a.k = t.k",
+    ],
+)
+def test_events_with_many_results_are_taken_in_small_steps(query, monkeypatch):
+    sql = f"{STREAMS} CREATE STREAM Q AS {query}"
+
+    def run(seed, *, recovering):
+        chance, engine = random.Random(seed), short_queues(sql) if recovering else Harnessed(sql)
+        for stream in {source.name for source in engine.runtime.plan.sources}:
+            chance.seed(f"{seed}{stream}")
+            seconds = sorted(chance.choices(range(40), k=80))
+            rows = [{"ts": at(s), "k": chance.choice("xy"), "n": n % 50} for n, s in enumerate(seconds)]
+            engine.push(stream, rows)
+            engine.runtime.advance(stream, FOREVER)
+        largest = 0
+        while work := engine.runtime.node.begin():
+            largest = max(largest, sum(batch.num_rows for batch in work.results))
+            engine.runtime.node.complete(work)
+            if recovering and chance.random() < 0.05:
+                engine = recovered(engine, sql)
+        engine.runtime.finish()
+        return as_multiset(engine.results["Q"]), largest
+
+    whole = [run(seed, recovering=False) for seed in range(2)]
+    monkeypatch.setattr(Program, "pause_at", 20)
+    monkeypatch.setattr(lookup, "_PAIRS_AT_ONCE", 10)
+    monkeypatch.setattr(lookup, "_RESULTS_AT_ONCE", 10)
+    for seed, (expected, at_once) in enumerate(whole):
+        assert run(seed, recovering=True)[0] == expected
+        results, largest = run(seed, recovering=False)
+        assert results == expected
+        assert largest < at_once / 3
