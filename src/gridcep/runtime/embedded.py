@@ -20,6 +20,7 @@ from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
+from gridcep.runtime.reach import stages_fed_by, stages_on_tables
 
 
 @dataclass(frozen=True)
@@ -130,14 +131,9 @@ class Runtime:
     def waiting(self, source: str) -> int:
         """The events of a source, and those made of them, that are queued where nothing will be shed."""
         entry = self._input(source)
-        waiting, reached = entry.inlet.queue.rows, {entry.source.id}
-        for stage in self.plan.stages:
-            if stage.id in reached or any(sender.id in reached for sender in stage.inputs):
-                reached.add(stage.id)
-                unit = self.node.units[stage.id]
-                if not unit.terms.lossy or unit.terms.memory is None:
-                    waiting += unit.queued + unit.unsent
-        return waiting
+        units = (self.node.units[stage] for stage in stages_fed_by(self.plan, entry.source))
+        kept = (unit for unit in units if not unit.terms.lossy or unit.terms.memory is None)
+        return entry.inlet.queue.rows + sum(unit.queued + unit.unsent for unit in kept)
 
     def finish(self, until: int | None = None) -> None:
         """Ends every input. Time stops at the last event, or at `until` if that is later."""
@@ -328,11 +324,7 @@ class Runtime:
 
     def _saved_units(self, saved: Mapping[str, State]) -> dict[str, State]:
         """The units to restore. If a new one reads a table, all that works on tables alone starts afresh."""
-        units = self.node.units
-        on_tables: set[str] = set()
-        for stage in self.plan.stages:
-            if stage.is_table if isinstance(stage, Source) else all(s.id in on_tables for s in stage.inputs):
-                on_tables.add(stage.id)
+        units, on_tables = self.node.units, stages_on_tables(self.plan)
         new = [unit.stage for name, unit in units.items() if name not in saved]
         if not any(source.id in on_tables for stage in new for source in stage.inputs):
             return {name: saved[name] for name in units if name in saved}

@@ -17,6 +17,10 @@ class FakeFleet:
         self.calls = 0
         # By the number of the call at which it happens, the worker that dies.
         self.doom = {}
+        # Workers that take no order for now.
+        self.slow = set()
+        # Whether the driver's orders come before any other, and replies at once.
+        self.in_turn = False
         self._chance = random.Random(seed)
         self._dead = set()
         self._queues = defaultdict(deque)
@@ -37,15 +41,15 @@ class FakeFleet:
     def tell(self, worker, incarnation, order):
         self._queues["driver", worker].append((incarnation, order))
 
-    def replies(self):
+    def replies(self, seconds):
         if self._stale:
             worker, incarnation, order = self._stale.pop()
             assert self.hosts[worker].obey(incarnation, order).reply is None
-        if ways := [way for way, queue in self._queues.items() if queue]:
-            way = self._chance.choice(ways)
+        if ways := [way for way, queue in self._queues.items() if queue and way[1] not in self.slow]:
+            way = ways[0] if self.in_turn else self._chance.choice(ways)
             self._obey(way[1], *self._queues[way].popleft())
         self._chance.shuffle(self._replies)
-        cut = self._chance.randint(0, len(self._replies))
+        cut = len(self._replies) if self.in_turn else self._chance.randint(0, len(self._replies))
         ready, self._replies = self._replies[:cut], self._replies[cut:]
         return ready
 

@@ -126,7 +126,7 @@ def test_a_rule_added_while_running_gets_the_table_and_the_others_keep_their_sta
     assert any(query == "Sold" for query, _ in results)
 
 
-def test_a_query_that_cannot_keep_its_bound_stalls_the_rest_until_it_is_removed():
+def test_a_query_that_cannot_keep_its_bound_is_reported_until_it_is_removed():
     never = """CREATE STREAM Never AS SELECT a.ts FROM SEQUENCE (Trade a, Trade b WHERE side = 'swap')
         PARTITION BY customer WITHIN 1 DAY QOS memory <= 60 EVENTS;"""
     engine, _, results = engine_for(SPECULATORS + never)

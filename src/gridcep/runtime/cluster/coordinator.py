@@ -1,10 +1,9 @@
 """The driver's side of a deployment: starts an incarnation, brings it to rest, and saves its state.
 
-A checkpoint is consistent because it is taken at rest: intake has paused, no unit can work and no frame
-is on its way. Recovery, a move and a change of rules are all the same: a new incarnation from a checkpoint.
+A checkpoint is consistent because it is taken at rest: intake and the units have paused, and no frame is
+on its way. Recovery, a move and a change of rules are all the same: a new incarnation from a checkpoint.
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,9 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
+from gridcep.model.errors import RequirementError
 from gridcep.model.events import Batch, concat, seqs, times
 from gridcep.model.state import State, encode
 from gridcep.model.time import FOREVER
@@ -30,6 +31,7 @@ _T = TypeVar("_T")
 MOST_LOSSES = 5
 # Fewer events than this say little about a key's share.
 _LEAST_EVENTS_FOR_HOT_KEY = 1_000
+_LISTEN_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Coordinator:
         self._consumers: dict[str, Consumer] = {}
         self._receivers: dict[str, Receiver] = {}
         self._stretched_at: int | None = None
+        self._fed: Counter[str] = Counter()
+        self._shed_at: dict[str, int] = {}
 
     def start(
         self,
@@ -73,7 +77,8 @@ class Coordinator:
         """Ends the incarnation before. Units that `saved` does not have start afresh."""
         self.fleet.forget()
         self.incarnation += 1
-        self.layout, self.results, self._stretched_at = layout, [], None
+        self.layout, self.results = layout, []
+        self._stretched_at, self._fed, self._shed_at = None, Counter(), {}
         plan, wired = layout.running(plan), layout.wired
         wanted = [name for name in wanted if name in wired.outputs]
         self._connect([plan.query(name) for name in wanted], saved)
@@ -100,14 +105,15 @@ class Coordinator:
         parcels: dict[str, list[Any]] = {}
         for stream, message in messages:
             if stream in self.layout.entries:
+                self._fed[stream] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
                 parcels.setdefault(self.layout.entries[stream], []).append([stream, to_state(message)])
         for worker, parcel in parcels.items():
             self.tell(worker, partial(Share.feed, encoded=encode({"messages": parcel})))
 
-    def listen(self) -> list[object]:
+    def listen(self, seconds: float = _LISTEN_SECONDS) -> list[object]:
         """Takes in the replies that come soon, and gives the answers among them."""
         answers = []
-        for reply in self.fleet.replies():
+        for reply in self.fleet.replies(seconds):
             if reply.incarnation != self.incarnation:
                 continue
             if reply.report.serial > self.reports[reply.worker].serial:
@@ -119,29 +125,42 @@ class Coordinator:
                 answers.append(reply.answer)
         return answers
 
-    def settle(self, patience: float | None = None) -> None:
-        """Until all is at rest. After `patience` seconds, lossy units shed instead of holding others up."""
-        hurry_at = None if patience is None else time.monotonic() + patience
-        hurried = False
-        while self.fleet.busy:
+    def settle(self) -> None:
+        """Until all is at rest."""
+        while self.fleet.busy or self.relax():
             self.listen()
-            if hurry_at is not None and time.monotonic() > hurry_at and self.stuck_at is not None:
-                hurry_at, hurried = None, True
-                self.tell_all(Share.hurry)
-        if hurried or (self._stretched_at is not None and self.stuck_at is None):
-            self._stretched_at = None
-            self.tell_all(Share.relax)
-            self.settle()
 
-    def break_standstill(self) -> None:
+    def shed(self) -> None:
+        """Lossy units shed instead of holding others up."""
+        for worker, report in self.reports.items():
+            # Events that stayed after the last time wait for a unit that may not shed.
+            mark = report.moved + sum(report.fed.values())
+            if report.stuck_at is not None and self._shed_at.get(worker) != mark:
+                self._shed_at[worker] = mark
+                self.tell(worker, Share.shed)
+
+    def stretch(self) -> RequirementError | None:
         """At rest, with events that wait: frees what room there is. If that has failed, so has a bound."""
         moved = sum(report.moved for report in self.reports.values())
         if moved == self._stretched_at:
             blamed = filter(None, self._consult(Share.overflow).values())
-            raise max(blamed, key=lambda pair: pair[0])[1]
+            return max(blamed, key=lambda pair: pair[0])[1]
         self._stretched_at = moved
         self._consult(Share.revoke)
         self.tell_all(Share.stretch)
+        return None
+
+    def relax(self) -> bool:
+        """Undoes `stretch` once no event waits, and says whether it has."""
+        if self._stretched_at is None or self.stuck_at is not None:
+            return False
+        self._stretched_at = None
+        self.tell_all(Share.relax)
+        return True
+
+    def break_standstill(self) -> None:
+        if (broken := self.stretch()) is not None:
+            raise broken
 
     @property
     def stuck_at(self) -> int | None:
@@ -152,12 +171,26 @@ class Coordinator:
         return _earliest(report.deadline for report in self.reports.values())
 
     def backlog(self, stream: str) -> int:
-        worker = self.layout.entries.get(stream)
-        return 0 if worker is None else self.reports[worker].backlog.get(stream, 0)
+        """Its events that wait to enter, or are on their way to a worker."""
+        reports = self.reports.values()
+        return self._fed[stream] + sum(r.backlog.get(stream, 0) - r.fed.get(stream, 0) for r in reports)
+
+    def waiting(self, stages: Collection[str]) -> int:
+        """The events that are queued in these stages, and will not be shed."""
+        return sum(n for r in self.reports.values() for stage, n in r.waiting.items() if stage in stages)
+
+    @property
+    def overflow(self) -> RequirementError | None:
+        return next((report.overflow for report in self.reports.values() if report.overflow), None)
 
     def checkpoint(self) -> Checkpoint:
-        """At rest."""
+        """It covers all of `results`. Work that is left stays in the units' queues, and then goes on."""
+        if working := self.fleet.busy:
+            self.tell_all(Share.pause)
+            self.settle()
         parts = self._consult(Share.snapshot).values()
+        if working:
+            self.tell_all(Share.resume)
         consumers = {name: consumer.snapshot() for name, consumer in self._consumers.items()}
         return Checkpoint(
             self.layout, {name: state for part in parts for name, state in part.items()}, consumers

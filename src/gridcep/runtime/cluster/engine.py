@@ -1,7 +1,7 @@
 """The engine behind a live server, with its units on a fleet of workers.
 
-Each `run` gives the workers what has come in, waits until they are at rest, and then delivers the results.
-If a worker is lost, a new incarnation starts from the last checkpoint and is given all input since then
+`run_for` gives the workers what has come in, and delivers the results that they have so far; `run` waits for
+all. If a worker is lost, a new incarnation starts from the last checkpoint and is given all input since then
 again; the results that were delivered before are known by their TIME and SEQ, and left out.
 """
 
@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from gridcep.model.errors import DataError, Error, ProgramError
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, times
 from gridcep.model.state import State
-from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.model.time import BEGINNING, FOREVER, SECOND
 from gridcep.node.ends import Deliver, built_in_events
 from gridcep.node.messages import End, Watermark
 from gridcep.node.watch import Arrivals, Watch
@@ -26,17 +27,19 @@ from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
 from gridcep.runtime.cluster.history import History
 from gridcep.runtime.cluster.layout import Layout
+from gridcep.runtime.cluster.pace import Pace
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.worker import Fleet, WorkerLost
 from gridcep.runtime.embedded import Changes
+from gridcep.runtime.reach import stages_fed_by, stages_on_tables
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-_FORMAT = 1
-# How long a query that may shed, and has no bound on its latency, may hold the others up.
-_USUAL_PATIENCE_MS = 2_000.0
+_FORMAT = 2
+# The driver only waits while the workers work, so it may as well look at its sources this often.
+_LONGEST_WAIT_SECONDS = 0.01
 
 
 @dataclass
@@ -62,8 +65,10 @@ class ClusterEngine:
         self._started = False
         # How many of the history's inputs this incarnation has had.
         self._fed = 0
+        self._replaying = False
         # Why no incarnation can get through the history, until the rules or the workers change.
         self._failure: Error | None = None
+        self._pace = Pace(self.coordinator, plan, self._awaits_input)
         self._adopt(plan)
 
     @property
@@ -71,6 +76,12 @@ class ClusterEngine:
         if self._failure is not None:
             return FOREVER
         return sum(self.coordinator.backlog(source.name) for source in self.plan.sources)
+
+    def waiting(self, source: str) -> int:
+        if self._failure is not None:
+            return FOREVER
+        found, coordinator = self.plan.source(source), self.coordinator
+        return coordinator.backlog(found.name) + coordinator.waiting(stages_fed_by(self.plan, found))
 
     def push(self, source: str, batch: Batch) -> None:
         if batch.num_rows:
@@ -92,16 +103,26 @@ class ClusterEngine:
                 self._history.inputs.append((found.id, End()))
 
     def run(self) -> None:
+        self._run(None)
+
+    def run_for(self, micros: int) -> bool:
+        """Says whether the workers may still be at work."""
+        return self._run(min(micros / SECOND, _LONGEST_WAIT_SECONDS))
+
+    def _run(self, seconds: float | None) -> bool:
         built_in = {s.name: s for s in self.plan.sources if s.name in (VIOLATIONS, QUALITY_EVENTS)}
         for name in built_in:
             self.advance(name, self.time)
-        self._step()
+        working = self._step(seconds)
         if (violations := self.watch.take_new()) and (source := built_in.get(VIOLATIONS)):
             stream, rows = self._streams[source.id], [vars(violation) for violation in violations]
             self.push(
                 VIOLATIONS, built_in_events(source, rows, max(self.time, stream.watermark), stream.events)
             )
-            self._step()
+            working = self._step(seconds)
+        if self._pace.broken is not None:
+            raise self._pace.broken.with_traceback(None)
+        return working
 
     @property
     def time(self) -> int:
@@ -142,7 +163,9 @@ class ClusterEngine:
     def replan(self, plan: Plan) -> Changes:
         """If the new plan cannot be placed, the old one stays."""
         with suppress(Error):
+            self._step(None)
             self._survive(self._checkpoint)
+        self._deliver_ready()
         layout = self._placer.place(plan, self._fleet.workers, self._layout)
         already = self._layout.suspended if self._layout else ()
         if crowded := [name for name in layout.suspended if name not in already]:
@@ -188,6 +211,12 @@ class ClusterEngine:
             return False
         return self.move(self._placer.relieve(self.plan, self._fleet.workers, self._layout, busy))
 
+    def resize(self, busy: Mapping[str, float]) -> bool:
+        """Gives each stratum the workers that its measured work calls for."""
+        if self._layout is None or not self._started:
+            return False
+        return self.move(self._placer.resize(self.plan, self._fleet.workers, self._layout, busy))
+
     def move(self, layout: Layout) -> bool:
         """Goes on with the units elsewhere. They take their state with them."""
         if self._started and self._layout is not None and layout.wired == self._layout.wired:
@@ -201,8 +230,6 @@ class ClusterEngine:
         self.plan = plan
         self._streams = {source.id: self._streams.get(source.id, _Stream()) for source in plan.sources}
         self._sources_of: dict[str, list[str]] = {}
-        bounds = [query.qos.latency_ms or _USUAL_PATIENCE_MS for query in plan.queries if query.qos.shed]
-        self._patience = min(bounds) / 2_000 if bounds else None
 
     def _restart(self, layout: Layout) -> None:
         """A failure here shows at the next `run`."""
@@ -244,28 +271,43 @@ class ClusterEngine:
         self._layout, self._started = layout, False
         wanted = [query.name for query in plan.queries]
         if (refill := history.without_tables(layout.running(plan), layout)) is not None:
-            coordinator.start(plan, layout, refill[0], (), muted=refill[1])
+            on_tables = stages_on_tables(plan)
+            on_streams = [query.name for query in plan.queries if query.stage.id not in on_tables]
+            coordinator.start(plan, layout, refill[0], on_streams, muted=refill[1])
             tables = (source for source in plan.sources if source.id in history.tables)
             coordinator.feed((table.name, given) for table in tables for given in history.tables[table.id])
             coordinator.settle()
-            history.checkpoint = replace(coordinator.checkpoint(), consumers=history.checkpoint.consumers)
+            filled = coordinator.checkpoint()
+            history.rewind()
+            self._collect()
+            history.rebase(replace(filled, consumers=history.checkpoint.consumers | filled.consumers))
         coordinator.start(plan, layout, history.checkpoint, wanted)
         history.rewind()
-        self._started, self._fed = True, 0
+        self._pace = Pace(coordinator, plan, self._awaits_input)
+        self._started, self._fed, self._replaying = True, 0, bool(history.inputs or history.delivered)
 
-    def _catch_up(self) -> None:
-        coordinator, inputs = self.coordinator, self._history.inputs
-        replaying = not self._started
-        if replaying:
+    def _catch_up(self, seconds: float | None = None) -> bool:
+        """True if the workers may still be at work, which they are not unless `seconds` is given."""
+        self._feed()
+        if seconds is None:
+            self._pace.settle()
+        working = seconds is not None and self._pace.attend(seconds)
+        self._collect()
+        if not working and self.coordinator.stuck_at is None:
+            self._history.caught_up()
+        return working
+
+    def _feed(self) -> None:
+        if not self._started:
             self._start()
+        coordinator, inputs = self.coordinator, self._history.inputs
         names = {source.id: source.name for source in self.plan.sources}
         coordinator.feed((names[key], message) for key, message in inputs[self._fed :] if key in names)
         self._fed = len(inputs)
-        coordinator.settle(None if replaying else self._patience)
-        while (stuck_at := coordinator.stuck_at) is not None and not self._awaits_input(stuck_at):
-            coordinator.break_standstill()
-            coordinator.settle()
-        self._sift()
+        if self._replaying:
+            # It comes all at once, which is no reason to shed it.
+            self._replaying = False
+            self._pace.settle(shedding=False)
 
     def _awaits_input(self, stuck_at: int) -> bool:
         """Whether a stream that is behind may yet free the events that wait."""
@@ -274,19 +316,19 @@ class ClusterEngine:
             for source in self.plan.sources
         )
 
-    def _sift(self) -> None:
-        coordinator, history = self.coordinator, self._history
-        if history.expects_repeats:
-            fresh = ((query, history.fresh(query, batch)) for query, batch in coordinator.results)
-            coordinator.results = [(query, batch) for query, batch in fresh if batch.num_rows]
-            if coordinator.stuck_at is None:
-                history.caught_up()
-
-    def _step(self) -> None:
-        self._survive(self._catch_up)
+    def _collect(self) -> None:
         for query, batch in self.coordinator.take_results():
-            self._history.note_delivery(query, batch)
-            self._time(query, batch)
+            self._history.take(query, batch)
+
+    def _step(self, seconds: float | None) -> bool:
+        working = self._survive(partial(self._catch_up, seconds))
+        self._deliver_ready()
+        return working
+
+    def _deliver_ready(self) -> None:
+        ready, self._history.ready = self._history.ready, []
+        for name, batch in ready:
+            self._time(query := self.plan.query(name), batch)
             self._deliver(query, batch)
 
     def _time(self, query: Query, batch: Batch) -> None:
@@ -300,10 +342,11 @@ class ClusterEngine:
         self.watch.received(query, now - detected, now)
 
     def _checkpoint(self) -> None:
-        self._catch_up()
-        if not (self.coordinator.results or self._history.expects_repeats):
-            self._history.advance_to(self.coordinator.checkpoint(), self.plan)
-            self._fed = 0
+        self._feed()
+        checkpoint = self.coordinator.checkpoint()
+        self._collect()
+        self._history.advance_to(checkpoint, self.plan)
+        self._fed = 0
 
     def _ask_status(self) -> dict[str, Any]:
         if not self._started:

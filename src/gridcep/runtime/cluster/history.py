@@ -9,11 +9,11 @@ import pyarrow as pa
 from gridcep.model.events import SEQ, TIME, Batch, seqs, times
 from gridcep.model.state import State
 from gridcep.node.messages import Message, Watermark, from_state, to_state
-from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.coordinator import Checkpoint
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.share import entry_key
+from gridcep.runtime.reach import stages_on_tables
 
 _Identity = tuple[str, int, int]
 
@@ -27,12 +27,10 @@ class History:
     inputs: list[tuple[str, Message]] = field(default_factory=list)
     # TIME and SEQ of the results that have been delivered since, with a label of their query.
     delivered: list[tuple[str, Batch]] = field(default_factory=list)
-    # Those of them that this incarnation has yet to make again.
+    # Results that no incarnation will make again, and that have yet to be handed on, by query.
+    ready: list[tuple[str, Batch]] = field(default_factory=list)
+    # Those of `delivered` that this incarnation has yet to make again.
     _expected: Counter[_Identity] = field(default_factory=Counter)
-
-    @property
-    def expects_repeats(self) -> bool:
-        return bool(self._expected)
 
     def rewind(self) -> None:
         """A new incarnation is about to be given the inputs again."""
@@ -42,19 +40,19 @@ class History:
         """Whatever was not made again by now was shed."""
         self._expected.clear()
 
-    def fresh(self, query: Query, batch: Batch) -> Batch:
-        """Without what an earlier incarnation has delivered."""
-        if not self._expected:
-            return batch
-        keep = []
-        for identity in _identities(_label(query), batch):
-            keep.append(self._expected[identity] <= 0)
-            self._expected[identity] -= 1
-        self._expected = +self._expected
-        return batch.filter(pa.array(keep))
+    def take(self, query: Query, batch: Batch) -> None:
+        """Makes results ready, but for those that an earlier incarnation has made."""
+        if (fresh := self._fresh(query, batch)).num_rows:
+            self.delivered.append((_label(query), fresh.select([TIME, SEQ])))
+            self.ready.append((query.name, fresh))
 
-    def note_delivery(self, query: Query, batch: Batch) -> None:
-        self.delivered.append((_label(query), batch.select([TIME, SEQ])))
+    def rebase(self, checkpoint: Checkpoint) -> None:
+        """The checkpoint must cover all results so far. Those that are still expected lie beyond it."""
+        by_label: dict[str, list[dict[str, int]]] = {}
+        for label, time, seq in self._expected.elements():
+            by_label.setdefault(label, []).append({TIME: time, SEQ: seq})
+        self.checkpoint = checkpoint
+        self.delivered = [(label, pa.RecordBatch.from_pylist(rows)) for label, rows in by_label.items()]
 
     def advance_to(self, checkpoint: Checkpoint, plan: Plan) -> None:
         """The checkpoint must cover all the inputs so far."""
@@ -65,17 +63,15 @@ class History:
                 if isinstance(message, Watermark):
                     given[:] = [each for each in given if not isinstance(each, Watermark)]
                 given.append(message)
-        self.checkpoint, self.inputs, self.delivered = checkpoint, [], []
+        self.inputs = []
+        self.rebase(checkpoint)
 
     def without_tables(self, plan: Plan, layout: Layout) -> tuple[Checkpoint, set[tuple[str, str]]] | None:
         """If a new unit needs a table's rows, all that works on tables alone must be given them again.
 
         Gives the checkpoint without those units, and the pairs of units that have had the rows already.
         """
-        on_tables: set[str] = set()
-        for stage in plan.stages:
-            if stage.is_table if isinstance(stage, Source) else all(s.id in on_tables for s in stage.inputs):
-                on_tables.add(stage.id)
+        on_tables = stages_on_tables(plan)
         units, saved = layout.wired.units, self.checkpoint.units
         again = {unit.name for unit in units if unit.stage in on_tables}
         pairs = {(s, unit.name) for unit in units for port in unit.inputs for s in port if s in again}
@@ -91,6 +87,7 @@ class History:
             "tables": {source: list(map(to_state, given)) for source, given in self.tables.items()},
             "inputs": [[source, to_state(message)] for source, message in self.inputs],
             "delivered": self.delivered,
+            "ready": self.ready,
         }
 
     @staticmethod
@@ -100,7 +97,19 @@ class History:
             {source: list(map(from_state, given)) for source, given in state["tables"].items()},
             [(source, from_state(message)) for source, message in state["inputs"]],
             [(name, batch) for name, batch in state["delivered"]],
+            # Format 1 has none.
+            [(name, batch) for name, batch in state.get("ready", ())],
         )
+
+    def _fresh(self, query: Query, batch: Batch) -> Batch:
+        if not self._expected:
+            return batch
+        keep = []
+        for identity in _identities(_label(query), batch):
+            keep.append(self._expected[identity] <= 0)
+            self._expected[identity] -= 1
+        self._expected = +self._expected
+        return batch.filter(pa.array(keep))
 
 
 def _label(query: Query) -> str:

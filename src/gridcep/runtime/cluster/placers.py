@@ -12,6 +12,7 @@ from gridcep.placement.demands import stage_labels
 from gridcep.placement.network import Network
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.layout import NOTHING, Layout
+from gridcep.runtime.cluster.sizing import resized
 from gridcep.runtime.cluster.strata import stratify
 
 # The workers that are alive, each with the nodes that it stands for.
@@ -30,6 +31,9 @@ class Placer(Protocol):
 
     def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
         """Takes work from the busiest worker, given the recent seconds of each unit; or changes nothing."""
+
+    def resize(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
+        """Fits the workers of each stratum to the seconds of each unit; or changes nothing."""
 
 
 class StrataPlacer:
@@ -51,6 +55,8 @@ class StrataPlacer:
         return replace(layout, workers=stand_ins)
 
     def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
+        if (better := self.resize(plan, workers, layout, busy)) is not layout:
+            return better
         loads = _loads(layout, workers, busy)
         busiest, idlest = max(loads, key=loads.__getitem__), min(loads, key=loads.__getitem__)
         gap = loads[busiest] - loads[idlest]
@@ -60,6 +66,9 @@ class StrataPlacer:
         if best is None or abs(gap - 2 * busy[best]) >= 0.8 * gap:
             return layout
         return layout.moved({best: idlest})
+
+    def resize(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
+        return resized(plan, [name for name in self.nodes if name in workers], layout, busy)
 
 
 class TopologyPlacer:
@@ -112,6 +121,10 @@ class TopologyPlacer:
             return layout
         relieved = relieved.moved({u.name: u.node for u in layout.deployment.units if not u.inputs})
         return replace(relieved, suspended=layout.suspended)
+
+    def resize(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
+        """The topology decides, and not the strata."""
+        return layout
 
     def _solve(
         self, plan: Plan, owners: dict[str, str], previous: Layout | None, absent: Collection[str]

@@ -50,8 +50,6 @@ class Host:
         # Arrow's first array imports pandas where it is installed. No event should have to wait for that.
         pa.array([0])
         self._peers: Mapping[str, Any] = {}
-        # The incarnation for which a call to go on is on its way.
-        self._continuing: int | None = None
 
     def software(self) -> str:
         return software()
@@ -66,15 +64,12 @@ class Host:
         return self.obey(incarnation, partial(Share.hear, packet=packet))
 
     def go_on(self, incarnation: int) -> tuple[Reply | None, list[_Call]]:
-        if self._continuing == incarnation:
-            self._continuing = None
         return self.obey(incarnation, Share.go_on)
 
     def obey(self, incarnation: int, order: Order) -> tuple[Reply | None, list[_Call]]:
         outcome, peers, name = self._worker.obey(incarnation, order), self._peers, self._worker.name
         calls = [(peers[to].hear.remote(incarnation, packet), to) for to, packet in outcome.packets.items()]
-        if outcome.unfinished and self._continuing != incarnation:
-            self._continuing = incarnation
+        if outcome.unfinished:
             calls.append((peers[name].go_on.remote(incarnation), name))
         return outcome.reply, calls
 
@@ -136,8 +131,8 @@ class RayFleet:
     def tell(self, worker: str, incarnation: int, order: Order) -> None:
         self._calls[self._actor(worker).obey.remote(incarnation, order)] = worker
 
-    def replies(self) -> list[Reply]:
-        ready = self._wait(list(self._calls))
+    def replies(self, seconds: float) -> list[Reply]:
+        ready = self._wait(list(self._calls), seconds)
         replies = []
         for future in ready:
             reply, calls = self._outcome(future, self._calls.pop(future))
@@ -199,9 +194,9 @@ class RayFleet:
             raise WorkerLost(f"{worker} is lost.")
         return self._members[worker].actor
 
-    def _wait(self, futures: list[Any]) -> list[Any]:
+    def _wait(self, futures: list[Any], seconds: float = _WAIT_SECONDS) -> list[Any]:
         """A call to a node that is cut off never fails by itself, so Ray's own verdict is heeded too."""
-        ready, rest = ray.wait(futures, timeout=_WAIT_SECONDS)
+        ready, rest = ray.wait(futures, timeout=seconds)
         if not ready and time.monotonic() > self._surveyed_at + _SURVEY_SECONDS:
             self._survey()
         return [*ready, *_ready(rest)]

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
@@ -24,12 +24,19 @@ _log = logging.getLogger(__name__)
 
 _SPELL_SECONDS = 1.0
 _PATIENCE_SECONDS = 10.0
+# The strata are sized after this much work, and again after twice as much each time.
+_FIRST_SAMPLE_SECONDS, _LARGEST_SAMPLE_SECONDS = 2.0, 600.0
 
 
 class Adaptation:
-    """Moves units when results have been late, or a worker has been fully busy, for long enough."""
+    """Sizes the strata by their work. Moves units if results are late, or a worker fully busy, for long."""
 
-    def __init__(self, engine: ClusterEngine, patience: float = _PATIENCE_SECONDS) -> None:
+    def __init__(
+        self,
+        engine: ClusterEngine,
+        patience: float = _PATIENCE_SECONDS,
+        sample: float = _FIRST_SAMPLE_SECONDS,
+    ) -> None:
         self._engine = engine
         self._strain = Strain(patience)
         self._incarnation = self._results = self._overdue = 0
@@ -37,13 +44,17 @@ class Adaptation:
         self._busy: dict[str, float] = {}
         # Each unit's busy seconds when the strain began.
         self._units_busy: dict[str, float] = {}
+        # And when the strata were last sized.
+        self._sampled: dict[str, float] = {}
+        self._sample = sample
 
     def look(self, now: float) -> None:
         if now < self._at + _SPELL_SECONDS:
             return
         engine = self._engine
         if engine.coordinator.incarnation != self._incarnation:
-            self._incarnation, self._busy, self._units_busy = engine.coordinator.incarnation, {}, {}
+            self._incarnation = engine.coordinator.incarnation
+            self._busy, self._units_busy, self._sampled = {}, {}, {}
         busy = {worker: report.busy_seconds for worker, report in engine.coordinator.reports.items()}
         results = sum(latencies.count for latencies in engine.watch.latencies.values())
         overdue = sum(engine.watch.overdue.values())
@@ -55,16 +66,23 @@ class Adaptation:
         self._at, self._busy, self._results, self._overdue = now, busy, results, overdue
         if due:
             _log.warning("Results have been late, or a worker fully busy, for some time.")
-            recent = {
-                name: total - self._units_busy.get(name, 0.0) for name, total in self._measure().items()
-            }
+            recent = _since(self._units_busy, self._measure())
             if not (recent and engine.relieve(recent)):
                 _log.warning("No move of a unit would help.")
         elif self._strain.begun and not had_begun:
             self._units_busy = self._measure()
+        elif sum(busy.values()) - sum(self._sampled.values()) >= self._sample:
+            self._sample = min(2 * self._sample, _LARGEST_SAMPLE_SECONDS)
+            earlier, self._sampled = self._sampled, self._measure()
+            if self._sampled and engine.resize(_since(earlier, self._sampled)):
+                _log.info("Sized the strata by their work. %s", describe_layout(engine.coordinator.layout))
 
     def _measure(self) -> dict[str, float]:
         return {name: unit["busy_seconds"] for name, unit in self._engine.status()["units"].items()}
+
+
+def _since(earlier: Mapping[str, float], totals: Mapping[str, float]) -> dict[str, float]:
+    return {name: max(0.0, total - earlier.get(name, 0.0)) for name, total in totals.items()}
 
 
 class EngineMaker:

@@ -1,7 +1,7 @@
 """One worker's share of one incarnation of a deployment: its units, and its ends of the channels."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,10 +11,10 @@ import pyarrow as pa
 from gridcep.model.errors import RequirementError
 from gridcep.model.events import times
 from gridcep.model.state import decode, encode
-from gridcep.model.time import FOREVER, MILLISECOND
+from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND
 from gridcep.node.ends import admit
 from gridcep.node.latency import Latencies
-from gridcep.node.messages import Mark, Message, Watermark, from_state
+from gridcep.node.messages import Loss, Mark, Message, Watermark, from_state
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
 from gridcep.node.terms import terms_by_stage
@@ -27,10 +27,11 @@ from gridcep.runtime.cluster.readers import Progress, Reader, Reading
 from gridcep.runtime.cluster.split import Split
 from gridcep.runtime.wiring import wire
 
-# As the destination of a channel: the process that runs `gridcep deploy`.
+# The process that runs `gridcep deploy`. As a unit's node: the unit runs elsewhere, and the driver relays.
 DRIVER = "$driver"
 # After this much work a worker looks at what has arrived, which may be more urgent.
-_SLICE = 20 * MILLISECOND
+_SHORTEST_SLICE, _LONGEST_SLICE = 4 * MILLISECOND, 20 * MILLISECOND
+_SLICES_PER_BOUND = 16
 # A call costs about a millisecond, so over files, where nobody is in a hurry, there are fewer.
 _UNTIMED_SLICE = 200 * MILLISECOND
 
@@ -56,14 +57,21 @@ class Assignment:
 class Report:
     # Rises with each report of this share, since they may reach the driver in any order.
     serial: int = 0
-    # By stream, the events that wait to enter.
+    # By stream or relayed channel: the events that the driver has fed, and those that wait to enter.
+    fed: Mapping[str, int] = field(default_factory=dict)
     backlog: Mapping[str, int] = field(default_factory=dict)
+    # By stage id, the events that are queued where nothing will be shed.
+    waiting: Mapping[str, int] = field(default_factory=dict)
     # The earliest time of an event that waits for room.
     stuck_at: int | None = None
     # Rises whenever an event gets anywhere.
     moved: int = 0
     deadline: int | None = None
     busy_seconds: float = 0.0
+    # In a live run, of a unit that holds more than it may. The others go on.
+    overflow: RequirementError | None = None
+    # Only if the driver relays: for each unit its deadline, and the latest time that a stream has shown it.
+    clocks: Mapping[str, tuple[int | None, int]] = field(default_factory=dict)
 
 
 def result_channel(query: str, unit: str) -> str:
@@ -89,9 +97,16 @@ class Share:
         self._receivers: dict[str, tuple[Receiver, str]] = {}
         # For each stream that enters here, the way to each of its source units.
         self._entries: dict[str, dict[str, Outlet]] = {}
+        # By channel, the way in for what the driver relays.
+        self._relayed: dict[str, Outlet] = {}
+        self._has_relays = any(unit.node == DRIVER for unit in assignment.deployment.units)
+        self._fed: Counter[str] = Counter()
         self._splits: list[tuple[str, Split]] = []
         self._busy: dict[str, float] = dict.fromkeys(self._units, 0.0)
         self._serial = 0
+        self._slice = _slice_of(assignment)
+        self._paused = self._continuing = False
+        self._overflowed: set[Unit] = set()
         self._tick()
         self._connect_crossings()
         self._connect_entries()
@@ -102,7 +117,14 @@ class Share:
     # Orders, after each of which the worker calls `work` and `outgoing`.
 
     def go_on(self) -> None:
-        """Only works."""
+        self._continuing = False
+
+    def pause(self) -> None:
+        """What arrives is queued, but no unit works, so that all comes to rest at once."""
+        self._paused = True
+
+    def resume(self) -> None:
+        self._paused = False
 
     def hear(self, packet: bytes) -> None:
         now = self._tick()
@@ -115,11 +137,17 @@ class Share:
                 if isinstance(writer, Unit):
                     self._node.resume(writer)
                 else:
-                    writer.flush(now, impatient=self._node.impatient)
+                    writer.flush(now)
 
     def feed(self, encoded: bytes) -> None:
-        for stream, message in decode(encoded)["messages"]:
-            self._enter(stream, from_state(message))
+        """Messages, each with the name of a stream or of a relayed channel."""
+        for name, saved in decode(encoded)["messages"]:
+            message = from_state(saved)
+            self._fed[name] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
+            if name in self._relayed:
+                self._relay(self._relayed[name], message)
+            else:
+                self._enter(name, message)
 
     def read(self, stream: str, after: Progress) -> Reading:
         batch, reading = self._readers[stream.casefold()].read(self._assignment.plan.source(stream), after)
@@ -128,9 +156,8 @@ class Share:
         self._enter(stream, Watermark(reading.progress.watermark))
         return reading
 
-    def hurry(self) -> None:
-        """Lossy units get all that waits for them, until `relax`."""
-        self._node.impatient = True
+    def shed(self) -> None:
+        """Lossy units get all that waits for them here, wherever they run."""
         self._node.shed_backlog()
         for outlet in self._inlets():
             outlet.flush(self._tick(), impatient=True)
@@ -143,21 +170,32 @@ class Share:
             outlet.flush(self._tick())
 
     def relax(self) -> None:
-        self._node.impatient = False
         self._node.relax()
 
     def work(self) -> bool:
-        """For one slice of time. True if there may be more to do."""
+        """For one slice of time. True if more may be left; it then works again only after `go_on`.
+
+        So all that has arrived during a slice is taken in before the next, which serves the most urgent.
+        """
+        if self._paused or self._continuing:
+            return False
         node, started = self._node, _clock()
         before = started
-        while before - started < (_SLICE if self._assignment.timed else _UNTIMED_SLICE):
+        while before - started < self._slice:
             self._tick()
             if (work := node.begin()) is None:
                 return False
-            node.complete(work, _clock() - before)
+            try:
+                node.complete(work, _clock() - before)
+            except RequirementError:
+                if not self._assignment.timed:
+                    raise
+                self._overflowed.add(work.unit)
+                node.resume(work.unit)
             now = _clock()
             self._busy[work.unit.name] += (now - before) / 1e6
             before = now
+        self._continuing = True
         return True
 
     def outgoing(self) -> dict[str, bytes]:
@@ -179,13 +217,23 @@ class Share:
         outlets = [*self._inlets(), *(o for unit in units if unit.unsent for o in unit.outlets.values())]
         heads = (outlet.queue.head() for outlet in outlets)
         deadlines = (unit.deadline() for unit in units if self._assignment.timed)
+        backlog = {name: sum(o.queue.rows for o in ways.values()) for name, ways in self._entries.items()}
+        waiting: Counter[str] = Counter()
+        for unit in units:
+            if (held := unit.queued + unit.unsent) and (not unit.terms.lossy or unit.terms.memory is None):
+                waiting[unit.stage.id] += held
+        self._overflowed = {unit for unit in self._overflowed if unit.memory > (unit.terms.memory or FOREVER)}
         return Report(
             self._serial,
-            {name: sum(o.queue.rows for o in ways.values()) for name, ways in self._entries.items()},
+            dict(self._fed),
+            backlog | {name: outlet.queue.rows for name, outlet in self._relayed.items()},
+            waiting,
             min((int(times(head.batch).min()) for head in heads if head), default=None),
             sum(unit.counts.received + unit.counts.processed for unit in units),
             min((deadline for deadline in deadlines if deadline is not None), default=None),
             sum(self._busy.values()),
+            next((unit.overflow() for unit in self._overflowed), None),
+            {unit.name: (unit.deadline(), _latest(unit)) for unit in units if self._has_relays},
         )
 
     # Questions, which cause no work. All but `status` need the deployment to be at rest.
@@ -203,8 +251,8 @@ class Share:
 
     def snapshot(self) -> dict[str, bytes]:
         saved = {name: encode(unit.snapshot()) for name, unit in self._units.items()}
-        for ways in self._entries.values():
-            saved |= {entry_key(unit): encode({"queue": way.queue.snapshot()}) for unit, way in ways.items()}
+        for ways in (*self._entries.values(), self._relayed):
+            saved |= {entry_key(name): encode({"queue": way.queue.snapshot()}) for name, way in ways.items()}
         return saved
 
     def status(self) -> dict[str, Any]:
@@ -220,7 +268,16 @@ class Share:
         return self._node.now or 0
 
     def _inlets(self) -> list[Outlet]:
-        return [outlet for ways in self._entries.values() for outlet in ways.values()]
+        return [outlet for ways in (*self._entries.values(), self._relayed) for outlet in ways.values()]
+
+    def _relay(self, outlet: Outlet, message: Message) -> None:
+        if isinstance(message, pa.RecordBatch):
+            outlet.put(message, self._tick())
+        elif isinstance(message, Loss):
+            outlet.channel.send(message)
+        else:
+            outlet.put_mark(message)
+        outlet.flush(self._tick())
 
     def _enter(self, stream: str, message: Message) -> None:
         ways, now, assignment = self._entries[stream], self._tick(), self._assignment
@@ -244,15 +301,17 @@ class Share:
 
     def _connect_crossings(self) -> None:
         for crossing in self._wiring.crossings:
-            if crossing.origin == self._worker:
-                sender, unit = (
-                    self._sender_to(crossing.outlet, crossing.receiver),
-                    self._units[crossing.sender],
-                )
-                unit.connect(crossing.outlet, sender)
-                self._senders[crossing.outlet] = sender, crossing.destination, unit
+            channel = crossing.outlet
+            if crossing.destination == DRIVER:
+                self._send_to_driver(self._units[crossing.sender], channel)
+            elif crossing.origin == DRIVER:
+                self._relayed[channel] = self._node.inlet(self._units[crossing.receiver], crossing.lane)
+            elif crossing.origin == self._worker:
+                sender, unit = self._sender_to(channel, crossing.receiver), self._units[crossing.sender]
+                unit.connect(channel, sender)
+                self._senders[channel] = sender, crossing.destination, unit
             else:
-                self._receive(crossing.outlet, crossing.origin, crossing.receiver, crossing.lane)
+                self._receive(channel, crossing.origin, crossing.receiver, crossing.lane)
         for sender_name, receiver in self._assignment.muted:
             if (muted := self._units.get(sender_name)) is not None:
                 muted.outlets = {k: o for k, o in muted.outlets.items() if k.rpartition("/")[0] != receiver}
@@ -293,21 +352,36 @@ class Share:
         for query in self._assignment.wanted:
             for name in self._assignment.deployment.outputs[query]:
                 if (unit := self._units.get(name)) is not None:
-                    sender = Sender(result_channel(query, name), self.incarnation, credit=FOREVER)
-                    unit.connect(sender.name, sender)
-                    self._senders[sender.name] = sender, DRIVER, unit
+                    self._send_to_driver(unit, result_channel(query, name))
+
+    def _send_to_driver(self, unit: Unit, channel: str) -> None:
+        sender = Sender(channel, self.incarnation, credit=FOREVER)
+        unit.connect(channel, sender)
+        self._senders[channel] = sender, DRIVER, unit
 
     def _restore(self, saved: Mapping[str, bytes]) -> None:
         for name, unit in self._units.items():
             if name in saved:
                 unit.restore(decode(saved[name]))
-        for ways in self._entries.values():
+        for ways in (*self._entries.values(), self._relayed):
             for name, outlet in ways.items():
                 if entry_key(name) in saved:
                     outlet.queue.restore(decode(saved[entry_key(name)])["queue"], self._tick())
                     outlet.flush(self._tick())
         for unit in self._units.values():
             self._node.resume(unit)
+
+
+def _latest(unit: Unit) -> int:
+    return max((lane.watermark for lane in unit.lanes if lane.watermark < FOREVER), default=BEGINNING)
+
+
+def _slice_of(assignment: Assignment) -> int:
+    if not assignment.timed:
+        return _UNTIMED_SLICE
+    bounds = (query.qos.latency_ms for query in assignment.plan.queries)
+    tightest = min((bound * MILLISECOND for bound in bounds if bound is not None), default=FOREVER)
+    return round(min(max(tightest / _SLICES_PER_BOUND, _SHORTEST_SLICE), _LONGEST_SLICE))
 
 
 def _clock() -> int:

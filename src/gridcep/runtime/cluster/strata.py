@@ -67,8 +67,13 @@ def size_strata(plan: Plan, loads: Mapping[str, float], workers: int) -> dict[in
 def stratify(
     plan: Plan, workers: Sequence[str], loads: Mapping[str, float], previous: Layout | None = None
 ) -> Layout:
-    """The first worker takes the input. Stages of `previous` keep their replicas and their workers."""
-    strata, pools = strata_of(plan), _pools(size_strata(plan, loads, len(workers) - 1), workers)
+    """The first worker takes the input. Stages of `previous` keep their replicas and their workers.
+
+    State cannot be divided anew. So without `loads`, a keyed stage gets a replica for each worker that its
+    stratum may come to have, and they share the workers that it has for now.
+    """
+    strata, pools = strata_of(plan), pools_of(size_strata(plan, loads, len(workers) - 1), workers)
+    most = 0 if loads else len(workers) - len(pools)
     labels = stage_labels(plan)
     earlier: dict[str, list[str]] = {}
     for unit in previous.deployment.units if previous else ():
@@ -82,7 +87,8 @@ def stratify(
             beside = senders[0] if isinstance(stage, Select) else senders[0][:1] if senders else []
             nodes = [unit.node for unit in beside] or [workers[0]]
         elif stage.split_keys:
-            nodes = pools[strata[stage.id]]
+            pool = pools[strata[stage.id]]
+            nodes = [pool[number % len(pool)] for number in range(max(len(pool), most))]
         else:
             nodes = [min(pools[strata[stage.id]], key=burden.__getitem__)]
             burden.update(nodes)
@@ -97,7 +103,7 @@ def stratify(
     return Layout(deployment, {name: name for name in workers}, tuple(keyed))
 
 
-def _pools(sizes: Mapping[int, int], workers: Sequence[str]) -> dict[int, list[str]]:
+def pools_of(sizes: Mapping[int, int], workers: Sequence[str]) -> dict[int, list[str]]:
     """Strata share workers only if there are too few."""
     others = workers[1:] or workers
     pools, taken = {}, 0

@@ -88,8 +88,8 @@ class Fleet(Protocol):
     def tell(self, worker: str, incarnation: int, order: Order) -> None:
         """Does not wait. One worker obeys the driver's orders in turn."""
 
-    def replies(self) -> list[Reply]:
-        """Waits a little while for some. They may come in any order."""
+    def replies(self, seconds: float) -> list[Reply]:
+        """Waits that long at most for some. They may come in any order."""
 
     def ask(self, questions: Mapping[str, Callable[[Worker], _T]]) -> dict[str, _T]:
         """Waits for the answer of each of these workers."""
