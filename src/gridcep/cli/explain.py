@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -43,12 +44,8 @@ def command(
     if picture is not None and picture.suffix.casefold() != ".svg":
         raise ProgramError(f'--picture writes SVG, so its file must end in .svg, unlike "{picture}".')
     flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding)
-    job = open_job(app, inputs, tables, flags, timezone)
-    try:
+    with closing(open_job(app, inputs, tables, flags, timezone)) as job:
         plan = job.plan()
-    finally:
-        for opened in job.inputs.values():
-            opened.close()
     # What `run` would refuse, such as a pattern that is too large, is refused here too.
     for stage in plan.stages:
         if isinstance(stage, Match):

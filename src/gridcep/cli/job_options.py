@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from gridcep.cli.file_options import FileFlags
-from gridcep.cli.overwriting import refuse_overwriting
 from gridcep.connectors.files.input import FileInput
+from gridcep.connectors.output.files import refuse_overwriting
 from gridcep.connectors.text import read_text
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import zone

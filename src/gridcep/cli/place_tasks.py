@@ -1,11 +1,10 @@
 """The two things that `gridcep place` places: a bare problem, and an application on a topology."""
 
 import json
-from contextlib import ExitStack
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gridcep.cli.overwriting import refuse_overwriting
 from gridcep.connectors.text import read_text
 from gridcep.connectors.topology.documents import read_document
 from gridcep.connectors.topology.network import load_topology
@@ -41,7 +40,11 @@ class Outcome:
 
 
 def place_problem(path: Path, request: Request) -> Outcome:
-    refuse_overwriting([path], request.written)
+    if any(request.written):
+        # Its module loads Arrow, which solving does not need.
+        from gridcep.connectors.output.files import refuse_overwriting
+
+        refuse_overwriting([path], request.written)
     problem = load_problem(path)
     previous = {} if request.previous is None else _earlier_nodes(request.previous, problem)
     hosts = problem.network.without(request.without)
@@ -77,9 +80,7 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
     if inputs:
         plan, measured = job.run(lambda plan, arrivals: (plan, measure_demands(plan, arrivals)))
     else:
-        with ExitStack() as stack:
-            for opened in job.inputs.values():
-                stack.callback(opened.close)
+        with closing(job):
             plan, measured = job.plan(), {}
     if (sensors := read_sensors(topology)) is not None:
         plan = supervised_plan(plan, sensors)

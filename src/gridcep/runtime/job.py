@@ -83,8 +83,11 @@ class Job:
                 except Reread:
                     continue
         finally:
-            for opened in self.inputs.values():
-                opened.close()
+            self.close()
+
+    def close(self) -> None:
+        for opened in self.inputs.values():
+            opened.close()
 
     def plan(self) -> Plan:
         self._check_names()

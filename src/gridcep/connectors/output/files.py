@@ -3,13 +3,13 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
 import msgspec
 
-from gridcep.model.errors import DataError, Place
+from gridcep.model.errors import DataError, Place, ProgramError
 from gridcep.model.events import Reject
 
 
@@ -30,6 +30,13 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         yield stream
         with _explained(path):
             stack.close()
+
+
+def refuse_overwriting(read: Iterable[Path | None], written: Iterable[Path | None]) -> None:
+    sources = [source for source in read if source is not None and source.is_file()]
+    for path in written:
+        if path is not None and path.is_file() and any(map(path.samefile, sources)):
+            raise ProgramError(f"This run reads {path}, so it cannot also write it. Choose another path.")
 
 
 class RejectWriter:
