@@ -142,3 +142,9 @@ def test_an_option_of_the_wrong_type_is_an_error_of_ours(options):
 def test_a_requirement_that_is_not_text_is_an_error_of_ours():
     with pytest.raises(gridcep.Error, match="latency <= 50 ms"):
         gridcep.Engine(DECLARED + SUMS, qos={"result": 50})
+
+
+def test_an_array_of_nulls_survives_a_time_zone():
+    table = gridcep.query("SELECT max(ts) AS t, array_agg(NULL) AS a FROM e", e=ROWS, timezone="Europe/Paris")
+    assert table.to_pylist() == [{"t": at(61), "a": [None] * 3}]
+    assert table["t"].type.tz == "Europe/Paris"

@@ -13,14 +13,14 @@ import pyarrow as pa
 
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.output.writers import json_lines
+from gridcep.connectors.output.writers import in_zone, json_lines
 from gridcep.connectors.tables import conform
 from gridcep.connectors.text import read_text
 from gridcep.model import state
 from gridcep.model.errors import Place, ProgramError, suggestion
 from gridcep.model.events import Batch, Reject, is_hidden, times
 from gridcep.model.time import BEGINNING, FOREVER, parse_moment, to_datetime, zone
-from gridcep.model.types import TIMESTAMP, named_type
+from gridcep.model.types import named_type
 from gridcep.node.ends import result_schema
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
@@ -303,12 +303,5 @@ def _open(name: str, data: Any, options: ReadOptions) -> Input:
 
 def _for_users(table: pa.Table, timezone: str) -> pa.Table:
     """Without the hidden columns, and with times shown in the zone."""
-    table = table.select([index for index, name in enumerate(table.column_names) if not is_hidden(name)])
-    zoned = pa.timestamp("us", timezone)
-    if zoned == TIMESTAMP:
-        return table
-    return table.cast(
-        pa.schema(
-            [column.with_type(zoned) if column.type == TIMESTAMP else column for column in table.schema]
-        )
-    )
+    shown = [index for index, name in enumerate(table.column_names) if not is_hidden(name)]
+    return in_zone(table.select(shown), timezone)

@@ -113,3 +113,9 @@ def test_a_path_without_a_name_may_hold_an_equals_sign(run, tmp_path):
     (tmp_path / "lake" / "year=2026").mkdir(parents=True)
     (tmp_path / "lake" / "year=2026" / "part.csv").write_text(HEADER + OPENED + BAD)
     assert run(source="lake/year=2026/part.csv").stdout == MATCH
+
+
+def test_a_failed_run_leaves_no_parquet_file_and_says_only_why(run, tmp_path):
+    done = run("--strict", "--output", "out.parquet", events=HEADER + OPENED + "one,field,too,many\n")
+    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+    assert not (tmp_path / "out.parquet").exists()

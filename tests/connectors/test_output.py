@@ -141,3 +141,9 @@ def test_rejects_keep_place_cause_and_text():
         "bad",
         '\'=1,"x"',
     ]
+
+
+def test_parquet_keeps_an_array_of_nulls_beside_a_time():
+    batch = pa.record_batch({"t": pa.array([0], TIMESTAMP), "a": pa.array([[None, None]])})
+    table = pq.read_table(io.BytesIO(written("parquet", batch, "Europe/Paris")))
+    assert (table["a"].to_pylist(), table["t"].type.tz) == ([[None, None]], "Europe/Paris")

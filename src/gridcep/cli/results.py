@@ -57,11 +57,9 @@ class Results:
         with ExitStack() as stack:
             for query, path in files:
                 if path != "-":
-                    self._open(
-                        query,
-                        format_of(path) or destinations.format or _default_format(path),
-                        stack.enter_context(atomic_file(path)),
-                    )
+                    format_name = format_of(path) or destinations.format or _default_format(path)
+                    writer = self._open(query, format_name, stack.enter_context(atomic_file(path)))
+                    stack.callback(writer.abandon)
             for query in printed:
                 self._spool = cast(BinaryIO, stack.enter_context(SpooledTemporaryFile(_SPOOL_BYTES)))
                 self._open(
@@ -100,9 +98,10 @@ class Results:
         if self._rejects is not None:
             self._rejects.write(reject)
 
-    def _open(self, query: Query, format_name: str, stream: BinaryIO) -> None:
+    def _open(self, query: Query, format_name: str, stream: BinaryIO) -> Writer:
         writer = open_writer(str(format_name), stream, result_schema(query), self._plan.timezone)
         self._writers.setdefault(query.name, []).append(writer)
+        return writer
 
 
 def _default_format(path: str) -> str:

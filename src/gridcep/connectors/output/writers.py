@@ -4,6 +4,7 @@ import os
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import PurePath
 from typing import BinaryIO
 
@@ -53,6 +54,9 @@ class Writer(ABC):
         self._release()
         self._stream.flush()
 
+    def abandon(self) -> None:  # noqa: B027 (most formats hold nothing open)
+        """Lets go of the stream before that is closed. After `close` it does nothing."""
+
     def _release(self) -> None:
         held, self._held, self._held_rows = self._held, [], 0
         if held:
@@ -88,6 +92,15 @@ def csv_header(schema: pa.Schema) -> bytes:
     """Without a line end."""
     names = pa.array([name for name in schema.names if not is_hidden(name)], TEXT)
     return b",".join(_each(csv_text(names, "UTC")))
+
+
+def in_zone(rows: pa.Table | Batch, timezone: str) -> pa.Table | Batch:
+    """With the times shown in the zone. Casting the whole would spoil a list of NULLs."""
+    zoned = pa.timestamp("us", timezone)
+    for index, column in enumerate(rows.schema):
+        if column.type == TIMESTAMP != zoned:
+            rows = rows.set_column(index, column.with_type(zoned), rows.column(index).cast(zoned))
+    return rows
 
 
 def printable(text: str) -> str:
@@ -173,18 +186,27 @@ class _ParquetWriter(Writer):
         import pyarrow.parquet as pq
 
         super().__init__(stream, schema, timezone)
-        zoned = pa.timestamp("us", self._timezone)
-        kinds = [zoned if kind == TIMESTAMP else kind for kind in self._schema.types]
-        self._stored = pa.schema(zip(unique_names(self._schema.names), kinds, strict=True))
-        self._file = pq.ParquetWriter(self._stream, self._stored)
+        self._names = unique_names(self._schema.names)
+        self._file = pq.ParquetWriter(
+            stream, self._stored(pa.RecordBatch.from_pylist([], self._schema)).schema
+        )
 
     def _emit(self, batch: Batch) -> None:
-        self._file.write_batch(batch.rename_columns(self._stored.names).cast(self._stored))
+        self._file.write_batch(self._stored(batch))
+
+    def _stored(self, batch: Batch) -> Batch:
+        return in_zone(batch.rename_columns(self._names), self._timezone)
 
     def close(self) -> None:
         self._release()
         self._file.close()
         super().close()
+
+    def abandon(self) -> None:
+        # Left open, Arrow would write its footer to the closed stream, and print a traceback.
+        with suppress(OSError):
+            self._file.close()
+        self._file.is_open = False
 
 
 _WRITERS: dict[str, Callable[[BinaryIO, pa.Schema, str], Writer]] = {
