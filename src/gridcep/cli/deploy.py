@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from gridcep.cli import file_options as files
@@ -15,7 +16,7 @@ from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors
 from gridcep.cli.serving import Api, log_to_standard_error
 from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.live.address import STANDARD_OUTPUT
-from gridcep.connectors.program import read_program
+from gridcep.connectors.text import read_text
 from gridcep.connectors.topology.network import load_topology
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import parse_moment, zone
@@ -50,6 +51,7 @@ def command(
     idle: live.Idle = 1,
     max_skew: live.MaxSkew = 900,
     outbox_limit: live.OutboxLimit = 1024,
+    why_memory: live.WhyMemory = live.WHY_MEMORY,
     date_order: files.DateOrder = None,
     epoch_unit: files.EpochUnit = None,
     columns: files.Columns = None,
@@ -75,11 +77,11 @@ def command(
         )
         end = None if until is None else parse_moment(until, timezone)
         orders = FileOrders(app, inputs, tables, flags, timezone, destinations, end, strict, state, interval)
-        deploy_files(cluster, orders)
+        deploy_files(cluster, replace(orders, topology_file=topology_file))
         return
 
     def read_rules() -> Rules:
-        return Rules(str(app), read_program(app), timezone, evidence, supervised=control.given)
+        return Rules(str(app), read_text(app), timezone, evidence, supervised=control.given)
 
     _refuse("files", {"--until": until, "--strict": strict or None, "--sort-memory": sort_memory})
     _refuse("files", {"--columns": columns, "--decimal": decimal, "--separator": separator})
@@ -102,6 +104,7 @@ def command(
         checkpoint_seconds=interval,
         outbox_bytes=live.positive("--outbox-limit", outbox_limit) * 2**20,
         has_api=http is not None,
+        why_bytes=live.why_bytes(why_memory),
     )
     api = None if http is None else Api.bind(http, read_token(token_file))
     deploy_live(cluster, LiveOrders(settings, control, api, read_rules))

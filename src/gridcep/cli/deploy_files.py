@@ -16,7 +16,7 @@ from gridcep.cli.job_options import named_values, spare_inputs
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.program import read_program
+from gridcep.connectors.text import read_text
 from gridcep.model.errors import DataError, ProgramError, RequirementError
 from gridcep.placement.pins import match_pins
 from gridcep.plan.graph import Plan
@@ -49,12 +49,13 @@ class FileOrders:
     strict: bool
     state: Path | None
     checkpoint_seconds: float
+    topology_file: Path | None = None
 
 
 def deploy_files(cluster: Cluster, orders: FileOrders) -> None:
     if cluster.address == LOCAL:
         isolate_this_process()
-    script = parse(read_program(orders.app), str(orders.app))
+    script = parse(read_text(orders.app), str(orders.app))
     streams = [need.name for need in script.inputs() if not need.is_table]
     tables = named_values("--table", orders.tables)
     paths = named_values("--input", orders.inputs, streams[0] if len(streams) == 1 else None) | tables
@@ -159,7 +160,9 @@ def _try_here(job: Job, files: list[Files], orders: FileOrders, cluster: Cluster
                     closing(FileInput(each.name, each.paths, each.options))
                 )
         here = replace(job, inputs=opened)
-        spare_inputs(orders.app, here, destinations.outputs, destinations.rejects)
+        spare_inputs(
+            orders.app, here, destinations.outputs, destinations.rejects, also_read=[orders.topology_file]
+        )
         if cluster.address == LOCAL:
             plan = here.plan()
             plan.selected(destinations.select)

@@ -29,8 +29,9 @@ Inputs = Annotated[
     typer.Option(
         "--input",
         "-i",
-        metavar="NAME=PATH_OR_URL",
-        help="A file or glob on the producer's node, as for run; or a URL, as for serve. May repeat.",
+        metavar="NAME[@NODE]=PATH_OR_URL",
+        help="A file or glob, as for run, or a URL, as for serve: on the nodes of the stream's producers, "
+        "or on NODE alone. May repeat.",
     ),
 ]
 Outputs = Annotated[

@@ -6,9 +6,8 @@ The messages still pass through the driver's journal, and are acknowledged only 
 import logging
 import os
 import select
-import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,13 +17,16 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
-from gridcep.connectors.live.contract import Delivery, Position
+from gridcep.connectors.live.contract import Delivery, Outage, Position
 from gridcep.connectors.live.schemes import open_source
-from gridcep.plan.basic import Source
-from gridcep.runtime.cluster.ray_fleet import start_actor
+from gridcep.model.errors import DataError, Error
+from gridcep.runtime.cluster.placers import Placer
+from gridcep.runtime.cluster.ray_fleet import RayFleet, start_actor
+from gridcep.runtime.cluster.soundings import Sounding, machine_id, sound
+from gridcep.runtime.cluster.subscriptions import Bell, Subscription
 
 _log = logging.getLogger(__name__)
 
@@ -34,16 +36,7 @@ _POLL_SECONDS = 0.01
 _STALE_SECONDS = 3 * _WAIT_SECONDS
 _RETRY_SECONDS = 1.0
 _CLOSE_SECONDS = 3.0
-
-
-@dataclass(frozen=True)
-class Subscription:
-    """The arguments of `open_source`."""
-
-    address: Address
-    source: Source
-    spelling: ReadOptions
-    client_id: str
+_SOUNDING_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -89,9 +82,11 @@ class Tap:
 class RemoteSource:
     """`home` gives the Ray node that it belongs on now. Moving there is like a restart after a crash."""
 
-    def __init__(self, wanted: Subscription, home: Callable[[], str]) -> None:
+    def __init__(
+        self, wanted: Subscription, home: Callable[[], str | None], bell: Bell, checked: bool
+    ) -> None:
         self.connected = False
-        self._wanted, self._home = wanted, home
+        self._wanted, self._home, self._bell, self._checked = wanted, home, bell, checked
         self._actor: Any = None
         self._node = ""
         self._answer: Future[_Word] | None = None
@@ -100,21 +95,21 @@ class RemoteSource:
 
     def open(self, position: Position) -> None:
         self._position = position
-        self._sleeper, self._waker = socket.socketpair()
-        self._sleeper.setblocking(False)
+        if not self._checked or (home := self._home()) is None:
+            return
         try:
-            self._start().result()
+            self._start(home).result()
         except RayTaskError as error:
             raise error.cause from None
 
     def fileno(self) -> int | None:
-        return self._sleeper.fileno()
+        return self._bell.fileno()
 
     def poll(self) -> Delivery:
-        with suppress(BlockingIOError):
-            self._sleeper.recv(4096)
-        if self._node != self._home() and time.monotonic() >= self._retry_at:
-            self._start()
+        if (home := self._home()) is None:
+            self.connected, self._node, self._answer, self._heard_at = False, "", None, 0.0
+        elif self._node != home and time.monotonic() >= self._retry_at:
+            self._start(home)
         if self._answer is None or not self._answer.done():
             fresh = time.monotonic() < self._heard_at + _STALE_SECONDS
             return Delivery(caught_up={name: fresh and done for name, done in self._caught_up.items()})
@@ -137,8 +132,6 @@ class RemoteSource:
         if self._actor is not None:
             ray.wait([self._actor.close.remote()], timeout=_CLOSE_SECONDS)
             ray.kill(self._actor)
-        self._sleeper.close()
-        self._waker.close()
 
     def _take(self, word: _Word) -> Delivery:
         for level, message in word.log:
@@ -149,19 +142,61 @@ class RemoteSource:
             self.acknowledge()
         return word.delivery
 
-    def _start(self) -> Future[_Word]:
+    def _start(self, home: str) -> Future[_Word]:
         if self._actor is not None:
             ray.kill(self._actor)
-        self.connected, self._node, self._heard_at = False, self._home(), 0.0
+        self.connected, self._node, self._heard_at = False, home, 0.0
         self._actor = start_actor(Tap, self._node)
         return self._expect(self._actor.open.remote(self._wanted, self._position, str(Path.cwd())))
 
     def _expect(self, call: Any) -> Future[_Word]:
         answer: Future[_Word] = call.future()
-        answer.add_done_callback(self._wake)
+        answer.add_done_callback(self._bell.ring)
         self._answer = answer
         return answer
 
-    def _wake(self, _: object) -> None:
-        with suppress(OSError):
-            self._waker.send(b"!")
+
+class RayReach:
+    """The hosts are Ray nodes."""
+
+    def __init__(self, fleet: RayFleet, placer: Placer) -> None:
+        self._fleet, self._placer = fleet, placer
+
+    def hosts(self) -> Mapping[str, str]:
+        fleet = self._fleet
+        return {node: fleet.ray_node(worker) for worker, nodes in fleet.workers.items() for node in nodes}
+
+    def nearest(self, stream: str) -> str:
+        return self._fleet.ray_node(self._placer.entry(stream, self._fleet.workers))
+
+    def machines(self, hosts: Sequence[str]) -> dict[str, str]:
+        found = zip(hosts, _call_on(hosts, machine_id), strict=True)
+        return {host: machine for host, machine in found if isinstance(machine, str)}
+
+    def sound(
+        self, hosts: Sequence[str], address: Address, token: str, leave: bool
+    ) -> list[Sounding | Error | None]:
+        return _call_on(hosts, sound, address, token, leave, str(Path.cwd()))
+
+    def subscribe(
+        self, wanted: Subscription, home: Callable[[], str | None], bell: Bell, checked: bool
+    ) -> RemoteSource:
+        return RemoteSource(wanted, home, bell, checked)
+
+
+def _call_on(hosts: Sequence[str], function: Callable[..., object], *arguments: object) -> list[Any]:
+    """What it returns or raises on each."""
+    task: Any = ray.remote(function)
+    pins = (NodeAffinitySchedulingStrategy(host, soft=False) for host in hosts)
+    calls = [
+        task.options(num_cpus=0, max_retries=0, scheduling_strategy=pin).remote(*arguments) for pin in pins
+    ]
+    outcomes: list[object] = []
+    for call in calls:
+        try:
+            outcomes.append(ray.get(call, timeout=_SOUNDING_SECONDS))
+        except RayTaskError as error:
+            outcomes.append(error.cause if isinstance(error.cause, Error) else DataError(f"{error.cause}."))
+        except RayError:
+            outcomes.append(Outage("The node is lost."))
+    return outcomes
