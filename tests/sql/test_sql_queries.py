@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import gridcep
-from tests.sql.programs import kinds, plan, readings, rows
+from tests.sql.programs import METERS, kinds, plan, readings, rows
 
 DATA = readings((0, "a", 1), (4, "b", 10), (6, "a", 2), (11, "a", 3), (30, "a", 4))
 TUMBLE = "TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), INTERVAL '10' SECOND))"
@@ -287,3 +287,21 @@ def test_evidence_of_many_events_is_the_first_and_the_last(source):
         meter: [cause["attributes"]["v"] for cause in json.loads(text)] for meter, text in found.items()
     }
     assert values == {"a": [1, 4], "b": [10]}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "zone", "stored_id"),
+    [
+        ("6 HOURS, 1 DAY", "Europe/Paris", "select-79163f20df794465"),
+        ("1 DAY, 2 DAYS, 150 MINUTES", "Europe/Paris", "select-df9aa72b8ccf97f6"),
+        ("1 DAY, 3 DAYS", "Asia/Beirut", "select-45c7bfdaff3b2498"),
+        ("1 MONTH, 2 MONTHS, INTERVAL '-1' DAY", "UTC", "select-231a9d72650d5566"),
+        ("2 DAYS, 1 DAY, 150 MINUTES", "Europe/Paris", "select-8677295183a2119a"),
+    ],
+)
+def test_hops_are_the_same_with_and_without_grouping(lengths, zone, stored_id):
+    around_the_change = readings(*((hour * 3600, "a", hour) for hour in range(84 * 24, 91 * 24)))
+    sql = f"SELECT v, window_start, window_end FROM TABLE(HOP(TABLE m, DESCRIPTOR(ts), {lengths}))"
+    grouped = rows(f"{sql} GROUP BY v, window_start, window_end", m=around_the_change, timezone=zone)
+    assert sorted(rows(sql, m=around_the_change, timezone=zone)) == sorted(grouped)
+    assert plan(METERS + sql, timezone=zone).queries[0].stage.id == stored_id

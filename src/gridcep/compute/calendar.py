@@ -107,6 +107,14 @@ class Periods:
             days = first_days(numbers * self.period.months)
         return from_wall(days * DAY + self.offset, self.timezone)
 
+    def ends(self, numbers: Vector, size: Period) -> Vector:
+        """Of windows that start with these periods. Under periods of fixed length, a day is 24 hours."""
+        if size.micros or self.period.micros:
+            return np.asarray(self.starts(numbers) + size.micros + size.days * DAY)
+        # Counted on the clock from the nominal start, which a change of the clocks may have skipped.
+        walls = add_period(Periods(self.period).starts(numbers), size.months, size.days, "UTC")
+        return from_wall(walls + self.offset, self.timezone)
+
     @property
     def _first_day(self) -> int:
         return 0 if self.period.days % 7 else _A_MONDAY

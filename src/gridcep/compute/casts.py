@@ -19,7 +19,7 @@ from gridcep.compute.columns import (
     present,
     text_buffers,
 )
-from gridcep.compute.time_text import iso_text, parse_times
+from gridcep.compute.time_text import iso_text, parse_dates, parse_times
 from gridcep.model.time import DAY, SECOND
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
 
@@ -118,11 +118,6 @@ def _to_date(times: pa.Array, zone: str) -> pa.Array:
     return column(to_wall(filled(times), zone) // DAY, DATE, present(times))
 
 
-def _parse_date(texts: pa.Array) -> pa.Array:
-    days = pc.replace_substring_regex(pc.utf8_trim_whitespace(texts), r"[Tt ]\d\d?:\d\d.*", "")
-    return _to_date(parse_times(days, zone="UTC"), "UTC")
-
-
 _CONVERTERS: dict[tuple[pa.DataType, pa.DataType], Converter] = {
     (BIGINT, DOUBLE): lambda values, zone: to_double(values),
     (DOUBLE, BIGINT): lambda values, zone: rounded_to(numbers(values), BIGINT, present(values)),
@@ -137,7 +132,7 @@ _CONVERTERS: dict[tuple[pa.DataType, pa.DataType], Converter] = {
     (TEXT, DOUBLE): lambda texts, zone: _parse_double(texts),
     (TEXT, BOOLEAN): lambda texts, zone: _parse_boolean(texts),
     (TEXT, TIMESTAMP): lambda texts, zone: parse_times(texts, zone=zone),
-    (TEXT, DATE): lambda texts, zone: _parse_date(texts),
+    (TEXT, DATE): lambda texts, zone: parse_dates(texts),
     (TIMESTAMP, DATE): _to_date,
     (DATE, TIMESTAMP): lambda dates, zone: moments(from_wall(filled(dates) * DAY, zone), present(dates)),
 }

@@ -153,6 +153,13 @@ def _period_bound(which: int) -> list[Signature]:
     return [Signature((TIMESTAMP, *[BIGINT] * 4), TIMESTAMP, run, (1, 2, 3, 4), optional=1, zoned=True)]
 
 
+def _hop_bound(times: pa.Array, *settings: int, zone: str) -> pa.Array:
+    """The settings are the slide's three fields, the offset, how many slides back, and the size's fields."""
+    slide, (offset, back), size = settings[:3], settings[3:5], settings[5:]
+    periods = calendar.Periods(Period(*slide), zone, offset)
+    return moments(periods.ends(periods.numbers(filled(times)) - back, Period(*size)), present(times))
+
+
 _IDENTITY = [Signature((TIMESTAMP,), TIMESTAMP, lambda times: times)]
 _FROM_SECONDS = [Signature((kind,), TIMESTAMP, _from_epoch) for kind in (BIGINT, DOUBLE)]
 
@@ -172,6 +179,9 @@ FUNCTIONS: Library = {
     "from_micros": [Signature((BIGINT,), TIMESTAMP, lambda micros: micros.view(TIMESTAMP))],
     "period_start": _period_bound(0),
     "period_end": _period_bound(1),
+    "hop_bound": [
+        Signature((TIMESTAMP, *[BIGINT] * 8), TIMESTAMP, _hop_bound, tuple(range(1, 9)), zoned=True)
+    ],
     "from_unixtime": _FROM_SECONDS,
     "to_timestamp_ltz": [
         Signature((kind, BIGINT), TIMESTAMP, _from_epoch, settings=(1,)) for kind in (BIGINT, DOUBLE)

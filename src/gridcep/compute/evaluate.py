@@ -14,7 +14,7 @@ from gridcep.compute.python_calls import PythonCall, run_python
 from gridcep.compute.signatures import Generic, Library, Signature
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch
-from gridcep.model.expr import Call, Column, Expr, Literal
+from gridcep.model.expr import Call, Column, Expr, Literal, Mended
 from gridcep.model.types import NULL
 
 Evaluator = Callable[[Batch], Datum]
@@ -58,6 +58,8 @@ def _array(expr: Expr) -> Evaluator:
     if isinstance(expr, Literal):
         value = scalar(expr)
         return lambda batch: pa.repeat(value, batch.num_rows)
+    if isinstance(expr, Mended):
+        return _array(expr.actual)
     if isinstance(expr, PythonCall):
         run, args = run_python(expr), [_array(arg) for arg in expr.args]
         return lambda batch: run([arg(batch) for arg in args], batch.num_rows)
@@ -111,9 +113,9 @@ def _library_call(call: Call) -> Evaluator:
         run, args = partial(run, zone=_text_of(args[-1])), args[:-1]
     if signature.scalars:
         return _applied(run, _data(args))
-    settings = [index for index in signature.settings if index < len(args)]
-    fixed = {i: arg.value for i in settings if isinstance(arg := args[i], Literal) and arg.value is not None}
-    if len(fixed) < len(settings):
+    fixed = signature.constant_settings(args)
+    if fixed is None:
+        settings = [index for index in signature.settings if index < len(args)]
         return _applied(partial(_for_each_setting, run, settings, call.type), [_array(arg) for arg in args])
     return _applied(run, [_constant(fixed[i]) if i in fixed else _array(arg) for i, arg in enumerate(args)])
 

@@ -46,7 +46,7 @@ _ALIASES = {
 _SYNTAX = {
     *("neg", "and", "or", "not", "is_null", "is_distinct", "in", "like", "case", "field", "element"),
     *("array", "same_items", "add_period", "production_time", "notification_time"),
-    *("from_micros", "to_micros", "period_start", "period_end"),
+    *("from_micros", "to_micros", "period_start", "period_end", "hop_bound"),
 }
 _COMPARING = ("=", "<>", "<", "<=", ">", ">=", "is_distinct", "in")
 _WIDER = {BIGINT: DOUBLE, DATE: TIMESTAMP}
@@ -185,11 +185,8 @@ def _build(name: str, signature: Signature, args: list[Expr], timezone: str) -> 
 
 def _try_settings(name: str, signature: Signature, args: list[Expr], timezone: str) -> None:
     """Runs the kernel once, so that a bad constant pattern, unit or format is refused on loading."""
-    settings = {i: arg for i, arg in enumerate(args) if i in signature.settings}
-    fixed = {
-        i: arg.value for i, arg in settings.items() if isinstance(arg, Literal) and arg.value is not None
-    }
-    if not settings or len(fixed) < len(settings):
+    fixed = signature.constant_settings(args)
+    if not fixed:
         return
     sample = [fixed[i] if i in fixed else pa.nulls(1, arg.type) for i, arg in enumerate(args)]
     try:
@@ -295,6 +292,8 @@ def _to_json(args: tuple[Expr, ...], timezone: str) -> Expr:
 
 
 def _contains(array: Expr, item: Expr, timezone: str) -> Expr:
+    if array.type == NULL:
+        return Literal(BOOLEAN, None)
     if array.type == TEXT:
         return call(">", [call("strpos", [array, item], timezone), Literal(BIGINT, 0)])
     if not pa.types.is_list(array.type):

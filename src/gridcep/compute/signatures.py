@@ -8,6 +8,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from gridcep.compute.columns import Datum
+from gridcep.model.expr import Expr, Literal
 from gridcep.model.types import type_name
 
 
@@ -52,6 +53,15 @@ class Signature:
         if missing < 0:
             return self.parameters + self.parameters[-1:] * -missing if self.repeats else None
         return self.parameters[:count] if missing <= self.optional else None
+
+    def constant_settings(self, args: Sequence[Expr]) -> dict[int, object] | None:
+        """The settings by position, unless one is NULL or comes from the data."""
+        values = {
+            i: arg.value if isinstance(arg, Literal) else None
+            for i, arg in enumerate(args)
+            if i in self.settings
+        }
+        return None if None in values.values() else values
 
     def __str__(self) -> str:
         names = [p.value if isinstance(p, Generic) else type_name(p) for p in self.parameters]

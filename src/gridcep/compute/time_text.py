@@ -12,7 +12,7 @@ from gridcep.compute.calendar import first_days, from_wall, months_of, to_wall
 from gridcep.compute.columns import Vector, column, filled, flags, joined, only_where, present, take
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import DAY, HOUR, MILLISECOND, MINUTE, SECOND
-from gridcep.model.types import BIGINT, TEXT
+from gridcep.model.types import BIGINT, DATE, TEXT
 
 _MONTHS = (
     *("January", "February", "March", "April", "May", "June"),
@@ -49,6 +49,7 @@ _CODES = {
     "T": "HH:mm:ss",
     "%": "%",
 }
+_YEAR_ONE = -719_162 * DAY
 _LETTERS = "yMdHhmsSaEX"
 
 # A letter and how often it is repeated; or text and 0.
@@ -70,7 +71,19 @@ def iso_text(times: pa.Array, zone: str) -> pa.Array:
 
 def parse_times(texts: pa.Array, layout: str | None = None, *, zone: str) -> pa.Array:
     """NULL for text that does not fit the layout (by default ISO 8601), or names no real time."""
-    found = pc.extract_regex(pc.utf8_trim_whitespace(texts), _ISO if layout is None else _regex(layout))
+    return moments(*_parse(texts, _ISO if layout is None else _regex(layout), zone))
+
+
+def parse_dates(texts: pa.Array) -> pa.Array:
+    """ISO 8601, ignoring any time of day. Dates have no zone, so they reach to the very end of 9999."""
+    days = pc.replace_substring_regex(pc.utf8_trim_whitespace(texts), r"[Tt ]\d\d?:\d\d.*", "")
+    times, valid = _parse(days, _ISO, "UTC")
+    return column(times // DAY, DATE, valid & (times >= _YEAR_ONE))
+
+
+def _parse(texts: pa.Array, regex: str, zone: str) -> tuple[Vector, Vector]:
+    """The times, and which of them are valid."""
+    found = pc.extract_regex(pc.utf8_trim_whitespace(texts), regex)
     parts = {field.name: part.fill_null("") for field, part in zip(found.type, found.flatten(), strict=True)}
 
     def number(letter: str, default: int = 0) -> Vector:
@@ -99,7 +112,7 @@ def parse_times(texts: pa.Array, layout: str | None = None, *, zone: str) -> pa.
     if "X" in parts:
         offsets, sound = _offset_micros(parts["X"])
         times, valid = np.where(flags(pc.equal(parts["X"], "")), times, walls - offsets), valid & sound
-    return moments(times, valid)
+    return times, valid
 
 
 def format_times(times: pa.Array, layout: str, *, zone: str) -> pa.Array:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from gridcep.model.errors import Place
 from gridcep.model.events import PORT, is_hidden
-from gridcep.model.expr import SortKey
+from gridcep.model.expr import Mended, SortKey
 from gridcep.model.types import BIGINT, type_name
 
 
@@ -124,5 +124,5 @@ def _spell(value: object) -> str:
     if isinstance(value, pa.Field):
         return f"{value.name!r}:{type_name(value.type)}"
     if is_dataclass(value):
-        return type(value).__name__ + _spell_fields(value)
+        return ("Call" if isinstance(value, Mended) else type(value).__name__) + _spell_fields(value)
     return repr(value)

@@ -127,7 +127,10 @@ def _keys(scope: Scope, definition: _Definition, use: Node) -> list[Expr]:
         ]
     except ProgramError as error:
         written = ", ".join(key.label for key in definition.keys)
-        raise use.error(f"{definition.name} is partitioned by {written}. {error.message}") from None
+        # The same error, so that a NoSuchColumn stays one.
+        error.message = f"{definition.name} is partitioned by {written}. {error.message}"
+        error.place = use.place
+        raise
 
 
 def _key_type(types: Sequence[pa.DataType], written: Node, use: Node) -> pa.DataType:

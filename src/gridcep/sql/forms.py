@@ -35,8 +35,11 @@ def _binary(scope: Scope, node: Node) -> Expr:
     if operator == "+" and left.kind == "duration":
         left, right = right, left
     first = scope.bind(left)
-    if operator in ("+", "-") and right.kind == "duration" and first.type in (TIMESTAMP, DATE):
-        return shifted(scope, first, literals.signed_period(right), 1 if operator == "+" else -1)
+    if operator in ("+", "-") and right.kind == "duration":
+        period = literals.signed_period(right)
+        # Months can be added to nothing but a time.
+        if first.type in (TIMESTAMP, DATE) or (first.type == NULL and period.months):
+            return shifted(scope, first, period, 1 if operator == "+" else -1)
     return scope.call(operator, first, scope.bind(right))
 
 

@@ -1,11 +1,11 @@
 """TUMBLE, HOP and SESSION, which give each event the bounds of its windows."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 from gridcep.compute.aggregates import aggregate
 from gridcep.model.errors import ProgramError, suggestion
-from gridcep.model.expr import Column, Expr, Literal, Named, Navigate, SortKey
+from gridcep.model.expr import Call, Column, Expr, Literal, Mended, Named, Navigate, SortKey
 from gridcep.model.time import DAY, MINUTE, Period
 from gridcep.model.types import BIGINT, DATE, INTERVAL, TIMESTAMP, type_name
 from gridcep.plan.basic import Sort, Union
@@ -142,8 +142,7 @@ def resorted(relation: Relation, keys: Sequence[SortKey], node: Node) -> Relatio
 
 def _edges(scope: Scope, shape: Hopping) -> dict[Edge, Expr]:
     """Of the slide that holds the event."""
-    slide = shape.slide
-    numbers = [Literal(BIGINT, number) for number in (slide.micros, slide.days, slide.months, shape.offset)]
+    numbers = [Literal(BIGINT, number) for number in (*astuple(shape.slide), shape.offset)]
     start, end = (
         scope.call(name, event_model.event_time(), *numbers) for name in ("period_start", "period_end")
     )
@@ -179,8 +178,9 @@ def _hops(scope: Scope, relation: Relation, shape: Hopping, pending: PendingWind
     latest = _edges(scope, shape)[Edge.START]
     selects = []
     for back in range(copies):
-        start = shifted(scope, latest, slide, -back)
-        end = shifted(scope, start, size)
+        begun = shifted(scope, latest, slide, -back)
+        start = _hop_bound(scope, shape, back, Period(), begun)
+        end = _hop_bound(scope, shape, back, size, shifted(scope, begun, size))
         bounds = [Named(_COLUMNS[Edge.START].name, start), Named(_COLUMNS[Edge.END].name, end)]
         selects.append(
             relation.extended(bounds, scope.call("<", event_model.event_time(), end), "in the window").stage
@@ -188,6 +188,14 @@ def _hops(scope: Scope, relation: Relation, shape: Hopping, pending: PendingWind
     return replace(
         relation, stage=Union(inputs=tuple(selects), place=pending.place) if copies > 1 else selects[0]
     )
+
+
+def _hop_bound(scope: Scope, shape: Hopping, back: int, length: Period, stored: Expr) -> Expr:
+    """`length` after the start of a window. `stored` moves the latest start, which fails at some dates."""
+    assert isinstance(stored, Call)
+    settings = (*astuple(shape.slide), shape.offset, back, *astuple(length))
+    actual = scope.call("hop_bound", event_model.event_time(), *(Literal(BIGINT, n) for n in settings))
+    return Mended(stored.type, stored.args, stored.function, actual)
 
 
 def _runs(scope: Scope, relation: Relation, shape: Session | Counted, pending: PendingWindow) -> Relation:

@@ -55,6 +55,22 @@ def bare(tmp_path):
         (RISE, {"n": 1, "v": "9"}, "(n BIGINT, v DOUBLE) TIME n"),
         (RISE, {"n": at(0), "v": None}, "(n TIMESTAMP, v DOUBLE) TIME n"),
         ("SELECT * FROM events", {"a": 1}, "(a DOUBLE)"),
+        (
+            "SELECT * FROM events MATCH_RECOGNIZE (MEASURES max(A.kwh) AS most PATTERN (A{3}))",
+            {"a": 1},
+            "(kwh DOUBLE)",
+        ),
+        (
+            "CREATE CONTEXT Each PARTITION BY meter; SELECT sum(v) FROM events DURING Each",
+            {"v": 1},
+            "(v DOUBLE, ts TIMESTAMP, meter TEXT) TIME ts",
+        ),
+        ("SELECT * FROM events WHERE contains(note, 'x')", {"note": "y"}, "(note TEXT)"),
+        (
+            "SELECT * FROM events WHERE detection_time() < due + 1 MONTH",
+            {"ts": at(0), "due": at(0)},
+            "(ts TIMESTAMP, due TIMESTAMP) TIME ts",
+        ),
         ("SELECT x > y AS up FROM (SELECT a AS x, b AS y FROM events)", {"a": "9"}, "(a DOUBLE, b DOUBLE)"),
         (
             "SELECT a FROM events WHERE b = 1 AND c AND d > 'm'",
