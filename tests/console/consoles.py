@@ -30,20 +30,23 @@ def event(second, meter, voltage=None):
     return {"ts": moment, "meter": meter, "kind": "cover" if voltage is None else "volts", "voltage": voltage}
 
 
+def plain_settings(folder, sql=APP, may_infer=False, **settings):
+    rules = Rules("app.sql", sql, may_infer=may_infer)
+    return Settings(rules, folder / "state", timing=Timing(idle=None), has_api=True, **settings)
+
+
 def plain_server(folder, sql=APP, **settings):
-    return Server(
-        Settings(Rules("app.sql", sql), folder / "state", timing=Timing(idle=None), has_api=True, **settings)
-    )
+    return Server(plain_settings(folder, sql, **settings))
 
 
 @contextmanager
-def running(server, token=None, topology=None):
+def running(server, token=None, topology=None, deployment=None):
     """Gives a client that has the token."""
     api = Api.bind("0", token)
     headers = {} if token is None else {"Authorization": f"Bearer {token}"}
     with (
         server,
-        api.serving(server, topology),
+        api.serving(server, topology, deployment),
         httpx.Client(base_url=api.url, headers=headers, timeout=60, trust_env=False) as client,
     ):
         loop = threading.Thread(target=server.run)

@@ -1,13 +1,17 @@
 import json
+import re
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from gridcep.connectors.topology.network import parse_topology
+from gridcep.runtime.cluster.server import EngineMaker
 from gridcep.runtime.demo.feeder import packaged
 from gridcep.runtime.demo.living import LivingFeeder
+from gridcep.runtime.live.server import Server
 from tests.console.browsers import chromium, find_chromium
-from tests.console.consoles import event, plain_server, post, rule_names, running
+from tests.console.consoles import event, plain_server, plain_settings, post, rule_names, running
+from tests.runtime.cluster.rig import site
 
 expect = pytest.importorskip(
     "playwright.sync_api", reason="missing service: playwright is not installed"
@@ -108,6 +112,27 @@ def test_a_miss_is_traced_to_its_time_limit(page, client):
     expect(attempt).to_contain_text("Stopped")
     expect(attempt).to_contain_text("WITHIN 10 s ran out at 2026-01-01 00:00:10")
     expect(attempt.locator(".check")).to_contain_text("voltage is 231")
+
+
+def test_a_server_that_keeps_no_input_says_how_to_turn_tracing_on(browser, tmp_path):
+    with running(plain_server(tmp_path, why_bytes=0)) as client, opened(browser, client) as page:
+        go(page, "why")
+        expect(page.locator("main")).to_contain_text("--why-memory 32")
+        expect(page.get_by_role("button", name="Trace")).to_have_count(0)
+
+
+def test_a_server_for_part_of_a_placement_says_so_and_its_rules_can_only_be_read(browser, tmp_path):
+    class Part(Server):
+        def status_now(self):
+            return super().status_now() | {"covers": ["mast"], "elsewhere": ["hub", "control"]}
+
+    with running(Part(plain_settings(tmp_path))) as client, opened(browser, client) as page:
+        go(page, "rules")
+        expect(page.locator("main")).to_contain_text("cover mast. The other nodes report on their own: hub")
+        page.get_by_role("link", name="Tampering").click()
+        expect(page.get_by_label("Rule", exact=True)).to_have_value(re.compile("SEQUENCE"))
+        expect(page.get_by_label("Rule", exact=True)).not_to_be_editable()
+        expect(page.locator("main button")).to_have_count(0)
 
 
 def test_markup_in_an_event_shows_as_text_in_every_view(page, client):
@@ -221,3 +246,54 @@ def test_every_view_of_the_living_feeder_fits_a_tablet_and_a_proposal_can_be_acc
         press(page, "Accept")
         expect(page.locator("main")).to_contain_text("Ageing now runs under the proposed policy")
         assert any("accuracy <= 1.5" in rule["sql"] for rule in client.get("/queries").json())
+
+
+@contextmanager
+def deployed(folder, topology=None):
+    """Gives a client, and a function that kills a worker."""
+    fleet, placer = site(topology, workers=3)
+    maker = EngineMaker(fleet, placer)
+    server = maker.server(plain_settings(folder), maker)
+    with running(server, topology=topology and placer.topology, deployment=maker.deployment) as client:
+        yield client, lambda worker: server.ask(lambda: fleet.kill(worker)).result(60)
+
+
+def test_a_cluster_shows_its_replicas_a_hot_key_and_who_stands_in_for_a_lost_worker(browser, tmp_path):
+    with deployed(tmp_path) as (client, kill), opened(browser, client) as page:
+        post(client, *(event(n, MARKUP if n % 10 else f"m{n}", 230) for n in range(3_000)))
+        go(page, "network")
+        alarm = page.locator("tr", has_text="alarm by meter")
+        expect(alarm).to_contain_text("Dip · 2 replicas")
+        expect(alarm.locator(".hot")).to_contain_text(f"meter = {MARKUP} has about ")
+        expect(alarm.locator(".share .meter")).to_have_count(2)
+        kill("worker-3")
+        expect(page.locator("th", has_text="worker-3")).to_contain_text("Lost")
+        expect(alarm.locator(".share").last).to_have_text("\N{EN DASH}")
+        expect(page.locator("main")).to_contain_text("2 workers alive · 1 recovery")
+
+
+def test_a_lost_node_and_the_query_that_it_took_along_show_in_every_view(browser, tmp_path):
+    topology = """
+        nodes: {hub: {memory: 1500}, mast: {memory: 1500}}
+        links: [{a: hub, b: mast, latency: 1 ms}]
+        producers: {Reading: hub}
+        consumers: {Tampering: hub, Dip: hub}
+        demands: {Tampering: {memory: 900}, Dip: {memory: 900}}"""
+    with deployed(tmp_path, topology) as (client, kill), opened(browser, client) as page:
+        go(page, "network")
+        mast = page.locator(".node-card", has_text="mast")
+        expect(mast.locator(".work")).to_have_count(1)
+        kill("mast")
+        expect(mast).to_contain_text("lost")
+        expect(mast.locator(".work")).to_have_count(0)
+        expect(page.locator(".connection")).to_have_text("Degraded")
+        for view in VIEWS:
+            go(page, view)
+            expect(page.get_by_role("alert")).to_contain_text("Suspended: Dip")
+        page.get_by_label("Query").select_option("Dip")
+        press(page, "Trace")
+        expect(page.locator("main")).to_contain_text("Dip is suspended")
+        go(page, "graph")
+        expect(page.locator(".stream-card", has_text="Dip")).to_contain_text("Suspended")
+        go(page, "alarms")
+        expect(page.locator(".panel", has_text="Dip")).to_contain_text("Not watched")

@@ -76,6 +76,20 @@ def test_a_check_compiles_only_what_the_draft_reads_or_changes(tmp_path):
         assert compiled(LOW + "0") == {"Low", "Lower"}
 
 
+def test_on_an_undeclared_stream_a_check_says_what_deploying_would(tmp_path):
+    with running(plain_server(tmp_path, f"{LOW};", may_infer=True)) as client:
+        misspelt = "CREATE STREAM High AS SELECT metre FROM Reading WHERE voltage > 253"
+        assert check(client, misspelt)["warnings"] == []
+        post(client, event(0, "m1", 230))
+        assert "no value for metre" in check(client, misspelt)["warnings"][0]
+        for refused in ("CREATE STREAM High AS SELECT meter FROM Raeding", "CREATE STREAM Other (v DOUBLE)"):
+            fault = check(client, refused)["fault"]["message"]
+            assert client.post("/queries", json={"sql": refused}).json()["message"] in fault
+        draft = {"sql": misspelt.replace("metre", "meter"), "samples": {"Reading": "meter,voltage\nm7,260\n"}}
+        (found,) = client.post("/console/trial", json=draft).json()["results"]["High"]["first"]
+        assert found["result"] == {"meter": "m7"}
+
+
 def test_a_trial_takes_a_sample_as_text_and_never_as_a_path(client, tmp_path):
     file = tmp_path / "readings.csv"
     file.write_text("ts;meter;kind;voltage\n2026-01-01 10:00;m1;volts;199.5\n2026-01-01 10:01;m2;volts;x\n")

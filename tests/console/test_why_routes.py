@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import httpx
 
@@ -75,3 +76,13 @@ def test_with_no_memory_for_it_nothing_is_kept_and_the_answer_says_how_to_turn_i
             refused = client.get(path, params=QUESTION)
             assert refused.status_code == 404
             assert "--why-memory 32" in refused.json()["error"]
+
+
+def test_events_without_a_time_column_are_asked_for_by_their_arrival(tmp_path):
+    with running(plain_server(tmp_path, "SELECT meter FROM Reading", may_infer=True)) as client:
+        before = datetime.now(UTC)
+        post(client, {"meter": "m1"})
+        (result,) = client.get("/why", params={"query": "result", "from": before.isoformat()}).json()[
+            "results"
+        ]
+        assert before <= datetime.fromisoformat(result["time"]) <= datetime.now(UTC)

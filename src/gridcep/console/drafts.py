@@ -13,7 +13,8 @@ from gridcep.model.errors import Error, ProgramError
 from gridcep.plan.basic import Source
 from gridcep.plan.explain import explain
 from gridcep.plan.graph import Plan, upstream
-from gridcep.runtime.live.rules import SUBMITTED, Rules, is_built_in, split
+from gridcep.runtime.live.reports import doubt_about_columns
+from gridcep.runtime.live.rules import SUBMITTED, Rules, is_built_in, split, undeclared
 from gridcep.runtime.live.server import Server
 
 _WORD = re.compile(r"\w+")
@@ -29,27 +30,31 @@ def routes(server: Server) -> APIRouter:
     router = APIRouter(prefix="/console", include_in_schema=False)
     compiling, trying = Lock(), Lock()
 
-    def compiled(sql: str) -> tuple[Rules, Plan]:
+    def compiled(sql: str, *, whole: bool = False) -> tuple[Rules, Plan]:
         with compiling:
-            rules = _within_reach(server.pipeline.rules, server.pipeline.plan, sql)
+            running = server.pipeline.rules
+            rules = running.put(sql) if whole else _within_reach(running, server.pipeline.plan, sql)
             return rules, rules.compile(sql)
 
     @router.post("/check")
     def check(draft: Draft) -> Json:
         """The first `fault`, or what deploying the draft would do."""
         try:
-            _, plan = compiled(draft.sql)
+            # Every query has a say in the columns of an undeclared stream, and only one may be undeclared.
+            rules, plan = compiled(draft.sql, whole=undeclared(server.pipeline.plan) is not None)
             server.settings.check_inputs(plan)
         except Error as error:
             return {"fault": _fault(error)}
         running = {statement.name.casefold() for statement in server.pipeline.rules.statements()}
         names = [statement.name for statement in split(draft.sql)]
         queries, explanation = _queries(plan, draft.sql), explain(plan)
+        warnings = [each["message"] for each in explanation["warnings"] if each["stream"] in queries]
+        doubt = doubt_about_columns(plan, rules)
         return {
             "fault": None,
             "statements": [{"name": name, "exists": name.casefold() in running} for name in names],
             "queries": [stream for stream in explanation["streams"] if stream["name"] in queries],
-            "warnings": [each["message"] for each in explanation["warnings"] if each["stream"] in queries],
+            "warnings": warnings if doubt is None else [*warnings, doubt],
             "inputs": _inputs(plan, queries),
         }
 

@@ -62,7 +62,7 @@ class History:
         changes = reading.since(before or reading)
         if before is not None:
             number = self._samples[-1][0] + 1 if self._samples else 1
-            self._samples.append((number, _raw({"number": number, **_sample(reading, changes)})))
+            self._samples.append((number, _raw({"number": number, **_sample(before, reading, changes)})))
         edition = self.latest.edition + (before is None or before.plan is not reading.plan)
         self._troubles = {
             name: self._troubles.get(name, {})
@@ -93,13 +93,14 @@ class History:
         return reading, max(held, (time.thread_time() - started) / _SHARE)
 
 
-def _sample(reading: Reading, changes: dict[str, Json]) -> Json:
+def _sample(before: Reading, reading: Reading, changes: dict[str, Json]) -> Json:
     plan, quality = reading.plan, reading.status["supervisor"] or {}
     inputs = [changes[source.name] for source in plan.sources if not source.is_table]
     totals = {
         **{key: sum(each.get(key, 0) for each in inputs) for key in ("events", "late", "rejected")},
         **{key: sum(each.get(key, 0) for each in changes.values()) for key in ("shed", "overdue")},
         "results": sum(changes[query.name].get("events", 0) for query in plan.queries),
+        "busy": reading.busy_share(before),
         "power": quality.get("power_mw", 0),
     }
     required = [query.name for query in plan.queries if query.qos != Qos()]
@@ -117,7 +118,11 @@ def _summary(reading: Reading, recent: dict[str, Json]) -> Json:
         "shed": engine["shed"],
         "violations": engine["violations"][-_SHOWN_VIOLATIONS:],
         "alarms": reading.alarms(),
-        "lost_nodes": engine.get("lost_nodes", []),
+        # Of the demo, and of a server that runs only part of a placement.
+        **{key: status.get(key) for key in ("modelled", "covers", "elsewhere")},
+        # Of a cluster.
+        **{key: engine.get(key) for key in ("workers", "recoveries", "incarnation")},
+        **{key: engine.get(key, []) for key in ("lost_nodes", "suspended")},
         "policies": quality and quality["policies"],
     }
 

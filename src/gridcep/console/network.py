@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from threading import Lock
 
-from gridcep.console.readings import Json
+from gridcep.console.readings import Json, stream_by_stage
 from gridcep.model.errors import Error
 from gridcep.model.topology import Topology
 from gridcep.placement.application import place_application
@@ -56,8 +56,7 @@ class NetworkMap:
 def _nodes(network: Network, plan: Plan, deployment: Deployment | None) -> list[Json]:
     """The tree's root is the first consumer."""
     stages = {stage.id: stage for stage in plan.stages}
-    owners = {stage.id: name for name, own in reversed([*plan.own_stages.items()]) for stage in own}
-    owners |= {source.id: source.name for source in plan.sources}
+    owners = stream_by_stage(plan)
     units: dict[str, list[Json]] = defaultdict(list)
     consumers: dict[str, list[Json]] = defaultdict(list)
     for unit in deployment.units if deployment else ():
@@ -68,6 +67,7 @@ def _nodes(network: Network, plan: Plan, deployment: Deployment | None) -> list[
                 "stream": owners.get(unit.stage),
                 "description": stage and stage.describe(),
                 "produces": not unit.inputs,
+                "producers": unit.producers,
                 "memory": unit.memory,
             }
         )

@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from gridcep.model.time import SECOND
+from gridcep.plan.alarm import Alarm
 from gridcep.plan.graph import Plan
 
 Json: TypeAlias = dict[str, Any]
 
 _LOSSES = ("shed", "shed_state", "shed_results")
+_OF_A_UNIT = ("name", "stage", "operator", "worker", "processed", "queued", "memory", "hot")
 _COUNTS = ("events", "shed", "late", "rejected", "overdue")
 
 
@@ -39,14 +41,29 @@ class Reading:
             }
         return streams
 
+    def units(self) -> list[Json]:
+        """Only those on a cluster have a `worker`, and may have a `hot` key."""
+        owners = stream_by_stage(self.plan)
+        return [
+            {key: unit.get(key) for key in _OF_A_UNIT} | {"stream": owners.get(unit["stage"])}
+            for units in self._units.values()
+            for unit in units
+        ]
+
     def alarms(self) -> list[Json]:
-        """For each query with an ALARM: how many are raised, and the latest of them."""
+        """For each query with an ALARM: how many are raised, and the latest of them.
+
+        It is not `watched` if it is suspended, or runs on a node that this server does not cover.
+        """
         found = []
         for query in self.plan.queries:
-            if units := [unit for unit in self._own_units(query.name) if "raised" in unit]:
+            if any(isinstance(stage, Alarm) for stage in self.plan.own_stages[query.name]):
+                units = [unit for unit in self._own_units(query.name) if "raised" in unit]
                 latest = [alarm for unit in units for alarm in unit["latest_raised"]]
                 raised = sum(unit["raised"] for unit in units)
-                found.append({"query": query.name, "raised": raised, "latest": latest})
+                found.append(
+                    {"query": query.name, "watched": bool(units), "raised": raised, "latest": latest}
+                )
         return found
 
     def since(self, before: "Reading") -> dict[str, Json]:
@@ -61,11 +78,18 @@ class Reading:
             changes[name] = {key: value for key, value in figures.items() if value}
         return changes
 
+    def busy_share(self, before: "Reading") -> float:
+        """Of the time since then, what the server's loop has not spent waiting for input."""
+        idle = self.status["idle_seconds"] - before.status["idle_seconds"]
+        return round(max(0.0, 1 - idle * SECOND / max(self.clock - before.clock, 1)), 2)
+
     @cached_property
     def _units(self) -> dict[str, list[Json]]:
         by_stage: dict[str, list[Json]] = defaultdict(list)
-        for unit in self.status["engine"]["units"].values():
-            by_stage[unit["stage"]].append(unit)
+        engine = self.status["engine"]
+        hot = {each["unit"]: each for each in engine.get("hot_keys", ())}
+        for name, unit in engine["units"].items():
+            by_stage[unit["stage"]].append(unit | {"name": name, "hot": hot.get(name.rpartition("#")[0])})
         return by_stage
 
     def _own_units(self, query: str) -> list[Json]:
@@ -78,8 +102,16 @@ class Reading:
         return max((latency for second, latency in recent if second in ended), default=0.0)
 
 
+def stream_by_stage(plan: Plan) -> dict[str, str]:
+    """A stage that queries share counts as the first one's."""
+    owners = {stage.id: name for name, own in reversed([*plan.own_stages.items()]) for stage in own}
+    return owners | {source.id: source.name for source in plan.sources}
+
+
 def _of_units(units: list[Json]) -> Json:
+    hot = [unit["hot"] for unit in units if unit["hot"]]
     return {
+        **({"hot": hot[0]} if hot else {}),
         "queued": sum(unit["queued"] for unit in units),
         # The bound on memory holds for each unit, so the fullest is the one to show.
         "memory": max((unit["memory"] for unit in units), default=0),

@@ -53,10 +53,7 @@ def routes(server: Server, history: History, site: Site | None) -> APIRouter:
     @router.get("/units")
     async def units() -> Response:
         reading = history.latest.reading
-        found = reading.status["engine"]["units"] if reading else {}
-        return json_response(
-            {name: {key: unit[key] for key in ("queued", "memory")} for name, unit in found.items()}
-        )
+        return json_response(reading.units() if reading else [])
 
     @router.get("/sensors")
     async def sensors() -> Response:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 
 import pytest
 
@@ -9,6 +10,8 @@ from gridcep.connectors.live.contract import Delivery, Messages, PolledSource
 from gridcep.model.time import MILLISECOND
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.live import brake
+from gridcep.runtime.live.plans import time_slice
+from gridcep.runtime.live.rules import Rules
 from tests.runtime.live.rig import at, route
 
 STREAMS = """
@@ -21,8 +24,8 @@ PAIRS = "CREATE STREAM Pair AS SELECT r.v FROM SEQUENCE (Reading r, Fire f) WITH
 POLL = 200
 
 
-def slow_engine(plan, deliver):
-    return Runtime(plan, deliver, itertools.count(0, 3 * MILLISECOND).__next__)
+def slow_engine(plan, deliver, tick_ms=3):
+    return Runtime(plan, deliver, itertools.count(0, tick_ms * MILLISECOND).__next__)
 
 
 class Broker(PolledSource):
@@ -75,6 +78,29 @@ def test_an_urgent_event_overtakes_a_flood_of_which_nothing_is_lost(start, monke
     assert len(rig.results("Routine")) < POLL and readings.unread >= POLL
     drain(rig)
     assert rig.results("Routine") == [(v,) for v in range(1000)]
+
+
+def test_priority_alone_lets_an_urgent_event_in_while_routine_work_is_left(start):
+    queries = "CREATE STREAM Urgent AS SELECT v FROM Fire;" + ROUTINE
+    rig, fires, readings = start(queries, engine=partial(slow_engine, tick_ms=20))
+    readings.publish(range(POLL))
+    rig.server.step()
+    fires.publish([7])
+    rig.server.step()
+    assert rig.results("Urgent") == [(7,)]
+    assert len(rig.results("Routine")) < POLL
+
+
+@pytest.mark.parametrize(
+    ("priority", "wanted", "is_sliced"),
+    [("", "", False), ("PRIORITY 8", "", False), ("PRIORITY v", "", True), ("", "QOS priority = 2", True)],
+)
+def test_the_engine_works_in_slices_only_if_priorities_differ(priority, wanted, is_sliced):
+    sql = f"""CREATE STREAM S (ts TIMESTAMP, v BIGINT) TIME ts {priority};
+        CREATE STREAM Unread (ts TIMESTAMP) TIME ts PRIORITY 1;
+        CREATE STREAM A AS SELECT v FROM S WHERE v > 1;
+        CREATE STREAM B AS SELECT v + 1 AS w FROM S {wanted};"""
+    assert (time_slice(Rules("app.sql", sql).compile()) is not None) == is_sliced
 
 
 @pytest.mark.parametrize("steps_after_checkpoint", [0, 3])

@@ -1,7 +1,7 @@
 // The alarms that are raised now.
 
 import { h } from "./dom.js";
-import { age, count, plural, time } from "./format.js";
+import { age, count, listed, plural, time } from "./format.js";
 import { badge, empty, link, panel, table, values } from "./parts.js";
 import { store } from "./store.js";
 
@@ -39,6 +39,11 @@ function group(entry) {
     link("alerts", entry.query, "History and evidence"),
     link("rules", entry.query, "Open the rule"),
   ];
+  if (!entry.watched) {
+    const title = [entry.query, " ", badge("idle", "Not watched")];
+    const note = "The rule does not run here now, so a key may be in alarm unseen.";
+    return panel({ key: entry.query, title, aside }, h("p.note", null, note));
+  }
   const state = entry.raised ? badge("warn", `${count(entry.raised)} raised`) : badge("good", "All clear");
   const columns = [
     ["Where", where, "wide"],
@@ -60,6 +65,8 @@ function group(entry) {
 }
 
 function noAlarms() {
+  const unwatched = store.summary.alarms.filter((entry) => !entry.watched).map(({ query }) => query);
+  if (unwatched.length) return empty("idle", "None seen", `Not watched here now: ${listed(unwatched)}.`);
   return store.summary.alarms.length
     ? empty("good", "All clear", "No alarm is raised.")
     : empty(

@@ -3,7 +3,7 @@
 const TOKEN = "gridcep-token";
 const PATIENCE_MS = 40_000;
 
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(status, body) {
     super(body?.message ?? body?.error ?? `The server answered with status ${status}.`);
     this.status = status;

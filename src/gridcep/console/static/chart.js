@@ -32,10 +32,10 @@ export function sparkline(points, { bound, tone = "info", dots } = {}) {
   return h("div.sparkline", { class: tone, "aria-hidden": "true" }, plot(points, scale, { bound, dots }));
 }
 
-/** With `dots`, each value stands alone, as the latencies of rare results do. */
-export function chart(points, { label, spell, bound, dots, tone = "info" }) {
+/** With `dots`, each value stands alone, as the latencies of rare results do. `top` fixes the axis. */
+export function chart(points, { label, spell, bound, dots, top, tone = "info" }) {
   const peak = highest(points);
-  const scale = scaleOf(points, roundUp(Math.max(peak, 1.1 * (bound ?? 0))));
+  const scale = scaleOf(points, top ?? roundUp(Math.max(peak, 1.1 * (bound ?? 0))));
   const pointed = nearest(points, pointer.at);
   const onpointermove = (event) => {
     const box = event.currentTarget.getBoundingClientRect();

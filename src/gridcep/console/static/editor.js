@@ -12,11 +12,12 @@ const PIECE =
   /(?<comment>--.*|\/\*[^]*?(?:\*\/|$))|(?<text>'[^']*'?)|(?<number>\b\d+(?:\.\d+)?\b)|(?<word>\w+)/g;
 const MOST_COLOURED = 20_000;
 
-/** A fault's `line` and `column` count from 1. */
+/** A fault's `line` and `column` count from 1. Without `change`, the text can only be read. */
 export function editor(sql, fault, change) {
   const lines = sql.split("\n");
   const props = {
     value: sql,
+    readonly: !change,
     oninput: (event) => change(event.target.value),
     "aria-label": "Rule",
     "aria-describedby": "verdict",

@@ -33,7 +33,10 @@ export const slowRate = (number) =>
   number > 0 && number < 1 ? `${Math.max(1, Math.round(60 * number))}/min` : rate(number);
 export const bandwidth = (bps) =>
   bps >= 1e6 ? `${figure(bps / 1e6)} Mbit/s` : `${figure(bps / 1000)} kbit/s`;
+export const percent = (share) => `${Math.round(100 * share)}%`;
 export const plural = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;
+export const listed = (names, most = 8) =>
+  names.slice(0, most).join(", ") + (names.length > most ? ` and ${count(names.length - most)} more` : "");
 
 /** Takes milliseconds or ISO text. The date is left out if it is today's. */
 export function time(moment, exact = false) {

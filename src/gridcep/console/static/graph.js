@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { count, plural, slowRate } from "./format.js";
 import { badge, contains, empty, href, meter, muted, panel, priority, search } from "./parts.js";
 import { figures, set, store } from "./store.js";
-import { verdict } from "./verdicts.js";
+import { RECENT_MS, isSuspended, standing } from "./verdicts.js";
 
 const MOST_CARDS = 120;
 const CARD = { input: 66, query: 104, gap: 14 };
@@ -128,7 +128,10 @@ function edge(source, target) {
 
 /** Of the last seconds or, for rare events, of the last minute. */
 function meanRate(name) {
-  const recent = store.samples.slice(-60).filter(({ streams }) => Object.hasOwn(streams, name));
+  if (isSuspended({ name })) return 0;
+  const recent = store.samples.filter(
+    ({ at, streams }) => at > store.summary.at - RECENT_MS && Object.hasOwn(streams, name),
+  );
   if (!recent.length) return figures(name).now.events ?? 0;
   const mean = (samples) =>
     samples.reduce((sum, { streams }) => sum + (streams[name].events ?? 0), 0) / samples.length;
@@ -163,7 +166,7 @@ function streamCard({ stream, top, height }, across) {
     onblur: point(null),
   };
   const amount = (label, text) => h("span", null, h("b", null, text), " ", muted(label));
-  const [tone, word] = stream.requirements.length ? verdict(stream) : [];
+  const [tone, word] = standing(stream);
   return h(
     "a.stream-card",
     props,

@@ -7,7 +7,7 @@ import { alarms } from "./alarms.js";
 import { alerts } from "./alerts.js";
 import { forgetToken, hasToken } from "./api.js";
 import { h, patch } from "./dom.js";
-import { age, figure, time, zone } from "./format.js";
+import { age, figure, listed, time, zone } from "./format.js";
 import { graph } from "./graph.js";
 import { icon } from "./icons.js";
 import { brand, login } from "./login.js";
@@ -64,7 +64,7 @@ function frame(view) {
     h(
       "main",
       { key: current, tabindex: -1, class: store.connection },
-      isReady() ? [warning(), view.render()] : empty(...waiting),
+      isReady() ? [warning(), shortfall(), view.render()] : empty(...waiting),
     ),
   );
 }
@@ -114,6 +114,24 @@ function warning() {
   if (store.connection === "lost") return notice("bad", `The server does not answer. ${since} Trying again.`);
   if (store.summary.stalled) return notice("bad", `The server takes nothing in: ${store.summary.stalled}`);
   return isStale() && notice("warn", `The server is busy. ${since}`);
+}
+
+/** What the views cannot show, since it does not run here. */
+function shortfall() {
+  const { suspended, covers, elsewhere } = store.summary;
+  return [
+    suspended.length > 0 &&
+      notice(
+        "bad",
+        h("strong", null, `Suspended: ${listed(suspended)}.`),
+        " The nodes that are left cannot hold every query.",
+      ),
+    elsewhere?.length > 0 &&
+      notice(
+        "info",
+        `The figures cover ${listed(covers)}. The other nodes report on their own: ${listed(elsewhere)}.`,
+      ),
+  ];
 }
 
 function lock() {

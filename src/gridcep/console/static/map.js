@@ -6,7 +6,7 @@ import { icon } from "./icons.js";
 import { muted } from "./parts.js";
 import { store } from "./store.js";
 import { SMALL } from "./tree.js";
-import { verdict } from "./verdicts.js";
+import { standing } from "./verdicts.js";
 
 const CARD = { narrowest: 130, widest: 216, lowest: 58, head: 41, line: 18, mostLines: 8 };
 const LETTER = 6.4;
@@ -30,8 +30,10 @@ export const byStream = (units) => Map.groupBy(units, (unit) => unit.stream ?? "
 export const marginFor = (grid) =>
   grid.columns <= 6 && grid.rows <= 16 ? { x: CARD.widest / 2 + 16, y: 64 } : { x: 56, y: 40 };
 
-export function kindOf(node, lost) {
-  if (lost.includes(node.name)) return "lost";
+export const isLost = (node) => store.summary.lost_nodes.includes(node.name);
+
+export function kindOf(node) {
+  if (isLost(node)) return "lost";
   return node.consumers.length
     ? "consumer"
     : operatorsOn(node).length
@@ -52,10 +54,12 @@ export const legend = () =>
     "div.legend",
     null,
     Object.entries(LEGEND).map(([kind, text]) => h("span", null, mark(kind), text)),
+    store.summary.lost_nodes.length > 0 && h("span", null, mark("lost"), "Lost"),
   );
 
 /** A few words on what a node does. */
 export function duties(node) {
+  if (isLost(node)) return "does not answer";
   const names = (units) => [...byStream(units).keys()].join(", ");
   if (operatorsOn(node).length)
     return `${plural(operatorsOn(node).length, "operator")}: ${names(operatorsOn(node))}`;
@@ -63,9 +67,9 @@ export function duties(node) {
   return node.units.length ? `produces ${names(node.units)}` : "relays";
 }
 
-export function drawMap({ nodes, links }, camera, { lost, chosen, choose }) {
+export function drawMap({ nodes, links }, camera, { chosen, choose }) {
   const [project, cell, { size }] = [camera.projection(), camera.cell, camera];
-  const all = nodes.map((node) => ({ node, kind: kindOf(node, lost), ...project(node) }));
+  const all = nodes.map((node) => ({ node, kind: kindOf(node), ...project(node) }));
   const visible = all.filter(
     ({ x, y }) =>
       x > -CARD.widest && y > -CARD.widest && x < size.x + CARD.widest && y < size.y + CARD.widest,
@@ -133,7 +137,7 @@ function workLines(node, room) {
   if (!groups.length || (room < 2 && groups.length > 1)) return h("span.clipped.muted", null, duties(node));
   const shown = groups.length > room ? groups.slice(0, Math.max(1, room - 1)) : groups;
   const line = ([name, units]) => {
-    const [tone, word] = store.streams.get(name)?.requirements.length ? verdict(store.streams.get(name)) : [];
+    const [tone, word] = store.streams.has(name) ? standing(store.streams.get(name)) : [];
     const flag = ["warn", "bad"].includes(tone) && h("span.flag", { class: tone, title: word }, icon(tone));
     return h("span.work", null, h("span.clipped", null, name), flag, muted(`×${units.length}`));
   };

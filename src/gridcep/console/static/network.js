@@ -3,8 +3,8 @@
 import { get } from "./api.js";
 import { Camera } from "./camera.js";
 import { h } from "./dom.js";
-import { bandwidth, count, duration, figure, plural } from "./format.js";
-import { byStream, drawMap, duties, kindOf, legend, marginFor, mark, operatorsOn } from "./map.js";
+import { bandwidth, count, duration, figure, listed, plural } from "./format.js";
+import { byStream, drawMap, duties, isLost, kindOf, legend, marginFor, mark, operatorsOn } from "./map.js";
 import {
   badge,
   button,
@@ -19,9 +19,11 @@ import {
   search,
   segments,
   table,
+  unlisted,
 } from "./parts.js";
 import { figures, set, store } from "./store.js";
 import { layOut } from "./tree.js";
+import { total, workersPanel } from "./workers.js";
 
 const MOST_LISTED = 200;
 const TABS = [
@@ -30,15 +32,16 @@ const TABS = [
 ];
 const camera = new Camera();
 // `network` is undefined until it has come, and null without a topology.
-const view = { tab: "map", network: undefined, edition: null, units: {}, chosen: null, text: "" };
+const view = { tab: "map", network: undefined, edition: null, units: [], chosen: null, text: "" };
 
 export const network = {
   title: "Network",
+  badge: () => store.summary.lost_nodes.length,
   refresh,
   drawn: () => camera.watch(document.querySelector(".map")),
   tools: () => view.network && segments("Subject", TABS, view.tab, (tab) => set(view, { tab })),
   render() {
-    if (view.tab === "connections") return connections();
+    if (view.network && view.tab === "connections") return connections();
     if (view.network === undefined)
       return panel(
         { title: "Network" },
@@ -51,6 +54,7 @@ export const network = {
         picture(),
         chosenNode() ? details(chosenNode()) : nodeList(),
       );
+    if (store.summary.workers) return [workersPanel(view.units), connections()];
     const advice = [
       "Start it with ",
       h("code", null, "--topology FILE"),
@@ -66,12 +70,9 @@ export const network = {
 const chosenNode = () => view.network.nodes.find((node) => node.name === view.chosen);
 
 async function refresh() {
-  const edition = JSON.stringify([store.run, store.edition, store.summary.lost_nodes]);
-  // On a cluster, operators may move while the rules stay.
-  if (
-    edition !== view.edition ||
-    (view.network?.planned === false && store.samples.at(-1)?.number % 10 === 0)
-  ) {
+  // On a cluster, operators may move while the rules stay. That starts a new incarnation.
+  const edition = JSON.stringify([store.run, store.edition, store.summary.incarnation]);
+  if (edition !== view.edition) {
     const described = await get("console/network");
     if (described) {
       const grid = layOut(described.nodes);
@@ -79,12 +80,14 @@ async function refresh() {
     }
     set(view, { network: described, edition });
   }
-  if (view.network?.planned === false && view.chosen) set(view, { units: await get("console/units") });
+  const showsUnits = view.network ? !view.network.planned && view.chosen : store.summary.workers;
+  if (showsUnits) set(view, { units: await get("console/units") });
 }
 
 function choose(node) {
   set(view, { chosen: node.name });
   camera.show(node);
+  refresh().catch(() => {});
 }
 
 function picture() {
@@ -107,18 +110,17 @@ function picture() {
   return panel(
     { title, aside },
     fault && notice("warn", `The operators cannot be placed: ${fault}`),
-    h(
-      "div.map",
-      props,
-      drawMap(view.network, camera, { lost: store.summary.lost_nodes, chosen: chosenNode(), choose }),
-    ),
+    h("div.map", props, drawMap(view.network, camera, { chosen: chosenNode(), choose })),
     h("div.map-foot", null, legend(), planned && muted("This server runs every operator itself.")),
   );
 }
 
 function nodeList() {
   const weight = (node) =>
-    1000 * node.consumers.length + 10 * operatorsOn(node).length + Math.sign(node.units.length);
+    10_000 * isLost(node) +
+    1000 * node.consumers.length +
+    10 * operatorsOn(node).length +
+    Math.sign(node.units.length);
   const found = view.network.nodes
     .filter((node) => contains(`${node.name} ${node.role} ${duties(node)}`, view.text))
     .sort((a, b) => weight(b) - weight(a));
@@ -126,7 +128,7 @@ function nodeList() {
     h(
       "button.node-entry",
       { type: "button", key: node.name, onclick: () => choose(node) },
-      mark(kindOf(node, store.summary.lost_nodes)),
+      mark(kindOf(node)),
       h("strong", null, node.name),
       h("span.clipped.muted", null, duties(node)),
     );
@@ -137,8 +139,7 @@ function nodeList() {
           "div.scroll",
           null,
           menu("Nodes", found.slice(0, MOST_LISTED).map(entry)),
-          found.length > MOST_LISTED &&
-            h("p.note", null, `And ${count(found.length - MOST_LISTED)} more; search for them.`),
+          unlisted(found, MOST_LISTED),
         )
       : empty("why", "Nothing matches", "No node has that name, role or rule."),
   );
@@ -146,6 +147,8 @@ function nodeList() {
 
 function details(node) {
   const { nodes, links } = view.network;
+  const [worker] =
+    Object.entries(store.summary.workers ?? {}).find(([, own]) => own.includes(node.name)) ?? [];
   const neighbours = links
     .filter(({ a, b }) => a === node.index || b === node.index)
     .map((each) => ({ ...each, other: nodes[each.a + each.b - node.index] }));
@@ -166,7 +169,7 @@ function details(node) {
   return panel(
     {
       key: "details",
-      title: [node.name, store.summary.lost_nodes.includes(node.name) && badge("bad", "Lost")],
+      title: [node.name, isLost(node) && badge("bad", "Lost")],
       aside: close,
     },
     h(
@@ -174,12 +177,16 @@ function details(node) {
       null,
       facts([
         node.role && ["Role", node.role],
+        worker && ["Worker", worker],
         ["Processor", `${figure(node.cpu)} × the reference`],
         ["Memory", node.memory === null ? "Unbounded" : `${count(node.memory)} events`],
-        ["Expected use", `${count(node.units.reduce((sum, unit) => sum + unit.memory, 0))} events`],
+        ["Expected use", `${count(total(node.units, "memory"))} events`],
       ]),
       section("Operators", [...byStream(operatorsOn(node))], streamEntry),
-      section("Produces", [...byStream(node.units.filter((unit) => unit.produces))], ([name]) => name),
+      section("Produces", [...byStream(node.units.filter((unit) => unit.produces))], ([name, units]) => [
+        name,
+        standsInFor(units),
+      ]),
       section("Receives", node.consumers, (end) => [
         link("alerts", end.query),
         muted(` expected after ${duration(end.latency_ms)}`),
@@ -196,14 +203,21 @@ function details(node) {
   );
 }
 
+/** The events of a lost producer enter at the nearest node that is left. */
+function standsInFor(units) {
+  const lost = units.flatMap((unit) => unit.producers).filter((name) => isLost({ name }));
+  return lost.length > 0 && muted(` for ${listed(lost)}`);
+}
+
 /** Units that run have figures of their own. For those that are only planned, the whole stream's are shown. */
 function streamEntry([name, units]) {
-  const runs = units.every((unit) => Object.hasOwn(view.units, unit.name));
-  const total = (key) =>
-    count(runs ? units.reduce((sum, unit) => sum + view.units[unit.name][key], 0) : figures(name)[key]);
+  const { planned } = view.network;
+  const names = new Set(units.map((unit) => unit.name));
+  const running = planned ? [figures(name)] : view.units.filter((unit) => names.has(unit.name));
+  const [queued, held] = ["queued", "memory"].map((key) => count(total(running, key)));
   return [
     store.streams.has(name) ? link("rules", name) : name,
-    muted(` ${total("queued")} queued · ${total("memory")} held${runs ? "" : " in all"}`),
+    running.length > 0 && muted(` ${queued} queued · ${held} held${planned ? " in all" : ""}`),
     units
       .slice(0, MOST_LISTED)
       .map((unit) => h("code.clipped", { title: unit.description }, unit.description ?? unit.name)),

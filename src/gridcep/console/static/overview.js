@@ -4,15 +4,17 @@ import { alarmTable, raisedCount } from "./alarms.js";
 import { alertEntry, latestAlerts, noAlerts } from "./alerts.js";
 import { chart, highest, ofStream, series, sparkline } from "./chart.js";
 import { h } from "./dom.js";
-import { count, duration, figure, plural, rate, tenths } from "./format.js";
+import { count, duration, figure, listed, percent, plural, rate, tenths } from "./format.js";
 import { badge, empty, link, menu, muted, notice, panel, priority, table, tile } from "./parts.js";
 import { switchList, watchSensors } from "./sensors.js";
 import { figures, queries, store } from "./store.js";
 import { RECENT_MS, demanding, mostTelling, troubled, verdict } from "./verdicts.js";
+import { hotKey } from "./workers.js";
 
 const SPAN_MS = 120_000;
 const MOST_ALERTS = 9;
 const MOST_ROWS = 7;
+const MOST_HOT_KEYS = 3;
 
 export const overview = {
   title: "Overview",
@@ -57,7 +59,16 @@ function troubles() {
     outputs
       .filter((output) => output.failure)
       .map((output) => notice("warn", `${output.stream} cannot reach ${output.address}: ${output.failure}`)),
-    lost.length > 0 && notice("warn", `Lost nodes: ${lost.join(", ")}.`),
+    lost.length > 0 &&
+      notice(
+        "warn",
+        `Lost: ${listed(lost)}. `,
+        link("network", undefined, "See where the operators run now"),
+      ),
+    Object.entries(store.summary.streams)
+      .filter(([, { hot }]) => hot)
+      .slice(0, MOST_HOT_KEYS)
+      .map(([name, { hot }]) => notice("info", `${name} has a hot key: ${hotKey(hot)}`)),
   ];
 }
 
@@ -143,8 +154,10 @@ function load() {
       "div.charts.stacked",
       null,
       chart(total("events"), { label: "Events in", spell: rate }),
+      chart(total("busy"), { label: "Engine busy", spell: percent, top: 1 }),
       chart(total("shed"), { label: "Shed", spell: rate, tone: "warn" }),
     ),
+    store.summary.modelled && h("p.note", null, store.summary.modelled),
   );
 }
 

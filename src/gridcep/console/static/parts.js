@@ -1,7 +1,7 @@
 // The pieces that all views are made of. A tone is "good", "warn", "bad", "info" or "idle".
 
 import { h } from "./dom.js";
-import { brief, value } from "./format.js";
+import { brief, count, value } from "./format.js";
 import { icon } from "./icons.js";
 import { set } from "./store.js";
 
@@ -93,6 +93,20 @@ export function table(columns, rows, key = () => undefined) {
     h("table", null, h("thead", null, h("tr", null, head)), h("tbody", null, rows.map(line))),
   );
 }
+
+/** The column of a table of events that were rejected, late or shed. */
+export const CAUSE_COLUMN = [
+  "Cause and event",
+  (row) => [
+    h("div", null, muted(`${row.stream}: `), row.cause),
+    h("code.clipped", { title: row.text }, row.text),
+  ],
+  "wide",
+];
+
+/** Stands below a list that has a search, and shows only so many. */
+export const unlisted = (found, most) =>
+  found.length > most && h("p.note", null, `And ${count(found.length - most)} more; search for them.`);
 
 /** A list whose entries are links or buttons. The arrow keys move among them. */
 export function menu(label, entries) {

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { chart, ofStream, series } from "./chart.js";
 import { h } from "./dom.js";
 import { count, duration, figure, plural, rate, time } from "./format.js";
-import { badge, empty, link, muted, panel, priority, segments, table } from "./parts.js";
+import { CAUSE_COLUMN, badge, empty, link, panel, priority, segments, table } from "./parts.js";
 import { figures, set, store } from "./store.js";
 import { demanding, mostTelling, policyOf, troubled, verdict } from "./verdicts.js";
 
@@ -152,14 +152,7 @@ function setAside() {
   const columns = [
     ["Time", (row) => time(row.received)],
     ["Kind", (row) => (row.kind === "late" ? badge("idle", "Late") : badge("warn", "Rejected"))],
-    [
-      "Cause and event",
-      (row) => [
-        h("div", null, muted(`${row.stream}: `), row.cause),
-        h("code.clipped", { title: row.text }, row.text),
-      ],
-      "wide",
-    ],
+    CAUSE_COLUMN,
   ];
   return panel(
     { title: "Latest events set aside" },

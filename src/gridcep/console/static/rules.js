@@ -4,9 +4,22 @@ import { request } from "./api.js";
 import { h } from "./dom.js";
 import { editor, goTo } from "./editor.js";
 import { count } from "./format.js";
-import { button, confirmed, contains, href, link, menu, muted, notice, panel, search } from "./parts.js";
+import {
+  button,
+  confirmed,
+  contains,
+  href,
+  link,
+  menu,
+  muted,
+  notice,
+  panel,
+  search,
+  unlisted,
+} from "./parts.js";
 import { changed, figures, loadProgram, set, store } from "./store.js";
 import { trialPanel } from "./trial.js";
+import { isSuspended } from "./verdicts.js";
 
 const TYPING_MS = 350;
 const MOST_LISTED = 300;
@@ -34,6 +47,8 @@ export const rules = {
   },
   refresh: check,
   render() {
+    if (isFixed())
+      return h("div.split.list-side.fill", null, list(), h("div.stack.scroll", null, fixedRule()));
     const fresh = view.check?.sql === draft() ? view.check : null;
     const fault = fresh && faultOf(fresh);
     return h(
@@ -59,6 +74,16 @@ const draft = () => view.drafts.get(view.name) ?? running()?.sql ?? example();
 const isChanged = () => draft() !== running()?.sql;
 const spelt = (name) => (/^[A-Za-z_]\w*$/.test(name) ? name : `"${name.replaceAll('"', '""')}"`);
 
+/** A saved placement is made for one program. */
+const isFixed = () => Boolean(store.summary.covers);
+
+function fixedRule() {
+  const { name, sql } = running() ?? store.program.statements.at(-1);
+  const why =
+    "This server runs a saved placement, so its rules cannot change. Edit the file, and place it again.";
+  return panel({ title: name }, editor(sql), h("div.verdict", { id: "verdict" }, notice("info", why)));
+}
+
 function example() {
   const input = store.program.streams.find((stream) => stream.kind === "input");
   if (!input) return "CREATE STREAM Reading (ts TIMESTAMP, meter TEXT, voltage DOUBLE) TIME ts";
@@ -79,7 +104,7 @@ function type(sql) {
 async function check() {
   const [sql, { edition }] = [draft(), store];
   const known = view.check?.sql === sql && view.check.edition === edition;
-  if (known || view.checking || performance.now() - view.typedAt < TYPING_MS) return;
+  if (isFixed() || known || view.checking || performance.now() - view.typedAt < TYPING_MS) return;
   view.checking = true;
   try {
     const answer = await request("POST", "console/check", { sql }).catch((error) => {
@@ -109,6 +134,7 @@ function verdict(fresh, fault) {
     ];
     return notice("bad", place, fault.message);
   }
+  if (isSuspended(view) && !isChanged()) return notice("warn", "Valid, but suspended for lack of room.");
   const replaced = fresh.statements.filter((statement) => statement.exists).map(({ name }) => name);
   const effect = !isChanged()
     ? "Running."
@@ -184,13 +210,13 @@ function list() {
       "a.rule-entry",
       { key: name, href: href("rules", name), "aria-current": name === view.name && "true" },
       h("strong.clipped", null, name),
-      muted(kind + state),
+      muted(kind + (isSuspended({ name }) ? " · suspended" : state)),
       store.streams.has(name) && h("span.muted.number", null, count(figures(name).events)),
     );
   };
   const add = button("New rule", () => (location.hash = href("rules")), { symbol: "add" });
   return panel(
-    { title: "Running", aside: add },
+    { title: "Running", aside: !isFixed() && add },
     h(
       "div.filter",
       null,
@@ -200,8 +226,7 @@ function list() {
       "div.scroll",
       null,
       menu("Statements", found.slice(0, MOST_LISTED).map(entry)),
-      found.length > MOST_LISTED &&
-        h("p.note", null, `And ${count(found.length - MOST_LISTED)} more; search for them.`),
+      unlisted(found, MOST_LISTED),
     ),
   );
 }

@@ -3,7 +3,7 @@
 import { get, request } from "./api.js";
 import { chart, series } from "./chart.js";
 import { h } from "./dom.js";
-import { count, duration, figure, plural, time } from "./format.js";
+import { count, duration, figure, percent, plural, time } from "./format.js";
 import {
   badge,
   button,
@@ -19,6 +19,7 @@ import {
   search,
   table,
   tile,
+  unlisted,
   values,
 } from "./parts.js";
 import { loadProgram, set, store } from "./store.js";
@@ -34,7 +35,7 @@ const STATES = {
 const METRICS = new Map([
   ["interval", duration],
   ["latency", duration],
-  ["completeness", (share) => `${Math.round(100 * share)}%`],
+  ["completeness", percent],
 ]);
 const view = { quality: null, text: "", outcome: null };
 
@@ -240,8 +241,7 @@ function sources(all) {
     shown.length
       ? table(columns, shown, (row) => row.name)
       : empty("sensors", "No sensors", view.text ? "None has that name." : "None has advertised itself yet."),
-    found.length > shown.length &&
-      h("p.note", null, `And ${count(found.length - shown.length)} more; search for them.`),
+    unlisted(found, MOST_SENSORS),
   );
 }
 

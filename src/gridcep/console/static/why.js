@@ -3,7 +3,19 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { brief, count, prose, time } from "./format.js";
-import { badge, empty, field, link, muted, notice, panel, select, table, values } from "./parts.js";
+import {
+  CAUSE_COLUMN,
+  badge,
+  empty,
+  field,
+  link,
+  muted,
+  notice,
+  panel,
+  select,
+  table,
+  values,
+} from "./parts.js";
 import { queries, set, store } from "./store.js";
 import { timeline, withoutTime } from "./timeline.js";
 
@@ -32,9 +44,21 @@ export const why = {
   short: "Why not?",
   enter(name) {
     if (name !== undefined && name !== view.query) choose(name);
+    // So that the recent keys are fetched again.
+    else if (view.keys) view.keys.edition = null;
   },
   refresh: loadKeys,
   render() {
+    if (!store.program.traces) {
+      const advice = [
+        "It was started with ",
+        h("code", null, "--why-memory 0"),
+        ". Leave that out, or give the MiB of recent input to keep, such as ",
+        h("code", null, "--why-memory 32"),
+        ".",
+      ];
+      return panel({ title: "Question" }, empty("why", "This server keeps no input to trace", advice));
+    }
     if (!queries().length) {
       return panel(
         { title: "Question" },
@@ -57,13 +81,15 @@ function choose(query) {
 
 async function loadKeys() {
   const [query, { edition }] = [chosen(), store];
-  if (query === undefined || (view.keys?.query === query && view.keys.edition === edition)) return;
+  if (!store.program.traces || query === undefined) return;
+  if (view.keys?.query === query && view.keys.edition === edition) return;
   const keys = await get(`why/keys?${new URLSearchParams({ query })}`);
   if (query === chosen()) set(view, { keys: { query, edition, ...keys } });
 }
 
 async function ask(event) {
   event.preventDefault();
+  if (view.busy) return;
   const { key, span, from, to } = view.form;
   const terms = new URLSearchParams({ query: chosen() });
   for (const [column, text] of Object.entries(key))
@@ -73,7 +99,8 @@ async function ask(event) {
   for (const [name, moment] of Object.entries(range)) if (moment) terms.set(name, moment);
   set(view, { busy: true, failure: null });
   try {
-    set(view, { trace: await get(`why?${terms}`) });
+    const trace = await get(`why?${terms}`);
+    if (trace.query === chosen()) set(view, { trace });
   } catch (error) {
     set(view, { trace: null, failure: error.message });
   }
@@ -241,14 +268,7 @@ function lost(losses) {
   const columns = [
     ["Time", (row) => time(row.time)],
     ["Kind", (row) => badge("warn", row.kind)],
-    [
-      "Cause and event",
-      (row) => [
-        h("div", null, muted(`${row.stream}: `), row.cause),
-        h("code.clipped", { title: row.text }, row.text),
-      ],
-      "wide",
-    ],
+    CAUSE_COLUMN,
   ];
   return panel(
     { title: "Losses" },

@@ -52,8 +52,15 @@ def time_slice(plan: Plan) -> int | None:
     """How long the engine works before the sources are read again. None if no query would gain by it."""
     bounds = [query.qos.latency_ms for query in plan.queries if query.qos.latency_ms is not None]
     if not bounds:
-        return _LONGEST_SLICE if any(query.qos.shed for query in plan.queries) else None
+        may_shed = any(query.qos.shed for query in plan.queries)
+        return _LONGEST_SLICE if may_shed or _has_mixed_priorities(plan) else None
     return round(min(max(min(bounds) * MILLISECOND / _SLICES_PER_BOUND, _SHORTEST_SLICE), _LONGEST_SLICE))
+
+
+def _has_mixed_priorities(plan: Plan) -> bool:
+    stages = upstream(query.stage for query in plan.queries)
+    by_event = any(isinstance(stage, Source) and stage.priority_expr is not None for stage in stages)
+    return by_event or len({plan.priorities[stage.id] for stage in stages}) > 1
 
 
 def _waits_for_time(query: Query) -> bool:

@@ -50,14 +50,21 @@ def report_assumptions(plan: Plan, rules: Rules) -> None:
     if rules.awaited(plan) is not None:
         _log.info("%s is not declared, so its first good event will settle its columns.", source.name)
         return
-    event = msgspec.json.decode(rules.samples[source.name.casefold()])
-    names = [field.name for field in stored_fields(source)]
-    if names:
+    if stored_fields(source):
         advice = f"Other fields are ignored. To pin or correct this, put it in {rules.file}"
         _log.warning("Assuming these columns. %s:\n  %s", advice, printable(declaration(source)))
-    if unseen := [name for name in names if event.get(find_name(name, event)) is None]:
-        listed = printable(", ".join(unseen))
-        _log.warning("The first event had no value for %s. Check the spelling and the type.", listed)
+    if (doubt := doubt_about_columns(plan, rules)) is not None:
+        _log.warning("%s", printable(doubt))
+
+
+def doubt_about_columns(plan: Plan, rules: Rules) -> str | None:
+    """Names those that the queries read of an undeclared stream, and that its first good event lacked."""
+    if (source := undeclared(plan)) is None or rules.awaited(plan) is not None:
+        return None
+    event = msgspec.json.decode(rules.samples[source.name.casefold()])
+    names = (field.name for field in stored_fields(source))
+    unseen = ", ".join(name for name in names if event.get(find_name(name, event)) is None)
+    return f"The first event had no value for {unseen}. Check the spelling and the type." if unseen else None
 
 
 def warn_of_unbounded_state(plan: Plan, queries: Sequence[str]) -> None:

@@ -87,7 +87,7 @@ def recent_keys(standing: Standing, query: str) -> dict[str, list[str]]:
 
 def _inquiry(plan: Plan, question: Question) -> Inquiry:
     running_query(plan, question.query)
-    return Inquiry(plan, question)
+    return Inquiry(plan, question, timed_on_arrival=True)
 
 
 def _tables(server: Server, inquiry: Inquiry, past: Past) -> Iterator[Arrival]:
