@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from gridcep.compute.aggregates import aggregate_ranges
 from gridcep.compute.columns import Vector, column, only_where, spread, take
 from gridcep.compute.evaluate import evaluate
+from gridcep.compute.ranges import aggregate_ranges
 from gridcep.matcher.cells import Layout
 from gridcep.matcher.program import Program
 from gridcep.model.events import SEQ, TIME, Batch

@@ -12,10 +12,10 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from gridcep.compute.aggregates import aggregate_ranges
 from gridcep.compute.evaluate import evaluate
 from gridcep.compute.functions import cast, python_call
 from gridcep.compute.python_calls import PythonCall
+from gridcep.compute.ranges import aggregate_ranges
 from gridcep.matcher.bytecode import CHEAP, Cell, Slot
 from gridcep.matcher.cells import Layout
 from gridcep.model.errors import Place, ProgramError

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from gridcep.compute.columns import Vector, column, grown, numbers, present, take
 from gridcep.compute.keys import KeyTable
-from gridcep.model.events import SEQ, TIME, Batch
+from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER, MILLISECOND, SECOND
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, TEXT
@@ -43,7 +43,7 @@ class AgentOperator(Operator):
         self._deadlines = np.empty(0, np.int64)
 
     def push(self, batch: Batch) -> list[Batch]:
-        end = int(numbers(batch.column(TIME))[-1])
+        end = int(times(batch)[-1])
         if PROMISED not in batch.schema.names:
             # These have not come through the gate, as in a sample that is run to place the operators.
             return self._expire(end)
@@ -164,7 +164,7 @@ class AgentOperator(Operator):
         )
         return self._result(
             {name: take(batch.column(name), events) for name in copied}
-            | {name: column(numbers, DOUBLE, np.isfinite(numbers)) for name, numbers in measured.items()}
+            | {name: column(found, DOUBLE, np.isfinite(found)) for name, found in measured.items()}
             | {SILENT: column(np.zeros(len(events), bool), BOOLEAN)}
         )
 
@@ -206,9 +206,9 @@ def _timing(windows: Vector, own: Vector) -> dict[str, Vector]:
     return {name: np.where(enough, values, np.nan) for name, values in measured.items()}
 
 
-def _noise(times: Vector, track: Vector, own: Vector) -> Vector:
+def _noise(moments: Vector, track: Vector, own: Vector) -> Vector:
     """How far each position lies from the line between its neighbours. A median ignores real corners."""
-    first, second = times[:, 1:-1] - times[:, :-2], times[:, 2:] - times[:, 1:-1]
+    first, second = moments[:, 1:-1] - moments[:, :-2], moments[:, 2:] - moments[:, 1:-1]
     usable = own[:, :-2] & (np.abs(first - second) < first / 4) & (first <= _LONGEST_GAP_FOR_NOISE)
     bends = np.diff(track, 2, axis=1)
     lengths = np.where(usable, np.hypot(bends[:, :, 0], bends[:, :, 1]), np.nan)
@@ -216,11 +216,11 @@ def _noise(times: Vector, track: Vector, own: Vector) -> Vector:
     return np.where(enough, _median(lengths) / _MEDIAN_BEND, np.nan)
 
 
-def _trend(times: Vector, values: Vector, unbroken: Vector) -> tuple[Vector, Vector]:
+def _trend(moments: Vector, values: Vector, unbroken: Vector) -> tuple[Vector, Vector]:
     """A least-squares line through the newest events, whichever sensors they came from."""
     newest = np.s_[:, -_TREND_EVENTS:]
     values = np.where(unbroken[newest][:, :, None], values[newest], np.nan)
-    seconds = np.where(np.isnan(values), np.nan, ((times[newest] - times[:, -1:]) / SECOND)[:, :, None])
+    seconds = np.where(np.isnan(values), np.nan, ((moments[newest] - moments[:, -1:]) / SECOND)[:, :, None])
     middle, mean = _mean(seconds), _mean(values)
     offsets = seconds - middle[:, None]
     spread = _mean(offsets**2)

@@ -7,13 +7,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.compute.accumulators import Accumulators
+from gridcep.compute.columns import flags
 from gridcep.compute.evaluate import holds
 from gridcep.model.events import SEQ, Batch, times
 from gridcep.model.state import State
 from gridcep.model.types import TIMESTAMP
 from gridcep.operators.contract import Operator
+from gridcep.operators.keyed import NONE, Numbers, distinct, key_table, load, save, slots_of
 from gridcep.operators.rule_loops import Alarms
-from gridcep.operators.shelf import NONE, Numbers, RowShelf, distinct, flags, key_table, load, save, slots_of
+from gridcep.operators.shelf import RowShelf
 from gridcep.plan.alarm import Alarm, Quorum
 
 # As rule_loops numbers them.
@@ -45,7 +47,7 @@ class AlarmOperator(Operator):
         self._triggering += int(np.count_nonzero(raising))
         if not (self.held() or stage.member or raising.any()):
             return []
-        verdicts = raising | flags(holds(stage.clearing.condition, batch)) << 1
+        verdicts = raising.view(np.uint8) | flags(holds(stage.clearing.condition, batch)).view(np.uint8) << 1
         keys = slots_of(self._keys, batch, stage.keys)
         if stage.member is not None:
             members = slots_of(self._members, batch, self._member_names)

@@ -4,13 +4,14 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute.accumulators import Accumulators
+from gridcep.compute.columns import flags
 from gridcep.model.events import PORT, Batch, seqs, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.operators.contract import Operator
+from gridcep.operators.keyed import NONE, Numbers, distinct, key_table, known_slots, load, save, slots_of
 from gridcep.operators.rule_loops import Instances, RowIndex, Table
-from gridcep.operators.shelf import NONE, Numbers, distinct, flags, key_table, load, save, slots_of
 from gridcep.plan.context import CLOSES, END, START, Context, ContextAggregate, Throttle
 
 
@@ -89,7 +90,7 @@ class ContextOperator(_InstanceOperator):
         self._unsent: list[Batch] = []
 
     def push(self, batch: Batch) -> list[Batch]:
-        keys, opened, numbers = self._run(batch, flags(batch.column(CLOSES)))
+        keys, opened, numbers = self._run(batch, flags(batch.column(CLOSES)).view(np.uint8))
         self._latest = int(times(batch)[-1])
         self._opened += len(opened)
         # An instance may open and close at one time, so its opening row must leave first.
@@ -174,7 +175,7 @@ class ContextAggregateOperator(Operator):
         closings = closings.filter(times(closings) > np.asarray(closings.column(START).view(BIGINT)))
         if not closings.num_rows:
             return []
-        instances = self._instances.find(closings.select(self._stage.instance).columns, closings.num_rows)
+        instances = known_slots(self._instances, closings, self._stage.instance)
         nothing = np.full(len(instances), NONE, np.int32)
         _, closers, groups = self._index.run(nothing.astype(np.int64), nothing, instances, 0, self.held() + 1)
         ends = times(closings)[closers]

@@ -4,15 +4,16 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.compute.aggregates import aggregate_ranges
 from gridcep.compute.columns import grown
 from gridcep.compute.evaluate import evaluate, holds
+from gridcep.compute.ranges import aggregate_ranges
 from gridcep.model.events import PORT, SEQ, TIME, Batch
 from gridcep.model.expr import Aggregate
 from gridcep.model.state import State
 from gridcep.operators.contract import Multiplier
+from gridcep.operators.keyed import NONE, Numbers, distinct, key_table, known_slots, load, save, slots_of
 from gridcep.operators.rule_loops import RowIndex
-from gridcep.operators.shelf import NONE, Numbers, RowShelf, distinct, key_table, load, save, slots_of
+from gridcep.operators.shelf import RowShelf
 from gridcep.plan.lookup import Lookup
 
 # Events that each find many rows are answered in pieces of about this many pairs.
@@ -65,9 +66,8 @@ class LookupOperator(Multiplier):
         return positions
 
     def _find_buckets(self, batch: Batch) -> NDArray[np.int32]:
-        columns = [batch.column(name) for name in self._stage.on]
-        buckets: NDArray[np.int32] = self._buckets.find(columns, batch.num_rows)
-        for column in columns:
+        buckets = known_slots(self._buckets, batch, self._stage.on)
+        for column in map(batch.column, self._stage.on):
             if column.null_count and not self._stage.withdraws:
                 buckets[np.asarray(column.is_null())] = NONE
         return buckets

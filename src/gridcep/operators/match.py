@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from gridcep.compute.columns import Vector, flags
 from gridcep.compute.evaluate import holds
-from gridcep.compute.keys import KeyTable
 from gridcep.matcher.attempts import Found
 from gridcep.matcher.bytecode import Cell
 from gridcep.matcher.cells import Layout
@@ -25,6 +24,7 @@ from gridcep.model.events import Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
 from gridcep.operators.contract import Operator
+from gridcep.operators.keyed import key_table, known_slots, slots_of
 from gridcep.plan.match import Match
 from gridcep.plan.screens import gaps, relevance, screens
 
@@ -57,7 +57,7 @@ class MatchOperator(Operator):
         self._found = Found(asdict(self._rules), self._rows, self._threads, self._deliver)
         skips = marks_of(program, stage.skip_variables).view(np.uint8)
         self._machine = Machine(asdict(self._rules), self._found, skips, self._cannot_skip)
-        self._keys = KeyTable([stage.input_schema.field(name).type for name in stage.partition_by])
+        self._keys = key_table(stage.input_schema, stage.partition_by)
         self._falls_back = tables.assembler.falls_back
         self._relevance = relevance(stage)
         self._screens = screens(stage)
@@ -92,7 +92,7 @@ class MatchOperator(Operator):
             staged = self._layout.stage(batch)
             for name, index in self._verdicts.items():
                 self._fitted[name] += int(np.count_nonzero(staged[index] == 1))
-            self._machine.push(self._slots(self._key_columns(batch), batch.num_rows), staged)
+            self._machine.push(self._reserved(slots_of(self._keys, batch, self._stage.partition_by)), staged)
         return self.advance(latest)
 
     def advance(self, watermark: int) -> list[Batch]:
@@ -132,7 +132,7 @@ class MatchOperator(Operator):
 
     def usefulness(self, batch: Batch) -> NDArray[np.float64]:
         """Most for an event that an attempt awaits, the more so near the pattern's end; less for a start."""
-        slots = self._keys.find(self._key_columns(batch), batch.num_rows)
+        slots = known_slots(self._keys, batch, self._stage.partition_by)
         awaited = np.where(slots >= 0, self._machine.prospects(np.maximum(slots, 0))[:, 1], 0)
         program = self._program
         starts = {program.labels[state] for state in program.start if state not in (ACCEPT, program.at_end)}
@@ -152,10 +152,11 @@ class MatchOperator(Operator):
     def progress(self) -> list[tuple[str, int]]:
         steps = []
         for label, name in enumerate(self._program.variables[:_COUNTED_LABELS]):
-            if name in self._fitted and name not in self._gaps:
+            if name in self._gaps:
+                continue
+            if name in self._fitted:
                 steps.append((f"events that fit {name}", self._fitted[name]))
-            if name not in self._gaps:
-                steps.append((f"attempts that reached {name}", int(self._machine.reach_array[label])))
+            steps.append((f"attempts that reached {name}", int(self._machine.reach_array[label])))
         return steps
 
     def snapshot(self) -> State:
@@ -193,7 +194,7 @@ class MatchOperator(Operator):
         self.now, self._promised = state["now"], state["promised"]
         self._ready, self._fitted = state["ready"], state["fitted"]
         if len(state["settled"]):
-            slots = self._slots(state["keys"], len(state["settled"]))
+            slots = self._reserved(self._keys.slots(state["keys"], len(state["settled"])))
             for field, name in (("covered", "covered"), ("number", "matches"), ("wide", "wide")):
                 self._machine.key_array[field][slots] = state[name]
             counts = np.column_stack([state["settled"], state["unsettled"]]).astype(np.int64)
@@ -210,11 +211,7 @@ class MatchOperator(Operator):
             # A pattern that has failed fails again on the same rows, which must not stop a checkpoint.
             vars(self).update(before)
 
-    def _key_columns(self, batch: Batch) -> list[pa.Array]:
-        return [batch.column(name) for name in self._stage.partition_by]
-
-    def _slots(self, columns: list[pa.Array], rows: int) -> Vector:
-        slots: Vector = self._keys.slots(columns, rows)
+    def _reserved(self, slots: Vector) -> Vector:
         self._machine.reserve(int(slots.max()) + 1)
         return slots
 

@@ -1,18 +1,11 @@
-"""Rows that an operator keeps across batches, and other helpers around the loops in rule_loops."""
-
-from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+"""Rows that an operator keeps across batches."""
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from gridcep.compute.keys import KeyTable
 from gridcep.model.events import Batch
+from gridcep.operators.keyed import NONE, Numbers
 
-Numbers: TypeAlias = NDArray[np.integer[Any]]
-
-NONE = -1
 _SLACK_ROWS = 1024
 
 
@@ -66,36 +59,3 @@ class RowShelf:
         self._chunks, self._size = [rows], rows.num_rows
         positions[used] = np.arange(rows.num_rows)
         return rows
-
-
-def slots_of(table: KeyTable, batch: Batch, names: Sequence[str]) -> NDArray[np.int32]:
-    """The slot of each row's key, adding those that are new."""
-    return np.asarray(table.slots([batch.column(name) for name in names], batch.num_rows))
-
-
-def key_table(schema: pa.Schema, names: Sequence[str]) -> KeyTable:
-    return KeyTable([schema.field(name).type for name in names])
-
-
-def distinct(slots: Numbers) -> NDArray[np.int32]:
-    """Each slot once. Counting beats sorting unless the slots are sparse."""
-    dense = len(slots) > 64 and slots.max() < 8 * len(slots)
-    return (np.flatnonzero(np.bincount(slots)) if dense else np.unique(slots)).astype(np.int32)
-
-
-def flags(values: pa.Array) -> NDArray[np.uint8]:
-    """Booleans without NULLs, a byte each."""
-    return np.asarray(values).view(np.uint8)
-
-
-class _Loop(Protocol):
-    def tables(self) -> list[Any]: ...
-
-
-def save(loop: _Loop) -> list[Numbers]:
-    return [table.view() for table in loop.tables()]
-
-
-def load(loop: _Loop, saved: list[Numbers]) -> None:
-    for table, rows in zip(loop.tables(), saved, strict=True):
-        table.load(rows)

@@ -9,7 +9,7 @@ from gridcep.model.expr import Named, Navigate
 from gridcep.model.state import State
 from gridcep.model.types import BIGINT
 from gridcep.operators.contract import Operator
-from gridcep.operators.shelf import key_table, slots_of
+from gridcep.operators.keyed import key_table, known_slots, slots_of
 from gridcep.operators.situation import SituationOperator
 from gridcep.plan.basic import Source
 from gridcep.plan.silence import ROSTER_PORT, Silence
@@ -111,8 +111,7 @@ class SilenceOperator(Operator):
         return counts
 
     def _find(self, batch: Batch) -> NDArray[np.int32]:
-        columns = [batch.column(name) for name in self._stage.partition_by]
-        return np.asarray(self._roster.find(columns, batch.num_rows))
+        return known_slots(self._roster, batch, self._stage.partition_by)
 
     def _start(self, time: int) -> list[Batch]:
         waiting, self._waiting, self._started = self._waiting, [], True

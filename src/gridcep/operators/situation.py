@@ -6,10 +6,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.compute.aggregates import aggregate_ranges
+from gridcep.compute.columns import take
 from gridcep.compute.evaluate import evaluate
+from gridcep.compute.ranges import aggregate_ranges
+from gridcep.matcher.situation_detector import Detector, Matches
 from gridcep.matcher.situation_program import MOST_MATCHES, MOST_TRIES, TooManyCombinations
-from gridcep.matcher.situations import Detector, Matches
 from gridcep.model.errors import DataError
 from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.expr import Aggregate, Expr, Navigate
@@ -166,7 +167,7 @@ class _Measurer:
         found = (starts <= places) & (places < ends)
         rows = self._rows((measure.variables, measure.first, measure.logical), events[places[found]])
         values = evaluate(measure.args[0], rows)
-        return values if found.all() else values.take(pa.array(np.cumsum(found) - 1, mask=~found))
+        return values if found.all() else take(values, np.cumsum(found) - 1, found)
 
     def _events_of(
         self, variables: tuple[str, ...]

@@ -135,7 +135,7 @@ class Detector:
     def _close(
         self, first: int, moments: NDArray[np.int64], fits: NDArray[np.int64]
     ) -> NDArray[np.int64] | None:
-        """Gives the events of the instances that the rows from `first` on close, and lets them expire then."""
+        """The events of the instances that the rows from `first` on close. Lets them expire then."""
         if not self._stage.instance or not (closes := fits == CLOSES).any():
             return None
         instances = self._instance_of[: first + len(closes)]

@@ -1,0 +1,48 @@
+"""What operators with state for each key share: from columns to slots, and the tables of rule_loops."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.keys import KeyTable
+from gridcep.model.events import Batch
+
+Numbers: TypeAlias = NDArray[np.integer[Any]]
+
+NONE = -1
+
+
+def slots_of(table: KeyTable, batch: Batch, names: Sequence[str]) -> NDArray[np.int32]:
+    """The slot of each row's key, adding those that are new."""
+    return np.asarray(table.slots([batch.column(name) for name in names], batch.num_rows))
+
+
+def known_slots(table: KeyTable, batch: Batch, names: Sequence[str]) -> NDArray[np.int32]:
+    """The slot of each row's key, or NONE."""
+    return np.asarray(table.find([batch.column(name) for name in names], batch.num_rows))
+
+
+def key_table(schema: pa.Schema, names: Sequence[str]) -> KeyTable:
+    return KeyTable([schema.field(name).type for name in names])
+
+
+def distinct(slots: Numbers) -> NDArray[np.int32]:
+    """Each slot once. Counting beats sorting unless the slots are sparse."""
+    dense = len(slots) > 64 and slots.max() < 8 * len(slots)
+    return (np.flatnonzero(np.bincount(slots)) if dense else np.unique(slots)).astype(np.int32)
+
+
+class _Loop(Protocol):
+    def tables(self) -> list[Any]: ...
+
+
+def save(loop: _Loop) -> list[Numbers]:
+    return [table.view() for table in loop.tables()]
+
+
+def load(loop: _Loop, saved: list[Numbers]) -> None:
+    for table, rows in zip(loop.tables(), saved, strict=True):
+        table.load(rows)
