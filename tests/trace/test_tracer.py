@@ -40,6 +40,8 @@ def findings(answer):
         ("SELECT * FROM E WHERE v > 9", [(0, None)], "condition", "v > 9 was NULL"),
         (GAP, [(0, 1), (2, 3), (9, 2)], "time_limit", "v = 2 was false (v = 3)"),
         (RISE, [(0, 1), (1, 3), (2, 2)], "condition", "not C, as v < A.v was false"),
+        (PATTERN.format("(^ A B) DEFINE A AS v = 1"), [(0, 0), (1, 1)], "anchor", "which ^ or $ requires"),
+        (PATTERN.format("(A (B C | D)) DEFINE A AS v = 1"), [(0, 1)], "waiting", "waiting for D"),
         (PAIR.format("E b WHERE v = 2"), [(0, 1), (7, 2)], "time_limit", "2 s too late"),
         (PAIR.format("E b WHERE b.v > a.v + 5"), [(0, 1), (1, 3)], "waiting", "b.v > a.v + 5 was false"),
         (PAIR.format("NOT E b WHERE v = 2"), [(0, 1), (1, 2)], "forbidden", "NOT b"),

@@ -1,6 +1,7 @@
 """A pattern tree becomes a program: states that each take one row, and their successors by preference."""
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from itertools import permutations
@@ -46,28 +47,49 @@ class Program:
     @property
     def shortest(self) -> int:
         """The fewest rows in a match."""
-        return min(self._distances.get(ACCEPT, MAX_UNROLLED), self._distances.get(self.at_end, MAX_UNROLLED))
+        return min(
+            self._rows_before.get(ACCEPT, MAX_UNROLLED), self._rows_before.get(self.at_end, MAX_UNROLLED)
+        )
+
+    def variable_of(self, state: int) -> str | None:
+        """None for the two that take no row."""
+        return self.variables[self.labels[state]] if 0 <= state < self.at_end else None
+
+    @cached_property
+    def remaining(self) -> tuple[int, ...]:
+        """For each state, the fewest rows from its own to the end of a match."""
+        earlier: dict[int, list[int]] = defaultdict(list)
+        for state, follow in enumerate(self.follows):
+            for target in follow:
+                earlier[target].append(state)
+        distances = _distances((ACCEPT, self.at_end), earlier)
+        return tuple(distances.get(state, MAX_UNROLLED) for state in range(self.at_end))
 
     @cached_property
     def depths(self) -> dict[int, int]:
         """For each label that can be reached, the fewest rows of a match that come before it."""
         depths: dict[int, int] = {}
-        for state, distance in self._distances.items():
+        for state, distance in self._rows_before.items():
             if 0 <= state < self.at_end:
                 depths.setdefault(self.labels[state], distance)
         return depths
 
     @cached_property
-    def _distances(self) -> dict[int, int]:
-        distances = dict.fromkeys(self.start + self.start_of_partition, 0)
-        queue = deque(distances)
-        while queue:
-            state = queue.popleft()
-            for target in self.follows[state] if 0 <= state < self.at_end else ():
-                if target not in distances:
-                    distances[target] = distances[state] + 1
-                    queue.append(target)
-        return distances
+    def _rows_before(self) -> dict[int, int]:
+        return _distances(self.start + self.start_of_partition, dict(enumerate(self.follows)))
+
+
+def _distances(origins: tuple[int, ...], links: Mapping[int, Sequence[int]]) -> dict[int, int]:
+    """Nearest first."""
+    distances = dict.fromkeys(origins, 0)
+    queue = deque(distances)
+    while queue:
+        state = queue.popleft()
+        for target in links.get(state, ()):
+            if target not in distances:
+                distances[target] = distances[state] + 1
+                queue.append(target)
+    return distances
 
 
 @dataclass(eq=False)

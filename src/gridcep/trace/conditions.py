@@ -7,23 +7,18 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gridcep.compute.columns import flags
 from gridcep.compute.evaluate import evaluate, holds
 from gridcep.model.events import Batch
 from gridcep.model.expr import Call, Column, Expr, Literal, conjuncts
 from gridcep.trace.answer import Check
-from gridcep.trace.wording import Speller, is_atom, listed
+from gridcep.trace.spelling import COMPARISONS, Speller, is_atom
+from gridcep.trace.wording import listed
 
 Mask: TypeAlias = NDArray[np.bool_]
 Rows: TypeAlias = NDArray[np.intp]
 # Gives the values of an atom: a column, a navigation or an aggregate.
 Read: TypeAlias = Callable[[Expr], pa.Array]
-
-_COMPARISONS = ("=", "<>", "<", "<=", ">", ">=")
-
-
-def mask(flags: pa.Array) -> Mask:
-    """NULL counts as false."""
-    return np.asarray(flags.cast(pa.bool_()).fill_null(False).to_numpy(zero_copy_only=False))
 
 
 def atoms(expr: Expr) -> list[Expr]:
@@ -41,7 +36,7 @@ class Condition:
         self._flat = expr.rewrite(self._columns.get)
 
     def holds(self, read: Read, rows: int = 1) -> Mask:
-        return mask(holds(self._flat, self._batch(read, rows)))
+        return flags(holds(self._flat, self._batch(read, rows)))
 
     def failures(self, read: Read) -> list[Check]:
         """The parts that are not true, where `read` gives one row."""
@@ -58,7 +53,7 @@ class Condition:
         return self.failures(lambda atom: evaluate(atom, batch.slice(row, 1)))
 
     def _operands(self, part: Expr, row: Batch) -> Mapping[str, pa.Array]:
-        sides = part.args if isinstance(part, Call) and part.function in _COMPARISONS else ()
+        sides = part.args if isinstance(part, Call) and part.function in COMPARISONS else ()
         operands = [*(side for side in sides if not isinstance(side, Literal)), *atoms(part)]
         return {self._speller.text(operand): self._value(operand, row) for operand in operands}
 
@@ -77,7 +72,7 @@ def verdict(check: Check) -> str:
 
 def nearest(condition: Expr, batch: Batch, rows: Rows) -> int:
     """Of rows that fail the condition, the one that came closest: the last, unless numbers are compared."""
-    if isinstance(condition, Call) and condition.function in _COMPARISONS:
+    if isinstance(condition, Call) and condition.function in COMPARISONS:
         kind = condition.args[0].type
         if pa.types.is_floating(kind) or pa.types.is_integer(kind):
             taken = batch.take(rows)

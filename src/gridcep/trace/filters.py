@@ -7,13 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.evaluate import evaluate
+from gridcep.compute.columns import flags, present
+from gridcep.compute.evaluate import evaluate, holds
 from gridcep.model.events import SEQ
 from gridcep.model.expr import Column, Expr, conjuncts
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
 from gridcep.trace.answer import Check, Event, Finding, Findings, Outcome
-from gridcep.trace.conditions import Condition, Mask, mask, nearest, verdict
+from gridcep.trace.conditions import Condition, Mask, nearest, verdict
 from gridcep.trace.keys import partition_of
 from gridcep.trace.seen import Seen
 from gridcep.trace.wording import counted
@@ -27,8 +28,7 @@ def refusals(seen: Seen, condition: Expr, among: Mask, role: str = "") -> Iterat
     """One finding for all the events at which the same part is the first to be false, or NULL."""
     noun = "window" if seen.stage.inputs[0].kind in ("window", "context_aggregate") else "event"
     for part in conjuncts(condition):
-        results = evaluate(part, seen.rows)
-        true, null = mask(results), mask(results.is_null())
+        true, null = flags(holds(part, seen.rows)), ~present(evaluate(part, seen.rows))
         for failed in (among & ~true & ~null, among & null):
             if len(rows := np.flatnonzero(failed)):
                 row = nearest(part, seen.rows, rows)
@@ -105,7 +105,7 @@ def _closest(ahead: Seen, condition: Expr, batch: pa.RecordBatch, role: str) -> 
     """Among the events that got past the most parts of the condition."""
     best, among = None, np.ones(batch.num_rows, bool)
     for part in conjuncts(condition) if batch.num_rows else ():
-        true = mask(evaluate(part, batch))
+        true = flags(holds(part, batch))
         if (among & ~true).any():
             best = part, np.flatnonzero(among & ~true)
         among &= true

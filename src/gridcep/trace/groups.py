@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from gridcep.compute.columns import flags
 from gridcep.compute.evaluate import evaluate
 from gridcep.model.events import Batch, seqs, times
 from gridcep.model.expr import Expr
@@ -14,10 +15,11 @@ from gridcep.plan.context import CLOSES, START, Context, ContextAggregate
 from gridcep.plan.lookup import Lookup
 from gridcep.plan.window import WINDOW_END, WINDOW_START, Window
 from gridcep.trace.answer import Finding, Findings, Outcome
-from gridcep.trace.conditions import Condition, Rows, mask, verdict
+from gridcep.trace.conditions import Condition, Rows, verdict
 from gridcep.trace.recording import from_table
 from gridcep.trace.seen import Seen, latest
-from gridcep.trace.wording import Speller, counted, listed
+from gridcep.trace.spelling import Speller
+from gridcep.trace.wording import counted, listed
 
 
 def trace_aggregate(seen: Seen, stage: Window | ContextAggregate) -> Findings:
@@ -58,11 +60,11 @@ def _extent(seen: Seen, stage: Window | ContextAggregate, group: Batch) -> str:
 
 def trace_context(seen: Seen, stage: Context) -> Findings:
     results = seen.rerun()
-    closes = mask(results.column(CLOSES))
+    closes = flags(results.column(CLOSES))
     ends = dict(zip(seqs(results)[closes].tolist(), times(results)[closes].tolist(), strict=True))
     opened = np.zeros(len(seen.times), bool)
     opened[seqs(results)[~closes]] = True
-    rows, omitted = latest(np.flatnonzero(seen.asked & ~mask(seen.rows.column(CLOSES))))
+    rows, omitted = latest(np.flatnonzero(seen.asked & ~flags(seen.rows.column(CLOSES))))
     found = []
     for row in rows:
         time, whose = int(seen.times[row]), seen.whose(row)

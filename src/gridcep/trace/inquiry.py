@@ -40,14 +40,15 @@ _TRACERS: dict[str, Callable[[Seen, Any], Findings]] = {
 
 
 class Inquiry:
-    def __init__(self, plan: Plan, question: Question) -> None:
+    def __init__(self, plan: Plan, question: Question, *, timed_on_arrival: bool = False) -> None:
+        """`timed_on_arrival` says that events without a time column have the time at which they came."""
         asked = plan.query(question.query)
         self.query = Query(asked.name, _unshared(asked.stage), asked.stratum)
         # Without requirements, so that nothing is shed.
         self.plan = replace(plan, queries=(self.query,))
         self.stages = upstream([self.query.stage])
         self.sources = [stage for stage in self.stages if isinstance(stage, Source)]
-        self.style = Style(plan.timezone, _has_clock(self.stages))
+        self.style = Style(plan.timezone, _has_clock(self.stages, timed_on_arrival))
         self.lineage = Lineage(self.stages, plan.timezone)
         self.keys = self.lineage.keys(question.keys)
         self.start, self.end = self._limit(question.start, BEGINNING), self._limit(question.end, FOREVER)
@@ -235,8 +236,10 @@ def _look_back(stage: Stage) -> int:
     return stage.horizon or getattr(stage, "duration", None) or 0
 
 
-def _has_clock(stages: tuple[Stage, ...]) -> bool:
-    timed = (stage for stage in stages if isinstance(stage, Source | Sort) and stage.time_column)
+def _has_clock(stages: tuple[Stage, ...], timed_on_arrival: bool) -> bool:
+    timed = [stage for stage in stages if isinstance(stage, Source | Sort) and stage.time_column]
+    if not timed:
+        return timed_on_arrival
     return any(stage.schema.field(stage.time_column).type in (TIMESTAMP, DATE) for stage in timed)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gridcep.compute.columns import flags
 from gridcep.compute.evaluate import evaluate
 from gridcep.compute.functions import cast
 from gridcep.model.errors import ProgramError, suggestion
@@ -18,7 +19,7 @@ from gridcep.model.expr import Call, Column, Expr, Literal, Navigate
 from gridcep.model.types import BIGINT, TEXT, type_name
 from gridcep.plan.basic import Select, Source
 from gridcep.plan.stage import Stage
-from gridcep.trace.conditions import Mask, mask
+from gridcep.trace.conditions import Mask
 
 # A stage's id, and a column of its output.
 _Spot: TypeAlias = tuple[str, str]
@@ -48,7 +49,7 @@ class Key:
         found = np.zeros(batch.num_rows, bool)
         for column in map(batch.column, columns):
             if (value := self.value(column.type)).is_valid:
-                found |= mask(pc.equal(column, value))
+                found |= flags(pc.equal(column, value))
         return found
 
     def value(self, kind: pa.DataType) -> pa.Scalar:

@@ -7,19 +7,20 @@ from itertools import groupby
 import numpy as np
 
 from gridcep.compute.aggregates import aggregate
-from gridcep.compute.evaluate import evaluate
+from gridcep.compute.columns import flags
+from gridcep.compute.evaluate import holds
 from gridcep.model.events import SEQ, seqs
-from gridcep.model.expr import Call, Classifier, Column, Expr, Named
+from gridcep.model.expr import Classifier, Column, Expr, Named, connected
 from gridcep.model.time import FOREVER, format_duration
-from gridcep.model.types import BIGINT, BOOLEAN, TEXT
+from gridcep.model.types import BIGINT, TEXT
 from gridcep.plan.basic import Select
 from gridcep.plan.match import Match, RowsPerMatch, SkipTo
 from gridcep.plan.screens import screens
 from gridcep.trace.answer import Finding, Findings, Outcome, Progress
-from gridcep.trace.conditions import Mask, Rows, mask, verdict
+from gridcep.trace.conditions import Mask, Rows, verdict
 from gridcep.trace.filters import Miss, Wanted, beneath, near_miss, refusals, with_miss
 from gridcep.trace.seen import Seen, latest
-from gridcep.trace.threads import Attempt, Definitions, Ending, Offer, fewest_rows, openings
+from gridcep.trace.threads import Attempt, Definitions, Ending, Offer
 from gridcep.trace.wording import counted
 
 # How many conditions are tried in all, one row at a time.
@@ -42,7 +43,8 @@ class _Tracer:
         self._seen, self._stage = seen, stage
         self._definitions = Definitions(stage, seen.speller, MOST_TRIES)
         self._screens = screens(stage)
-        self._fewest = fewest_rows(stage.pattern)
+        self._program = self._definitions.program
+        self._fewest = self._program.shortest
         self._matches = self._real_matches()
         self._starts = np.zeros(len(seen.times), bool)
         self._starts[[match.start for match in self._matches]] = True
@@ -53,7 +55,7 @@ class _Tracer:
         for match in self._matches:
             skipped[self._skipped(match)] = True
         screen = self._first_screen()
-        can_start = np.ones(len(seen.times), bool) if screen is None else mask(evaluate(screen, seen.rows))
+        can_start = np.ones(len(seen.times), bool) if screen is None else flags(holds(screen, seen.rows))
         free = seen.asked & ~self._starts & ~skipped
         asked = [n for n, m in enumerate(self._matches) if seen.asked[m.rows or [m.start]].any()]
         matches, unshown = latest(np.array(asked, np.intp))
@@ -78,11 +80,10 @@ class _Tracer:
 
     def _first_screen(self) -> Expr | None:
         """What a row must fulfil by itself to start an attempt."""
-        first = [name for name, _ in openings((self._stage.pattern,), at_start=True, at_end=True)]
-        tests = [self._screens[name] for name in dict.fromkeys(first) if name in self._screens]
-        if not tests or len(tests) < len(set(first)):
-            return None
-        return tests[0] if len(tests) == 1 else Call(BOOLEAN, tuple(tests), "or")
+        program = self._program
+        first = dict.fromkeys(map(program.variable_of, program.start_of_partition + program.start))
+        tests = [self._screens[name] for name in first if name in self._screens]
+        return connected("or", tests) if tests and len(tests) == len(first) else None
 
     def _skipped(self, match: _Match) -> list[int]:
         """The rows after a match's first at which no attempt starts."""
@@ -197,14 +198,11 @@ class _Tracer:
         unfit = None if screen is None else near_miss(seen, wanted, source, beneath(screen, source))
         return unfit or near_miss(seen, wanted, source)
 
-    @staticmethod
-    def _is_gap(offer: Offer) -> bool:
+    def _is_gap(self, offer: Offer) -> bool:
         """Whether the thread's last row went to a loop that could take the next one too."""
-        following = openings(offer.thread.rest, at_start=False, at_end=False)
+        following = map(self._program.variable_of, offer.thread.following)
         last = offer.thread.labels[-1]
-        return (
-            last != offer.variable and len(offer.thread.labels) > 1 and any(n == last for n, _ in following)
-        )
+        return last != offer.variable and len(offer.thread.labels) > 1 and last in following
 
 
 def _runs(labels: list[str] | tuple[str, ...]) -> str:

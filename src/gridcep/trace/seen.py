@@ -16,7 +16,8 @@ from gridcep.trace.answer import Event
 from gridcep.trace.conditions import Mask, Rows
 from gridcep.trace.keys import partition_of
 from gridcep.trace.recording import Recorder, event_inputs, from_table
-from gridcep.trace.wording import Speller, Style, listed
+from gridcep.trace.spelling import Speller
+from gridcep.trace.wording import Style, listed
 
 # Of each kind of finding, for each stage. The latest are taken.
 MOST_EXAMINED = 100

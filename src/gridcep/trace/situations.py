@@ -141,10 +141,10 @@ class _Tracer:
         if (ruled_out := self._ruled_out(attempt, leading=True)) is not None:
             return ruled_out
         while missing := self._missing(attempt):
-            options = [(rows[0], name) for name in missing if len(rows := self._takeable(attempt, name))]
+            options = [(int(rows[0]), name) for name in missing if len(rows := self._takeable(attempt, name))]
             if not options:
                 return self._incomplete(attempt, missing)
-            attempt.taken.append((int(min(options)[0]), min(options, key=lambda option: option[0])[1]))
+            attempt.taken.append(min(options, key=lambda option: option[0]))
         return self._ruled_out(attempt, leading=False) or self._complete(attempt)
 
     def _begun(self, row: int) -> _Attempt:

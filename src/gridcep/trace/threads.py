@@ -1,34 +1,22 @@
 """Follows one attempt of MATCH_RECOGNIZE row by row, to see where its last thread ends."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import TypeAlias
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from gridcep.compute.aggregates import aggregate_ranges
 from gridcep.compute.evaluate import evaluate
+from gridcep.compute.ranges import aggregate_ranges
+from gridcep.matcher.program import ACCEPT, compile_pattern
 from gridcep.model.events import Batch, times
 from gridcep.model.expr import Aggregate, Classifier, Column, Expr, Literal, MatchNumber, Navigate
 from gridcep.model.types import BIGINT, TEXT
-from gridcep.plan.match import (
-    Alternation,
-    Anchor,
-    Concatenation,
-    Exclusion,
-    Match,
-    Pattern,
-    Permutation,
-    Quantified,
-    Variable,
-)
+from gridcep.plan.match import Match
 from gridcep.trace.answer import Check
 from gridcep.trace.conditions import Condition
-from gridcep.trace.wording import Speller
+from gridcep.trace.spelling import Speller
 
-# What is left of the pattern.
-Rest: TypeAlias = tuple[Pattern, ...]
 _LABEL = "$label"
 
 
@@ -36,7 +24,8 @@ _LABEL = "$label"
 class Thread:
     # The variable of each row so far.
     labels: tuple[str, ...]
-    rest: Rest
+    # The states of the program that can come next.
+    following: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -45,11 +34,9 @@ class Offer:
 
     thread: Thread
     variable: str
-    rest: Rest
-
-    @property
-    def missing(self) -> int:
-        return 1 + fewest_rows(Concatenation(self.rest))
+    following: tuple[int, ...]
+    # The fewest rows that a match still needs, that one included.
+    missing: int
 
 
 @dataclass
@@ -62,55 +49,12 @@ class Ending:
     offers: list[Offer] = field(default_factory=list)
 
 
-def fewest_rows(pattern: Pattern) -> int:
-    match pattern:
-        case Concatenation(parts) | Permutation(parts):
-            return sum(map(fewest_rows, parts))
-        case Alternation(parts):
-            return min(map(fewest_rows, parts))
-        case Quantified(part, least):
-            return least * fewest_rows(part)
-        case Exclusion(part):
-            return fewest_rows(part)
-    return int(isinstance(pattern, Variable))
-
-
-def openings(rest: Rest, *, at_start: bool, at_end: bool) -> Iterator[tuple[str | None, Rest]]:
-    """Each variable that can come next, with what follows it. None is the end of the pattern."""
-    pending, passed = [rest], set()
-    while pending:
-        if (rest := pending.pop()) in passed:
-            continue
-        passed.add(rest)
-        if not rest:
-            yield None, ()
-        elif isinstance(head := rest[0], Variable):
-            yield head.name, rest[1:]
-        elif not isinstance(head, Anchor) or (at_start if head.at_start else at_end):
-            pending += [way + rest[1:] for way in reversed(_ways(head))]
-
-
-def _ways(pattern: Pattern) -> list[Rest]:
-    match pattern:
-        case Concatenation(parts):
-            return [parts]
-        case Alternation(parts):
-            return [(part,) for part in parts]
-        case Permutation(parts) if parts:
-            return [(part, Permutation(parts[:i] + parts[i + 1 :])) for i, part in enumerate(parts)]
-        case Exclusion(part):
-            return [(part,)]
-        case Quantified(part, least, most) if most != 0:
-            again = replace(pattern, least=max(0, least - 1), most=most and most - 1)
-            return [(part, again)] if least else [(part, again), ()]
-    return [()]
-
-
 class Definitions:
-    """The conditions of a pattern, and how much work is left for trying them."""
+    """A pattern with its conditions, and how much work is left for trying them."""
 
     def __init__(self, stage: Match, speller: Speller, work: int) -> None:
         self.stage = stage
+        self.program = compile_pattern(stage.pattern)
         self.work = work
         self.conditions = {named.name: Condition(named.expr, speller) for named in stage.definitions}
         self.atoms = list(dict.fromkeys(a for each in self.conditions.values() for a in each.atoms))
@@ -139,10 +83,10 @@ class Attempt:
     number: int
 
     def follow(self, *, finished: bool) -> Ending:
-        stage, time = self.definitions.stage, times(self.rows)
-        threads, at = [Thread((), (stage.pattern,))], self.start
+        stage, program, time = self.definitions.stage, self.definitions.program, times(self.rows)
+        threads, at = [Thread((), program.start if self.start else program.start_of_partition)], self.start
         while True:
-            offers = self._offers(threads, at_start=at == 0, at_end=finished and at == len(time))
+            offers = self._offers(threads, at_end=finished and at == len(time))
             if offers is None:
                 return Ending(at, "matched")
             if at == len(time):
@@ -162,14 +106,15 @@ class Attempt:
         condition = self.definitions.conditions.get(offer.variable)
         return [] if condition is None else condition.failures(lambda atom: self._read(atom, labels))
 
-    def _offers(self, threads: list[Thread], *, at_start: bool, at_end: bool) -> list[Offer] | None:
+    def _offers(self, threads: list[Thread], *, at_end: bool) -> list[Offer] | None:
         """None if a thread has reached the end of the pattern."""
-        offers = []
+        program, offers = self.definitions.program, []
         for thread in threads:
-            for variable, rest in openings(thread.rest, at_start=at_start, at_end=at_end):
-                if variable is None:
+            for state in thread.following:
+                if state == ACCEPT or (at_end and state == program.at_end):
                     return None
-                offers.append(Offer(thread, variable, rest))
+                if variable := program.variable_of(state):
+                    offers.append(Offer(thread, variable, program.follows[state], program.remaining[state]))
         return offers
 
     def _taking(self, offers: list[Offer]) -> list[Thread]:
@@ -177,9 +122,9 @@ class Attempt:
         alive: dict[Hashable, Thread] = {}
         for offer in offers:
             labels = (*offer.thread.labels, offer.variable)
-            identity = (offer.rest, self._memory(labels))
+            identity = (offer.following, self._memory(labels))
             if identity not in alive and self._fits(labels):
-                alive[identity] = Thread(labels, offer.rest)
+                alive[identity] = Thread(labels, offer.following)
         return list(alive.values())
 
     def _fits(self, labels: tuple[str, ...]) -> bool:

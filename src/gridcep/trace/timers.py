@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gridcep.compute.evaluate import evaluate
+from gridcep.compute.columns import flags
+from gridcep.compute.evaluate import holds
 from gridcep.model.events import seqs, times
 from gridcep.model.time import FOREVER, format_duration
 from gridcep.plan.alarm import Alarm, Quorum, Trigger
 from gridcep.plan.context import Throttle
 from gridcep.plan.silence import Silence
 from gridcep.trace.answer import Finding, Findings, Outcome
-from gridcep.trace.conditions import Condition, Mask, Rows, mask, verdict
+from gridcep.trace.conditions import Condition, Mask, Rows, verdict
 from gridcep.trace.filters import refusals
 from gridcep.trace.recording import from_table
 from gridcep.trace.seen import MOST_EXAMINED, Seen, latest
@@ -32,11 +33,11 @@ class _Hold:
 
 def trace_alarm(seen: Seen, stage: Alarm) -> Findings:
     triggers = (stage.raising, stage.clearing)
-    met = [mask(evaluate(trigger.condition, seen.rows)) for trigger in triggers]
+    met = [flags(holds(trigger.condition, seen.rows)) for trigger in triggers]
     members = seen.slots_by([stage.member] if stage.member else [])
     scope = seen.scope
     partitions, omitted = seen.partitions(seen.asked)
-    holds: list[_Hold] = []
+    periods: list[_Hold] = []
     standing: list[Finding] = []
     unmet = np.zeros(len(seen.times), bool)
     for rows in partitions:
@@ -45,16 +46,16 @@ def trace_alarm(seen: Seen, stage: Alarm) -> Findings:
         ]
         own = list(_holds(seen, stage, rows, states))
         asked = [h for h in own if seen.times[h.first] <= scope.end and _ended(seen, h) >= scope.decided]
-        holds += asked
+        periods += asked
         changes = [hold for hold in own if hold.broken_by is None and hold.due <= seen.now]
         standing += _already_raised(seen, changes, rows[states[0] & seen.asked[rows]])
         if not asked and not states[0][seen.asked[rows]].any():
             unmet[rows] = seen.asked[rows]
-    holds.sort(key=lambda hold: hold.first)
-    found = [_held(seen, stage, hold, met[hold.clears]) for hold in holds[-MOST_EXAMINED:]]
+    periods.sort(key=lambda hold: hold.first)
+    found = [_held(seen, stage, hold, met[hold.clears]) for hold in periods[-MOST_EXAMINED:]]
     never = refusals(seen, stage.raising.condition, unmet)
     found += [replace(each, text=f"RAISE WHEN was not met. {each.text}") for each in never]
-    return Findings(found + standing[-MOST_EXAMINED:], omitted + max(0, len(holds) - MOST_EXAMINED))
+    return Findings(found + standing[-MOST_EXAMINED:], omitted + max(0, len(periods) - MOST_EXAMINED))
 
 
 def _polled(met: Mask, members: Rows, trigger: Trigger) -> Mask:
