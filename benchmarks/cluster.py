@@ -144,7 +144,7 @@ def time_run(
     fleet.ask({name: partial(hold_to, allowed) for name, allowed in cores.items()})
     clocks = dict.fromkeys(placer.nodes, lambda worker: time.process_time())
     files = Files(workload.stream, [str(workload.path)], ReadOptions())
-    inputs = {workload.stream: RemoteInput(files, fleet, placer.nodes[0])}
+    inputs = {workload.stream: RemoteInput(files, fleet, placer)}
 
     def drive(plan: Plan, sample: Rounds) -> Timing:
         placer.loads, answer, last = measure_loads(plan, sample), Answer(), plan.queries[-1].name

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -18,14 +19,17 @@ from gridcep.cli.summary import note, report_counts
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.text import read_text
 from gridcep.model.errors import DataError, ProgramError, RequirementError
+from gridcep.model.topology import Topology
 from gridcep.placement.pins import match_pins
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.control import Control
 from gridcep.runtime.cluster.coordinator import Coordinator
+from gridcep.runtime.cluster.division import describe_division
 from gridcep.runtime.cluster.file_run import Arrangements, FileRun
 from gridcep.runtime.cluster.isolation import isolate_this_process
 from gridcep.runtime.cluster.ledger import Ledger
 from gridcep.runtime.cluster.opening import LOCAL, Site, open_site
+from gridcep.runtime.cluster.origins import origins_in, stream_and_node
 from gridcep.runtime.cluster.placers import StrataPlacer, TopologyPlacer
 from gridcep.runtime.cluster.readers import Files
 from gridcep.runtime.cluster.remote_input import RemoteInput
@@ -58,18 +62,38 @@ def deploy_files(cluster: Cluster, orders: FileOrders) -> None:
     script = parse(read_text(orders.app), str(orders.app))
     streams = [need.name for need in script.inputs() if not need.is_table]
     tables = named_values("--table", orders.tables)
-    paths = named_values("--input", orders.inputs, streams[0] if len(streams) == 1 else None) | tables
+    paths = _paths_by_stream(orders.inputs, streams, cluster.topology)
+    paths |= {name: [(path, None) for path in given] for name, given in tables.items()}
     options = orders.flags.read_options(list(paths), orders.timezone)
     job = Job(script, {}, {"timezone": orders.timezone, "tables": list(tables)}, orders.strict)
     with ExitStack() as stack:
         files = [
-            Files(name, _as_files(given, cluster, stack), options[name]) for name, given in paths.items()
+            Files(
+                name, _as_files([p for p, _ in given], cluster, stack), options[name], [n for _, n in given]
+            )
+            for name, given in paths.items()
         ]
         _try_here(job, files, orders, cluster)
         ledger = None if orders.state is None else stack.enter_context(closing(Ledger(orders.state)))
         whole = ledger is None or not ledger.has_checkpoint
         site = stack.enter_context(open_site(cluster.address, cluster.topology, cluster.workers, whole=whole))
         _Deployment(job, files, site, orders, ledger).run()
+
+
+def _paths_by_stream(
+    inputs: Sequence[str] | None, streams: Sequence[str], topology: Topology | None
+) -> dict[str, list[tuple[str, str | None]]]:
+    """Each path with the node that it names, in the order of the command line."""
+    origins = None if topology is None else partial(origins_in, topology)
+    spellings: dict[str, str] = {}
+    found: dict[str, list[tuple[str, str | None]]] = {}
+    for value in inputs or ():
+        for name, paths in named_values(
+            "--input", [value], streams[0] if len(streams) == 1 else None
+        ).items():
+            stream, node = stream_and_node(name, streams, origins)
+            found.setdefault(spellings.setdefault(stream.casefold(), stream), []).append((paths[0], node))
+    return found
 
 
 class _Deployment:
@@ -82,10 +106,17 @@ class _Deployment:
         self._started = monotonic()
         self._progress_at = self._started + _PROGRESS_SECONDS
         self._announced = False
+        tables = {need.name.casefold() for need in job.script.inputs() if need.is_table}
+        tables.update(name.casefold() for name in job.settings["tables"])
         job.inputs = self._inputs = {
-            each.name: RemoteInput(each, site.fleet, site.placer.entry(each.name, site.fleet.workers))
+            each.name: RemoteInput(
+                each, site.fleet, site.placer, ledger, is_table=each.name.casefold() in tables
+            )
             for each in files
         }
+        for name, opened in self._inputs.items():
+            for line in describe_division(name, opened.division):
+                note(line)
 
     def run(self) -> None:
         run, status = self._job.run(self._drive)

@@ -86,7 +86,7 @@ def embedded(sql, paths):
 def deployed(sql, paths, fleet, placer, **arrangements):
     """The results, the rejects, the last status and the run."""
     inputs = {
-        name: RemoteInput(Files(name, [str(path)], ReadOptions()), fleet, placer.entry(name, fleet.workers))
+        name: RemoteInput(Files(name, [str(path)], ReadOptions()), fleet, placer, arrangements.get("ledger"))
         for name, path in paths.items()
     }
     coordinator = Coordinator(fleet, timed=False)

@@ -35,7 +35,7 @@ OnReject: TypeAlias = Callable[[Reject], None]
 # Input this small is sorted without asking, which is cheaper than the risk of a second pass.
 _SMALL_BYTES = 4 << 20
 # Until the rows are in order, SEQ holds the file's number above these bits and the line below them.
-_LINE_BITS = 40
+LINE_BITS = 40
 
 
 class Reread(Exception):
@@ -46,10 +46,11 @@ class FileInput:
     def __init__(
         self, name: str, paths: Sequence[str | os.PathLike[str]], options: ReadOptions | None = None
     ) -> None:
-        self.name = name
-        self._options = options or ReadOptions()
         self._files = [StoredFile(path) for path in expand(paths)]
-        self._size = sum(file.size for file in self._files)
+        self._prepare(name, options or ReadOptions(), sum(file.size for file in self._files))
+
+    def _prepare(self, name: str, options: ReadOptions, size: int) -> None:
+        self.name, self._options, self._size = name, options, size
         self._must_sort = self._size <= _SMALL_BYTES
         # The last question put to `schema`, and its answer.
         self._asked: tuple[str | None, bool] = (None, False)
@@ -79,12 +80,12 @@ class FileInput:
         if not any(survey.names for survey in self._surveys):
             if fault := self._surveys[0].first_fault:
                 raise DataError(
-                    f"No row can be read: {fault.cause}.", Place(self._files[0].label, fault.line)
+                    f"No row can be read: {fault.cause}.", Place(self._surveys[0].stored.label, fault.line)
                 )
             raise DataError(
                 f"The file has neither a header nor rows, so the columns of {self.name} are unknown. "
                 "Declare the stream to accept such a file.",
-                Place(self._files[0].label),
+                Place(self._surveys[0].stored.label),
             )
         self._asked = (time_column, needs_real_time)
         self._answer = self._inference.schema(*self._asked)
@@ -106,23 +107,34 @@ class FileInput:
         self._inference.declared = list(names)
 
     def batches(self, source: Source, on_reject: OnReject) -> Generator[Batch, None, None]:
+        position = 0
+        with contextlib.closing(self.in_order(source, self.recipes(source), on_reject)) as batches:
+            for batch in batches:
+                numbers = pa.array(np.arange(position, position + batch.num_rows))
+                position += batch.num_rows
+                yield batch.set_column(batch.schema.get_field_index(SEQ), SEQ, numbers)
+
+    def recipes(self, source: Source) -> list[list[Recipe]]:
+        """How to read each file."""
         if source.declared and not self._inference.declared:
             self.declare([column.name for column in stored_fields(source)])
         self._inference.settle_doubts(source)
         self._require_same_types(source)
         self._inference.check(source)
-        with contextlib.closing(self._in_file_order(source, on_reject)) as unordered:
+        return self._inference.recipes(source)
+
+    def in_order(
+        self, source: Source, recipes: list[list[Recipe]], on_reject: OnReject
+    ) -> Generator[Batch, None, None]:
+        """By time, then file, then line. SEQ still holds the file and the line."""
+        with contextlib.closing(self._in_file_order(source, recipes, on_reject)) as unordered:
             batches = self._with_unique_keys(unordered, source) if source.key else unordered
             if source.time_column is not None:
                 sort = self._must_sort or source.is_table
                 batches = (
-                    sort_by_time(batches, self._options.sort_memory) if sort else self._in_order(batches)
+                    sort_by_time(batches, self._options.sort_memory) if sort else self._if_sorted(batches)
                 )
-            position = 0
-            for batch in batches:
-                numbers = pa.array(np.arange(position, position + batch.num_rows))
-                position += batch.num_rows
-                yield batch.set_column(batch.schema.get_field_index(SEQ), SEQ, numbers)
+            yield from batches
 
     def close(self) -> None:
         for file in self._files:
@@ -141,7 +153,7 @@ class FileInput:
         if used >= set(self._answer.names) and schema.names != self._answer.names:
             raise Reread
 
-    def _in_order(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def _if_sorted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         latest = BEGINNING
         for batch in batches:
             moments = times(batch)
@@ -162,16 +174,17 @@ class FileInput:
         yield from parts
 
     def _place(self, seq: int) -> Place:
-        index, line = divmod(seq, 1 << _LINE_BITS)
+        index, line = divmod(seq, 1 << LINE_BITS)
         return Place(self._files[index].label, line)
 
-    def _in_file_order(self, source: Source, on_reject: OnReject) -> Generator[Batch, None, None]:
-        recipes = self._inference.recipes(source)
+    def _in_file_order(
+        self, source: Source, recipes: list[list[Recipe]], on_reject: OnReject
+    ) -> Generator[Batch, None, None]:
         for index, file in enumerate(self._files):
             self._files_done = index
             with contextlib.closing(self._rows(index, recipes, source, on_reject)) as parts:
                 for rows in resolve_folds_in_stream(parts, source.time_column):
-                    yield rows.batch(source, file.stem, rows.lines + (index << _LINE_BITS))
+                    yield rows.batch(source, file.stem, rows.lines + (index << LINE_BITS))
         self._files_done = len(self._files)
 
     def _rows(

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Generator, Iterator
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,11 @@ class Parquet(Format):
         self._stored = stored
         with self._open() as file:
             self._written = file.schema_arrow.names
+            sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        # The rows before each row group, and then all rows.
+        self.starts: list[int] = [0, *accumulate(sizes)]
+        # The stretches of row groups that `chunks` reads.
+        self.stretches = [range(len(sizes))]
         self.names = unique_names(self._written)
 
     def chunks(self, wanted: Wanted, size: int) -> Generator[Chunk, None, None]:
@@ -34,18 +40,19 @@ class Parquet(Format):
             if wanted is None or name in wanted
         }
         with self._open() as file:
-            done, total = 0, file.metadata.num_rows
-            batches = file.iter_batches(
-                size // _BYTES_PER_ROW, columns=list(chosen.values()), use_threads=False
-            )
-            for batch in batches if total else [pa.RecordBatch.from_pylist([], file.schema_arrow)]:
-                position = batch.schema.names.index
-                columns = {
-                    name: normalise(batch.column(position(written))) for name, written in chosen.items()
-                }
-                lines = np.arange(done + 1, done + 1 + batch.num_rows)
-                done += batch.num_rows
-                yield Chunk(columns, lines, [], partial(row_text, columns), done >= total)
+            for groups in self.stretches:
+                done, total = self.starts[groups.start], self.starts[-1]
+                batches = file.iter_batches(
+                    size // _BYTES_PER_ROW, list(groups), list(chosen.values()), use_threads=False
+                )
+                for batch in batches if total else [pa.RecordBatch.from_pylist([], file.schema_arrow)]:
+                    position = batch.schema.names.index
+                    columns = {
+                        name: normalise(batch.column(position(written))) for name, written in chosen.items()
+                    }
+                    lines = np.arange(done + 1, done + 1 + batch.num_rows)
+                    done += batch.num_rows
+                    yield Chunk(columns, lines, [], partial(row_text, columns), done >= total)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:

@@ -32,9 +32,13 @@ class Ledger:
     def has_checkpoint(self) -> bool:
         return self._path.exists()
 
+    def peek(self) -> State | None:
+        """The checkpoint, of whichever run."""
+        return unseal(self._path.read_bytes(), _CHECKPOINT, _VERSION) if self._path.exists() else None
+
     def load(self, fingerprint: str) -> State | None:
         """The checkpoint, if it is of this very run. Otherwise the folder is cleared."""
-        saved = unseal(self._path.read_bytes(), _CHECKPOINT, _VERSION) if self._path.exists() else None
+        saved = self.peek()
         if saved is None or saved["fingerprint"] != fingerprint:
             if saved is not None:
                 _log.warning("%s is of another program or other files. Starting afresh.", self._path)

@@ -12,6 +12,7 @@ from gridcep.placement.demands import stage_labels
 from gridcep.placement.network import Network
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.layout import NOTHING, Layout
+from gridcep.runtime.cluster.origins import origins_in
 from gridcep.runtime.cluster.sizing import resized
 from gridcep.runtime.cluster.strata import stratify
 
@@ -41,12 +42,14 @@ class StrataPlacer:
         self.nodes = nodes
         # By stage id, if they were measured.
         self.loads: Mapping[str, float] = {}
+        # By stream, in a run over files.
+        self.readers: Mapping[str, Sequence[str]] = {}
 
     def entry(self, stream: str, workers: Workers) -> str:
         return next((name for name in self.nodes if name in workers), min(workers))
 
     def place(self, plan: Plan, workers: Workers, previous: Layout | None = None) -> Layout:
-        layout = stratify(plan, self.nodes, self.loads, previous)
+        layout = stratify(plan, self.nodes, self.loads, previous, self.readers)
         burden = Counter(unit.node for unit in layout.deployment.units)
         stand_ins = {name: name for name in workers}
         for absent in sorted(burden.keys() - workers.keys()):
@@ -80,11 +83,7 @@ class TopologyPlacer:
 
     def entry(self, stream: str, workers: Workers) -> str:
         topology, owners = self.topology, _owners(workers)
-        pins = {pin.name.casefold(): pin.nodes for pin in topology.tables}
-        pins |= {producers.stream.casefold(): producers.nodes for producers in topology.producers}
-        node = pins.get(stream.casefold(), topology.consumers[0].nodes if topology.consumers else self.nodes)[
-            0
-        ]
+        node = origins_in(topology, stream)[0]
         if node not in owners:
             network = Network(topology)
             alive = network.without([name for name in self.nodes if name not in owners])

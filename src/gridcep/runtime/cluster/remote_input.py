@@ -1,90 +1,219 @@
-"""Files on a worker's node, as the input of a job."""
+"""Files on the workers' nodes, as the input of a job.
 
-from collections.abc import Callable, Iterator
+The driver infers types and spellings from the surveys of all the files, as a run on one machine does. The
+events themselves never come to it, but for a sample.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
-from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-import pyarrow as pa
+import msgspec
 
-from gridcep.connectors.files.stored import expand
-from gridcep.model.events import Batch, Reject
-from gridcep.model.state import batch_from_bytes
+from gridcep.connectors.files.input import FileInput, OnReject, Reread
+from gridcep.connectors.files.survey import Survey
+from gridcep.model.errors import DataError, Place
+from gridcep.model.events import Batch
+from gridcep.model.state import State, batch_from_bytes
 from gridcep.plan.basic import Source
-from gridcep.runtime.cluster.readers import Files
+from gridcep.runtime.cluster.division import divide, lost_file
+from gridcep.runtime.cluster.ledger import Ledger
+from gridcep.runtime.cluster.placers import Placer
+from gridcep.runtime.cluster.readers import Brief, Division, Doubt, Files, Reader
+from gridcep.runtime.cluster.stamps import Stamp, is_here
 from gridcep.runtime.cluster.worker import Fleet, Worker
 
+_log = logging.getLogger(__name__)
+
 _SAMPLE_ROWS = 50_000
+# The columns to survey, or None for all.
+_Names: TypeAlias = Collection[str | None] | None
 
 
-class RemoteInput:
-    """The driver plans with it. The events themselves never come to the driver, but for a sample."""
+class RemoteSurvey(Survey):
+    """A copy of what a reader knows of one file."""
 
-    def __init__(self, files: Files, fleet: Fleet, worker: str) -> None:
-        self.files = files
-        self.fraction_read = 0.0
-        self._fleet = fleet
-        self._worker = worker
-        # What the reader has been asked, which one that takes over must know as well.
-        self._history: list[methodcaller] = []
-        self.open_on(worker)
+    def __init__(self, extend: Callable[[_Names], None]) -> None:
+        self._extend = extend
 
-    def open_on(self, worker: str) -> None:
-        self._worker = worker
-        self._fleet.ask({worker: partial(Worker.open, files=self.files, folder=str(Path.cwd()))})
-        for call in self._history:
-            self._ask(partial(_of_input, name=self.files.name, call=call))
+    @property
+    def covered(self) -> list[str] | None:
+        return None if self.is_complete else sorted(self._covered)
 
-    def follow(self, worker: str) -> None:
-        """Makes sure that it is open on this worker, which may have been replaced."""
-        held = self._fleet.ask({worker: partial(_holds, name=self.files.name)})[worker]
-        if worker != self._worker or not held:
-            self.open_on(worker)
-
-    def stamps(self) -> list[tuple[str, int, int]]:
-        """Each file's path, size and time of change."""
-        return list(self._ask(partial(_stamps, files=self.files)))
-
-    def declare(self, names: list[str]) -> None:
-        self._call(methodcaller("declare", names))
-
-    def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema:
-        return self._call(methodcaller("schema", time_column, needs_real_time))
-
-    def settle(self, only_names: bool) -> bool:
-        return bool(self._call(methodcaller("settle", only_names)))
-
-    def fallback(self, column: str) -> pa.DataType | None:
-        return self._call(methodcaller("fallback", column))
-
-    def batches(self, source: Source, on_reject: Callable[[Reject], None]) -> Iterator[Batch]:
-        """Only the first rows."""
-        yield from map(batch_from_bytes, self._ask(partial(_sample, source=source)))
-
-    def close(self) -> None:
-        """The files are closed with their worker."""
-
-    def _call(self, call: methodcaller) -> Any:
-        self._history.append(call)
-        return self._ask(partial(_of_input, name=self.files.name, call=call))
-
-    def _ask(self, question: Callable[[Worker], Any]) -> Any:
-        return self._fleet.ask({self._worker: question})[self._worker]
+    def cover(self, names: _Names = None) -> None:
+        if not (self.is_complete or (names is not None and all(map(self.covers, names)))):
+            # A reader that has taken over has yet to survey what the last one had.
+            self._extend(None if names is None else [*names, *self._covered])
 
 
-def _of_input(worker: Worker, name: str, call: methodcaller) -> Any:
-    return call(worker.readers[name.casefold()].input)
+class RemoteInput(FileInput):
+    def __init__(
+        self,
+        files: Files,
+        fleet: Fleet,
+        placer: Placer,
+        ledger: Ledger | None = None,
+        *,
+        is_table: bool = False,
+    ) -> None:
+        self.files, self._fleet = files, fleet
+        checkpoint = None if ledger is None else ledger.peek()
+        saved = (checkpoint or {}).get("inputs", {}).get(files.name.casefold())
+        earlier = saved and msgspec.convert(saved["division"], Division)
+        # A checkpoint of the first format had one reader for each input.
+        spread = not is_table and (checkpoint is None or "inputs" in checkpoint)
+        self.division = divide(files, fleet, placer, earlier, spread=spread)
+        self._prepare(files.name, files.options, sum(stamp.size for stamp in self.division.files))
+        self._files = []
+        self._fraction = 0.0
+        # Of each file, by its label.
+        self.numbers = {label: index for index, label in enumerate(self.division.labels())}
+        owners = {node: worker for worker, nodes in fleet.workers.items() for node in nodes}
+        # The worker of each portion.
+        self.workers = [""] * len(self.division.portions)
+        self.follow(
+            [owners.get(p.node) or placer.entry(files.name, fleet.workers) for p in self.division.portions]
+        )
+        self._wanted: dict[int, _Names] | None = None
+        self._copies = [RemoteSurvey(partial(self._want, index)) for index in range(len(self.division.files))]
+        self._surveys = list(self._copies)
+        if self.division is earlier:
+            self._must_sort = saved["must_sort"]
+        self._survey(
+            dict(enumerate(saved["covered"] if self.division is earlier else [()] * len(self._copies)))
+        )
+
+    @property
+    def fraction_read(self) -> float:
+        return self._fraction
+
+    def note_fraction(self, fraction: float) -> None:
+        self._fraction = fraction
+
+    def to_state(self) -> State:
+        division = msgspec.to_builtins(self.division)
+        covered = [survey.covered for survey in self._copies]
+        return {"division": division | {"lost": []}, "must_sort": self._must_sort, "covered": covered}
+
+    def identity(self) -> tuple[object, ...]:
+        """For a checkpoint's fingerprint. With one reader it must stay as the first format had it."""
+        portions, stamps = self.division.portions, [(s.path, s.size, s.changed) for s in self.division.files]
+        return (self.files, stamps) if len(portions) == 1 else (self.files, stamps, portions)
+
+    def follow(self, preferred: Sequence[str | None]) -> None:
+        """Gives each portion a worker that is alive and has its very files: the preferred one if it can.
+
+        A portion with None is not needed any more.
+        """
+        for number, portion in enumerate(self.division.portions):
+            if (first := preferred[number]) is None:
+                continue
+            alive, before = self._fleet.workers, self.workers[number]
+            question = partial(
+                _open, files=self.files, division=self.division, number=number, folder=str(Path.cwd())
+            )
+            lacks = []
+            for worker in dict.fromkeys(each for each in (first, before, *alive) if each in alive):
+                fresh = partial(question, anew=worker != before)
+                if (lacking := self._fleet.ask({worker: fresh})[worker]) is None:
+                    break
+                lacks.append(lacking)
+            else:
+                if any(portion.node in nodes for nodes in alive.values()):
+                    raise DataError(f"The file has changed or gone on {portion.node}.", Place(lacks[0].path))
+                raise lost_file(self.files, portion.node, lacks[0])
+            if before and worker != before:
+                _log.warning("%s reads on from %s's files of %s.", worker, portion.node, self.name)
+            self.workers[number] = worker
+
+    def briefs(self, source: Source) -> list[Brief]:
+        """For each portion."""
+        self._recipes = recipes = self.recipes(source)
+        named = all(survey.covers(None) for survey in self._surveys)
+        portions = self.division.portions
+        return [Brief(source, [recipes[i] for i in each.files], self._must_sort, named) for each in portions]
+
+    def resolve(self, doubt: Doubt, source: Source) -> None:
+        """Raises Reread unless all that has been read so far stands."""
+        if doubt.shaken is None:
+            self._must_sort = True
+            raise Reread
+        with self._surveying_together():
+            self._inference.cover(source, doubt.shaken)
+        self._reconsider(self._recipes, source, doubt.shaken)
+
+    def settle(self, only_names: bool = False) -> bool:
+        if only_names and all(survey.covers(None) for survey in self._surveys):
+            return False
+        with self._surveying_together():
+            self._inference.cover_all()
+        return super().settle()
+
+    def batches(self, source: Source, on_reject: OnReject) -> Generator[Batch, None, None]:
+        """Only the first rows of the first portion."""
+        while True:
+            question = partial(_sample, brief=self.briefs(source)[0])
+            try:
+                sample = self._fleet.ask({self.workers[0]: question})[self.workers[0]]
+            except Doubt as doubt:
+                self.resolve(doubt, source)
+            else:
+                yield from map(batch_from_bytes, sample)
+                return
+
+    @contextmanager
+    def _surveying_together(self) -> Iterator[None]:
+        self._wanted = wanted = {}
+        try:
+            yield
+        finally:
+            self._wanted = None
+        self._survey(wanted)
+
+    def _want(self, index: int, names: _Names) -> None:
+        if self._wanted is None:
+            self._survey({index: names})
+        else:
+            self._wanted[index] = names
+
+    def _survey(self, wanted: Mapping[int, _Names]) -> None:
+        requests: dict[str, dict[int, dict[int, _Names]]] = {}
+        for number, portion in enumerate(self.division.portions):
+            own = {at: wanted[index] for at, index in enumerate(portion.files) if index in wanted}
+            if own and not portion.stripe[0]:
+                requests.setdefault(self.workers[number], {})[number] = own
+        answers = self._fleet.ask(
+            {w: partial(_survey, name=self.name, wanted=own) for w, own in requests.items()}
+        )
+        for number, known in (pair for answer in answers.values() for pair in answer.items()):
+            for at, facts in known.items():
+                vars(self._copies[self.division.portions[number].files[at]]).update(facts)
 
 
-def _holds(worker: Worker, name: str) -> bool:
-    return name.casefold() in worker.readers
+def _open(
+    worker: Worker, files: Files, division: Division, number: int, folder: str, anew: bool
+) -> Stamp | None:
+    """Gives a file that this node lacks, if there is one."""
+    key = files.name.casefold(), number
+    if key in worker.readers and not anew:
+        return None
+    worker.enter(folder)
+    stamps = (division.files[index] for index in division.portions[number].files)
+    if (lacking := next((stamp for stamp in stamps if not is_here(stamp)), None)) is None:
+        if key in worker.readers:
+            worker.readers.pop(key).close()
+        worker.readers[key] = Reader(files, division, number)
+    return lacking
 
 
-def _sample(worker: Worker, source: Source) -> list[bytes]:
-    return worker.readers[source.name.casefold()].sample(source, _SAMPLE_ROWS)
+def _survey(
+    worker: Worker, name: str, wanted: Mapping[int, Mapping[int, _Names]]
+) -> dict[int, dict[int, dict[str, Any]]]:
+    return {number: worker.readers[name.casefold(), number].survey(own) for number, own in wanted.items()}
 
 
-def _stamps(worker: Worker, files: Files) -> list[tuple[str, int, int]]:
-    found = ((str(path), Path(path).stat()) for path in expand(files.paths))
-    return [(path, stat.st_size, stat.st_mtime_ns) for path, stat in found]
+def _sample(worker: Worker, brief: Brief) -> list[bytes]:
+    return worker.readers[brief.source.name.casefold(), 0].sample(brief, _SAMPLE_ROWS)

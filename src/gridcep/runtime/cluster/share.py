@@ -14,7 +14,7 @@ from gridcep.model.state import decode, encode
 from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND
 from gridcep.node.ends import admit
 from gridcep.node.latency import Latencies
-from gridcep.node.messages import Loss, Mark, Message, Watermark, from_state
+from gridcep.node.messages import Loss, Mark, Message, from_state
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
 from gridcep.node.terms import terms_by_stage
@@ -23,7 +23,6 @@ from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.channels import Data, Frame, Receiver, Sender, pack, unpack
 from gridcep.runtime.clock import wall_clock
-from gridcep.runtime.cluster.readers import Progress, Reader, Reading
 from gridcep.runtime.cluster.split import Split
 from gridcep.runtime.wiring import wire
 
@@ -84,16 +83,16 @@ def entry_key(source_unit: str) -> str:
 
 
 class Share:
-    def __init__(self, worker: str, assignment: Assignment, readers: Mapping[str, Reader]) -> None:
+    def __init__(self, worker: str, assignment: Assignment) -> None:
         self.incarnation = assignment.incarnation
-        self._worker, self._assignment, self._readers = worker, assignment, readers
+        self._worker, self._assignment = worker, assignment
         self._placed = assignment.deployment.by_name
         self._terms = terms_by_stage(assignment.plan)
         self._wiring = wire(assignment.plan, assignment.deployment, only=[worker])
         self._units = self._wiring.units
         self._node = self._wiring.nodes.get(worker) or Node(worker)
         # By channel. A sender has its destination and the unit that writes to it, a receiver its origin.
-        self._senders: dict[str, tuple[Sender, str, Unit | Outlet]] = {}
+        self._senders: dict[str, tuple[Sender, str, Unit | Outlet | None]] = {}
         self._receivers: dict[str, tuple[Receiver, str]] = {}
         # For each stream that enters here, the way to each of its source units.
         self._entries: dict[str, dict[str, Outlet]] = {}
@@ -136,7 +135,7 @@ class Share:
             if sender.hear(frame):
                 if isinstance(writer, Unit):
                     self._node.resume(writer)
-                else:
+                elif writer is not None:
                     writer.flush(now)
 
     def feed(self, encoded: bytes) -> None:
@@ -148,13 +147,6 @@ class Share:
                 self._relay(self._relayed[name], message)
             else:
                 self._enter(name, message)
-
-    def read(self, stream: str, after: Progress) -> Reading:
-        batch, reading = self._readers[stream.casefold()].read(self._assignment.plan.source(stream), after)
-        if batch is not None:
-            self._enter(stream, batch)
-        self._enter(stream, Watermark(reading.progress.watermark))
-        return reading
 
     def shed(self) -> None:
         """Lossy units get all that waits for them here, wherever they run."""

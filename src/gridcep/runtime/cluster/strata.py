@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from gridcep.placement.demands import has_state, stage_labels
 from gridcep.placement.deployment import Deployment, PlacedUnit, Routing
-from gridcep.plan.basic import Select
+from gridcep.plan.basic import Select, Source
 from gridcep.plan.graph import Plan
 from gridcep.plan.stage import Stage
 from gridcep.runtime.cluster.layout import Layout
@@ -65,9 +65,13 @@ def size_strata(plan: Plan, loads: Mapping[str, float], workers: int) -> dict[in
 
 
 def stratify(
-    plan: Plan, workers: Sequence[str], loads: Mapping[str, float], previous: Layout | None = None
+    plan: Plan,
+    workers: Sequence[str],
+    loads: Mapping[str, float],
+    previous: Layout | None = None,
+    readers: Mapping[str, Sequence[str]] | None = None,
 ) -> Layout:
-    """The first worker takes the input. Stages of `previous` keep their replicas and their workers.
+    """The first worker takes the input, or a stream's `readers` do. Stages of `previous` stay as they are.
 
     State cannot be divided anew. So without `loads`, a keyed stage gets a replica for each worker that its
     stratum may come to have, and they share the workers that it has for now.
@@ -75,6 +79,9 @@ def stratify(
     strata, pools = strata_of(plan), pools_of(size_strata(plan, loads, len(workers) - 1), workers)
     most = 0 if loads else len(workers) - len(pools)
     labels = stage_labels(plan)
+    # A bounded unit could be filled by one reader's events while it waits for another's.
+    is_bounded = any(query.qos.memory_events is not None for query in plan.queries)
+    entries = {} if is_bounded or readers is None else readers
     earlier: dict[str, list[str]] = {}
     for unit in previous.deployment.units if previous else ():
         earlier.setdefault(unit.stage, []).append(unit.node)
@@ -83,9 +90,11 @@ def stratify(
     keyed = []
     for stage in plan.stages:
         senders = [units[source.id] for source in stage.inputs]
-        if stage.id not in strata:
-            beside = senders[0] if isinstance(stage, Select) else senders[0][:1] if senders else []
-            nodes = [unit.node for unit in beside] or [workers[0]]
+        if isinstance(stage, Source):
+            nodes = list(entries.get(stage.name, workers[:1]))
+        elif stage.id not in strata:
+            beside = senders[0] if isinstance(stage, Select) else senders[0][:1]
+            nodes = [unit.node for unit in beside]
         elif stage.split_keys:
             pool = pools[strata[stage.id]]
             nodes = [pool[number % len(pool)] for number in range(max(len(pool), most))]
@@ -96,7 +105,10 @@ def stratify(
         units[stage.id] = _units(stage, labels.get(stage.id, stage.id), nodes, senders)
         if len(nodes) > 1 and stage.id in strata:
             keyed.append(stage.id)
-    routings = tuple(Routing(s.name, (units[s.id][0].node,), (units[s.id][0].name,)) for s in plan.sources)
+    routings = tuple(
+        Routing(s.name, tuple(u.node for u in units[s.id]), tuple(u.name for u in units[s.id]))
+        for s in plan.sources
+    )
     outputs = {query.name: tuple(unit.name for unit in units[query.stage.id]) for query in plan.queries}
     placed = tuple(unit for stage in units.values() for unit in stage)
     deployment = Deployment(placed, routings, (), outputs, "feasible", 0.0, 0.0)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias, TypeVar
 
 from gridcep.model.errors import DataError
-from gridcep.runtime.cluster.readers import Files, Reader
+from gridcep.runtime.cluster.file_share import FileShare
+from gridcep.runtime.cluster.readers import Reader
 from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
 
 _T = TypeVar("_T")
@@ -42,21 +43,23 @@ class Worker:
     def __init__(self, name: str) -> None:
         self.name = name
         self.share: Share | None = None
-        self.readers: dict[str, Reader] = {}
+        # By the input's name in lower case, and the number of the portion.
+        self.readers: dict[tuple[str, int], Reader] = {}
 
-    def open(self, files: Files, folder: str) -> None:
+    def enter(self, folder: str) -> None:
         """Paths are relative to the driver's folder, where this node has one of that name."""
         with suppress(OSError):
             os.chdir(folder)
-        if (earlier := self.readers.pop(files.name.casefold(), None)) is not None:
-            earlier.close()
-        self.readers[files.name.casefold()] = Reader(files)
 
     def start(self, assignment: Assignment) -> None:
         self.share = None
         for reader in self.readers.values():
             reader.rewind()
-        self.share = Share(self.name, assignment, self.readers)
+        self.share = (
+            Share(self.name, assignment)
+            if assignment.timed
+            else FileShare(self.name, assignment, self.readers)
+        )
 
     def obey(self, incarnation: int, order: Order) -> Outcome:
         """A worker that was taken for dead may still be sending. What it sends is of an old incarnation."""
