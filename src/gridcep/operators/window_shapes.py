@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute import folds
-from gridcep.compute.calendar import Periods, add_period, from_wall
+from gridcep.compute.calendar import Periods
 from gridcep.compute.columns import Vector, grown, spread
 from gridcep.compute.keys import KeyTable
 from gridcep.model.state import State
@@ -61,10 +61,8 @@ class _Hopping(Shape):
     """Window n starts with period n of the slide."""
 
     def __init__(self, shape: Hopping, timezone: str) -> None:
-        self._size, self._slide, self._timezone = shape.size, shape.slide, timezone
+        self._size, self._slide = shape.size, shape.slide
         self._periods = Periods(shape.slide, timezone, shape.offset)
-        # Under a slide of fixed length, days are 24 hours long too.
-        self._micros = shape.size.micros or (shape.size.days * DAY if shape.slide.micros else 0)
         if shape.size != shape.slide:
             shortest = shape.slide.micros or (shape.slide.days + 28 * shape.slide.months) * (DAY - DAY // 12)
             self.overlap = shape.size.longest // shortest + 2
@@ -75,14 +73,17 @@ class _Hopping(Shape):
             return Memberships(None, self._numbers(times))
         newest = self._numbers(times)
         if self._slide.micros:
-            oldest = self._periods.numbers(times - self._micros) + 1
+            # Under a slide of fixed length, days are 24 hours long too.
+            oldest = self._periods.numbers(times - (self._size.micros + self._size.days * DAY)) + 1
         else:
             candidates = np.arange(newest[0] - self.overlap, newest[-1] + 1)
-            oldest = candidates[0] + np.searchsorted(self._ends(candidates), times, "right")
+            oldest = candidates[0] + np.searchsorted(
+                self._periods.ends(candidates, self._size), times, "right"
+            )
         return _between(oldest, newest)
 
     def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
-        return self._ends(numbers)
+        return self._periods.ends(numbers, self._size)
 
     def bounds(self, numbers: Vector, groups: Vector) -> tuple[Vector, Vector]:
         return self._periods.starts(numbers), groups[:, DUE]
@@ -95,16 +96,6 @@ class _Hopping(Shape):
         start, end = self._periods.starts(numbers[-1] + np.arange(2)).tolist()
         self._last = (numbers[-1], start, end)
         return numbers
-
-    def _ends(self, numbers: Vector) -> Vector:
-        size, slide = self._size, self._slide
-        if self._micros:
-            return self._periods.starts(numbers) + self._micros
-        # Counted on the clock from the nominal start, which a change of the clocks may have skipped.
-        walls = Periods(slide, "UTC", self._periods.offset).starts(numbers) - self._periods.offset
-        return from_wall(
-            add_period(walls, size.months, size.days, "UTC") + self._periods.offset, self._timezone
-        )
 
 
 class _Keyed(Shape):
