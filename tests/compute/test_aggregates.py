@@ -5,8 +5,9 @@ import pyarrow as pa
 import pytest
 
 from gridcep.compute.accumulators import Accumulators
-from gridcep.compute.aggregates import aggregate, aggregate_ranges
+from gridcep.compute.aggregates import aggregate
 from gridcep.compute.evaluate import evaluate
+from gridcep.compute.ranges import aggregate_ranges
 from gridcep.model import state
 from gridcep.model.errors import ProgramError
 from gridcep.model.expr import Column, Literal

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import pyarrow as pa
 
 from gridcep.compute.functions import cast
-from gridcep.compute.ranges import aggregate_ranges as aggregate_ranges
 from gridcep.compute.summaries import COLLECTING
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.expr import Aggregate, Expr, Literal
