@@ -47,6 +47,8 @@ _START_MS = 1_577_836_800_000
 _VIEWS = ("overview", "alerts", "requirements", "graph")
 _STALLED_CONNECTIONS, _UNREAD_REQUESTS = 20, 200
 _ROUNDS_OF_A_PAIR = 3
+# More than fit in the input that is kept, so that its memory has stopped growing.
+_EVENTS_TO_FILL = 1_000_000
 
 
 class Flood:
@@ -83,6 +85,10 @@ def _server(*more_flags: str) -> Iterator[tuple[Serve, httpx.Client]]:
             server.kill()
 
 
+def _accepted(client: httpx.Client) -> int:
+    return int(client.get("/status").json()["events"]["events"]["accepted"])
+
+
 def _cpu_seconds(server: Serve) -> dict[int, float]:
     """By thread."""
     threads = Path(f"/proc/{server.process.pid}/task").iterdir()
@@ -98,7 +104,7 @@ def _spell(
     server: Serve, client: httpx.Client, seconds: float, meanwhile: Callable[[float], None] = time.sleep
 ) -> dict[str, float]:
     def look() -> tuple[int, dict[int, float]]:
-        return client.get("/status").json()["events"]["events"]["accepted"], _cpu_seconds(server)
+        return _accepted(client), _cpu_seconds(server)
 
     events_before, cpu_before = look()
     started = time.monotonic()
@@ -204,7 +210,9 @@ def kept_input(rounds: int, seconds: float) -> Row:
     keeping: list[dict[str, float]] = []
     while len(off) < rounds:
         with _server("--why-memory", "0") as without, _server() as within:
-            time.sleep(2 * seconds)
+            for server, client in (without, within):
+                while _accepted(client) < _EVENTS_TO_FILL:
+                    _spell(server, client, seconds)
             for _ in range(min(_ROUNDS_OF_A_PAIR, rounds - len(off))):
                 for (server, client), (other, _), spells in (
                     (without, within, off),

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from gridcep.model.time import SECOND
 from gridcep.plan.alarm import Alarm
+from gridcep.plan.basic import Select
 from gridcep.plan.graph import Plan
 
 Json: TypeAlias = dict[str, Any]
@@ -45,9 +46,10 @@ class Reading:
         """Only those on a cluster have a `worker`, and may have a `hot` key."""
         owners = stream_by_stage(self.plan)
         return [
-            {key: unit.get(key) for key in _OF_A_UNIT} | {"stream": owners.get(unit["stage"])}
-            for units in self._units.values()
-            for unit in units
+            {key: unit.get(key) for key in _OF_A_UNIT}
+            | {"stream": owners.get(stage.id), "projects": isinstance(stage, Select) and stage.where is None}
+            for stage in self.plan.stages
+            for unit in self._units[stage.id]
         ]
 
     def alarms(self) -> list[Json]:

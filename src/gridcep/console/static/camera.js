@@ -11,7 +11,7 @@ const ROOMY = { x: 300, y: 116 };
 export class Camera {
   size = { x: 800, y: 600 };
   #grid = { columns: 1, rows: 1 };
-  #margin = { x: 0, y: 0 };
+  #marginFor = () => ({ x: 0, y: 0 });
   #zoom = 1;
   // The grid's point at the middle of the picture; null while that is the grid's own middle.
   #centre = null;
@@ -22,9 +22,9 @@ export class Camera {
     changed();
   });
 
-  frame(grid, margin) {
+  frame(grid, marginFor) {
     this.#grid = grid;
-    this.#margin = margin;
+    this.#marginFor = marginFor;
   }
 
   watch(element) {
@@ -36,8 +36,9 @@ export class Camera {
 
   /** The pixels of a column and a row. */
   get cell() {
+    const margin = this.#marginFor(this.#grid, this.size);
     const along = (axis, steps) =>
-      this.#zoom * Math.min(ROOMY[axis], (this.size[axis] - 2 * this.#margin[axis]) / Math.max(1, steps - 1));
+      this.#zoom * Math.min(ROOMY[axis], (this.size[axis] - 2 * margin[axis]) / Math.max(1, steps - 1));
     return { x: along("x", this.#grid.columns), y: along("y", this.#grid.rows) };
   }
 

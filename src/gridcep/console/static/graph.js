@@ -147,6 +147,7 @@ function work({ operators }) {
 function streamCard({ stream, top, height }, across) {
   const { name, kind, qos } = stream;
   const { queued, memory, events } = figures(name);
+  const [tone, word] = standing(stream);
   const point = (pointed) => () => set(view, { pointed });
   const props = {
     key: name,
@@ -155,6 +156,7 @@ function streamCard({ stream, top, height }, across) {
     style: { ...across, top: `${top}px`, height: `${height}px` },
     title: [
       name,
+      word,
       stream.reads.length > 0 && `Reads ${stream.reads.join(", ")}`,
       ...stream.operators.map((each) => each.description),
     ]
@@ -166,7 +168,6 @@ function streamCard({ stream, top, height }, across) {
     onblur: point(null),
   };
   const amount = (label, text) => h("span", null, h("b", null, text), " ", muted(label));
-  const [tone, word] = standing(stream);
   return h(
     "a.stream-card",
     props,

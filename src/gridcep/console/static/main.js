@@ -89,7 +89,7 @@ function sidebar() {
       h(
         "footer",
         null,
-        h("div.clipped", { title: store.program.file }, store.program.file),
+        h("div.clipped", { title: store.program.file }, store.program.file.split("/").at(-1)),
         muted(`Up for ${age(1000 * store.summary.uptime_seconds)}`),
       ),
   );

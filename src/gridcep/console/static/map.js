@@ -8,7 +8,7 @@ import { store } from "./store.js";
 import { SMALL } from "./tree.js";
 import { standing } from "./verdicts.js";
 
-const CARD = { narrowest: 130, widest: 216, lowest: 58, head: 41, line: 18, mostLines: 8 };
+const CARD = { narrowest: 120, widest: 216, gap: 50, edge: 10, lowest: 58, head: 41, line: 18, mostLines: 8 };
 const LETTER = 6.4;
 const SHAPES = {
   consumer: "M0-8 8 0 0 8-8 0z",
@@ -27,8 +27,12 @@ const LEGEND = {
 
 export const operatorsOn = (node) => node.units.filter((unit) => !unit.produces);
 export const byStream = (units) => Map.groupBy(units, (unit) => unit.stream ?? "Shared");
-export const marginFor = (grid) =>
-  grid.columns <= 6 && grid.rows <= 16 ? { x: CARD.widest / 2 + 16, y: 64 } : { x: 56, y: 40 };
+
+/** Around a small network, room for half of the widest card that its columns allow. */
+export function marginFor(grid, size) {
+  const card = Math.min(CARD.widest, (size.x + CARD.gap - 2 * CARD.edge) / grid.columns - CARD.gap);
+  return card >= CARD.narrowest && grid.rows <= 16 ? { x: card / 2 + CARD.edge, y: 64 } : { x: 56, y: 40 };
+}
 
 export const isLost = (node) => store.summary.lost_nodes.includes(node.name);
 
@@ -74,7 +78,7 @@ export function drawMap({ nodes, links }, camera, { chosen, choose }) {
     ({ x, y }) =>
       x > -CARD.widest && y > -CARD.widest && x < size.x + CARD.widest && y < size.y + CARD.widest,
   );
-  const width = Math.min(CARD.widest, cell.x - 56);
+  const width = Math.min(CARD.widest, cell.x - CARD.gap);
   const cards = nodes.length <= SMALL && width >= CARD.narrowest && cell.y >= CARD.lowest;
   const reach = cards ? width / 2 : 0;
   const entry = ({ node, x, y, kind }) => {
@@ -124,7 +128,7 @@ export function drawMap({ nodes, links }, camera, { chosen, choose }) {
               .filter(({ kind }) => kind !== "relay" || cell.x > 12)
               .sort((a, b) => rank(b) - rank(a))
               .map(symbol),
-            labels(visible, cell, chosen),
+            labels(visible, cell, size, chosen),
           ],
     ),
     cards && visible.map(entry),
@@ -182,10 +186,11 @@ function latencies(links, all, reach) {
 }
 
 /** The most important nodes are named first, and no name covers another, or a mark. */
-function labels(visible, cell, chosen) {
+function labels(visible, cell, size, chosen) {
   const wanted = visible.filter((each) => each.kind !== "relay" || cell.x > 40 || each.node === chosen);
   const taken = wanted.map(({ x, y }) => ({ left: x - 5, right: x + 5, top: y - 4, bottom: y + 4 }));
   const isFree = (box) =>
+    box.right <= size.x &&
     !taken.some(
       (other) =>
         box.left < other.right && other.left < box.right && box.top < other.bottom && other.top < box.bottom,
@@ -194,16 +199,16 @@ function labels(visible, cell, chosen) {
   return wanted
     .sort((a, b) => (b.node === chosen) - (a.node === chosen) || rank(a) - rank(b))
     .map(({ node, kind, x, y }) => {
-      const detail =
-        cell.x > 20 && !parents.has(node.index) && kind === "operator"
-          ? ` · ${duties(node)}`.slice(0, 48)
-          : "";
+      const work = ` · ${duties(node)}`.slice(0, 48);
+      const fits = cell.x > 20 && x + 16 + LETTER * (node.name.length + work.length) < size.x;
+      const detail = fits && !parents.has(node.index) && kind === "operator" ? work : "";
       const width = LETTER * (node.name.length + detail.length);
       const beside = { left: x + (node === chosen ? 16 : 8), top: y - 5 };
       const places = [
         ...(parents.has(node.index) ? [] : [beside]),
         { left: x - width / 2, top: y - (node === chosen ? 24 : 18) },
         { left: x + 6, top: y + 6 },
+        { left: x + 6 - width, top: y - (node === chosen ? 24 : 18) },
       ];
       const box = places
         .map(({ left, top }) => ({ left, top, right: left + width, bottom: top + 10 }))

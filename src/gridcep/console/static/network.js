@@ -74,10 +74,7 @@ async function refresh() {
   const edition = JSON.stringify([store.run, store.edition, store.summary.incarnation]);
   if (edition !== view.edition) {
     const described = await get("console/network");
-    if (described) {
-      const grid = layOut(described.nodes);
-      camera.frame(grid, marginFor(grid));
-    }
+    if (described) camera.frame(layOut(described.nodes), marginFor);
     set(view, { network: described, edition });
   }
   const showsUnits = view.network ? !view.network.planned && view.chosen : store.summary.workers;

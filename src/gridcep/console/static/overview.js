@@ -68,7 +68,7 @@ function troubles() {
     Object.entries(store.summary.streams)
       .filter(([, { hot }]) => hot)
       .slice(0, MOST_HOT_KEYS)
-      .map(([name, { hot }]) => notice("info", `${name} has a hot key: ${hotKey(hot)}`)),
+      .map(([name, { hot }]) => notice("info", `${name} has a hot key. ${hotKey(hot)}`)),
   ];
 }
 

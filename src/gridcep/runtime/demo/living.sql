@@ -47,7 +47,7 @@ CREATE STREAM Interruption AS
 -- A recloser brings the supply back. In a storm these come faster than the gateway can match them.
 SELECT meter, lost.place, lost.ts AS lost, back.ts AS restored
 FROM SEQUENCE (Supply lost WHERE kind = 'lost', Supply back WHERE kind = 'restored')
-  PARTITION BY meter WITHIN 3 SECONDS
+  PARTITION BY meter WITHIN 2 SECONDS
 QOS priority = 8 AND memory <= 3000 EVENTS ON OVERLOAD SHED;
 
 CREATE STREAM OutageSize AS
