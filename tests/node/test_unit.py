@@ -81,3 +81,21 @@ def test_events_with_many_results_are_taken_in_small_steps(query, monkeypatch):
         results, largest = run(seed, recovering=False)
         assert results == expected
         assert largest < at_once / 3
+
+
+def test_what_one_watermark_releases_is_worked_off_in_steps_that_an_urgent_bound_can_afford():
+    sql = f"""{STREAMS} CREATE STREAM Urgent AS SELECT n FROM B QOS priority = 1 AND latency <= 80 ms;
+        CREATE STREAM Routine AS SELECT a.n, b.n AS m FROM SEQUENCE (A a, A b) PARTITION BY k WITHIN 1 DAY"""
+    rows = [{"ts": at(n // 500), "k": f"k{n % 7}", "n": n} for n in range(2_000)]
+    whole, paced = Harnessed(sql), Harnessed(sql, clock=lambda: 0)
+    for engine in (whole, paced):
+        engine.push("A", rows)
+    node, micros_per_event, released = paced.runtime.node, 100, []
+    while work := node.begin():
+        node.complete(work, micros_per_event * work.released)
+        released.append(work.released)
+    for engine in (whole, paced):
+        engine.runtime.finish()
+    assert sum(released) >= 1_500
+    assert max(released) * micros_per_event <= 80_000 / 8
+    assert paced.results == whole.results != {}

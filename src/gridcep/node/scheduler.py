@@ -52,7 +52,9 @@ class Node:
         self._entries = 0
         self._last_rescue = 0
         self._tightest_bound: dict[int, int] = {}
-        self._micros_per_event: dict[Unit, float] = {}
+        # Microseconds for each event. One that is fetched only to be put in order costs little until later.
+        self._fetching: dict[Unit, float] = {}
+        self._releasing: dict[Unit, float] = {}
 
     def add(self, name: str, stage: Stage, terms: Terms, ports: Sequence[int]) -> Unit:
         """Add units after those that feed them."""
@@ -75,10 +77,6 @@ class Node:
         self._senders[receiver].append(outlet)
         return outlet
 
-    @property
-    def memory(self) -> int:
-        return sum(unit.memory for unit in self.units.values())
-
     def wake(self, unit: Unit) -> None:
         self._woken[unit] = None
 
@@ -91,15 +89,16 @@ class Node:
         while (unit := self._next_unit()) is not None:
             if unit.urgency() is not None:
                 self._steps += 1
-                return unit.produce(self._step_events(unit))
+                return unit.produce(*self._step_events(unit))
         return None
 
     def complete(self, work: Work, micros: float = 0.0) -> None:
         """Notifies the results of a step that took this long."""
         unit = work.unit
-        if work.events:
-            measured = max(micros, 1) / work.events
-            self._micros_per_event[unit] = (self._micros_per_event.get(unit, measured) + measured) / 2
+        for costs, events in ((self._fetching, work.events), (self._releasing, work.released)):
+            if events:
+                measured = max(micros, 1) / events
+                costs[unit] = (costs.get(unit, measured) + measured) / 2
         unit.notify(work)
         if self.impatient and unit.unsent:
             unit.flush(impatient=True)
@@ -187,14 +186,14 @@ class Node:
         del self._ready[entry.unit]
         return entry.unit
 
-    def _step_events(self, unit: Unit) -> int:
-        """As many events as fit in a time by which work at least as urgent can afford to be held up."""
+    def _step_events(self, unit: Unit) -> list[int]:
+        """The events to fetch and to release in a time that work at least as urgent can afford to wait."""
         if self.now is None or not self._tightest_bound:
-            return FOREVER
+            return [FOREVER, FOREVER]
         urgency = unit.urgency()
         priority = unit.terms.priority if urgency is None else urgency[0]
         bounds = [bound for level, bound in self._tightest_bound.items() if level <= priority]
         if not bounds:
-            return FOREVER
-        cost = self._micros_per_event.get(unit)
-        return _FIRST_STEP_EVENTS if cost is None else max(1, int(min(bounds) / _STEPS_PER_BOUND / cost))
+            return [FOREVER, FOREVER]
+        micros, costs = min(bounds) / _STEPS_PER_BOUND, (self._fetching.get(unit), self._releasing.get(unit))
+        return [_FIRST_STEP_EVENTS if cost is None else max(1, int(micros / cost)) for cost in costs]

@@ -27,6 +27,8 @@ from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
 
 _watermark_of = attrgetter("watermark")
+# Putting events back takes time for each, so a step takes at least one in this many of those that are due.
+_MOST_STEPS_PER_RELEASE = 256
 
 
 class Host(Protocol):
@@ -62,7 +64,9 @@ class Work:
     """What one step of a unit produced, until it is notified."""
 
     unit: "Unit"
+    # Fetched from a queue; and released to the operator from the reorder buffer, where they may have waited.
     events: int = 0
+    released: int = 0
     results: list[Batch] = field(default_factory=list)
     ended: bool = False
 
@@ -162,8 +166,8 @@ class Unit:
         deadlines = (self.operator.deadline(), self._reorder.deadline() if self._reorder else None)
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
 
-    def produce(self, most: int) -> Work:
-        """Fetches up to `most` events and runs the operator. `notify` must follow."""
+    def produce(self, most: int, most_released: int) -> Work:
+        """Fetches up to `most` events and runs the operator on about `most_released`. Then `notify`."""
         work = Work(self)
         before = self._state
         lane = None if self._behind else self._next_lane()
@@ -177,7 +181,7 @@ class Unit:
             else:
                 self._reorder.add(lane.port, batch)
         self._read_marks(lane)
-        self._follow_marks(work)
+        self._follow_marks(work, most_released)
         work.results = [batch for batch in work.results if batch.num_rows]
         self._producing = sum(batch.num_rows for batch in work.results)
         self._measure_state()
@@ -310,26 +314,28 @@ class Unit:
         for port in moved:
             self._watermarks[port] = min(map(_watermark_of, self._by_port[port]))
 
-    def _follow_marks(self, work: Work) -> None:
+    def _follow_marks(self, work: Work, most: int) -> None:
         watermarks = self._watermarks
         operator, reorder = self.operator, self._reorder
         self._behind = False
         now = min(watermarks)
         if reorder is not None and (batch := reorder.release(watermarks, self._ended_ports)) is not None:
-            now = min(now, self._push_ordered(reorder, batch, work))
+            most = max(most, batch.num_rows // _MOST_STEPS_PER_RELEASE)
+            now = min(now, self._push_ordered(reorder, batch, most, work))
         if now > operator.now:
             work.results += operator.advance(now)
         if self._behind or self.finished or len(self._ended_ports) < len(self._by_port):
             return
         if reorder is not None and (batch := reorder.flush(watermarks)) is not None:
-            self._push_ordered(reorder, batch, work)
+            self._push_ordered(reorder, batch, FOREVER, work)
         if not self._behind:
             work.results += operator.finish()
             work.ended = self.finished = True
 
-    def _push_ordered(self, reorder: Reorder, batch: Batch, work: Work) -> int:
+    def _push_ordered(self, reorder: Reorder, batch: Batch, most: int, work: Work) -> int:
         """Gives the time of the first event that the operator left for the next step, or FOREVER."""
-        results, taken = self.operator.push_some(batch)
+        results, taken = self.operator.push_some(batch if batch.num_rows <= most else batch.slice(0, most))
+        work.released += taken
         work.results += results
         if taken == batch.num_rows:
             return FOREVER
