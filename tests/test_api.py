@@ -148,3 +148,10 @@ def test_an_array_of_nulls_survives_a_time_zone():
     table = gridcep.query("SELECT max(ts) AS t, array_agg(NULL) AS a FROM e", e=ROWS, timezone="Europe/Paris")
     assert table.to_pylist() == [{"t": at(61), "a": [None] * 3}]
     assert table["t"].type.tz == "Europe/Paris"
+
+
+def test_a_date_literal_reaches_the_last_day():
+    rows = gridcep.query(
+        "SELECT date(ts) < DATE '9999-12-31' AS valid FROM m", m=[{"ts": "2026-01-01 10:00"}]
+    )
+    assert rows.to_pylist() == [{"valid": True}]
