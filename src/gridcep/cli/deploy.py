@@ -9,8 +9,18 @@ from gridcep.cli import file_options as files
 from gridcep.cli import job_options as shared
 from gridcep.cli import live_options as live
 from gridcep.cli.deploy_files import FileOrders, deploy_files
-from gridcep.cli.deploy_live import LiveOrders, deploy_live, is_live
-from gridcep.cli.deploy_options import Cluster, Inputs, Outputs, Ray, State, TopologyFile, Workers
+from gridcep.cli.deploy_live import LiveOrders, deploy_live, deploy_with_devices, is_live
+from gridcep.cli.deploy_options import (
+    Cluster,
+    Inputs,
+    Nodes,
+    Outputs,
+    Ray,
+    SavedPlacement,
+    State,
+    TopologyFile,
+    Workers,
+)
 from gridcep.cli.results import Destinations
 from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors
 from gridcep.cli.serving import Api, log_to_standard_error
@@ -59,6 +69,9 @@ def command(
     separator: files.Separator = None,
     encoding: files.Encoding = None,
     sort_memory: files.SortMemory = None,
+    nodes: Nodes = None,
+    placement: live.Placement = None,
+    broker: live.Broker = None,
 ) -> None:
     """Run an application on a Ray cluster: to the end of its files, or live."""
     require_ray()
@@ -70,7 +83,8 @@ def command(
     interval = live.positive("--checkpoint-interval", checkpoint_interval)
     flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
     control = SensorFlags(sensors, commands)
-    if http is None and not is_live(inputs):
+    saved = SavedPlacement(nodes or (), placement, broker)
+    if http is None and not (saved.given or is_live(inputs)):
         _refuse("a live run", {"--late": late, "--evidence": evidence, "--sensors": sensors})
         destinations = Destinations(
             select, outputs, output_format, None if rejects is None else Path(rejects)
@@ -92,7 +106,7 @@ def command(
         raise ProgramError("A live deployment needs --state DIR, for its checkpoints and its journal.")
     (spelling,) = flags.read_options([""], timezone).values()
     rules, results = read_rules(), live.routes("--output", outputs)
-    if select or not results:
+    if select or not (results or saved.given):
         results.append(Route(rules.compile().selected(select).name, STANDARD_OUTPUT))
     settings = Settings(
         rules,
@@ -107,12 +121,16 @@ def command(
         why_bytes=live.why_bytes(why_memory),
     )
     api = None if http is None else Api.bind(http, read_token(token_file))
-    deploy_live(cluster, LiveOrders(settings, control, api, read_rules))
+    live_orders = LiveOrders(settings, control, api, read_rules)
+    if saved.given:
+        deploy_with_devices(cluster, live_orders, saved)
+    else:
+        deploy_live(cluster, live_orders)
 
 
 def _refuse(purpose: str, flags: dict[str, object]) -> None:
     for flag, value in flags.items():
         if value is not None:
             raise ProgramError(
-                f"{flag} is only for {purpose}. A run is live if it has a URL as input, or --http."
+                f"{flag} is only for {purpose}. A run is live with a URL as input, --http or --placement."
             )

@@ -3,17 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
-from gridcep.cli.deploy_options import Cluster
+from gridcep.cli.deploy_options import Cluster, SavedPlacement
+from gridcep.cli.serve_node import open_share, share_settings
 from gridcep.cli.serve_sensors import SensorFlags
 from gridcep.cli.serving import Api, serve
 from gridcep.connectors.live.address import Address, parse_address
-from gridcep.model.errors import DataError
+from gridcep.model.errors import DataError, ProgramError
 from gridcep.runtime.cluster.control import is_running
-from gridcep.runtime.cluster.opening import LOCAL, open_site
-from gridcep.runtime.cluster.origins import origins_in
+from gridcep.runtime.cluster.opening import LOCAL, Site, open_labelled, open_site
+from gridcep.runtime.cluster.origins import Origins, origins_in
 from gridcep.runtime.cluster.server import EngineMaker
-from gridcep.runtime.cluster.subscriptions import Subscriber, gather_wishes
+from gridcep.runtime.cluster.subscriptions import Subscriber, Wish, gather_wishes
+from gridcep.runtime.gateway.placer import SavedPlacer
+from gridcep.runtime.gateway.server import GatewayServer
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.store import has_checkpoint
@@ -35,24 +39,49 @@ def is_live(inputs: Sequence[str] | None) -> bool:
 
 
 def deploy_live(cluster: Cluster, orders: LiveOrders) -> None:
-    settings, topology = orders.settings, cluster.topology
-    if is_running(settings.state):
-        raise DataError(f"The state folder {settings.state} is in use: another server holds its lock.")
+    topology = cluster.topology
     origins = None if topology is None else partial(origins_in, topology)
-    streams = [need.name for need in parse(settings.rules.text, settings.rules.file).inputs()]
-    wishes = gather_wishes(settings.inputs, streams, origins)
-    settings = replace(settings, inputs=[wish.route for wish in wishes])
-    fresh = not has_checkpoint(settings.state)
-    if fresh:
+    settings, wishes = _gathered(orders.settings, origins)
+    if fresh := _is_fresh(settings.state):
         # A mistake in the program or in a flag should not have to wait for a cluster.
         settings.check_routes(settings.first_rules.compile(), settings.first_rules)
     with open_site(cluster.address, topology, cluster.workers, whole=fresh) as site:
         if origins is not None and cluster.address != LOCAL:
-            from gridcep.runtime.cluster.taps import RayReach
-
-            settings = replace(
-                settings, opener=Subscriber(RayReach(site.fleet, site.placer), origins, wishes)
-            )
+            settings = replace(settings, opener=_subscriber(site, origins, wishes))
         maker = EngineMaker(site.fleet, site.placer)
         server = orders.sensors.server(settings, topology, maker, maker.server)
         serve(server, orders.api, orders.read_rules, topology, maker.deployment)
+
+
+def deploy_with_devices(cluster: Cluster, orders: LiveOrders, saved: SavedPlacement) -> None:
+    """Runs some nodes of a saved placement on Ray, and speaks for them on the devices' broker."""
+    if cluster.workers is not None:
+        raise ProgramError("With --placement there is one worker for each --node. Leave out --workers.")
+    share, carrier = open_share(orders.settings.rules, saved.nodes, saved.file, saved.broker)
+    placer = SavedPlacer(share)
+    settings, wishes = _gathered(orders.settings, placer.origins)
+    own, fresh = share_settings(settings, share), _is_fresh(settings.state)
+    with open_labelled(cluster.address, share.here, share.here if fresh else ()) as fleet:
+        if cluster.address != LOCAL:
+            own = replace(own, opener=_subscriber(Site(fleet, placer), placer.origins, wishes))
+        server = GatewayServer(own, carrier, fleet)
+        serve(server, orders.api, orders.read_rules, cluster.topology, lambda: share.deployment)
+
+
+def _is_fresh(state: Path) -> bool:
+    if is_running(state):
+        raise DataError(f"The state folder {state} is in use: another server holds its lock.")
+    return not has_checkpoint(state)
+
+
+def _gathered(settings: Settings, origins: Origins | None) -> tuple[Settings, list[Wish]]:
+    """With plain names for the inputs that name a node."""
+    streams = [need.name for need in parse(settings.rules.text, settings.rules.file).inputs()]
+    wishes = gather_wishes(settings.inputs, streams, origins)
+    return replace(settings, inputs=[wish.route for wish in wishes]), wishes
+
+
+def _subscriber(site: Site, origins: Origins, wishes: Sequence[Wish]) -> Subscriber:
+    from gridcep.runtime.cluster.taps import RayReach
+
+    return Subscriber(RayReach(site.fleet, site.placer), origins, wishes)

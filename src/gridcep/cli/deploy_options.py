@@ -1,5 +1,6 @@
 """The flags that only `deploy`, `status` and `stop` have."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -42,6 +43,14 @@ State = Annotated[
     Path | None,
     typer.Option("--state", metavar="DIR", help="Checkpoints, from which the same command goes on."),
 ]
+Nodes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--node",
+        metavar="NAME",
+        help='A node of --placement that runs on Ray. May repeat. The others run "serve --node".',
+    ),
+]
 RunningState = Annotated[Path, typer.Option("--state", metavar="DIR", help="The deployment's --state.")]
 
 
@@ -50,3 +59,16 @@ class Cluster:
     address: str
     topology: Topology | None
     workers: int | None
+
+
+@dataclass(frozen=True)
+class SavedPlacement:
+    """Either all three are given, or none."""
+
+    nodes: Sequence[str]
+    file: Path | None
+    broker: str | None
+
+    @property
+    def given(self) -> bool:
+        return bool(self.nodes) or self.file is not None or self.broker is not None

@@ -13,6 +13,7 @@ from gridcep.runtime.device.server import DeviceServer
 from gridcep.runtime.device.settings import ShareSettings
 from gridcep.runtime.device.share import Share
 from gridcep.runtime.live.outputs import Route
+from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
 
 if TYPE_CHECKING:
@@ -22,18 +23,18 @@ if TYPE_CHECKING:
 def node_server(
     settings: Settings, node: str | None, placement: Path | None, broker: str | None
 ) -> DeviceServer:
-    return DeviceServer(*open_share(settings, [] if node is None else [node], placement, broker))
+    share, carrier = open_share(settings.rules, [] if node is None else [node], placement, broker)
+    return DeviceServer(share_settings(settings, share), carrier)
 
 
 def open_share(
-    settings: Settings, nodes: Sequence[str], placement: Path | None, broker: str | None
-) -> tuple[ShareSettings, "Carrier"]:
-    """Without an output among the settings, the last query that is consumed here goes to standard output."""
+    rules: Rules, nodes: Sequence[str], placement: Path | None, broker: str | None
+) -> tuple[Share, "Carrier"]:
     if not nodes or placement is None or broker is None:
         raise ProgramError("--node, --placement and --broker go together.")
-    if settings.rules.evidence:
+    if rules.evidence:
         raise ProgramError("--evidence does not go with --node: a placement is made without evidence.")
-    if settings.rules.supervised:
+    if rules.supervised:
         raise ProgramError("--sensors and --commands do not go with --node.")
     address = parse_address(broker)
     if address.scheme not in ("mqtt", "mqtts"):
@@ -42,13 +43,18 @@ def open_share(
         from gridcep.connectors.live.carrier import Carrier
     except ModuleNotFoundError:
         raise missing_extra("mqtt", "--broker") from None
-    rules = replace(settings.rules, evidence=False)
-    share = Share(rules.compile(), Deployment.from_json(placement.read_bytes(), str(placement)), *nodes)
-    outputs = list(settings.outputs)
+    plan = replace(rules, evidence=False).compile()
+    share = Share(plan, Deployment.from_json(placement.read_bytes(), str(placement)), *nodes)
+    return share, Carrier(address, share.here)
+
+
+def share_settings(settings: Settings, share: Share) -> ShareSettings:
+    """Without an output among the settings, the last query that is consumed here goes to standard output."""
+    rules, outputs = replace(settings.rules, evidence=False), list(settings.outputs)
     if all(is_hidden(route.stream) for route in outputs):
-        consumed = {end.query for end in share.deployment.consumers if end.node in nodes}
+        consumed = {end.query for end in share.deployment.consumers if end.node in share.here}
         names = [query.name for query in share.plan.queries if query.name in consumed]
         outputs += [Route(name, STANDARD_OUTPUT) for name in names[-1:]]
     own = ShareSettings(**vars(replace(settings, rules=rules, outputs=outputs)), share=share)
     own.check_routes(share.plan, rules)
-    return own, Carrier(address, share.here)
+    return own

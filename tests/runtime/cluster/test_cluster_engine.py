@@ -92,11 +92,14 @@ def test_a_suspended_query_comes_back_with_its_node():
         demands: {Routine: {memory: 1000}, Urgent: {memory: 1000}}"""
     engine, fleet, results = engine_for(sql, topology)
     play(engine, STEPS[:4])
+    engine.snapshot()
+    routine = engine.status()["streams"]["Routine"]["events"]
     fleet.kill("b")
     engine.look_after_workers()
     play(engine, STEPS[4:8], first=4)
+    engine.snapshot()
     assert engine.status()["suspended"] == ["Routine"]
-    routine = engine.status()["streams"]["Routine"]["events"]
+    assert engine.status()["streams"]["Routine"]["events"] == routine > 0
     fleet.revive("b")
     engine.look_after_workers()
     play(engine, STEPS[8:], first=8)

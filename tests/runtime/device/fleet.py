@@ -134,6 +134,10 @@ class Post:
         return [(origin, node, packet) for node in self._nodes for origin, packet in mail.pop(node, [])]
 
 
+def _is_calm(server):
+    return server.exchange.is_idle and not server.pipeline.busy
+
+
 class Fleet:
     """It is also the nodes' steady clock, which moves a twentieth of a second in each round."""
 
@@ -160,9 +164,12 @@ class Fleet:
         self.plan, self.deployment = self.rules.compile(), deployment
         self._tables = tables or {}
         self._settings = {"timing": Timing(idle=None), "checkpoint_seconds": 1e6, **settings}
-        for node in sorted({end.node for end in (*self.deployment.units, *self.deployment.consumers)}):
+        for node in self.processes():
             self.start(node)
         return self
+
+    def processes(self):
+        return sorted({end.node for end in (*self.deployment.units, *self.deployment.consumers)})
 
     def start(self, node, state=None):
         settings = self.settings([node], self.folder / (state or node))
@@ -208,7 +215,7 @@ class Fleet:
         calm = 0
         for _ in range(5_000):
             self.round()
-            calm = calm + 1 if all(server.exchange.is_idle for server in self.servers.values()) else 0
+            calm = calm + 1 if all(map(_is_calm, self.servers.values())) else 0
             if calm == 3:
                 return
         raise AssertionError({node: self.status(node)["channels"] for node in self.servers})
@@ -222,3 +229,12 @@ class Fleet:
     def close(self):
         for node in list(self.servers):
             self.kill(node)
+
+
+def driven(fleet, monkeypatch):
+    """The body of a fixture."""
+    monkeypatch.setattr("gridcep.runtime.device.exchange.time", fleet)
+    # No test with it loses power.
+    monkeypatch.setattr("gridcep.runtime.live.disk.AppendFile.sync", lambda _: None)
+    yield fleet
+    fleet.close()

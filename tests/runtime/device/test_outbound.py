@@ -24,12 +24,12 @@ class Ends:
         self.folder = folder
         self.arrived = []
         self.receiver = Receiver("c", 1, self.arrived.append)
-        self.outbound = Outbound(Sender("c", 1), Spool(folder))
+        self.outbound = Outbound(Sender("c", 1), Spool(folder), (TIME, SEQ))
         self.saved = encode(self.outbound.snapshot())
 
     def restart(self):
         self.outbound.spool.close()
-        self.outbound = Outbound(Sender("c", 1), Spool(self.folder))
+        self.outbound = Outbound(Sender("c", 1), Spool(self.folder), (TIME, SEQ))
         self.outbound.restore(decode(self.saved))
 
     def carry(self, credit):

@@ -20,10 +20,11 @@ from gridcep.model.state import State, encode
 from gridcep.model.time import FOREVER
 from gridcep.node.ends import Consumer
 from gridcep.node.messages import Message, to_state
+from gridcep.placement.deployment import PlacedUnit
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.channels import Data, Receiver, unpack
 from gridcep.runtime.cluster.layout import NOTHING, Layout, lasting_name
-from gridcep.runtime.cluster.share import Assignment, Report, Share, entry_key, result_channel
+from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share, entry_key, result_channel
 from gridcep.runtime.cluster.worker import Fleet, Order, Worker
 
 _T = TypeVar("_T")
@@ -58,9 +59,13 @@ class Coordinator:
         # The results of this incarnation that nobody has taken yet.
         self.results: list[tuple[Query, Batch]] = []
         self.reports: dict[str, Report] = {}
+        # For each channel that the driver relays to a worker, the unit to which it leads.
+        self.relays: dict[str, PlacedUnit] = {}
         self._timed = timed
         self._queries: list[Query] = []
         self._consumers: dict[str, Consumer] = {}
+        # The state of the consumers whose queries are suspended, by query and channel.
+        self._dormant: dict[tuple[str, str], State] = {}
         self._receivers: dict[str, Receiver] = {}
         self._stretched_at: int | None = None
         self._fed: Counter[str] = Counter()
@@ -82,15 +87,30 @@ class Coordinator:
         plan, wired = layout.running(plan), layout.wired
         wanted = [name for name in wanted if name in wired.outputs]
         self._connect([plan.query(name) for name in wanted], saved)
+        self._dormant = {
+            (query, channel): state
+            for query in layout.suspended
+            for channel, state in saved.consumers.items()
+            if channel.endswith(result_channel(query, ""))
+        }
         common = Assignment(self.incarnation, plan, wired, layout.keyed, wanted, self._timed, muted=muted)
-        holders = {unit.name: unit.node for unit in wired.units}
-        holders |= {entry_key(u): layout.entries[r.stream] for r in wired.routings for u in r.units}
+        hosted = [unit for unit in wired.units if unit.node != DRIVER]
+        self.relays = {
+            f"{unit.name}/{lane}": unit
+            for unit in hosted
+            for lane, sender in enumerate(name for port in unit.inputs for name in port)
+            if wired.by_name[sender].node == DRIVER
+        }
+        # Events wait for a source unit where their stream enters, or on its own worker.
+        held = {(name, unit.node) for unit in hosted for name in (unit.name, entry_key(unit.name))}
+        held |= {(entry_key(u), layout.entries[r.stream]) for r in wired.routings for u in r.units}
+        held |= {(entry_key(channel), unit.node) for channel, unit in self.relays.items()}
         starts = {}
         for worker in self.fleet.workers:
-            own = {name: state for name, state in saved.units.items() if holders.get(name) == worker}
+            own = {name: state for name, state in saved.units.items() if (name, worker) in held}
             starts[worker] = partial(Worker.start, assignment=replace(common, saved=own))
         self.fleet.ask(starts)
-        self.reports = {unit.node: Report() for unit in wired.units}
+        self.reports = {unit.node: Report() for unit in hosted}
         self.tell_all(Share.go_on)
 
     def tell(self, worker: str, order: Order) -> None:
@@ -101,12 +121,13 @@ class Coordinator:
             self.tell(worker, order)
 
     def feed(self, messages: Iterable[tuple[str, Message]]) -> None:
-        """Each goes into the stream of that name."""
+        """Each goes into the stream, or the relayed channel, of that name."""
         parcels: dict[str, list[Any]] = {}
         for stream, message in messages:
-            if stream in self.layout.entries:
+            worker = self.relays[stream].node if stream in self.relays else self.layout.entries.get(stream)
+            if worker is not None:
                 self._fed[stream] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
-                parcels.setdefault(self.layout.entries[stream], []).append([stream, to_state(message)])
+                parcels.setdefault(worker, []).append([stream, to_state(message)])
         for worker, parcel in parcels.items():
             self.tell(worker, partial(Share.feed, encoded=encode({"messages": parcel})))
 
@@ -163,6 +184,10 @@ class Coordinator:
             raise broken
 
     @property
+    def has_results(self) -> bool:
+        return bool(self.results)
+
+    @property
     def stuck_at(self) -> int | None:
         return _earliest(report.stuck_at for report in self.reports.values())
 
@@ -192,6 +217,7 @@ class Coordinator:
         if working:
             self.tell_all(Share.resume)
         consumers = {name: consumer.snapshot() for name, consumer in self._consumers.items()}
+        consumers |= {channel: state for (_, channel), state in self._dormant.items()}
         return Checkpoint(
             self.layout, {name: state for part in parts for name, state in part.items()}, consumers
         )
@@ -210,6 +236,8 @@ class Coordinator:
         counts: Counter[str] = Counter()
         for consumer in self._consumers.values():
             counts[consumer.query.name] += consumer.events
+        for (query, _), state in self._dormant.items():
+            counts[query] += state["events"]
         return counts
 
     def status(self) -> dict[str, Any]:
@@ -222,7 +250,7 @@ class Coordinator:
             for name, status in answer["units"].items()
         }
         return {
-            "units": {unit.name: found[name] for name, unit in placed.items()},
+            "units": {unit.name: found[name] for name, unit in placed.items() if name in found},
             "shed": sum(status["lost"] for status in found.values()),
             "hot_keys": self._hot_keys([split for answer in answers.values() for split in answer["splits"]]),
             "suspended": list(self.layout.suspended),
@@ -255,8 +283,11 @@ class Coordinator:
                 consumer = self._consumers[channel] = Consumer(query, self._keep)
                 if channel in saved.consumers:
                     consumer.restore(saved.consumers[channel])
-                self._receivers[channel] = Receiver(channel, self.incarnation, consumer.send)
-                self._receivers[channel].most_early = FOREVER
+                self._listen_to(Receiver(channel, self.incarnation, consumer.send))
+
+    def _listen_to(self, receiver: Receiver) -> None:
+        receiver.most_early = FOREVER
+        self._receivers[receiver.name] = receiver
 
     def _keep(self, query: Query, batch: Batch) -> None:
         self.results.append((query, batch))

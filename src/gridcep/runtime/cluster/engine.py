@@ -53,9 +53,16 @@ class _Stream:
 class ClusterEngine:
     """Nothing starts on the workers until it is needed, so that `restore` can come first."""
 
-    def __init__(self, plan: Plan, deliver: Deliver, fleet: Fleet, placer: Placer) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        deliver: Deliver,
+        fleet: Fleet,
+        placer: Placer,
+        coordinator: Coordinator | None = None,
+    ) -> None:
         self.watch = Watch()
-        self.coordinator = Coordinator(fleet, timed=True)
+        self.coordinator = coordinator or Coordinator(fleet, timed=True)
         self.recoveries = 0
         self._deliver, self._fleet, self._placer = deliver, fleet, placer
         self._history = History()
@@ -149,7 +156,9 @@ class ClusterEngine:
 
     def restore(self, state: State) -> Changes:
         if "cluster" not in state:
-            raise ProgramError('The state folder was made by "gridcep serve". Give deploy one of its own.')
+            raise ProgramError(
+                'The state folder was made by "gridcep serve", or with --placement. Use one of its own.'
+            )
         if state["cluster"] > _FORMAT:
             raise DataError(f"The state has format {state['cluster']}, and this gridcep reads {_FORMAT}.")
         self.coordinator.incarnation = state["incarnation"]
@@ -302,7 +311,7 @@ class ClusterEngine:
             self._start()
         coordinator, inputs = self.coordinator, self._history.inputs
         names = {source.id: source.name for source in self.plan.sources}
-        coordinator.feed((names[key], message) for key, message in inputs[self._fed :] if key in names)
+        coordinator.feed((names.get(key, key), message) for key, message in inputs[self._fed :])
         self._fed = len(inputs)
         if self._replaying:
             # It comes all at once, which is no reason to shed it.
@@ -311,10 +320,10 @@ class ClusterEngine:
 
     def _awaits_input(self, stuck_at: int) -> bool:
         """Whether a stream that is behind may yet free the events that wait."""
-        return any(
-            self._streams[source.id].watermark <= stuck_at and not self.coordinator.backlog(source.name)
-            for source in self.plan.sources
-        )
+        return any(self._is_behind(source, stuck_at) for source in self.plan.sources)
+
+    def _is_behind(self, source: Source, time: int) -> bool:
+        return self._streams[source.id].watermark <= time and not self.coordinator.backlog(source.name)
 
     def _collect(self) -> None:
         for query, batch in self.coordinator.take_results():

@@ -1,21 +1,17 @@
 """A live deployment's last checkpoint and all that has happened since, from which it can be rebuilt."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-import pyarrow as pa
-
-from gridcep.model.events import SEQ, TIME, Batch, seqs, times
+from gridcep.model.events import Batch
 from gridcep.model.state import State
 from gridcep.node.messages import Message, Watermark, from_state, to_state
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.coordinator import Checkpoint
 from gridcep.runtime.cluster.layout import Layout
-from gridcep.runtime.cluster.share import entry_key
+from gridcep.runtime.cluster.share import DRIVER, entry_key
 from gridcep.runtime.reach import stages_on_tables
-
-_Identity = tuple[str, int, int]
+from gridcep.runtime.repeats import POSITION, Repeats
 
 
 @dataclass
@@ -23,36 +19,38 @@ class History:
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     # By the id of the source: what each table had been given by then, for units that are added later.
     tables: dict[str, list[Message]] = field(default_factory=dict)
-    # What has been given since, with the id of its source.
+    # What has been given since, with the id of its source or the name of its relayed channel.
     inputs: list[tuple[str, Message]] = field(default_factory=list)
     # TIME and SEQ of the results that have been delivered since, with a label of their query.
     delivered: list[tuple[str, Batch]] = field(default_factory=list)
     # Results that no incarnation will make again, and that have yet to be handed on, by query.
     ready: list[tuple[str, Batch]] = field(default_factory=list)
     # Those of `delivered` that this incarnation has yet to make again.
-    _expected: Counter[_Identity] = field(default_factory=Counter)
+    _repeats: dict[str, Repeats] = field(default_factory=dict)
 
     def rewind(self) -> None:
         """A new incarnation is about to be given the inputs again."""
-        self._expected = Counter(key for name, batch in self.delivered for key in _identities(name, batch))
+        by_label = defaultdict(list)
+        for label, batch in self.delivered:
+            by_label[label].append(batch)
+        self._repeats = {label: Repeats(batches) for label, batches in by_label.items()}
 
     def caught_up(self) -> None:
         """Whatever was not made again by now was shed."""
-        self._expected.clear()
+        self._repeats.clear()
 
     def take(self, query: Query, batch: Batch) -> None:
         """Makes results ready, but for those that an earlier incarnation has made."""
-        if (fresh := self._fresh(query, batch)).num_rows:
-            self.delivered.append((_label(query), fresh.select([TIME, SEQ])))
+        label = f"{query.stage.id} {query.name}"
+        fresh = self._repeats[label].new_among(batch) if label in self._repeats else batch
+        if fresh.num_rows:
+            self.delivered.append((label, fresh.select(POSITION)))
             self.ready.append((query.name, fresh))
 
     def rebase(self, checkpoint: Checkpoint) -> None:
         """The checkpoint must cover all results so far. Those that are still expected lie beyond it."""
-        by_label: dict[str, list[dict[str, int]]] = {}
-        for label, time, seq in self._expected.elements():
-            by_label.setdefault(label, []).append({TIME: time, SEQ: seq})
         self.checkpoint = checkpoint
-        self.delivered = [(label, pa.RecordBatch.from_pylist(rows)) for label, rows in by_label.items()]
+        self.delivered = [(label, b) for label, repeats in self._repeats.items() for b in repeats.expected()]
 
     def advance_to(self, checkpoint: Checkpoint, plan: Plan) -> None:
         """The checkpoint must cover all the inputs so far."""
@@ -72,7 +70,7 @@ class History:
         Gives the checkpoint without those units, and the pairs of units that have had the rows already.
         """
         on_tables = stages_on_tables(plan)
-        units, saved = layout.wired.units, self.checkpoint.units
+        units, saved = [unit for unit in layout.wired.units if unit.node != DRIVER], self.checkpoint.units
         again = {unit.name for unit in units if unit.stage in on_tables}
         pairs = {(s, unit.name) for unit in units for port in unit.inputs for s in port if s in again}
         if not any(self.tables.values()) or {name for pair in pairs for name in pair} | again <= saved.keys():
@@ -100,21 +98,3 @@ class History:
             # Format 1 has none.
             [(name, batch) for name, batch in state.get("ready", ())],
         )
-
-    def _fresh(self, query: Query, batch: Batch) -> Batch:
-        if not self._expected:
-            return batch
-        keep = []
-        for identity in _identities(_label(query), batch):
-            keep.append(self._expected[identity] <= 0)
-            self._expected[identity] -= 1
-        self._expected = +self._expected
-        return batch.filter(pa.array(keep))
-
-
-def _label(query: Query) -> str:
-    return f"{query.stage.id} {query.name}"
-
-
-def _identities(label: str, batch: Batch) -> Iterator[_Identity]:
-    return ((label, time, seq) for time, seq in zip(times(batch).tolist(), seqs(batch).tolist(), strict=True))

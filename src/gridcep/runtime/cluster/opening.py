@@ -1,6 +1,6 @@
 """Joins a Ray cluster, or starts a private one, and puts a worker on each of its nodes."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,6 @@ from gridcep.runtime.cluster.local import LocalCluster, connection
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer, TopologyPlacer
 from gridcep.runtime.cluster.seats import (
     RayNode,
-    Seat,
     check_labels,
     labelled_seats,
     labels_for,
@@ -39,24 +38,39 @@ def open_site(address: str, topology: Topology | None, workers: int | None, *, w
     """If `whole`, every node that the topology pins something to must be there. Otherwise any may be lost."""
     if topology is not None and workers is not None:
         raise ProgramError("With --topology there is one worker for each node. Leave out --workers.")
-    names = [node.name for node in topology.nodes] if topology else []
+    if topology is not None:
+        names = [node.name for node in topology.nodes]
+        with open_labelled(address, names, _pinned(topology) if whole else ()) as fleet:
+            yield Site(fleet, TopologyPlacer(topology))
+        return
+    with _joined(address, ()):
+        from gridcep.runtime.cluster.ray_fleet import RayFleet, alive_nodes
+
+        names = [f"worker-{number + 1}" for number in range(workers or _usual_workers(alive_nodes()))]
+        with closing(RayFleet(partial(spread_seats, names))) as fleet:
+            yield Site(fleet, StrataPlacer(names))
+
+
+@contextmanager
+def open_labelled(address: str, names: Sequence[str], needed: Collection[str]) -> Iterator["RayFleet"]:
+    """A worker on each Ray node whose label is among the `names`."""
+    with _joined(address, names):
+        from gridcep.runtime.cluster.ray_fleet import RayFleet, alive_nodes
+
+        check_labels(names, needed, alive_nodes())
+        with closing(RayFleet(partial(labelled_seats, names))) as fleet:
+            yield fleet
+
+
+@contextmanager
+def _joined(address: str, names: Sequence[str]) -> Iterator[None]:
     with ExitStack() as stack:
         if address == LOCAL:
             groups = [names[start::_LOCAL_RAY_NODES] for start in range(_LOCAL_RAY_NODES)]
             labels = [labels_for(group) for group in groups if group] or [{}]
             address = stack.enter_context(LocalCluster(labels)).address
         stack.enter_context(connection(address))
-        from gridcep.runtime.cluster.ray_fleet import RayFleet, alive_nodes
-
-        seats: Callable[[Sequence[RayNode]], list[Seat]]
-        if topology is None:
-            names = [f"worker-{number + 1}" for number in range(workers or _usual_workers(alive_nodes()))]
-            seats = partial(spread_seats, names)
-        else:
-            check_labels(names, _pinned(topology) if whole else (), alive_nodes())
-            seats = partial(labelled_seats, names)
-        fleet = stack.enter_context(closing(RayFleet(seats)))
-        yield Site(fleet, StrataPlacer(names) if topology is None else TopologyPlacer(topology))
+        yield
 
 
 def _usual_workers(nodes: Sequence[RayNode]) -> int:

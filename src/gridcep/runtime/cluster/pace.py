@@ -44,7 +44,7 @@ class Pace:
         while coordinator.fleet.busy or self._stir():
             coordinator.listen(max(0.0, until - time.monotonic()))
             self._shed_if_due()
-            if coordinator.results or time.monotonic() >= until:
+            if coordinator.has_results or time.monotonic() >= until:
                 return True
         return False
 

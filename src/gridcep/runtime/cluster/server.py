@@ -112,11 +112,11 @@ class ClusterServer(Server):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self.engine = self.maker.engine
+        self.engine = self._cluster_engine()
         self._adaptation = Adaptation(self.engine)
         self._control = Control(self.settings.state)
         self._hot_units: set[str] = set()
-        _log.info("%s", describe_layout(self.engine.coordinator.layout))
+        _log.info("%s", self._greeting())
         return self
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
@@ -139,8 +139,14 @@ class ClusterServer(Server):
             self.stop()
         return more
 
+    def _cluster_engine(self) -> ClusterEngine:
+        return self.maker.engine
+
+    def _greeting(self) -> str:
+        return describe_layout(self.engine.coordinator.layout)
+
     def _summary(self) -> dict[str, Any]:
-        status = self.engine.status()
+        status = self.pipeline.engine.status()
         for hot in status["hot_keys"]:
             if hot["unit"] not in self._hot_units:
                 self._hot_units.add(hot["unit"])

@@ -11,6 +11,7 @@ import numpy as np
 
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, times
+from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.ends import Consumer, Deliver
 from gridcep.node.terms import terms_by_stage
@@ -22,6 +23,12 @@ from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.device.spool import Spool
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.contract import Engine
+from gridcep.runtime.repeats import identifying
+
+UNCHANGEABLE = (
+    "A node of a placement cannot change its rules or tables. "
+    "Place the application again, and start every node with a new --state."
+)
 
 
 class Waiting(NamedTuple):
@@ -83,10 +90,7 @@ class Ends(Engine):
 
     def replan(self, plan: Plan) -> Changes:
         if _outline(plan) != _outline(self.share.plan):
-            raise ProgramError(
-                "A node of a placement cannot change its rules or tables. "
-                "Place the application again, and start every node with a new --state."
-            )
+            raise ProgramError(UNCHANGEABLE)
         return Changes(tuple(query.name for query in plan.queries), (), (), ())
 
     def close(self) -> None:
@@ -96,6 +100,15 @@ class Ends(Engine):
     def _parts(self) -> dict[str, Mapping[str, Any]]:
         """By kind and name, all that has a snapshot."""
         return {"outbounds": self.outbounds, "receivers": self.receivers, "consumers": self._consumers}
+
+    def _snapshot_parts(self) -> State:
+        kinds = self._parts().items()
+        return {kind: {name: part.snapshot() for name, part in parts.items()} for kind, parts in kinds}
+
+    def _restore_parts(self, state: State) -> None:
+        for kind, parts in self._parts().items():
+            for name, part in parts.items():
+                part.restore(state[kind][name])
 
     def _connect(self, receiver: Receiver) -> None:
         # A broker keeps the order, so what is missing before a frame is lost, and all will come again.
@@ -127,13 +140,13 @@ def _outbounds(share: Share, folder: Path) -> dict[str, Outbound]:
     """The most urgent first."""
     placed, terms = share.deployment.by_name, terms_by_stage(share.plan)
     outbounds = {}
-    for flow in sorted(share.outgoing, key=lambda flow: terms[placed[flow.sender].stage].priority):
+    for flow in sorted(share.outgoing, key=lambda flow: terms[flow.stage.id].priority):
         if flow.receiver is None:
             sender = Sender(flow.name, share.incarnation, credit=FOREVER)
         else:
             sender = Sender(flow.name, share.incarnation, lossy=terms[placed[flow.receiver].stage].lossy)
         spool = Spool(folder / hashlib.sha256(flow.name.encode()).hexdigest()[:12])
-        outbounds[flow.name] = Outbound(sender, spool)
+        outbounds[flow.name] = Outbound(sender, spool, identifying(flow.stage))
     return outbounds
 
 

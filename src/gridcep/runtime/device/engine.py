@@ -98,18 +98,15 @@ class DeviceEngine(Ends):
         return self._lane(flow).watermark
 
     def snapshot(self) -> State:
-        parts = self._parts()
         return {
-            **{kind: {name: part.snapshot() for name, part in parts[kind].items()} for kind in parts},
+            **self._snapshot_parts(),
             "inlets": {name: inlet.queue.snapshot() for name, inlet in self._inlets.items()},
             "inputs": {name: [entry.watermark, entry.events] for name, entry in self._inputs.items()},
         }
 
     def restore(self, state: State) -> Changes:
         now = self._tick()
-        for kind, parts in self._parts().items():
-            for name, part in parts.items():
-                part.restore(state[kind][name])
+        self._restore_parts(state)
         for name, inlet in self._inlets.items():
             inlet.queue.restore(state["inlets"][name], now)
         for name, entry in self._inputs.items():

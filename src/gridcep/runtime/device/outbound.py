@@ -6,12 +6,11 @@ The unit's work is repeated after a restart, perhaps in other batches; events th
 """
 
 import logging
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from gridcep.model.events import Batch, times
@@ -20,6 +19,7 @@ from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.messages import End, Loss, Message, Watermark, from_state, to_state
 from gridcep.runtime.channels import Data, Receipt, Sender
 from gridcep.runtime.device.spool import Spool
+from gridcep.runtime.repeats import Repeats
 
 _log = logging.getLogger(__name__)
 
@@ -45,7 +45,8 @@ class _Waiting:
 class Outbound:
     """A unit's channel. `send` only collects; `write` and `commit` may be repeated after an OSError."""
 
-    def __init__(self, sender: Sender, spool: Spool) -> None:
+    def __init__(self, sender: Sender, spool: Spool, known_by: Sequence[str]) -> None:
+        """An event that is made again has the same values in the columns `known_by`."""
         self.sender = sender
         self.lossy = sender.lossy
         self.spool = spool
@@ -65,7 +66,8 @@ class Outbound:
         self._floor = BEGINNING
         self._cuts: list[Any] = []
         self._window: deque[int] = deque()
-        self._repeats: _Repeats | None = None
+        self._known_by = known_by
+        self._repeats: Repeats | None = None
         self._needed_from = deque([0], maxlen=2)
 
     @property
@@ -169,7 +171,8 @@ class Outbound:
             elif not isinstance(message, Loss):
                 self._follow(message)
         spooled = (from_state(record["message"]) for _, record in self._records(end) if "message" in record)
-        self._repeats = _Repeats(self.promised, spooled)
+        batches = (each.select(self._known_by) for each in spooled if isinstance(each, pa.RecordBatch))
+        self._repeats = Repeats(batches, self.promised)
 
     def recovered(self) -> None:
         """The unit has repeated all its work."""
@@ -256,37 +259,6 @@ class Outbound:
         self.numbered += 1
         size = _BATCH_BYTES + message.nbytes if isinstance(message, pa.RecordBatch) else _MARK_BYTES
         self._window.append(size)
-
-
-class _Repeats:
-    """The events that were spooled after a checkpoint. Each before the last watermark is among them."""
-
-    def __init__(self, watermark: int, spooled: Iterator[Message]) -> None:
-        self._watermark = watermark
-        self._later: Counter[int] = Counter()
-        for message in spooled:
-            if isinstance(message, pa.RecordBatch):
-                self._later.update(_digests(self._unsettled(message)))
-
-    def new_among(self, batch: Batch) -> Batch:
-        batch = self._unsettled(batch)
-        if not self._later or not batch.num_rows:
-            return batch
-        return batch.filter(pa.array(np.fromiter(map(self._is_new, _digests(batch)), np.bool_)))
-
-    def _is_new(self, digest: int) -> bool:
-        if self._later[digest] == 0:
-            return True
-        self._later[digest] -= 1
-        return False
-
-    def _unsettled(self, batch: Batch) -> Batch:
-        return batch.filter(pa.array(times(batch) >= self._watermark))
-
-
-def _digests(batch: Batch) -> Iterator[int]:
-    columns = [c.view(pa.int64()) if pa.types.is_timestamp(c.type) else c for c in batch.columns]
-    return (hash(repr(row)) for row in zip(*(column.to_pylist() for column in columns), strict=True))
 
 
 def _is_watermark(message: Message) -> bool:

@@ -79,7 +79,7 @@ def _check_message(flow: Flow, message: Message) -> None:
         _check_range(BEGINNING, message.earliest, message.latest)
     elif isinstance(message, pa.RecordBatch):
         schema = message.schema
-        for field in flow.schema:
+        for field in flow.stage.schema:
             index = schema.get_field_index(field.name)
             if index < 0 or schema.field(index).type != field.type:
                 raise DataError(f"A batch lacks the channel's column {field.name}, of type {field.type}.")

@@ -24,16 +24,18 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.runtime.channels import Data, unpack
 from gridcep.runtime.clock import wall_clock
-from gridcep.runtime.device.ends import Ends
+from gridcep.runtime.device.ends import UNCHANGEABLE, Ends
 from gridcep.runtime.device.engine import LARGEST_BACKLOG, DeviceEngine
 from gridcep.runtime.device.exchange import CHANNELS, Exchange
 from gridcep.runtime.device.settings import ShareSettings
 from gridcep.runtime.device.share import listed
+from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.disk import replace_durably
 from gridcep.runtime.live.inputs import Input
 from gridcep.runtime.live.intake import Admission
 from gridcep.runtime.live.pipeline import Pipeline
 from gridcep.runtime.live.records import Arrival, Step
+from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import DRAIN_SECONDS, Server
 from gridcep.runtime.live.store import has_checkpoint
 from gridcep.runtime.live.timekeeper import CURRENT_WITHIN, PATIENCE
@@ -144,12 +146,7 @@ class ShareServer(Server, ABC):
 
     def status_now(self) -> dict[str, Any]:
         status = super().status_now()
-        own = {
-            "covers": self.share.here,
-            "elsewhere": self.share.elsewhere,
-            "channels": self.exchange.status(),
-        }
-        return status | own | {"stalled": status["stalled"] or self._hindrance()}
+        return status | self._coverage() | {"stalled": status["stalled"] or self._hindrance()}
 
     @abstractmethod
     def _new_engine(self, spools: Path, deliver: Deliver) -> Ends: ...
@@ -172,6 +169,12 @@ class ShareServer(Server, ABC):
             outbound.recovered()
         self.inputs.append(Input(CHANNELS, CHANNELS, self._carrier.label, self.exchange))
 
+    def _edit(self, edit: Callable[[Rules], Rules], submitted: str, *, read_tables: bool) -> Changes:
+        """Even a change of QoS alone, since the other nodes would not hear of it."""
+        if edit(self.pipeline.rules) != self.pipeline.rules:
+            raise ProgramError(UNCHANGEABLE)
+        return super()._edit(edit, submitted, read_tables=read_tables)
+
     def _claim_folder(self) -> None:
         folder, share = self.settings.state, self.share
         identity = {"gridcep_node": _FORMAT_VERSION, **self._identity(), "placement": share.incarnation}
@@ -183,6 +186,10 @@ class ShareServer(Server, ABC):
                 f"{folder} holds the state of another node, placement or application than "
                 f"{listed(share.here)} in this one. Use a new --state."
             )
+
+    def _coverage(self) -> dict[str, Any]:
+        share = self.share
+        return {"covers": share.here, "elsewhere": share.elsewhere, "channels": self.exchange.status()}
 
     def _spooled(self) -> int:
         return sum(outbound.spool.end for outbound in self._engine.outbounds.values())

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
-import pyarrow as pa
 
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
+from gridcep.plan.stage import Stage
 from gridcep.runtime.device.entrance import Entrance
 
 
@@ -20,7 +20,7 @@ class Flow:
     sender: str
     origin: str
     destination: str
-    schema: pa.Schema
+    stage: Stage
     receiver: str | None = None
     lane: int = 0
     query: str = ""
@@ -51,6 +51,7 @@ class Share:
         self.plan, self.deployment = plan, deployment
         self.here = [node for node in nodes if node in here]
         self.elsewhere = [node for node in nodes if node not in here]
+        self.units = [unit for unit in deployment.units if unit.node in here]
         self.incarnation = _digest(deployment)
         self._results = self._to_consumers()
         between = self._between_units()
@@ -60,8 +61,8 @@ class Share:
         # From a unit here to any other unit. Each stands after those that lead to its sender.
         self.onward = [flow for flow in between if flow.origin in here]
         # Several consumers of a query that are all here share its outputs, so one stands for them.
-        first = {f.query: f.destination for f in reversed(self._results) if f.destination in here}
-        self.consumed = [flow for flow in self._results if flow.destination == first.get(flow.query)]
+        arriving = [flow for flow in self._results if flow.destination in here]
+        self.consumed = list({(flow.query, flow.sender): flow for flow in arriving}.values())
         # By the name of the stream or table, in lower case.
         self.entrances: dict[str, Entrance] = {}
         for source in plan.sources:
@@ -79,11 +80,11 @@ class Share:
         return list(dict.fromkeys(flow.destination for flow in self._results if flow.query == query))
 
     def _between_units(self) -> list[Flow]:
-        flows, schemas = [], {stage.id: stage.schema for stage in self.plan.stages}
+        flows, stages = [], {stage.id: stage for stage in self.plan.stages}
         for unit in self.deployment.units:
             senders = (self.deployment.by_name[name] for port in unit.inputs for name in port)
             flows += [
-                Flow(sender.name, sender.node, unit.node, schemas[sender.stage], unit.name, lane)
+                Flow(sender.name, sender.node, unit.node, stages[sender.stage], unit.name, lane)
                 for lane, sender in enumerate(senders)
             ]
         return flows
@@ -97,8 +98,7 @@ class Share:
             for name in self.deployment.outputs[query.name]:
                 origin = self.deployment.by_name[name].node
                 flows += [
-                    Flow(name, origin, node, query.stage.schema, query=query.name)
-                    for node in nodes or [origin]
+                    Flow(name, origin, node, query.stage, query=query.name) for node in nodes or [origin]
                 ]
         return flows
 

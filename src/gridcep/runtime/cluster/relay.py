@@ -1,0 +1,174 @@
+"""An engine for part of a deployment. The driver relays between its workers and the units elsewhere.
+
+What comes in on a channel is input like any other, so the history has it for the next incarnation. What goes
+out passes an `Exit`, which leaves out what an earlier incarnation has sent.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import pyarrow as pa
+
+from gridcep.model.events import Batch
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.messages import Message, Watermark, from_state, to_state
+from gridcep.plan.graph import Plan, Query
+from gridcep.plan.stage import Stage
+from gridcep.runtime.channels import Receiver
+from gridcep.runtime.cluster.coordinator import Checkpoint, Coordinator
+from gridcep.runtime.cluster.engine import ClusterEngine
+from gridcep.runtime.cluster.placers import Placer
+from gridcep.runtime.cluster.worker import Fleet
+from gridcep.runtime.embedded import Changes
+from gridcep.runtime.repeats import Repeats, identifying, unsettled
+
+
+class Exit:
+    """Hands on each event of a stage's unit once, and no watermark that goes back."""
+
+    def __init__(self, stage: Stage, hand_on: Callable[[Message], None]) -> None:
+        self._columns, self._hand_on = identifying(stage), hand_on
+        self._promised = BEGINNING
+        # What the next incarnation would make again, but for what the watermark covers.
+        self._sent: list[Batch] = []
+        self._repeats = Repeats()
+        self._ready: list[Message] = []
+
+    def take(self, message: Message) -> None:
+        if isinstance(message, pa.RecordBatch):
+            if not (message := self._repeats.new_among(message)).num_rows:
+                return
+            self._sent.append(message.select(self._columns))
+        elif isinstance(message, Watermark):
+            if message.time <= self._promised:
+                return
+            self._promised = message.time
+            self._sent = [later for batch in self._sent if (later := unsettled(batch, message.time)).num_rows]
+        self._ready.append(message)
+
+    def flush(self) -> None:
+        ready, self._ready = self._ready, []
+        for message in ready:
+            self._hand_on(message)
+
+    def rewind(self) -> None:
+        self._repeats = Repeats(self._sent, self._promised)
+
+    def checkpointed(self) -> None:
+        self._sent = self._repeats.expected()
+
+    def snapshot(self) -> State:
+        return {"promised": self._promised, "sent": self._sent, "ready": list(map(to_state, self._ready))}
+
+    def restore(self, state: State) -> None:
+        self._promised, self._sent = state["promised"], list(state["sent"])
+        self._ready = list(map(from_state, state["ready"]))
+
+
+class _RelayCoordinator(Coordinator):
+    """Results too go through exits, since their consumers may be elsewhere."""
+
+    def __init__(self, fleet: Fleet, exits: Mapping[str, Exit]) -> None:
+        super().__init__(fleet, timed=True)
+        self.has_news = False
+        self._exits = exits
+
+    @property
+    def has_results(self) -> bool:
+        return self.has_news
+
+    def _connect(self, queries: list[Query], saved: Checkpoint) -> None:
+        self._receivers = {}
+        for channel, way_out in self._exits.items():
+            way_out.rewind()
+            self._listen_to(Receiver(channel, self.incarnation, partial(self._take, way_out)))
+
+    def _take(self, way_out: Exit, message: Message) -> None:
+        way_out.take(message)
+        self.has_news = self.has_news or isinstance(message, pa.RecordBatch)
+
+
+class RelayEngine(ClusterEngine):
+    """`exits` has one for each channel from a worker to the driver. A channel in may hold `window` events."""
+
+    coordinator: _RelayCoordinator
+
+    def __init__(
+        self, plan: Plan, fleet: Fleet, placer: Placer, exits: Mapping[str, Exit], window: int
+    ) -> None:
+        super().__init__(plan, lambda *_: None, fleet, placer, _RelayCoordinator(fleet, exits))
+        # The furthest that time has come elsewhere, as far as the driver has heard.
+        self.lead = BEGINNING
+        self._exits, self._window = exits, window
+        self._marks: dict[str, int] = {}
+
+    def relay(self, channel: str, message: Message) -> None:
+        """Like `push`, it only queues."""
+        if isinstance(message, Watermark):
+            self._marks[channel] = max(message.time, self.time_on(channel))
+        self._history.inputs.append((channel, message))
+
+    def time_on(self, channel: str) -> int:
+        return self._marks.get(channel, BEGINNING)
+
+    def room(self, channel: str) -> int:
+        return 0 if self._failure is not None else max(0, self._window - self.coordinator.backlog(channel))
+
+    @property
+    def time(self) -> int:
+        return max(super().time, self.lead, *(mark for mark in self._marks.values() if mark < FOREVER))
+
+    def snapshot(self) -> State:
+        state = super().snapshot()
+        exits = {channel: way_out.snapshot() for channel, way_out in self._exits.items()}
+        return {**state, "marks": self._marks, "exits": exits}
+
+    def restore(self, state: State) -> Changes:
+        self._marks = state["marks"]
+        for channel, way_out in self._exits.items():
+            way_out.restore(state["exits"][channel])
+        return super().restore(state)
+
+    def _checkpoint(self) -> None:
+        super()._checkpoint()
+        for way_out in self._exits.values():
+            way_out.checkpointed()
+
+    def _deliver_ready(self) -> None:
+        self.coordinator.has_news = False
+        for way_out in self._exits.values():
+            way_out.flush()
+
+    def _awaits_input(self, stuck_at: int) -> bool:
+        """Only on a way to a unit without room. A channel that comes back from behind one cannot move."""
+        coordinator = self.coordinator
+        for name in _ways_to_blocked_units(coordinator):
+            if name not in coordinator.layout.entries:
+                if self.time_on(name) <= stuck_at and self.room(name):
+                    return True
+            elif self._is_behind(self.plan.source(name), stuck_at):
+                return True
+        return False
+
+
+def _ways_to_blocked_units(coordinator: Coordinator) -> set[str]:
+    """The streams and channels whose events reach a unit for which some wait, by any way."""
+    wired, ways = coordinator.layout.wired, defaultdict[str, list[str]](list)
+    for routing in wired.routings:
+        for name in routing.units:
+            ways[name].append(routing.stream)
+    for channel, unit in coordinator.relays.items():
+        ways[unit.name].append(channel)
+    holding = {stage for report in coordinator.reports.values() for stage in report.waiting}
+    reached: set[str] = set()
+    for unit in reversed(wired.units):
+        senders = [name for port in unit.inputs for name in port]
+        is_blocked = unit.node in coordinator.reports and (
+            any(map(coordinator.backlog, ways[unit.name]))
+            or any(wired.by_name[name].stage in holding for name in senders)
+        )
+        if is_blocked or unit.name in reached:
+            reached.update([unit.name, *senders])
+    return {way for name in reached for way in ways[name]}

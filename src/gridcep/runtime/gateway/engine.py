@@ -1,0 +1,145 @@
+"""The ends of the channels to the devices, joined to units that run on workers."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gridcep.model.events import Batch
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.ends import Deliver
+from gridcep.node.messages import Channel, Message
+from gridcep.runtime.channels import Receipt, Receiver
+from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.cluster.layout import lasting_name
+from gridcep.runtime.cluster.relay import Exit, RelayEngine
+from gridcep.runtime.cluster.share import result_channel
+from gridcep.runtime.cluster.worker import Fleet
+from gridcep.runtime.device.ends import Ends, Waiting
+from gridcep.runtime.device.share import Flow, Share
+from gridcep.runtime.embedded import Changes
+from gridcep.runtime.gateway.placer import SavedPlacer
+
+# The events that may wait in front of a full unit: for each channel, and within those limits for all.
+_LARGEST_WINDOW, _SMALLEST_WINDOW = 8_192, 256
+_ALL_WINDOWS = 131_072
+
+
+class _Gate(Receiver):
+    """Its unit is too far away to lend room, so it lends that of the queue before the unit."""
+
+    def __init__(
+        self, name: str, incarnation: int, hand_on: Callable[[Message], None], room: Callable[[], int]
+    ) -> None:
+        super().__init__(name, incarnation, hand_on)
+        self._room = room
+        self._told = 0
+
+    def receipt(self, every: int = 1) -> Receipt | None:
+        room = self._room()
+        is_running_out = 2 * max(0, self._told - self.events) < room
+        if (receipt := super().receipt(0 if is_running_out else every)) is None:
+            return None
+        self._told = max(self._told, self.events + room)
+        return msgspec.structs.replace(receipt, credit=self._told)
+
+
+class GatewayEngine(Ends):
+    def __init__(self, share: Share, folder: Path, deliver: Deliver, fleet: Fleet) -> None:
+        super().__init__(share, folder, deliver, wall_clock)
+        # The workers never wait for a device, so it is their input that stops when the spools are full.
+        self.gives_credit = True
+        self._names = {unit.name: lasting_name(unit) for unit in share.deployment.units}
+        to_units = sum(flow.receiver is not None for flow in share.incoming)
+        window = max(_SMALLEST_WINDOW, min(_LARGEST_WINDOW, _ALL_WINDOWS // max(1, to_units)))
+        self.cluster = RelayEngine(share.plan, fleet, SavedPlacer(share), self._exits(), window)
+        self.watch = self.cluster.watch
+        for flow in share.incoming:
+            self._connect(self._receiver(flow))
+
+    @property
+    def backlog(self) -> int:
+        return self.cluster.backlog
+
+    def waiting(self, source: str) -> int:
+        return self.cluster.waiting(source)
+
+    def push(self, source: str, batch: Batch) -> None:
+        self.cluster.push(source, self.share.entrances[source.casefold()].renumbered(batch))
+
+    def advance(self, source: str, watermark: int) -> None:
+        self.cluster.advance(source, watermark)
+
+    def run(self) -> None:
+        self._take_frames()
+        self.cluster.run()
+
+    def run_for(self, micros: int) -> bool:
+        self._take_frames()
+        return self.cluster.run_for(micros)
+
+    def time_on(self, flow: Flow) -> int:
+        return self.cluster.time_on(self._channel(flow))
+
+    def snapshot(self) -> State:
+        return {**self._snapshot_parts(), "workers": self.cluster.snapshot()}
+
+    def restore(self, state: State) -> Changes:
+        self._restore_parts(state)
+        return self.cluster.restore(state["workers"])
+
+    def status(self) -> dict[str, Any]:
+        status, read_here = self.cluster.status(), self.share.entrances
+        sources = {name: counts for name, counts in status["sources"].items() if name.casefold() in read_here}
+        return {**status, "sources": sources, **self._result_status()}
+
+    def _take_frames(self) -> None:
+        self.cluster.lead = max((waiting.lead for waiting in self.waits.values()), default=BEGINNING)
+        super()._take_frames()
+
+    def _own_waiting(self) -> dict[str, Waiting]:
+        reports = self.cluster.coordinator.reports.values()
+        clocks = {name: clock for report in reports for name, clock in report.clocks.items()}
+        found = {}
+        for unit in self.share.units:
+            deadline, lead = clocks.get(self._names[unit.name], (None, BEGINNING))
+            found[unit.name] = Waiting(FOREVER if deadline is None else deadline, lead)
+        return found
+
+    def _channel(self, flow: Flow) -> str:
+        """As the workers call it."""
+        if flow.receiver is None:
+            return result_channel(flow.query, self._names[flow.sender])
+        return f"{self._names[flow.receiver]}/{flow.lane}"
+
+    def _receiver(self, flow: Flow) -> Receiver:
+        if flow.receiver is None:
+            # Its results reach the outputs by the channel to another consumer of the query.
+            consumer = self._consumers.get(flow.name)
+            return Receiver(flow.name, self.share.incarnation, consumer.send if consumer else lambda _: None)
+        channel = self._channel(flow)
+        relay, room = partial(self.cluster.relay, channel), partial(self._room, channel)
+        return _Gate(flow.name, self.share.incarnation, relay, room)
+
+    def _room(self, channel: str) -> int:
+        return self.cluster.room(channel) if self.gives_credit else 0
+
+    def _exits(self) -> dict[str, Exit]:
+        """A unit sends a query's results once, however many consumers there are."""
+        share = self.share
+        onward: dict[str, list[Channel]] = defaultdict(list)
+        exits = {}
+        for flow in (*share.outgoing, *(flow for flow in share.consumed if flow.origin in share.here)):
+            channel = self._channel(flow)
+            onward[channel].append(self.outbounds.get(flow.name) or self._consumers[flow.name])
+            exits[channel] = Exit(flow.stage, partial(_send_to_all, onward[channel]))
+        return exits
+
+
+def _send_to_all(channels: list[Channel], message: Message) -> None:
+    for channel in channels:
+        channel.send(message)

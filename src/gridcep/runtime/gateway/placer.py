@@ -1,0 +1,56 @@
+"""A saved placement on Ray. Units stay on their nodes, and another worker stands in for a lost node."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gridcep.placement.deployment import Routing
+from gridcep.plan.graph import Plan
+from gridcep.runtime.cluster.layout import Layout
+from gridcep.runtime.cluster.placers import Workers
+from gridcep.runtime.cluster.share import DRIVER
+from gridcep.runtime.device.entrance import Entrance
+from gridcep.runtime.device.share import Share
+
+
+class SavedPlacer:
+    def __init__(self, share: Share) -> None:
+        self.nodes = share.here
+        self._share = share
+        self._deployment = replace(share.deployment, routings=tuple(map(_narrowed, share.entrances.values())))
+
+    def origins(self, stream: str) -> list[str]:
+        """Those on Ray among the nodes that read a stream or table."""
+        producers = self._share.producers(self._share.plan.source(stream).name)
+        return [node for node in producers if node in self.nodes]
+
+    def entry(self, stream: str, workers: Workers) -> str:
+        return self._owners(workers)[self.origins(stream)[0]]
+
+    def place(self, plan: Plan, workers: Workers, previous: Layout | None = None) -> Layout:
+        return Layout(self._deployment, self._owners(workers) | dict.fromkeys(self._share.elsewhere, DRIVER))
+
+    def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
+        return layout
+
+    def resize(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
+        return layout
+
+    def _owners(self, workers: Workers) -> dict[str, str]:
+        """A lost node goes to the worker whose units are expected to hold the least."""
+        owners = {node: worker for worker, nodes in workers.items() for node in nodes}
+        held = {node: sum(unit.memory for unit in self._deployment.units_on(node)) for node in self.nodes}
+        burden = Counter({worker: sum(held[node] for node in nodes) for worker, nodes in workers.items()})
+        for node in self.nodes:
+            if node not in owners:
+                owners[node] = min(sorted(workers), key=burden.__getitem__)
+                burden[owners[node]] += held[node]
+        return owners
+
+
+def _narrowed(entrance: Entrance) -> Routing:
+    """Events that enter on Ray are divided among the producers on Ray."""
+    routing = entrance.routing
+    producers = tuple(routing.producers[number] for number in entrance.here)
+    assign = {key: producer for key, producer in routing.assign.items() if producer in producers}
+    return replace(routing, producers=producers, units=tuple(entrance.units), assign=assign)
