@@ -6,24 +6,30 @@ It runs in a network namespace of its own where the system allows that. Linux on
 import argparse
 import json
 import logging
+import math
 import os
 import sys
+import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 
 from benchmarks import device, workloads
+from benchmarks.virtual_fleet import CallCosts, VirtualFleet, measure_calls
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.events import Batch, times, visible
+from gridcep.placement.deployment import Routing
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.coordinator import Coordinator
 from gridcep.runtime.cluster.engine import ClusterEngine
@@ -31,10 +37,11 @@ from gridcep.runtime.cluster.file_run import Arrangements, FileRun
 from gridcep.runtime.cluster.isolation import isolate_this_process
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.local import LocalCluster, connection
-from gridcep.runtime.cluster.placers import StrataPlacer, Workers
+from gridcep.runtime.cluster.placers import StrataPlacer, TopologyPlacer, Workers
 from gridcep.runtime.cluster.readers import Files
 from gridcep.runtime.cluster.remote_input import RemoteInput
 from gridcep.runtime.cluster.seats import spread_seats
+from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.cluster.strata import measure_loads
 from gridcep.runtime.cluster.worker import Fleet
 from gridcep.runtime.embedded import Runtime
@@ -52,6 +59,7 @@ SAGS = """SELECT * FROM events MATCH_RECOGNIZE (
   DEFINE B AS B.voltage < 0.91 * A.voltage)"""
 
 _SIMULATED_NODES = (4, 8, 16, 32, 64)
+_MEASURED, _OWN_FILES, _GLOB = "measured", "simulated, divided input", "simulated, no topology"
 _MOST_WORKERS = 8
 _STEP_ROWS = 5_000
 _PAPER = {"raw_percent": 288.0, "derived_percent": 328.5}
@@ -116,19 +124,20 @@ class Workload:
 @dataclass(frozen=True)
 class Timing:
     seconds: float
-    # Of each worker's whole process, Ray's threads included.
-    cpu_seconds: dict[str, float]
     answer: Answer
     units: dict[str, Any]
+    # In a simulated run, the share of the time for which the driver and each worker were busy.
+    loads: dict[str, float]
 
 
-class _AsInThePaper(StrataPlacer):
-    """The first stratum runs where its input is read."""
+class _PlacedOnce(TopologyPlacer):
+    """The search for a placement comes before the first read, so it is not timed."""
+
+    _layout: Layout | None = None
 
     def place(self, plan: Plan, workers: Workers, previous: Layout | None = None) -> Layout:
-        layout = super().place(plan, workers, previous)
-        first = (unit for unit in layout.deployment.units if unit.name.startswith(f"{plan.queries[0].name}."))
-        return layout.moved({unit.name: self.nodes[0] for unit in first})
+        self._layout = self._layout or super().place(plan, workers, previous)
+        return self._layout
 
 
 def hold_to(cores: set[int], worker: object) -> None:
@@ -138,32 +147,39 @@ def hold_to(cores: set[int], worker: object) -> None:
 
 
 def time_run(
-    fleet: Fleet, workload: Workload, placer: StrataPlacer, cores: Mapping[str, set[int]], repeats: int
+    fleet: Fleet, sql: str, files: Files, placer: StrataPlacer | TopologyPlacer, repeats: int
 ) -> Timing:
-    """The quickest of some runs, from the first read to the last result. Workers have started before."""
-    fleet.ask({name: partial(hold_to, allowed) for name, allowed in cores.items()})
-    clocks = dict.fromkeys(placer.nodes, lambda worker: time.process_time())
-    files = Files(workload.stream, [str(workload.path)], ReadOptions())
-    inputs = {workload.stream: RemoteInput(files, fleet, placer)}
+    """The quickest of some runs, from the start of the units to the last result, with no checkpoint."""
+    inputs = {files.name: RemoteInput(files, fleet, placer)}
+    virtual = fleet if isinstance(fleet, VirtualFleet) else None
+    clock = time.perf_counter if virtual is None else virtual.now
 
     def drive(plan: Plan, sample: Rounds) -> Timing:
-        placer.loads, answer, last = measure_loads(plan, sample), Answer(), plan.queries[-1].name
-        arrangements = Arrangements(partial(answer.deliver, last), print, [last])
-        before, started = fleet.ask(clocks), time.perf_counter()
-        status = FileRun(plan, inputs, Coordinator(fleet, timed=False), placer, arrangements).run()
-        seconds, after = time.perf_counter() - started, fleet.ask(clocks)
-        return Timing(seconds, {name: after[name] - before[name] for name in after}, answer, status["units"])
+        answer, last = Answer(), plan.queries[-1].name
+        if isinstance(placer, StrataPlacer):
+            placer.loads = measure_loads(plan, sample)
+        else:
+            placer.place(plan, fleet.workers)
+        arranged = Arrangements(partial(answer.deliver, last), print, [last], checkpoint_seconds=math.inf)
+        if virtual is not None:
+            virtual.reset()
+        started = clock()
+        status = FileRun(plan, inputs, Coordinator(fleet, timed=False), placer, arranged).run()
+        seconds, busy = clock() - started, {} if virtual is None else virtual.busy_seconds
+        return Timing(seconds, answer, status["units"], {name: own / seconds for name, own in busy.items()})
 
-    runs = [Job(parse(workload.sql), inputs).run(drive) for _ in range(repeats)]
-    least = {name: min(run.cpu_seconds[name] for run in runs) for name in placer.nodes}
-    return replace(min(runs, key=lambda run: run.seconds), cpu_seconds=least)
+    return min((Job(parse(sql), inputs).run(drive) for _ in range(repeats)), key=lambda run: run.seconds)
 
 
 def replicas(fleet: Fleet, workload: Workload, repeats: int) -> dict[str, Any]:
     """Each replica is held to one core. The reader may use any, so a lone replica has its core to itself."""
     names, cores = list(fleet.workers), sorted(os.sched_getaffinity(0))
     held = {names[0]: set(cores), names[1]: {cores[0]}, names[2]: {cores[1 % len(cores)]}}
-    one, two = (time_run(fleet, workload, StrataPlacer(names[:count]), held, repeats) for count in (2, 3))
+    fleet.ask({name: partial(hold_to, allowed) for name, allowed in held.items()})
+    files = Files(workload.stream, [str(workload.path)], ReadOptions())
+    one, two = (
+        time_run(fleet, workload.sql, files, StrataPlacer(names[:count]), repeats) for count in (2, 3)
+    )
     expected = workload.embedded().rows()
     matching = sum(unit["busy_seconds"] for unit in one.units.values() if unit["stage"].startswith("match"))
     return {
@@ -175,36 +191,84 @@ def replicas(fleet: Fleet, workload: Workload, repeats: int) -> dict[str, Any]:
     }
 
 
-def strata_table(fleet: Fleet, workload: Workload, repeats: int) -> tuple[bool, list[dict[str, Any]]]:
+@contextmanager
+def by_customer(workload: Workload, producers: Sequence[str]) -> Iterator[list[str]]:
+    """The workload's very rows, in one file for each producer with the customers that belong to it."""
+    names = pyarrow.csv.open_csv(workload.path).schema.names
+    as_written = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    plain = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        paths = [str(Path(folder, f"{node}.csv")) for node in producers]
+        streams = {path: stack.enter_context(Path(path).open("wb")) for path in paths}
+        routing = Routing(workload.stream, tuple(producers), tuple(paths), "customer")
+        for stream in streams.values():
+            stream.write(",".join(names).encode() + b"\n")
+        for batch in pyarrow.csv.open_csv(workload.path, convert_options=as_written):
+            for path, own in routing.split(batch):
+                pyarrow.csv.write_csv(own, streams[path], plain)
+        stack.close()
+        yield paths
+
+
+def as_in_the_paper(names: Sequence[str], producers: Sequence[str]) -> TopologyPlacer:
+    """A star around the last node, where the results are wanted."""
+    topology = {
+        "nodes": {name: {} for name in names},
+        "links": [{"a": name, "b": names[-1], "latency": 1} for name in names[:-1]],
+        "producers": {"Trade": {"nodes": producers, "key": "customer"}},
+        "consumers": {"SpeculativeCustomer": names[-1]},
+    }
+    return _PlacedOnce(parse_topology(json.dumps(topology)))
+
+
+def strata_runs(
+    fleet: Fleet, workload: Workload, nodes: int, costs: CallCosts, repeats: int
+) -> Iterator[tuple[str, Timing]]:
+    """From four nodes on, the second stratum has one to itself, as in the paper."""
+    names = [f"worker-{number + 1}" for number in range(nodes)]
+    producers = names[:-1] if nodes >= _SIMULATED_NODES[0] else names
+    with by_customer(workload, producers) as paths:
+        own, placer = Files("Trade", paths, ReadOptions(), producers), as_in_the_paper(names, producers)
+        if nodes <= min(len(os.sched_getaffinity(0)), len(fleet.workers)):
+            yield _MEASURED, time_run(fleet, workload.sql, own, placer, repeats)
+            placer = as_in_the_paper(names, producers)
+        yield _OWN_FILES, time_run(VirtualFleet(names, costs), workload.sql, own, placer, repeats)
+        if nodes > 1:
+            shared = Files("Trade", paths, ReadOptions())
+            yield (
+                _GLOB,
+                time_run(VirtualFleet(names, costs), workload.sql, shared, StrataPlacer(names), repeats),
+            )
+
+
+def strata_table(fleet: Fleet, workload: Workload, repeats: int) -> dict[str, Any]:
     """A node is a worker that is held to one core."""
     names, cores = list(fleet.workers), sorted(os.sched_getaffinity(0))
-    held = {name: {cores[number % len(cores)]} for number, name in enumerate(names)}
-    counts = range(1, min(len(cores), len(names)) + 1)
-    measured = {n: time_run(fleet, workload, StrataPlacer(names[:n]), held, repeats) for n in counts}
-    paper = time_run(fleet, workload, _AsInThePaper(names[:2]), held, repeats)
-    apart = time_run(fleet, workload, StrataPlacer(names[:3]), held, repeats)
-    derived = sum(u["emitted"] for name, u in measured[1].units.items() if name == "Speculation.situation")
+    fleet.ask({name: partial(hold_to, {cores[number % len(cores)]}) for number, name in enumerate(names)})
+    costs = measure_calls(fleet, names[1])
+    counts = sorted({*range(1, min(len(cores), len(names)) + 1), *_SIMULATED_NODES})
+    runs = {(kind, n): run for n in counts for kind, run in strata_runs(fleet, workload, n, costs, repeats)}
+    derived = runs[_MEASURED, 1].units["Speculation.situation"]["emitted"]
 
-    def row(kind: str, nodes: int, seconds: float, single: float) -> dict[str, Any]:
-        rates = {"raw_per_s": workload.rows / seconds, "derived_per_s": derived / seconds}
-        return {"kind": kind, "nodes": nodes, **rates, "percent": 100 * single / seconds}
+    def row(kind: str, nodes: int, run: Timing) -> dict[str, Any]:
+        single = runs[_MEASURED if kind == _MEASURED else _OWN_FILES, 1].seconds
+        first = {u["worker"] for name, u in run.units.items() if name.startswith("Speculation.situation")}
+        return {
+            "kind": kind,
+            "nodes": nodes,
+            "first_stratum_nodes": len(first),
+            "raw_per_s": workload.rows / run.seconds,
+            "derived_per_s": derived / run.seconds,
+            "percent": 100 * single / run.seconds,
+            "driver_load": run.loads.get(DRIVER),
+        }
 
-    rows = [row("measured", n, run.seconds, measured[1].seconds) for n, run in measured.items()]
-    single = measured[1].cpu_seconds[names[0]]
-    reading, *strata = apart.cpu_seconds.values()
-    for nodes in _SIMULATED_NODES:
-        rows.append(
-            row("simulated, divided input", nodes, _slowest(*paper.cpu_seconds.values(), nodes), single)
-        )
-    for nodes in _SIMULATED_NODES:
-        rows.append(row("simulated, one reader", nodes, max(reading, _slowest(*strata, nodes - 1)), single))
     expected = workload.embedded().rows()
-    return all(run.answer.rows() == expected for run in [*measured.values(), paper, apart]), rows
-
-
-def _slowest(first: float, second: float, nodes: int) -> float:
-    """The seconds of the busiest node, when each stratum's work is spread evenly over its share of nodes."""
-    return min(max(first / share, second / (nodes - share)) for share in range(1, nodes))
+    return {
+        "same_results": all(run.answer.rows() == expected for run in runs.values()),
+        "strata_table": [row(*key, runs[key]) for key in sorted(runs)],
+        "ray_call_seconds": asdict(costs),
+    }
 
 
 def failover(cluster: LocalCluster, fleet: Any, workload: Workload) -> dict[str, Any]:
@@ -246,12 +310,12 @@ def measure(scale: float, repeats: int) -> dict[str, Any]:
 
         with closing(RayFleet(partial(spread_seats, names))) as fleet:
             figures = replicas(fleet, sags, repeats)
-            same, table = strata_table(fleet, trading, repeats)
+            table = strata_table(fleet, trading, repeats)
             fleet.ask(dict.fromkeys(names, partial(hold_to, os.sched_getaffinity(0))))
             figures |= failover(cluster, fleet, live)
-    figures["same_results"] = figures["same_results"] and same
+    figures |= table | {"same_results": figures["same_results"] and table["same_results"]}
     figures["device_peak_mb"] = device.measure()["device_peak_mb"] if find_mosquitto() else None
-    return {**figures, "cores": cores, "strata_table": table, "paper_at_4_nodes": _PAPER}
+    return {**figures, "cores": cores, "paper_at_4_nodes": _PAPER}
 
 
 def show(figures: Mapping[str, Any]) -> None:
@@ -265,15 +329,19 @@ def show(figures: Mapping[str, Any]) -> None:
         f"A small device's process    {f'{peak:.0f} MB (target: at most 150)' if peak else 'needs Mosquitto'}"
     )
     print(f"\nspeculators, with {figures['cores']} cores at hand")
-    print(f"{'':<26}{'nodes':>6}{'raw events/s':>15}{'derived/s':>13}{'of one node':>13}")
+    print(f"{'':<26}{'nodes':>6}{'raw events/s':>15}{'derived/s':>13}{'of one node':>13}{'driver busy':>13}")
     for row in figures["strata_table"]:
         rates = f"{row['raw_per_s']:>15,.0f}{row['derived_per_s']:>13,.0f}"
-        print(f"{row['kind']:<26}{row['nodes']:>6}{rates}{row['percent']:>12.0f}%")
+        driver = "" if row["driver_load"] is None else f"{row['driver_load']:>13.0%}"
+        print(f"{row['kind']:<26}{row['nodes']:>6}{rates}{row['percent']:>12.0f}%{driver}")
     print(
         "\nThe paper has 288% in raw events and 328.5% in derived events on four nodes. Here both rise\n"
-        "alike, since every run has the same input. Simulated rows spread measured processor time evenly\n"
-        "over the nodes and assume no limit in the network. With divided input each node of the first\n"
-        "stratum reads its own customers, as in the paper; deploy itself has one reader for a stream."
+        "alike, since every run has the same rows. In the measured rows, and with divided input, each\n"
+        "node of the first stratum reads its own customers' file, as in the paper. With no topology the\n"
+        "workers share those files and split the events by key. Simulated rows run deploy's code with a\n"
+        "clock for each node, which moves by its processor time and by Ray's measured cost of each call\n"
+        "and byte. There the driver has a core of its own and the network no limit; in the measured\n"
+        "rows the driver shares the nodes' cores."
     )
 
 
