@@ -11,8 +11,10 @@ from gridcep.cli.deploy_options import RunningState
 from gridcep.connectors.output.writers import printable
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.reports import describe_hot_key
+from gridcep.runtime.device.share import listed
 
 _COLUMNS = ("node", "worker", "received", "emitted", "queued", "memory")
+_STALE_SECONDS = 10
 
 
 def command(
@@ -29,8 +31,12 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
     age = max(0.0, time.time() - status["written_at"])
     counts = f"{len(status['workers'])} workers, {status['recoveries']} recoveries"
     yield f"{condition}. As of {age:.0f} s ago: {counts}."
+    if status["running"] and age > _STALE_SECONDS:
+        yield "It has reported nothing since: it is starting, very busy or waiting for a node. See its log."
+    if "covers" in status:
+        yield from _coverage(status)
     if status.get("trouble"):
-        yield f"Stalled: {status['trouble']}"
+        yield from f"Stalled: {status['trouble']}".split("\n")
     for title, key in (("Nodes without a worker", "lost_nodes"), ("Suspended", "suspended")):
         if status[key]:
             yield f"{title}: {', '.join(status[key])}."
@@ -43,3 +49,15 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
     yield ""
     for row in rows:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _coverage(status: dict[str, Any]) -> Iterator[str]:
+    """Under a saved placement."""
+    devices = f" The devices report on their own: {listed(status['elsewhere'])}." * bool(status["elsewhere"])
+    yield f"Covers {listed(status['covers'])}.{devices}"
+    channels = status["channels"]
+    heard = sum(channel["events"] for channel in channels["incoming"].values())
+    made, waiting = (
+        sum(each[key] for each in channels["outgoing"].values()) for key in ("events", "waiting")
+    )
+    yield f"Events from devices: {heard:,}. For devices: {made:,}, of which {waiting:,} wait to be sent."

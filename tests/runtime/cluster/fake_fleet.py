@@ -15,6 +15,7 @@ class FakeFleet:
         self.workers = dict(seats)
         self.hosts = {name: Worker(name) for name in seats}
         self.calls = 0
+        self.silent = ()
         # By the number of the call at which it happens, the worker that dies.
         self.doom = {}
         # Workers that take no order for now.

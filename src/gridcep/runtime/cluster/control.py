@@ -71,9 +71,10 @@ def stop(folder: Path, seconds: float) -> bool:
     """Waits until the deployment has let go of its folder. False if none was running."""
     if not read_status(folder)["running"]:
         return False
-    (folder / _STOP).touch()
     give_up_at = time.monotonic() + seconds
     while is_running(folder):
+        # Each time, since a deployment that is still starting takes it for a leftover and removes it.
+        (folder / _STOP).touch()
         if time.monotonic() > give_up_at:
             raise DataError(f"The deployment was asked to stop, but is still running after {seconds:g} s.")
         time.sleep(_LOOK_SECONDS)

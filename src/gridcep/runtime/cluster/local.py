@@ -10,8 +10,10 @@ import secrets
 import shutil
 import signal
 import site
+import socket
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
@@ -24,6 +26,8 @@ _OBJECT_STORE_BYTES = 512 * 2**20
 # Ray's sockets lie deep in its folder, and the path of a socket may have only about 100 bytes.
 _LONGEST_FOLDER = 22
 _SET_CHILD_SUBREAPER = 36
+# For a head that is just starting.
+_REACH_SECONDS, _RETRY_SECONDS = 5.0, 0.25
 _SWITCHES = {
     # Left to itself Ray reports its usage, and connects to a public address to learn its own.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -48,6 +52,10 @@ def connection(address: str) -> Iterator[None]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # The calls that fail with a lost worker are never looked at.
     os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")
+    # Otherwise Ray tries for over ten minutes to talk to a server that is not its head.
+    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
+    if (fault := _why_unreachable(address)) is not None:
+        raise DataError(f"Cannot join the Ray cluster at {address}: {fault}")
     import ray
 
     # Ray would tell of a dead node on standard output, among the results, and has no public switch for it.
@@ -61,6 +69,26 @@ def connection(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _why_unreachable(address: str) -> str | None:
+    if address == "auto" or "://" in address:
+        return None
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        return "--ray takes HOST:PORT, auto or local. The head's port is usually 6379."
+    give_up_at = time.monotonic() + _REACH_SECONDS
+    while True:
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), _REACH_SECONDS).close()
+        except UnicodeError:
+            return "that is not the name of a host."
+        except OSError as error:
+            if time.monotonic() > give_up_at:
+                return f"nothing answers there ({error.strerror or error}). Is its head running?"
+            time.sleep(_RETRY_SECONDS)
+        else:
+            return None
 
 
 class LocalCluster:

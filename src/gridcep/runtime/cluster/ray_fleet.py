@@ -19,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.runtime.channels import FORMAT_VERSION
+from gridcep.runtime.cluster.lookout import Lookout, ready_now
 from gridcep.runtime.cluster.seats import RayNode, Seat
 from gridcep.runtime.cluster.share import Share
 from gridcep.runtime.cluster.worker import Order, Reply, Worker, WorkerLost
@@ -31,6 +32,9 @@ _Call: TypeAlias = tuple[Any, str]
 _WAIT_SECONDS = 0.25
 _SURVEY_SECONDS = 1.0
 _START_SECONDS = 120.0
+# Each try starts a process on the node, whose gridcep may have been replaced meanwhile.
+_RETRY_SECONDS = 15.0
+_GONE = "its process or its node is gone"
 
 
 def software() -> str:
@@ -107,11 +111,12 @@ class RayFleet:
         # By the future of their first answer.
         self._joining: dict[Any, _Member] = {}
         self._calls: dict[Any, str] = {}
-        self._pings: dict[Any, str] = {}
-        self._surveyed_at = 0.0
-        self._refused: set[Seat] = set()
-        self._recruit(alive_nodes())
+        self._recruited_at = 0.0
+        # When each was last turned away.
+        self._refused: dict[Seat, float] = {}
+        self._lookout = Lookout(alive_nodes)
         try:
+            self._recruit()
             self._await_all()
         except BaseException:
             self.close()
@@ -124,6 +129,10 @@ class RayFleet:
     @property
     def busy(self) -> bool:
         return bool(self._calls)
+
+    @property
+    def silent(self) -> Sequence[str]:
+        return self._lookout.silent
 
     def ray_node(self, worker: str) -> str:
         return self._members[worker].seat.ray_node
@@ -155,36 +164,36 @@ class RayFleet:
 
     def regroup(self) -> None:
         self._calls.clear()
-        self._pings = {member.actor.software.remote(): name for name, member in self._members.items()}
-        while self._pings:
+        pings = {member.actor.software.remote(): name for name, member in self._members.items()}
+        while pings:
             try:
-                for future in self._wait(list(self._pings)):
-                    self._outcome(future, self._pings.pop(future))
+                for future in self._wait(list(pings)):
+                    self._outcome(future, pings.pop(future))
             except WorkerLost:
-                self._pings = {ping: name for ping, name in self._pings.items() if name in self._members}
+                pings = {ping: name for ping, name in pings.items() if name in self._members}
         give_up_at = time.monotonic() + _START_SECONDS
         self._admit()
         while not self._members:
             if time.monotonic() > give_up_at:
                 raise DataError("Every node of the deployment is lost, and none has come back.")
-            self._recruit(alive_nodes())
+            self._recruit()
             time.sleep(_WAIT_SECONDS)
             self._admit()
         self._introduce()
 
     def watch(self) -> bool:
-        for future in _ready(list(self._pings)):
-            self._outcome(future, self._pings.pop(future))
-        if time.monotonic() < self._surveyed_at + _SURVEY_SECONDS:
+        if time.monotonic() < self._recruited_at + _SURVEY_SECONDS:
             return False
-        self._recruit(self._survey())
-        if not self._pings:
-            self._pings = {member.actor.software.remote(): name for name, member in self._members.items()}
+        # Only a live run gets here. Over files, one call may rightly take minutes.
+        self._lookout.actors = {name: member.actor for name, member in self._members.items()}
+        self._heed_lookout()
+        self._recruit()
         if joined := self._admit():
             self._introduce()
         return joined
 
     def close(self) -> None:
+        self._lookout.close()
         for member in [*self._members.values(), *self._joining.values()]:
             ray.kill(member.actor)
         self._members, self._joining = {}, {}
@@ -197,9 +206,9 @@ class RayFleet:
     def _wait(self, futures: list[Any], seconds: float = _WAIT_SECONDS) -> list[Any]:
         """A call to a node that is cut off never fails by itself, so Ray's own verdict is heeded too."""
         ready, rest = ray.wait(futures, timeout=seconds)
-        if not ready and time.monotonic() > self._surveyed_at + _SURVEY_SECONDS:
-            self._survey()
-        return [*ready, *_ready(rest)]
+        if not ready:
+            self._heed_lookout()
+        return [*ready, *ready_now(rest)]
 
     def _outcome(self, future: Any, worker: str) -> Any:
         try:
@@ -211,7 +220,7 @@ class RayFleet:
             pass
         # The future may have been lost with the worker that made the call.
         if worker in self._members and self._is_dead(worker):
-            self._dismiss(worker, "its process has ended")
+            self._dismiss(worker, _GONE)
         raise WorkerLost(f"A call to {worker} has failed.")
 
     def _is_dead(self, worker: str) -> bool:
@@ -224,30 +233,35 @@ class RayFleet:
             return True
         return False
 
-    def _survey(self) -> list[RayNode]:
-        nodes, self._surveyed_at = alive_nodes(), time.monotonic()
-        alive = {node.id for node in nodes}
-        if lost := [name for name, member in self._members.items() if member.seat.ray_node not in alive]:
-            for name in lost:
-                self._dismiss(name, "Ray takes its node for dead")
-            raise WorkerLost(f"{lost[0]} is lost.")
-        return nodes
+    def _heed_lookout(self) -> None:
+        alive, members = {node.id for node in self._lookout.nodes}, self._members.items()
+        lost = {name: _GONE for name, member in members if member.actor in self._lookout.failed}
+        lost |= {name: "Ray takes its node for dead" for name, m in members if m.seat.ray_node not in alive}
+        for name, cause in lost.items():
+            self._dismiss(name, cause)
+        if lost:
+            raise WorkerLost(f"{min(lost)} is lost.")
 
     def _dismiss(self, worker: str, cause: str) -> None:
         _log.error("%s is lost: %s. Going back to the last checkpoint.", worker, cause)
+        self._lookout.actors = {name: actor for name, actor in self._lookout.actors.items() if name != worker}
         ray.kill(self._members.pop(worker).actor)
 
-    def _recruit(self, nodes: Sequence[RayNode]) -> None:
-        coming = [member.seat for member in self._joining.values()]
-        for seat in self._seats(nodes):
-            if seat.name not in self._members and seat not in coming:
+    def _recruit(self) -> None:
+        now = self._recruited_at = time.monotonic()
+        passed_over = [member.seat for member in self._joining.values()]
+        passed_over += [
+            seat for seat, refused_at in self._refused.items() if now < refused_at + _RETRY_SECONDS
+        ]
+        for seat in self._seats(self._lookout.nodes):
+            if seat.name not in self._members and seat not in passed_over:
                 actor = start_actor(Host, seat.ray_node, seat.name)
                 self._joining[actor.software.remote()] = _Member(seat, actor)
 
     def _admit(self, *, strictly: bool = False) -> bool:
         """Takes in the workers that have started. One that has failed to is tried again later."""
         before = len(self._members)
-        for future in _ready(list(self._joining)):
+        for future in ready_now(list(self._joining)):
             member = self._joining.pop(future)
             if (fault := _fault(future)) is None and member.seat.name not in self._members:
                 self._members[member.seat.name] = member
@@ -267,9 +281,10 @@ class RayFleet:
                 _log.warning("The Ray node of %s has just died. Going on without it.", seat.name)
         elif strictly:
             raise ProgramError(message)
-        elif seat not in self._refused:
-            self._refused.add(seat)
-            _log.error("%s", message)
+        else:
+            if seat not in self._refused:
+                _log.error("%s", message)
+            self._refused[seat] = time.monotonic()
 
     def _await_all(self) -> None:
         give_up_at = time.monotonic() + _START_SECONDS
@@ -288,10 +303,6 @@ class RayFleet:
         peers = {name: member.actor for name, member in self._members.items()}
         for actor in peers.values():
             actor.meet.remote(peers)
-
-
-def _ready(futures: list[Any]) -> list[Any]:
-    return ray.wait(futures, num_returns=len(futures), timeout=0)[0] if futures else []
 
 
 def _fault(greeting: Any) -> str | None:

@@ -126,8 +126,9 @@ class ClusterServer(Server):
     @property
     def health(self) -> str:
         health = super().health
-        layout = self.engine.coordinator.layout
-        return "degraded" if health == "ok" and layout.suspended else health
+        coordinator = self.engine.coordinator
+        troubled = coordinator.layout.suspended or coordinator.fleet.silent
+        return "degraded" if health == "ok" and troubled else health
 
     def step(self) -> bool:
         self.engine.look_after_workers()

@@ -1,7 +1,7 @@
 """What runs on each node, and what the driver needs of whatever connects it with them."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias, TypeVar
@@ -87,6 +87,10 @@ class Fleet(Protocol):
     @property
     def busy(self) -> bool:
         """False once every order, and all that it caused between the workers, has been replied to."""
+
+    @property
+    def silent(self) -> Sequence[str]:
+        """Those, or their supervisor, that have not answered for some seconds. Any thread may ask."""
 
     def tell(self, worker: str, incarnation: int, order: Order) -> None:
         """Does not wait. One worker obeys the driver's orders in turn."""
