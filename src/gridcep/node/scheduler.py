@@ -84,8 +84,11 @@ class Node:
         """Call when one of the unit's channels has gained room."""
         self._refill([unit], flush_first=True)
 
-    def begin(self) -> Work | None:
-        """Fetches and produces for the unit whose turn it is. None when no unit can work."""
+    def begin(self, preferred: Sequence[Unit] = ()) -> Work | None:
+        """Fetches and produces for a preferred unit, or the one whose turn it is. None if none can work."""
+        for first in preferred:
+            if first.urgency() is not None:
+                return first.produce(*self._step_events(first))
         while (unit := self._next_unit()) is not None:
             if unit.urgency() is not None:
                 self._steps += 1

@@ -127,6 +127,11 @@ class Unit:
     def memory(self) -> int:
         return self.queued + self._state + self._producing + self._unsent
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has worked off all that it was given, and sent on all that came of that."""
+        return not (self._busy or self._behind or any(outlet.queue for outlet in self.outlets.values()))
+
     def room(self, lane: Lane, share: int = 1) -> int:
         taken = lane.queue.rows + lane.credit
         limit = self.terms.memory

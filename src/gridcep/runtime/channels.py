@@ -102,6 +102,10 @@ class Sender:
     def unacknowledged(self) -> int:
         return len(self._kept)
 
+    @property
+    def messages(self) -> int:
+        return self._acknowledged + len(self._kept)
+
     def room(self) -> int:
         """Asking when there is none makes the next frame ask for credit."""
         room = max(0, self._credit - self.events)
@@ -121,7 +125,7 @@ class Sender:
             return None
         messages = [self._kept[index] for index in range(start, min(len(self._kept), start + most))]
         first, self._framed = self._framed, self._framed + len(messages)
-        self._asked = self._starved and self._framed == self._acknowledged + len(self._kept)
+        self._asked = self._starved and self._framed == self.messages
         return Data(self.name, self.incarnation, first, messages, self._asked)
 
     def hear(self, receipt: Receipt) -> bool:

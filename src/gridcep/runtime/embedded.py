@@ -20,7 +20,7 @@ from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
-from gridcep.runtime.reach import stages_fed_by, stages_on_tables
+from gridcep.runtime.reach import stages_fed_by, stages_on_tables, supervised_stages
 
 
 @dataclass(frozen=True)
@@ -126,6 +126,7 @@ class Runtime:
         """Says whether time ran out, so that work may be left."""
         until = self._tick() + micros
         self.run(until)
+        self._finish_supervised()
         return self._tick() >= until
 
     def waiting(self, source: str) -> int:
@@ -259,6 +260,8 @@ class Runtime:
         self.plan, self.node, self.consumers, self._inputs = plan, node, consumers, inputs
         self._streams_of: dict[str, list[_Input]] = {}
         self._finished = False
+        supervised = supervised_stages(plan)
+        self._supervised = [unit for name, unit in node.units.items() if name in supervised]
 
     def _input(self, name: str) -> _Input:
         return self._inputs.get(name.casefold()) or self._inputs[self.plan.source(name).name.casefold()]
@@ -278,6 +281,16 @@ class Runtime:
             started, now = now, self._tick()
             node.complete(work, now - started)
             now = self._tick()
+
+    def _finish_supervised(self) -> None:
+        """Other units work only if these wait for room in them."""
+        inlets = [e.inlet for e in self._inputs.values() if self.node.units[e.source.id] in self._supervised]
+        while any(inlet.queue for inlet in inlets) or not all(unit.is_idle for unit in self._supervised):
+            started = self._tick()
+            if (work := self.node.begin(self._supervised)) is None:
+                self._resolve_standstill()
+                return
+            self.node.complete(work, self._tick() - started)
 
     def _paused(self) -> bool:
         return any(consumer.paused for consumer in self.consumers.values())

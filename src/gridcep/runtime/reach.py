@@ -1,7 +1,8 @@
-"""Which stages of a plan an input bears on."""
+"""The parts of a plan that a driver treats apart from the rest."""
 
+from gridcep.plan.agent import Agent
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan
+from gridcep.plan.graph import Plan, upstream
 
 
 def stages_fed_by(plan: Plan, source: Source) -> set[str]:
@@ -11,6 +12,15 @@ def stages_fed_by(plan: Plan, source: Source) -> set[str]:
         if any(sender.id in reached for sender in stage.inputs):
             reached.add(stage.id)
     return reached
+
+
+def supervised_stages(plan: Plan) -> set[str]:
+    """The ids of all that makes results which the quality controller reads or marks.
+
+    A server finishes their work within each step, so that a replay of its journal decides the same.
+    """
+    supervised = (query.stage for query in plan.queries if query.marked or isinstance(query.stage, Agent))
+    return {stage.id for stage in upstream(supervised)}
 
 
 def stages_on_tables(plan: Plan) -> set[str]:

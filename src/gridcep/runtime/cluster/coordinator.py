@@ -24,8 +24,11 @@ from gridcep.placement.deployment import PlacedUnit
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.channels import Data, Receiver, unpack
 from gridcep.runtime.cluster.layout import NOTHING, Layout, lasting_name
-from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share, entry_key, result_channel
+from gridcep.runtime.cluster.names import entry_key, feed_channel, lane_channels, result_channel
+from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
+from gridcep.runtime.cluster.tally import Tally, channels_of, is_balanced
 from gridcep.runtime.cluster.worker import Fleet, Order, Worker
+from gridcep.runtime.reach import supervised_stages
 
 _T = TypeVar("_T")
 # More losses than this in a row suggest that the work itself kills the workers.
@@ -70,6 +73,9 @@ class Coordinator:
         self._stretched_at: int | None = None
         self._fed: Counter[str] = Counter()
         self._shed_at: dict[str, int] = {}
+        # The channels of the supervised stages, and how often each worker has been fed.
+        self._tallied: set[str] = set()
+        self._feeds: Counter[str] = Counter()
 
     def start(
         self,
@@ -85,6 +91,7 @@ class Coordinator:
         self.layout, self.results = layout, []
         self._stretched_at, self._fed, self._shed_at = None, Counter(), {}
         plan, wired = layout.running(plan), layout.wired
+        self._tallied, self._feeds = channels_of(supervised_stages(plan), wired), Counter()
         wanted = [name for name in wanted if name in wired.outputs]
         self._connect([plan.query(name) for name in wanted], saved)
         self._dormant = {
@@ -96,9 +103,9 @@ class Coordinator:
         common = Assignment(self.incarnation, plan, wired, layout.keyed, wanted, self._timed, muted=muted)
         hosted = [unit for unit in wired.units if unit.node != DRIVER]
         self.relays = {
-            f"{unit.name}/{lane}": unit
+            channel: unit
             for unit in hosted
-            for lane, sender in enumerate(name for port in unit.inputs for name in port)
+            for channel, sender in lane_channels(unit).items()
             if wired.by_name[sender].node == DRIVER
         }
         # Events wait for a source unit where their stream enters, or on its own worker.
@@ -129,6 +136,7 @@ class Coordinator:
                 self._fed[stream] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
                 parcels.setdefault(worker, []).append([stream, to_state(message)])
         for worker, parcel in parcels.items():
+            self._feeds[worker] += 1
             self.tell(worker, partial(Share.feed, encoded=encode({"messages": parcel})))
 
     def listen(self, seconds: float = _LISTEN_SECONDS) -> list[object]:
@@ -186,6 +194,14 @@ class Coordinator:
     @property
     def has_results(self) -> bool:
         return bool(self.results)
+
+    @property
+    def has_supervised_work(self) -> bool:
+        if not self._tallied:
+            return False
+        sent = {feed_channel(worker): self._feeds[worker] for worker in self.reports}
+        heard = {name: each.messages for name, each in self._receivers.items() if name in self._tallied}
+        return not is_balanced([Tally(True, sent, heard), *(each.tally for each in self.reports.values())])
 
     @property
     def stuck_at(self) -> int | None:

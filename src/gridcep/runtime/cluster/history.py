@@ -9,7 +9,8 @@ from gridcep.node.messages import Message, Watermark, from_state, to_state
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.coordinator import Checkpoint
 from gridcep.runtime.cluster.layout import Layout
-from gridcep.runtime.cluster.share import DRIVER, entry_key
+from gridcep.runtime.cluster.names import entry_key
+from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.reach import stages_on_tables
 from gridcep.runtime.repeats import POSITION, Repeats
 

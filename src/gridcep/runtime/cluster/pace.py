@@ -36,15 +36,17 @@ class Pace:
                 self._shed_if_due()
 
     def attend(self, seconds: float) -> bool:
-        """For that long, or until there are results. True if work may be left."""
+        """For that long or until there are results, and for all supervised work. True if work may be left."""
         coordinator, until = self._coordinator, time.monotonic() + seconds
         if self.broken is not None or self._suspects_standstill():
             self.settle()
             return False
         while coordinator.fleet.busy or self._stir():
-            coordinator.listen(max(0.0, until - time.monotonic()))
+            coordinator.listen(
+                seconds if coordinator.has_supervised_work else max(0.0, until - time.monotonic())
+            )
             self._shed_if_due()
-            if coordinator.has_results or time.monotonic() >= until:
+            if (coordinator.has_results or time.monotonic() >= until) and not coordinator.has_supervised_work:
                 return True
         return False
 

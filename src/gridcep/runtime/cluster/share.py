@@ -23,7 +23,10 @@ from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.channels import Data, Frame, Receiver, Sender, pack, unpack
 from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.cluster.names import entry_key, feed_channel, result_channel
 from gridcep.runtime.cluster.split import Split
+from gridcep.runtime.cluster.tally import Tally, channels_of
+from gridcep.runtime.reach import supervised_stages
 from gridcep.runtime.wiring import wire
 
 # The process that runs `gridcep deploy`. As a unit's node: the unit runs elsewhere, and the driver relays.
@@ -71,15 +74,8 @@ class Report:
     overflow: RequirementError | None = None
     # Only if the driver relays: for each unit its deadline, and the latest time that a stream has shown it.
     clocks: Mapping[str, tuple[int | None, int]] = field(default_factory=dict)
-
-
-def result_channel(query: str, unit: str) -> str:
-    return f"{unit}>{query}"
-
-
-def entry_key(source_unit: str) -> str:
-    """Names the events that wait to enter a source unit, as a channel and in a snapshot."""
-    return f">{source_unit}"
+    # Only if some stages are supervised.
+    tally: Tally | None = None
 
 
 class Share:
@@ -102,7 +98,11 @@ class Share:
         self._fed: Counter[str] = Counter()
         self._splits: list[tuple[str, Split]] = []
         self._busy: dict[str, float] = dict.fromkeys(self._units, 0.0)
-        self._serial = 0
+        self._serial = self._feeds = 0
+        supervised = supervised_stages(assignment.plan) if assignment.timed else set()
+        # The driver waits for these units, so they go first.
+        self._supervised = [unit for unit in self._units.values() if unit.stage.id in supervised]
+        self._tallied = channels_of(supervised, assignment.deployment)
         self._slice = _slice_of(assignment)
         self._paused = self._continuing = False
         self._overflowed: set[Unit] = set()
@@ -140,6 +140,7 @@ class Share:
 
     def feed(self, encoded: bytes) -> None:
         """Messages, each with the name of a stream or of a relayed channel."""
+        self._feeds += 1
         for name, saved in decode(encoded)["messages"]:
             message = from_state(saved)
             self._fed[name] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
@@ -175,7 +176,7 @@ class Share:
         before = started
         while before - started < self._slice:
             self._tick()
-            if (work := node.begin()) is None:
+            if (work := node.begin(self._supervised)) is None:
                 return False
             try:
                 node.complete(work, _clock() - before)
@@ -226,6 +227,7 @@ class Share:
             sum(self._busy.values()),
             next((unit.overflow() for unit in self._overflowed), None),
             {unit.name: (unit.deadline(), _latest(unit)) for unit in units if self._has_relays},
+            self._tally() if self._tallied else None,
         )
 
     # Questions, which cause no work. All but `status` need the deployment to be at rest.
@@ -258,6 +260,17 @@ class Share:
         if self._assignment.timed:
             self._node.now = wall_clock()
         return self._node.now or 0
+
+    def _tally(self) -> Tally:
+        tallied = self._tallied
+        ways = {entry_key(unit): way for ways in self._entries.values() for unit, way in ways.items()}
+        waits = any(way.queue for name, way in ways.items() if name in tallied)
+        idle = not waits and all(unit.is_idle for unit in self._supervised)
+        sent = {name: sender.messages for name, (sender, *_) in self._senders.items() if name in tallied}
+        heard = {
+            name: receiver.messages for name, (receiver, _) in self._receivers.items() if name in tallied
+        }
+        return Tally(idle, sent, heard | {feed_channel(self._worker): self._feeds})
 
     def _inlets(self) -> list[Outlet]:
         return [outlet for ways in (*self._entries.values(), self._relayed) for outlet in ways.values()]

@@ -42,7 +42,7 @@ class LivingFeeder(Server):
         setup = read_sensors(topology)
         assert setup is not None
         models = {name: replace(model, period=CYCLE_SECONDS * SECOND) for name, model in setup.models.items()}
-        self._supervision = Supervision(replace(setup, models=models), in_slices=True)
+        self._supervision = Supervision(replace(setup, models=models))
         settings = Settings(living_rules(), state, timing=Timing(idle=_IDLE), has_api=True)
         make_engine = self._supervision.engine_maker(partial(SlowGateway, now=clock, sleep=sleep))
         super().__init__(settings, make_engine, self._supervision, clock)

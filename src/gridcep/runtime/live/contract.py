@@ -46,7 +46,8 @@ class Engine(Protocol):
 class Paced(Protocol):
     """An engine that can leave work for later, so that urgent events need not wait in their broker."""
 
-    def run_for(self, micros: int) -> bool: ...
+    def run_for(self, micros: int) -> bool:
+        """Says whether work may be left. None is left in the plan's `supervised_stages`."""
 
     def waiting(self, source: str) -> int: ...
 

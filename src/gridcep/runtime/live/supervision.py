@@ -35,13 +35,8 @@ _LOG_LEVELS = {Kind.THRESHOLD_CHANGED: logging.DEBUG, Kind.JOINED: logging.DEBUG
 class Supervision:
     """The server's supervisor. Give the server `engine_maker(...)` too, which puts the agents in its plan."""
 
-    def __init__(self, setup: Setup, *, in_slices: bool = False) -> None:
-        """`in_slices` needs a `Paced` engine, and a server that is never recovered.
-
-        When the controller hears from an agent then depends on the clock, so a replay would decide otherwise.
-        """
+    def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self._engine_type = _PacedWithAgents if in_slices else _WithAgents
         # Called on the server's thread with the commands of each step.
         self.listeners: list[Callable[[Sequence[Command]], None]] = []
         # The sources of the topology file that the controller has taken, and whether that may be out of date.
@@ -62,7 +57,7 @@ class Supervision:
     def engine_maker(self, make_engine: MakeEngine) -> MakeEngine:
         def make(plan: Plan, deliver: Deliver) -> Engine:
             self.controller = Controller(self.planned(plan), self.setup.tuning)
-            self._engine = self._engine_type(self, make_engine, deliver)
+            self._engine = _WithAgents(self, make_engine, deliver)
             return self._engine
 
         return make
@@ -136,7 +131,7 @@ class Supervision:
 
 
 class _WithAgents:
-    """An engine whose agents report to the controller, and are hidden from the server."""
+    """A `Paced` engine whose agents report to the controller, and are hidden from the server."""
 
     def __init__(self, supervision: Supervision, make_engine: MakeEngine, deliver: Deliver) -> None:
         self._supervision, self._controller, self._deliver = supervision, supervision.controller, deliver
@@ -167,6 +162,12 @@ class _WithAgents:
     def run(self) -> None:
         self._inner.run()
 
+    def run_for(self, micros: int) -> bool:
+        return cast(Paced, self._inner).run_for(micros)
+
+    def waiting(self, source: str) -> int:
+        return cast(Paced, self._inner).waiting(source)
+
     def deadline(self) -> int | None:
         return self._inner.deadline()
 
@@ -191,14 +192,6 @@ class _WithAgents:
             self._controller.observe(query, batch)
         else:
             self._deliver(query, self._controller.mark(query, batch))
-
-
-class _PacedWithAgents(_WithAgents):
-    def run_for(self, micros: int) -> bool:
-        return cast(Paced, self._inner).run_for(micros)
-
-    def waiting(self, source: str) -> int:
-        return cast(Paced, self._inner).waiting(source)
 
 
 def _without_agents(changes: Changes) -> Changes:
