@@ -46,7 +46,7 @@ _BATCH = 5_000
 _START_MS = 1_577_836_800_000
 _VIEWS = ("overview", "alerts", "requirements", "graph")
 _STALLED_CONNECTIONS, _UNREAD_REQUESTS = 20, 200
-_ROUNDS_OF_A_PAIR = 3
+_ROUNDS_OF_A_PAIR = 4
 # More than fit in the input that is kept, so that its memory has stopped growing.
 _EVENTS_TO_FILL = 1_000_000
 
@@ -213,14 +213,15 @@ def kept_input(rounds: int, seconds: float) -> Row:
             for server, client in (without, within):
                 while _accepted(client) < _EVENTS_TO_FILL:
                     _spell(server, client, seconds)
+            turns = [(without, within[0], off), (within, without[0], keeping)]
             for _ in range(min(_ROUNDS_OF_A_PAIR, rounds - len(off))):
-                for (server, client), (other, _), spells in (
-                    (without, within, off),
-                    (within, without, keeping),
-                ):
+                for (server, client), other, spells in turns:
                     other.process.send_signal(signal.SIGSTOP)
+                    # A checkpoint has fallen due while it was stopped.
+                    _spell(server, client, seconds / 4)
                     spells.append(_spell(server, client, seconds) | {"resident": _resident_mb(server)})
                     other.process.send_signal(signal.SIGCONT)
+                turns.reverse()
     losses = _losses(off, keeping, "rate")
     details = {
         "events_per_cpu_second_off": round(_median(off, "rate")),
