@@ -339,6 +339,7 @@ def test_a_checkpoint_of_the_first_format_goes_on_without_its_reader_only_with_t
             arranged = {"ledger": ledger, "checkpoint_seconds": 0, "on_progress": stop_midway}
             grid.deploy(SPECULATORS, ["~/today.csv"], *grid.site(substations()), **arranged)
         saved = {key: value for key, value in ledger.peek().items() if key not in ("inputs", "portions")}
+        saved["progress"] = {name: only for name, (only,) in ledger.peek()["portions"].items()}
         ledger.commit(saved["fingerprint"], saved, {"results": {}, "rejects": []})
         again = [SPECULATORS, ["~/today.csv"], *grid.site(substations(), without=["a"])]
         if is_shared:

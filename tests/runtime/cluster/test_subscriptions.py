@@ -215,6 +215,22 @@ def test_a_lost_machine_s_own_file_is_waited_for_and_no_other_is_read_in_its_pla
     assert site.rig.set_aside == []
 
 
+def test_the_only_subscription_goes_to_the_nearest_node_and_comes_back(site):
+    site.append("a", 1)
+    site.start(f"Reading={FILE}")
+    site.shows("Seen", "a1")
+    del site.of["a"]
+    site.rig.server.step()
+    (site.folder / "b").symlink_to(site.folder / "a")
+    site.append("a", 2)
+    site.shows("Seen", "a1 a2")
+    (site.folder / "b").unlink()
+    site.of["a"] = "a"
+    site.rig.server.step()
+    site.append("b", 3)
+    site.shows("Seen", "a1 a2 b3")
+
+
 def test_named_nodes_follow_their_own_urls(site):
     for machine in PRODUCERS:
         site.append(machine, 1)

@@ -47,9 +47,19 @@ class _Hand:
 
 class Dealer:
     def __init__(
-        self, stream: str, readers: Sequence[str], units: Mapping[str, str], saved: Sequence[Progress]
+        self,
+        stream: str,
+        readers: Sequence[str],
+        units: Mapping[str, str],
+        saved: Sequence[Progress],
+        *,
+        sparing: bool,
     ) -> None:
-        """`readers` has the worker of each portion, and `units` that of each source unit, in their order."""
+        """`readers` has the worker of each portion, and `units` that of each source unit, in their order.
+
+        If `sparing`, a worker that has no part in a turn is told the time only now and then.
+        """
+        self._sparing, self._takes_untold = sparing, 0
         self._stream, self._units, self._unit_names = stream, units, list(units)
         self._hands = [_Hand(worker, at, is_read=at.done) for worker, at in zip(readers, saved, strict=True)]
         crowd = max(map(readers.count, readers))
@@ -96,11 +106,14 @@ class Dealer:
         for number, take in takes.items():
             self._advance(hands[number], take.rows)
         marks = [Watermark(total(self.portions).watermark)]
-        return self._turns({number: take for number, take in takes.items() if take.rows}, marks)
+        takes = {number: take for number, take in takes.items() if take.rows}
+        self._takes_untold += len(takes)
+        spared = self._sparing and takes and self._takes_untold < len(self._units)
+        return self._turns(takes, marks, to_all=not spared)
 
     def mark(self, marks: list[Mark]) -> dict[str, Turn]:
         """A turn without events."""
-        return self._turns({}, marks)
+        return self._turns({}, marks, to_all=True)
 
     def _rank(self, windows: Mapping[int, list[Offer]], first: int) -> dict[int, Take]:
         units = {n: sorted(frozenset[int]().union(*(o.units for o in w))) for n, w in windows.items()}
@@ -128,9 +141,12 @@ class Dealer:
             progress = replace(progress, watermark=int(hand.offers[0].times[hand.taken]))
         hand.progress = progress
 
-    def _turns(self, takes: Mapping[int, Take], marks: Sequence[Mark]) -> dict[str, Turn]:
+    def _turns(self, takes: Mapping[int, Take], marks: Sequence[Mark], *, to_all: bool) -> dict[str, Turn]:
         readers = [self._hands[number].worker for number in takes]
-        turns = {worker: Turn(self._stream, {}, {}, marks) for worker in [*readers, *self._units.values()]}
+        fed = [self._unit_names[index] for take in takes.values() for index in take.units]
+        told = [self._units[unit] for unit in (self._units if to_all else fed)]
+        turns = {worker: Turn(self._stream, {}, {}, marks) for worker in [*readers, *told]}
+        self._takes_untold = 0 if to_all else self._takes_untold
         for (number, take), reader in zip(takes.items(), readers, strict=True):
             turns[reader].takes[number] = take
             for unit in (self._unit_names[index] for index in take.units):

@@ -202,7 +202,7 @@ class Reader(FileInput):
         parquet.stretches = every[first::step]
         own._surveys = [survey]
         self._bounds = np.array([parquet.starts[groups.start] + 1 for groups in parquet.stretches])
-        self._pieces = np.arange(first, len(every), step, np.min_scalar_type(len(every)))
+        self._pieces = np.arange(first, len(every), step, dtype=np.min_scalar_type(len(every)))
         return own
 
     def _reconsider(self, recipes: list[list[Recipe]], source: Source, shaken: list[str]) -> None:

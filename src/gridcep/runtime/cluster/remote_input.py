@@ -166,7 +166,8 @@ class RemoteInput(FileInput):
 
     @contextmanager
     def _surveying_together(self) -> Iterator[None]:
-        self._wanted = wanted = {}
+        wanted: dict[int, _Names] = {}
+        self._wanted = wanted
         try:
             yield
         finally:

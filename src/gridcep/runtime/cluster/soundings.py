@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import socket
+import ssl
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -90,10 +91,10 @@ def _sound_mqtt(address: Address, token: str, leave_token: bool) -> Sounding | N
     link, give_up_at = Link(address, token), time.monotonic() + _ANSWER_SECONDS
     try:
         link.dial()
-    except ConnectionRefusedError:
-        return None
-    except (OSError, ValueError) as error:
+    except (ssl.SSLError, ValueError) as error:
         raise DataError(f"{address}: {error}.") from None
+    except OSError:
+        return None
     while link.answer is None and link.fileno() is not None and time.monotonic() < give_up_at:
         if link.readable(0.05):
             link.client.loop_read()

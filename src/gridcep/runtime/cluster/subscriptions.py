@@ -31,7 +31,9 @@ from gridcep.runtime.live.outputs import Route
 
 _log = logging.getLogger(__name__)
 
-_SCOUT_SECONDS = 0.5
+# Events of a source that is found too late may be late. A broker, though, logs each visit.
+_SCOUT_SECONDS, _BROKER_SCOUT_SECONDS = 0.5, 2.0
+_CLOSE_SECONDS = 5.0
 _HOSTS_SECONDS = 0.1
 # How long time waits for a subscription that has never brought anything to connect.
 _GRACE_SECONDS = 30.0
@@ -153,6 +155,8 @@ class _Member:
     source: LiveSource | None = None
     position: Position = field(default_factory=dict)
     home: str | None = None
+    # Whether its home is only the nearest host, which may be another machine with another source.
+    is_roaming: bool = False
     # Whether it has ever brought a message; and what the saved position says of that.
     is_heard: bool = False
     noted: bool | None = None
@@ -195,6 +199,7 @@ class Gathered:
         self._machines: dict[str, str] = {}
         self._hosts_due = 0.0
         self._closing = Event()
+        self._scouting = Thread(target=self._keep_scouting, name="gridcep-scout", daemon=True)
 
     @property
     def connected(self) -> bool:
@@ -222,7 +227,7 @@ class Gathered:
         self._wake(checked=True)
         if not self._awake:
             _log.warning("%s is on no producer's machine yet. Waiting for it.", self._wanted.address)
-        Thread(target=self._keep_scouting, name="gridcep-scout", daemon=True).start()
+        self._scouting.start()
 
     def fileno(self) -> int | None:
         return self._bell.fileno()
@@ -265,6 +270,7 @@ class Gathered:
 
     def close(self) -> None:
         self._closing.set()
+        self._scouting.join(_CLOSE_SECONDS)
         for member in self._awake:
             assert member.source is not None
             member.source.close()
@@ -293,7 +299,7 @@ class Gathered:
             if not member.is_first:
                 digest = hashlib.sha256(f"{wanted.client_id} {member.node}".encode()).hexdigest()
                 wanted = replace(wanted, client_id=f"gridcep{digest[:16]}")
-            is_checked = checked and (member.is_required or member.is_first)
+            is_checked = checked and (member.is_required or not self._awake)
             source = self._reach.subscribe(wanted, _home_of(member), self._bell, is_checked)
             source.open(member.position)
             member.source, member.grace_ends = source, time.monotonic() + _GRACE_SECONDS
@@ -307,32 +313,32 @@ class Gathered:
         # With one source in all, nothing shows that the nearest node's is another.
         may_roam = not self._is_local or (len(chosen) == 1 and not self._named)
         for member in chosen:
-            machine = self._machines.get(member.home or "")
+            machine = None if member.is_roaming else self._machines.get(member.home or "")
             twins = (each.node for each in self._members if member in (each, each.twin_of))
             homes = [self._hosts[node] for node in (member.node, *twins) if node in self._hosts]
             homes += [
                 host for host in self._hosts.values() if machine and self._machines.get(host) == machine
             ]
-            if not homes and may_roam and (member.is_first or not self._is_local):
+            member.is_roaming = not homes and may_roam and (member.is_first or not self._is_local)
+            if member.is_roaming:
                 homes = [self._reach.nearest(self._wanted.source.name)]
             if not homes and member.home is not None:
                 _log.warning("%s is lost, and with it %s. Waiting for it.", member.node, self._wanted.address)
             member.home = homes[0] if homes else None
 
     def _pair(self, member: _Member) -> bool:
-        """Notes if its machine is subscribed already."""
+        """Whether its machine is subscribed already."""
         machine = self._machines.get(self._hosts.get(member.node, ""))
         for other in self._members if machine else ():
             home = other.home or self._hosts.get(other.node, "")
             if other.is_chosen and self._machines.get(home) == machine:
-                member.twin_of, member.is_awaited = other, False
+                member.twin_of, member.is_awaited = None if other.is_roaming else other, False
                 return True
         return False
 
     def _keep_scouting(self) -> None:
-        while any(not (m.is_chosen or m.twin_of) for m in self._members) and not self._closing.wait(
-            _SCOUT_SECONDS
-        ):
+        pause = _SCOUT_SECONDS if self._is_file else _BROKER_SCOUT_SECONDS
+        while not (all(m.is_chosen or m.twin_of for m in self._members) or self._closing.wait(pause)):
             self._scout()
 
     def _scout(self) -> None:

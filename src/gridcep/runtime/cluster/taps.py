@@ -8,7 +8,7 @@ import os
 import select
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
@@ -187,16 +187,18 @@ class RayReach:
 def _call_on(hosts: Sequence[str], function: Callable[..., object], *arguments: object) -> list[Any]:
     """What it returns or raises on each."""
     task: Any = ray.remote(function)
-    pins = (NodeAffinitySchedulingStrategy(host, soft=False) for host in hosts)
-    calls = [
-        task.options(num_cpus=0, max_retries=0, scheduling_strategy=pin).remote(*arguments) for pin in pins
-    ]
+    pins = [NodeAffinitySchedulingStrategy(host, soft=False) for host in hosts]
+    # A scout may outlast the connection, and a call without one would start a cluster.
+    if not ray.is_initialized():
+        return [Outage("The deployment has ended.")] * len(hosts)
+    pinned = (task.options(num_cpus=0, max_retries=0, scheduling_strategy=pin) for pin in pins)
+    calls = [each.remote(*arguments).future() for each in pinned]
     outcomes: list[object] = []
+    answered = wait(calls, _SOUNDING_SECONDS).done
     for call in calls:
-        try:
-            outcomes.append(ray.get(call, timeout=_SOUNDING_SECONDS))
-        except RayTaskError as error:
+        error = call.exception() if call in answered else RayError()
+        if isinstance(error, RayTaskError):
             outcomes.append(error.cause if isinstance(error.cause, Error) else DataError(f"{error.cause}."))
-        except RayError:
-            outcomes.append(Outage("The node is lost."))
+        else:
+            outcomes.append(call.result() if error is None else Outage("The node is lost."))
     return outcomes
