@@ -9,7 +9,7 @@ import pytest
 from gridcep.connectors.live.contract import Delivery, Outage
 from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import DataError, Error, ProgramError
-from gridcep.runtime.cluster import subscriptions
+from gridcep.runtime.cluster import gathered
 from gridcep.runtime.cluster.soundings import means_this_machine, sound
 from gridcep.runtime.cluster.subscriptions import Subscriber, gather_wishes
 from gridcep.runtime.live.timekeeper import Timing
@@ -133,8 +133,8 @@ def events(machine, *seconds):
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    monkeypatch.setattr(subscriptions, "_SCOUT_SECONDS", 0.02)
-    monkeypatch.setattr(subscriptions, "_HOSTS_SECONDS", 0)
+    monkeypatch.setattr(gathered, "_SCOUT_SECONDS", 0.02)
+    monkeypatch.setattr(gathered, "_HOSTS_SECONDS", 0)
     machines = Machines(tmp_path)
     yield machines
     if machines.rig is not None:

@@ -189,7 +189,7 @@ class FileShare(Share):
                 self._portions[stream, number] = _Portion(
                     reader, routing, home, keys, len(feeding.readers) == 1
                 )
-            for unit in self._entries.get(stream, ()):
+            for unit in self._entrances.streams.get(stream, ()):
                 for origin in set(feeding.readers) - {self._worker}:
                     channel, target = _channel(origin, unit), partial(self._gates[unit].receive, origin)
                     self._receivers[channel] = Receiver(channel, self.incarnation, target), origin
@@ -227,7 +227,7 @@ class FileShare(Share):
             portion = self._portions[turn.stream, number]
             for index, batch in portion.take(take).items():
                 self._send(portion.routing.units[index], batch)
-        for unit in self._entries.get(turn.stream, ()):
+        for unit in self._entrances.streams.get(turn.stream, ()):
             self._gates[unit].expect(turn.senders.get(unit, ()), turn.marks)
         return turn.stream
 
@@ -244,7 +244,7 @@ class FileShare(Share):
         for routing in self._assignment.deployment.routings:
             for unit in routing.units:
                 if (inlet := self._wiring.inlets.get(unit)) is not None:
-                    self._entries.setdefault(routing.stream, {})[unit] = inlet
+                    self._entrances.streams.setdefault(routing.stream, {})[unit] = inlet
                     self._gates[unit] = _Gate(inlet)
 
 

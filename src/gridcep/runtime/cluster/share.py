@@ -6,15 +6,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import pyarrow as pa
-
 from gridcep.model.errors import RequirementError
 from gridcep.model.events import times
 from gridcep.model.state import decode, encode
 from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND
-from gridcep.node.ends import admit
 from gridcep.node.latency import Latencies
-from gridcep.node.messages import Loss, Mark, Message, from_state
+from gridcep.node.messages import from_state
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
 from gridcep.node.terms import terms_by_stage
@@ -23,6 +20,7 @@ from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.channels import Data, Frame, Receiver, Sender, pack, unpack
 from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.cluster.entrances import Entrances
 from gridcep.runtime.cluster.names import entry_key, feed_channel, result_channel
 from gridcep.runtime.cluster.split import Split
 from gridcep.runtime.cluster.tally import Tally, channels_of
@@ -90,12 +88,8 @@ class Share:
         # By channel. A sender has its destination and the unit that writes to it, a receiver its origin.
         self._senders: dict[str, tuple[Sender, str, Unit | Outlet | None]] = {}
         self._receivers: dict[str, tuple[Receiver, str]] = {}
-        # For each stream that enters here, the way to each of its source units.
-        self._entries: dict[str, dict[str, Outlet]] = {}
-        # By channel, the way in for what the driver relays.
-        self._relayed: dict[str, Outlet] = {}
+        self._entrances = Entrances(assignment.plan, assignment.deployment)
         self._has_relays = any(unit.node == DRIVER for unit in assignment.deployment.units)
-        self._fed: Counter[str] = Counter()
         self._splits: list[tuple[str, Split]] = []
         self._busy: dict[str, float] = dict.fromkeys(self._units, 0.0)
         self._serial = self._feeds = 0
@@ -142,25 +136,18 @@ class Share:
         """Messages, each with the name of a stream or of a relayed channel."""
         self._feeds += 1
         for name, saved in decode(encoded)["messages"]:
-            message = from_state(saved)
-            self._fed[name] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
-            if name in self._relayed:
-                self._relay(self._relayed[name], message)
-            else:
-                self._enter(name, message)
+            self._entrances.feed(name, from_state(saved), self._tick())
 
     def shed(self) -> None:
         """Lossy units get all that waits for them here, wherever they run."""
         self._node.shed_backlog()
-        for outlet in self._inlets():
-            outlet.flush(self._tick(), impatient=True)
+        self._entrances.flush(self._tick(), impatient=True)
 
     def stretch(self) -> None:
         self._node.stretch()
         for unit in self._units.values():
             self._node.resume(unit)
-        for outlet in self._inlets():
-            outlet.flush(self._tick())
+        self._entrances.flush(self._tick())
 
     def relax(self) -> None:
         self._node.relax()
@@ -207,10 +194,12 @@ class Share:
     def report(self) -> Report:
         self._serial += 1
         units = self._units.values()
-        outlets = [*self._inlets(), *(o for unit in units if unit.unsent for o in unit.outlets.values())]
+        outlets = [
+            *self._entrances.outlets().values(),
+            *(o for unit in units if unit.unsent for o in unit.outlets.values()),
+        ]
         heads = (outlet.queue.head() for outlet in outlets)
         deadlines = (unit.deadline() for unit in units if self._assignment.timed)
-        backlog = {name: sum(o.queue.rows for o in ways.values()) for name, ways in self._entries.items()}
         waiting: Counter[str] = Counter()
         for unit in units:
             if (held := unit.queued + unit.unsent) and (not unit.terms.lossy or unit.terms.memory is None):
@@ -218,8 +207,8 @@ class Share:
         self._overflowed = {unit for unit in self._overflowed if unit.memory > (unit.terms.memory or FOREVER)}
         return Report(
             self._serial,
-            dict(self._fed),
-            backlog | {name: outlet.queue.rows for name, outlet in self._relayed.items()},
+            dict(self._entrances.fed),
+            self._entrances.backlog(),
             waiting,
             min((int(times(head.batch).min()) for head in heads if head), default=None),
             sum(unit.counts.received + unit.counts.processed for unit in units),
@@ -244,10 +233,8 @@ class Share:
         return None if unit is None else (unit.pressure(), unit.overflow())
 
     def snapshot(self) -> dict[str, bytes]:
-        saved = {name: encode(unit.snapshot()) for name, unit in self._units.items()}
-        for ways in (*self._entries.values(), self._relayed):
-            saved |= {entry_key(name): encode({"queue": way.queue.snapshot()}) for name, way in ways.items()}
-        return saved
+        units = {name: encode(unit.snapshot()) for name, unit in self._units.items()}
+        return units | self._entrances.snapshot()
 
     def status(self) -> dict[str, Any]:
         units = {
@@ -263,38 +250,13 @@ class Share:
 
     def _tally(self) -> Tally:
         tallied = self._tallied
-        ways = {entry_key(unit): way for ways in self._entries.values() for unit, way in ways.items()}
-        waits = any(way.queue for name, way in ways.items() if name in tallied)
+        waits = any(way.queue for name, way in self._entrances.outlets().items() if name in tallied)
         idle = not waits and all(unit.is_idle for unit in self._supervised)
         sent = {name: sender.messages for name, (sender, *_) in self._senders.items() if name in tallied}
         heard = {
             name: receiver.messages for name, (receiver, _) in self._receivers.items() if name in tallied
         }
         return Tally(idle, sent, heard | {feed_channel(self._worker): self._feeds})
-
-    def _inlets(self) -> list[Outlet]:
-        return [outlet for ways in (*self._entries.values(), self._relayed) for outlet in ways.values()]
-
-    def _relay(self, outlet: Outlet, message: Message) -> None:
-        if isinstance(message, pa.RecordBatch):
-            outlet.put(message, self._tick())
-        elif isinstance(message, Loss):
-            outlet.channel.send(message)
-        else:
-            outlet.put_mark(message)
-        outlet.flush(self._tick())
-
-    def _enter(self, stream: str, message: Message) -> None:
-        ways, now, assignment = self._entries[stream], self._tick(), self._assignment
-        if isinstance(message, pa.RecordBatch):
-            admitted = admit(assignment.plan.source(stream), message)
-            for unit, part in assignment.deployment.routing(stream).split(admitted):
-                ways[unit].put(part, now)
-        for outlet in ways.values():
-            if isinstance(message, Mark):
-                outlet.put_mark(message)
-            if outlet.queue:
-                outlet.flush(now)
 
     def _sender_to(self, channel: str, unit: str) -> Sender:
         return Sender(channel, self.incarnation, lossy=self._terms[self._placed[unit].stage].lossy)
@@ -310,7 +272,9 @@ class Share:
             if crossing.destination == DRIVER:
                 self._send_to_driver(self._units[crossing.sender], channel)
             elif crossing.origin == DRIVER:
-                self._relayed[channel] = self._node.inlet(self._units[crossing.receiver], crossing.lane)
+                self._entrances.relayed[channel] = self._node.inlet(
+                    self._units[crossing.receiver], crossing.lane
+                )
             elif crossing.origin == self._worker:
                 sender, unit = self._sender_to(channel, crossing.receiver), self._units[crossing.sender]
                 unit.connect(channel, sender)
@@ -335,7 +299,7 @@ class Share:
                     sender = self._sender_to(channel, name)
                     outlet = Outlet(sender, self._terms[placed.stage], Latencies())
                     self._senders[channel] = sender, placed.node, outlet
-                self._entries.setdefault(routing.stream, {})[name] = outlet
+                self._entrances.streams.setdefault(routing.stream, {})[name] = outlet
 
     def _connect_replicas(self) -> None:
         """Replaces a unit's outlets to the replicas of a stage by one that divides its events."""
@@ -368,11 +332,7 @@ class Share:
         for name, unit in self._units.items():
             if name in saved:
                 unit.restore(decode(saved[name]))
-        for ways in (*self._entries.values(), self._relayed):
-            for name, outlet in ways.items():
-                if entry_key(name) in saved:
-                    outlet.queue.restore(decode(saved[entry_key(name)])["queue"], self._tick())
-                    outlet.flush(self._tick())
+        self._entrances.restore(saved, self._tick())
         for unit in self._units.values():
             self._node.resume(unit)
 

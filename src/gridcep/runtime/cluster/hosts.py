@@ -1,0 +1,71 @@
+"""What a live input needs of the hosts on which it is subscribed."""
+
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from gridcep.connectors.files.options import ReadOptions
+from gridcep.connectors.live.address import Address
+from gridcep.connectors.live.contract import LiveSource
+from gridcep.model.errors import Error
+from gridcep.plan.basic import Source
+from gridcep.runtime.cluster.soundings import Sounding
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """The arguments of `open_source`."""
+
+    address: Address
+    source: Source
+    spelling: ReadOptions
+    client_id: str
+
+
+class Bell:
+    """Wakes the server when an answer has come."""
+
+    def __init__(self) -> None:
+        self._sleeper, self._waker = socket.socketpair()
+        self._sleeper.setblocking(False)
+        self._waker.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._sleeper.fileno()
+
+    def ring(self, _: object) -> None:
+        with suppress(OSError):
+            self._waker.send(b"!")
+
+    def clear(self) -> None:
+        with suppress(BlockingIOError):
+            self._sleeper.recv(4096)
+
+    def close(self) -> None:
+        self._sleeper.close()
+        self._waker.close()
+
+
+class Reach(Protocol):
+    """The way to the hosts on which nodes run. `machines` and `sound` wait, and any thread may call them."""
+
+    def hosts(self) -> Mapping[str, str]:
+        """For each node that is alive."""
+
+    def nearest(self, stream: str) -> str:
+        """The host that takes over from a stream's first producer."""
+
+    def machines(self, hosts: Sequence[str]) -> dict[str, str]:
+        """For those that answer, what `soundings.machine_id` gives."""
+
+    def sound(
+        self, hosts: Sequence[str], address: Address, token: str, leave: bool
+    ) -> list[Sounding | Error | None]:
+        """What `soundings.sound` gives or raises on each."""
+
+    def subscribe(
+        self, wanted: Subscription, home: Callable[[], str | None], bell: Bell, checked: bool
+    ) -> LiveSource:
+        """It follows its home, and waits while it has none. If `checked`, opening it raises what is wrong."""
