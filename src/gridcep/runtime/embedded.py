@@ -195,6 +195,10 @@ class Runtime:
 
     def restore(self, state: State) -> Changes:
         """On a new runtime. The snapshot may be of another plan: stages that both have keep their state."""
+        if "tables" not in state:
+            raise ProgramError(
+                'The state folder was made by "gridcep deploy", or with --placement. Use one of its own.'
+            )
         now = self._tick()
         saved = self._saved_units(state["units"])
         for name, unit_state in saved.items():

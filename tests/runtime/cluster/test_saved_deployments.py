@@ -15,6 +15,7 @@ import pytest
 from gridcep.cli.live_options import table_readers
 from gridcep.connectors.files import input as file_input
 from gridcep.connectors.files.options import ReadOptions
+from gridcep.model.errors import ProgramError
 from gridcep.runtime.cluster import readers
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.ledger import Ledger
@@ -61,6 +62,15 @@ def test_a_saved_live_deployment_goes_on_like_a_server_that_never_stopped(
     assert len([name for name, unit in units.items() if name.startswith("Suspected") and "#" in name]) > 1
     assert served.second_part(restored) == expected
     assert "afresh" not in caplog.text and "reset" not in caplog.text
+
+
+@pytest.mark.parametrize("made", ["cluster/saved/version-1/live", "device/saved/version-1/hub"])
+def test_serve_refuses_the_state_of_a_deployment_or_a_device_and_leaves_it_alone(tmp_path, made):
+    state = shutil.copytree(SAVED.parents[1] / made, tmp_path / "state")
+    before = {path: path.read_bytes() for path in state.iterdir() if path.is_file()}
+    with pytest.raises(ProgramError, match="Use one of its own"):
+        served.open_rig(tmp_path)
+    assert {path: path.read_bytes() for path in before} == before
 
 
 def run_over_files(state, **arrangements):
