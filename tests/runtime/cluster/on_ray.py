@@ -7,7 +7,6 @@ null, or the traceback. `test_on_ray.py` is the other end.
 import json
 import os
 import signal
-import subprocess
 import sys
 import traceback
 import urllib.request
@@ -22,19 +21,11 @@ from gridcep.runtime.cluster.isolation import is_isolated
 from gridcep.runtime.cluster.local import LocalCluster, connection
 from gridcep.runtime.cluster.placers import TopologyPlacer
 from gridcep.runtime.cluster.seats import labelled_seats, labels_for
-from tests.runtime.cluster import rig
+from tests.runtime.cluster import on_ray_live, rig
+from tests.runtime.cluster.ray_rig import HEALTH_CHECKS, NODES, Nodes, gridcep
 from tests.services import GRIDCEP, Mosquitto, Serve, read_lines, wait_until
 
-NODES = [
-    ["c", "control", "substation", "harbour"],
-    ["a", "concentrator-north", "elm-street"],
-    ["b", "concentrator-south", "mill-lane"],
-]
 TAMPER = rig.EXAMPLES / "meter_tamper"
-
-
-def gridcep(*arguments):
-    return subprocess.run([*GRIDCEP, *map(str, arguments)], capture_output=True, text=True, timeout=200)
 
 
 def fleet_for(names):
@@ -49,8 +40,8 @@ def where_am_i(worker):
     return ray.get_runtime_context().get_node_labels()
 
 
-def examples(cluster, folder):
-    with ExitStack() as stack:
+def examples(nodes, folder):
+    with connection(nodes.address), ExitStack() as stack:
         fleets = {}
         for name in rig.NAMES:
             sql, paths = rig.example(name)
@@ -69,10 +60,10 @@ def examples(cluster, folder):
             assert len({unit["worker"] for unit in status["units"].values()}) > 1, name
 
 
-def move(cluster, folder):
+def move(nodes, folder):
     steps = [rig.trades(400)[start : start + 50] for start in range(0, 400, 50)]
     placer, results = TopologyPlacer(parse_topology(rig.line_of_three(rig.SPECULATORS))), rig.Collected()
-    with fleet_for(placer.nodes) as fleet:
+    with connection(nodes.address), fleet_for(placer.nodes) as fleet:
         engine = ClusterEngine(rig.plan_of(rig.SPECULATORS), results.deliver, fleet, placer)
         rig.play(engine, steps[:4])
         before = engine.status()["units"]["Speculation.situation"]
@@ -84,11 +75,11 @@ def move(cluster, folder):
     assert results == rig.live_reference(rig.SPECULATORS, steps)
 
 
-def replicas_by_command(cluster, folder):
+def replicas_by_command(nodes, folder):
     rows = rig.trades(5_000)
     rows[77]["value"] = "much"
     common = [rig.EXAMPLES / "speculators" / "app.sql", "--input", rig.write_csv(folder / "t.csv", rows)]
-    ours = gridcep("deploy", *common, "--ray", cluster.address, "--workers", 4, "--rejects", folder / "1.csv")
+    ours = gridcep("deploy", *common, "--ray", nodes.address, "--workers", 4, "--rejects", folder / "1.csv")
     theirs = gridcep("run", *common, "--rejects", folder / "2.csv")
     assert ours.returncode == 0, ours.stderr
     assert "in 2 replicas" in ours.stderr
@@ -97,17 +88,17 @@ def replicas_by_command(cluster, folder):
     assert (folder / "1.csv").read_text() == (folder / "2.csv").read_text()
 
 
-def missing_label(cluster, folder):
+def missing_label(nodes, folder):
     (folder / "net.yaml").write_text((TAMPER / "topology.yaml").read_text().replace("harbour", "harbor"))
     inputs = [f"--input={name}={TAMPER / name}.csv" for name in ("CoverOpenAlert", "BadVoltage")]
     done = gridcep(
-        "deploy", TAMPER / "app.sql", "--topology", folder / "net.yaml", "--ray", cluster.address, *inputs
+        "deploy", TAMPER / "app.sql", "--topology", folder / "net.yaml", "--ray", nodes.address, *inputs
     )
     assert done.returncode == 2, done.stderr
     assert 'for harbor. Is it misspelt as "harbour"?' in done.stderr
 
 
-def kill_in_mid_stream(cluster, folder):
+def kill_in_mid_stream(nodes, folder):
     """The node that dies holds the subscription and the first stratum. Then the driver dies too."""
     rows, out, state = rig.trades(1_500), folder / "out.jsonl", folder / "state"
     (folder / "net.yaml").write_text(rig.line_of_three(rig.SPECULATORS).replace("Trade: a", "Trade: b"))
@@ -124,7 +115,7 @@ def kill_in_mid_stream(cluster, folder):
     )
     expected = Counter(tuple(json.loads(line).values()) for line in run.stdout.splitlines())
     broker = Mosquitto(folder, "max_queued_messages 0").start()
-    flags = ["--topology", folder / "net.yaml", "--ray", cluster.address, "--state", state, "--idle", "inf"]
+    flags = ["--topology", folder / "net.yaml", "--ray", nodes.address, "--state", state, "--idle", "inf"]
     flags += ["-i", f"Trade={broker.url('trades')}", "-o", f"Speculation={out}", "--http", "127.0.0.1:0"]
     server = Serve(folder)
     server.command = [*GRIDCEP, "deploy", *map(str, [app, *flags])]
@@ -147,7 +138,7 @@ def kill_in_mid_stream(cluster, folder):
         wait_until(lambda: results().total() > 50)
         assert status()["units"]["Speculation.situation"]["worker"] == "b"
         broker.publish("trades", rows[500:600])
-        cluster.kill(2)
+        nodes.kill("b")
         broker.publish("trades", rows[600:1_000])
         wait_until(lambda: status()["sources"]["Trade"]["events"] == 1_000)
         assert status()["lost_nodes"] == ["b"]
@@ -156,7 +147,7 @@ def kill_in_mid_stream(cluster, folder):
         network = json.loads(fetch("console/network"))
         placed = {unit["name"]: node["name"] for node in network["nodes"] for unit in node["units"]}
         assert not network["planned"] and placed["Speculation.situation"] != "b"
-        assert "Speculation.situation" in json.loads(fetch("console/units"))
+        assert "Speculation.situation" in [unit["name"] for unit in json.loads(fetch("console/units"))]
         server.kill()
         broker.publish("trades", [*rows[1_000:], {**rows[-1], "ts": rows[-1]["ts"] + 60, "value": 1}])
         server.start()
@@ -179,11 +170,14 @@ def main():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    with LocalCluster([labels_for(names) for names in NODES]) as cluster, connection(cluster.address):
+    os.environ.update(HEALTH_CHECKS)
+    with LocalCluster([labels_for(names) for names in NODES.values()]) as cluster:
+        nodes, scenarios = Nodes(cluster), vars(on_ray_live) | globals()
         for line in sys.stdin:
             name, folder = json.loads(line)
             try:
-                globals()[name](cluster, Path(folder))
+                nodes.mend()
+                scenarios[name](nodes, Path(folder))
                 print("null", file=answers)
             except Exception:
                 print(json.dumps(traceback.format_exc()), file=answers)

@@ -37,24 +37,33 @@ def scenario(tmp_path_factory):
 
         def play(name):
             print(json.dumps([name, str(tmp_path_factory.mktemp(name))]), file=process.stdin, flush=True)
-            return json.loads(process.stdout.readline() or '"The cluster has ended."')
+            if failure := json.loads(process.stdout.readline() or '"The cluster has ended."'):
+                pytest.fail(failure, pytrace=False)
 
         yield play
         process.terminate()
 
 
-@pytest.mark.parametrize("name", ["examples", "move", "replicas_by_command", "missing_label"])
+@pytest.mark.parametrize("name", ["examples", "move", "replicas_by_command", "missing_label", "refusals"])
 def test_on_three_nodes(scenario, name):
-    if failure := scenario(name):
-        pytest.fail(failure, pytrace=False)
+    scenario(name)
 
 
-def test_a_node_and_then_the_driver_are_killed_in_mid_stream(scenario):
-    """The last on the shared cluster, which it leaves a node short."""
+@pytest.mark.parametrize("name", ["rules_and_why", "shedding_and_strain", "sizing", "suspension"])
+def test_live(scenario, name):
+    scenario(name)
+
+
+@pytest.mark.parametrize("name", ["sensors", "frozen_node", "kill_in_mid_stream"])
+def test_live_with_a_broker(scenario, name):
     if find_mosquitto() is None or find_spec("paho") is None:
         pytest.skip("missing service: mosquitto or paho-mqtt is not installed")
-    if failure := scenario("kill_in_mid_stream"):
-        pytest.fail(failure, pytrace=False)
+    scenario(name)
+
+
+def test_a_deployment_goes_on_after_the_loss_of_the_head(scenario):
+    """The last on the shared cluster, which it ends."""
+    scenario("lost_head")
 
 
 class Trial:

@@ -85,12 +85,13 @@ class _Member:
 
 
 def alive_nodes() -> list[RayNode]:
+    # First, since the head may answer only after the connection has ended, when this would start a cluster.
+    own = ray.get_runtime_context().get_node_id()
     try:
         nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     except (RayError, ConnectionError):
         raise DataError("Ray's head is lost. Deploy again, with the same --state, once it is back.") from None
     found = (RayNode(n["NodeID"], n["Labels"], n["Resources"].get("CPU", 0)) for n in nodes)
-    own = ray.get_runtime_context().get_node_id()
     return sorted(found, key=lambda node: (node.id != own, node.id))
 
 
@@ -182,11 +183,11 @@ class RayFleet:
         self._introduce()
 
     def watch(self) -> bool:
+        self._heed_lookout()
         if time.monotonic() < self._recruited_at + _SURVEY_SECONDS:
             return False
         # Only a live run gets here. Over files, one call may rightly take minutes.
         self._lookout.actors = {name: member.actor for name, member in self._members.items()}
-        self._heed_lookout()
         self._recruit()
         if joined := self._admit():
             self._introduce()
