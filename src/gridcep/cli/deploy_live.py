@@ -59,7 +59,10 @@ def deploy_with_devices(cluster: Cluster, orders: LiveOrders, saved: SavedPlacem
         raise ProgramError("With --placement there is one worker for each --node. Leave out --workers.")
     share, carrier = open_share(orders.settings.rules, saved.nodes, saved.file, saved.broker)
     placer = SavedPlacer(share)
-    settings, wishes = _gathered(orders.settings, placer.origins)
+    settings, wishes = _gathered(orders.settings, share.producers)
+    for wish in wishes:
+        if devices := [node for node in wish.nodes if node in share.elsewhere]:
+            raise ProgramError(f"{devices[0]} is no --node here, so it reads {wish.route.stream} itself.")
     own, fresh = share_settings(settings, share), _is_fresh(settings.state)
     with open_labelled(cluster.address, share.here, share.here if fresh else ()) as fleet:
         if cluster.address != LOCAL:

@@ -36,6 +36,10 @@ def end_inputs(server, time):
 
 @pytest.mark.parametrize("app", EXAMPLES, ids=lambda app: app.parent.name)
 def test_an_example_gives_the_results_of_run(fleet, app):
+    check_example(fleet, app)
+
+
+def check_example(fleet, app):
     sql = app.read_text()
     plan = Rules("", sql).compile()
     files = {

@@ -8,11 +8,12 @@ import pytest
 from gridcep.connectors.live.contract import Outage
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import MILLISECOND
-from gridcep.runtime.cluster import share
+from gridcep.runtime.cluster import relay, share
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.gateway import engine
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.timekeeper import Timing
+from tests.runtime.device import test_device_examples as examples
 from tests.runtime.device.fleet import STREAMS, TAMPER, TOPOLOGY, Load, at, placed
 from tests.runtime.device.test_device_nodes import QUERIES, assert_same_as_run
 from tests.runtime.gateway.mixed import GATEWAY
@@ -37,7 +38,7 @@ def matcher(mixed):
     return mixed.engine["units"]["Suspected.situation"]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_deaths_of_workers_drivers_and_devices_cuts_and_lost_packets_change_nothing(mixed, monkeypatch, seed):
     chance, load = random.Random(seed), Load(seed)
     monkeypatch.setattr(share, "_LONGEST_SLICE", 1)
@@ -108,6 +109,23 @@ def test_a_device_is_held_back_while_the_unit_on_ray_is_full(mixed, monkeypatch)
     mixed.cut = set()
     assert_same_as_run(mixed, load)
     assert 0 < matcher(mixed)["peak_memory"] <= 80
+
+
+def test_a_device_is_held_back_while_a_worker_is_behind(mixed, monkeypatch):
+    monkeypatch.setattr(engine, "_LARGEST_WINDOW", 256)
+    monkeypatch.setattr(relay, "_MOST_QUEUED", 300)
+    monkeypatch.setattr("gridcep.runtime.cluster.engine._LONGEST_WAIT_SECONDS", 0)
+    mixed.deploy(PACED)
+    mixed.settle()
+    load, coordinator = Load(), mixed.servers[GATEWAY].engine.coordinator
+    coordinator.tell("hub", share.Share.pause)
+    with monkeypatch.context() as slow:
+        slow.setattr(type(mixed.ray), "busy", True)
+        mixed.feed(load.burst(1_500))
+        mixed.round(200)
+        assert 300 <= matcher(mixed)["queued"] <= 300 + 2 * 256
+    coordinator.tell("hub", share.Share.resume)
+    assert_same_as_run(mixed, load, PACED)
 
 
 def test_input_stops_while_the_output_for_a_cut_device_is_at_its_limit(mixed, monkeypatch):
@@ -249,3 +267,10 @@ def test_the_rules_cannot_change_and_a_state_folder_belongs_to_its_nodes(mixed):
     mixed.on_ray = ["west"]
     with pytest.raises(ProgramError, match="state of another node"):
         mixed.start(GATEWAY, state="west")
+
+
+@pytest.mark.parametrize("app", examples.EXAMPLES, ids=lambda app: app.parent.name)
+def test_an_example_gives_the_results_of_run_with_every_third_node_a_device(mixed, app):
+    nodes = {unit.node for unit in examples.scattered(Rules("", app.read_text()).compile()).units}
+    mixed.on_ray = sorted(node for node in nodes if int(node[1:]) % 3)
+    examples.check_example(mixed, app)

@@ -47,6 +47,7 @@ def test_a_device_and_ray_lose_nothing_to_a_cut_link_a_dead_node_and_a_dead_driv
         ([], "--node, --placement and --broker go together"),
         (["--node", "control", "--node", "hbu"], 'nothing on a node "hbu". Did you mean "hub"'),
         (["--node", "hub", "--input", "Voltage=file:v.jsonl"], "reads Voltage on street, not on hub"),
+        (["--node", "hub", "--input", "Voltage@street=file:v.jsonl"], "street is no --node here"),
         (["--node", "hub", "--workers", 2], "Leave out --workers"),
     ],
 )
@@ -65,6 +66,8 @@ def check_reports(driver):
     assert 'gridcep_unit_memory{unit="Suspected.situation"}' in metrics and "gridcep_channel_" in metrics
     network = json.loads(driver.fetch("console/network")[1])
     assert {node["name"] for node in network["nodes"] if node["units"]} == {"street", "hub", "control"}
+    eventually(lambda: "Suspected.situation" in driver.fetch("console/units")[1])
+    eventually(lambda: '"elsewhere":["street"]' in driver.fetch("console/pulse")[1])
     refusal = driver.fetch("queries/Low", method="DELETE")
     assert refusal[0] == 400 and "cannot change its rules" in refusal[1], refusal
     shown = gridcep("status", "--state", driver.state).stdout

@@ -24,6 +24,9 @@ from gridcep.runtime.cluster.worker import Fleet
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.repeats import Repeats, identifying, unsettled
 
+# While the workers are busy, a stage with this many events queued takes no more from elsewhere.
+_MOST_QUEUED = 32_768
+
 
 class Exit:
     """Hands on each event of a stage's unit once, and no watermark that goes back."""
@@ -114,7 +117,12 @@ class RelayEngine(ClusterEngine):
         return self._marks.get(channel, BEGINNING)
 
     def room(self, channel: str) -> int:
-        return 0 if self._failure is not None else max(0, self._window - self.coordinator.backlog(channel))
+        coordinator = self.coordinator
+        if self._failure is not None or not self._started:
+            return 0
+        if self._fleet.busy and coordinator.waiting([coordinator.relays[channel].stage]) >= _MOST_QUEUED:
+            return 0
+        return max(0, self._window - coordinator.backlog(channel))
 
     @property
     def time(self) -> int:
@@ -146,7 +154,7 @@ class RelayEngine(ClusterEngine):
         coordinator = self.coordinator
         for name in _ways_to_blocked_units(coordinator):
             if name not in coordinator.layout.entries:
-                if self.time_on(name) <= stuck_at and self.room(name):
+                if self.time_on(name) <= stuck_at and coordinator.backlog(name) < self._window:
                     return True
             elif self._is_behind(self.plan.source(name), stuck_at):
                 return True

@@ -97,7 +97,8 @@ class Outbound:
         if isinstance(message, pa.RecordBatch):
             self._send_events(message if self._repeats is None else self._repeats.new_among(message))
         elif isinstance(message, Loss) or self._follow(message):
-            if isinstance(message, Watermark) and self._unwritten[-1:] and _is_watermark(self._unwritten[-1]):
+            last = self._unwritten[-1] if self._unwritten else None
+            if isinstance(message, Watermark) and isinstance(last, Watermark):
                 self._unwritten.pop()
             self._unwritten.append(message)
 
@@ -259,7 +260,3 @@ class Outbound:
         self.numbered += 1
         size = _BATCH_BYTES + message.nbytes if isinstance(message, pa.RecordBatch) else _MARK_BYTES
         self._window.append(size)
-
-
-def _is_watermark(message: Message) -> bool:
-    return isinstance(message, Watermark)

@@ -165,7 +165,8 @@ class ShareServer(Server, ABC):
         self._opened = stack
         self._claim_folder()
         super().recover(stack)
-        for outbound in self._engine.outbounds.values():
+        # After a failure some of the journal's work is still to be repeated.
+        for outbound in () if self.pipeline.trouble else self._engine.outbounds.values():
             outbound.recovered()
         self.inputs.append(Input(CHANNELS, CHANNELS, self._carrier.label, self.exchange))
 
@@ -210,7 +211,7 @@ class ShareServer(Server, ABC):
         if is_hidden(stream):
             return False
         is_ahead = self.pipeline.timekeeper.is_ahead_of_peers(stream.casefold())
-        must_wait = is_ahead and self._engine.backlog >= LARGEST_BACKLOG
+        must_wait = is_ahead and self.pipeline.waiting(stream) >= LARGEST_BACKLOG
         return self._full or self._draining or must_wait or super().is_held(stream)
 
     def watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:

@@ -21,8 +21,7 @@ class SavedPlacer:
 
     def origins(self, stream: str) -> list[str]:
         """Those on Ray among the nodes that read a stream or table."""
-        producers = self._share.producers(self._share.plan.source(stream).name)
-        return [node for node in producers if node in self.nodes]
+        return [node for node in self._share.producers(stream) if node in self.nodes]
 
     def entry(self, stream: str, workers: Workers) -> str:
         return self._owners(workers)[self.origins(stream)[0]]
