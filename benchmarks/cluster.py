@@ -150,25 +150,33 @@ def time_run(
     fleet: Fleet, sql: str, files: Files, placer: StrataPlacer | TopologyPlacer, repeats: int
 ) -> Timing:
     """The quickest of some runs, from the start of the units to the last result, with no checkpoint."""
-    inputs = {files.name: RemoteInput(files, fleet, placer)}
+    return min((_time_once(fleet, sql, files, placer) for _ in range(repeats)), key=lambda run: run.seconds)
+
+
+def _time_once(fleet: Fleet, sql: str, files: Files, placer: StrataPlacer | TopologyPlacer) -> Timing:
+    inputs, coordinator = {files.name: RemoteInput(files, fleet, placer)}, Coordinator(fleet, timed=False)
     virtual = fleet if isinstance(fleet, VirtualFleet) else None
     clock = time.perf_counter if virtual is None else virtual.now
+    started = None
 
     def drive(plan: Plan, sample: Rounds) -> Timing:
+        """A pass that is given up, because a reader's files turn out to need sorting, counts too."""
+        nonlocal started
+        if started is None:
+            if isinstance(placer, StrataPlacer):
+                placer.loads = measure_loads(plan, sample)
+            else:
+                placer.place(plan, fleet.workers)
+            if virtual is not None:
+                virtual.reset()
+            started = clock()
         answer, last = Answer(), plan.queries[-1].name
-        if isinstance(placer, StrataPlacer):
-            placer.loads = measure_loads(plan, sample)
-        else:
-            placer.place(plan, fleet.workers)
         arranged = Arrangements(partial(answer.deliver, last), print, [last], checkpoint_seconds=math.inf)
-        if virtual is not None:
-            virtual.reset()
-        started = clock()
-        status = FileRun(plan, inputs, Coordinator(fleet, timed=False), placer, arranged).run()
+        status = FileRun(plan, inputs, coordinator, placer, arranged).run()
         seconds, busy = clock() - started, {} if virtual is None else virtual.busy_seconds
         return Timing(seconds, answer, status["units"], {name: own / seconds for name, own in busy.items()})
 
-    return min((Job(parse(sql), inputs).run(drive) for _ in range(repeats)), key=lambda run: run.seconds)
+    return Job(parse(sql), inputs).run(drive)
 
 
 def replicas(fleet: Fleet, workload: Workload, repeats: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ The code that runs is that of `gridcep deploy`. A clock moves by the processor t
 and by what Ray was measured to take for each call and each byte. The network's bandwidth is not limited.
 """
 
+import gc
 import heapq
 import pickle
 import time
@@ -69,6 +70,10 @@ class VirtualFleet:
         self.reset()
 
     def reset(self) -> None:
+        # No node should pay for the collection of what earlier runs have left in this process.
+        gc.unfreeze()
+        gc.collect()
+        gc.freeze()
         self._clocks = dict.fromkeys([DRIVER, *self.workers], 0.0)
         self.busy_seconds: dict[str, float] = Counter()
         self._left_at = time.process_time()

@@ -15,6 +15,8 @@ from gridcep.runtime.cluster.stamps import Stamp
 from gridcep.runtime.cluster.worker import Fleet, Worker
 
 _SHOWN = 3
+# Without a topology each reader calls each replica, and the driver follows every call. More only slow it.
+_MOST_READERS = 8
 
 
 def divide(files: Files, fleet: Fleet, placer: Placer, saved: Division | None, *, spread: bool) -> Division:
@@ -48,6 +50,7 @@ def divide(files: Files, fleet: Fleet, placer: Placer, saved: Division | None, *
         others = [node for node in reversed(placer.nodes) if node in owners and node != producers[0]]
         helpers = [producers[0], *others] if spread else producers
         seers = [[node for node in helpers if node in producers or view.has(owners[node], s)] for s in every]
+        seers = [nodes[:_MOST_READERS] for nodes in seers]
         if len(every) == 1 and len(seers[0]) > 1:
             count = fleet.ask({entry: partial(_count_stripes, files=files, stamp=every[0])})[entry]
             nodes = seers[0][:count]
