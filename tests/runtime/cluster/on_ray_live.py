@@ -71,7 +71,7 @@ def refusals(nodes, folder):
 
 
 def rules_and_why(nodes, folder):
-    """In replicas. A worker hangs and is killed, and then the driver is."""
+    """In replicas. A worker's process is killed, and then the driver."""
     rows, large = trades(900), "CREATE STREAM Large AS SELECT ts, customer FROM Trade WHERE value > 2500000"
     with Deployment(folder, nodes.address, rig.SPECULATORS, None, "--idle=inf", "--workers=4") as deployment:
         deployment.start().post("Trade", rows[:300])
@@ -90,9 +90,7 @@ def rules_and_why(nodes, folder):
         assert "Never needs more than its memory limit of 20" in deployment.call("status")["stalled"]
         deployment.call("queries/Never", method="DELETE")
         eventually(lambda: deployment.health == "ok")
-        with frozen([hung := nodes.worker("a")]):
-            eventually(lambda: deployment.health == "degraded" and "has not answered" in deployment.log)
-            hung.kill()
+        nodes.worker("a").kill()
         deployment.post("Trade", rows[450:600])
         eventually(lambda: (now := deployment.engine)["recoveries"] and not now["lost_nodes"])
         deployment.post("Trade", rows[600:700])
@@ -110,7 +108,7 @@ def rules_and_why(nodes, folder):
 
 
 def shedding_and_strain(nodes, folder):
-    """One query sheds beyond a crossing. Then its node becomes slow, and all units leave it."""
+    """One query sheds beyond a crossing. Then its worker keeps hanging, and all units leave it."""
     sql = rig.SPECULATORS.replace("security CONSUME;", "security CONSUME QOS latency <= 200 ms;")
     sql += """CREATE STREAM Flip AS SELECT customer, b.ts
         FROM SEQUENCE (Trade a WHERE side = 'buy', Trade b WHERE side = 'sell')
@@ -131,14 +129,24 @@ def shedding_and_strain(nodes, folder):
         assert "gridcep_shed_total 0.0" not in deployment.fetch("metrics")[1]
 
         worker = nodes.worker("b")
-        with ThreadPoolExecutor(1) as pool:
-            while "Moved with their state" not in deployment.log:
-                assert sent < 7_000, "nothing has moved"
-                with frozen([worker]):
-                    posting = pool.submit(deployment.post, "Trade", rows[sent : (sent := sent + 50)])
-                    time.sleep(0.6)
-                posting.result()
-                time.sleep(0.1)
+
+        def is_reported():
+            return deployment.health == "degraded" and "b has not answered" in deployment.log
+
+        def hold_up(wait):
+            nonlocal sent
+            with ThreadPoolExecutor(1) as pool, frozen([worker]):
+                posting = pool.submit(deployment.post, "Trade", rows[sent : (sent := sent + 50)])
+                wait()
+            posting.result()
+            time.sleep(0.1)
+
+        hold_up(lambda: time.sleep(0.6))
+        hold_up(lambda: eventually(is_reported))
+        while "Moved with their state" not in deployment.log:
+            assert sent < 7_000, "nothing has moved"
+            hold_up(lambda: time.sleep(0.6))
+        deployment.wait_for("b answers again.")
         engine = deployment.engine
         assert engine["units"][MATCHER]["worker"] != "b"
         assert (engine["recoveries"], engine["lost_nodes"]) == (0, [])
