@@ -132,6 +132,13 @@ def test_copies_change_no_result_and_limits_fit_the_nodes(key, memory):
     assert all(unit.memory <= unit.memory_limit for unit in deployment.units)
 
 
+def test_a_large_state_leaves_the_other_units_ample_queues_where_memory_is_spare():
+    topology = parse_topology("nodes: {a: {memory: 1500000}}\ndemands: {Counts: {memory: 1000000}}")
+    limits = [unit.memory_limit for unit in place_application(counting(), topology).units]
+    assert min(limits) >= 1_000
+    assert 1_490_000 < max(limits) < sum(limits) <= 1_500_000
+
+
 def test_events_go_to_the_assigned_or_named_producer():
     routing = place_application(counting(), network()).routing("Reading")
     assert [routing.producers[routing.owner(value)] for value in ("m1", "m2", "x")] == ["m1", "m2", "m3"]

@@ -22,6 +22,8 @@ from gridcep.plan.graph import Plan
 
 # Copies are not tried where units times nodes would pass this.
 _MOST_CHOICES = 5_000_000
+# Each unit gets this much of its node's spare memory, if that takes no more than this share of it in all.
+_AMPLE_QUEUE, _SPARE_FOR_QUEUES = 1_024, 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,7 +211,11 @@ def _memory_limits(expansion: Expansion, placement: Indices) -> list[int | None]
     setting, copies = expansion.setting, expansion.copies
     nodes, needs = placement[: len(copies)], expansion.problem.use[: len(copies), 0]
     claims = np.maximum(needs, 1) * [4 if has_state(copy.stage) else 1 for copy in copies]
-    spare = setting.network.memory[nodes] - np.bincount(nodes, needs)[nodes]
-    limits = needs + np.floor(np.maximum(spare, 0) * claims / np.bincount(nodes, claims)[nodes])
+    spare = np.maximum(setting.network.memory[nodes] - np.bincount(nodes, needs)[nodes], 0)
+    shares = spare * claims / np.bincount(nodes, claims)[nodes]
+    # Beside a large state, a queue's share could be so small that events would move a few at a time.
+    least = np.minimum(_AMPLE_QUEUE, _SPARE_FOR_QUEUES * spare / np.bincount(nodes)[nodes])
+    lifts = np.maximum(least - shares, 0)
+    limits = needs + np.floor(shares * (1 - np.bincount(nodes, lifts)[nodes] / np.maximum(spare, 1)) + lifts)
     limits = np.minimum(limits, [setting.memory_bounds.get(copy.stage.id, np.inf) for copy in copies])
     return [int(limit) if math.isfinite(limit) else None for limit in limits]
