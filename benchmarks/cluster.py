@@ -32,14 +32,14 @@ from gridcep.model.events import Batch, times, visible
 from gridcep.placement.deployment import Routing
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.coordinator import Coordinator
-from gridcep.runtime.cluster.engine import ClusterEngine
-from gridcep.runtime.cluster.file_run import Arrangements, FileRun
+from gridcep.runtime.cluster.files.readers import Files
+from gridcep.runtime.cluster.files.remote_input import RemoteInput
+from gridcep.runtime.cluster.files.run import Arrangements, FileRun
 from gridcep.runtime.cluster.isolation import isolate_this_process
 from gridcep.runtime.cluster.layout import Layout
+from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.local import LocalCluster, connection
 from gridcep.runtime.cluster.placers import StrataPlacer, TopologyPlacer, Workers
-from gridcep.runtime.cluster.readers import Files
-from gridcep.runtime.cluster.remote_input import RemoteInput
 from gridcep.runtime.cluster.seats import spread_seats
 from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.cluster.strata import measure_loads

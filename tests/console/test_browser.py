@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from gridcep.connectors.topology.network import parse_topology
-from gridcep.runtime.cluster.server import EngineMaker
+from gridcep.runtime.cluster.live.server import EngineMaker
 from gridcep.runtime.demo.feeder import packaged
 from gridcep.runtime.demo.living import LivingFeeder
 from gridcep.runtime.live.server import Server

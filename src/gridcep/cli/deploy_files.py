@@ -24,15 +24,15 @@ from gridcep.placement.pins import match_pins
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.control import Control
 from gridcep.runtime.cluster.coordinator import Coordinator
-from gridcep.runtime.cluster.division import describe_division
-from gridcep.runtime.cluster.file_run import Arrangements, FileRun
+from gridcep.runtime.cluster.files.division import describe_division
+from gridcep.runtime.cluster.files.ledger import Ledger
+from gridcep.runtime.cluster.files.readers import Files
+from gridcep.runtime.cluster.files.remote_input import RemoteInput
+from gridcep.runtime.cluster.files.run import Arrangements, FileRun
 from gridcep.runtime.cluster.isolation import isolate_this_process
-from gridcep.runtime.cluster.ledger import Ledger
 from gridcep.runtime.cluster.opening import LOCAL, Site, open_site
 from gridcep.runtime.cluster.origins import origins_in, stream_and_node
 from gridcep.runtime.cluster.placers import StrataPlacer, TopologyPlacer
-from gridcep.runtime.cluster.readers import Files
-from gridcep.runtime.cluster.remote_input import RemoteInput
 from gridcep.runtime.cluster.reports import describe_hot_key, describe_layout
 from gridcep.runtime.cluster.strata import measure_loads
 from gridcep.runtime.job import Job, Rounds, Tally

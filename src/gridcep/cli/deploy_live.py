@@ -12,10 +12,10 @@ from gridcep.cli.serving import Api, serve
 from gridcep.connectors.live.address import Address, parse_address
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.runtime.cluster.control import is_running
+from gridcep.runtime.cluster.live.server import EngineMaker
+from gridcep.runtime.cluster.live.subscriptions import Subscriber, Wish, gather_wishes
 from gridcep.runtime.cluster.opening import LOCAL, Site, open_labelled, open_site
 from gridcep.runtime.cluster.origins import Origins, origins_in
-from gridcep.runtime.cluster.server import EngineMaker
-from gridcep.runtime.cluster.subscriptions import Subscriber, Wish, gather_wishes
 from gridcep.runtime.gateway.placer import SavedPlacer
 from gridcep.runtime.gateway.server import GatewayServer
 from gridcep.runtime.live.rules import Rules
@@ -85,6 +85,6 @@ def _gathered(settings: Settings, origins: Origins | None) -> tuple[Settings, li
 
 
 def _subscriber(site: Site, origins: Origins, wishes: Sequence[Wish]) -> Subscriber:
-    from gridcep.runtime.cluster.taps import RayReach
+    from gridcep.runtime.cluster.live.taps import RayReach
 
     return Subscriber(RayReach(site.fleet, site.placer), origins, wishes)

@@ -16,8 +16,8 @@ from functools import partial
 from pathlib import Path
 
 from gridcep.connectors.topology.network import parse_topology
-from gridcep.runtime.cluster.engine import ClusterEngine
 from gridcep.runtime.cluster.isolation import is_isolated
+from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.local import LocalCluster, connection
 from gridcep.runtime.cluster.placers import TopologyPlacer
 from gridcep.runtime.cluster.seats import labelled_seats, labels_for

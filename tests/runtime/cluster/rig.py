@@ -10,10 +10,10 @@ from gridcep.connectors.tables import conform
 from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.events import times, visible
 from gridcep.runtime.cluster.coordinator import Coordinator
-from gridcep.runtime.cluster.file_run import Arrangements, FileRun
+from gridcep.runtime.cluster.files.readers import Files
+from gridcep.runtime.cluster.files.remote_input import RemoteInput
+from gridcep.runtime.cluster.files.run import Arrangements, FileRun
 from gridcep.runtime.cluster.placers import StrataPlacer, TopologyPlacer
-from gridcep.runtime.cluster.readers import Files
-from gridcep.runtime.cluster.remote_input import RemoteInput
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Job, run_embedded
 from gridcep.sql.compile import compile_plan, parse

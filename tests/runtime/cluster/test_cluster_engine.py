@@ -3,9 +3,9 @@ import pytest
 from gridcep.model.errors import ProgramError, RequirementError
 from gridcep.model.state import decode, encode
 from gridcep.model.time import FOREVER
-from gridcep.runtime.cluster.engine import ClusterEngine
-from gridcep.runtime.cluster.server import Adaptation
-from gridcep.runtime.cluster.strain import Strain
+from gridcep.runtime.cluster.live.engine import ClusterEngine
+from gridcep.runtime.cluster.live.server import Adaptation
+from gridcep.runtime.cluster.live.strain import Strain
 from gridcep.runtime.embedded import Runtime
 from tests.runtime.cluster.rig import (
     SPECULATORS,

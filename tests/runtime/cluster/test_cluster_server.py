@@ -2,7 +2,7 @@ import pytest
 
 from gridcep.quality.models import Setup
 from gridcep.runtime.cluster.control import read_status
-from gridcep.runtime.cluster.server import ClusterServer, EngineMaker
+from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
 from gridcep.runtime.live.supervision import SENSORS, Supervision
 from tests.quality import test_live_sensors as sensors
 from tests.runtime.cluster.rig import site

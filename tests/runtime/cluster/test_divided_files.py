@@ -18,14 +18,14 @@ from gridcep.connectors.files.options import ReadOptions
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import visible
 from gridcep.node.terms import Terms
-from gridcep.runtime.cluster import readers, stamps
 from gridcep.runtime.cluster.coordinator import Coordinator
-from gridcep.runtime.cluster.division import describe_division
-from gridcep.runtime.cluster.file_run import Arrangements, FileRun
-from gridcep.runtime.cluster.ledger import Ledger
+from gridcep.runtime.cluster.files import readers, stamps
+from gridcep.runtime.cluster.files.division import describe_division
+from gridcep.runtime.cluster.files.ledger import Ledger
+from gridcep.runtime.cluster.files.readers import Files
+from gridcep.runtime.cluster.files.remote_input import RemoteInput
+from gridcep.runtime.cluster.files.run import Arrangements, FileRun
 from gridcep.runtime.cluster.origins import stream_and_node
-from gridcep.runtime.cluster.readers import Files
-from gridcep.runtime.cluster.remote_input import RemoteInput
 from gridcep.runtime.job import Job, run_embedded
 from gridcep.sql.compile import parse
 from tests.runtime.cluster.fake_fleet import FakeFleet

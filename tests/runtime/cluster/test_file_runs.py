@@ -4,8 +4,8 @@ import pytest
 
 from gridcep.connectors.files import input as file_input
 from gridcep.model.errors import RequirementError
-from gridcep.runtime.cluster import readers
-from gridcep.runtime.cluster.ledger import Ledger
+from gridcep.runtime.cluster.files import readers
+from gridcep.runtime.cluster.files.ledger import Ledger
 from tests.runtime.cluster.rig import (
     EXAMPLES,
     NAMES,

@@ -8,7 +8,7 @@ from gridcep.model.errors import RequirementError
 from gridcep.model.events import times
 from gridcep.model.state import decode, encode
 from gridcep.runtime.cluster import share
-from gridcep.runtime.cluster.server import Adaptation
+from gridcep.runtime.cluster.live.server import Adaptation
 from gridcep.runtime.cluster.strata import strata_of
 from tests.runtime.cluster.rig import SPECULATORS, TRADE, events_of, live_reference, play, trades
 from tests.runtime.cluster.test_cluster_engine import PLACES, STEPS, engine_for

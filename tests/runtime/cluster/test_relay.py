@@ -3,7 +3,7 @@ import pyarrow as pa
 from gridcep.model.events import SEQ, TIME
 from gridcep.model.state import decode, encode
 from gridcep.node.messages import Watermark
-from gridcep.runtime.cluster.relay import Exit
+from gridcep.runtime.cluster.live.relay import Exit
 from tests.runtime.cluster.rig import plan_of
 
 STREAM = "CREATE STREAM A (ts TIMESTAMP, n BIGINT) TIME ts;"

@@ -16,10 +16,10 @@ from gridcep.cli.live_options import table_readers
 from gridcep.connectors.files import input as file_input
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.model.errors import ProgramError
-from gridcep.runtime.cluster import readers
 from gridcep.runtime.cluster.control import read_status
-from gridcep.runtime.cluster.ledger import Ledger
-from gridcep.runtime.cluster.server import ClusterServer, EngineMaker
+from gridcep.runtime.cluster.files import readers
+from gridcep.runtime.cluster.files.ledger import Ledger
+from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
 from tests.runtime.cluster import rig
 from tests.runtime.live import test_saved_state as served
 from tests.runtime.live.rig import Rig

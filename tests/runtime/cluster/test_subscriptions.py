@@ -9,9 +9,9 @@ import pytest
 from gridcep.connectors.live.contract import Delivery, Outage
 from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import DataError, Error, ProgramError
-from gridcep.runtime.cluster import gathered
-from gridcep.runtime.cluster.soundings import means_this_machine, sound
-from gridcep.runtime.cluster.subscriptions import Subscriber, gather_wishes
+from gridcep.runtime.cluster.live import gathered
+from gridcep.runtime.cluster.live.soundings import means_this_machine, sound
+from gridcep.runtime.cluster.live.subscriptions import Subscriber, gather_wishes
 from gridcep.runtime.live.timekeeper import Timing
 from tests.runtime.live.rig import Rig, at, route
 from tests.services import Mosquitto, find_mosquitto, free_port, kafka, wait_until  # noqa: F401

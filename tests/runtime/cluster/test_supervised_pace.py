@@ -7,7 +7,7 @@ from gridcep.quality.agents import is_agent
 from gridcep.quality.controller import Controller
 from gridcep.quality.models import Setup
 from gridcep.runtime.cluster import share
-from gridcep.runtime.cluster.engine import ClusterEngine
+from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.sensors import supervised_plan
 from tests.runtime.cluster.rig import SPECULATORS, Collected, events_of, plan_of, site, trades

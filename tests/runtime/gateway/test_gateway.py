@@ -8,8 +8,9 @@ import pytest
 from gridcep.connectors.live.contract import Outage
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import MILLISECOND
-from gridcep.runtime.cluster import relay, share
+from gridcep.runtime.cluster import share
 from gridcep.runtime.cluster.control import read_status
+from gridcep.runtime.cluster.live import relay
 from gridcep.runtime.gateway import engine
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.timekeeper import Timing
@@ -42,7 +43,7 @@ def matcher(mixed):
 def test_deaths_of_workers_drivers_and_devices_cuts_and_lost_packets_change_nothing(mixed, monkeypatch, seed):
     chance, load = random.Random(seed), Load(seed)
     monkeypatch.setattr(share, "_LONGEST_SLICE", 1)
-    monkeypatch.setattr("gridcep.runtime.cluster.engine._LONGEST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("gridcep.runtime.cluster.live.engine._LONGEST_WAIT_SECONDS", 0)
     monkeypatch.setattr(engine, "_LARGEST_WINDOW", chance.choice([16, 8_192]))
     monkeypatch.setattr(engine, "_SMALLEST_WINDOW", 16)
     sql = [TAMPER, PACED, BOTH_BRANCHES][seed % 3]
@@ -114,7 +115,7 @@ def test_a_device_is_held_back_while_the_unit_on_ray_is_full(mixed, monkeypatch)
 def test_a_device_is_held_back_while_a_worker_is_behind(mixed, monkeypatch):
     monkeypatch.setattr(engine, "_LARGEST_WINDOW", 256)
     monkeypatch.setattr(relay, "_MOST_QUEUED", 300)
-    monkeypatch.setattr("gridcep.runtime.cluster.engine._LONGEST_WAIT_SECONDS", 0)
+    monkeypatch.setattr("gridcep.runtime.cluster.live.engine._LONGEST_WAIT_SECONDS", 0)
     mixed.deploy(PACED)
     mixed.settle()
     load, coordinator = Load(), mixed.servers[GATEWAY].engine.coordinator

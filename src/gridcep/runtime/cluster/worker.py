@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias, TypeVar
 
 from gridcep.model.errors import DataError
-from gridcep.runtime.cluster.file_share import FileShare
-from gridcep.runtime.cluster.readers import Reader
+from gridcep.runtime.cluster.files.readers import Reader
+from gridcep.runtime.cluster.files.share import FileShare
 from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
 
 _T = TypeVar("_T")

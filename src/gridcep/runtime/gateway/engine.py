@@ -16,8 +16,8 @@ from gridcep.node.messages import Channel, Message
 from gridcep.runtime.channels import Receipt, Receiver
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.layout import lasting_name
+from gridcep.runtime.cluster.live.relay import Exit, RelayEngine
 from gridcep.runtime.cluster.names import result_channel
-from gridcep.runtime.cluster.relay import Exit, RelayEngine
 from gridcep.runtime.cluster.worker import Fleet
 from gridcep.runtime.device.ends import Ends, Waiting
 from gridcep.runtime.device.share import Flow, Share

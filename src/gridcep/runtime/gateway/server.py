@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gridcep.node.ends import Deliver
-from gridcep.runtime.cluster.engine import ClusterEngine
-from gridcep.runtime.cluster.server import ClusterServer
+from gridcep.runtime.cluster.live.engine import ClusterEngine
+from gridcep.runtime.cluster.live.server import ClusterServer
 from gridcep.runtime.cluster.worker import Fleet
 from gridcep.runtime.device.server import ShareServer
 from gridcep.runtime.device.settings import ShareSettings

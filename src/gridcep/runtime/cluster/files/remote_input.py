@@ -19,11 +19,11 @@ from gridcep.model.errors import DataError, Place
 from gridcep.model.events import Batch
 from gridcep.model.state import State, batch_from_bytes
 from gridcep.plan.basic import Source
-from gridcep.runtime.cluster.division import divide, lost_file
-from gridcep.runtime.cluster.ledger import Ledger
+from gridcep.runtime.cluster.files.division import divide, lost_file
+from gridcep.runtime.cluster.files.ledger import Ledger
+from gridcep.runtime.cluster.files.readers import Brief, Division, Doubt, Files, Reader
+from gridcep.runtime.cluster.files.stamps import Stamp, is_here
 from gridcep.runtime.cluster.placers import Placer
-from gridcep.runtime.cluster.readers import Brief, Division, Doubt, Files, Reader
-from gridcep.runtime.cluster.stamps import Stamp, is_here
 from gridcep.runtime.cluster.worker import Fleet, Worker
 
 _log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import LiveSource
 from gridcep.model.errors import Error
 from gridcep.plan.basic import Source
-from gridcep.runtime.cluster.soundings import Sounding
+from gridcep.runtime.cluster.live.soundings import Sounding
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from gridcep.plan.graph import Plan, Query
 from gridcep.plan.stage import Stage
 from gridcep.runtime.channels import Receiver
 from gridcep.runtime.cluster.coordinator import Checkpoint, Coordinator
-from gridcep.runtime.cluster.engine import ClusterEngine
+from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.worker import Fleet
 from gridcep.runtime.embedded import Changes

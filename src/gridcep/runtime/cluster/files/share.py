@@ -22,7 +22,7 @@ from gridcep.node.messages import Mark, Message
 from gridcep.node.outlet import Outlet
 from gridcep.placement.deployment import Routing
 from gridcep.runtime.channels import Receiver, Sender
-from gridcep.runtime.cluster.readers import Brief, Reader
+from gridcep.runtime.cluster.files.readers import Brief, Reader
 from gridcep.runtime.cluster.share import Assignment, Share
 
 _MOST_REMEMBERED_KEYS = 200_000

@@ -25,9 +25,9 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
-from gridcep.runtime.cluster.history import History
 from gridcep.runtime.cluster.layout import Layout
-from gridcep.runtime.cluster.pace import Pace
+from gridcep.runtime.cluster.live.history import History
+from gridcep.runtime.cluster.live.pace import Pace
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.worker import Fleet, WorkerLost

@@ -23,10 +23,10 @@ from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import Delivery, Outage, Position
 from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import DataError, Error
-from gridcep.runtime.cluster.hosts import Bell, Subscription
+from gridcep.runtime.cluster.live.hosts import Bell, Subscription
+from gridcep.runtime.cluster.live.soundings import Sounding, machine_id, sound
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.ray_fleet import RayFleet, start_actor
-from gridcep.runtime.cluster.soundings import Sounding, machine_id, sound
 
 _log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ import msgspec
 
 from gridcep.connectors.live.contract import Delivery, LiveSource, Outage, Position
 from gridcep.model.errors import Error
-from gridcep.runtime.cluster.hosts import Bell, Reach, Subscription
-from gridcep.runtime.cluster.soundings import Sounding, means_this_machine
+from gridcep.runtime.cluster.live.hosts import Bell, Reach, Subscription
+from gridcep.runtime.cluster.live.soundings import Sounding, means_this_machine
 
 _log = logging.getLogger(__name__)
 

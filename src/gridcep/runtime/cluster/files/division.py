@@ -7,11 +7,11 @@ from functools import partial
 from pathlib import Path
 
 from gridcep.model.errors import DataError
-from gridcep.runtime.cluster import stamps
+from gridcep.runtime.cluster.files import stamps
+from gridcep.runtime.cluster.files.readers import Division, Files, Portion, stripes_of
+from gridcep.runtime.cluster.files.stamps import Stamp
 from gridcep.runtime.cluster.origins import origins_in
 from gridcep.runtime.cluster.placers import Placer, TopologyPlacer
-from gridcep.runtime.cluster.readers import Division, Files, Portion, stripes_of
-from gridcep.runtime.cluster.stamps import Stamp
 from gridcep.runtime.cluster.worker import Fleet, Worker
 
 _SHOWN = 3

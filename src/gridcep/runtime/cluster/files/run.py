@@ -20,13 +20,13 @@ from gridcep.model.state import State
 from gridcep.node.ends import Deliver
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Checkpoint, Coordinator
+from gridcep.runtime.cluster.files.ledger import Ledger
+from gridcep.runtime.cluster.files.readers import Doubt, Progress
+from gridcep.runtime.cluster.files.remote_input import RemoteInput
+from gridcep.runtime.cluster.files.supply import Supply
 from gridcep.runtime.cluster.layout import Layout
-from gridcep.runtime.cluster.ledger import Ledger
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer
-from gridcep.runtime.cluster.readers import Doubt, Progress
-from gridcep.runtime.cluster.remote_input import RemoteInput
 from gridcep.runtime.cluster.reports import report_change
-from gridcep.runtime.cluster.supply import Supply
 from gridcep.runtime.cluster.worker import WorkerLost
 
 _log = logging.getLogger(__name__)

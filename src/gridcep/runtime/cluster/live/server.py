@@ -11,10 +11,10 @@ from gridcep.node.ends import Deliver
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.control import Control
-from gridcep.runtime.cluster.engine import ClusterEngine
+from gridcep.runtime.cluster.live.engine import ClusterEngine
+from gridcep.runtime.cluster.live.strain import Strain
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import describe_hot_key, describe_layout
-from gridcep.runtime.cluster.strain import Strain
 from gridcep.runtime.cluster.worker import Fleet
 from gridcep.runtime.live.contract import MakeEngine, Supervisor
 from gridcep.runtime.live.server import Server

@@ -12,11 +12,11 @@ from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.messages import End, Mark, Watermark
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.coordinator import Coordinator
-from gridcep.runtime.cluster.dealer import Dealer, total
-from gridcep.runtime.cluster.file_share import Feeding, FileShare, Offer, Turn
+from gridcep.runtime.cluster.files.dealer import Dealer, total
+from gridcep.runtime.cluster.files.readers import Doubt, Progress
+from gridcep.runtime.cluster.files.remote_input import RemoteInput
+from gridcep.runtime.cluster.files.share import Feeding, FileShare, Offer, Turn
 from gridcep.runtime.cluster.layout import Layout
-from gridcep.runtime.cluster.readers import Doubt, Progress
-from gridcep.runtime.cluster.remote_input import RemoteInput
 from gridcep.runtime.cluster.share import Report, Share
 from gridcep.runtime.cluster.worker import Worker
 

@@ -10,8 +10,8 @@ from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.plan.basic import Source
-from gridcep.runtime.cluster.gathered import Gathered
-from gridcep.runtime.cluster.hosts import Reach, Subscription
+from gridcep.runtime.cluster.live.gathered import Gathered
+from gridcep.runtime.cluster.live.hosts import Reach, Subscription
 from gridcep.runtime.cluster.origins import Origins, stream_and_node
 from gridcep.runtime.live.outputs import Route
 

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from gridcep.model.events import Reject
 from gridcep.model.time import FOREVER
 from gridcep.node.messages import Mark, Watermark
-from gridcep.runtime.cluster.file_share import Offer, Take, Turn
-from gridcep.runtime.cluster.readers import Progress
+from gridcep.runtime.cluster.files.readers import Progress
+from gridcep.runtime.cluster.files.share import Offer, Take, Turn
 
 # With two orders on their way, a worker need not wait for the driver between them.
 _UNDER_WAY = 2

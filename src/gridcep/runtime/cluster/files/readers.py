@@ -20,7 +20,7 @@ from gridcep.model.events import Batch, Reject, concat, seqs, times
 from gridcep.model.state import batch_to_bytes
 from gridcep.model.time import BEGINNING
 from gridcep.plan.basic import Source
-from gridcep.runtime.cluster.stamps import Stamp
+from gridcep.runtime.cluster.files.stamps import Stamp
 
 # Enough to make the cost of the calls that carry them small.
 _ROWS_PER_READ = 100_000

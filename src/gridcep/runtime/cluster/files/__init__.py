@@ -1,0 +1,1 @@
+"""A deployment that reads its files to the end, each on the node that has it."""
