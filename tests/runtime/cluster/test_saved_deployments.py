@@ -25,7 +25,6 @@ from tests.runtime.live import test_saved_state as served
 from tests.runtime.live.rig import Rig
 
 SAVED = Path(__file__).resolve().parent / "saved"
-VERSIONS = pytest.mark.parametrize("version", ["version-1"])
 # The fingerprint of a run holds each file's path, size and time of change.
 TRADES, CHANGED_AT = Path("trades.csv"), 1_767_225_600
 
@@ -42,7 +41,7 @@ class Deployed(Rig):
         self.server.__enter__()
 
 
-@VERSIONS
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
 @pytest.mark.parametrize(("workers", "fall_back"), [(5, False), (5, True), (2, False)])
 def test_a_saved_live_deployment_goes_on_like_a_server_that_never_stopped(
     tmp_path, caplog, version, workers, fall_back
@@ -82,11 +81,11 @@ def run_over_files(state, **arrangements):
         return rig.deployed(sql, {"Trade": TRADES}, *rig.site(topology), ledger=ledger, **arrangements)
 
 
-@VERSIONS
-def test_a_saved_run_over_files_goes_on_from_its_checkpoint(tmp_path, monkeypatch, caplog, version):
+@pytest.mark.parametrize(("version", "done"), [("version-1", 197), ("version-2", 131)])
+def test_a_saved_run_over_files_goes_on_from_its_checkpoint(tmp_path, monkeypatch, caplog, version, done):
     monkeypatch.chdir(tmp_path)
     results, rejects, _, run = run_over_files(shutil.copytree(SAVED / version / "files", tmp_path / "state"))
-    assert "Going on from the checkpoint, after 197 events" in caplog.text
+    assert f"Going on from the checkpoint, after {done} events" in caplog.text
     assert results == rig.embedded((SAVED / "app.sql").read_text(), {"Trade": TRADES})
     assert {query for query, _ in results} == {"Speculation", "SpeculativeCustomer"}
     assert ([reject.place.line for reject in rejects], run.rows) == ([52, 352], 398)

@@ -12,7 +12,7 @@ from gridcep.runtime.live.store import Store
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 _CHECKPOINT, _COMMIT = "run checkpoint", "run commit"
 _LENGTH = struct.Struct("<Q")
 
