@@ -165,3 +165,24 @@ def test_a_server_sizes_the_strata_from_what_it_measures_once_the_sample_is_larg
     assert not asked
     Adaptation(engine, sample=sum(measured.values()) / 2).look(now=100.0)
     assert asked == [measured]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_results_of_one_position_from_several_replicas_are_told_apart_after_a_death(short_slices, seed):
+    sql = f"""{TRADE} CREATE STREAM Counted AS WITH Pair AS (
+        SELECT a.customer, b.ts FROM SEQUENCE (Trade a WHERE side = 'buy', Trade b WHERE side = 'sell')
+        PARTITION BY security WITHIN 5 MINUTES)
+        SELECT customer, count(*) AS n FROM TABLE(TUMBLE(TABLE Pair, DESCRIPTOR(ts), INTERVAL '1' MINUTE))
+        GROUP BY customer, window_start, window_end;"""
+    buys = [{**row, "side": "buy"} for row in STEPS[0]]
+    steps = [[*buys[:-1], {**buys[-1], "side": "sell"}], STEPS[1]]
+    engine, fleet, results = engine_for(sql, seed=seed)
+    play(engine, steps[:1])
+    engine.snapshot()
+    give(engine, 1)
+    while not results:
+        engine.run_for(0)
+    fleet.kill("worker-2")
+    engine.look_after_workers()
+    engine.run()
+    assert (engine.recoveries, results) == (1, live_reference(sql, steps))

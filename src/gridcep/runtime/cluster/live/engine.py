@@ -2,7 +2,7 @@
 
 `run_for` gives the workers what has come in, and delivers the results that they have so far; `run` waits for
 all. If a worker is lost, a new incarnation starts from the last checkpoint and is given all input since then
-again; the results that were delivered before are known by their TIME and SEQ, and left out.
+again; the results that were delivered before are known by their content, and left out.
 """
 
 import logging

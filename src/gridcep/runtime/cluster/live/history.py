@@ -12,7 +12,7 @@ from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.names import entry_key
 from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.reach import stages_on_tables
-from gridcep.runtime.repeats import POSITION, Repeats
+from gridcep.runtime.repeats import Repeats, identifying
 
 
 @dataclass
@@ -22,7 +22,7 @@ class History:
     tables: dict[str, list[Message]] = field(default_factory=dict)
     # What has been given since, with the id of its source or the name of its relayed channel.
     inputs: list[tuple[str, Message]] = field(default_factory=list)
-    # TIME and SEQ of the results that have been delivered since, with a label of their query.
+    # The results that have been delivered since, with a label of their query. Several may share TIME and SEQ.
     delivered: list[tuple[str, Batch]] = field(default_factory=list)
     # Results that no incarnation will make again, and that have yet to be handed on, by query.
     ready: list[tuple[str, Batch]] = field(default_factory=list)
@@ -45,7 +45,7 @@ class History:
         label = f"{query.stage.id} {query.name}"
         fresh = self._repeats[label].new_among(batch) if label in self._repeats else batch
         if fresh.num_rows:
-            self.delivered.append((label, fresh.select(POSITION)))
+            self.delivered.append((label, fresh.select(identifying(query.stage))))
             self.ready.append((query.name, fresh))
 
     def rebase(self, checkpoint: Checkpoint) -> None:
