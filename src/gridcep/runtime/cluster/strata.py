@@ -11,6 +11,7 @@ from gridcep.plan.basic import Select, Source
 from gridcep.plan.graph import Plan
 from gridcep.plan.stage import Stage
 from gridcep.runtime.cluster.layout import Layout
+from gridcep.runtime.cluster.ties import divisible_stages
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.timeline import Arrival
 
@@ -46,13 +47,13 @@ def strata_of(plan: Plan) -> dict[str, int]:
 
 def size_strata(plan: Plan, loads: Mapping[str, float], workers: int) -> dict[int, int]:
     """One worker for each stratum; each further one goes to the slowest stratum that it can help."""
-    strata = strata_of(plan)
+    strata, may_split = strata_of(plan), divisible_stages(plan)
     divisible: dict[int, float] = dict.fromkeys(sorted(strata.values()), 0.0)
     whole: dict[int, list[float]] = {level: [] for level in divisible}
     for stage in plan.stages:
         if (level := strata.get(stage.id)) is not None:
             load = loads.get(stage.id, _USUAL_RATIO**-level) + 1e-9
-            if stage.split_keys:
+            if stage.id in may_split:
                 divisible[level] += load
             else:
                 whole[level].append(load)
@@ -78,7 +79,7 @@ def stratify(
     """
     strata, pools = strata_of(plan), pools_of(size_strata(plan, loads, len(workers) - 1), workers)
     most = 0 if loads else len(workers) - len(pools)
-    labels = stage_labels(plan)
+    labels, may_split = stage_labels(plan), divisible_stages(plan)
     # A bounded unit could be filled by one reader's events while it waits for another's.
     is_bounded = any(query.qos.memory_events is not None for query in plan.queries)
     entries = {} if is_bounded or readers is None else readers
@@ -95,7 +96,7 @@ def stratify(
         elif stage.id not in strata:
             beside = senders[0] if isinstance(stage, Select) else senders[0][:1]
             nodes = [unit.node for unit in beside]
-        elif stage.split_keys:
+        elif stage.id in may_split:
             pool = pools[strata[stage.id]]
             nodes = [pool[number % len(pool)] for number in range(max(len(pool), most))]
         else:

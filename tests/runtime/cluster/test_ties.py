@@ -1,0 +1,55 @@
+"""Results that share TIME and SEQ, and what replicas may do to their order."""
+
+import pytest
+
+from gridcep.runtime.cluster.ties import divisible_stages
+from tests.runtime.cluster.rig import NAMES, TRADE, example, live_reference, plan_of, play, trades
+from tests.runtime.cluster.test_cluster_engine import engine_for
+
+# One sale completes a match for each of several buyers.
+BUYERS = f"""{TRADE}
+CREATE STREAM Buyer AS SELECT a.customer, b.ts
+FROM SEQUENCE (Trade a WHERE side = 'buy', Trade b WHERE side = 'sell')
+PARTITION BY security WITHIN 5 MINUTES;
+CREATE STREAM Notice AS SELECT customer, ts FROM Buyer THROTTLE 10 SECONDS PER customer;"""
+EITHER = f"""{TRADE} {TRADE.replace("Trade", "Quote")}
+CREATE STREAM Notice AS SELECT customer
+FROM ALL OF (Trade a, Quote b) PARTITION BY customer WITHIN 1 MINUTE;"""
+COUNT = (
+    "count(*) AS n FROM TABLE(TUMBLE(TABLE Notice, DESCRIPTOR(ts), INTERVAL '1' MINUTE)) GROUP BY window_end"
+)
+
+
+def undivided(sql):
+    plan = plan_of(sql)
+    return [
+        stage.kind for stage in plan.stages if stage.split_keys and stage.id not in divisible_stages(plan)
+    ]
+
+
+def test_a_rule_behind_replicas_sees_simultaneous_results_in_the_order_of_one_process():
+    sql = f"{BUYERS} CREATE STREAM First AS SELECT customer FROM Notice THROTTLE 1 SECOND;"
+    engine, _, results = engine_for(sql, workers=7)
+    play(engine, [trades(200)])
+    assert results == live_reference(sql, [trades(200)])
+
+
+@pytest.mark.parametrize(
+    ("sql", "kinds"),
+    [
+        (BUYERS, []),
+        (f"{BUYERS} SELECT customer FROM Notice THROTTLE 1 HOUR", ["throttle"]),
+        (f"{BUYERS} SELECT customer FROM Notice THROTTLE 1 HOUR PER customer", []),
+        (f"{BUYERS} SELECT {COUNT}", []),
+        (f"{BUYERS} SELECT array_agg(customer) AS who, {COUNT}", ["throttle"]),
+        (EITHER, []),
+        (f"{EITHER} SELECT customer FROM Notice THROTTLE 1 HOUR", ["situation"]),
+    ],
+)
+def test_a_stage_stays_whole_only_if_its_ties_cross_keys_and_their_order_counts(sql, kinds):
+    assert undivided(sql) == kinds
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_keyed_stage_of_the_examples_can_be_divided(name):
+    assert undivided(example(name)[0]) == []
