@@ -1,12 +1,13 @@
 """The embedded runtime: every unit on one node, in the caller's thread."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from gridcep.model.errors import ProgramError
+from gridcep.model.errors import ProgramError, RequirementError
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
@@ -17,6 +18,7 @@ from gridcep.node.order import with_leads
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
 from gridcep.node.terms import Terms, terms_by_stage
+from gridcep.node.unit import Unit
 from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
@@ -200,7 +202,10 @@ class Runtime:
                 'The state folder was made by "gridcep deploy", or with --placement. Use one of its own.'
             )
         now = self._tick()
-        saved = self._saved_units(state["units"])
+        refilled = self._tables_to_refill(state["units"])
+        kept = (name for name in self.node.units if name in state["units"] and name not in refilled)
+        saved = {name: state["units"][name] for name in kept}
+        muted = self._mute(refilled & state["units"].keys(), saved)
         for name, unit_state in saved.items():
             self.node.units[name].restore(unit_state)
         for entry in self._inputs.values():
@@ -213,7 +218,11 @@ class Runtime:
                     self._replay_table(entry)
         for unit in self.node.units.values():
             self.node.resume(unit)
-        return self._restore_consumers(state["queries"])
+        changes = self._restore_consumers(state["queries"])
+        if muted and self._refill(refilled, saved):
+            for unit, receiver, outlet in muted:
+                unit.outlets[receiver] = outlet
+        return changes
 
     def replan(self, plan: Plan) -> Changes:
         """Goes on with other rules. If the new plan cannot be built, the old one stays."""
@@ -339,20 +348,36 @@ class Runtime:
             self.watch.received(query, now - detected, now)
         self._deliver(query, batch)
 
-    def _saved_units(self, saved: Mapping[str, State]) -> dict[str, State]:
-        """The units to restore. If a new one reads a table, all that works on tables alone starts afresh."""
-        units, on_tables = self.node.units, stages_on_tables(self.plan)
-        new = [unit.stage for name, unit in units.items() if name not in saved]
-        if not any(source.id in on_tables for stage in new for source in stage.inputs):
-            return {name: saved[name] for name in units if name in saved}
-        # Those that have had the rows must not get them again.
-        for name in on_tables & saved.keys():
-            outlets = units[name].outlets
-            for receiver, outlet in list(outlets.items()):
-                reader = outlet.channel.unit.name if isinstance(outlet.channel, Lane) else None
-                if reader is None or (reader in saved and reader not in on_tables):
-                    del outlets[receiver]
-        return {name: saved[name] for name in units if name in saved and name not in on_tables}
+    def _tables_to_refill(self, saved: Collection[str]) -> set[str]:
+        """If a new unit reads a table, all that works on tables alone starts afresh."""
+        on_tables = stages_on_tables(self.plan)
+        new = [unit.stage for name, unit in self.node.units.items() if name not in saved]
+        return on_tables if any(source.id in on_tables for stage in new for source in stage.inputs) else set()
+
+    def _mute(self, senders: Collection[str], saved: Collection[str]) -> list[tuple[Unit, str, Outlet]]:
+        """Takes away the outlets to those that have had the rows, and must not get them again."""
+        muted = []
+        for unit in (self.node.units[name] for name in senders):
+            for receiver, outlet in list(unit.outlets.items()):
+                if not isinstance(outlet.channel, Lane) or outlet.channel.unit.name in saved:
+                    muted.append((unit, receiver, unit.outlets.pop(receiver)))
+        return muted
+
+    def _refill(self, refilled: Collection[str], saved: Collection[str]) -> bool:
+        """Takes the tables' rows to the new units. False if these have no room for them."""
+        new = [unit for name, unit in self.node.units.items() if name not in saved]
+        tables = [unit for unit in new if unit.name in refilled]
+        inlets = [entry.inlet for entry in self._inputs.values() if entry.source.id in refilled]
+        for inlet in inlets:
+            inlet.flush(self._tick())
+        # A broken bound shows again at the next `run`.
+        with suppress(RequirementError):
+            while any(inlet.queue for inlet in inlets) or not all(unit.is_idle for unit in tables):
+                if all(unit.urgency() is None for unit in new) or (work := self.node.begin(new)) is None:
+                    return False
+                self.node.complete(work)
+            return True
+        return False
 
     def _replay_table(self, entry: _Input) -> None:
         for batch in entry.rows:
