@@ -186,3 +186,18 @@ def test_results_of_one_position_from_several_replicas_are_told_apart_after_a_de
     engine.look_after_workers()
     engine.run()
     assert (engine.recoveries, results) == (1, live_reference(sql, steps))
+
+
+def test_a_worker_that_returns_after_its_units_have_left_it_can_be_given_work_again():
+    engine, fleet, results = engine_for(SPECULATORS)
+    play(engine, STEPS[:4])
+    fleet.kill("worker-4")
+    engine.look_after_workers()
+    layout = engine.coordinator.layout
+    engine.move(layout.moved({u.name: "worker-2" for u in layout.deployment.units if u.node == "worker-4"}))
+    fleet.revive("worker-4")
+    engine.look_after_workers()
+    assert engine.resize(dict.fromkeys(engine.status()["units"], 1.0))
+    assert "worker-4" in {unit["worker"] for unit in engine.status()["units"].values()}
+    play(engine, STEPS[4:], first=4)
+    assert results == live_reference(SPECULATORS, STEPS)

@@ -229,6 +229,8 @@ class ClusterEngine:
     def move(self, layout: Layout) -> bool:
         """Goes on with the units elsewhere. They take their state with them."""
         if self._started and self._layout is not None and layout.wired == self._layout.wired:
+            # It may know of a worker that has joined, and has no unit yet.
+            self._layout = self.coordinator.layout = layout
             return False
         with suppress(Error):
             self._survive(self._checkpoint)
