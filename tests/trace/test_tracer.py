@@ -16,6 +16,7 @@ PAIR = "SELECT k FROM SEQUENCE (E a WHERE v = 1, {}) PARTITION BY k WITHIN 5 SEC
 PATTERN = "SELECT * FROM E MATCH_RECOGNIZE (PARTITION BY k ORDER BY ts MEASURES count(*) AS n PATTERN {})"
 GAP = PATTERN.format("(A X*? B) WITHIN INTERVAL '5' SECOND DEFINE A AS v = 1, B AS v = 2")
 RISE = PATTERN.format("(A B+ C) DEFINE A AS v = 1, B AS v > PREV(v), C AS v < A.v")
+TO_END = PATTERN.format("({} $) WITHIN 5 SECONDS DEFINE A AS v = 1, B AS v = 2")
 ALARM = "SELECT k, state FROM ALARM (E) PARTITION BY k RAISE WHEN v > 1 FOR 3 SECONDS"
 SILENCE = "SELECT k FROM SILENCE OF E PARTITION BY k FOR 4 SECONDS"
 WINDOW = "SELECT k, sum(v) FROM TABLE(TUMBLE(TABLE E, DESCRIPTOR(ts), 5 SECONDS)) GROUP BY k, window_end"
@@ -41,6 +42,16 @@ def findings(answer):
         (GAP, [(0, 1), (2, 3), (9, 2)], "time_limit", "v = 2 was false (v = 3)"),
         (RISE, [(0, 1), (1, 3), (2, 2)], "condition", "not C, as v < A.v was false"),
         (PATTERN.format("(^ A B) DEFINE A AS v = 1"), [(0, 0), (1, 1)], "anchor", "which ^ or $ requires"),
+        (
+            PATTERN.format("((^ A | B) C) DEFINE B AS v = 2"),
+            [(0, 0)] * 3 + [(1, 1)],
+            "condition",
+            "^ requires",
+        ),
+        (TO_END.format("A B"), [(0, 1), (1, 2), (2, 3)], "anchor", "took A B, but $ requires the end"),
+        (TO_END.format("A B+"), [(0, 1), (1, 2), (2, 3)], "anchor", "was not B, as v = 2 was false (v = 3)"),
+        (TO_END.format("A B+"), [(0, 1), (1, 2), (7, 2)], "anchor", "WITHIN 5 s left no time"),
+        (TO_END.format("A X*? B"), [(0, 1), (1, 2), (2, 3)], "anchor", "followed at 2026-01-01T00:00:02Z"),
         (PATTERN.format("(A (B C | D)) DEFINE A AS v = 1"), [(0, 1)], "waiting", "waiting for D"),
         (PAIR.format("E b WHERE v = 2"), [(0, 1), (7, 2)], "time_limit", "2 s too late"),
         (PAIR.format("E b WHERE b.v > a.v + 5"), [(0, 1), (1, 3)], "waiting", "b.v > a.v + 5 was false"),
@@ -79,6 +90,7 @@ def test_too_many_events_are_refused(monkeypatch):
     [
         GAP,
         RISE,
+        PATTERN.format("((^ | A) B+ (C | $)) DEFINE A AS v = 1, B AS v > 1, C AS v = 0"),
         ALARM,
         SILENCE,
         WINDOW,

@@ -138,6 +138,8 @@ class _Tracer:
         if ending.cause == "matched":
             text = f"{lead} has matched, but waits in case a longer or an earlier match is preferred."
             return replace(begun, cause="undecided", text=text, reached=Progress(self._fewest, self._fewest))
+        if ending.all_but_end is not None:
+            return self._lacked_end(begun, attempt, ending, ending.all_but_end.labels, rows)
         if not ending.offers:
             text = f"{lead} is not at the start or the end of its partition, which ^ or $ requires."
             return replace(begun, outcome=Outcome.STOPPED, cause="anchor", text=text)
@@ -152,8 +154,34 @@ class _Tracer:
         if ending.cause == "cut":
             return replace(begun, cause="cut", text=f"{begun.text}, and was followed no further.")
         if ending.cause == "condition":
-            return self._refused(begun, attempt, ending, int(rows[ending.at]))
+            refused = self._refused(begun, attempt, ending, int(rows[ending.at]))
+            if not labels and attempt.start and self._program.start != self._program.start_of_partition:
+                return replace(refused, text=f"{refused.text} Nor is it the first event, which ^ requires.")
+            return refused
         return self._waited(begun, attempt, best, rows)
+
+    def _lacked_end(
+        self, begun: Finding, attempt: Attempt, ending: Ending, labels: tuple[str, ...], rows: Rows
+    ) -> Finding:
+        """The attempt took a whole match, but `$` did not follow it."""
+        seen, after = self._seen, attempt.start + len(labels)
+        took = f"{begun.text} took {_runs(labels)}"
+        events = seen.events(rows[attempt.start : after].tolist(), labels)
+        begun = replace(begun, events=events, reached=Progress(self._fewest, self._fewest))
+        if after == len(rows):
+            return replace(begun, text=f"{took}, and waits for the end of the input, which $ requires.")
+        row, within = int(rows[after]), self._stage.within
+        text = f"{took}, but $ requires the end of the partition, and an event followed at {seen.at(row)}."
+        begun = replace(begun, events=[*events, seen.event(row, "$", taken=False)])
+        has_time = within is None or begun.time + within > seen.now
+        if ending.cause == "end" and ending.offers and has_time and not seen.finished:
+            return replace(begun, text=f"{text} A longer match may still come.")
+        if ending.cause == "condition" and ending.offers:
+            refused = self._refused(replace(begun, text=text[:-1]), attempt, ending, int(rows[ending.at]))
+            return replace(refused, cause="anchor", events=begun.events)
+        if within is not None and ending.offers and not has_time:
+            text += f" WITHIN {format_duration(within)} left no time for a longer match."
+        return replace(begun, time=int(seen.times[row]), outcome=Outcome.STOPPED, cause="anchor", text=text)
 
     def _refused(self, begun: Finding, attempt: Attempt, ending: Ending, row: int) -> Finding:
         seen = self._seen

@@ -47,6 +47,8 @@ class Ending:
     # "condition", "time_limit", "end" of the rows, "matched", or "cut" short by the limit of work.
     cause: str
     offers: list[Offer] = field(default_factory=list)
+    # The latest thread that had taken a whole match, but for `$`.
+    all_but_end: Thread | None = None
 
 
 class Definitions:
@@ -85,19 +87,23 @@ class Attempt:
     def follow(self, *, finished: bool) -> Ending:
         stage, program, time = self.definitions.stage, self.definitions.program, times(self.rows)
         threads, at = [Thread((), program.start if self.start else program.start_of_partition)], self.start
+        all_but_end = None
         while True:
             offers = self._offers(threads, at_end=finished and at == len(time))
             if offers is None:
                 return Ending(at, "matched")
+            all_but_end = next(
+                (t for t in threads if t.labels and program.at_end in t.following), all_but_end
+            )
             if at == len(time):
-                return Ending(at, "end", offers)
+                return Ending(at, "end", offers, all_but_end)
             if stage.within is not None and time[at] - time[self.start] >= stage.within:
-                return Ending(at, "time_limit", offers)
+                return Ending(at, "time_limit", offers, all_but_end)
             self.definitions.work -= len(offers)
             if self.definitions.work < 0:
                 return Ending(at, "cut", offers)
             if not (threads := self._taking(offers)):
-                return Ending(at, "condition", offers)
+                return Ending(at, "condition", offers, all_but_end)
             at += 1
 
     def failures(self, offer: Offer) -> list[Check]:
