@@ -204,3 +204,13 @@ def test_the_907_buses_come_as_one_tree_with_their_operators(tmp_path, shared_da
     assert (len(network["nodes"]), network["planned"], network["fault"]) == (907, True, None)
     assert [end["query"] for end in root["consumers"]] == ["Each"]
     assert sum(any(unit["produces"] for unit in node["units"]) for node in network["nodes"]) == 55
+
+
+def test_a_rule_may_name_a_context_of_the_running_program(client):
+    context = "CREATE CONTEXT Opened PARTITION BY meter OPENED BY Reading WHERE kind = 'cover' FOR 1 MINUTE"
+    rule = "CREATE STREAM Inside AS\nSELECT meter FROM Reading DURING Opened"
+    assert client.post("/queries", json={"sql": context}).is_success
+    fault = check(client, rule + "x")["fault"]
+    assert (fault["line"], fault["column"]) == (2, 34) and "is not declared" in fault["message"]
+    assert check(client, rule)["fault"] is None
+    assert client.post("/queries", json={"sql": rule}).json()["added"] == ["Inside"]

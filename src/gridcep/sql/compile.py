@@ -24,12 +24,27 @@ from gridcep.sql.parser import parse_tree
 from gridcep.sql.relation import Relation
 from gridcep.sql.requirements import qos_of
 from gridcep.sql.scope import Environment, UserFunction
-from gridcep.sql.script import BUILT_IN, InputNeed, Script, Statement, in_order, read_by, statements_of
+from gridcep.sql.script import (
+    BUILT_IN,
+    InputNeed,
+    Script,
+    Statement,
+    in_order,
+    read_by,
+    spell_reads,
+    statements_of,
+)
 from gridcep.sql.syntax import Node
 
 
+def parse_statements(text: str | bytes, file: str) -> tuple[Statement, ...]:
+    """They may be only a part of a program, so the names that they read are not looked up."""
+    return statements_of(parse_tree(lexer.document(text, file)))
+
+
 def parse(text: str | bytes, file: str = "query") -> Script:
-    statements = statements_of(parse_tree(lexer.document(text, file)))
+    statements = parse_statements(text, file)
+    spell_reads(statements)
     ordered = in_order(statements)
     declared = [LANGUAGE.inputs[s.node.kind](s.node) for s in statements if s.node.kind in LANGUAGE.inputs]
     return Script(

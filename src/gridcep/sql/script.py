@@ -105,7 +105,6 @@ def statements_of(tree: Node) -> tuple[Statement, ...]:
             )
         note = f' A bare SELECT is named "{BARE_NAME}".' if statement.is_bare or other.is_bare else ""
         raise statement.head.error(f"{other.name} is already declared on line {other.head.place.line}.{note}")
-    _spell_reads(statements)
     return statements
 
 
@@ -136,7 +135,7 @@ def _local_names(node: Node, visible: dict[str, Node]) -> Iterator[tuple[Node, N
             visible[query[0].text.casefold()] = query
 
 
-def _spell_reads(statements: Sequence[Statement]) -> None:
+def spell_reads(statements: Sequence[Statement]) -> None:
     declared = {statement.key: statement.name for statement in statements if not statement.is_bare}
     spellings = {name.casefold(): name for name in BUILT_IN} | declared
     for statement in statements:

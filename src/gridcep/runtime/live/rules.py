@@ -15,7 +15,7 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
 from gridcep.quality.policies import marked
 from gridcep.runtime.live.assumptions import assume
-from gridcep.sql.compile import compile_plan, parse
+from gridcep.sql.compile import compile_plan, parse, parse_statements
 from gridcep.sql.script import BARE_NAME, BUILT_IN, InputNeed, Script
 from gridcep.sql.usage import usage_of
 
@@ -95,7 +95,7 @@ class Rules:
 
     def put(self, submitted: str, *, exists: bool | None = None) -> "Rules":
         """Adds and replaces statements. `exists` says whether they must, or must not, be there already."""
-        parse(submitted, SUBMITTED)
+        parse_statements(submitted, SUBMITTED)
         statements = split(submitted)
         if not statements:
             raise ProgramError("The rule is empty.")
