@@ -76,10 +76,12 @@ def test_a_rule_is_mended_tried_and_deployed_and_its_alert_opens_to_the_evidence
     expect(page.get_by_role("button", name="Deploy")).to_be_disabled()
 
     text.fill(SURGE)
-    sample = b"ts,meter,kind,voltage\n2026-01-01 00:00:00,s1,volts,260\n2026-01-01 00:00:01,s2,volts,230\n"
-    file = {"name": "sample.csv", "mimeType": "text/csv", "buffer": sample}
-    page.get_by_label("Sample of Reading").set_input_files(file)
-    press(page, "Run trial")
+    sample = "ts,meter,kind,voltage\n2026-01-01 00:00:00,{},volts,260\n2026-01-01 00:00:01,s2,volts,230\n"
+    for meter, encoding in (("Süd", "utf-8"), ("Mühle", "cp1252"), ("Łódź", "utf-16")):
+        file = {"name": "sample.csv", "mimeType": "text/csv", "buffer": sample.format(meter).encode(encoding)}
+        page.get_by_label("Sample of Reading").set_input_files(file)
+        press(page, "Run trial")
+        expect(page.locator(".trial-results")).to_contain_text(meter)
     expect(page.locator("main")).to_contain_text("1 result from 2 events")
     assert "Surge" not in rule_names(client)
 

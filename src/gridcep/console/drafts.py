@@ -5,7 +5,7 @@ from dataclasses import replace
 from threading import Lock
 
 from fastapi import APIRouter, HTTPException, Response
-from pydantic import BaseModel
+from pydantic import Base64Bytes, BaseModel
 
 from gridcep.console.readings import Json
 from gridcep.console.trial import Trial, run_trial
@@ -24,6 +24,8 @@ class Draft(BaseModel):
     sql: str
     # By input, the text of a CSV or JSON file.
     samples: dict[str, str] = {}
+    # The same for files that are not UTF-8, which the file reader makes out as it does for `run`.
+    files: dict[str, Base64Bytes] = {}
 
 
 def routes(server: Server) -> APIRouter:
@@ -64,7 +66,8 @@ def routes(server: Server) -> APIRouter:
         if not (queries := _queries(plan, draft.sql)):
             raise ProgramError("There is no query to try. Write CREATE STREAM name AS SELECT ...")
         program = "".join(f"{statement.text};\n" for statement in rules.statements())
-        samples = {plan.source(name).name: text for name, text in draft.samples.items()}
+        contents = {name: text.encode(errors="replace") for name, text in draft.samples.items()} | draft.files
+        samples = {plan.source(name).name: content for name, content in contents.items()}
         timing = server.settings.timing
         if not trying.acquire(blocking=False):
             raise HTTPException(429, "Another trial is running. Try again in a moment.", {"Retry-After": "2"})

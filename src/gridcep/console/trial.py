@@ -1,6 +1,6 @@
 """Tries a draft on a sample, in a process of its own: it can be stopped, and takes nothing down with it.
 
-The request names no file. The samples are text, which goes to a temporary folder under names chosen here.
+The request names no file. The samples go to a temporary folder under names chosen here.
 """
 
 import os
@@ -35,8 +35,8 @@ class Trial(msgspec.Struct):
     timezone: str
     # The queries whose results are wanted.
     queries: list[str]
-    # By input, the text of a CSV or JSON file. The other inputs are empty.
-    samples: dict[str, str]
+    # By input, the content of a file. The other inputs are empty.
+    samples: dict[str, bytes]
     epoch_unit: str | None = None
     date_order: str | None = None
 
@@ -57,7 +57,8 @@ def run_trial(trial: Trial) -> bytes:
                 input=msgspec.json.encode(trial),
                 capture_output=True,
                 timeout=SECONDS,
-                env=environment,
+                # What a sort spills must go with the folder, also when the trial is stopped.
+                env=environment | {"TMPDIR": folder},
             )
         except subprocess.TimeoutExpired:
             raise DataError(f"The trial was stopped after {SECONDS} s. Try a smaller sample.") from None
@@ -77,7 +78,7 @@ def _outcome(trial: Trial) -> dict[str, object]:
     }
     streams = {f"sample-{number}": name for number, name in enumerate(trial.samples, 1)}
     for file, name in streams.items():
-        Path(file).write_text(trial.samples[name], encoding="utf-8")
+        Path(file).write_bytes(trial.samples[name])
         inputs[name] = FileInput(name, [file], options)
 
     def drive(plan: Plan, arrivals: Rounds) -> dict[str, _Results]:

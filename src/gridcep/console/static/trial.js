@@ -62,13 +62,26 @@ async function run(sql, inputs) {
     const files = inputs.map((name) => view.files.get(name));
     if (files.reduce((sum, file) => sum + file.size, 0) > LARGEST_REQUEST)
       throw new Error("The samples may have 1 MiB together.");
-    const texts = await Promise.all(files.map((file) => file.text()));
-    const samples = Object.fromEntries(inputs.map((name, index) => [name, texts[index]]));
-    set(view, { outcome: await request("POST", "console/trial", { sql, samples }) });
+    const contents = await Promise.all(files.map((file) => file.arrayBuffer()));
+    set(view, { outcome: await request("POST", "console/trial", { sql, ...packed(inputs, contents) }) });
   } catch (error) {
     set(view, { failure: error.message });
   }
   set(view, { busy: false });
+}
+
+/** UTF-8 goes as text, which is shorter. Any other encoding is for the server to make out. */
+function packed(inputs, contents) {
+  const [samples, files] = [[], []];
+  inputs.forEach((name, index) => {
+    const bytes = new Uint8Array(contents[index]);
+    try {
+      samples.push([name, new TextDecoder("utf-8", { fatal: true }).decode(bytes)]);
+    } catch {
+      files.push([name, btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""))]);
+    }
+  });
+  return { samples: Object.fromEntries(samples), files: Object.fromEntries(files) };
 }
 
 function outcome({ accepted, rejected, rejects, results }) {
