@@ -5,7 +5,10 @@ from datetime import UTC, datetime
 import httpx
 
 from gridcep.console import why
-from tests.console.consoles import event, plain_server, post, running
+from gridcep.runtime.device.server import DeviceServer
+from tests.console.consoles import APP, event, plain_server, post, running
+from tests.runtime.device.fleet import Fleet, Load, Post
+from tests.services import wait_until
 
 QUESTION = {"query": "Tampering", "key": "m1"}
 
@@ -86,3 +89,39 @@ def test_events_without_a_time_column_are_asked_for_by_their_arrival(tmp_path):
             "results"
         ]
         assert before <= datetime.fromisoformat(result["time"]) <= datetime.now(UTC)
+
+
+def test_a_match_that_lacks_only_the_end_is_open_until_another_event_comes(tmp_path):
+    last = """CREATE STREAM Last AS SELECT * FROM Reading MATCH_RECOGNIZE (PARTITION BY meter ORDER BY ts
+        MEASURES count(*) AS n PATTERN (A $) DEFINE A AS kind = 'cover')"""
+    with running(plain_server(tmp_path, APP + last)) as client:
+
+        def attempt():
+            steps = client.get("/why", params={"query": "Last", "key": "m1"}).json()["steps"]
+            return next(each for each in steps[-1]["findings"] if "took A" in each["text"])
+
+        post(client, event(0, "m1"), event(1, "m2", 230))
+        assert attempt()["outcome"] == "open" and "waits for the end of the input" in attempt()["text"]
+        post(client, event(2, "m1", 230), event(3, "m2", 230))
+        assert (attempt()["outcome"], attempt()["cause"]) == ("stopped", "anchor")
+
+
+def test_a_node_of_a_placement_says_where_the_input_that_it_lacks_is_read(tmp_path):
+    fleet = Fleet(tmp_path).deploy()
+    fleet.feed(Load().burst(5))
+    fleet.round(10)
+    for node in list(fleet.servers):
+        fleet.kill(node)
+
+    def started(node):
+        return running(DeviceServer(fleet.settings([node], tmp_path / node), Post(fleet, [node])))
+
+    with started("hub") as client:
+        refused = client.get("/why", params={"query": "Suspected"})
+        assert refused.status_code == 400 and "Cover on east, and Voltage on west" in refused.json()["error"]
+        assert wait_until(lambda: client.get("/console/pulse").json()["summary"])["received"] > 0
+    with started("west") as client:
+        partial, whole = (client.get("/why", params={"query": name}).json() for name in ("Suspected", "Low"))
+        assert partial["summary"].startswith("On this server's input alone, Suspected")
+        assert "reads Cover on east." in partial["notes"][0]
+        assert whole["summary"].startswith("Low")

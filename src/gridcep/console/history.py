@@ -103,6 +103,7 @@ def _sample(before: Reading, reading: Reading, changes: dict[str, Json]) -> Json
         "busy": reading.busy_share(before),
         "power": quality.get("power_mw", 0),
     }
+    totals["events"] += reading.received_rate(before)
     required = [query.name for query in plan.queries if query.qos != Qos()]
     charted = list(dict.fromkeys([*required, *changes]))[:CHARTED_STREAMS]
     return {"at": reading.clock // MILLISECOND, "totals": totals, "streams": {n: changes[n] for n in charted}}
@@ -120,6 +121,7 @@ def _summary(reading: Reading, recent: dict[str, Json]) -> Json:
         "alarms": reading.alarms(),
         # Of the demo, and of a server that runs only part of a placement.
         **{key: status.get(key) for key in ("modelled", "covers", "elsewhere")},
+        "received": reading.received,
         # Of a cluster.
         **{key: engine.get(key) for key in ("workers", "recoveries", "incarnation")},
         **{key: engine.get(key, []) for key in ("lost_nodes", "suspended")},

@@ -42,6 +42,11 @@ class Reading:
             }
         return streams
 
+    @property
+    def received(self) -> int:
+        """The events that have come from other nodes of a placement."""
+        return sum(each["events"] for each in self.status.get("channels", {}).get("incoming", {}).values())
+
     def units(self) -> list[Json]:
         """Only those on a cluster have a `worker`, and may have a `hot` key."""
         owners = stream_by_stage(self.plan)
@@ -79,6 +84,9 @@ class Reading:
             figures = rates | {"memory": now["memory"], "latency": self._slowest(name, before.clock)}
             changes[name] = {key: value for key, value in figures.items() if value}
         return changes
+
+    def received_rate(self, before: "Reading") -> float:
+        return round(max(0, self.received - before.received) * SECOND / max(self.clock - before.clock, 1), 2)
 
     def busy_share(self, before: "Reading") -> float:
         """Of the time since then, what the server's loop has not spent waiting for input."""

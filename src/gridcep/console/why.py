@@ -6,6 +6,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query
 
 from gridcep.console.calls import answer
+from gridcep.runtime.device.server import ShareServer
+from gridcep.runtime.device.share import listed
+from gridcep.runtime.live.rules import is_built_in
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.why import Standing, ask_server, recent_keys
 from gridcep.trace.answer import Question
@@ -15,7 +18,7 @@ _LONGEST = 1_000
 
 def routes(server: Server) -> APIRouter:
     router = APIRouter(prefix="/why", tags=["Rules"])
-    tracing = asyncio.Lock()
+    tracing, elsewhere = asyncio.Lock(), _read_elsewhere(server)
 
     @router.get("")
     async def why(
@@ -30,7 +33,7 @@ def routes(server: Server) -> APIRouter:
         question = Question(query, tuple(filter(None, key or ())), start or None, end or None)
         async with tracing:
             standing = await answer(server.ask(lambda: Standing.of(server)))
-            return await asyncio.to_thread(ask_server, server, standing, question)
+            return await asyncio.to_thread(ask_server, server, standing, question, elsewhere)
 
     @router.get("/keys")
     async def keys(query: Annotated[str, Query(max_length=_LONGEST)]) -> dict[str, list[str]]:
@@ -39,3 +42,15 @@ def routes(server: Server) -> APIRouter:
         return await asyncio.to_thread(recent_keys, standing, query)
 
     return router
+
+
+def _read_elsewhere(server: Server) -> dict[str, str]:
+    if not isinstance(server, ShareServer):
+        return {}
+    share = server.share
+    others = {
+        source.name: [node for node in share.producers(source.name) if node not in share.here]
+        for source in share.plan.sources
+        if not is_built_in(source.name)
+    }
+    return {stream: listed(nodes) for stream, nodes in others.items() if nodes}

@@ -119,6 +119,9 @@ class Post:
     def close(self):
         pass
 
+    def fileno(self):
+        return None
+
     def topic(self, origin, destination):
         return f"{destination}/{origin}"
 

@@ -240,7 +240,10 @@ function connections() {
     ["Stream", (row) => row.stream.replace(/^\$/, "")],
     [
       "Address",
-      (row) => [h("code", null, row.address), row.failure && h("div.muted", null, row.failure)],
+      (row) => [
+        row.address === "-" ? "Standard output" : h("code", null, row.address),
+        row.failure && h("div.muted", null, row.failure),
+      ],
       "wide",
     ],
     ["Waiting", (row) => (row.way === "Out" ? count(row.waiting) : ""), "number"],

@@ -75,6 +75,7 @@ function troubles() {
 function tiles() {
   const inputs = store.program.streams.filter((stream) => stream.kind === "input");
   const amount = (number, unit) => [number, h("small", null, unit)];
+  const arrived = sum(inputs, "events") + store.summary.received;
   const required = demanding().length;
   const failing = troubled();
   const raised = raisedCount();
@@ -82,7 +83,7 @@ function tiles() {
   return h(
     "div.tiles",
     null,
-    tile("Events in", amount(tenths(lately("events")), "/s"), `${count(sum(inputs, "events"))} in all`),
+    tile("Events in", amount(tenths(lately("events")), "/s"), `${count(arrived)} in all`),
     tile(
       "Results",
       amount(tenths(lately("results")), "/s"),

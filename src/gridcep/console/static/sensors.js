@@ -55,7 +55,8 @@ export const sensors = {
         h("code", null, "QUALITY accuracy < 2"),
         ". The cheapest that are good enough are then switched on.",
       ];
-      return panel({ title: "Sensors" }, empty("sensors", "This server controls no sensors", advice));
+      const words = store.summary.covers ? "A saved placement runs without the quality controller." : advice;
+      return panel({ title: "Sensors" }, empty("sensors", "This server controls no sensors", words));
     }
     return (
       view.quality && [
@@ -225,7 +226,7 @@ function sources(all) {
             ]),
           ),
         ),
-      "wide",
+      "wide measured",
     ],
     [
       "Battery",

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,8 +56,18 @@ class Standing:
         return cls(plan, server.recent.past(), list(engine["units"].values()), engine.get("suspended", []))
 
 
-def ask_server(server: Server, standing: Standing, question: Question) -> dict[str, Any]:
+def ask_server(
+    server: Server, standing: Standing, question: Question, elsewhere: Mapping[str, str]
+) -> dict[str, Any]:
+    """`elsewhere` names, for each input that other nodes of a placement read too, those nodes."""
     inquiry, past = _inquiry(standing.plan, question), standing.past
+    away = ", and ".join(f"{s.name} on {elsewhere[s.name]}" for s in inquiry.sources if s.name in elsewhere)
+    here = server.pipeline.fed_sources()
+    if away and not any(s.name.casefold() in here for s in inquiry.sources if not s.is_table):
+        raise ProgramError(
+            f"This server has no input of {inquiry.query.name} to trace: the placement reads {away}. "
+            "Ask there, or run gridcep why on files of that input."
+        )
     replay = Replay(inquiry)
     replay.take(_tables(server, inquiry, past))
     for arrivals in _rounds(inquiry, past):
@@ -65,7 +75,13 @@ def ask_server(server: Server, standing: Standing, question: Question) -> dict[s
         time.sleep(_PAUSE_SECONDS)
     _find_losses(server, standing, inquiry)
     inquiry.notes += _caveats(inquiry, standing)
-    return replay.answer(complete=past.complete)
+    answer = replay.answer(complete=past.complete and not away)
+    if away:
+        answer["summary"] = f"On this server's input alone, {answer['summary']}"
+        answer["notes"].insert(
+            0, f"The placement reads {away}. What arrived there is missing from this replay."
+        )
+    return answer
 
 
 def recent_keys(standing: Standing, query: str) -> dict[str, list[str]]:
