@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from gridcep.compute import folds
 from gridcep.compute.accumulators import Accumulators
@@ -20,7 +21,7 @@ _MOST_AT_ONCE = 1 << 17
 
 
 class WindowOperator(Operator):
-    """Results leave in the order of their windows' ends, then of their first events."""
+    """Results leave in the order of their windows' ends, then of their first events, then of their keys."""
 
     def __init__(self, stage: Window) -> None:
         super().__init__()
@@ -112,9 +113,7 @@ class WindowOperator(Operator):
     def _close(self, slots: Vector) -> list[Batch]:
         if not len(slots):
             return []
-        # A counted window ends with an event, so events of equal time have an order.
-        ends = (LAST_SEQ, DUE) if isinstance(self._stage.shape, Counted) else (DUE,)
-        slots = slots[np.lexsort([self._groups[slots, part] for part in (FIRST_SEQ, FIRST_TIME, *ends)])]
+        slots = self._in_order(slots)
         results = [
             self._results(slots[at : at + _MOST_AT_ONCE]) for at in range(0, len(slots), _MOST_AT_ONCE)
         ]
@@ -122,6 +121,21 @@ class WindowOperator(Operator):
         self._table.release(slots)
         self._groups[slots] = 0
         return results
+
+    def _in_order(self, slots: Vector) -> Vector:
+        # A counted window ends with an event, so events of equal time have an order.
+        ends = (LAST_SEQ, DUE) if isinstance(self._stage.shape, Counted) else (DUE,)
+        parts = [self._groups[slots, part] for part in (FIRST_SEQ, FIRST_TIME, *ends)]
+        order = np.lexsort(parts)
+        alike = np.flatnonzero(np.diff(parts[0][order]) == 0)
+        for part in parts[1:]:
+            alike = alike[part[order[alike]] == part[order[alike + 1]]]
+        if len(alike):
+            # Their first events were made of one event. Slots are reused, so only keys give a firm order.
+            columns = [*reversed(parts), *self._table.keys(slots)]
+            table = pa.table({str(number): values for number, values in enumerate(columns)})
+            order = np.asarray(pc.sort_indices(table, [(name, "ascending") for name in table.column_names]))
+        return slots[order]
 
     def _results(self, slots: Vector) -> Batch:
         *keys, windows = self._table.keys(slots)

@@ -53,3 +53,12 @@ def test_a_stage_stays_whole_only_if_its_ties_cross_keys_and_their_order_counts(
 @pytest.mark.parametrize("name", NAMES)
 def test_every_keyed_stage_of_the_examples_can_be_divided(name):
     assert undivided(example(name)[0]) == []
+
+
+def test_windows_that_began_with_one_event_close_in_an_order_that_no_batch_size_changes():
+    sql = f"""{BUYERS} CREATE STREAM Counted AS SELECT customer, {COUNT}, customer;
+        CREATE STREAM First AS SELECT customer FROM Counted THROTTLE 1 SECOND;"""
+    rows = trades(300)
+    assert live_reference(sql, [rows[at : at + 20] for at in range(0, 300, 20)]) == live_reference(
+        sql, [rows]
+    )
