@@ -2,6 +2,7 @@
 
 import pytest
 
+from gridcep.model.errors import ProgramError
 from gridcep.model.time import FOREVER, SECOND
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.embedded import Runtime
@@ -55,3 +56,20 @@ def test_the_old_rules_go_on_getting_the_new_rows_of_a_table(on_cluster, qos):
     engine.replan(plan_of(SECOND_RULES % qos))
     end(engine)
     assert results == EXPECTED
+
+
+def test_a_cluster_refuses_a_new_reader_while_an_old_one_has_yet_to_get_some_rows():
+    def bounded(sql):
+        return plan_of(sql.replace("Price USING (meter);", "Price USING (meter) QOS memory <= 60 EVENTS;", 1))
+
+    results, seconds = Collected(), range(10, 410, 10)
+    engine = ClusterEngine(bounded(FIRST), results.deliver, *site())
+    begin(engine)
+    for second in seconds:
+        give(engine, "Price", second, cents=second + 1)
+    with pytest.raises(ProgramError, match="wait for room"):
+        engine.replan(bounded(SECOND_RULES % ""))
+    for second in seconds:
+        give(engine, "Use", second + 1)
+    assert engine.replan(bounded(SECOND_RULES % "")).added == ("Added",)
+    assert sum(query == "Billed" for query, _ in results) == 1 + len(seconds)

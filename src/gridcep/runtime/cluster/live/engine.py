@@ -179,6 +179,11 @@ class ClusterEngine:
         already = self._layout.suspended if self._layout else ()
         if crowded := [name for name in layout.suspended if name not in already]:
             raise ProgramError(f"With nodes lost, these rules would leave no room for {', '.join(crowded)}.")
+        if self._has_rows_on_their_way(plan) and self._history.without_tables(layout.running(plan), layout):
+            raise ProgramError(
+                "A rule that reads a table cannot be added while rows of a table wait for room. "
+                "Try again when they have left, or first remove the rule that they wait for."
+            )
         before = _stages_by_query(self.plan)
         self._adopt(plan)
         self._restart(layout)
@@ -241,6 +246,12 @@ class ClusterEngine:
         self.plan = plan
         self._streams = {source.id: self._streams.get(source.id, _Stream()) for source in plan.sources}
         self._sources_of: dict[str, list[str]] = {}
+
+    def _has_rows_on_their_way(self, plan: Plan) -> bool:
+        """A refill would lose them, since it takes the old readers to have had all."""
+        kept = stages_on_tables(plan)
+        entering = (self.coordinator.backlog(table.name) for table in self.plan.sources if table.id in kept)
+        return any(entering) or self.coordinator.waiting(kept) > 0
 
     def _restart(self, layout: Layout) -> None:
         """A failure here shows at the next `run`."""
