@@ -172,9 +172,9 @@ def on_real_clock(tables):
 
 
 def _slowed(produce):
-    def slow_produce(most):
+    def slow_produce(*limits):
         began = time.perf_counter()
-        work = produce(most)
+        work = produce(*limits)
         while time.perf_counter() < began + work.events * EVENT_MS / 1000:
             pass
         return work

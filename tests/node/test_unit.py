@@ -99,3 +99,20 @@ def test_what_one_watermark_releases_is_worked_off_in_steps_that_an_urgent_bound
     assert sum(released) >= 1_500
     assert max(released) * micros_per_event <= 80_000 / 8
     assert paced.results == whole.results != {}
+
+
+@pytest.mark.parametrize("queue", [2, 3, 1_000])
+def test_priorities_do_not_reorder_the_matches_that_one_event_completes(queue):
+    sql = """CREATE STREAM A (ts TIMESTAMP, k TEXT, n BIGINT) TIME ts {};
+        CREATE STREAM Pair AS SELECT a.n FROM SEQUENCE (A a, A b WHERE k = 'y') WITHIN 1 MINUTE;
+        CREATE STREAM First AS SELECT n FROM Pair THROTTLE 1 SECOND"""
+    chance = random.Random(queue)
+    rows = [{"ts": at(2 * n), "k": chance.choice("xxxy"), "n": n} for n in range(200)]
+
+    def firsts(priority):
+        engine = Harnessed(sql.format(priority), adjust=lambda terms: replace(terms, queue=queue))
+        engine.push("A", rows)
+        engine.runtime.finish()
+        return as_multiset(engine.results["First"])
+
+    assert firsts("PRIORITY CASE WHEN n % 3 = 0 THEN 1 ELSE 5 END") == firsts("")

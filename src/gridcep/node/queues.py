@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, TIME, Batch, concat, times
+from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, TIME, Batch, concat, seqs, times
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.messages import Mark, Watermark, from_state, to_state
 from gridcep.node.terms import Terms
@@ -38,6 +38,7 @@ class EventQueue:
     """Invariants:
 
     - Within a priority, events leave as they came; a channel brings them in order of detection.
+    - Results of one TIME and SEQ keep their order, since nothing could restore it.
     - A mark leaves only after every event that came before it.
     - At most `patience` notifications overtake an event. After that, nothing that came later goes first.
     - At most twice `lead` events overtake one: `lead` of its own batch, and as many that came later.
@@ -53,6 +54,8 @@ class EventQueue:
         # A heap of the parcels up to arrival `_indexed`, each by a time that none of its events precedes.
         self._by_time: list[tuple[int, int, Parcel]] = []
         self._indexed = 0
+        # TIME, SEQ and the level of the last event that had a priority of its own.
+        self._last = (BEGINNING, BEGINNING, 0)
         self.rows = 0
 
     def __bool__(self) -> bool:
@@ -191,10 +194,31 @@ class EventQueue:
         priorities = np.asarray(column.fill_null(own) if column.null_count else column)
         if own < DEFAULT_PRIORITY:
             priorities = np.minimum(priorities, own)
-        levels = np.unique(priorities).tolist()
-        if len(levels) == 1:
-            return [(levels[0], batch)]
-        if lead is not None and batch.num_rows > lead:
-            pieces = (batch.slice(start, lead) for start in range(0, batch.num_rows, lead))
-            return [part for piece in pieces for part in self._by_priority(piece)]
-        return [(level, batch.filter(pa.array(priorities == level))) for level in levels]
+        return _by_level(batch, self._keeping_ties(batch, priorities), lead)
+
+    def _keeping_ties(self, batch: Batch, priorities: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Ties go at the most urgent level among them, but never ahead of those that came before."""
+        if not batch.num_rows:
+            return priorities
+        time, seq = times(batch), seqs(batch)
+        continues = self.rows and (time[0], seq[0]) == self._last[:2]
+        if (tied := seq[1:] == seq[:-1]).any() or continues:
+            starts = np.flatnonzero(np.append(True, ~tied | (time[1:] != time[:-1])))
+            levels = np.minimum.reduceat(priorities, starts)
+            if continues:
+                levels[0] = max(levels[0], self._last[2])
+            priorities = np.repeat(levels, np.diff(starts, append=batch.num_rows))
+        self._last = time[-1], seq[-1], priorities[-1]
+        return priorities
+
+
+def _by_level(batch: Batch, priorities: NDArray[np.int64], lead: int | None) -> list[tuple[int, Batch]]:
+    levels = np.unique(priorities).tolist()
+    if len(levels) == 1:
+        return [(levels[0], batch)]
+    if lead is not None and batch.num_rows > lead:
+        pieces = (
+            (batch.slice(at, lead), priorities[at : at + lead]) for at in range(0, batch.num_rows, lead)
+        )
+        return [part for piece, own in pieces for part in _by_level(piece, own, lead)]
+    return [(level, batch.filter(pa.array(priorities == level))) for level in levels]
