@@ -25,6 +25,8 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Self, TypeVar
 
+import pyarrow as pa
+
 from gridcep.connectors.live.contract import Delivery, Messages, Outage
 from gridcep.model import state
 from gridcep.model.errors import DataError, ProgramError
@@ -111,6 +113,8 @@ class Server:
         self.checkpoint_due = 0.0
 
     def __enter__(self) -> Self:
+        # Arrow's first array may import pandas, which would hold the first events up for half a second.
+        pa.array([0])
         with ExitStack() as stack:
             stack.callback(self._waiter.close)
             self.store = stack.enter_context(closing(Store(self.settings.state)))
