@@ -128,6 +128,16 @@ class Unit:
         return self.queued + self._state + self._producing + self._unsent
 
     @property
+    def waiting(self) -> int:
+        """The events in its queues, unless it sheds what it cannot hold."""
+        return 0 if self.terms.lossy and self.terms.memory is not None else self.queued + self._unsent
+
+    @property
+    def furthest(self) -> int:
+        """The latest time that a stream has shown it. A table that is complete shows none."""
+        return max((lane.watermark for lane in self.lanes if lane.watermark < FOREVER), default=BEGINNING)
+
+    @property
     def is_idle(self) -> bool:
         """Whether it has worked off all that it was given, and sent on all that came of that."""
         return not (self._busy or self._behind or any(outlet.queue for outlet in self.outlets.values()))

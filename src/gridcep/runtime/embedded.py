@@ -58,6 +58,8 @@ class _Input:
     events: int = 0
     # A table's rows, kept for rules that are added later.
     rows: list[Batch] = field(default_factory=list)
+    # The units that its events reach, once a server has asked.
+    reached: list[Unit] | None = None
 
 
 class Runtime:
@@ -134,9 +136,9 @@ class Runtime:
     def waiting(self, source: str) -> int:
         """The events of a source, and those made of them, that are queued where nothing will be shed."""
         entry = self._input(source)
-        units = (self.node.units[stage] for stage in stages_fed_by(self.plan, entry.source))
-        kept = (unit for unit in units if not unit.terms.lossy or unit.terms.memory is None)
-        return entry.inlet.queue.rows + sum(unit.queued + unit.unsent for unit in kept)
+        if entry.reached is None:
+            entry.reached = [self.node.units[stage] for stage in stages_fed_by(self.plan, entry.source)]
+        return entry.inlet.queue.rows + sum(unit.waiting for unit in entry.reached)
 
     def finish(self, until: int | None = None) -> None:
         """Ends every input. Time stops at the last event, or at `until` if that is later."""

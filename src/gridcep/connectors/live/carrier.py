@@ -5,11 +5,9 @@ Packets go at QoS 0 in a clean session. The channel protocol mends every loss, s
 
 import logging
 import select
-import socket
 import ssl
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from threading import Event, Lock, Thread
 from typing import Any, TypeAlias
 from urllib.parse import quote, unquote
@@ -17,9 +15,10 @@ from urllib.parse import quote, unquote
 from paho.mqtt import client as paho
 from paho.mqtt.reasoncodes import ReasonCode
 
-from gridcep.connectors.live.address import CREDENTIAL_OPTIONS, TLS_OPTIONS, Address
+from gridcep.connectors.live.address import Address
+from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import Backoff
-from gridcep.connectors.live.mqtt_link import Link
+from gridcep.connectors.live.mqtt_link import LINK_OPTIONS, Link
 from gridcep.model.errors import DataError, ProgramError
 
 _log = logging.getLogger(__name__)
@@ -36,23 +35,18 @@ _DEFAULT_PREFIX = "gridcep"
 Parcel: TypeAlias = tuple[str, str, bytes]
 
 
-class _Queue:
+class _Queue(Bell):
     """Packets between two threads. Its descriptor is readable while there are some."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._packets: deque[Parcel] = deque()
         self._bytes = 0
         self._lock = Lock()
-        self._reader, self._writer = socket.socketpair()
-        self._reader.setblocking(False)
-        self._writer.setblocking(False)
 
     @property
     def full(self) -> bool:
         return self._bytes >= _QUEUE_BYTES
-
-    def fileno(self) -> int:
-        return self._reader.fileno()
 
     def put(self, origin: str, destination: str, packet: bytes) -> None:
         with self._lock:
@@ -61,21 +55,12 @@ class _Queue:
             if len(self._packets) == 1:
                 self.ring()
 
-    def ring(self) -> None:
-        with suppress(OSError):
-            self._writer.send(b"!")
-
     def take(self) -> list[Parcel]:
         with self._lock:
-            with suppress(BlockingIOError):
-                self._reader.recv(4096)
+            self.clear()
             packets, self._bytes = list(self._packets), 0
             self._packets.clear()
         return packets
-
-    def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
 
 
 class Carrier:
@@ -83,7 +68,7 @@ class Carrier:
 
     def __init__(self, address: Address, nodes: Sequence[str]) -> None:
         """It takes the packets that are sent to any of these nodes."""
-        address.allow((*CREDENTIAL_OPTIONS, *TLS_OPTIONS, "version"))
+        address.allow(LINK_OPTIONS)
         self._prefix = address.path.strip("/") or _DEFAULT_PREFIX
         if set(self._prefix) & set("+#") or self._prefix.startswith("$") or not self._prefix.isprintable():
             raise ProgramError(f"{address}: the topic prefix cannot hold a wildcard or start with $.")

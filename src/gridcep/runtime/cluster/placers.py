@@ -82,7 +82,7 @@ class TopologyPlacer:
         self.wanted: Collection[str] = ()
 
     def entry(self, stream: str, workers: Workers) -> str:
-        topology, owners = self.topology, _owners(workers)
+        topology, owners = self.topology, owners_of(workers)
         node = origins_in(topology, stream)[0]
         if node not in owners:
             network = Network(topology)
@@ -91,7 +91,7 @@ class TopologyPlacer:
         return owners[node]
 
     def place(self, plan: Plan, workers: Workers, previous: Layout | None = None) -> Layout:
-        owners = _owners(workers)
+        owners = owners_of(workers)
         if not plan.queries:
             return Layout(NOTHING, owners)
         absent = [name for name in self.nodes if name not in owners]
@@ -109,7 +109,7 @@ class TopologyPlacer:
 
     def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
         """Sources stay with their producers. All else leaves the worker, if the requirements allow it."""
-        owners, loads = _owners(workers), _loads(layout, workers, busy)
+        owners, loads = owners_of(workers), _loads(layout, workers, busy)
         shunned = workers[max(loads, key=loads.__getitem__)]
         absent = [name for name in self.nodes if name not in owners or name in shunned]
         if len(absent) == len(self.nodes):
@@ -170,7 +170,8 @@ def _narrowed(topology: Topology, plan: Plan) -> Topology:
     )
 
 
-def _owners(workers: Workers) -> dict[str, str]:
+def owners_of(workers: Workers) -> dict[str, str]:
+    """For each node, the worker that stands for it."""
     return {node: worker for worker, nodes in workers.items() for node in nodes}
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from gridcep.model.errors import RequirementError
 from gridcep.model.events import times
 from gridcep.model.state import decode, encode
-from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND
+from gridcep.model.time import FOREVER, MILLISECOND
 from gridcep.node.latency import Latencies
 from gridcep.node.messages import from_state
 from gridcep.node.outlet import Outlet
@@ -202,7 +202,7 @@ class Share:
         deadlines = (unit.deadline() for unit in units if self._assignment.timed)
         waiting: Counter[str] = Counter()
         for unit in units:
-            if (held := unit.queued + unit.unsent) and (not unit.terms.lossy or unit.terms.memory is None):
+            if held := unit.waiting:
                 waiting[unit.stage.id] += held
         self._overflowed = {unit for unit in self._overflowed if unit.memory > (unit.terms.memory or FOREVER)}
         return Report(
@@ -215,7 +215,7 @@ class Share:
             min((deadline for deadline in deadlines if deadline is not None), default=None),
             sum(self._busy.values()),
             next((unit.overflow() for unit in self._overflowed), None),
-            {unit.name: (unit.deadline(), _latest(unit)) for unit in units if self._has_relays},
+            {unit.name: (unit.deadline(), unit.furthest) for unit in units if self._has_relays},
             self._tally() if self._tallied else None,
         )
 
@@ -335,10 +335,6 @@ class Share:
         self._entrances.restore(saved, self._tick())
         for unit in self._units.values():
             self._node.resume(unit)
-
-
-def _latest(unit: Unit) -> int:
-    return max((lane.watermark for lane in unit.lanes if lane.watermark < FOREVER), default=BEGINNING)
 
 
 def _slice_of(assignment: Assignment) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gridcep.compute.columns import text_buffers
 from gridcep.model.events import Batch
 from gridcep.node.messages import Channel, Message
 
@@ -85,9 +86,8 @@ def _as_numbers(column: pa.Array) -> _Hashes:
 
 def _hash_texts(texts: pa.Array) -> _Hashes:
     """The sum of a hash of each byte with its position."""
-    _, offsets, data = texts.buffers()
-    ends = np.frombuffer(offsets, np.int32, len(texts) + 1, 4 * texts.offset)
-    letters = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]
+    ends, data = text_buffers(texts)
+    letters = data[ends[0] : ends[-1]]
     ends = ends - ends[0]
     positions = np.arange(len(letters)) - np.repeat(ends[:-1], np.diff(ends))
     sums = np.zeros(len(letters) + 1, np.uint64)

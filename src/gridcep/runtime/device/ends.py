@@ -37,6 +37,10 @@ class Waiting(NamedTuple):
     deadline: int = FOREVER
     lead: int = BEGINNING
 
+    @staticmethod
+    def of(deadline: int | None, lead: int) -> "Waiting":
+        return Waiting(FOREVER if deadline is None else deadline, lead)
+
     def joined(self, other: "Waiting") -> "Waiting":
         return Waiting(min(self.deadline, other.deadline), max(self.lead, other.lead))
 

@@ -125,12 +125,7 @@ class DeviceEngine(Ends):
         }
 
     def _own_waiting(self) -> dict[str, Waiting]:
-        found = {}
-        for name, unit in self.node.units.items():
-            marks = [lane.watermark for lane in unit.lanes if lane.watermark < FOREVER]
-            deadline = unit.deadline()
-            found[name] = Waiting(FOREVER if deadline is None else deadline, max(marks, default=BEGINNING))
-        return found
+        return {name: Waiting.of(unit.deadline(), unit.furthest) for name, unit in self.node.units.items()}
 
     def _parts(self) -> dict[str, Mapping[str, Any]]:
         return {**super()._parts(), "units": self.node.units}

@@ -10,7 +10,7 @@ import msgspec
 
 from gridcep.model.events import Batch
 from gridcep.model.state import State
-from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.model.time import BEGINNING
 from gridcep.node.ends import Deliver
 from gridcep.node.messages import Channel, Message
 from gridcep.runtime.channels import Receipt, Receiver
@@ -103,12 +103,8 @@ class GatewayEngine(Ends):
 
     def _own_waiting(self) -> dict[str, Waiting]:
         reports = self.cluster.coordinator.reports.values()
-        clocks = {name: clock for report in reports for name, clock in report.clocks.items()}
-        found = {}
-        for unit in self.share.units:
-            deadline, lead = clocks.get(self._names[unit.name], (None, BEGINNING))
-            found[unit.name] = Waiting(FOREVER if deadline is None else deadline, lead)
-        return found
+        known = {name: Waiting.of(*clock) for report in reports for name, clock in report.clocks.items()}
+        return {unit.name: known.get(self._names[unit.name], Waiting()) for unit in self.share.units}
 
     def _channel(self, flow: Flow) -> str:
         """As the workers call it."""

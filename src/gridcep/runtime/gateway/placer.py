@@ -7,7 +7,7 @@ from dataclasses import replace
 from gridcep.placement.deployment import Routing
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.layout import Layout
-from gridcep.runtime.cluster.placers import Workers
+from gridcep.runtime.cluster.placers import Workers, owners_of
 from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.device.entrance import Entrance
 from gridcep.runtime.device.share import Share
@@ -37,7 +37,7 @@ class SavedPlacer:
 
     def _owners(self, workers: Workers) -> dict[str, str]:
         """A lost node goes to the worker whose units are expected to hold the least."""
-        owners = {node: worker for worker, nodes in workers.items() for node in nodes}
+        owners = owners_of(workers)
         held = {node: sum(unit.memory for unit in self._deployment.units_on(node)) for node in self.nodes}
         burden = Counter({worker: sum(held[node] for node in nodes) for worker, nodes in workers.items()})
         for node in self.nodes:

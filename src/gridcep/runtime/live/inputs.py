@@ -2,15 +2,14 @@
 
 import hashlib
 import select
-import socket
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
+from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import LiveSource
 from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import ProgramError
@@ -63,25 +62,13 @@ def make_inputs(
     return inputs
 
 
-class Waiter:
-    """Sleeps until a source has something, or another thread or a signal handler wakes it."""
-
-    def __init__(self) -> None:
-        self._sleeper, self._waker = socket.socketpair()
-        self._waker.setblocking(False)
+class Waiter(Bell):
+    """Sleeps until a source has something, or another thread or a signal handler rings it."""
 
     def wait(self, inputs: Sequence[Input], seconds: float) -> None:
         descriptors = [each.source.fileno() for each in inputs]
         watched = [descriptor for descriptor in descriptors if descriptor is not None]
         if len(watched) < len(descriptors):
             seconds = min(seconds, _POLL_SECONDS)
-        if self._sleeper.fileno() in select.select([self._sleeper.fileno(), *watched], [], [], seconds)[0]:
-            self._sleeper.recv(4096)
-
-    def wake(self) -> None:
-        with suppress(OSError):
-            self._waker.send(b"!")
-
-    def close(self) -> None:
-        self._sleeper.close()
-        self._waker.close()
+        if self.fileno() in select.select([self.fileno(), *watched], [], [], seconds)[0]:
+            self.clear()

@@ -188,7 +188,7 @@ class Server:
 
     def stop(self) -> None:
         self.stopping = True
-        self._waiter.wake()
+        self._waiter.ring()
 
     def ask(self, question: Callable[[], _T]) -> Future[_T]:
         """Runs something that changes nothing on the loop's thread, even while intake has stopped."""
@@ -212,7 +212,7 @@ class Server:
     def _request(self, queue: deque[Any], request: object) -> Future[Any]:
         future: Future[Any] = Future()
         queue.append((request, future))
-        self._waiter.wake()
+        self._waiter.ring()
         return future
 
     # The rest run only on the loop's thread.

@@ -11,7 +11,7 @@ from gridcep.runtime.cluster.files import stamps
 from gridcep.runtime.cluster.files.readers import Division, Files, Portion, stripes_of
 from gridcep.runtime.cluster.files.stamps import Stamp
 from gridcep.runtime.cluster.origins import origins_in
-from gridcep.runtime.cluster.placers import Placer, TopologyPlacer
+from gridcep.runtime.cluster.placers import Placer, TopologyPlacer, owners_of
 from gridcep.runtime.cluster.worker import Fleet, Worker
 
 _SHOWN = 3
@@ -21,7 +21,7 @@ _MOST_READERS = 8
 
 def divide(files: Files, fleet: Fleet, placer: Placer, saved: Division | None, *, spread: bool) -> Division:
     """`saved` stands if its files are still the input. Without a topology, `spread` allows many readers."""
-    owners = {node: worker for worker, nodes in fleet.workers.items() for node in nodes}
+    owners = owners_of(fleet.workers)
     request = repr((list(files.paths), list(files.nodes)))
     saved = saved if saved is not None and saved.request == request else None
     view = _View(files, fleet, saved.files if saved else ())

@@ -23,7 +23,7 @@ from gridcep.runtime.cluster.files.division import divide, lost_file
 from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.files.readers import Brief, Division, Doubt, Files, Reader
 from gridcep.runtime.cluster.files.stamps import Stamp, is_here
-from gridcep.runtime.cluster.placers import Placer
+from gridcep.runtime.cluster.placers import Placer, owners_of
 from gridcep.runtime.cluster.worker import Fleet, Worker
 
 _log = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ class RemoteInput(FileInput):
         self._fraction = 0.0
         # Of each file, by its label.
         self.numbers = {label: index for index, label in enumerate(self.division.labels())}
-        owners = {node: worker for worker, nodes in fleet.workers.items() for node in nodes}
+        owners = owners_of(fleet.workers)
         # The worker of each portion.
         self.workers = [""] * len(self.division.portions)
         self.follow(

@@ -88,7 +88,7 @@ class ClusterEngine:
         if self._failure is not None:
             return FOREVER
         found, coordinator = self.plan.source(source), self.coordinator
-        return coordinator.backlog(found.name) + coordinator.waiting(stages_fed_by(self.plan, found))
+        return coordinator.backlog(found.name) + coordinator.waiting(self._reached[found.id])
 
     def push(self, source: str, batch: Batch) -> None:
         if batch.num_rows:
@@ -246,6 +246,7 @@ class ClusterEngine:
         self.plan = plan
         self._streams = {source.id: self._streams.get(source.id, _Stream()) for source in plan.sources}
         self._sources_of: dict[str, list[str]] = {}
+        self._reached = {source.id: stages_fed_by(plan, source) for source in plan.sources}
 
     def _has_rows_on_their_way(self, plan: Plan) -> bool:
         """A refill would lose them, since it takes the old readers to have had all."""

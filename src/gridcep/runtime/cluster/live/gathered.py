@@ -15,9 +15,10 @@ from threading import Event, Thread
 
 import msgspec
 
+from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import Delivery, LiveSource, Outage, Position
 from gridcep.model.errors import Error
-from gridcep.runtime.cluster.live.hosts import Bell, Reach, Subscription
+from gridcep.runtime.cluster.live.hosts import Reach, Subscription
 from gridcep.runtime.cluster.live.soundings import Sounding, means_this_machine
 
 _log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """A live deployment's last checkpoint and all that has happened since, from which it can be rebuilt."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gridcep.model.events import Batch
@@ -28,6 +29,8 @@ class History:
     ready: list[tuple[str, Batch]] = field(default_factory=list)
     # Those of `delivered` that this incarnation has yet to make again.
     _repeats: dict[str, Repeats] = field(default_factory=dict)
+    # By label, the columns that `delivered` keeps.
+    _known_by: dict[str, Sequence[str]] = field(default_factory=dict)
 
     def rewind(self) -> None:
         """A new incarnation is about to be given the inputs again."""
@@ -45,7 +48,9 @@ class History:
         label = f"{query.stage.id} {query.name}"
         fresh = self._repeats[label].new_among(batch) if label in self._repeats else batch
         if fresh.num_rows:
-            self.delivered.append((label, fresh.select(identifying(query.stage))))
+            if label not in self._known_by:
+                self._known_by[label] = identifying(query.stage)
+            self.delivered.append((label, fresh.select(self._known_by[label])))
             self.ready.append((query.name, fresh))
 
     def rebase(self, checkpoint: Checkpoint) -> None:
@@ -62,7 +67,7 @@ class History:
                 if isinstance(message, Watermark):
                     given[:] = [each for each in given if not isinstance(each, Watermark)]
                 given.append(message)
-        self.inputs = []
+        self.inputs, self._known_by = [], {}
         self.rebase(checkpoint)
 
     def without_tables(self, plan: Plan, layout: Layout) -> tuple[Checkpoint, set[tuple[str, str]]] | None:

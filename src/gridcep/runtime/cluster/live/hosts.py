@@ -1,13 +1,12 @@
 """What a live input needs of the hosts on which it is subscribed."""
 
-import socket
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
+from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import LiveSource
 from gridcep.model.errors import Error
 from gridcep.plan.basic import Source
@@ -22,30 +21,6 @@ class Subscription:
     source: Source
     spelling: ReadOptions
     client_id: str
-
-
-class Bell:
-    """Wakes the server when an answer has come."""
-
-    def __init__(self) -> None:
-        self._sleeper, self._waker = socket.socketpair()
-        self._sleeper.setblocking(False)
-        self._waker.setblocking(False)
-
-    def fileno(self) -> int:
-        return self._sleeper.fileno()
-
-    def ring(self, _: object) -> None:
-        with suppress(OSError):
-            self._waker.send(b"!")
-
-    def clear(self) -> None:
-        with suppress(BlockingIOError):
-            self._sleeper.recv(4096)
-
-    def close(self) -> None:
-        self._sleeper.close()
-        self._waker.close()
 
 
 class Reach(Protocol):

@@ -20,12 +20,13 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gridcep.connectors.live.address import Address
+from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import Delivery, Outage, Position
 from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import DataError, Error
-from gridcep.runtime.cluster.live.hosts import Bell, Subscription
+from gridcep.runtime.cluster.live.hosts import Subscription
 from gridcep.runtime.cluster.live.soundings import Sounding, machine_id, sound
-from gridcep.runtime.cluster.placers import Placer
+from gridcep.runtime.cluster.placers import Placer, owners_of
 from gridcep.runtime.cluster.ray_fleet import RayFleet, start_actor
 
 _log = logging.getLogger(__name__)
@@ -151,7 +152,7 @@ class RemoteSource:
 
     def _expect(self, call: Any) -> Future[_Word]:
         answer: Future[_Word] = call.future()
-        answer.add_done_callback(self._bell.ring)
+        answer.add_done_callback(lambda _: self._bell.ring())
         self._answer = answer
         return answer
 
@@ -164,7 +165,7 @@ class RayReach:
 
     def hosts(self) -> Mapping[str, str]:
         fleet = self._fleet
-        return {node: fleet.ray_node(worker) for worker, nodes in fleet.workers.items() for node in nodes}
+        return {node: fleet.ray_node(worker) for node, worker in owners_of(fleet.workers).items()}
 
     def nearest(self, stream: str) -> str:
         return self._fleet.ray_node(self._placer.entry(stream, self._fleet.workers))
