@@ -1,14 +1,36 @@
 """The one contract that all operators share."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gridcep.model.events import Batch
 from gridcep.model.state import State
-from gridcep.model.time import BEGINNING
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.operators.owners import Owners
+
+
+class Outlook(NamedTuple):
+    """For each of some devices, three times. FOREVER stands for none."""
+
+    # The earliest at which the passing of time may give a result.
+    due: NDArray[np.int64]
+    # The earliest at which `advance_devices` has any work, be it only to free state. Never after `due`.
+    expiry: NDArray[np.int64]
+    # The earliest that an undecided result can bear, where that may lie before the device's last event.
+    floor: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class KeyFault:
+    """A key that an operator has set aside."""
+
+    # By column, the value as text.
+    key: dict[str, str | None]
+    cause: str
 
 
 class Operator(ABC):
@@ -20,11 +42,16 @@ class Operator(ABC):
     - Limits are half-open: a deadline d falls due once time reaches d, before an event at d is looked at.
     - Results have the stage's schema and may leave in any order, but never below an earlier `watermark()`.
     - The results, with their TIME and SEQ, do not depend on how the input is cut or when watermarks come.
+
+    After `keep_time_by_device`, all this holds for each device by itself. Batches are then sorted only within
+    a device, and an event proves the time of its own key alone. `advance_devices` and `outlook` stand in for
+    `advance`, `deadline` and `watermark`, and the unit sets `now` to the fleet's time, which moves nothing.
     """
 
     def __init__(self) -> None:
         # The input's watermark. `advance` keeps it, and a snapshot must hold it.
         self.now = BEGINNING
+        self.owners: Owners | None = None
 
     @abstractmethod
     def push(self, batch: Batch) -> list[Batch]:
@@ -50,6 +77,28 @@ class Operator(ABC):
     def deadline(self) -> int | None:
         """The earliest watermark at which `advance` may have work to do."""
         return None
+
+    def keep_time_by_device(self, owners: Owners) -> None:
+        """Called on a new operator, before `restore`. It must tell `owners` of each slot that has a timer."""
+        self.owners = owners
+
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        """Moves each of these distinct devices to its time. One may lie before an earlier call's."""
+        return []
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        never = np.full(len(devices), FOREVER)
+        return Outlook(never, never, never)
+
+    def isolate_keys(self) -> None:  # noqa: B027
+        """From now on a key that fails is set aside, and raises nothing. Called before `restore`."""
+
+    def key_faults(self) -> list[KeyFault]:
+        """The keys that are set aside, oldest first. Must be cheap while there are none."""
+        return []
+
+    def readmit_keys(self) -> None:  # noqa: B027
+        """The keys that were set aside start afresh."""
 
     def held(self) -> int:
         """The state's size in events; a partial match, a timer or a group counts as one. Must be cheap."""
