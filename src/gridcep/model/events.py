@@ -38,6 +38,7 @@ EVIDENCE = "$evidence"
 # The streams that gridcep itself produces.
 VIOLATIONS = "Violations"
 QUALITY_EVENTS = "QualityEvents"
+CLOCK_FAULTS = "ClockFaults"
 
 MOST_URGENT = 1
 DEFAULT_PRIORITY = 5

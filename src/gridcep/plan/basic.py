@@ -27,10 +27,14 @@ class Source(Stage):
     # all rows of a table hold from the beginning.
     time_column: str | None = None
     declared: bool = field(default=True, compare=False)
+    # Whether gridcep itself produces it. The name does not tell: a program may have its own of that name.
+    built_in: bool = field(default=False, compare=False)
     is_table: bool = False
     # A table's key; no two rows that hold from the same time may share it.
     key: tuple[str, ...] = ()
     lateness: int = field(default=0, compare=False)
+    # How long a device may hold its events back before it sends them, in microseconds.
+    delivered: int = field(default=0, compare=False)
     priority: int = field(default=DEFAULT_PRIORITY, compare=False)
     # A priority from the event's data, which becomes the PRIORITY column.
     priority_expr: Expr | None = field(default=None, compare=False)

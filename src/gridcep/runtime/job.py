@@ -71,6 +71,9 @@ class Job:
     on_reject: Callable[[Reject], None] = lambda reject: None
     tally: Tally = field(default_factory=Tally)
 
+    def __post_init__(self) -> None:
+        self.script = self.script.given(self.inputs)
+
     def run(self, drive: Callable[[Plan, Rounds], _Outcome]) -> _Outcome:
         """Calls `drive` until one pass gets through. Each call must forget what an earlier one produced."""
         try:
@@ -154,7 +157,7 @@ class Job:
         for source in plan.sources:
             if (opened := self._input(source.name)) is not None:
                 batches[source] = self._counted(opened.batches(source, self.reject))
-            elif source.id in used and source.name not in (VIOLATIONS, QUALITY_EVENTS):
+            elif source.id in used and not (source.built_in or source.name in (VIOLATIONS, QUALITY_EVENTS)):
                 kind, flag = ("table", "--table") if source.is_table else ("stream", "--input")
                 raise ProgramError(
                     f"The {kind} {source.name} has no input. Give {flag} {source.name}=PATH.", source.place

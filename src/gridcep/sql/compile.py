@@ -47,9 +47,11 @@ def parse(text: str | bytes, file: str = "query") -> Script:
     spell_reads(statements)
     ordered = in_order(statements)
     declared = [LANGUAGE.inputs[s.node.kind](s.node) for s in statements if s.node.kind in LANGUAGE.inputs]
-    return Script(
-        statements, ordered, (*declared, *inference.undeclared_inputs(statements, ordered, LANGUAGE.timed))
-    )
+    undeclared = inference.undeclared_inputs(statements, ordered, LANGUAGE.timed)
+    reserved = {name.casefold() for name in BUILT_IN}
+    built_in = tuple(need for need in undeclared if need.name.casefold() in reserved and not need.is_table)
+    needs = (*declared, *(need for need in undeclared if need not in built_in))
+    return Script(statements, ordered, needs, built_in)
 
 
 def parse_qos(text: str) -> Qos:
@@ -86,7 +88,9 @@ def compile_plan(
     zone(timezone)
     environment = Environment(timezone, {name.casefold(): f for name, f in (functions or {}).items()})
     planner = _Planner(
-        script, environment, {name.casefold(): parse_qos(text) for name, text in (qos or {}).items()}
+        script.given(inferred or ()),
+        environment,
+        {name.casefold(): parse_qos(text) for name, text in (qos or {}).items()},
     )
     planner.add_undeclared(
         {name.casefold(): s for name, s in (inferred or {}).items()}, {n.casefold() for n in tables}
@@ -131,11 +135,12 @@ class _Planner:
                 if key not in schemas:
                     raise self._unknown(need, schemas)
                 self._add_source(key, _inferred(need, schemas[key], need.is_table or key in tables))
-        read = {key for statement in self.script.statements for key in statement.reads} - declared
+        read = {need.name.casefold() for need in self.script.built_in}
         for name, types in BUILT_IN.items():
             if name.casefold() in read:
                 columns = tuple(pa.field(*column) for column in types.items())
-                self._add_source(name.casefold(), Source(name=name, columns=columns, time_column="ts"))
+                source = Source(name=name, columns=columns, time_column="ts", built_in=True)
+                self._add_source(name.casefold(), source)
 
     def _unknown(self, need: InputNeed, given: Collection[str]) -> ProgramError:
         noun = "table" if need.is_table else "stream"

@@ -9,7 +9,7 @@ import pyarrow as pa
 from gridcep.model.errors import Document
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.sql.names import positions
-from gridcep.sql.script import BUILT_IN, InputNeed, Statement, read_by
+from gridcep.sql.script import InputNeed, Statement, read_by
 from gridcep.sql.syntax import Node
 
 _NEED_TIME = {"detection_time", "match_rowtime"}
@@ -22,12 +22,11 @@ def undeclared_inputs(
 ) -> list[InputNeed]:
     """`timed` holds the kinds of node that need real time."""
     declared = {statement.key: statement for statement in statements}
-    taken = {*declared, *(name.casefold() for name in BUILT_IN)}
     needs: dict[str, InputNeed] = {}
     for statement in statements:
         for reference in statement.references:
             key = reference[0].text.casefold()
-            if key not in taken and key not in needs:
+            if key not in declared and key not in needs:
                 needs[key] = InputNeed(reference[0].text, place=reference.place)
             if key in needs and reference.kind == "table_name":
                 needs[key] = replace(needs[key], is_table=True)

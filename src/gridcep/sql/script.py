@@ -1,12 +1,12 @@
 """A parsed program: its statements, what each reads, and the order in which they can be bound."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from gridcep.model.errors import Place, ProgramError, suggestion
-from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS
+from gridcep.model.events import CLOCK_FAULTS, QUALITY_EVENTS, VIOLATIONS
 from gridcep.model.types import DOUBLE, TEXT, TIMESTAMP
 from gridcep.sql import limits
 from gridcep.sql.names import new_name, refuse_repeats
@@ -19,6 +19,7 @@ _REFERENCES = ("stream_name", "table_name", "declared_name")
 BUILT_IN = {
     VIOLATIONS: {"ts": TIMESTAMP, "query": TEXT, "dimension": TEXT, "bound": DOUBLE, "measured": DOUBLE},
     QUALITY_EVENTS: {"ts": TIMESTAMP, "source": TEXT, "kind": TEXT, "query": TEXT, "detail": TEXT},
+    CLOCK_FAULTS: {"ts": TIMESTAMP, "stream": TEXT, "device": TEXT, "fault": TEXT, "seconds": DOUBLE},
 }
 
 
@@ -76,6 +77,17 @@ class Script:
     # Each after all that it reads.
     ordered: tuple[Statement, ...]
     needs: tuple[InputNeed, ...]
+    # The built-in streams that it reads, each as the need that it becomes if an input has its name.
+    built_in: tuple[InputNeed, ...] = ()
+
+    def given(self, names: Collection[str]) -> "Script":
+        """With inputs of these names, which take the place of built-in streams."""
+        keys = {name.casefold() for name in names}
+        return replace(
+            self,
+            needs=(*self.needs, *(need for need in self.built_in if need.name.casefold() in keys)),
+            built_in=tuple(need for need in self.built_in if need.name.casefold() not in keys),
+        )
 
     def inputs(self) -> list[InputNeed]:
         """Declared inputs, then those that are only read; the built-in streams are not among them."""

@@ -59,18 +59,23 @@ def _column(node: Node, option: str, columns: tuple[pa.Field, ...]) -> pa.Field 
     return None
 
 
+def _wait(node: Node, option: str, words: str) -> int:
+    wait = sum(literals.duration(length, positive=False) for length in node.inside(option))
+    if wait < 0:
+        raise node.child(option).error(f"{words} cannot be negative.")
+    return wait
+
+
 def _declared_stream(binder: Binder, node: Node) -> Source:
     need = _need(node)
     columns = need.columns or ()
     producer, identity = (_column(node, option, columns) for option in ("producer_option", "id_option"))
-    lateness = sum(literals.duration(length, positive=False) for length in node.inside("lateness_option"))
-    if lateness < 0:
-        raise node.child("lateness_option").error("LATENESS cannot be negative.")
     source = Source(
         name=need.name,
         columns=columns,
         time_column=need.time_column,
-        lateness=lateness,
+        lateness=_wait(node, "lateness_option", "LATENESS"),
+        delivered=_wait(node, "delivered_option", "DELIVERED WITHIN"),
         producer_column=producer and producer.name,
         id_column=identity and identity.name,
         place=need.place,
