@@ -170,6 +170,27 @@ def track_groups(
     return count
 
 
+def track_unsorted(
+    slots: ConstInts, times: ConstLongs, seqs: ConstLongs, groups: LongTable, firsts: Longs
+) -> Long:
+    """As `track_groups`, for rows in any order: first and last go by time, then by SEQ."""
+    i: Long
+    count: Long = 0
+    with cython.nogil:
+        for i in range(slots.shape[0]):
+            slot: Int = slots[i]
+            new: cython.bint = not groups[slot, 0]
+            if new:
+                firsts[count] = i
+                count += 1
+            if new or times[i] < groups[slot, 1] + (seqs[i] < groups[slot, 2]):
+                groups[slot, 1], groups[slot, 2] = times[i], seqs[i]
+            if new or times[i] > groups[slot, 3] - (seqs[i] > groups[slot, 4]):
+                groups[slot, 3], groups[slot, 4] = times[i], seqs[i]
+            groups[slot, 0] += 1
+    return count
+
+
 def number_sessions(slots: ConstInts, times: ConstLongs, gap: Long, keys: LongTable, sessions: Longs) -> None:
     """Numbers each key's sessions from 1. `keys` holds a key's current session and its last time."""
     i: Long

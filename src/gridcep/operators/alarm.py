@@ -12,8 +12,20 @@ from gridcep.compute.evaluate import holds
 from gridcep.model.events import SEQ, Batch, times
 from gridcep.model.state import State
 from gridcep.model.types import TIMESTAMP
-from gridcep.operators.contract import Operator
-from gridcep.operators.keyed import NONE, Numbers, distinct, key_table, load, save, slots_of
+from gridcep.operators.contract import Operator, Outlook
+from gridcep.operators.keyed import (
+    NONE,
+    Numbers,
+    assign_all,
+    distinct,
+    key_table,
+    load,
+    owned,
+    release,
+    save,
+    slots_of,
+)
+from gridcep.operators.owners import earliest
 from gridcep.operators.rule_loops import Alarms
 from gridcep.operators.shelf import RowShelf
 from gridcep.plan.alarm import Alarm, Quorum
@@ -49,12 +61,15 @@ class AlarmOperator(Operator):
             return []
         verdicts = raising.view(np.uint8) | flags(holds(stage.clearing.condition, batch)).view(np.uint8) << 1
         keys = slots_of(self._keys, batch, stage.keys)
+        if self.owners is not None:
+            self.owners.assign(keys, batch)
         if stage.member is not None:
             members = slots_of(self._members, batch, self._member_names)
             verdicts = self._alarms.poll(keys, members, verdicts)
             members = distinct(members)
             self._members.release(members[self._alarms.idle_members(members)])
-        episodes, sides = self._alarms.run(times(batch), keys, verdicts, self._shelf.add(batch))
+        first_row = self._shelf.add(batch)
+        episodes, sides = self._alarms.run(times(batch), keys, verdicts, first_row, self.owners is not None)
         if stage.measures:
             self._measure(batch, 2 * episodes, sides == _RAISING)
             self._measure(batch, 2 * episodes + 1, episodes != NONE)
@@ -73,6 +88,16 @@ class AlarmOperator(Operator):
         self._alarms.expire(watermark)
         return self._settle()
 
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        keys, places = owned(self.owners, devices)
+        self._alarms.expire_keys(keys, times[places])
+        return self._settle()
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        keys, places = owned(self.owners, devices)
+        due = earliest(self._alarms.deadlines(keys), places, len(devices))
+        return Outlook(due, due, due)
+
     def _settle(self, *touched: Numbers) -> list[Batch]:
         """Gives the changes so far, then frees what they and the `touched` keys no longer need."""
         results = self._changes()
@@ -80,7 +105,7 @@ class AlarmOperator(Operator):
         if len(episodes) and self._stage.measures:
             self._measures.clear(np.concatenate([2 * episodes, 2 * episodes + 1]).astype(np.int32))
         keys = distinct(np.concatenate([ended_keys, *touched]))
-        self._keys.release(keys[self._alarms.idle_keys(keys)])
+        release(self.owners, self._keys, keys[self._alarms.idle_keys(keys)])
         self._shelf.tidy(self._alarms.positions())
         return results
 
@@ -137,6 +162,7 @@ class AlarmOperator(Operator):
             "keys": self._keys.snapshot(),
             "members": self._members.snapshot(),
             "measures": self._measures.snapshot(),
+            **({} if self.owners is None else {"by_device": True}),
         }
 
     def restore(self, state: State) -> None:
@@ -147,6 +173,9 @@ class AlarmOperator(Operator):
             self._keys.restore(state["keys"])
             self._members.restore(state["members"])
             self._measures.restore(state["measures"])
+            assign_all(self.owners, self._keys, self._stage.keys)
+            if self.owners is None and "by_device" in state:
+                self._alarms.sort_timers()
 
 
 def _spelt(key: pa.Scalar) -> str | None:

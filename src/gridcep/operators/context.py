@@ -2,15 +2,29 @@
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from gridcep.compute.accumulators import Accumulators
-from gridcep.compute.columns import flags
+from gridcep.compute.columns import Vector, flags, grown
 from gridcep.model.events import PORT, Batch, seqs, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
 from gridcep.model.types import BIGINT, TIMESTAMP
-from gridcep.operators.contract import Operator
-from gridcep.operators.keyed import NONE, Numbers, distinct, key_table, known_slots, load, save, slots_of
+from gridcep.operators.contract import Operator, Outlook
+from gridcep.operators.keyed import (
+    NONE,
+    Numbers,
+    assign_all,
+    distinct,
+    key_table,
+    known_slots,
+    load,
+    owned,
+    release,
+    save,
+    slots_of,
+)
+from gridcep.operators.owners import earliest
 from gridcep.operators.rule_loops import Instances, RowIndex, Table
 from gridcep.plan.context import CLOSES, END, START, Context, ContextAggregate, Throttle
 
@@ -27,12 +41,20 @@ class _InstanceOperator(Operator):
     def _run(self, batch: Batch, closes: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         """Gives the events' keys, the events that opened an instance, and the numbers of those."""
         keys = slots_of(self._keys, batch, self._key_names)
-        opened, numbers = self._instances.run(times(batch), seqs(batch), keys, closes)
+        opened, numbers = self._instances.run(
+            times(batch), seqs(batch), keys, closes, self.owners is not None
+        )
+        if self.owners is not None and len(opened):
+            self.owners.assign(keys, batch)
         return keys, opened, numbers
 
     def _free(self, *touched: Numbers) -> None:
         keys = distinct(np.concatenate(touched))
-        self._keys.release(keys[self._instances.idle(keys)])
+        release(self.owners, self._keys, keys[self._instances.idle(keys)])
+
+    def _first_ends(self, devices: NDArray[np.int32]) -> NDArray[np.int64]:
+        keys, places = owned(self.owners, devices)
+        return np.asarray(earliest(self._instances.deadlines(keys), places, len(devices)))
 
     def deadline(self) -> int | None:
         return self._instances.deadline()
@@ -43,13 +65,17 @@ class _InstanceOperator(Operator):
     def snapshot(self) -> State:
         if not self.held():
             return super().snapshot()
-        return super().snapshot() | {"instances": save(self._instances), "keys": self._keys.snapshot()}
+        state = super().snapshot() | {"instances": save(self._instances), "keys": self._keys.snapshot()}
+        return state if self.owners is None else state | {"by_device": True}
 
     def restore(self, state: State) -> None:
         super().restore(state)
         if "instances" in state:
             load(self._instances, state["instances"])
             self._keys.restore(state["keys"])
+            assign_all(self.owners, self._keys, self._key_names)
+            if self.owners is None and "by_device" in state:
+                self._instances.sort_timers()
 
 
 class ThrottleOperator(_InstanceOperator):
@@ -66,6 +92,15 @@ class ThrottleOperator(_InstanceOperator):
         self._instances.expire(watermark)
         self._forget()
         return super().advance(watermark)
+
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        keys, places = owned(self.owners, devices)
+        self._instances.expire_keys(keys, times[places])
+        self._forget()
+        return []
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        return super().outlook(devices)._replace(expiry=self._first_ends(devices))
 
     def shed(self, count: int) -> int:
         """A key whose pause is forgotten may pass again early."""
@@ -85,13 +120,18 @@ class ContextOperator(_InstanceOperator):
         super().__init__(stage, Instances(stage.duration or 0, stage.overlapping))
         self._stage = stage
         self._latest = BEGINNING
+        # With time by device: the latest time that each key is known to have reached.
+        self._reached: Vector = np.zeros(0, np.int64)
         self._opened = 0
         # Rows that end the instances that were shed, until there is a call that can return them.
         self._unsent: list[Batch] = []
 
     def push(self, batch: Batch) -> list[Batch]:
         keys, opened, numbers = self._run(batch, flags(batch.column(CLOSES)).view(np.uint8))
-        self._latest = int(times(batch)[-1])
+        self._latest = _latest_of(self, batch, self._latest)
+        if self.owners is not None:
+            self._reached = grown(self._reached, self._keys.capacity)
+            self._reached[keys] = times(batch)
         self._opened += len(opened)
         # An instance may open and close at one time, so its opening row must leave first.
         openings = [self._openings(batch.take(opened), numbers)] if len(opened) else []
@@ -102,6 +142,16 @@ class ContextOperator(_InstanceOperator):
         self._instances.expire(watermark)
         return [*self._send_unsent(), *self._closings()]
 
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        keys, places = owned(self.owners, devices)
+        self._instances.expire_keys(keys, times[places])
+        self._reached[keys] = np.maximum(self._reached[keys], times[places])
+        return [*self._send_unsent(), *self._closings()]
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        due = self._first_ends(devices)
+        return Outlook(due, due, due)
+
     def finish(self) -> list[Batch]:
         return self._send_unsent()
 
@@ -109,21 +159,25 @@ class ContextOperator(_InstanceOperator):
         return self.now if self._unsent else super().deadline()
 
     def shed(self, count: int) -> int:
-        """Closes the oldest instances early."""
+        """Closes the oldest instances early: with time by device, each at the time of its own key."""
         before = self.held()
         self._instances.close_oldest(count, max(self.now, self._latest))
-        self._unsent += self._closings()
+        self._unsent += self._closings(at_own_times=self.owners is not None)
         return before - self.held()
 
     def progress(self) -> list[tuple[str, int]]:
         return [(f"instances of {self._stage.name} opened", self._opened)]
 
     def snapshot(self) -> State:
-        return super().snapshot() | {"latest": self._latest, "unsent": self._unsent}
+        state = super().snapshot() | {"latest": self._latest, "unsent": self._unsent}
+        return state if self.owners is None else state | {"reached": self._reached[self._keys.live()]}
 
     def restore(self, state: State) -> None:
         super().restore(state)
         self._latest, self._unsent = state["latest"], state["unsent"]
+        if self.owners is not None:
+            self._reached = grown(self._reached, self._keys.capacity)
+            self._reached[self._keys.live()] = state.get("reached", max(self.now, self._latest))
 
     def _send_unsent(self) -> list[Batch]:
         unsent, self._unsent = self._unsent, []
@@ -136,11 +190,12 @@ class ContextOperator(_InstanceOperator):
         own = [starts, numbers, ends, np.zeros(len(starts), bool), starts, seqs(openers)]
         return pa.record_batch([*taken, *own], schema=stage.schema)
 
-    def _closings(self, *touched: Numbers) -> list[Batch]:
+    def _closings(self, *touched: Numbers, at_own_times: bool = False) -> list[Batch]:
         keys, starts, numbers, opener_seqs, ends = self._instances.drain_closed()
         results = []
         if len(keys):
             schema = self._stage.schema
+            ends = self._reached[keys] if at_own_times else ends
             blanks = [pa.nulls(len(keys), schema.field(name).type) for name in self._stage.carried]
             own = [starts, numbers, ends, np.ones(len(keys), bool), ends, opener_seqs]
             names = self._keys.keys(keys.astype(np.int32))
@@ -162,14 +217,21 @@ class ContextAggregateOperator(Operator):
         self._accumulators = Accumulators([named.expr for named in stage.aggregates])
         # For each group: how many came before it, its first event's SEQ, and its planned end or BEGINNING.
         self._facts = Table(3)
+        # With time by device: for each instance, the earliest TIME that its results can bear.
+        self._floors: Vector = np.zeros(0, np.int64)
         self._started = 0
         self._latest = BEGINNING
 
     def push(self, batch: Batch) -> list[Batch]:
-        self._latest = int(times(batch)[-1])
+        self._latest = _latest_of(self, batch, self._latest)
         closing = np.asarray(batch.column(PORT)) == 0
         if not closing.all():
-            self._take_in(batch.filter(~closing) if closing.any() else batch)
+            events = batch.filter(~closing) if closing.any() else batch
+            self._take_in(events)
+            if self.owners is not None:
+                # An instance ends after its last event.
+                self._floors = grown(self._floors, self._instances.capacity)
+                self._floors[known_slots(self._instances, events, self._stage.instance)] = times(events)
         # An instance that closes as it opens has no events, and may share its name with one that has.
         closings = batch.filter(closing)
         closings = closings.filter(times(closings) > np.asarray(closings.column(START).view(BIGINT)))
@@ -197,6 +259,18 @@ class ContextAggregateOperator(Operator):
         self._started += len(new)
         instances = slots_of(self._instances, openers, self._stage.instance)
         self._index.run(new.astype(np.int64), new, instances, 0, 1)
+        if self.owners is not None:
+            self.owners.assign(instances, openers)
+
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        instances, places = owned(self.owners, devices)
+        self._floors[instances] = np.maximum(self._floors[instances], times[places] - 1)
+        return []
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        instances, places = owned(self.owners, devices)
+        floor = earliest(self._floors[instances], places, len(devices))
+        return super().outlook(devices)._replace(floor=floor)
 
     def finish(self) -> list[Batch]:
         groups = self._oldest_first()
@@ -227,7 +301,7 @@ class ContextAggregateOperator(Operator):
         nothing = np.full(len(groups), NONE, np.int32)
         self._index.run(nothing.astype(np.int64), slots, nothing, 0, 1)
         instances = distinct(self._index.drain_vacated())
-        self._instances.release(instances[self._index.empty(instances)])
+        release(self.owners, self._instances, instances[self._index.empty(instances)])
 
     def watermark(self) -> int:
         # An instance may still close at `now`, and its result is a microsecond earlier.
@@ -251,6 +325,7 @@ class ContextAggregateOperator(Operator):
             "index": save(self._index),
             "accumulators": self._accumulators.snapshot(),
             "facts": self._facts.view(),
+            **({} if self.owners is None else {"floors": self._floors[self._instances.live()]}),
         }
 
     def restore(self, state: State) -> None:
@@ -262,3 +337,12 @@ class ContextAggregateOperator(Operator):
             load(self._index, state["index"])
             self._accumulators.restore(state["accumulators"])
             self._facts.load(state["facts"])
+            assign_all(self.owners, self._instances, self._stage.instance)
+            if self.owners is not None:
+                self._floors = grown(self._floors, self._instances.capacity)
+                self._floors[self._instances.live()] = state.get("floors", max(self.now, self._latest) - 1)
+
+
+def _latest_of(operator: Operator, batch: Batch, before: int) -> int:
+    """The latest time of all rows so far."""
+    return int(times(batch)[-1]) if operator.owners is None else max(before, int(times(batch).max()))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gridcep.compute.keys import KeyTable
 from gridcep.model.events import Batch
+from gridcep.operators.owners import Owners
 
 Numbers: TypeAlias = NDArray[np.integer[Any]]
 
@@ -27,6 +28,26 @@ def known_slots(table: KeyTable, batch: Batch, names: Sequence[str]) -> NDArray[
 
 def key_table(schema: pa.Schema, names: Sequence[str]) -> KeyTable:
     return KeyTable([schema.field(name).type for name in names])
+
+
+def assign_all(owners: Owners | None, table: KeyTable, names: Sequence[str]) -> None:
+    """After a restore, tells `owners` of every slot. `names` are those of the table's first columns."""
+    if owners is not None:
+        live = table.live()
+        owners.assign(live, pa.record_batch(table.keys(live)[: len(names)], names=list(names)))
+
+
+def release(owners: Owners | None, table: KeyTable, slots: Numbers) -> None:
+    table.release(slots)
+    if owners is not None:
+        owners.release(slots)
+
+
+def owned(owners: Owners | None, devices: NDArray[np.int32]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """The slots of these devices, and for each the place of its owner in `devices`."""
+    assert owners is not None
+    slots, places = owners.slots(np.ascontiguousarray(devices, np.int32))
+    return slots, places
 
 
 def distinct(slots: Numbers) -> NDArray[np.int32]:

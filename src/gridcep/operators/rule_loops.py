@@ -10,9 +10,20 @@ from typing import Any
 
 import cython
 import numpy as np
-from cython.cimports.gridcep.model.native import Bytes, ConstBytes, ConstInts, ConstLongs, Long, LongTable
+from cython.cimports.gridcep.model.native import (
+    Bytes,
+    ConstBytes,
+    ConstInts,
+    ConstLongs,
+    Long,
+    Longs,
+    LongTable,
+)
+
+from gridcep.model.time import FOREVER
 
 NONE = cython.declare(Long, -1)
+NEVER = cython.declare(Long, FOREVER)
 
 
 @cython.final
@@ -112,6 +123,15 @@ class Chains:
         else:
             self.links.cells[after, 0] = before
         self.links.cells[item, 2] = NONE
+
+    def sort(self, ranks: Any) -> None:
+        """Orders each chain by `ranks`, which has a number for each item."""
+        items = np.flatnonzero(self.links.view()[:, 2] != NONE)
+        item: Long
+        for item in items[np.argsort(ranks[items], kind="stable")]:
+            chain: Long = self.chain_of(item)
+            self.remove(item)
+            self.append(chain, item)
 
     def empty(self, chains: Any) -> Any:
         """A mask of those among `chains` that have no item."""
@@ -225,7 +245,10 @@ class RowIndex:
 @cython.final
 @cython.cclass
 class Instances:
-    """The open instances of a context. All last equally long, so the oldest is the first to expire."""
+    """The open instances of a context. All last equally long, so the oldest is the first to expire.
+
+    Where time goes by key, that holds only within a key.
+    """
 
     duration: Long  # 0 for no limit
     overlapping: cython.bint
@@ -249,11 +272,16 @@ class Instances:
     def __len__(self) -> int:
         return self.pool.in_use()
 
-    def run(self, times: ConstLongs, seqs: ConstLongs, keys: ConstInts, closes: ConstBytes) -> Any:
+    def run(
+        self, times: ConstLongs, seqs: ConstLongs, keys: ConstInts, closes: ConstBytes, by_key: cython.bint
+    ) -> Any:
         """Gives the events that opened an instance, and the numbers of those instances."""
         at: Long
         for at in range(times.shape[0]):
-            self.expire(times[at])
+            if by_key:
+                self._expire_key(keys[at], times[at])
+            else:
+                self.expire(times[at])
             if closes[at]:
                 while self.by_key.first(keys[at]) != NONE:
                     self._close(self.by_key.first(keys[at]), times[at])
@@ -268,6 +296,33 @@ class Instances:
             if oldest == NONE or self.facts.cells[oldest, 0] + self.duration > now:
                 break
             self._close(oldest, self.facts.cells[oldest, 0] + self.duration)
+
+    def expire_keys(self, keys: ConstInts, times: ConstLongs) -> None:
+        at: Long
+        for at in range(keys.shape[0]):
+            self._expire_key(keys[at], times[at])
+
+    def deadlines(self, keys: ConstInts) -> Any:
+        """When each key's oldest instance expires, or FOREVER."""
+        ends: Longs = np.empty(keys.shape[0], np.int64)
+        at: Long
+        for at in range(keys.shape[0]):
+            ends[at] = self._first_end(keys[at])
+        return np.asarray(ends)
+
+    def sort_timers(self) -> None:
+        """For going from time by key to one time."""
+        self.by_age.sort(self.facts.view()[:, 0])
+
+    @cython.cfunc
+    def _first_end(self, key: Long) -> Long:
+        oldest: Long = self.by_key.first(key)
+        return self.facts.cells[oldest, 0] + self.duration if self.duration and oldest != NONE else NEVER
+
+    @cython.cfunc
+    def _expire_key(self, key: Long, now: Long) -> cython.void:
+        while self._first_end(key) <= min(now, NEVER - 1):
+            self._close(self.by_key.first(key), self._first_end(key))
 
     def close_oldest(self, count: Long, now: Long) -> None:
         for _ in range(min(count, len(self))):
@@ -334,7 +389,10 @@ VOTES = cython.declare(Long, 5)
 @cython.final
 @cython.cclass
 class Alarms:
-    """An alarm for each key. A side's hold time is fixed, so its timers fall due in the order of setting."""
+    """An alarm for each key. A side's hold time is fixed, so its timers fall due in the order of setting.
+
+    Where time goes by key they do not, but a key has only one.
+    """
 
     holds: ConstLongs
     quorums: ConstLongs  # for each side: 0 the latest reading, 1 any member, 2 every member
@@ -379,13 +437,18 @@ class Alarms:
         self.members.cells[member, side] = counts
         return (self.keys.cells[key, VOTES + side] != NONE) != every
 
-    def run(self, times: ConstLongs, keys: ConstInts, verdicts: ConstBytes, first_row: Long) -> Any:
+    def run(
+        self, times: ConstLongs, keys: ConstInts, verdicts: ConstBytes, first_row: Long, by_key: cython.bint
+    ) -> Any:
         """Gives each event's episode or NONE, and the side that its alarm was waiting for."""
         seen: LongTable = np.empty((2, times.shape[0]), np.int64)
         at: Long
         for at in range(times.shape[0]):
             key: Long = keys[at]
-            self.expire(times[at])
+            if by_key:
+                self._expire_key(key, times[at])
+            else:
+                self.expire(times[at])
             self.keys.reserve(key + 1)
             if self.keys.cells[key, SIDE] == NONE and verdicts[at] >> RAISING & 1:
                 self.keys.cells[key, SIDE] = RAISING
@@ -459,6 +522,25 @@ class Alarms:
             if key != NONE:
                 dues.append(self.keys.cells[key, DUE])
         return min(dues, default=None)
+
+    def expire_keys(self, keys: ConstInts, times: ConstLongs) -> None:
+        at: Long
+        for at in range(keys.shape[0]):
+            self._expire_key(keys[at], times[at])
+
+    def deadlines(self, keys: Any) -> Any:
+        """When each key's timer falls due, or FOREVER."""
+        cells = self.keys.view()
+        return np.where(cells[keys, ROW] == NONE, NEVER, cells[keys, DUE])
+
+    def sort_timers(self) -> None:
+        """For going from time by key to one time."""
+        self.timers.sort(self.keys.view()[:, DUE])
+
+    @cython.cfunc
+    def _expire_key(self, key: Long, now: Long) -> cython.void:
+        if self.timers.chain_of(key) != NONE and self.keys.cells[key, DUE] <= now:
+            self._change(key)
 
     def abandon(self, count: Long) -> int:
         """Ends the oldest episodes that have not raised yet, and says how many."""

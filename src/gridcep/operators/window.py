@@ -3,25 +3,33 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from gridcep.compute import folds
 from gridcep.compute.accumulators import Accumulators
 from gridcep.compute.columns import Vector, column, grown, numbers, take
 from gridcep.compute.keys import KeyTable
 from gridcep.model.events import Batch, seqs, times
+from gridcep.model.expr import Aggregate
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import BIGINT, TIMESTAMP
-from gridcep.operators.contract import Operator
+from gridcep.operators.contract import Operator, Outlook
+from gridcep.operators.keyed import assign_all, owned, release
+from gridcep.operators.owners import Owners, earliest
 from gridcep.operators.window_shapes import DUE, FIRST_SEQ, FIRST_TIME, LAST_SEQ, LAST_TIME, shape_of
 from gridcep.plan.window import Counted, Hopping, Whole, Window
 
 # Pairs of an event and a window handled at a time, and rows in a batch of results.
 _MOST_AT_ONCE = 1 << 17
+_ORDER_MATTERS = ("first", "last", "min_by", "max_by", "array_agg", "listagg")
 
 
 class WindowOperator(Operator):
-    """Results leave in the order of their windows' ends, then of their first events, then of their keys."""
+    """Results leave in the order of their windows' ends, then of their first events, then of their keys.
+
+    With time by device, a push closes only the counted windows that it fills.
+    """
 
     def __init__(self, stage: Window) -> None:
         super().__init__()
@@ -34,14 +42,29 @@ class WindowOperator(Operator):
         self._next_due = FOREVER
         self._finished = False
 
+    @property
+    def takes_stragglers(self) -> bool:
+        """Whether a row may come after later ones, until time reaches its `first_due`."""
+        return isinstance(self._stage.shape, Hopping | Whole) and not any(
+            isinstance(named.expr, Aggregate) and named.expr.function in _ORDER_MATTERS
+            for named in self._stage.aggregates
+        )
+
+    def first_due(self, times: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The earliest end among the hopping windows that hold each time. FOREVER if there is none."""
+        return self._shape.first_due(times)
+
     def push(self, batch: Batch) -> list[Batch]:
         results = []
         step = max(1, _MOST_AT_ONCE // self._shape.overlap)
         for start in range(0, batch.num_rows, step):
             part = batch if batch.num_rows <= step else batch.slice(start, step)
             moments = times(part)
-            self._add(part, moments)
-            results += self.advance(int(moments[-1]))
+            slots = self._add(part, moments)
+            if self.owners is None:
+                results += self.advance(int(moments[-1]))
+            elif isinstance(self._stage.shape, Counted):
+                results += self._close(np.unique(slots[self._groups[slots, DUE] != FOREVER]))
         return results
 
     def advance(self, watermark: int) -> list[Batch]:
@@ -68,6 +91,23 @@ class WindowOperator(Operator):
     def deadline(self) -> int | None:
         return None if self._next_due == FOREVER else self._next_due
 
+    def keep_time_by_device(self, owners: Owners) -> None:
+        super().keep_time_by_device(owners)
+        self._shape.sorted_times = False
+
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        slots, places = owned(self.owners, devices)
+        return self._close(slots[self._groups[slots, DUE] <= np.minimum(times, FOREVER - 1)[places]])
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        if isinstance(self._stage.shape, Counted):
+            return super().outlook(devices)
+        slots, places = owned(self.owners, devices)
+        due = earliest(self._groups[slots, DUE], places, len(devices))
+        if isinstance(self._stage.shape, Whole):
+            return Outlook(due, due, earliest(self._groups[slots, LAST_TIME], places, len(devices)))
+        return Outlook(due, due, due - (due != FOREVER))
+
     def held(self) -> int:
         return len(self._table) + self._accumulators.held() + self._shape.held()
 
@@ -89,26 +129,35 @@ class WindowOperator(Operator):
         self._shape.restore(state["shape"])
         self._next_due = int(state["groups"][:, DUE].min(initial=FOREVER))
         self._finished = state["finished"]
+        assign_all(self.owners, self._table, self._stage.keys)
 
     def _slots(self, keys: list[pa.Array], windows: Vector) -> Vector:
         slots: Vector = self._table.slots([*keys, column(windows, BIGINT)])
         self._groups = grown(self._groups, self._table.capacity)
         return slots
 
-    def _add(self, batch: Batch, moments: Vector) -> None:
+    def _add(self, batch: Batch, moments: Vector) -> Vector:
+        """Gives the groups whose end it has set, some maybe twice."""
         keys, positions = [batch.column(key) for key in self._stage.keys], seqs(batch)
         rows, windows = self._shape.assign(keys, moments)
         if rows is not None:
             keys, moments, positions = [take(key, rows) for key in keys], moments[rows], positions[rows]
         slots, firsts = self._slots(keys, windows), np.empty(len(windows), np.int64)
-        firsts = firsts[: folds.track_groups(slots, moments, positions, self._groups, firsts)]
+        fixed = isinstance(self._stage.shape, Hopping | Whole)
+        unsorted = fixed and (self.owners is not None or (len(moments) and moments[0] < self.now))
+        track = folds.track_unsorted if unsorted else folds.track_groups
+        firsts = firsts[: track(slots, moments, positions, self._groups, firsts)]
+        if self.owners is not None and len(firsts):
+            openers = pa.record_batch([take(key, firsts) for key in keys], names=list(self._stage.keys))
+            self.owners.assign(slots[firsts], openers)
         self._accumulators.update(slots, batch, rows)
-        if isinstance(self._stage.shape, Hopping | Whole):
+        if fixed:
             # Their ends are fixed, so only a new group needs to learn its own.
             slots, windows = slots[firsts], windows[firsts]
         if len(slots):
             due = self._groups[slots, DUE] = self._shape.due(windows, self._groups, slots)
             self._next_due = min(self._next_due, int(due.min()))
+        return slots
 
     def _close(self, slots: Vector) -> list[Batch]:
         if not len(slots):
@@ -118,7 +167,7 @@ class WindowOperator(Operator):
             self._results(slots[at : at + _MOST_AT_ONCE]) for at in range(0, len(slots), _MOST_AT_ONCE)
         ]
         self._accumulators.clear(slots)
-        self._table.release(slots)
+        release(self.owners, self._table, slots)
         self._groups[slots] = 0
         return results
 
@@ -146,7 +195,9 @@ class WindowOperator(Operator):
             bounds, moments = [pa.nulls(len(slots), TIMESTAMP)] * 2, groups[:, LAST_TIME]
         else:
             bounds = [column(starts, TIMESTAMP), column(ends, TIMESTAMP)]
-            moments = np.minimum(groups[:, DUE], self.now) if isinstance(shape, Counted) else ends - 1
+            moments = ends - 1
+            if isinstance(shape, Counted):
+                moments = np.where(groups[:, DUE] == FOREVER, np.maximum(ends, self.now), ends)
         hidden = [column(moments, BIGINT), column(groups[:, FIRST_SEQ], BIGINT)]
         arrays = [*keys, *bounds, *self._accumulators.results(slots), *hidden]
         return pa.RecordBatch.from_arrays(arrays, schema=self._stage.schema)

@@ -32,6 +32,8 @@ class Memberships(NamedTuple):
 class Shape(ABC):
     # The most windows that one event can be in.
     overlap = 1
+    # Whether the times given to `assign` are sorted. Otherwise only those of each key may be.
+    sorted_times = True
 
     @abstractmethod
     def assign(self, keys: list[pa.Array], times: Vector) -> Memberships: ...
@@ -39,6 +41,10 @@ class Shape(ABC):
     @abstractmethod
     def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
         """The time at which each of these windows is complete, as far as is known now."""
+
+    def first_due(self, times: Vector) -> Vector:
+        """The earliest fixed end among the windows that hold each time, or FOREVER."""
+        return np.full(len(times), FOREVER)
 
     def bounds(self, numbers: Vector, groups: Vector) -> tuple[Vector, Vector]:
         return groups[:, FIRST_TIME], groups[:, DUE]
@@ -72,15 +78,12 @@ class _Hopping(Shape):
         if self._size == self._slide:
             return Memberships(None, self._numbers(times))
         newest = self._numbers(times)
-        if self._slide.micros:
-            # Under a slide of fixed length, days are 24 hours long too.
-            oldest = self._periods.numbers(times - (self._size.micros + self._size.days * DAY)) + 1
-        else:
-            candidates = np.arange(newest[0] - self.overlap, newest[-1] + 1)
-            oldest = candidates[0] + np.searchsorted(
-                self._periods.ends(candidates, self._size), times, "right"
-            )
-        return _between(oldest, newest)
+        return _between(self._oldest(times, newest), newest)
+
+    def first_due(self, times: Vector) -> Vector:
+        newest = self._periods.numbers(times)
+        oldest = newest if self._size == self._slide or not len(times) else self._oldest(times, newest)
+        return np.where(oldest <= newest, self._periods.ends(oldest, self._size), FOREVER)
 
     def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
         return self._periods.ends(numbers, self._size)
@@ -88,9 +91,23 @@ class _Hopping(Shape):
     def bounds(self, numbers: Vector, groups: Vector) -> tuple[Vector, Vector]:
         return self._periods.starts(numbers), groups[:, DUE]
 
+    def _oldest(self, times: Vector, newest: Vector) -> Vector:
+        """The first window that ends after each time."""
+        if self._slide.micros:
+            # Under a slide of fixed length, days are 24 hours long too.
+            return self._periods.numbers(times - (self._size.micros + self._size.days * DAY)) + 1
+        low, high = newest.min() - self.overlap, newest.max() + 1
+        if high - low <= len(times) * (self.overlap + 2):
+            candidates = np.arange(low, high + 1)
+        else:
+            # One clock may be centuries off.
+            candidates = np.unique(np.unique(newest)[:, None] + np.arange(-self.overlap, 2))
+        return candidates[np.searchsorted(self._periods.ends(candidates, self._size), times, "right")]
+
     def _numbers(self, times: Vector) -> Vector:
         number, start, end = self._last
-        if start <= times[0] and times[-1] < end:
+        low, high = (times[0], times[-1]) if self.sorted_times else (times.min(), times.max())
+        if start <= low and high < end:
             return np.full(len(times), number)
         numbers = self._periods.numbers(times)
         start, end = self._periods.starts(numbers[-1] + np.arange(2)).tolist()
