@@ -9,6 +9,8 @@ and the oldest attempt starts at `head`. With no attempt, `head` is `cursor`.
 A narrow key runs only that attempt, and goes back for the next one when it is settled. That is cheapest while
 the way back is short. When it is long the key turns wide: every row starts an attempt and equal ones merge,
 so that no row is seen again. The key turns narrow when it has caught up and has no attempt.
+
+With `by_key`, keys share no time: the heaps stay empty, and the caller asks for each key's `outlook`.
 """
 
 from collections.abc import Callable
@@ -21,8 +23,19 @@ from cython.cimports.gridcep.matcher.attempts import Attempts, Found
 from cython.cimports.gridcep.matcher.kernel import Rows
 from cython.cimports.gridcep.matcher.records import EMPTY, NONE, AttemptRef, KeyRef, Keys, Rules, prefetch
 from cython.cimports.gridcep.matcher.threads import Agenda, Seen, Threads
-from cython.cimports.gridcep.model.native import Bytes, ConstInts, Hash, Int, Ints, Long, Longs, LongTable
+from cython.cimports.gridcep.model.native import (
+    Bytes,
+    ConstInts,
+    ConstLongs,
+    Hash,
+    Int,
+    Ints,
+    Long,
+    Longs,
+    LongTable,
+)
 
+from gridcep.matcher.failure import KeyFailure
 from gridcep.matcher.kernel import enlarge
 from gridcep.model import time
 
@@ -31,12 +44,14 @@ _COUNTS = ("behind", "scanned", "ahead", "covered", "accepted", "end_mark")
 _KEY = np.dtype(
     [("number", np.int64), ("accept_time", np.int64)]
     + [(name, np.int32) for name in _LINKS + _COUNTS]
-    + [(name, np.uint8) for name in ("wide", "listed", "timed", "floored")],
+    + [(name, np.uint8) for name in ("wide", "listed", "timed", "floored", "owned", "failed")],
     align=True,
 )
 _NEVER = cython.declare(Long, time.FOREVER)
 _KEYS_IN_CACHE = cython.declare(Long, 2048)
 _LONGEST_WAY_BACK = cython.declare(Int, 8)
+# After so many attempts or steps, the search for a key's next result settles for a time that is too early.
+_FORESIGHT = cython.declare(Long, 1024)
 
 
 @cython.final
@@ -70,6 +85,11 @@ class Machine:
     reach_array = cython.declare(object, visibility="readonly")
     # While set, attempts that are settled out of turn give no result: a restored key has given it before.
     muted: cython.bint
+    by_key = cython.declare(cython.bint, visibility="public")
+    # Whether a key that fails is emptied and put on `failures`. Its further rows in that push are `dropped`.
+    isolating = cython.declare(cython.bint, visibility="public")
+    failures = cython.declare(list, visibility="public")
+    dropped = cython.declare(Long, visibility="public")
 
     def __init__(
         self, rules: Rules, found: Found, skips: Bytes, skip_error: Callable[[bool], Exception]
@@ -80,6 +100,7 @@ class Machine:
         self.reaches = self.reach_array = np.zeros(64, np.int64)
         self.key_array = np.zeros(0, _KEY)
         self.idle = np.zeros(16, np.int32)
+        self.failures = []
         self.reserve(1)
 
     def reserve(self, slots: int) -> None:
@@ -98,8 +119,12 @@ class Machine:
             if many_keys and index + 12 < slots.shape[0]:
                 self.warm_up(slots[index + 12], slots[index + 8], slots[index + 4])
             key: KeyRef = cython.address(self.keys[slots[index]])
+            now: Long = staged[self.rules.time_column, index]
+            if self.isolating and self.has_failed(slots[index], now):
+                self.dropped += 1
+                continue
             self.append(key, self.rows.add(staged, index, key.last))
-            self.run(slots[index], staged[self.rules.time_column, index])
+            self.run(slots[index], now)
             if index & 4095 == 4095:
                 # Lets the thread that reads the input go on.
                 with cython.nogil:
@@ -111,6 +136,39 @@ class Machine:
             self.deadlines.remove_first()
             self.keys[slot].timed = False
             self.run(slot, now)
+
+    def advance_keys(self, slots: ConstInts, times: ConstLongs) -> None:
+        index: Long
+        for index in range(slots.shape[0]):
+            self.run(slots[index], times[index])
+
+    def outlook(self, slots: ConstInts, places: ConstInts, count: Long) -> Any:
+        """Rows of due, expiry and floor, as operators give them: the least of the keys in each place."""
+        answer = np.full((3, count), _NEVER, np.int64)
+        least: LongTable = answer
+        index: Long
+        for index in range(slots.shape[0]):
+            key: KeyRef = cython.address(self.keys[slots[index]])
+            at: Int = places[index]
+            expiry: Long = self.expiry(key)
+            if expiry < least[0, at]:
+                least[0, at] = min(least[0, at], self.due(key, expiry))
+            least[1, at] = min(least[1, at], expiry)
+            least[2, at] = min(least[2, at], self.floor(key))
+        return answer
+
+    def take_new(self, slots: ConstInts) -> Any:
+        """Those of these keys that have state, each only once until it has been idle."""
+        answer = np.empty(slots.shape[0], np.int32)
+        new: Ints = answer
+        index: Long
+        count: Long = 0
+        for index in range(slots.shape[0]):
+            key: KeyRef = cython.address(self.keys[slots[index]])
+            if not key.owned and (key.last != NONE or key.number):
+                key.owned, new[count] = True, slots[index]
+                count += 1
+        return answer[:count]
 
     def finish(self, slots: ConstInts) -> None:
         index: Long
@@ -144,6 +202,7 @@ class Machine:
             key: KeyRef = cython.address(self.keys[self.idle[index]])
             key.listed = False
             if key.last == NONE and not key.number:
+                key.owned = key.failed = False
                 self.idle[count] = self.idle[index]
                 count += 1
         self.idle_count = 0
@@ -167,11 +226,7 @@ class Machine:
         """Gives up the key's oldest attempt or, if it has none, all that is known of the key."""
         key: KeyRef = cython.address(self.keys[slot])
         if key.head == NONE:
-            while key.last != NONE:
-                previous: Int = self.rows.links[key.last].previous
-                self.rows.release(key.last)
-                key.last = previous
-            key.behind = key.number = 0
+            self.forget(key)
         else:
             key.covered = max(1, key.covered)
             self.move_head(slot, 1)
@@ -241,7 +296,44 @@ class Machine:
         return 0
 
     @cython.cfunc
+    def forget(self, key: KeyRef) -> Int:
+        """Frees all that is known of the key, even in the middle of a step."""
+        while key.oldest != NONE:
+            self.threads.discard(self.attempts.records[key.oldest].threads)
+            self.attempts.close(key, key.oldest)
+        while key.last != NONE:
+            previous: Int = self.rows.links[key.last].previous
+            self.rows.release(key.last)
+            key.last = previous
+        key.head = key.cursor = key.live = NONE
+        key.behind = key.scanned = key.ahead = key.covered = key.accepted = key.number = 0
+        return 0
+
+    @cython.cfunc
+    def has_failed(self, slot: Int, now: Long) -> cython.bint:
+        """Lets time pass first, so that it makes no difference whether a watermark came before the row."""
+        key: KeyRef = cython.address(self.keys[slot])
+        if key.head != NONE and self.rules.within and self.time_of(key.head) + self.rules.within <= now:
+            self.run(slot, now)
+        return key.failed
+
+    @cython.cfunc
+    @cython.inline
     def run(self, slot: Int, now: Long) -> Int:
+        return self.run_isolated(slot, now) if self.isolating else self.run_key(slot, now)
+
+    @cython.cfunc
+    def run_isolated(self, slot: Int, now: Long) -> Int:
+        try:
+            return self.run_key(slot, now)
+        except KeyFailure as failure:
+            self.failures.append((slot, failure.message))
+        self.forget(cython.address(self.keys[slot]))
+        self.keys[slot].failed = True
+        return self.run_key(slot, now)
+
+    @cython.cfunc
+    def run_key(self, slot: Int, now: Long) -> Int:
         """Does all that the key's rows and the time allow."""
         key: KeyRef = cython.address(self.keys[slot])
         while True:
@@ -253,12 +345,12 @@ class Machine:
                 break
         if key.oldest == NONE:
             key.wide = self.rules.always_wide
-        elif self.rules.within and not key.timed and key.cursor == NONE:
+        elif self.rules.within and not key.timed and key.cursor == NONE and not self.by_key:
             deadline: Long = self.time_of(key.head) + self.rules.within
             if deadline > now:
                 key.timed = True
                 self.deadlines.add(deadline, slot)
-        floor: Long = _NEVER if key.floored else self.floor(key)
+        floor: Long = _NEVER if key.floored or self.by_key else self.floor(key)
         if floor != _NEVER:
             key.floored = True
             self.floors.add(floor, slot)
@@ -288,6 +380,73 @@ class Machine:
         elif self.ended:
             return True
         return self.rules.within != 0 and self.time_of(key.head) + self.rules.within <= now
+
+    @cython.cfunc
+    def expiry(self, key: KeyRef) -> Long:
+        """When time alone settles the oldest attempt."""
+        if key.oldest == NONE or not self.rules.within or key.cursor != NONE:
+            return _NEVER
+        return self.limit_of(key.head, self.attempts.records[self.attempts.leader(key.oldest)].threads)
+
+    @cython.cfunc
+    def limit_of(self, row: Int, threads: Int) -> Long:
+        """When time ends the attempt that starts at this row and has these threads left."""
+        if threads == NONE:
+            return -_NEVER
+        if self.rules.anchored_at_end and self.threads.waits_for_end(threads):
+            return _NEVER
+        return self.time_of(row) + self.rules.within
+
+    @cython.cfunc
+    def due(self, key: KeyRef, expiry: Long) -> Long:
+        """When time will have ended the first attempt that has a match, and all before it. Never too late."""
+        if self.rules.shows_unmatched:
+            return expiry
+        if not key.wide:
+            return expiry if self.attempts.records[key.oldest].end != NONE else self.due_untried(key, expiry)
+        if not key.accepted:
+            return _NEVER
+        due: Long = expiry
+        attempt: Int = key.oldest
+        for _ in range(_FORESIGHT):
+            threads: Int = self.attempts.records[self.attempts.leader(attempt)].threads
+            due = max(due, self.limit_of(self.attempts.records[attempt].row, threads))
+            if self.attempts.records[attempt].end != NONE:
+                break
+            attempt = self.attempts.records[attempt].younger
+            if attempt == NONE:
+                return _NEVER
+        return due
+
+    @cython.cfunc
+    def due_untried(self, key: KeyRef, due: Long) -> Long:
+        """As `due`, for the attempts that a narrow key has yet to go back for. Keeps nothing of them."""
+        work: Long = self.threads.work
+        first: Int = key.head
+        threads: Int = NONE
+        try:
+            for _ in range(key.scanned - self.rules.shortest):
+                first = self.rows.links[first].next
+                row: Int = first
+                threads = self.threads.start(False)
+                accepted: cython.bint = self.threads.may_be_empty(False)
+                while row != NONE and threads != NONE:
+                    if self.threads.work - work > _FORESIGHT:
+                        return due
+                    self.threads.look_at(row, key.number + 1)
+                    threads = self.threads.advance(threads)
+                    accepted |= self.threads.accepted
+                    row = self.rows.links[row].next
+                due = max(due, self.limit_of(first, threads))
+                if accepted:
+                    return due
+                threads = self.threads.discard(threads)
+            return _NEVER
+        except KeyFailure:
+            return due
+        finally:
+            self.threads.discard(threads)
+            self.threads.work = work
 
     @cython.cfunc
     def floor(self, key: KeyRef) -> Long:

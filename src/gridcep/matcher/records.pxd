@@ -96,7 +96,7 @@ cdef struct Attempt:
 cdef struct Key:
     Long number, accept_time
     Int head, cursor, last, oldest, newest, live, behind, scanned, ahead, covered, accepted, end_mark
-    Byte wide, listed, timed, floored
+    Byte wide, listed, timed, floored, owned, failed
 
 # What the machine is to do: see rules.py.
 cdef struct Rules:

@@ -11,8 +11,8 @@ from gridcep.compute.columns import numbers, present
 from gridcep.compute.evaluate import evaluate
 from gridcep.compute.keys import KeyTable
 from gridcep.matcher.situation_machine import Machine
-from gridcep.matcher.situation_program import Program
-from gridcep.matcher.trails import appended
+from gridcep.matcher.situation_program import SET_ASIDE, Program
+from gridcep.matcher.trails import Groups, appended
 from gridcep.model.events import Batch, times
 from gridcep.model.time import FOREVER
 from gridcep.plan.situation import CLOSES, FITS, Form, Situation, first_fit
@@ -47,31 +47,37 @@ class Detector:
         self.counts = np.zeros(len(self._program.extras) + 1, np.int64)
         # How many events at the end of its last batch `feed` left.
         self.untaken = 0
+        # As in the machine. They hold from the next `reset` on.
+        self.by_key = self.isolating = False
         self.reset()
 
     def reset(self) -> None:
         """Forgets all events, with their keys and values."""
         stage = self._stage
         kind = stage.input_schema.field
-        self._keys = KeyTable([kind(name).type for name in stage.partition_by])
+        self.keys = KeyTable([kind(name).type for name in stage.partition_by])
         self._values = None if stage.distinct is None else KeyTable([kind(stage.distinct).type])
         self._instances = KeyTable([kind(name).type for name in stage.instance]) if stage.instance else None
         # For each event, if the situation has a context.
         self._instance_of, self._expiries = np.empty(0, np.int32), np.empty(0, np.int64)
+        self._members = Groups()
         self._conditions = self._program.assemble()
         self.machine = Machine(self._program, self._conditions, self.counts)
+        self.machine.by_key, self.machine.isolating = self.by_key, self.isolating
 
     def load(self, rows: Batch, memberships: NDArray[np.int32]) -> None:
         """Takes back events that were on these trails."""
         self.machine.load(times(rows), self._make_room(rows), memberships)
 
-    def feed(self, batch: Batch) -> Iterator[Matches]:
+    def feed(self, batch: Batch, set_aside: NDArray[np.bool_] | None = None) -> Iterator[Matches]:
         """Yields matches only when many have piled up. The rest are left for `matches`.
 
         With PICK EVERY it stops there, sets `untaken`, and needs a `reset` before more events.
         """
         first, self.untaken = self.machine.trails.count, 0
         moments, keys, fits = times(batch), self._make_room(batch), self._fits(batch)
+        if set_aside is not None:
+            fits = np.where(set_aside & (fits != CLOSES), SET_ASIDE, fits)
         closed = self._close(first, moments, fits)
         done = 0
         while (done := done + self.machine.feed(moments[done:], keys[done:], fits[done:])) < len(keys):
@@ -80,13 +86,22 @@ class Detector:
                 self.untaken, moments = len(keys) - done, moments[:done]
                 closed = self._close(first, moments, fits[:done])
                 break
-        yield from self.advance(int(moments[-1]))
+        if not self.by_key:
+            yield from self.advance(int(moments[-1]))
+        elif closed is not None:
+            yield from self.advance_keys(self.machine.trails.keys_of(closed), self._expiries[closed])
         if closed is not None:
             self.machine.drop(closed)
 
     def advance(self, now: int) -> Iterator[Matches]:
         """Yields as `feed` does."""
         while not self.machine.advance(now):
+            yield self._collect()
+
+    def advance_keys(self, keys: NDArray[np.int32], moments: NDArray[np.int64]) -> Iterator[Matches]:
+        """Yields as `feed` does."""
+        done = 0
+        while (done := done + self.machine.advance_keys(keys[done:], moments[done:])) < len(keys):
             yield self._collect()
 
     def matches(self) -> Matches | None:
@@ -104,7 +119,7 @@ class Detector:
     def usefulness(self, batch: Batch) -> NDArray[np.float64]:
         """Most for an event that an open attempt may be waiting for, or whose loss would fake an absence."""
         program, fits = self._program, self._fits(batch)
-        keys = self._keys.find(self._key_columns(batch), batch.num_rows)
+        keys = self.keys.find(self._key_columns(batch), batch.num_rows)
         awaited = self.machine.trails.occupied(keys, program.starts) & (fits & program.following != 0)
         vital = (fits == CLOSES) | (fits & program.absent != 0)
         return np.select([vital, awaited, fits & program.opening != 0], [1.0, 0.9, 0.4], 0.1)
@@ -112,8 +127,8 @@ class Detector:
     def _make_room(self, batch: Batch) -> NDArray[np.int32]:
         """Hands the machine all that it reads of these events, and gives their keys."""
         stage, machine = self._stage, self.machine
-        keys: NDArray[np.int32] = self._keys.slots(self._key_columns(batch), batch.num_rows)
-        machine.trails.reserve(batch.num_rows, self._keys.capacity)
+        keys: NDArray[np.int32] = self.keys.slots(self._key_columns(batch), batch.num_rows)
+        machine.reserve(batch.num_rows, self.keys.capacity)
         if self._conditions is not None:
             machine.add_rows(self._conditions.layout.stage(batch))
             machine.search.add_marks(batch.num_rows)
@@ -125,6 +140,7 @@ class Detector:
         if self._instances is not None:
             instances = self._instances.slots([batch.column(name) for name in stage.instance], batch.num_rows)
             self._instance_of = appended(self._instance_of, machine.trails.count, instances)
+            self._members.add(machine.trails.count, instances, self._instances.capacity)
         if self._program.expires:
             ends = pa.nulls(batch.num_rows) if stage.expiry is None else evaluate(stage.expiry, batch)
             expiries = np.where(present(ends), numbers(ends), FOREVER) if ends.null_count else numbers(ends)
@@ -138,11 +154,11 @@ class Detector:
         """The events of the instances that the rows from `first` on close. Lets them expire then."""
         if not self._stage.instance or not (closes := fits == CLOSES).any():
             return None
-        instances = self._instance_of[: first + len(closes)]
-        closed_at = np.full(instances.max() + 1, FOREVER)
-        closed_at[instances[first:][closes]] = moments[closes]
-        events = np.flatnonzero(closed_at[instances] < FOREVER)
-        self._expiries[events] = np.minimum(self._expiries[events], closed_at[instances[events]])
+        # Newest first, for the last word on an instance counts.
+        rows = np.flatnonzero(closes)[::-1]
+        instances, chosen = np.unique(self._instance_of[first + rows], return_index=True)
+        events, places = self._members.events(instances, first + len(closes))
+        self._expiries[events] = np.minimum(self._expiries[events], moments[rows[chosen]][places])
         return events
 
     def _key_columns(self, batch: Batch) -> list[pa.Array]:

@@ -2,7 +2,8 @@
 """Runs a situation over ordered events: retains them, starts searches, and lets time pass.
 
 - The whole state is the retained events and their trails. An attempt is an event on the trail of starts.
-- The time limit is the same for all, so deadlines fall due in the order of arrival and need no heap.
+- The time limit is the same for all, so deadlines fall due in the order of arrival and need no heap. With
+  `by_key` that holds within each key alone: keys share no time, and the caller asks for their `outlook`.
 - Unless conditions relate events, an older attempt is never behind a younger one. So a round over a key's
   attempts ends at the first that is stuck, and the others cost nothing.
 """
@@ -15,11 +16,29 @@ from cython.cimports.gridcep.matcher.kernel import Rows
 from cython.cimports.gridcep.matcher.outcomes import BARRED, FOUND, STUCK
 from cython.cimports.gridcep.matcher.situation_search import Search
 from cython.cimports.gridcep.matcher.trails import Trails
-from cython.cimports.gridcep.model.native import ConstInts, ConstLongs, Int, Ints, Long, Longs, LongTable
+from cython.cimports.gridcep.model.native import (
+    Bytes,
+    ConstInts,
+    ConstLongs,
+    Int,
+    Ints,
+    Long,
+    Longs,
+    LongTable,
+)
 
+from gridcep.matcher.situation_program import SET_ASIDE, TooManyCombinations
+from gridcep.matcher.trails import grown
 from gridcep.model.time import FOREVER
 
 _FOREVER: Long = cython.declare(Long, FOREVER)
+_SET_ASIDE: Long = cython.declare(Long, SET_ASIDE)
+# After so many attempts, the search for a key's next result settles for a time that is too early.
+_FORESIGHT: Int = cython.declare(Int, 64)
+# A key's flags: the caller knows that it has events; it is on `changed`; it is on `failures`.
+_OWNED: Int = cython.declare(Int, 1)
+_CHANGED: Int = cython.declare(Int, 2)
+_FAILED: Int = cython.declare(Int, 4)
 
 
 @cython.final
@@ -60,6 +79,15 @@ class Machine:
     # The oldest events that may still be on an ordinary trail, and on a lingering one.
     oldest: Int
     oldest_lingering: Int
+    by_key = cython.declare(cython.bint, visibility="public")
+    # Whether a key that passes a limit is emptied and put on `failures`. Its further events are `dropped`.
+    isolating = cython.declare(cython.bint, visibility="public")
+    dropped = cython.declare(Long, visibility="public")
+    failures: list[int]
+    flags: Bytes
+    # The keys that have got their first event or lost their last.
+    changed: Ints
+    changed_count: Int
 
     def __init__(self, program: Any, conditions: Any, counts: Longs) -> None:
         self.trails = Trails(program.width)
@@ -79,6 +107,13 @@ class Machine:
         self.supersedes, self.grace = program.supersedes, program.closable
         self.in_step = not (program.related or (program.every and program.distinct))
         self.oldest = self.oldest_lingering = 0
+        self.failures, self.flags, self.changed = [], np.empty(0, np.uint8), np.empty(0, np.int32)
+
+    def reserve(self, events: int, keys: int) -> None:
+        """Makes room for this many more events, and for keys below `keys`."""
+        self.trails.reserve(events, keys)
+        if keys > self.flags.shape[0] and (self.by_key or self.isolating):
+            self.flags, self.changed = grown(self.flags, keys), grown(self.changed, keys)
 
     def add_rows(self, staged: LongTable) -> None:
         """What the conditions read of the events about to be added."""
@@ -95,20 +130,79 @@ class Machine:
         index: Long
         for index in range(times.shape[0]):
             self.trails.add(times[index], keys[index], memberships[index])
+            self._note(keys[index])
 
     def feed(self, times: ConstLongs, keys: ConstInts, fits: ConstLongs) -> int:
         """Each row becomes the next event, retained or not. Says how many it took before it had to pause."""
         index: Long
         for index in range(times.shape[0]):
-            if not self.advance(times[index]):
+            key: Int = keys[index]
+            if not (self._advance_key(key, times[index]) if self.by_key else self.advance(times[index])):
                 return index
-            self._arrive(times[index], keys[index], cython.cast(Int, max(fits[index], 0)))
+            if self.isolating or fits[index] == _SET_ASIDE:
+                self._arrive_isolated(times[index], key, fits[index])
+            else:
+                self._arrive(times[index], key, cython.cast(Int, max(fits[index], 0)))
+            self._note(key)
         return len(times)
+
+    def advance_keys(self, keys: ConstInts, times: ConstLongs) -> int:
+        """Says how many it moved on before it had to pause."""
+        index: Long
+        for index in range(keys.shape[0]):
+            if not self._advance_key(keys[index], times[index]):
+                return index
+            self._note(keys[index])
+        return len(keys)
+
+    def outlook(self, keys: ConstInts, places: ConstInts, count: Long) -> Any:
+        """Rows of due, expiry and floor, as operators give them: the least of the keys in each place."""
+        answer = np.full((3, count), _FOREVER, np.int64)
+        least: LongTable = answer
+        index: Long
+        for index in range(keys.shape[0]):
+            key: Int = keys[index]
+            at: Int = places[index]
+            if self.waits:
+                least[0, at] = min(least[0, at], self._due(key))
+            event: Int = self.trails.oldest(key, ~self.lingering)
+            if event >= 0:
+                least[1, at] = min(least[1, at], self._end(event, self.within))
+            event = self.trails.oldest(key, self.lingering) if self.lingering else -1
+            if event >= 0:
+                least[1, at] = min(least[1, at], self._end(event, 2 * self.within))
+        return answer
+
+    def take_changes(self) -> Any:
+        """The keys that have got events since the last call and those that have lost all, or None."""
+        if not self.changed_count:
+            return None
+        gained, lost = [], []
+        index: Int
+        for index in range(self.changed_count):
+            key: Int = self.changed[index]
+            self.flags[key] &= ~(_CHANGED | _OWNED)
+            if self.trails.oldest(key, -1) >= 0:
+                self.flags[key] |= _OWNED
+                gained.append(key)
+            else:
+                lost.append(key)
+        self.changed_count = 0
+        return np.array(gained, np.int32), np.array(lost, np.int32)
+
+    def take_failures(self) -> list[int]:
+        """From now on the caller must mark the events of these keys as SET_ASIDE."""
+        failures, self.failures = self.failures, []
+        key: Int
+        for key in failures:
+            self.flags[key] &= ~_FAILED
+        return failures
 
     def drop(self, events: ConstLongs) -> None:
         index: Long
         for index in range(events.shape[0]):
             self.trails.remove(cython.cast(Int, events[index]), -1)
+            self._note(self.trails.keys[events[index]])
 
     @cython.ccall
     def advance(self, now: Long) -> cython.bint:
@@ -147,13 +241,97 @@ class Machine:
             if self.trails.members[event] >> self.starts & 1:
                 self.trails.remove(event, ~self.lookback)
                 self._prune(self.trails.keys[event])
+                self._note(self.trails.keys[event])
             event += 1
         event = self.oldest_lingering if self.lingering else self.oldest
         while event < self.trails.count and before - self.trails.live < count:
             self.trails.remove(event, -1)
+            self._note(self.trails.keys[event])
             event += 1
         freed: Int = before - self.trails.live
         return freed
+
+    @cython.cfunc
+    def _advance_key(self, key: Int, now: Long) -> cython.bint:
+        """As `advance`, for one key."""
+        event: Int
+        while True:
+            if self.search.found_count >= self.pause_at:
+                return False
+            event = self.trails.oldest(key, ~self.lingering)
+            if event < 0 or self._end(event, self.within) > now:
+                break
+            self._expire(event)
+        while self.lingering:
+            event = self.trails.oldest(key, self.lingering)
+            if event < 0 or self._end(event, 2 * self.within) > now:
+                break
+            self.trails.remove(event, self.lingering)
+        return True
+
+    @cython.cfunc
+    @cython.inline
+    def _note(self, key: Int) -> Int:
+        if self.by_key and not self.flags[key] & _CHANGED:
+            occupied: cython.bint = self.trails.oldest(key, -1) >= 0
+            if occupied != (self.flags[key] & _OWNED != 0):
+                self.flags[key] |= _CHANGED
+                self.changed[self.changed_count] = key
+                self.changed_count += 1
+        return 0
+
+    @cython.cfunc
+    def _due(self, key: Int) -> Long:
+        """The first deadline that may give a match, if no more events come."""
+        start: Int = self.trails.head(key, self.starts)
+        tried: Int = 0
+        while start >= 0 and self._can_fill(start):
+            if tried == _FORESIGHT or (
+                self._is_in_time(start)
+                and (self.latest or not self.ordered or self.search.would_match(start))
+            ):
+                return self._end(start, self.within)
+            start, tried = self.trails.after(start, self.starts), tried + 1
+        return _FOREVER
+
+    @cython.cfunc
+    def _can_fill(self, start: Int) -> cython.bint:
+        """Whether there are enough events from this one on for all positions, conditions aside."""
+        event: Int = start
+        position: Int
+        for position in range(self.ordered, self.step_at.shape[0]):
+            step: Int = self.step_at[position]
+            if self.ordered or position > self.begins[step]:
+                event = self.trails.after(event, step)
+            else:
+                event = start if self.trails.members[start] >> step & 1 else self.trails.after(start, step)
+            if event < 0:
+                return False
+        return True
+
+    @cython.cfunc
+    def _arrive_isolated(self, time: Long, key: Int, fits: Long) -> Int:
+        if fits == _SET_ASIDE or (fits >= 0 and self.flags[key] & _FAILED):
+            self.dropped += 1
+            self.trails.add(time, key, 0)
+            return 0
+        matches: Int = self.search.match_count
+        try:
+            return self._arrive(time, key, cython.cast(Int, max(fits, 0)))
+        except TooManyCombinations:
+            return self._fail(key, matches)
+
+    @cython.cfunc
+    def _fail(self, key: Int, matches: Int) -> Int:
+        """Drops the key's events, and the matches of the event or deadline that was too much."""
+        self.search.give_up(matches)
+        event: Int = self.trails.oldest(key, -1)
+        while event >= 0:
+            self.trails.remove(event, -1)
+            event = self.trails.oldest(key, -1)
+        self.flags[key] |= _FAILED
+        self.failures.append(key)
+        return 0
 
     @cython.cfunc
     def _end(self, event: Int, span: Long) -> Long:
@@ -250,19 +428,31 @@ class Machine:
         return 0
 
     @cython.cfunc
+    @cython.inline
+    def _is_in_time(self, start: Int) -> cython.bint:
+        """After its partition has closed an attempt would not see the events that it waits for."""
+        return not self.expires or self.trails.times[start] + self.within <= self.expiries[start]
+
+    @cython.cfunc
     def _expire(self, event: Int) -> Int:
-        deadline: Long = self.trails.times[event] + self.within
-        # After its partition has closed an attempt would not see the events that it waits for.
-        in_time: cython.bint = not self.expires or deadline <= self.expiries[event]
-        if self.waits and in_time and self.trails.members[event] >> self.starts & 1:
-            self.search.prepare(event, True)
-            outcome: Int = (
-                self.search.run(event, -1) if self.ordered and not self.latest else self._decide(event)
-            )
-            if outcome == BARRED and self.search.barred_by:
-                self._rule_out(event)
+        if self.waits and self._is_in_time(event) and self.trails.members[event] >> self.starts & 1:
+            self._conclude(event)
         self.trails.remove(event, ~self.lingering)
         return self._prune(self.trails.keys[event])
+
+    @cython.cfunc
+    def _conclude(self, start: Int) -> Int:
+        matches: Int = self.search.match_count
+        self.search.prepare(start, True)
+        try:
+            outcome: Int = (
+                self.search.run(start, -1) if self.ordered and not self.latest else self._decide(start)
+            )
+        except TooManyCombinations:
+            if not self.isolating:
+                raise
+            return self._fail(self.trails.keys[start], matches)
+        return self._rule_out(start) if outcome == BARRED and self.search.barred_by else 0
 
     @cython.cfunc
     def _decide(self, start: Int) -> Int:

@@ -21,6 +21,9 @@ from gridcep.plan.situation import Form, Pick, Situation, Step, steps_named
 MOST_MATCHES = 100_000
 MOST_TRIES = 10_000_000
 
+# In the place of FITS: an event of a key that is set aside.
+SET_ASIDE = -2
+
 _NO_LIMIT = 2**31 - 1
 _MOST_MARKS = 16
 

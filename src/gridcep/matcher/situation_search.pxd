@@ -13,7 +13,7 @@ cdef class Search:
     cdef Ints step_at, begins, extras, condition_steps, entries, chosen, values, marks
     cdef Bytes taken
     cdef Int positions, steps, starts, present, judged, stride, enough, marked
-    cdef bint ordered, related, distinct, consume, waits, greedy
+    cdef bint ordered, related, distinct, consume, waits, greedy, probing
     cdef Int key, first, last, due, cause, barred_by, earliest
     cdef Long within, tries_left, matches_left
     cdef Ints found_events, match_ends, match_causes
@@ -22,6 +22,8 @@ cdef class Search:
 
     cdef Int prepare(self, Int cause, bint at_deadline) except -1
     cdef Outcome run(self, Int first, Int last) except -1
+    cdef bint would_match(self, Int start) except -1
+    cdef Int give_up(self, Int matches) except -1
     cdef bint barred_from_start(self, Int event, Int steps) except -1
     cdef bint doomed(self, Int start, Int step, Int event) except -1
     cdef Outcome run_in_order(self) except -1

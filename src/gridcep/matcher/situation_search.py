@@ -18,6 +18,7 @@ from gridcep.matcher.trails import appended, grown
 
 _MOST_MATCHES: Long = cython.declare(Long, MOST_MATCHES)
 _MOST_TRIES: Long = cython.declare(Long, MOST_TRIES)
+_PROBE_TRIES: Long = cython.declare(Long, 1024)
 
 
 class Search:
@@ -42,6 +43,7 @@ class Search:
         self.values, self.taken = np.empty(0, np.int32), np.empty(0, np.uint8)
         # For each attempt and position, the last event that `next_fit` looked at. They only save time.
         self.marks, self.marked = np.empty(0, np.int32), program.marked
+        self.probing = False
         self.start_collecting()
 
     def add_marks(self, events: int) -> None:
@@ -87,6 +89,30 @@ class Search:
         if first == last and self.positions > 1:
             return STUCK
         return self.run_in_order() if self.ordered else self.pin(last, True)
+
+    def would_match(self, start: Int) -> cython.bint:
+        """Whether a forward search in order would succeed at this attempt's deadline. True if in doubt."""
+        enough: Int = self.enough
+        self.prepare(start, True)
+        self.probing, self.enough, self.tries_left = True, min(enough, FOUND), _PROBE_TRIES
+        try:
+            found: cython.bint = self.run(start, -1) == FOUND
+            return found
+        except TooManyCombinations:
+            self.give_up(self.match_count)
+            return True
+        finally:
+            self.probing, self.enough = False, enough
+
+    def give_up(self, matches: Int) -> Int:
+        """Clears up after a run that was cut short, and keeps only so many of the matches found."""
+        position: Int
+        for position in range(self.positions):
+            if self.chosen[position] >= 0:
+                self.unbind(position)
+        self.match_count = matches
+        self.found_count = self.match_ends[matches - 1] if matches else 0
+        return 0
 
     def barred_from_start(self, event: Int, steps: Int) -> cython.bint:
         """Whether an event of one of these absent steps came before this first event."""
@@ -295,6 +321,8 @@ class Search:
             if self.judged >> step & 1 and self.occurs(step, latest):
                 self.barred_by = 1 << step
                 return BARRED
+        if self.probing:
+            return FOUND
         begin: Int = self.found_count
         for position in range(self.positions):
             self.note(self.chosen[position], self.step_at[position])

@@ -12,7 +12,7 @@ import mmap
 from typing import Any
 
 import numpy as np
-from cython.cimports.gridcep.model.native import Int, Long
+from cython.cimports.gridcep.model.native import ConstInts, Int, Ints, Long
 from numpy.typing import NDArray
 
 _LARGE = 1 << 18
@@ -36,6 +36,40 @@ def appended(view: Any, used: int, items: NDArray[Any]) -> NDArray[Any]:
     array = grown(view, used + len(items))
     array[used : used + len(items)] = items
     return array
+
+
+class Groups:
+    """The events of each group, such as an instance of a context, chained from the newest back."""
+
+    def __init__(self) -> None:
+        self._earlier = self._newest = np.empty(0, np.int32)
+
+    def add(self, first: Int, groups: ConstInts, capacity: int) -> None:
+        """Takes the groups, each below `capacity`, of the events from number `first` on."""
+        known = len(self._newest)
+        self._earlier, self._newest = grown(self._earlier, first + len(groups)), grown(self._newest, capacity)
+        self._newest[known:] = -1
+        earlier: Ints = self._earlier
+        newest: Ints = self._newest
+        index: Int
+        for index in range(groups.shape[0]):
+            earlier[first + index] = newest[groups[index]]
+            newest[groups[index]] = first + index
+
+    def events(self, groups: ConstInts, end: Int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The events of these groups below number `end`, and for each its group's place in `groups`."""
+        earlier: Ints = self._earlier
+        newest: Ints = self._newest
+        events, places = [], []
+        index: Int
+        for index in range(groups.shape[0]):
+            event: Int = newest[groups[index]]
+            while event >= 0:
+                if event < end:
+                    events.append(event)
+                    places.append(index)
+                event = earlier[event]
+        return np.array(events, np.int64), np.array(places, np.int64)
 
 
 class Trails:
@@ -71,6 +105,9 @@ class Trails:
         known = keys >= 0
         known[known] = np.asarray(self.heads)[keys[known] * self.width + trail] >= 0
         return known
+
+    def keys_of(self, events: NDArray[np.int64]) -> NDArray[np.int32]:
+        return np.asarray(self.keys)[events]
 
     def add(self, time: Long, key: Int, members: Int) -> Int:
         event: Int = self.count
@@ -121,6 +158,16 @@ class Trails:
     def head(self, key: Int, trail: Int) -> Int:
         event: Int = self.heads[key * self.width + trail]
         return event
+
+    def oldest(self, key: Int, trails: Int) -> Int:
+        """The key's first event on any of these trails."""
+        found: Int = -1
+        trail: Int
+        for trail in range(self.width):
+            event: Int = self.heads[key * self.width + trail]
+            if trails >> trail & 1 and event >= 0 and (found < 0 or event < found):
+                found = event
+        return found
 
     def tail(self, key: Int, trail: Int) -> Int:
         event: Int = self.tails[key * self.width + trail]

@@ -2,6 +2,7 @@
 
 import heapq
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ from gridcep.compute.evaluate import holds
 from gridcep.matcher.attempts import Found
 from gridcep.matcher.bytecode import Cell
 from gridcep.matcher.cells import Layout
+from gridcep.matcher.failure import KeyFailure
 from gridcep.matcher.kernel import Rows
 from gridcep.matcher.machine import Machine
 from gridcep.matcher.measures import SLOT, Matches, Measures, marks_of
@@ -23,8 +25,10 @@ from gridcep.model.errors import DataError
 from gridcep.model.events import Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
-from gridcep.operators.contract import Operator
+from gridcep.operators.contract import KeyFault, Operator, Outlook
+from gridcep.operators.key_faults import KeyFaults
 from gridcep.operators.keyed import key_table, known_slots, slots_of
+from gridcep.operators.owners import Owners
 from gridcep.plan.match import Match
 from gridcep.plan.screens import gaps, relevance, screens
 
@@ -43,6 +47,7 @@ class MatchOperator(Operator):
     def __init__(self, stage: Match) -> None:
         super().__init__()
         self._stage = stage
+        self._isolating = False
         self._start_empty()
 
     def _start_empty(self) -> None:
@@ -57,6 +62,8 @@ class MatchOperator(Operator):
         self._found = Found(asdict(self._rules), self._rows, self._threads, self._deliver)
         skips = marks_of(program, stage.skip_variables).view(np.uint8)
         self._machine = Machine(asdict(self._rules), self._found, skips, self._cannot_skip)
+        self._machine.by_key, self._machine.isolating = self.owners is not None, self._isolating
+        self._faults = KeyFaults(stage.input_schema, stage.partition_by, stage.place)
         self._keys = key_table(stage.input_schema, stage.partition_by)
         self._falls_back = tables.assembler.falls_back
         self._relevance = relevance(stage)
@@ -88,12 +95,17 @@ class MatchOperator(Operator):
         latest = int(times(batch)[-1])
         if self._relevance is not None:
             batch = batch.select(self._needed).filter(holds(self._relevance, batch))
+        if (set_aside := self._faults.concern(batch)) is not None:
+            self._faults.dropped += int(np.count_nonzero(set_aside))
+            batch = batch.filter(pa.array(~set_aside))
         if batch.num_rows:
             staged = self._layout.stage(batch)
             for name, index in self._verdicts.items():
                 self._fitted[name] += int(np.count_nonzero(staged[index] == 1))
-            self._machine.push(self._reserved(slots_of(self._keys, batch, self._stage.partition_by)), staged)
-        return self.advance(latest)
+            slots = self._reserved(slots_of(self._keys, batch, self._stage.partition_by))
+            self._machine.push(slots, staged)
+            self._name_owners(slots)
+        return self.advance(latest) if self.owners is None else self._results()
 
     def advance(self, watermark: int) -> list[Batch]:
         self.now = max(self.now, watermark)
@@ -112,6 +124,37 @@ class MatchOperator(Operator):
     def deadline(self) -> int | None:
         return self.now if self._ready else self._machine.next_deadline()
 
+    def keep_time_by_device(self, owners: Owners) -> None:
+        super().keep_time_by_device(owners)
+        self._machine.by_key = True
+
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        assert self.owners is not None
+        slots, places = self.owners.slots(devices)
+        self._machine.advance_keys(slots, times[places])
+        return self._results()
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        assert self.owners is not None
+        slots, places = self.owners.slots(devices)
+        moments = self._machine.outlook(slots, places, len(devices))
+        if self._ready:
+            # Shedding has settled results. Their keys may be gone, so any device's turn is to bring them out.
+            np.minimum(moments, min(int(times(batch).min()) for batch in self._ready), out=moments)
+        return Outlook(*moments)
+
+    def isolate_keys(self) -> None:
+        self._isolating = self._machine.isolating = True
+
+    def key_faults(self) -> list[KeyFault]:
+        return list(self._faults.listed)
+
+    def readmit_keys(self) -> None:
+        self._faults.clear()
+
+    def status(self) -> dict[str, Any]:
+        return self._faults.status()
+
     def held(self) -> int:
         """Every attempt holds the row that it starts at, and a key without rows counts as one."""
         return max(int(self._rows.count), len(self._keys))
@@ -124,7 +167,7 @@ class MatchOperator(Operator):
             # Beyond `last`, a key that was left out of the queue could come first.
             while queue and before - self.held() < count and (queue[0] <= last or len(self._keys) <= count):
                 slot = heapq.heappop(queue)[-1]
-                self._machine.abandon(slot, self.now)
+                self._machine.abandon(slot, self.now if self.owners is None else BEGINNING)
                 self._tidy()
                 for entry in self._by_promise(np.array([slot], np.int32), 1):
                     heapq.heappush(queue, entry)
@@ -181,6 +224,7 @@ class MatchOperator(Operator):
             "ready": self._ready,
             "fitted": self._fitted,
             "reached": self._machine.reach_array[: len(self._program.variables)].tolist(),
+            **self._faults.snapshot(),
         }
         # Arrays grow by an eighth and never shrink, so room for twice the state is what a past burst left.
         if len(self._rows.cell_array) > max(2 * self.held(), _SPARE_ROWS):
@@ -193,6 +237,7 @@ class MatchOperator(Operator):
             raise DataError("The saved state of this pattern is from another version.", self._stage.place)
         self.now, self._promised = state["now"], state["promised"]
         self._ready, self._fitted = state["ready"], state["fitted"]
+        self._faults.restore(state)
         if len(state["settled"]):
             slots = self._reserved(self._keys.slots(state["keys"], len(state["settled"])))
             for field, name in (("covered", "covered"), ("number", "matches"), ("wide", "wide")):
@@ -200,6 +245,11 @@ class MatchOperator(Operator):
             counts = np.column_stack([state["settled"], state["unsettled"]]).astype(np.int64)
             self._machine.restore(slots, self._layout.load(state["rows"]), counts)
         self._machine.reach_array[: len(state["reached"])] = state["reached"]
+        if self.owners is not None:
+            self.owners.clear()
+            self._name_owners(self._keys.live())
+        if self._machine.failures:
+            self._tidy()
 
     def _shrink_to(self, state: State) -> None:
         """Moves to arrays of the state's own size, by the way of a recovery."""
@@ -215,6 +265,10 @@ class MatchOperator(Operator):
         self._machine.reserve(int(slots.max()) + 1)
         return slots
 
+    def _name_owners(self, slots: Vector) -> None:
+        if self.owners is not None and len(new := self._machine.take_new(slots)):
+            self.owners.assign(new, pa.record_batch(self._keys.keys(new), names=self._stage.partition_by))
+
     def _deliver(self, cells: Vector, marks: Vector, matches: Vector) -> None:
         # Results may share memory with `matches`, which the machine fills again.
         found = Matches(cells, marks, matches.copy(), self._rules.one_row)
@@ -229,9 +283,20 @@ class MatchOperator(Operator):
 
     def _tidy(self) -> None:
         self._found.flush()
+        if self._machine.failures:
+            self._note_failures()
         if len(idle := self._machine.take_idle()):
             self._keys.release(idle)
+            if self.owners is not None:
+                self.owners.release(idle)
         self._layout.pool.tidy(self._cells_in_use)
+
+    def _note_failures(self) -> None:
+        machine = self._machine
+        slots, causes = zip(*machine.failures, strict=True)
+        self._faults.dropped += machine.dropped
+        machine.failures, machine.dropped = [], 0
+        self._faults.add(self._keys.keys(slots), list(causes))
 
     def _cells_in_use(self) -> Vector:
         """Registers go in whatever their type or use, which at worst keeps a text for longer."""
@@ -247,17 +312,17 @@ class MatchOperator(Operator):
         order = np.lexsort(columns[::-1])[:most]
         return list(zip(*(values[order].tolist() for values in columns), strict=True))
 
-    def _too_many(self) -> DataError:
-        return DataError(
+    def _too_many(self) -> KeyFailure:
+        return KeyFailure(
             f"The pattern has more than {MAX_THREADS:,} ways to go on for one key. Add or shorten WITHIN, or "
             "write the conditions so that fewer variables fit the same row.",
             self._stage.place,
         )
 
-    def _cannot_skip(self, is_absent: bool) -> DataError:
+    def _cannot_skip(self, is_absent: bool) -> KeyFailure:
         target = " or ".join(self._stage.skip_variables)
         cause = f"a match has no row of {target}" if is_absent else "that is the first row of the match"
-        return DataError(
+        return KeyFailure(
             f"AFTER MATCH SKIP TO {self._stage.skip.name} {target} failed: {cause}. "
             "Skip to a variable that every match has after its first row, or TO NEXT ROW.",
             self._stage.place,

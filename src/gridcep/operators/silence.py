@@ -7,10 +7,13 @@ from numpy.typing import NDArray
 from gridcep.model.events import PORT, SEQ, TIME, Batch, concat, times
 from gridcep.model.expr import Named, Navigate
 from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import BIGINT
-from gridcep.operators.contract import Operator
+from gridcep.operators.contract import Operator, Outlook
 from gridcep.operators.keyed import key_table, known_slots, slots_of
+from gridcep.operators.owners import Owners
 from gridcep.operators.situation import SituationOperator
+from gridcep.operators.stand_ins import StandIns
 from gridcep.plan.basic import Source
 from gridcep.plan.silence import ROSTER_PORT, Silence
 from gridcep.plan.situation import FITS, Form, Situation, Step
@@ -19,7 +22,11 @@ _BOTH_STEPS = 0b11
 
 
 class SilenceOperator(Operator):
-    """A key's first row in the roster stands in for an event, at the start or when it joins later."""
+    """A key's first row in the roster stands in for an event, at the start or when it joins later.
+
+    With time by device, a key that was never heard has no time of its own. Its stand-in is kept apart from
+    the timers, and falls due on the fleet's time: see `begin` and `advance_unheard`.
+    """
 
     def __init__(self, stage: Silence) -> None:
         super().__init__()
@@ -30,6 +37,12 @@ class SilenceOperator(Operator):
         # The stand-ins from before the start.
         self._waiting: list[Batch] = []
         self._heard = 0
+        # The rest serves time by device.
+        self._unheard = StandIns(stage.input_schema)
+        self._unheard.start = stage.since
+        self._strict = True
+        self._start_is_final = stage.since is not None
+        self._never_heard = 0
 
     def push(self, batch: Batch) -> list[Batch]:
         if not self._stage.has_roster:
@@ -38,6 +51,8 @@ class SilenceOperator(Operator):
         from_roster = np.asarray(batch.column(PORT)) == ROSTER_PORT
         self._heard += int(np.count_nonzero(~from_roster))
         counts = self._enrol(batch, from_roster)
+        if self.owners is not None:
+            return self._push_by_device(batch, counts & from_roster, counts & ~from_roster)
         results = []
         if not self._started:
             since = self._stage.since
@@ -58,10 +73,45 @@ class SilenceOperator(Operator):
     def deadline(self) -> int | None:
         return self._timers.deadline() if self._started else self._stage.since
 
+    def keep_time_by_device(self, owners: Owners) -> None:
+        super().keep_time_by_device(owners)
+        self._timers.keep_time_by_device(owners)
+
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        return self._timers.advance_devices(devices, times)
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        return self._timers.outlook(devices)
+
+    def begin(self, start: int, strict: bool) -> None:
+        """With time by device, says when the roster's keys start to count, unless SINCE does.
+
+        The start can be moved until `advance_unheard` has given a result. If `strict`, a key's first event
+        proves a silence when it lies at or past its stand-in's deadline; otherwise it never does.
+        """
+        self._strict = strict
+        if not self._start_is_final:
+            self._unheard.start = start
+
+    def unheard_deadline(self) -> int | None:
+        """The earliest time at which `advance_unheard` may give a result."""
+        earliest = self._unheard.earliest()
+        return None if earliest is None else earliest + self._stage.duration
+
+    def advance_unheard(self, time: int) -> list[Batch]:
+        """The silences, up to this time of the fleet, of keys that were never heard."""
+        due = self._unheard.take_until(time - self._stage.duration)
+        if due is None:
+            return []
+        self._start_is_final = True
+        return self._silences_after(due)
+
     def held(self) -> int:
-        return self._timers.held() + sum(batch.num_rows for batch in self._waiting)
+        return self._timers.held() + len(self._unheard) + sum(batch.num_rows for batch in self._waiting)
 
     def shed(self, count: int) -> int:
+        if len(self._unheard):
+            return self._unheard.shed(count)
         if not self._waiting:
             return self._timers.shed(count)
         waiting = concat(self._waiting)
@@ -77,10 +127,11 @@ class SilenceOperator(Operator):
 
     def progress(self) -> list[tuple[str, int]]:
         roster = [("on the roster", len(self._roster))] if self._stage.has_roster else []
-        return [*roster, ("heard", self._heard), ("fell silent", self._timers.progress()[-1][1])]
+        silent = self._timers.progress()[-1][1] + self._never_heard
+        return [*roster, ("heard", self._heard), ("fell silent", silent)]
 
     def snapshot(self) -> State:
-        return {
+        state = {
             **super().snapshot(),
             "timers": self._timers.snapshot(),
             "roster": self._roster.snapshot(),
@@ -88,12 +139,58 @@ class SilenceOperator(Operator):
             "waiting": self._waiting,
             "heard": self._heard,
         }
+        if self.owners is not None and self._stage.has_roster:
+            start = self._unheard.start
+            state["started"], state["waiting"] = start is not None and not self._unheard, self._unheard.rows()
+            state["unheard"] = [start, self._start_is_final, self._strict, self._never_heard]
+        return state
 
     def restore(self, state: State) -> None:
         super().restore(state)
         self._timers.restore(state["timers"])
         self._roster.restore(state["roster"])
         self._started, self._waiting, self._heard = state["started"], state["waiting"], state["heard"]
+        if self.owners is None:
+            return
+        if "unheard" in state:
+            self._unheard.start, self._start_is_final, self._strict, self._never_heard = state["unheard"]
+        elif self._started and self._stage.since is None:
+            # The start is past, so a key that joins counts from its own row.
+            self._unheard.start, self._start_is_final = BEGINNING, True
+        waiting, self._waiting = self._waiting, []
+        for rows in waiting:
+            self._unheard.add(self._find(rows), rows)
+
+    def _push_by_device(
+        self, batch: Batch, joins: NDArray[np.bool_], heard: NDArray[np.bool_]
+    ) -> list[Batch]:
+        if joins.any():
+            rows = batch.filter(pa.array(joins))
+            self._unheard.add(self._find(rows), rows)
+        if self._stage.since is not None:
+            heard &= times(batch) >= self._stage.since
+        events = batch if heard.all() else batch.filter(pa.array(heard))
+        return self._hear_first(events) + self._feed(events)
+
+    def _hear_first(self, events: Batch) -> list[Batch]:
+        """Ends the stand-ins of these events' keys, and gives the silences that the events prove."""
+        if not len(self._unheard):
+            return []
+        slots = self._find(events)
+        (rows,) = np.nonzero(self._unheard.waiting(slots))
+        if not len(rows):
+            return []
+        slots, firsts = np.unique(slots[rows], return_index=True)
+        stand_ins = self._unheard.take(slots)
+        if not self._strict or self._unheard.start is None:
+            return []
+        overdue = times(stand_ins) + self._stage.duration <= times(events)[rows[firsts]]
+        return self._silences_after(stand_ins.filter(pa.array(overdue))) if overdue.any() else []
+
+    def _silences_after(self, stand_ins: Batch) -> list[Batch]:
+        self._never_heard += stand_ins.num_rows
+        timers = SituationOperator(_as_sequence(self._stage))
+        return timers.push(_as_steps(stand_ins.sort_by(TIME))) + timers.advance(FOREVER)
 
     def _enrol(self, batch: Batch, from_roster: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Adds new keys to the roster. Marks their first rows, and the events of keys that are on it."""
@@ -103,10 +200,11 @@ class SilenceOperator(Operator):
         if not len(joining):
             return counts
         slots = slots_of(self._roster, batch.take(joining), self._stage.partition_by)
-        # One more entry, for the slot -1 of keys that are still unknown.
-        joined_at = np.full(self._roster.capacity + 1, batch.num_rows)
-        np.minimum.at(joined_at, slots, joining)
-        offset = np.arange(batch.num_rows) - joined_at[self._find(batch)]
+        new, firsts = np.unique(slots, return_index=True)
+        found = self._find(batch)
+        places = np.minimum(np.searchsorted(new, found), len(new) - 1)
+        joined_at = np.where(new[places] == found, joining[firsts][places], batch.num_rows)
+        offset = np.arange(batch.num_rows) - joined_at
         counts |= np.where(from_roster, offset == 0, offset > 0)
         return counts
 
@@ -122,9 +220,11 @@ class SilenceOperator(Operator):
         return self._feed(batch.set_column(batch.schema.get_field_index(TIME), TIME, moments))
 
     def _feed(self, batch: Batch) -> list[Batch]:
-        if not batch.num_rows:
-            return []
-        return self._timers.push(batch.append_column(FITS, pa.array(np.full(batch.num_rows, _BOTH_STEPS))))
+        return self._timers.push(_as_steps(batch)) if batch.num_rows else []
+
+
+def _as_steps(batch: Batch) -> Batch:
+    return batch.append_column(FITS, pa.array(np.full(batch.num_rows, _BOTH_STEPS)))
 
 
 def _as_sequence(stage: Silence) -> Situation:

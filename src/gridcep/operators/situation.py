@@ -1,6 +1,7 @@
 """SEQUENCE, ALL OF and AT LEAST: keeps the rows of retained events, and measures the matches."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,9 @@ from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.expr import Aggregate, Expr, Navigate
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
-from gridcep.operators.contract import Multiplier
+from gridcep.operators.contract import KeyFault, Multiplier, Outlook
+from gridcep.operators.key_faults import KeyFaults
+from gridcep.operators.owners import Owners
 from gridcep.operators.shelf import RowShelf
 from gridcep.plan.situation import FITS, Form, Situation, first_fit
 
@@ -35,11 +38,12 @@ class SituationOperator(Multiplier):
         self._kept = _kept_columns(stage)
         self._shelf = RowShelf(self._kept)
         self._detector = Detector(stage)
+        self._faults = KeyFaults(stage.input_schema, stage.partition_by, stage.place)
         self._matched = 0
 
     def push_some(self, batch: Batch) -> tuple[list[Batch], int]:
         self._shelf.add(batch)
-        results = self._results(self._detector.feed(batch))
+        results = self._results(self._detector.feed(batch, self._faults.concern(batch)))
         return results, batch.num_rows - self._detector.untaken
 
     def advance(self, watermark: int) -> list[Batch]:
@@ -49,10 +53,43 @@ class SituationOperator(Multiplier):
 
     def finish(self) -> list[Batch]:
         """A range at the end takes what has come, as a window does. An absence stays undecided."""
-        return self._results(self._detector.advance(FOREVER)) if self._stage.ends_in_range else []
+        if not self._stage.ends_in_range:
+            return []
+        if self.owners is None:
+            return self._results(self._detector.advance(FOREVER))
+        keys = self._detector.keys.live()
+        return self._results(self._detector.advance_keys(keys, np.full(len(keys), FOREVER)))
 
     def deadline(self) -> int | None:
         return self._detector.machine.deadline()
+
+    def keep_time_by_device(self, owners: Owners) -> None:
+        super().keep_time_by_device(owners)
+        self._detector.by_key = True
+        self._detector.reset()
+
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        assert self.owners is not None
+        keys, places = self.owners.slots(devices)
+        return self._results(self._detector.advance_keys(keys, times[places]))
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        assert self.owners is not None
+        keys, places = self.owners.slots(devices)
+        return Outlook(*self._detector.machine.outlook(keys, places, len(devices)))
+
+    def isolate_keys(self) -> None:
+        self._detector.isolating = True
+        self._detector.reset()
+
+    def key_faults(self) -> list[KeyFault]:
+        return list(self._faults.listed)
+
+    def readmit_keys(self) -> None:
+        self._faults.clear()
+
+    def status(self) -> dict[str, Any]:
+        return self._faults.status()
 
     def held(self) -> int:
         return int(self._detector.machine.trails.live)
@@ -78,45 +115,75 @@ class SituationOperator(Multiplier):
         state = {**super().snapshot(), "counts": self._detector.counts.tolist(), "matched": self._matched}
         if self.held():
             state["rows"], state["trails"] = self._live_events()
-        return state
+        return state | self._faults.snapshot()
 
     def restore(self, state: State) -> None:
         super().restore(state)
         self._detector.counts[:] = state["counts"]
         self._matched = state["matched"]
+        self._faults.restore(state)
         if "rows" in state:
-            self._load(state["rows"], state["trails"])
+            rows, memberships = state["rows"], state["trails"]
+            if self.owners is None and (np.diff(times(rows)) < 0).any():
+                # They were saved while each device kept its own time.
+                order = np.argsort(times(rows), kind="stable")
+                rows, memberships = rows.take(order), memberships[order]
+            self._load(rows, memberships)
+            self._name_owners()
 
     def _results(self, run: Iterator[Matches]) -> list[Batch]:
         shelf = self._shelf
         try:
             results = [batch for matches in run for batch in self._measured(matches, shelf)]
         except TooManyCombinations:
-            raise DataError(
-                f"One event gives more than {MOST_MATCHES:,} matches, or {MOST_TRIES:,} events to try, "
-                f"in {self._stage.describe()}. Narrow it with PARTITION BY, conditions, CONSUME "
-                "or a shorter WITHIN.",
-                self._stage.place,
-            ) from None
+            raise DataError(self._too_many(), self._stage.place) from None
+        self._note_failures()
         rest = self._detector.matches()
         # First, so that when many deadlines fall due their results take the place of the state.
         self._tidy()
         return results if rest is None else results + self._measured(rest, shelf)
+
+    def _too_many(self) -> str:
+        return (
+            f"One event gives more than {MOST_MATCHES:,} matches, or {MOST_TRIES:,} events to try, "
+            f"in {self._stage.describe()}. Narrow it with PARTITION BY, conditions, CONSUME "
+            "or a shorter WITHIN."
+        )
+
+    def _note_failures(self) -> None:
+        machine = self._detector.machine
+        self._faults.dropped += machine.dropped
+        machine.dropped = 0
+        if keys := machine.take_failures():
+            self._faults.add(self._detector.keys.keys(keys), [self._too_many()] * len(keys))
+
+    def _name_owners(self) -> None:
+        """A key has an owner while it has events."""
+        if self.owners is None or (changes := self._detector.machine.take_changes()) is None:
+            return
+        gained, lost = changes
+        self.owners.release(lost)
+        if len(gained):
+            keys = self._detector.keys.keys(gained)
+            self.owners.assign(gained, pa.record_batch(keys, names=self._stage.partition_by))
 
     def _measured(self, matches: Matches, shelf: RowShelf) -> list[Batch]:
         self._matched += len(matches.ends)
         return [_Measurer(self._stage, shelf, piece).results() for piece in matches.pieces(_BATCH_ROWS)]
 
     def _tidy(self) -> None:
-        """Starts afresh with the live events, which also frees keys.
+        """Starts afresh once dead events outnumber the live, or the shelf has rows that were not taken."""
+        if not len(self._shelf) == self._detector.machine.trails.count <= 2 * self.held() + _SLACK:
+            self._start_afresh()
+        self._name_owners()
 
-        That is due once the dead ones outnumber them, or the shelf has rows that the detector did not take.
-        """
-        if len(self._shelf) == self._detector.machine.trails.count <= 2 * self.held() + _SLACK:
-            return
+    def _start_afresh(self) -> None:
+        """Keeps only the live events, which also frees keys."""
         live = self._live_events() if self.held() else None
         self._shelf = RowShelf(self._kept)
         self._detector.reset()
+        if self.owners is not None:
+            self.owners.clear()
         if live is not None:
             self._load(*live)
 
