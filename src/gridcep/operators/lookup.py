@@ -7,13 +7,15 @@ from numpy.typing import NDArray
 from gridcep.compute.columns import grown
 from gridcep.compute.evaluate import evaluate, holds
 from gridcep.compute.ranges import aggregate_ranges
-from gridcep.model.events import PORT, SEQ, TIME, Batch
+from gridcep.model.events import PORT, SEQ, TIME, Batch, times
 from gridcep.model.expr import Aggregate
 from gridcep.model.state import State
+from gridcep.model.time import BEGINNING
 from gridcep.operators.contract import Multiplier
 from gridcep.operators.keyed import NONE, Numbers, distinct, key_table, known_slots, load, save, slots_of
 from gridcep.operators.rule_loops import RowIndex
 from gridcep.operators.shelf import RowShelf
+from gridcep.operators.versions import Versions
 from gridcep.plan.lookup import Lookup
 
 # Events that each find many rows are answered in pieces of about this many pairs.
@@ -35,6 +37,14 @@ class LookupOperator(Multiplier):
         # TIME comes along so that rows without other columns can still be counted.
         self._shelf = RowShelf(pa.schema([*map(schema.field, stage.found), schema.field(TIME)]))
         self._events = self._answered = 0
+        self._any_order = False
+        # Takes the place of the index once events may come in any order and a row has a time.
+        self._versions: Versions | None = None
+
+    def take_any_order(self) -> None:
+        """For a table, before `restore`. An event may then be of any age, if it comes after its rows."""
+        assert not self._stage.withdraws
+        self._any_order = True
 
     def push_some(self, batch: Batch) -> tuple[list[Batch], int]:
         changed = np.flatnonzero(np.asarray(batch.column(PORT)) == 0)
@@ -42,22 +52,44 @@ class LookupOperator(Multiplier):
         steps = np.empty(batch.num_rows, np.int64)
         if len(changed):
             changes = batch.take(changed)
+            self._keep_versions_if_dated(changes)
             keys[changed] = slots_of(self._keys, changes, self._stage.key)
             steps[changed] = self._shelve(changes)
             touched = slots_of(self._buckets, changes, self._stage.on)
         buckets = self._find_buckets(batch)
+        if self._versions is not None and len(changed):
+            self._versions.add(keys[changed], buckets[changed], times(changes), steps[changed[0]])
+            buckets[changed] = NONE
 
         results, start, room = [], 0, batch.num_rows + _RESULTS_AT_ONCE
         while start < batch.num_rows and room > 0:
-            stop, events, rows = self._index.run(steps, keys, buckets, start, _PAIRS_AT_ONCE)
+            if self._versions is None:
+                stop, events, rows = self._index.run(steps, keys, buckets, start, _PAIRS_AT_ONCE)
+            else:
+                stop, events, rows = self._versions.find(times(batch), buckets, start, _PAIRS_AT_ONCE)
             asked = start + np.flatnonzero(keys[start:stop] == NONE)
             if len(asked):
                 results.append(self._answer(batch, asked, *self._sift(batch, events, rows)))
                 room -= results[-1].num_rows
             start = stop
-        if len(changed):
+        if self._versions is not None:
+            if self._shelf.is_wasteful(len(self._versions)):
+                self._rebuild_versions(*self._versions.listed())
+        elif len(changed):
             self._free(distinct(keys[changed]), touched)
         return [result for result in results if result.num_rows], start
+
+    def _keep_versions_if_dated(self, rows: Batch) -> None:
+        if self._any_order and self._versions is None and (times(rows) != BEGINNING).any():
+            self._rebuild_versions(*self._index.listed())
+            self._index = RowIndex()
+
+    def _rebuild_versions(self, keys: Numbers, buckets: Numbers, positions: Numbers) -> None:
+        """Keeps only these rows, and the buckets that they are in."""
+        rows = self._shelf.compact(positions)
+        self._buckets.release(np.setdiff1d(self._buckets.live(), buckets))
+        self._versions = Versions()
+        self._versions.add(keys.astype(np.int32), buckets.astype(np.int32), times(rows), 0)
 
     def _shelve(self, changes: Batch) -> Numbers:
         positions = self._shelf.add(changes) + np.arange(changes.num_rows)
@@ -114,8 +146,8 @@ class LookupOperator(Multiplier):
             assert isinstance(named.expr, Aggregate)
             arguments = [evaluate(argument, pairs) for argument in named.expr.args]
             values.append(aggregate_ranges(named.expr, arguments, ends - counts, ends).take(present))
-        *kept, times, seqs = batch.select([*stage.kept, TIME, SEQ]).take(asked).columns
-        return pa.record_batch([*kept, *values, times, seqs], schema=stage.schema)
+        *kept, moments, seqs = batch.select([*stage.kept, TIME, SEQ]).take(asked).columns
+        return pa.record_batch([*kept, *values, moments, seqs], schema=stage.schema)
 
     def _free(self, keys: NDArray[np.int32], buckets: Numbers) -> None:
         positions = self._index.positions()
@@ -135,17 +167,25 @@ class LookupOperator(Multiplier):
     def snapshot(self) -> State:
         if not self.held():
             return super().snapshot()
-        return super().snapshot() | {
-            "rows": self._shelf.compact(self._index.positions()),
-            "index": save(self._index),
-            "keys": self._keys.snapshot(),
-            "buckets": self._buckets.snapshot(),
-        }
+        rows: State
+        if self._versions is None:
+            rows = {"rows": self._shelf.compact(self._index.positions()), "index": save(self._index)}
+        else:
+            keys, buckets, positions = self._versions.listed()
+            rows = {"rows": self._shelf.take(positions), "versions": np.stack([keys, buckets])}
+        return (
+            super().snapshot() | rows | {"keys": self._keys.snapshot(), "buckets": self._buckets.snapshot()}
+        )
 
     def restore(self, state: State) -> None:
         super().restore(state)
         if "rows" in state:
             self._shelf.add(state["rows"])
-            load(self._index, state["index"])
             self._keys.restore(state["keys"])
             self._buckets.restore(state["buckets"])
+            if "versions" in state:
+                keys, buckets = state["versions"]
+                self._rebuild_versions(keys, buckets, np.arange(len(keys)))
+            else:
+                load(self._index, state["index"])
+                self._keep_versions_if_dated(state["rows"])

@@ -231,6 +231,23 @@ class RowIndex:
         """A view, by key."""
         return self.rows.view()[:, 0]
 
+    def listed(self) -> Any:
+        """The keys, buckets and positions of all rows. Those of a bucket are in its order."""
+        listing: Table = Table(3)
+        key: Long
+        for key in range(self.rows.size):
+            bucket: Long = self.buckets.chain_of(key)
+            if self.rows.cells[key, 0] == NONE or (bucket != NONE and self.buckets.first(bucket) != key):
+                continue
+            member: Long = key
+            while member != NONE:
+                row: Long = listing.add()
+                listing.cells[row, 0] = member
+                listing.cells[row, 1] = bucket
+                listing.cells[row, 2] = self.rows.cells[member, 0]
+                member = NONE if bucket == NONE else self.buckets.after(member)
+        return listing.drain()
+
     def drain_vacated(self) -> Any:
         """The buckets that have lost a row."""
         return self.vacated.drain()[0]

@@ -49,8 +49,11 @@ class RowShelf:
 
     def tidy(self, positions: Numbers) -> None:
         """Compacts once most rows are of no more use."""
-        if self._size > 2 * len(positions) + _SLACK_ROWS:
+        if self.is_wasteful(len(positions)):
             self.compact(positions)
+
+    def is_wasteful(self, needed: int) -> bool:
+        return self._size > 2 * needed + _SLACK_ROWS
 
     def compact(self, positions: Numbers) -> Batch:
         """Keeps and gives only the rows at `positions`, which it renumbers in place."""
