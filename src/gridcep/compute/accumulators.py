@@ -37,6 +37,7 @@ class Accumulators:
         return [fold.results(slots) for fold in self._folds]
 
     def clear(self, slots: Vector) -> None:
+        """Takes each slot at most once."""
         slots = self._admit(slots)
         for fold in self._folds:
             fold.clear(slots)
@@ -220,55 +221,96 @@ class _Pick(_Fold):
             cells.put(state["slots"], saved)
 
 
+class _Lists:
+    """A list of numbered items for each slot. Reading or clearing one costs only its own items."""
+
+    def __init__(self) -> None:
+        self._lists: Vector = np.zeros((0, 2), np.int64)
+        self._previous: Vector = np.zeros(0, np.int32)
+
+    def reserve(self, capacity: int) -> None:
+        self._lists = grown(self._lists, capacity)
+
+    def append(self, slots: Vector, items: Vector) -> None:
+        self._previous = grown(self._previous, int(items.max(initial=0)) + 1)
+        folds.link_items(slots, np.ascontiguousarray(items, np.int32), self._lists, self._previous)
+
+    def items(self, slots: Vector) -> Vector:
+        items = np.empty(self._lists[slots, 0].sum(), np.int32)
+        folds.list_items(slots, self._lists, self._previous, items)
+        return items
+
+    def clear(self, slots: Vector) -> None:
+        self._lists[slots] = 0
+
+
 class _Collect(_Fold):
-    """Keeps every value, in one log for all groups."""
+    """Keeps every value, in one log for all groups. The log is compacted once most of it is cleared."""
 
     def __init__(self, agg: Aggregate) -> None:
         super().__init__(agg)
-        self._owners: list[Vector] = [np.zeros(0, np.int32)]
-        self._values: list[pa.Array] = [pa.nulls(0, agg.args[0].type)]
-        self._held = 0
+        self._type = agg.args[0].type
+        self._start_log()
 
     def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
         folds.add_counts(slots, self.state[0])
-        # Copies: a slice would keep its whole parent alive.
-        self._owners.append(slots.copy())
-        self._values.append(pa.concat_arrays(arrays[:1]))
-        self._held += len(slots)
-        # Joining pieces of like size keeps them few, and copies each value only a few times.
-        while len(self._owners) > 1 and len(self._owners[-2]) <= 2 * len(self._owners[-1]):
-            self._join(len(self._owners) - 2)
+        self._log(slots, arrays[0])
 
     def results(self, slots: Vector) -> pa.Array:
-        rows = np.flatnonzero(self._owned_by(slots))
-        rows = rows[np.argsort(self._owners[0][rows], kind="stable")]
-        starts = np.searchsorted(self._owners[0][rows], slots)
-        return summaries.from_values(self.agg, take(self._values[0], rows), starts, self.state[0][slots])
+        counts = self.state[0][slots]
+        return summaries.from_values(self.agg, self._values_of(slots), np.cumsum(counts) - counts, counts)
+
+    def reserve(self, capacity: int) -> None:
+        super().reserve(capacity)
+        self._positions.reserve(capacity)
 
     def clear(self, slots: Vector) -> None:
+        self._held -= int(self.state[0][slots].sum())
         super().clear(slots)
-        rows = np.flatnonzero(~self._owned_by(slots))
-        self._owners, self._values = [self._owners[0][rows]], [take(self._values[0], rows)]
-        self._held = len(rows)
+        self._positions.clear(slots)
+        # Compacting also looks at every slot, which the last term pays for.
+        if self._size > 2 * self._held + len(self.state[0]) // 8:
+            kept = self.snapshot()
+            self._start_log()
+            self._log(kept["owners"], kept["values"])
 
     def held(self) -> int:
         return self._held
 
     def snapshot(self) -> State:
-        self._join(0)
-        return {"owners": self._owners[0], "values": self._values[0]}
+        live = np.flatnonzero(self.state[0]).astype(np.int32)
+        return {"owners": np.repeat(live, self.state[0][live]), "values": self._values_of(live)}
 
     def restore(self, state: State) -> None:
         self.add(state["owners"], [state["values"]])
 
-    def _join(self, first: int) -> None:
-        if first < len(self._owners) - 1:
-            self._owners[first:] = [np.concatenate(self._owners[first:])]
-            self._values[first:] = [concatenated(self._values[first:], self.agg.args[0].type)]
+    def _start_log(self) -> None:
+        self._pieces: list[pa.Array] = []
+        self._size = self._held = 0
+        self._positions = _Lists()
+        self._positions.reserve(len(self.state[0]))
 
-    def _owned_by(self, slots: Vector) -> Vector:
-        self._join(0)
-        return _among(self._owners[0], slots, len(self.state[0]))
+    def _log(self, slots: Vector, values: pa.Array) -> None:
+        self._positions.append(slots, np.arange(self._size, self._size + len(slots), dtype=np.int32))
+        self._size += len(slots)
+        self._held += len(slots)
+        # A copy: a slice would keep its whole parent alive.
+        self._pieces.append(pa.concat_arrays([values]))
+        # Joining pieces of like size keeps them few, and copies each value only a few times.
+        while len(self._pieces) > 1 and len(self._pieces[-2]) <= 2 * len(self._pieces[-1]):
+            self._pieces[-2:] = [pa.concat_arrays(self._pieces[-2:])]
+
+    def _values_of(self, slots: Vector) -> pa.Array:
+        positions = self._positions.items(slots)
+        if len(self._pieces) != 1 and 16 * len(positions) >= self._size:
+            self._pieces = [concatenated(self._pieces, self._type)]
+        if len(self._pieces) == 1:
+            return take(self._pieces[0], positions)
+        order = np.argsort(positions)
+        starts = np.cumsum([0, *map(len, self._pieces[:-1])])
+        wanted = np.split(positions[order], np.searchsorted(positions[order], starts[1:]))
+        parts = [take(*each) for each in zip(self._pieces, map(np.subtract, wanted, starts), strict=True)]
+        return take(pa.concat_arrays(parts), np.argsort(order))
 
 
 class _Distinct(_Fold):
@@ -278,6 +320,7 @@ class _Distinct(_Fold):
         super().__init__(inner.agg, np.int32)
         self._inner = inner
         self._pairs = KeyTable([BIGINT, inner.agg.args[0].type])
+        self._by_group = _Lists()
         self._winners: Vector = np.zeros(0, np.int64)
 
     def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
@@ -288,6 +331,7 @@ class _Distinct(_Fold):
         rows = _winning_rows(pairs, self._winners)
         if len(rows):
             owners[pairs[rows]] = slots[rows]
+            self._by_group.append(slots[rows], pairs[rows])
             self._inner.add(slots[rows], [take(array, rows) for array in arrays])
 
     def results(self, slots: Vector) -> pa.Array:
@@ -295,14 +339,14 @@ class _Distinct(_Fold):
 
     def reserve(self, capacity: int) -> None:
         self._inner.reserve(capacity)
+        self._by_group.reserve(capacity)
 
     def clear(self, slots: Vector) -> None:
         self._inner.clear(slots)
-        if len(slots):
-            counts, owners = self.state
-            pairs = np.flatnonzero(_among(owners, slots, len(self._inner.state[0])) & (counts > 0))
-            self._pairs.release(pairs)
-            super().clear(pairs)
+        pairs = self._by_group.items(slots)
+        self._by_group.clear(slots)
+        self._pairs.release(pairs)
+        super().clear(pairs)
 
     def held(self) -> int:
         return len(self._pairs) + self._inner.held()
@@ -314,17 +358,12 @@ class _Distinct(_Fold):
         self._pairs.restore(state["pairs"])
         self._reserve_pairs()
         super().restore(state)
+        self._by_group.append(self.state[1][state["slots"]], state["slots"])
         self._inner.restore(state["inner"])
 
     def _reserve_pairs(self) -> None:
         super().reserve(self._pairs.capacity)
         self._winners = grown(self._winners, self._pairs.capacity, -1)
-
-
-def _among(owners: Vector, slots: Vector, capacity: int) -> Vector:
-    chosen = np.zeros(capacity, bool)
-    chosen[slots] = True
-    return np.asarray(chosen[owners])
 
 
 def _winning_rows(slots: Vector, winners: Vector) -> Vector:

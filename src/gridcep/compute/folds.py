@@ -14,6 +14,7 @@ from cython.cimports.gridcep.model.native import (
     ConstLongs,
     Doubles,
     Int,
+    Ints,
     Long,
     Longs,
     LongTable,
@@ -102,6 +103,29 @@ def collect_winners(slots: ConstInts, winners: Longs, rows: Longs) -> Long:
                 winners[slots[i]], rows[count] = -1, i
                 count += 1
     return count
+
+
+def link_items(slots: ConstInts, items: ConstInts, lists: LongTable, previous: Ints) -> None:
+    """Appends item i to the list of slots[i]. `lists` holds each slot's length and last item."""
+    i: Long
+    with cython.nogil:
+        for i in range(slots.shape[0]):
+            slot: Int = slots[i]
+            previous[items[i]], lists[slot, 1] = lists[slot, 1], items[i]
+            lists[slot, 0] += 1
+
+
+def list_items(slots: ConstInts, lists: LongTable, previous: ConstInts, items: Ints) -> None:
+    """Fills `items` with the lists of these slots, one after the other."""
+    i: Long
+    at: Long
+    start: Long = 0
+    with cython.nogil:
+        for i in range(slots.shape[0]):
+            item: Int = lists[slots[i], 1]
+            for at in range(start + lists[slots[i], 0] - 1, start - 1, -1):
+                items[at], item = item, previous[item]
+            start += lists[slots[i], 0]
 
 
 def range_sums(values: ConstDoubles, starts: ConstLongs, ends: ConstLongs, sums: Doubles) -> None:
