@@ -1,4 +1,8 @@
 import json
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -7,6 +11,7 @@ from gridcep.runtime.live import outbox, store
 from gridcep.runtime.live.outbox import Outbox
 from gridcep.runtime.live.refusals import Refusals
 from gridcep.runtime.live.store import Store
+from tests.runtime.live.rig import at
 from tests.services import wait_until
 
 
@@ -42,8 +47,8 @@ def test_two_checkpoints_are_kept(folder):
 def test_any_cut_or_flipped_byte_falls_back_without_loss_and_says_so(folder, caplog):
     path = newest(folder, "checkpoint")
     sound = path.read_bytes()
-    flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in range(len(sound))]
-    for damaged in [*flipped, *(sound[:at] for at in range(len(sound)))]:
+    flipped = [sound[:i] + bytes([sound[i] ^ 1]) + sound[i + 1 :] for i in range(len(sound))]
+    for damaged in [*flipped, *(sound[:i] for i in range(len(sound)))]:
         path.write_bytes(damaged)
         assert recover(folder) == (b"two", [b"two a", b"two b", b"three a", b"three b"])
     assert "is damaged. Falling back" in caplog.text
@@ -69,8 +74,11 @@ def test_with_no_sound_checkpoint_it_refuses_to_start_afresh(folder):
 def test_an_unfinished_entry_is_dropped_but_damage_before_a_sound_one_is_refused(folder):
     path = newest(folder, "journal")
     sound = path.read_bytes()
-    path.write_bytes(sound[:-1])
-    assert recover(folder) == (b"three", [b"three a"])
+    path.write_bytes(sound + sound[:20])
+    assert recover(folder) == (b"three", [b"three a", b"three b"])
+    path.write_bytes(sound.replace(b"three b", b"three B"))
+    with pytest.raises(DataError, match=f"damaged at byte {len(sound) // 2}"):
+        recover(folder)
     path.write_bytes(sound.replace(b"three a", b"three A"))
     with pytest.raises(DataError, match="damaged at byte 0"):
         recover(folder)
@@ -84,6 +92,100 @@ def test_a_later_format_is_refused_and_not_taken_for_damage(folder, monkeypatch)
     monkeypatch.undo()
     with pytest.raises(DataError, match="format version"):
         recover(folder)
+
+
+def test_a_deleted_journal_of_acknowledged_events_refuses_the_start(make_rig):
+    rig = make_rig("CREATE STREAM S (ts TIMESTAMP, v BIGINT) TIME ts; CREATE STREAM Copy AS SELECT v FROM S;")
+    for first in range(0, 800, 100):
+        rig.send("S", *({"ts": at(0), "v": v} for v in range(first, first + 100)))
+        if first == 200:
+            rig.server.checkpoint()
+    rig.crash()
+    journal = newest(rig.settings.state, "journal")
+    backup = journal.rename(rig.folder / "backup")
+    for _ in range(2):
+        with pytest.raises(DataError, match=f"{journal} is missing.*lose input"):
+            rig.start()
+    backup.rename(journal)
+    assert rig.start().results("Copy") == [(v,) for v in range(800)]
+
+
+TWO, THREE = [b"two a", b"two b"], [b"three a", b"three b"]
+
+
+@pytest.mark.parametrize(
+    ("deleted", "cost", "left"),
+    [
+        (["journal-0000000003"], "lose input", (b"three", [])),
+        (["journal-0000000002"], "hold all input", (b"three", THREE)),
+        (["checkpoint-0000000003"], "hold all input", (b"two", TWO + THREE)),
+        (["checkpoint-0000000003", "journal-0000000003"], "lose input", (b"two", TWO)),
+        (["checkpoint-0000000003", "journal-0000000002"], "lose input", (b"two", THREE)),
+        (["acknowledged"], "without that check", (b"three", THREE)),
+    ],
+)
+def test_a_missing_file_is_named_and_the_advice_works(folder, deleted, cost, left):
+    for name in deleted:
+        (folder / name).unlink()
+    with pytest.raises(DataError, match=cost) as refusal:
+        recover(folder)
+    assert all(f"{folder / name} is missing" in str(refusal.value) for name in deleted)
+    (folder / "acknowledged").write_bytes(b"")
+    assert recover(folder) == left
+    with closing(Store(folder)) as opened:
+        opened.load()
+        opened.append(b"more")
+    assert recover(folder) == (left[0], [*left[1], b"more"])
+
+
+@pytest.mark.parametrize("pattern", ["checkpoint-*", "*-*"])
+def test_a_folder_without_its_checkpoints_is_not_taken_for_new(folder, pattern):
+    for path in folder.glob(pattern):
+        path.unlink()
+    assert store.has_checkpoint(folder)
+    with pytest.raises(DataError, match=r"checkpoint-0000000003 is missing.*use a new one"):
+        recover(folder)
+
+
+@pytest.mark.parametrize("name", ["journal-0000000002", "journal-0000000003"])
+def test_a_journal_that_is_cut_anywhere_is_refused(folder, name):
+    newest(folder, "checkpoint").write_bytes(b"")
+    for size in reversed(range((folder / name).stat().st_size)):
+        os.truncate(folder / name, size)
+        with pytest.raises(DataError, match=f"{name} is cut short.*lose input"):
+            recover(folder)
+
+
+def test_a_torn_record_of_lengths_refuses_nothing(folder, caplog):
+    os.truncate(folder / "acknowledged", 20)
+    assert recover(folder) == (b"three", THREE)
+    assert "acknowledged is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_no_crash_while_writing_causes_a_refusal(tmp_path, monkeypatch, released):
+    folder, images = tmp_path / "state", []
+    if released:
+        shutil.copytree(Path(__file__).parent / "saved/version-1", folder)
+    before = after = recover(folder)
+
+    def with_image(act):
+        def acting(*args, **options):
+            images.append((shutil.copytree(folder, tmp_path / str(len(images))), [before, after]))
+            return act(*args, **options)
+
+        return acting
+
+    with closing(Store(folder)) as opened, monkeypatch.context() as patch:
+        opened.load()
+        for name in ("write", "pwrite", "fsync", "replace", "unlink"):
+            patch.setattr(os, name, with_image(getattr(os, name)))
+        for step in [b"entry"] * released + [b"1", b"entry", b"2", b"3", b"entry", b"entry", b"4"]:
+            before, after = after, (after[0], [*after[1], step]) if step == b"entry" else (step, [])
+            (opened.append if step == b"entry" else opened.save)(step)
+    assert len(images) > 30
+    for image, allowed in images:
+        assert recover(image) in allowed
 
 
 class FlakySink:

@@ -1,5 +1,6 @@
-"""Files that only grow, and that a failed write leaves as they were."""
+"""Durable writes: files that only grow and that a failed write leaves as they were, and small whole ones."""
 
+import errno
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -64,6 +65,20 @@ def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def overwrite(path: Path, data: bytes, *, durably: bool) -> None:
+    """Writes over the start of a small file. Unlike a rename, that adds nothing to another file's sync."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        if os.pwrite(descriptor, data, 0) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if durably:
+            os.fsync(descriptor)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         os.close(descriptor)
 
