@@ -6,6 +6,7 @@ import gridcep
 from gridcep.connectors.topology.network import load_topology
 from gridcep.placement.application import place_application
 from gridcep.placement.deployment import Deployment
+from gridcep.placement.fitting import fitted
 from tests.events import as_multiset, at, plan_of
 
 SAVED = Path(__file__).parent / "saved"
@@ -46,7 +47,7 @@ def test_an_engine_goes_on_from_a_snapshot_of_version_1():
 
 def test_a_placement_of_version_1_still_fits_its_application():
     deployment = Deployment.from_json((SAVED / "placement-1.json").read_text())
-    deployment.check_plan(plan_of((TAMPER / "app.sql").read_text()))
+    fitted(deployment, plan_of((TAMPER / "app.sql").read_text()))
     assert [end.node for end in deployment.consumers] == ["control"]
 
 

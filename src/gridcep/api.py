@@ -36,7 +36,7 @@ Functions: TypeAlias = Mapping[str, tuple[Callable[..., Any], str]]
 
 _OPTIONS = tuple(option.name for option in fields(ReadOptions) if option.name != "timezone")
 _SNAPSHOT_FORMAT = "engine snapshot"
-_SNAPSHOT_VERSION = 1
+_SNAPSHOT_VERSION = 2
 # What each argument must be, and how to say so.
 _ARGUMENTS: dict[str, tuple[Any, str]] = {
     "stream": (str, "text"),
@@ -124,9 +124,16 @@ class Engine:
         self._counts: dict[str, Counter[str]] = {}
         self._finished = False
         self._runtime = Runtime(self._compile(sql), self._collect, clock=wall_clock)
+        self._reset: tuple[str, ...] = ()
         if snapshot is not None:
             saved = state.unseal(snapshot, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
-            self._runtime.restore(saved["runtime"])
+            self._reset = self._runtime.restore(saved["runtime"]).reset
+            if self._reset:
+                warnings.warn(
+                    "The snapshot does not fit these queries any more, so they start afresh: "
+                    f"{', '.join(self._reset)}.",
+                    stacklevel=2,
+                )
             self._counts = {name: Counter(counts) for name, counts in saved["counts"].items()}
         self._load_tables(self._runtime.plan, tables or {})
 
@@ -172,7 +179,7 @@ class Engine:
             self._work()
 
     def snapshot(self) -> bytes:
-        """All state. Given to an engine with other rules, it restores the queries that are unchanged."""
+        """All state. Given to an engine with other rules, it restores the queries that mean the same."""
         self._check_running()
         saved = {
             "runtime": self._runtime.snapshot(),
@@ -181,7 +188,10 @@ class Engine:
         return state.seal(saved, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
 
     def status(self) -> dict[str, Any]:
-        """For each source its events by fate, for each query its results and latency, and what was shed."""
+        """For each source its events by fate, for each query its results and latency, and what was shed.
+
+        "reset" lists the queries that could not go on from the snapshot.
+        """
         status = self._runtime.status()
         sources = {}
         for source in self._runtime.plan.sources:
@@ -189,7 +199,8 @@ class Engine:
             sources[source.name] = {"read": counts.total()} | {
                 fate: counts[fate] for fate in ("accepted", "rejected", "late")
             }
-        return {"sources": sources} | {key: status[key] for key in ("streams", "shed", "violations")}
+        shown = {key: status[key] for key in ("streams", "shed", "violations")}
+        return {"sources": sources, **shown, "reset": list(self._reset)}
 
     def _compile(self, sql: Program) -> Plan:
         script = _parse(sql)

@@ -14,6 +14,7 @@ from gridcep.operators.build import build_operator
 from gridcep.operators.ordering import Reorder
 from gridcep.placement.application import place_application
 from gridcep.placement.deployment import Deployment
+from gridcep.placement.fitting import fitted
 from gridcep.placement.network import Network
 from gridcep.placement.picture import draw_deployment
 from gridcep.runtime.demands import measure_demands
@@ -205,12 +206,12 @@ def test_a_key_need_not_be_read_by_any_query():
 def test_a_deployment_is_saved_with_a_version_and_checked_on_loading():
     deployment = place_application(counting(), network())
     assert Deployment.from_json(deployment.to_json()) == deployment
-    deployment.check_plan(counting())
+    assert fitted(deployment, counting()) == deployment
     with pytest.raises(ProgramError, match="another application"):
-        deployment.check_plan(counting("zone"))
+        fitted(deployment, counting("zone"))
     saved = json.loads(deployment.to_json())
-    with pytest.raises(ProgramError, match="format 2"):
-        Deployment.from_json(json.dumps(saved | {"gridcep_placement": 2}))
+    with pytest.raises(ProgramError, match="format 3"):
+        Deployment.from_json(json.dumps(saved | {"gridcep_placement": 3}))
     del saved["deployment"]["units"][0]
     with pytest.raises(ProgramError, match="no unit"):
         Deployment.from_json(json.dumps(saved))

@@ -67,6 +67,7 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
     from gridcep.connectors.sensors import read_sensors
     from gridcep.placement.application import make_setting, place_setting
     from gridcep.placement.deployment import Deployment
+    from gridcep.placement.fitting import relabelled, transfer_from
     from gridcep.runtime.demands import measure_demands
     from gridcep.runtime.sensors import supervised_plan
 
@@ -84,6 +85,8 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
             plan, measured = job.plan(), {}
     if (sensors := read_sensors(topology)) is not None:
         plan = supervised_plan(plan, sensors)
+    if previous is not None:
+        previous = relabelled(previous, transfer_from(previous, plan))
     setting = replace(make_setting(plan, topology, measured, request.without), objective=request.objective)
     placed = place_setting(setting, request.method, request.budget, previous)
     return Outcome(setting.network, report(placed.problem, placed.solution), placed.deployment.to_json())

@@ -14,7 +14,7 @@ from gridcep.compute.python_calls import PythonCall, run_python
 from gridcep.compute.signatures import Generic, Library, Signature
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch
-from gridcep.model.expr import Call, Column, Expr, Literal, Mended
+from gridcep.model.expr import Call, Column, Expr, Literal
 from gridcep.model.types import NULL
 
 Evaluator = Callable[[Batch], Datum]
@@ -58,8 +58,6 @@ def _array(expr: Expr) -> Evaluator:
     if isinstance(expr, Literal):
         value = scalar(expr)
         return lambda batch: pa.repeat(value, batch.num_rows)
-    if isinstance(expr, Mended):
-        return _array(expr.actual)
     if isinstance(expr, PythonCall):
         run, args = run_python(expr), [_array(arg) for arg in expr.args]
         return lambda batch: run([arg(batch) for arg in args], batch.num_rows)

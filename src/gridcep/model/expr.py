@@ -1,7 +1,7 @@
 """Typed expressions. Names are resolved and casts are explicit, so evaluating one cannot fail on types."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import pyarrow as pa
@@ -62,16 +62,6 @@ class Call(_Applied):
     """A function or an operator. Build it with `compute.functions.call`, which checks the types."""
 
     function: str
-
-
-@dataclass(frozen=True)
-class Mended(Call):
-    """A call whose values were wrong. Stored stage ids still spell it, but `actual` is what is computed.
-
-    Rewrites do not reach `actual`, so it may read no column but TIME.
-    """
-
-    actual: Expr = field(compare=False)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from gridcep.placement.pins import match_pins
 from gridcep.placement.problem import Problem, Solution, Status
 from gridcep.placement.solve import solve
 from gridcep.plan.graph import Plan
+from gridcep.state.manifest import Manifest
 
 # Copies are not tried where units times nodes would pass this.
 _MOST_CHOICES = 5_000_000
@@ -179,7 +180,8 @@ def _placed(expansion: Expansion, solution: Solution, placement: Indices) -> Pla
     cost = problem.cost(placement)
     bound = min(cost, solution.bound or 0.0)
     placed = _units(expansion, placement)
-    deployment = Deployment(placed, tuple(routings), consumers, outputs, solution.status.value, cost, bound)
+    status, manifest = solution.status.value, Manifest.of(setting.plan)
+    deployment = Deployment(placed, tuple(routings), consumers, outputs, status, cost, bound, manifest)
     return Placed(deployment, problem, Solution(solution.status, placement, cost, bound))
 
 

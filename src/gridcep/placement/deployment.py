@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from gridcep.model.errors import Place, ProgramError
 from gridcep.model.events import Batch, seqs
-from gridcep.plan.graph import Plan
+from gridcep.state.manifest import Manifest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,8 @@ class Deployment:
     status: str
     cost: float
     bound: float
+    # What the stages that the units name compute. `fitting` needs it, to find them in a later plan.
+    manifest: Manifest | None = None
 
     @cached_property
     def by_name(self) -> Mapping[str, PlacedUnit]:
@@ -119,14 +121,6 @@ class Deployment:
     def routing(self, stream: str) -> Routing:
         return next(routing for routing in self.routings if routing.stream.casefold() == stream.casefold())
 
-    def check_plan(self, plan: Plan) -> None:
-        """Refuses a deployment that was made for another application."""
-        wanted = {(stage.id, len(stage.inputs)) for stage in plan.stages}
-        if {(unit.stage, len(unit.inputs)) for unit in self.units} != wanted:
-            raise ProgramError(
-                "The saved placement is of another application, or version of it. Place it again."
-            )
-
     def to_json(self) -> str:
         return msgspec.json.format(msgspec.json.encode(_Saved(FORMAT_VERSION, self))).decode() + "\n"
 
@@ -134,7 +128,7 @@ class Deployment:
     def from_json(text: str | bytes, file: str = "placement") -> "Deployment":
         try:
             version = msgspec.json.decode(text, type=_Versioned).gridcep_placement
-            if version != FORMAT_VERSION:
+            if not 1 <= version <= FORMAT_VERSION:
                 message = f"This placement has format {version}; this gridcep reads {FORMAT_VERSION}."
                 raise ProgramError(message, Place(file))
             deployment = msgspec.json.decode(text, type=_Saved).deployment
@@ -155,6 +149,8 @@ class Deployment:
                 raise ValueError(f"the producers of {routing.stream} do not match its units")
         if unknown := {name for group in groups for name in group} - self.by_name.keys():
             raise ValueError(f"it has no unit {min(unknown)}")
+        if self.manifest is not None:
+            self.manifest.check_references()
 
 
 @dataclass(frozen=True)

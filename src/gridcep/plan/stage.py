@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from gridcep.model.errors import Place
 from gridcep.model.events import PORT, is_hidden
-from gridcep.model.expr import Mended, SortKey
+from gridcep.model.expr import SortKey
 from gridcep.model.types import BIGINT, type_name
 
 
@@ -70,10 +70,7 @@ class Stage(ABC):
 
     @cached_property
     def id(self) -> str:
-        """Equal for stages that compute the same thing, so they run once, and saved state finds its stage.
-
-        Fields at their default, or declared with compare=False, stay out: adding one keeps stored ids valid.
-        """
+        """Equal for stages that compute the same thing, so they run once. No saved state depends on it."""
         return f"{self.kind}-{hashlib.sha256(_spell_fields(self).encode()).hexdigest()[:16]}"
 
     @property
@@ -124,5 +121,5 @@ def _spell(value: object) -> str:
     if isinstance(value, pa.Field):
         return f"{value.name!r}:{type_name(value.type)}"
     if is_dataclass(value):
-        return ("Call" if isinstance(value, Mended) else type(value).__name__) + _spell_fields(value)
+        return type(value).__name__ + _spell_fields(value)
     return repr(value)

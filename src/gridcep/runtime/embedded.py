@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gridcep.compat.formats import embedded_state
 from gridcep.model.errors import ProgramError, RequirementError
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, times
 from gridcep.model.state import State
@@ -23,29 +24,10 @@ from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.reach import stages_fed_by, stages_on_tables, supervised_stages
+from gridcep.state.manifest import Manifest
+from gridcep.state.transfer import Changes, Transfer
 
-
-@dataclass(frozen=True)
-class Changes:
-    """What became of each query's state when the plan changed."""
-
-    kept: tuple[str, ...]
-    reset: tuple[str, ...]
-    added: tuple[str, ...]
-    removed: tuple[str, ...]
-
-    @classmethod
-    def between(cls, before: Mapping[str, str], plan: Plan) -> "Changes":
-        """`before` gives the id of each earlier query's stage."""
-        earlier = {name.casefold(): stage for name, stage in before.items()}
-        now = {query.name.casefold() for query in plan.queries}
-        stayed = [query for query in plan.queries if query.name.casefold() in earlier]
-        return cls(
-            kept=tuple(q.name for q in stayed if earlier[q.name.casefold()] == q.stage.id),
-            reset=tuple(q.name for q in stayed if earlier[q.name.casefold()] != q.stage.id),
-            added=tuple(q.name for q in plan.queries if q.name.casefold() not in earlier),
-            removed=tuple(name for name in before if name.casefold() not in now),
-        )
+__all__ = ["Changes", "Runtime"]
 
 
 @dataclass
@@ -185,42 +167,43 @@ class Runtime:
 
     def snapshot(self) -> State:
         return {
+            "manifest": self._described().to_state(),
             "units": {name: unit.snapshot() for name, unit in self.node.units.items()},
             "inputs": {
                 entry.source.id: [entry.watermark, entry.latest, entry.events, entry.inlet.queue.snapshot()]
                 for entry in self._inputs.values()
             },
             "tables": {entry.source.id: entry.rows for entry in self._inputs.values() if entry.rows},
-            "queries": {
-                name: {"stage": consumer.query.stage.id, **consumer.snapshot()}
-                for name, consumer in self.consumers.items()
-            },
+            "queries": {name: consumer.snapshot() for name, consumer in self.consumers.items()},
         }
 
     def restore(self, state: State) -> Changes:
-        """On a new runtime. The snapshot may be of another plan: stages that both have keep their state."""
+        """On a new runtime. The snapshot may be of another plan: what means the same keeps its state."""
         if "tables" not in state:
             raise ProgramError(
                 'The state folder was made by "gridcep deploy", or with --placement. Use one of its own.'
             )
         now = self._tick()
-        refilled = self._tables_to_refill(state["units"])
-        kept = (name for name in self.node.units if name in state["units"] and name not in refilled)
-        saved = {name: state["units"][name] for name in kept}
-        muted = self._mute(refilled & state["units"].keys(), saved)
+        state = embedded_state(state, self.plan)
+        transfer = Transfer(Manifest.from_state(state["manifest"]), self.plan, self._described())
+        carried = transfer.units(state["units"])
+        refilled = self._tables_to_refill(carried)
+        saved = {name: carried[name] for name in self.node.units if name in carried and name not in refilled}
+        muted = self._mute(refilled & carried.keys(), saved)
         for name, unit_state in saved.items():
             self.node.units[name].restore(unit_state)
         for entry in self._inputs.values():
-            if entry.source.id in state["inputs"]:
-                entry.watermark, entry.latest, entry.events, queued = state["inputs"][entry.source.id]
-                entry.rows = state["tables"].get(entry.source.id, [])
+            if (origin := transfer.origins.get(entry.source.id)) is not None:
+                entry.watermark, entry.latest, entry.events, queued = state["inputs"][origin]
+                entry.rows = state["tables"].get(origin, [])
                 if entry.source.id in saved:
                     entry.inlet.queue.restore(queued, now)
                 else:
                     self._replay_table(entry)
         for unit in self.node.units.values():
             self.node.resume(unit)
-        changes = self._restore_consumers(state["queries"])
+        changes = transfer.changes()
+        self._restore_consumers(state["queries"], changes.kept)
         if muted and self._refill(refilled, saved):
             for unit, receiver, outlet in muted:
                 unit.outlets[receiver] = outlet
@@ -274,6 +257,7 @@ class Runtime:
             node.units[consumer.query.stage.id].connect(name, consumer)
         self.plan, self.node, self.consumers, self._inputs = plan, node, consumers, inputs
         self._streams_of: dict[str, list[_Input]] = {}
+        self._manifest: Manifest | None = None
         self._finished = False
         supervised = supervised_stages(plan)
         self._supervised = [unit for name, unit in node.units.items() if name in supervised]
@@ -387,9 +371,13 @@ class Runtime:
         watermark, entry.watermark = entry.watermark, BEGINNING
         self.advance(entry.source.name, watermark)
 
-    def _restore_consumers(self, saved: Mapping[str, State]) -> Changes:
-        changes = Changes.between({name: state["stage"] for name, state in saved.items()}, self.plan)
+    def _restore_consumers(self, saved: Mapping[str, State], kept: Collection[str]) -> None:
         before = {name.casefold(): state for name, state in saved.items()}
-        for name in changes.kept:
+        for name in kept:
             self.consumers[name].restore(before[name.casefold()])
-        return changes
+
+    def _described(self) -> Manifest:
+        """Made when it is first needed, which in a run over files is never."""
+        if self._manifest is None:
+            self._manifest = Manifest.of(self.plan)
+        return self._manifest

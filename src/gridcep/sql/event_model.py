@@ -53,11 +53,7 @@ def evidence_of(relation: Relation) -> Expr:
 
 
 def priority_or(level: Expr, default: int) -> Expr:
-    """A coalesce. Its roundabout form is part of the ids of stored stages."""
-    absent = Literal(BIGINT, 2**31)
-    return call(
-        "coalesce", [call("nullif", [call("coalesce", [level, absent]), absent]), Literal(BIGINT, default)]
-    )
+    return call("coalesce", [level, Literal(BIGINT, default)])
 
 
 def all_causes(causes: Sequence[Expr]) -> Expr:

@@ -5,15 +5,14 @@ from dataclasses import astuple, replace
 
 from gridcep.compute.aggregates import aggregate
 from gridcep.model.errors import ProgramError, suggestion
-from gridcep.model.expr import Call, Column, Expr, Literal, Mended, Named, Navigate, SortKey
-from gridcep.model.time import DAY, MINUTE, Period
+from gridcep.model.expr import Column, Expr, Literal, Named, Navigate, SortKey
+from gridcep.model.time import DAY, HOUR, MINUTE, Period
 from gridcep.model.types import BIGINT, DATE, INTERVAL, TIMESTAMP, type_name
 from gridcep.plan.basic import Sort, Union
 from gridcep.plan.match import Concatenation, Match, Quantified, RowsPerMatch, Variable
 from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Hopping, Session
 from gridcep.sql import event_model, limits, literals
 from gridcep.sql.binder import Binder, Extension
-from gridcep.sql.forms import shifted
 from gridcep.sql.relation import Attribute, Bound, Edge, PendingWindow, Relation
 from gridcep.sql.scope import Scope
 from gridcep.sql.syntax import Node
@@ -168,19 +167,18 @@ def with_bounds(scope: Scope, relation: Relation) -> Relation:
 def _hops(scope: Scope, relation: Relation, shape: Hopping, pending: PendingWindow) -> Relation:
     slide, size = shape.slide, shape.size
     shortest = slide.micros or (slide.days + 28 * slide.months) * DAY
-    copies = -(-size.longest // shortest)
+    # A change of the clocks brings the starts of days closer, while a size in hours stays as it is.
+    may_shrink = size.micros and not slide.micros and scope.environment.timezone != "UTC"
+    copies = -(-(size.longest + (2 * HOUR if may_shrink else 0)) // shortest)
     if copies > limits.WINDOW_COPIES:
         raise ProgramError(
             f"An event would be copied into more than {limits.WINDOW_COPIES} windows. "
             "GROUP BY window_start, and read the bounds only in SELECT and HAVING.",
             pending.place,
         )
-    latest = _edges(scope, shape)[Edge.START]
     selects = []
     for back in range(copies):
-        begun = shifted(scope, latest, slide, -back)
-        start = _hop_bound(scope, shape, back, Period(), begun)
-        end = _hop_bound(scope, shape, back, size, shifted(scope, begun, size))
+        start, end = (_hop_bound(scope, shape, back, length) for length in (Period(), size))
         bounds = [Named(_COLUMNS[Edge.START].name, start), Named(_COLUMNS[Edge.END].name, end)]
         selects.append(
             relation.extended(bounds, scope.call("<", event_model.event_time(), end), "in the window").stage
@@ -190,12 +188,10 @@ def _hops(scope: Scope, relation: Relation, shape: Hopping, pending: PendingWind
     )
 
 
-def _hop_bound(scope: Scope, shape: Hopping, back: int, length: Period, stored: Expr) -> Expr:
-    """`length` after the start of a window. `stored` moves the latest start, which fails at some dates."""
-    assert isinstance(stored, Call)
+def _hop_bound(scope: Scope, shape: Hopping, back: int, length: Period) -> Expr:
+    """`length` after the start of the window that began `back` slides before the event's latest."""
     settings = (*astuple(shape.slide), shape.offset, back, *astuple(length))
-    actual = scope.call("hop_bound", event_model.event_time(), *(Literal(BIGINT, n) for n in settings))
-    return Mended(stored.type, stored.args, stored.function, actual)
+    return scope.call("hop_bound", event_model.event_time(), *(Literal(BIGINT, n) for n in settings))
 
 
 def _runs(scope: Scope, relation: Relation, shape: Session | Counted, pending: PendingWindow) -> Relation:

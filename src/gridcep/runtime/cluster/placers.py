@@ -135,7 +135,8 @@ class TopologyPlacer:
             without_nodes=absent,
             wanted=[query.name for query in plan.queries if query.name in self.wanted],
         )
-        layout = Layout(deployment, owners)
+        # A checkpoint has a manifest of its own.
+        layout = Layout(replace(deployment, manifest=None), owners)
         if previous is not None and not layout.inherits_from(previous):
             raise RequirementError(
                 "The units do not fit the topology as their saved state divides them. "

@@ -24,6 +24,7 @@ from gridcep.runtime.device.spool import Spool
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.contract import Engine
 from gridcep.runtime.repeats import identifying
+from gridcep.state.manifest import Manifest
 
 UNCHANGEABLE = (
     "A node of a placement cannot change its rules or tables. "
@@ -93,7 +94,7 @@ class Ends(Engine):
         return found
 
     def replan(self, plan: Plan) -> Changes:
-        if _outline(plan) != _outline(self.share.plan):
+        if _outline(Manifest.of(plan)) != _outline(self.share.manifest):
             raise ProgramError(UNCHANGEABLE)
         return Changes(tuple(query.name for query in plan.queries), (), (), ())
 
@@ -154,6 +155,5 @@ def _outbounds(share: Share, folder: Path) -> dict[str, Outbound]:
     return outbounds
 
 
-def _outline(plan: Plan) -> list[tuple[str, str]]:
-    ends = [(query.name, query.stage.id) for query in plan.queries]
-    return ends + [(source.name, source.id) for source in plan.sources]
+def _outline(manifest: Manifest) -> object:
+    return manifest.outline(), {each.signature for each in manifest.stages.values() if each.role == "source"}

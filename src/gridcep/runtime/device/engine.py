@@ -1,12 +1,13 @@
 """One node's units, behind the interface that the live server drives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from gridcep.compat.formats import device_state
 from gridcep.model.events import VIOLATIONS, Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
@@ -16,6 +17,7 @@ from gridcep.node.messages import End, Watermark
 from gridcep.node.scheduler import Node
 from gridcep.node.unit import Unit
 from gridcep.runtime.channels import Receiver
+from gridcep.runtime.device.carry import carried_units
 from gridcep.runtime.device.ends import Ends, Waiting
 from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.embedded import Changes
@@ -100,13 +102,19 @@ class DeviceEngine(Ends):
     def snapshot(self) -> State:
         return {
             **self._snapshot_parts(),
+            "manifest": self.share.manifest.to_state(),
+            "stages": self._stages(),
+            "units": {name: unit.snapshot() for name, unit in self.node.units.items()},
             "inlets": {name: inlet.queue.snapshot() for name, inlet in self._inlets.items()},
             "inputs": {name: [entry.watermark, entry.events] for name, entry in self._inputs.items()},
         }
 
     def restore(self, state: State) -> Changes:
         now = self._tick()
+        state = device_state(state, self.share.manifest, self._stages())
         self._restore_parts(state)
+        for name, saved in carried_units(state, self.node.units, self.share).items():
+            self.node.units[name].restore(saved)
         for name, inlet in self._inlets.items():
             inlet.queue.restore(state["inlets"][name], now)
         for name, entry in self._inputs.items():
@@ -127,8 +135,8 @@ class DeviceEngine(Ends):
     def _own_waiting(self) -> dict[str, Waiting]:
         return {name: Waiting.of(unit.deadline(), unit.furthest) for name, unit in self.node.units.items()}
 
-    def _parts(self) -> dict[str, Mapping[str, Any]]:
-        return {**super()._parts(), "units": self.node.units}
+    def _stages(self) -> dict[str, str]:
+        return {name: unit.stage.id for name, unit in self.node.units.items()}
 
     def _lane(self, flow: Flow) -> Lane:
         assert flow.receiver is not None

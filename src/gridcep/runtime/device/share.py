@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import msgspec
 
+from gridcep.compat.formats import placement_terms
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.placement.deployment import Deployment
+from gridcep.placement.fitting import fitted
 from gridcep.plan.graph import Plan
 from gridcep.plan.stage import Stage
 from gridcep.runtime.device.entrance import Entrance
+from gridcep.state.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ class Share:
     """A device has one node. The driver of a Ray cluster speaks for all of the cluster's."""
 
     def __init__(self, plan: Plan, deployment: Deployment, *here: str) -> None:
-        deployment.check_plan(plan)
+        saved, deployment = deployment, fitted(deployment, plan)
+        self.manifest = deployment.manifest or Manifest.of(plan)
         nodes = sorted({u.node for u in deployment.units} | {end.node for end in deployment.consumers})
         for node in here:
             if node not in nodes:
@@ -52,10 +56,10 @@ class Share:
         self.here = [node for node in nodes if node in here]
         self.elsewhere = [node for node in nodes if node not in here]
         self.units = [unit for unit in deployment.units if unit.node in here]
-        self.incarnation = _digest(deployment)
         self._results = self._to_consumers()
         between = self._between_units()
         flows = [*between, *self._results]
+        self.incarnation = _digest(placement_terms(saved) if saved.manifest is None else self._terms(flows))
         self.outgoing = [flow for flow in flows if flow.origin in here and flow.destination not in here]
         self.incoming = [flow for flow in flows if flow.destination in here and flow.origin not in here]
         # From a unit here to any other unit. Each stands after those that lead to its sender.
@@ -79,6 +83,23 @@ class Share:
         """The nodes that get a query's results. Without a consumer they stay where they are made."""
         return list(dict.fromkeys(flow.destination for flow in self._results if flow.query == query))
 
+    def _terms(self, flows: Sequence[Flow]) -> list[object]:
+        """All that the nodes must agree on. Costs, memory limits and the filters within a node may differ."""
+        stages = self.manifest.stages
+        units = [
+            (unit.name, unit.node, entry.signature, entry.ports, entry.needs, list(map(len, unit.inputs)))
+            for unit in self.deployment.units
+            if (entry := stages[unit.stage]).role != "select"
+        ]
+        crossings = []
+        for flow in flows:
+            if flow.receiver is None or flow.origin != flow.destination:
+                entry = stages[flow.stage.id]
+                # A stream may gain columns that no rule reads.
+                columns = [] if entry.role == "source" else list(entry.columns.items())
+                crossings.append((flow.name, flow.origin, flow.destination, entry.events, columns))
+        return [sorted(units), sorted(crossings), sorted(self.deployment.routings, key=lambda r: r.stream)]
+
     def _between_units(self) -> list[Flow]:
         flows, stages = [], {stage.id: stage for stage in self.plan.stages}
         for unit in self.deployment.units:
@@ -93,8 +114,6 @@ class Share:
         flows = []
         for query in self.plan.queries:
             nodes = dict.fromkeys(end.node for end in self.deployment.consumers if end.query == query.name)
-            if query.name not in self.deployment.outputs:
-                raise ProgramError(f"The saved placement has no query {query.name}. Place it again.")
             for name in self.deployment.outputs[query.name]:
                 origin = self.deployment.by_name[name].node
                 flows += [
@@ -107,9 +126,6 @@ def listed(nodes: Sequence[str]) -> str:
     return ", ".join(nodes[:5]) + (f" and {len(nodes) - 5} more" if len(nodes) > 5 else "")
 
 
-def _digest(deployment: Deployment) -> int:
-    """Of all that the nodes must agree on. Costs and memory limits may differ between their files."""
-    units = [(unit.name, unit.stage, unit.node, unit.inputs) for unit in deployment.units]
-    consumers = [(end.query, end.node) for end in deployment.consumers]
-    agreed = msgspec.json.encode([units, consumers, deployment.routings], order="deterministic")
+def _digest(terms: list[object]) -> int:
+    agreed = msgspec.json.encode(terms, order="deterministic")
     return int.from_bytes(hashlib.sha256(agreed).digest()[:6], "big")

@@ -17,7 +17,8 @@ class SavedPlacer:
     def __init__(self, share: Share) -> None:
         self.nodes = share.here
         self._share = share
-        self._deployment = replace(share.deployment, routings=tuple(map(_narrowed, share.entrances.values())))
+        routings = tuple(map(_narrowed, share.entrances.values()))
+        self._deployment = replace(share.deployment, routings=routings, manifest=None)
 
     def origins(self, stream: str) -> list[str]:
         """Those on Ray among the nodes that read a stream or table."""

@@ -7,6 +7,7 @@ from gridcep.model.errors import Place, ProgramError, RequirementError
 from gridcep.model.topology import Topology
 from gridcep.placement.application import place_application
 from gridcep.placement.deployment import Deployment
+from gridcep.placement.fitting import fitted
 from gridcep.plan.graph import Plan
 from gridcep.runtime.demands import measure_demands
 from gridcep.runtime.timeline import Arrival
@@ -35,8 +36,7 @@ def place_by_sample(
 
 
 def saved_placement(plan: Plan, topology: Topology, text: str, file: str) -> Deployment:
-    deployment = Deployment.from_json(text, file)
-    deployment.check_plan(plan)
+    deployment = fitted(Deployment.from_json(text, file), plan)
     nodes = {unit.node for unit in deployment.units} | {end.node for end in deployment.consumers}
     if unknown := nodes - topology.by_name.keys():
         raise ProgramError(f'The topology has no node "{min(unknown)}". Place again.', Place(file))

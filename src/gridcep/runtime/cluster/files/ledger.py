@@ -12,7 +12,7 @@ from gridcep.runtime.live.store import Store
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 _CHECKPOINT, _COMMIT = "run checkpoint", "run commit"
 _LENGTH = struct.Struct("<Q")
 
@@ -36,9 +36,8 @@ class Ledger:
         """The checkpoint, of whichever run."""
         return unseal(self._path.read_bytes(), _CHECKPOINT, _VERSION) if self._path.exists() else None
 
-    def load(self, fingerprint: str) -> State | None:
-        """The checkpoint, if it is of this very run. Otherwise the folder is cleared."""
-        saved = self.peek()
+    def load(self, saved: State | None, fingerprint: str) -> State | None:
+        """The checkpoint that `peek` gave, if it is of this very run. Otherwise the folder is cleared."""
         if saved is None or saved["fingerprint"] != fingerprint:
             if saved is not None:
                 _log.warning("%s is of another program or other files. Starting afresh.", self._path)

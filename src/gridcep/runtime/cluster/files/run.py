@@ -13,12 +13,14 @@ from typing import Any
 
 import msgspec
 
+from gridcep.compat.formats import run_checkpoint
 from gridcep.connectors.files.input import Reread
 from gridcep.model.errors import DataError
 from gridcep.model.events import Reject
 from gridcep.model.state import State
 from gridcep.node.ends import Deliver
 from gridcep.plan.graph import Plan
+from gridcep.runtime.cluster.carry import carried_checkpoint, transfer_of
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Checkpoint, Coordinator
 from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.files.readers import Doubt, Progress
@@ -28,6 +30,7 @@ from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer
 from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.worker import WorkerLost
+from gridcep.state.manifest import Manifest
 
 _log = logging.getLogger(__name__)
 
@@ -68,6 +71,7 @@ class FileRun:
         self._losses = 0
         self._checkpoint_due = 0.0
         self._fingerprint = ""
+        self._manifest: State = {}
         if isinstance(placer, StrataPlacer):
             divisions = {name: opened.division for name, opened in self._inputs.items()}
             placer.readers = {name: [p.node for p in each.portions] for name, each in divisions.items()}
@@ -168,7 +172,8 @@ class FileRun:
         self._saved, reading = self.coordinator.checkpoint(), self._supply.save()
         output = self._take_output()
         if (ledger := self._arranged.ledger) is not None:
-            ledger.commit(self._fingerprint, {"deployment": self._saved.to_state(), **reading}, output)
+            saved = {"deployment": self._saved.to_state(), "manifest": self._manifest, **reading}
+            ledger.commit(self._fingerprint, saved, output)
         self._hand_on(output)
         self.checkpoints += 1
         self._losses = 0
@@ -188,21 +193,29 @@ class FileRun:
 
     def _resume(self, ledger: Ledger) -> None:
         arranged, plan = self._arranged, self.plan
-        described = (
-            [(stage.id, str(stage.schema)) for stage in plan.stages],
-            [opened.identity() for opened in self._inputs.values()],
-            [(name, plan.query(name).stage.id) for name in sorted(arranged.wanted)],
-        )
+        manifest, files = Manifest.of(plan), [opened.identity() for opened in self._inputs.values()]
+        sources = sorted((source.name, str(source.schema)) for source in plan.sources)
+        described = sources, sorted(manifest.outline().items()), files, sorted(arranged.wanted)
         self._fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()
+        self._manifest = manifest.to_state()
+        if (saved := ledger.peek()) is not None:
+            saved = run_checkpoint(saved, plan, files, arranged.wanted, self._fingerprint)
         lost = [node for opened in self._inputs.values() for node in opened.division.lost]
-        if lost and ledger.has_checkpoint and (ledger.peek() or {})["fingerprint"] != self._fingerprint:
+        if lost and saved is not None and saved["fingerprint"] != self._fingerprint:
             raise DataError(
                 f"{lost[0]} is lost, and the other nodes' files are not those of the checkpoint. "
                 "The checkpoint is kept: run the same command once the node is back."
             )
-        if (saved := ledger.load(self._fingerprint)) is None:
+        if (saved := ledger.load(saved, self._fingerprint)) is None:
             return
-        self._saved = Checkpoint.from_state(saved["deployment"])
+        checkpoint = Checkpoint.from_state(saved["deployment"])
+        transfer = transfer_of(checkpoint, Manifest.from_state(saved["manifest"]), plan)
+        checkpoint = carried_checkpoint(checkpoint, transfer)
+        if reset := transfer.changes().reset:
+            _log.warning("The checkpoint does not fit %s any more. Starting afresh.", ", ".join(reset))
+            ledger.clear()
+            return
+        self._saved = checkpoint
         self._supply.restore(saved)
         _log.warning("Going on from the checkpoint, after %s events.", f"{self.rows:,}")
         for output in ledger.commits():

@@ -51,9 +51,7 @@ class Supply:
         }
 
     def restore(self, saved: State) -> None:
-        # In the first format every input was one portion.
-        portions = saved.get("portions") or {name: [at] for name, at in saved["progress"].items()}
-        self._saved_portions = msgspec.convert(portions, dict[str, list[Progress]])
+        self._saved_portions = msgspec.convert(saved["portions"], dict[str, list[Progress]])
         self.progress = self._saved_progress()
 
     def take_rejects(self) -> list[Reject]:

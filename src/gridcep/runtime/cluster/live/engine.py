@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gridcep.compat.formats import cluster_state
 from gridcep.model.errors import DataError, Error, ProgramError
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, times
 from gridcep.model.state import State
@@ -24,6 +25,7 @@ from gridcep.node.watch import Arrivals, Watch
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.cluster.carry import carried_layout, transfer_of
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.live.history import History
@@ -31,13 +33,14 @@ from gridcep.runtime.cluster.live.pace import Pace
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.worker import Fleet, WorkerLost
-from gridcep.runtime.embedded import Changes
 from gridcep.runtime.reach import stages_fed_by, stages_on_tables
+from gridcep.state.manifest import Manifest
+from gridcep.state.transfer import Changes, Transfer
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-_FORMAT = 2
+_FORMAT = 3
 # The driver only waits while the workers work, so it may as well look at its sources this often.
 _LONGEST_WAIT_SECONDS = 0.01
 
@@ -76,7 +79,7 @@ class ClusterEngine:
         # Why no incarnation can get through the history, until the rules or the workers change.
         self._failure: Error | None = None
         self._pace = Pace(self.coordinator, plan, self._awaits_input)
-        self._adopt(plan)
+        self._adopt(plan, Manifest.of(plan), {})
 
     @property
     def backlog(self) -> int:
@@ -151,7 +154,7 @@ class ClusterEngine:
             "incarnation": self.coordinator.incarnation,
             "history": self._history.to_state(),
             "streams": {key: [s.watermark, s.latest, s.events] for key, s in self._streams.items()},
-            "queries": _stages_by_query(self.plan),
+            "manifest": self._manifest.to_state(),
         }
 
     def restore(self, state: State) -> Changes:
@@ -161,13 +164,17 @@ class ClusterEngine:
             )
         if state["cluster"] > _FORMAT:
             raise DataError(f"The state has format {state['cluster']}, and this gridcep reads {_FORMAT}.")
+        state = cluster_state(state, self.plan)
         self.coordinator.incarnation = state["incarnation"]
-        self._history = History.from_state(state["history"])
+        history = History.from_state(state["history"])
+        transfer = transfer_of(history.checkpoint, Manifest.from_state(state["manifest"]), self.plan)
+        self._history = history.carried(transfer)
         self._layout = self._history.checkpoint.layout
         self._streams = {key: _Stream(*values) for key, values in state["streams"].items()}
-        self._adopt(self.plan)
+        self._adopt(self.plan, transfer.new, transfer.origins)
+        self._restore_relays(state, transfer)
         self._survive(self._start)
-        return Changes.between(state["queries"], self.plan)
+        return transfer.changes()
 
     def replan(self, plan: Plan) -> Changes:
         """If the new plan cannot be placed, the old one stays."""
@@ -175,19 +182,23 @@ class ClusterEngine:
             self._step(None)
             self._survive(self._checkpoint)
         self._deliver_ready()
-        layout = self._placer.place(plan, self._fleet.workers, self._layout)
+        transfer = transfer_of(self._history.checkpoint, self._manifest, plan)
+        history, previous = self._history.carried(transfer), carried_layout(self._layout, transfer)
+        layout = self._placer.place(plan, self._fleet.workers, previous)
         already = self._layout.suspended if self._layout else ()
         if crowded := [name for name in layout.suspended if name not in already]:
             raise ProgramError(f"With nodes lost, these rules would leave no room for {', '.join(crowded)}.")
-        if self._has_rows_on_their_way(plan) and self._history.without_tables(layout.running(plan), layout):
+        if self._has_rows_on_their_way(plan, transfer) and history.without_tables(
+            layout.running(plan), layout
+        ):
             raise ProgramError(
                 "A rule that reads a table cannot be added while rows of a table wait for room. "
                 "Try again when they have left, or first remove the rule that they wait for."
             )
-        before = _stages_by_query(self.plan)
-        self._adopt(plan)
+        self._history, self._layout = history, previous
+        self._adopt(plan, transfer.new, transfer.origins)
         self._restart(layout)
-        return Changes.between(before, plan)
+        return transfer.changes()
 
     def status(self) -> dict[str, Any]:
         own: dict[str, Any] = {"units": {}, "shed": 0, "hot_keys": [], "suspended": []}
@@ -242,15 +253,18 @@ class ClusterEngine:
         self._restart(layout)
         return True
 
-    def _adopt(self, plan: Plan) -> None:
-        self.plan = plan
-        self._streams = {source.id: self._streams.get(source.id, _Stream()) for source in plan.sources}
+    def _restore_relays(self, state: State, transfer: Transfer) -> None:
+        """For an engine that has only a part of a deployment."""
+
+    def _adopt(self, plan: Plan, manifest: Manifest, origins: Mapping[str, str]) -> None:
+        self.plan, self._manifest = plan, manifest
+        self._streams = {s.id: self._streams.get(origins.get(s.id, ""), _Stream()) for s in plan.sources}
         self._sources_of: dict[str, list[str]] = {}
         self._reached = {source.id: stages_fed_by(plan, source) for source in plan.sources}
 
-    def _has_rows_on_their_way(self, plan: Plan) -> bool:
+    def _has_rows_on_their_way(self, plan: Plan, transfer: Transfer) -> bool:
         """A refill would lose them, since it takes the old readers to have had all."""
-        kept = stages_on_tables(plan)
+        kept = {transfer.origins.get(label, "") for label in stages_on_tables(plan)}
         entering = (self.coordinator.backlog(table.name) for table in self.plan.sources if table.id in kept)
         return any(entering) or self.coordinator.waiting(kept) > 0
 
@@ -375,7 +389,3 @@ class ClusterEngine:
         if not self._started:
             self._catch_up()
         return self.coordinator.status()
-
-
-def _stages_by_query(plan: Plan) -> dict[str, str]:
-    return {query.name: query.stage.id for query in plan.queries}

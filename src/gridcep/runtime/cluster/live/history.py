@@ -8,12 +8,14 @@ from gridcep.model.events import Batch
 from gridcep.model.state import State
 from gridcep.node.messages import Message, Watermark, from_state, to_state
 from gridcep.plan.graph import Plan, Query
+from gridcep.runtime.cluster.carry import carried_checkpoint
 from gridcep.runtime.cluster.coordinator import Checkpoint
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.names import entry_key
 from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.reach import stages_on_tables
 from gridcep.runtime.repeats import Repeats, identifying
+from gridcep.state.transfer import Transfer
 
 
 @dataclass
@@ -85,6 +87,25 @@ class History:
         kept = {name: state for name, state in saved.items() if name not in dropped}
         return Checkpoint(layout, kept, self.checkpoint.consumers), {p for p in pairs if p[1] in kept}
 
+    def carried(self, transfer: Transfer) -> "History":
+        """For the transfer's plan. Call `rewind` before it takes results."""
+        if transfer.is_identity:
+            return self
+        checkpoint = carried_checkpoint(self.checkpoint, transfer)
+        kept = transfer.changes().kept
+        delivered = []
+        for label, batch in self.delivered:
+            earlier = label.partition(" ")[2]
+            if earlier in transfer.old.queries and (query := transfer.query(earlier)) in kept:
+                delivered.append((f"{transfer.new.queries[query]} {query}", transfer.results(earlier)(batch)))
+        return History(
+            checkpoint,
+            {heir: given for source, given in self.tables.items() for heir in transfer.names(source)},
+            [(heir, message) for source, message in self.inputs for heir in transfer.names(source)],
+            delivered,
+            [(now, transfer.results(name)(b)) for name, b in self.ready if (now := transfer.query(name))],
+        )
+
     def to_state(self) -> State:
         return {
             "checkpoint": self.checkpoint.to_state(),
@@ -101,6 +122,5 @@ class History:
             {source: list(map(from_state, given)) for source, given in state["tables"].items()},
             [(source, from_state(message)) for source, message in state["inputs"]],
             [(name, batch) for name, batch in state["delivered"]],
-            # Format 1 has none.
-            [(name, batch) for name, batch in state.get("ready", ())],
+            [(name, batch) for name, batch in state["ready"]],
         )

@@ -21,8 +21,8 @@ from gridcep.runtime.cluster.coordinator import Checkpoint, Coordinator
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.worker import Fleet
-from gridcep.runtime.embedded import Changes
 from gridcep.runtime.repeats import Repeats, identifying, unsettled
+from gridcep.state.transfer import Transfer
 
 # While the workers are busy, a stage with this many events queued takes no more from elsewhere.
 _MOST_QUEUED = 32_768
@@ -133,11 +133,11 @@ class RelayEngine(ClusterEngine):
         exits = {channel: way_out.snapshot() for channel, way_out in self._exits.items()}
         return {**state, "marks": self._marks, "exits": exits}
 
-    def restore(self, state: State) -> Changes:
-        self._marks = state["marks"]
+    def _restore_relays(self, state: State, transfer: Transfer) -> None:
+        self._marks = {now: mark for was, mark in state["marks"].items() for now in transfer.names(was)}
+        exits = {now: saved for was, saved in state["exits"].items() for now in transfer.names(was)}
         for channel, way_out in self._exits.items():
-            way_out.restore(state["exits"][channel])
-        return super().restore(state)
+            way_out.restore(exits[channel])
 
     def _checkpoint(self) -> None:
         super()._checkpoint()

@@ -1,0 +1,1 @@
+"""Finds saved state again after the rules, or gridcep itself, have changed."""
