@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from gridcep.model.errors import DataError, Place
 from gridcep.model.events import Batch
 from gridcep.model.state import State
-from gridcep.operators.contract import KeyFault
+from gridcep.operators.contract import KeyFault, Operator
 from gridcep.operators.keyed import key_table, known_slots
 
 MOST_FAILED_KEYS = 10_000
@@ -70,6 +70,21 @@ class KeyFaults:
         if saved := state.get("key_faults"):
             self.dropped = saved["dropped"]
             self.add(saved["keys"], saved["causes"])
+
+
+class Isolating(Operator):
+    """An operator that can set keys aside."""
+
+    _faults: KeyFaults
+
+    def key_faults(self) -> list[KeyFault]:
+        return list(self._faults.listed)
+
+    def readmit_keys(self) -> None:
+        self._faults.clear()
+
+    def status(self) -> dict[str, Any]:
+        return self._faults.status()
 
 
 def _as_text(values: pa.Array) -> list[str | None]:

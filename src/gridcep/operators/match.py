@@ -2,7 +2,6 @@
 
 import heapq
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,8 +24,8 @@ from gridcep.model.errors import DataError
 from gridcep.model.events import Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
-from gridcep.operators.contract import KeyFault, Operator, Outlook
-from gridcep.operators.key_faults import KeyFaults
+from gridcep.operators.contract import Outlook
+from gridcep.operators.key_faults import Isolating, KeyFaults
 from gridcep.operators.keyed import key_table, known_slots, slots_of
 from gridcep.operators.owners import Owners
 from gridcep.plan.match import Match
@@ -43,7 +42,7 @@ _COUNTED_LABELS = 63
 _SPARE_ROWS = 16_384
 
 
-class MatchOperator(Operator):
+class MatchOperator(Isolating):
     def __init__(self, stage: Match) -> None:
         super().__init__()
         self._stage = stage
@@ -145,15 +144,6 @@ class MatchOperator(Operator):
 
     def isolate_keys(self) -> None:
         self._isolating = self._machine.isolating = True
-
-    def key_faults(self) -> list[KeyFault]:
-        return list(self._faults.listed)
-
-    def readmit_keys(self) -> None:
-        self._faults.clear()
-
-    def status(self) -> dict[str, Any]:
-        return self._faults.status()
 
     def held(self) -> int:
         """Every attempt holds the row that it starts at, and a key without rows counts as one."""

@@ -1,7 +1,6 @@
 """SEQUENCE, ALL OF and AT LEAST: keeps the rows of retained events, and measures the matches."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,8 +16,8 @@ from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.expr import Aggregate, Expr, Navigate
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
-from gridcep.operators.contract import KeyFault, Multiplier, Outlook
-from gridcep.operators.key_faults import KeyFaults
+from gridcep.operators.contract import Multiplier, Outlook
+from gridcep.operators.key_faults import Isolating, KeyFaults
 from gridcep.operators.owners import Owners
 from gridcep.operators.shelf import RowShelf
 from gridcep.plan.situation import FITS, Form, Situation, first_fit
@@ -29,7 +28,7 @@ _SLACK = 1024
 _BATCH_ROWS = 16_384
 
 
-class SituationOperator(Multiplier):
+class SituationOperator(Isolating, Multiplier):
     """An event's number in the detector is its position on the shelf."""
 
     def __init__(self, stage: Situation) -> None:
@@ -81,15 +80,6 @@ class SituationOperator(Multiplier):
     def isolate_keys(self) -> None:
         self._detector.isolating = True
         self._detector.reset()
-
-    def key_faults(self) -> list[KeyFault]:
-        return list(self._faults.listed)
-
-    def readmit_keys(self) -> None:
-        self._faults.clear()
-
-    def status(self) -> dict[str, Any]:
-        return self._faults.status()
 
     def held(self) -> int:
         return int(self._detector.machine.trails.live)
