@@ -205,7 +205,7 @@ def test_single_values(name, args, expected):
         (["2026-10-25 14:05:09.12", "2026-10-25T08:05:09,120000999-0500"], TIMESTAMP, [AUTUMN] * 2),
         (["2026-02-30", "2026-01-01 25:00", "0000-01-01", "soon", "", None], TIMESTAMP, [None] * 6),
         (["2026-03-01", "2026-03-01T23:59:00-05:00"], DATE, [date(2026, 3, 1)] * 2),
-        (["9999-12-30", "9999-12-31", "0000-12-31"], DATE, [date(9999, 12, 30), None, None]),
+        (["9999-12-31", "0000-12-31"], DATE, [date(9999, 12, 31), None]),
         ([date(2026, 10, 25)], TIMESTAMP, [datetime(2026, 10, 24, 22, tzinfo=UTC)]),
         (
             [AUTUMN, AUTUMN.replace(hour=0, second=0, microsecond=0), AUTUMN.replace(microsecond=10), None],

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.calendar import EARLIEST, LATEST
+from gridcep.compute.calendar import EARLIEST, LATEST, in_range
 from gridcep.compute.columns import Datum, Vector, column, filled, kernel, numbers, only_where, present
 from gridcep.compute.signatures import Library, Signature
 from gridcep.model.types import BIGINT, DOUBLE, INTERVAL, TIMESTAMP
@@ -29,9 +29,9 @@ def rounded_to(values: Vector, data_type: pa.DataType, valid: Vector) -> pa.Arra
     return column(_round_half_away(np.where(fits, values, 0)), data_type, fits)
 
 
-def moments(micros: Vector, valid: Vector) -> pa.Array:
+def moments(micros: Vector, valid: Vector, zone: str = "UTC") -> pa.Array:
     """Timestamps; NULL beyond the years that can be printed."""
-    return column(micros, TIMESTAMP, valid & (micros >= EARLIEST) & (micros <= LATEST))
+    return column(micros, TIMESTAMP, valid & in_range(micros, zone))
 
 
 def _round_half_away(values: Vector) -> Vector:
@@ -55,12 +55,22 @@ def _exact(name: str) -> Callable[..., Datum]:
     return run
 
 
+def _time_among(left: Datum, right: Datum) -> pa.Array:
+    time = left if left.type == TIMESTAMP else right
+    return pa.repeat(time, 1) if isinstance(time, pa.Scalar) else time
+
+
 def _shifted(name: str) -> Callable[..., Datum]:
     exact = _exact(name)
 
     def run(left: Datum, right: Datum) -> pa.Array:
         result = exact(left, right)
-        return moments(numbers(result), present(result))
+        moved, valid = numbers(result), present(result)
+        if not (inside := in_range(moved)).all():
+            # A time that only its zone's clocks keep in the years 1 to 9999 can still move towards them.
+            start = numbers(_time_among(left, right))
+            inside |= (moved >= np.minimum(start, EARLIEST)) & (moved <= np.maximum(start, LATEST))
+        return column(moved, TIMESTAMP, valid & inside)
 
     return run
 

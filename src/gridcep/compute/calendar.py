@@ -13,9 +13,11 @@ import numpy as np
 from gridcep.compute.columns import Vector
 from gridcep.model.time import BEGINNING, DAY, SECOND, Period, to_datetime, to_micros
 
-# The years 1 to 9999, which can be printed, less a margin for any zone's offset.
-EARLIEST = -719_160 * DAY
-LATEST = 2_932_895 * DAY
+# The first and the last moment of the years 1 to 9999, which can be printed.
+EARLIEST = -719_162 * DAY
+LATEST = 2_932_897 * DAY - 1
+# Between these, a time lies in those years in every zone.
+_EARLY, _LATE = EARLIEST + 2 * DAY, LATEST + 1 - 2 * DAY
 
 _A_MONDAY = -3
 # Changes of the clocks are looked up a stretch at a time, by asking for each day's offset.
@@ -25,11 +27,26 @@ _REFERENCE_YEAR = 2025
 
 
 def utc_offsets(times: Vector, timezone: str) -> Vector:
-    """How far the zone's clocks are ahead at each time."""
+    """How far the zone's clocks are ahead at each time; 0 where only UTC keeps it in the years 1 to 9999."""
     if timezone == "UTC" or not len(times):
         return np.zeros(len(times), np.int64)
     changes, offsets = _offsets_around(times, timezone)
-    return np.asarray(offsets[np.searchsorted(changes, times, "right") - 1])
+    found = np.asarray(offsets[np.searchsorted(changes, times, "right") - 1])
+    if times.min() < _EARLY or times.max() > _LATE:
+        found[_in_years(times) & ~_in_years(times + found)] = 0
+    return found
+
+
+def in_range(times: Vector, timezone: str = "UTC") -> Vector:
+    """Which times lie in the years 1 to 9999, in UTC or on the zone's clocks."""
+    inside = _in_years(times)
+    if timezone == "UTC" or inside.all():
+        return inside
+    return np.asarray(inside | _in_years(to_wall(np.clip(times, EARLIEST - DAY, LATEST + DAY), timezone)))
+
+
+def _in_years(times: Vector) -> Vector:
+    return np.asarray((times >= EARLIEST) & (times <= LATEST))
 
 
 def to_wall(times: Vector, timezone: str) -> Vector:
@@ -128,7 +145,7 @@ class Periods:
 
 
 def _offset_at(time: int, timezone: str) -> int:
-    offset = to_datetime(min(max(time, EARLIEST), LATEST), timezone).utcoffset()
+    offset = to_datetime(min(max(time, _EARLY), _LATE), timezone).utcoffset()
     return (offset or timedelta()) // timedelta(microseconds=1)
 
 
@@ -140,10 +157,10 @@ def _wall_offsets(walls: Vector, changes: Vector, offsets: Vector, switch: np.uf
 
 def _offsets_around(times: Vector, timezone: str) -> tuple[Vector, Vector]:
     """Rising moments, and the offset that holds from each; right within a day of each of `times`."""
-    low, high = (min(max(int(time), EARLIEST), LATEST) for time in (times.min(), times.max()))
+    low, high = (min(max(int(time), _EARLY), _LATE) for time in (times.min(), times.max()))
     stretches: range | list[int] = range((low - DAY) // _STRETCH, (high + DAY) // _STRETCH + 1)
     if len(stretches) > 16:
-        inside = np.clip(times, EARLIEST, LATEST)
+        inside = np.clip(times, _EARLY, _LATE)
         stretches = np.union1d((inside - DAY) // _STRETCH, (inside + DAY) // _STRETCH).tolist()
     table = np.array([change for stretch in stretches for change in _changes(stretch, timezone)])
     table[0, 0] = BEGINNING

@@ -118,12 +118,6 @@ def _to_date(times: pa.Array, zone: str) -> pa.Array:
     return column(to_wall(filled(times), zone) // DAY, DATE, present(times))
 
 
-def _parse_date(texts: pa.Array) -> pa.Array:
-    """Only days within TIMESTAMP's range. Stored stage ids hold the NULL that others are folded to."""
-    dates = parse_dates(texts)
-    return _to_date(moments(filled(dates) * DAY, present(dates)), "UTC")
-
-
 _CONVERTERS: dict[tuple[pa.DataType, pa.DataType], Converter] = {
     (BIGINT, DOUBLE): lambda values, zone: to_double(values),
     (DOUBLE, BIGINT): lambda values, zone: rounded_to(numbers(values), BIGINT, present(values)),
@@ -138,7 +132,9 @@ _CONVERTERS: dict[tuple[pa.DataType, pa.DataType], Converter] = {
     (TEXT, DOUBLE): lambda texts, zone: _parse_double(texts),
     (TEXT, BOOLEAN): lambda texts, zone: _parse_boolean(texts),
     (TEXT, TIMESTAMP): lambda texts, zone: parse_times(texts, zone=zone),
-    (TEXT, DATE): lambda texts, zone: _parse_date(texts),
+    (TEXT, DATE): lambda texts, zone: parse_dates(texts),
     (TIMESTAMP, DATE): _to_date,
-    (DATE, TIMESTAMP): lambda dates, zone: moments(from_wall(filled(dates) * DAY, zone), present(dates)),
+    (DATE, TIMESTAMP): lambda dates, zone: moments(
+        from_wall(filled(dates) * DAY, zone), present(dates), zone
+    ),
 }

@@ -86,16 +86,16 @@ def _whole_units(amounts: Vector, size: int) -> Vector:
 def _date_trunc(unit: str, times: pa.Array, *, zone: str) -> pa.Array:
     period, micros = unit_period(unit), filled(times)
     if period.micros:
-        return moments(micros - to_wall(micros, zone) % period.micros, present(times))
+        return moments(micros - to_wall(micros, zone) % period.micros, present(times), zone)
     periods = calendar.Periods(period, zone)
-    return moments(periods.starts(periods.numbers(micros)), present(times))
+    return moments(periods.starts(periods.numbers(micros)), present(times), zone)
 
 
 def _add_period(times: pa.Array, months: pa.Array, days: pa.Array, *, zone: str) -> pa.Array:
     month_counts = np.clip(filled(months), -_MOST_MONTHS, _MOST_MONTHS)
     day_counts = np.clip(filled(days), -_MOST_DAYS, _MOST_DAYS)
     moved = calendar.add_period(filled(times), month_counts, day_counts, zone)
-    return moments(moved, present(times, months, days))
+    return moments(moved, present(times, months, days), zone)
 
 
 def _add_period_to_date(dates: pa.Array, months: pa.Array, days: pa.Array) -> pa.Array:
@@ -108,7 +108,7 @@ def _date_add(unit: str, counts: pa.Array, times: pa.Array, *, zone: str) -> pa.
     most = _MOST_DAYS * DAY // (period.micros or DAY)
     steps, valid = np.clip(filled(counts), -most, most), present(counts, times)
     if period.micros:
-        return moments(filled(times) + steps * period.micros, valid)
+        return moments(filled(times) + steps * period.micros, valid, zone)
     months, days = column(steps * period.months, BIGINT, valid), column(steps * period.days, BIGINT)
     return _add_period(times, months, days, zone=zone)
 
@@ -148,7 +148,7 @@ def _period_bound(which: int) -> list[Signature]:
 
     def run(times: pa.Array, micros: int, days: int, months: int, offset: int = 0, *, zone: str) -> pa.Array:
         periods = calendar.Periods(Period(micros, days, months), zone, offset)
-        return moments(periods.starts(periods.numbers(filled(times)) + which), present(times))
+        return moments(periods.starts(periods.numbers(filled(times)) + which), present(times), zone)
 
     return [Signature((TIMESTAMP, *[BIGINT] * 4), TIMESTAMP, run, (1, 2, 3, 4), optional=1, zoned=True)]
 
@@ -157,7 +157,7 @@ def _hop_bound(times: pa.Array, *settings: int, zone: str) -> pa.Array:
     """The settings are the slide's three fields, the offset, how many slides back, and the size's fields."""
     slide, (offset, back), size = settings[:3], settings[3:5], settings[5:]
     periods = calendar.Periods(Period(*slide), zone, offset)
-    return moments(periods.ends(periods.numbers(filled(times)) - back, Period(*size)), present(times))
+    return moments(periods.ends(periods.numbers(filled(times)) - back, Period(*size)), present(times), zone)
 
 
 _IDENTITY = [Signature((TIMESTAMP,), TIMESTAMP, lambda times: times)]

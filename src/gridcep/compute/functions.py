@@ -10,7 +10,6 @@ from gridcep.compute.columns import numbers
 from gridcep.compute.evaluate import LIBRARY, evaluate
 from gridcep.compute.python_calls import PythonCall
 from gridcep.compute.signatures import Generic, Parameter, Signature
-from gridcep.compute.time_text import parse_dates
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.expr import Call, Expr, Literal
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, type_name
@@ -90,12 +89,6 @@ def cast(expr: Expr, data_type: pa.DataType, timezone: str = "UTC") -> Expr:
         raise ProgramError(f"{type_name(expr.type)} cannot be cast to {type_name(data_type)}.{hint}")
     zone = (Literal(TEXT, timezone),) if casts.needs_zone(expr.type, data_type) else ()
     return _folded(Call(data_type, (expr, *zone), "cast"))
-
-
-def date_literal(text: str) -> Literal:
-    """Of NULL if there is no such day."""
-    dates = parse_dates(pa.array([text], TEXT))
-    return Literal(DATE, None if dates.null_count else int(numbers(dates)[0]))
 
 
 def common_type(types: Iterable[pa.DataType]) -> pa.DataType:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gridcep.compute.arithmetic import moments
-from gridcep.compute.calendar import first_days, from_wall, months_of, to_wall
+from gridcep.compute.calendar import EARLIEST, first_days, from_wall, months_of, to_wall
 from gridcep.compute.columns import Vector, column, filled, flags, joined, only_where, present, take
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import DAY, HOUR, MILLISECOND, MINUTE, SECOND
@@ -49,7 +49,6 @@ _CODES = {
     "T": "HH:mm:ss",
     "%": "%",
 }
-_YEAR_ONE = -719_162 * DAY
 _LETTERS = "yMdHhmsSaEX"
 
 # A letter and how often it is repeated; or text and 0.
@@ -71,14 +70,14 @@ def iso_text(times: pa.Array, zone: str) -> pa.Array:
 
 def parse_times(texts: pa.Array, layout: str | None = None, *, zone: str) -> pa.Array:
     """NULL for text that does not fit the layout (by default ISO 8601), or names no real time."""
-    return moments(*_parse(texts, _ISO if layout is None else _regex(layout), zone))
+    return moments(*_parse(texts, _ISO if layout is None else _regex(layout), zone), zone)
 
 
 def parse_dates(texts: pa.Array) -> pa.Array:
-    """ISO 8601, ignoring any time of day. Dates have no zone, so they reach to the very end of 9999."""
+    """ISO 8601, ignoring any time of day."""
     days = pc.replace_substring_regex(pc.utf8_trim_whitespace(texts), r"[Tt ]\d\d?:\d\d.*", "")
     times, valid = _parse(days, _ISO, "UTC")
-    return column(times // DAY, DATE, valid & (times >= _YEAR_ONE))
+    return column(times // DAY, DATE, valid & (times >= EARLIEST))
 
 
 def _parse(texts: pa.Array, regex: str, zone: str) -> tuple[Vector, Vector]:

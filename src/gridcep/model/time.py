@@ -73,7 +73,12 @@ def to_micros(moment: datetime, timezone: str = "UTC") -> int:
 
 
 def to_datetime(micros: int, timezone: str = "UTC") -> datetime:
-    return (_EPOCH + timedelta(microseconds=micros)).astimezone(zone(timezone))
+    """In UTC, if the zone's clocks would show a year beyond 1 to 9999."""
+    moment = _EPOCH + timedelta(microseconds=micros)
+    try:
+        return moment.astimezone(zone(timezone))
+    except OverflowError:
+        return moment
 
 
 def format_duration(micros: int) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from gridcep.compute.functions import date_literal
 from gridcep.model.expr import Expr, Literal
 from gridcep.model.time import Period
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, INTERVAL, NULL, TEXT, TIMESTAMP
@@ -100,7 +99,7 @@ def _cast(scope: Scope, node: Node) -> Expr:
 
 def _moment(scope: Scope, node: Node) -> Expr:
     is_date = node.kind == "date_literal"
-    expr = date_literal(node[0].text) if is_date else scope.cast(Literal(TEXT, node[0].text), TIMESTAMP)
+    expr = scope.cast(Literal(TEXT, node[0].text), DATE if is_date else TIMESTAMP)
     if isinstance(expr, Literal) and expr.value is None:
         example = "DATE '2026-03-29'" if is_date else "TIMESTAMP '2026-03-29 14:30:00'"
         raise node.error(f"There is no such {'date' if is_date else 'time'}. Write it like {example}.")

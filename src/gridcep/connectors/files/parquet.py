@@ -58,6 +58,9 @@ class Parquet(Format):
     def _open(self) -> Iterator[pq.ParquetFile]:
         with self._stored.open() as stream:
             try:
-                yield pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                # In nanoseconds, the times that Spark writes would wrap round after 2262.
+                yield pq.ParquetFile(
+                    stream, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit="us"
+                )
             except (pa.ArrowException, UnicodeDecodeError) as error:
                 raise DataError(f"The Parquet file is damaged: {error}", Place(self._stored.label)) from None

@@ -132,7 +132,7 @@ def _times(values: pa.Array, timezone: str) -> pa.Array:
     if (
         len(values) <= _FEW
         and not values.null_count
-        and all(EARLIEST <= n < LATEST for n in instants.tolist())
+        and all(EARLIEST <= n < LATEST for n in (instants + offsets).tolist())
     ):
         return pa.array(list(map(_time, instants.tolist(), offsets.tolist())), TEXT)
     seconds, fraction = np.divmod(instants + offsets, SECOND)

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.calendar import occurrences, to_wall
+from gridcep.compute.calendar import in_range, occurrences, to_wall
 from gridcep.compute.columns import filled, flags, lists_like, present
 from gridcep.connectors.values import numbers, times
 from gridcep.connectors.values.arrays import (
@@ -119,7 +119,9 @@ def to_moments(values: pa.Array, spelling: Spelling) -> times.Moments:
 
 def to_instants(moments: times.Moments, original: pa.Array, timezone: str) -> Converted:
     micros, again = moments.micros, None
-    valid = moments.valid & (micros >= times.EARLIEST) & (micros < times.LATEST)
+    valid = moments.valid & in_range(micros)
+    if timezone != "UTC" and not valid.all():
+        valid |= moments.valid & ~moments.local & in_range(micros, timezone)
     if timezone != "UTC" and (local := moments.local & valid).any():
         micros = micros.copy()
         micros[local], repeats = occurrences(micros[local], timezone)

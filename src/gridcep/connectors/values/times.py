@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gridcep.compute import calendar
 from gridcep.compute.calendar import first_days
 from gridcep.compute.columns import filled, flags, present, text_buffers
 from gridcep.connectors.values.arrays import WALL_TIME, Longs, Mask, matches, only, try_cast
@@ -14,8 +15,8 @@ from gridcep.model.types import BIGINT, TIMESTAMP
 
 # Nanoseconds in each unit of an epoch number.
 EPOCH_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-# The years 1 to 9999, less a day at each end for the zone.
-EARLIEST, LATEST = -719_161 * DAY, 2_932_896 * DAY
+# The years 1 to 9999; the end is not in them.
+EARLIEST, LATEST = calendar.EARLIEST, calendar.LATEST + 1
 # 1990 to 2100. The span is under a factor of 1000, so no number falls in it under two units.
 PLAUSIBLE = (631_152_000 * SECOND, 4_102_444_800 * SECOND)
 
