@@ -18,6 +18,7 @@ from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, Reject
 from gridcep.node.ends import result_schema
 from gridcep.plan.graph import Plan, Query
+from gridcep.runtime.job import AllRejected
 
 _SPOOL_BYTES = 4 << 20
 # Endings under which CSV would be a surprise.
@@ -40,6 +41,7 @@ class Results:
         self._destinations = destinations
         self._writers: dict[str, list[Writer]] = {}
         self._files = ExitStack()
+        self._reject_file = ExitStack()
         self._spool: BinaryIO | None = None
         self._rejects: RejectWriter | None = None
         self.selected = plan.selected(destinations.select)
@@ -66,15 +68,21 @@ class Results:
                     query, destinations.format or ("table" if sys.stdout.isatty() else "csv"), self._spool
                 )
             if destinations.rejects is not None:
-                self._rejects = RejectWriter(
-                    stack.enter_context(atomic_file(destinations.rejects)), format_of(destinations.rejects)
+                stream = stack.enter_context(self._reject_file).enter_context(
+                    atomic_file(destinations.rejects)
                 )
+                self._rejects = RejectWriter(stream, format_of(destinations.rejects))
             self._files = stack.pop_all()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
+        if isinstance(error, AllRejected):
+            # They are what tells the user why, so they are kept although the results are not.
+            with self._files:
+                self._reject_file.close()
+                raise error
         if error is not None:
             self._files.__exit__(kind, error, trace)
             return

@@ -36,6 +36,18 @@ def is_aggregate(name: str) -> bool:
     return name.lower() in _TAKES or name.lower() in _ALIASES
 
 
+def depends_on_order(name: str) -> bool:
+    """Whether it is an aggregate whose value changes with the order of its rows."""
+    return _ALIASES.get(name.lower(), name.lower()) in (
+        "first",
+        "last",
+        "min_by",
+        "max_by",
+        "array_agg",
+        "listagg",
+    )
+
+
 def aggregate_names() -> list[str]:
     return sorted({*_TAKES, *_ALIASES})
 

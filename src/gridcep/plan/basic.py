@@ -26,6 +26,8 @@ class Source(Stage):
     # A TIMESTAMP column, or a BIGINT one that only gives an order. None: all events have time 0, and
     # all rows of a table hold from the beginning.
     time_column: str | None = None
+    # If so, `time_column` only puts a file's rows in order. It may be text, and rows that lack it go last.
+    only_orders: bool = field(default=False, compare=False)
     declared: bool = field(default=True, compare=False)
     # Whether gridcep itself produces it. The name does not tell: a program may have its own of that name.
     built_in: bool = field(default=False, compare=False)

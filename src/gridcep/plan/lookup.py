@@ -1,4 +1,4 @@
-"""Looking up, for each event, the rows that hold at its time: of a table, or the instances of a context."""
+"""Looking up, for each event, what holds at its time: rows of a table, instances of a context, or events."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -34,8 +34,11 @@ class Lookup(Stage):
     aggregates: tuple[Named, ...] = ()
     # An event without a row comes out too, with NULLs.
     outer: bool = False
-    # Set for a context: the column that is true in a row that only withdraws its key. NULL then equals NULL.
+    # Set unless the rows are a table's: the column that is true in a row that only withdraws its key.
+    # NULL then equals NULL.
     withdraws: str | None = None
+    # Whether the rows are the events of a stream, as in an ASOF JOIN.
+    of_stream: bool = field(default=False, compare=False)
     name: str = field(default="", compare=False)
 
     @cached_property
@@ -46,6 +49,8 @@ class Lookup(Stage):
 
     @property
     def state_bound(self) -> str:
+        if self.of_stream:
+            return f"the latest event of {self.name} for each key"
         return f"the {'open instances' if self.withdraws else 'current rows'} of {self.name}"
 
     @property
@@ -65,6 +70,6 @@ class Lookup(Stage):
         return replace(self, kept=kept, found=found, aggregates=aggregates), reads
 
     def describe(self) -> str:
-        if self.withdraws:
+        if self.withdraws and not self.of_stream:
             return f"during {self.name}"
         return f"look up {self.name}{', if there' * self.outer}"

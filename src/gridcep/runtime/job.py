@@ -1,5 +1,6 @@
 """An application over finite inputs: finds their types, plans, and starts again when a file surprises."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
-from gridcep.connectors.files.input import Reread
+from gridcep.connectors.files.input import FileInput, Reread
 from gridcep.model.errors import DataError, ProgramError, suggestion
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, Reject
 from gridcep.model.types import TEXT
@@ -46,6 +47,39 @@ class Input(Protocol):
     def batches(self, source: Source, on_reject: Callable[[Reject], None]) -> Iterator[Batch]: ...
 
     def close(self) -> None: ...
+
+
+class AllRejected(DataError):
+    """A file has rows, and not one of them could be read."""
+
+
+class _Reading:
+    """One pass over an input, which notes what each of its files lost."""
+
+    def __init__(self, opened: Input, source: Source, on_reject: Callable[[Reject], None]) -> None:
+        self._opened, self._source, self._on_reject = opened, source, on_reject
+        self._has_rows = False
+        self._counts: Counter[str] = Counter()
+        self._firsts: dict[str, Reject] = {}
+
+    def batches(self) -> Iterator[Batch]:
+        for batch in self._opened.batches(self._source, self._reject):
+            self._has_rows |= batch.num_rows > 0
+            yield batch
+
+    def _reject(self, reject: Reject) -> None:
+        self._counts[reject.place.file] += 1
+        self._firsts.setdefault(reject.place.file, reject)
+        self._on_reject(reject)
+
+    def require_rows(self) -> None:
+        """A run that went on without a whole file would pass for a good one."""
+        opened = self._opened
+        for file, first in self._firsts.items():
+            if not (file in opened.accepted_from if isinstance(opened, FileInput) else self._has_rows):
+                whole = "this file" if isinstance(opened, FileInput) else self._source.name
+                lost = f"Every row of {whole} was rejected, {self._counts[file]:,} in all."
+                raise AllRejected(f"{lost} The first: {first.cause}", first.place)
 
 
 @dataclass
@@ -93,6 +127,8 @@ class Job:
             opened.close()
 
     def plan(self) -> Plan:
+        # Some callers add inputs to a job that they have made.
+        self.script = self.script.given(self.inputs)
         self._check_names()
         schemas = self._schemas()
         try:
@@ -137,7 +173,7 @@ class Job:
                 raise ProgramError(f'The program has no input "{name}".{hint}')
 
     def _compile(self, schemas: Mapping[str, pa.Schema]) -> Plan:
-        return compile_plan(self.script, inferred=schemas, **self.settings)
+        return compile_plan(self.script, inferred=schemas, finite=True, **self.settings)
 
     def _schemas(self) -> dict[str, pa.Schema]:
         """Those of the undeclared inputs."""
@@ -153,16 +189,21 @@ class Job:
 
     def _rounds(self, plan: Plan) -> Generator[list[Arrival], None, None]:
         used = {stage.id for stage in upstream(query.stage for query in plan.queries)}
-        batches = {}
+        readings = {}
         for source in plan.sources:
             if (opened := self._input(source.name)) is not None:
-                batches[source] = self._counted(opened.batches(source, self.reject))
+                readings[source] = _Reading(opened, source, self.reject)
             elif source.id in used and not (source.built_in or source.name in (VIOLATIONS, QUALITY_EVENTS)):
                 kind, flag = ("table", "--table") if source.is_table else ("stream", "--input")
                 raise ProgramError(
                     f"The {kind} {source.name} has no input. Give {flag} {source.name}=PATH.", source.place
                 )
-        return rounds(batches)
+        return self._read(readings)
+
+    def _read(self, readings: Mapping[Source, _Reading]) -> Generator[list[Arrival], None, None]:
+        yield from rounds({source: self._counted(reading.batches()) for source, reading in readings.items()})
+        for reading in readings.values():
+            reading.require_rows()
 
     def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
@@ -183,12 +224,14 @@ def read_whole(opened: Input, source: Source, on_reject: Callable[[Reject], None
     with closing(opened):
         while True:
             rejects: list[Reject] = []
+            reading = _Reading(opened, source, rejects.append)
             try:
-                batches = list(opened.batches(source, rejects.append))
+                batches = list(reading.batches())
             except Reread:
                 continue
             for reject in rejects:
                 on_reject(reject)
+            reading.require_rows()
             return batches
 
 

@@ -1,6 +1,6 @@
 """Turns one statement into stages. Each part of the language plugs in as an Extension."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,7 +57,7 @@ class Binder:
     known: Mapping[str, object]
     # Whether the events that the statement reads are to be carried along as evidence.
     evidence: bool = False
-    # The order of declaration, by name in lower case, which decides between equal times.
+    # What decides between equal times, by name in lower case: the order of declaration, then of mention.
     ranks: Mapping[str, int] = field(default_factory=dict)
     qos: Qos = field(default_factory=Qos)
     quality: tuple[QualityTerm, ...] = ()
@@ -93,12 +93,23 @@ class Binder:
 
     def rank(self, source: Node) -> int:
         """Where the events of a stream or query stand among those of equal time."""
-        names = (part for part in source.walk() if part.kind == "stream_name")
-        local = self.statement.local
-        ranks = (
-            self.rank(local[n]) if n in local else self.ranks.get(n[0].text.casefold(), 0) for n in names
-        )
-        return min(ranks, default=0)
+        names = list(self._names_in(source))
+        # A table that is looked up brings no events.
+        streams = [n for n in names if isinstance(self.lookup(n), Source | Relation) and not self.is_table(n)]
+        return min((self.ranks[name[0].text.casefold()] for name in streams or names), default=0)
+
+    def _names_in(self, source: Node) -> Iterator[Node]:
+        """Those of the program's streams and tables, also behind the names of a WITH."""
+        pending, seen = [source], set()
+        while pending:
+            for name in pending.pop().walk():
+                if name.kind != "stream_name":
+                    continue
+                if (named := self.statement.local.get(name)) is None:
+                    yield name
+                elif named not in seen:
+                    seen.add(named)
+                    pending.append(named)
 
     def stream(self, name: Node) -> Relation:
         """The events of a stream or the rows of a table, under its name."""
@@ -128,8 +139,9 @@ class Binder:
 
 
 def of_source(source: Source) -> Relation:
+    time = None if source.only_orders else source.time_column
     attributes = tuple(
-        Attribute(column.name, Column(column.type, column.name), is_time=column.name == source.time_column)
+        Attribute(column.name, Column(column.type, column.name), is_time=column.name == time)
         for column in source.columns
         if not is_hidden(column.name)
     )

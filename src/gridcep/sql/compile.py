@@ -80,10 +80,12 @@ def compile_plan(
     evidence: bool = False,
     qos: Mapping[str, str] | None = None,
     tables: Collection[str] = (),
+    finite: bool = False,
 ) -> Plan:
     """`inferred` has the columns of the undeclared inputs, and `tables` says which of those are tables.
 
     With `evidence`, every query's output has an EVIDENCE column. `qos` replaces the QOS clauses of queries.
+    `finite` inputs can be sorted, so an aggregate such as last() gets even undeclared ones in order of time.
     """
     zone(timezone)
     environment = Environment(timezone, {name.casefold(): f for name, f in (functions or {}).items()})
@@ -93,7 +95,7 @@ def compile_plan(
         {name.casefold(): parse_qos(text) for name, text in (qos or {}).items()},
     )
     planner.add_undeclared(
-        {name.casefold(): s for name, s in (inferred or {}).items()}, {n.casefold() for n in tables}
+        {name.casefold(): s for name, s in (inferred or {}).items()}, {n.casefold() for n in tables}, finite
     )
     causes = read_by(script.ordered, (), {"evidence"})
     for statement in script.ordered:
@@ -122,19 +124,17 @@ class _Planner:
     def __post_init__(self) -> None:
         called = {name for statement in self.script.statements for name in statement.functions}
         wanted = {"producer": pa.field(PRODUCER, TEXT), "reception_time": pa.field(RECEIVED, TIMESTAMP)}
-        declared = [statement.key for statement in self.script.statements]
-        read = [key for statement in self.script.statements for key in statement.reads]
-        self._ranks = {key: rank for rank, key in enumerate(dict.fromkeys([*declared, *read]))}
+        self._ranks = {statement.key: rank for rank, statement in enumerate(self.script.statements)}
         self._driver_columns = [column for function, column in wanted.items() if function in called]
 
-    def add_undeclared(self, schemas: Mapping[str, pa.Schema], tables: Collection[str]) -> None:
+    def add_undeclared(self, schemas: Mapping[str, pa.Schema], tables: Collection[str], finite: bool) -> None:
         declared = {statement.key for statement in self.script.statements}
         for need in self.script.needs:
             key = need.name.casefold()
             if key not in declared:
                 if key not in schemas:
                     raise self._unknown(need, schemas)
-                self._add_source(key, _inferred(need, schemas[key], need.is_table or key in tables))
+                self._add_source(key, _inferred(need, schemas[key], need.is_table or key in tables, finite))
         read = {need.name.casefold() for need in self.script.built_in}
         for name, types in BUILT_IN.items():
             if name.casefold() in read:
@@ -155,13 +155,15 @@ class _Planner:
         self.settled.add(source)
 
     def add(self, statement: Statement, evidence: bool) -> None:
+        # Undeclared streams go by this statement's own order, so that no other rule bears on its answer.
+        ranks = {key: self._ranks.get(key, len(self._ranks) + at) for at, key in enumerate(statement.reads)}
         binder = Binder(
             LANGUAGE,
             replace(self.environment, name=statement.name),
             statement,
             self.known,
             evidence,
-            self._ranks,
+            ranks,
         )
         result = LANGUAGE.statements[statement.node.kind](binder, statement.node)
         self.strata[statement.key] = max((self.strata.get(key, 0) for key in statement.reads), default=0)
@@ -202,12 +204,16 @@ class _Planner:
         return Plan(tuple(sources), tuple(queries), self.environment.timezone)
 
 
-def _inferred(need: InputNeed, schema: pa.Schema, is_table: bool) -> Source:
+def _inferred(need: InputNeed, schema: pa.Schema, is_table: bool, finite: bool) -> Source:
     schema = pa.schema([column for column in schema if not is_hidden(column.name)])
+    time = None if is_table else inference.time_column(need, schema)
+    is_sorted = finite and need.wants_order and not need.real_time
+    order = inference.order_column(schema) if is_sorted and not (is_table or time) else None
     return Source(
         name=need.name,
         columns=tuple(schema),
-        time_column=None if is_table else inference.time_column(need, schema),
+        time_column=time or order,
+        only_orders=order is not None,
         declared=False,
         is_table=is_table,
         place=need.place,

@@ -280,6 +280,8 @@ def _in_instances(scope: Scope, definition: _Definition, keys: Sequence[Expr], u
 
 def _during(binder: Binder, events: Relation, node: Node) -> Relation:
     alias = node.find("alias")
+    if names := alias and alias.find("column_names"):
+        raise names.error("The columns of a context keep their names. Rename them in SELECT.")
     return during(binder, events, node[0], alias[0].text if alias else None).relation
 
 

@@ -1,20 +1,24 @@
 """What a program says about the inputs that it does not declare, and about their time above all."""
 
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
 import pyarrow as pa
 
+from gridcep.compute.aggregates import depends_on_order
 from gridcep.model.errors import Document
-from gridcep.model.types import BIGINT, TIMESTAMP
+from gridcep.model.types import BIGINT, DATE, DOUBLE, TEXT, TIMESTAMP
 from gridcep.sql.names import positions
 from gridcep.sql.script import InputNeed, Statement, read_by
-from gridcep.sql.syntax import Node
+from gridcep.sql.syntax import Node, selects_of
 
 _NEED_TIME = {"detection_time", "match_rowtime"}
 # These, and joins, use the events' time where there is one to be had.
 _SHOW_TIME = {"evidence", "reception_time", "production_time", "notification_time"}
+# The usual names of a time that is a number or text. "time" is not among them, as it may be a time of day.
+_TIME_NAME = re.compile(r"(?i)_?(ts|timestamp|datetime|epoch|event_?time)")
 
 
 def undeclared_inputs(
@@ -42,6 +46,8 @@ def undeclared_inputs(
     for key in (real | read_by(ordered, ("join",), _SHOW_TIME)) & needs.keys():
         if not needs[key].is_table:
             needs[key] = replace(needs[key], needs_time=True, real_time=key in real)
+    for key in _aggregated_in_order(statements, declared) & needs.keys():
+        needs[key] = replace(needs[key], wants_order=True)
     return list(needs.values())
 
 
@@ -55,6 +61,54 @@ def time_column(need: InputNeed, schema: pa.Schema) -> str | None:
     if need.real_time or (need.needs_time and need.time_column is None):
         return next((column.name for column in schema if column.type == TIMESTAMP), None)
     return None
+
+
+def order_column(schema: pa.Schema) -> str | None:
+    """What is likeliest to be the time of an input for which no query names one."""
+    plain = [column for column in schema if column.type in (BIGINT, DOUBLE, TEXT)]
+    candidates = [
+        *(column for column in schema if column.type == TIMESTAMP),
+        *(column for column in plain if _TIME_NAME.fullmatch(column.name)),
+        *(column for column in schema if column.type == DATE),
+        *(column for name in ("date", "time") for column in plain if column.name.casefold() == name),
+    ]
+    return str(candidates[0].name) if candidates else None
+
+
+def _aggregated_in_order(statements: Sequence[Statement], declared: Mapping[str, Statement]) -> set[str]:
+    """The streams whose own order reaches an aggregate such as last()."""
+    pending = [
+        (source, statement)
+        for statement in statements
+        if any(map(depends_on_order, statement.functions))
+        for query in statement.nodes.get("query", ())
+        for select in selects_of(query)
+        if any(map(_aggregates_in_order, [select, *query.all("order_by")]))
+        for source in select.all("from")
+    ]
+    keys: set[str] = set()
+    seen = set()
+    while pending:
+        node, statement = pending.pop()
+        # These two have an order of their own.
+        if node in seen or node.find("match_recognize") or (node.kind == "query" and node.find("order_by")):
+            continue
+        seen.add(node)
+        if node in statement.local:
+            pending.append((statement.local[node], statement))
+        elif node.kind != "stream_name":
+            pending += [(child, statement) for child in node if child.kind != "with"]
+        elif (key := node[0].text.casefold()) in declared:
+            pending.append((declared[key].node, declared[key]))
+        else:
+            keys.add(key)
+    return keys
+
+
+def _aggregates_in_order(node: Node) -> bool:
+    if node.kind == "function" and depends_on_order(node[0].text):
+        return True
+    return any(_aggregates_in_order(child) for child in node if child.kind != "from")
 
 
 def _orderings(statement: Statement, surely_time: bool) -> Iterator[tuple[Node, Node]]:

@@ -1,27 +1,22 @@
-"""CREATE TABLE, and joining a stream with a table."""
+"""CREATE TABLE."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pyarrow as pa
 
 from gridcep.compute.aggregates import aggregate, is_aggregate
-from gridcep.model.events import SEQ
-from gridcep.model.expr import Call, Column, Expr, Named, conjuncts
-from gridcep.model.types import BIGINT, NULL, TEXT, TIMESTAMP, type_name
-from gridcep.plan.basic import Select, Source
-from gridcep.plan.lookup import Lookup
+from gridcep.model.expr import Expr, Named
+from gridcep.model.types import TIMESTAMP, type_name
+from gridcep.plan.basic import Source
 from gridcep.sql.binder import Binder, Extension, of_source
 from gridcep.sql.literals import data_type
-from gridcep.sql.names import nearest, new_name, positions, refuse_repeats, unused
-from gridcep.sql.relation import Attribute, Relation
-from gridcep.sql.scope import Scope
+from gridcep.sql.names import nearest, new_name, positions, refuse_repeats
 from gridcep.sql.script import InputNeed
 from gridcep.sql.syntax import Node
 
 
 @dataclass(frozen=True)
-class _Table:
+class Table:
     """What can be looked up: the rows of a source, or aggregates over groups of them."""
 
     name: str
@@ -76,7 +71,7 @@ def _need(node: Node) -> InputNeed:
     return InputNeed(table.name, table.columns, table.time_column, is_table=True, place=table.place)
 
 
-def _derived_table(binder: Binder, node: Node) -> _Table:
+def _derived_table(binder: Binder, node: Node) -> Table:
     name = node.child("table_name")
     if not binder.is_table(name):
         raise name.error(f"CREATE TABLE ... AS reads a table from a file, and {name[0].text} is not one.")
@@ -100,181 +95,14 @@ def _derived_table(binder: Binder, node: Node) -> _Table:
         if all(group.expr != key for group in groups):
             raise written.error(f"Select {written.label} too, since a join finds a group by it.")
     where = next((scope.condition(test) for test in node.inside("where")), None)
-    return _Table(node[0].text, source, tuple(columns), where, tuple(groups))
+    return Table(node[0].text, source, tuple(columns), where, tuple(groups))
 
 
-def _table_of(binder: Binder, right: Node | None) -> _Table | None:
+def table_of(binder: Binder, right: Node | None) -> Table | None:
     found = right and binder.lookup(right[0])
     if isinstance(found, Source) and found.is_table:
-        return _Table(found.name, found, tuple(Named(a.name, a.expr) for a in of_source(found).attributes))
-    return found if isinstance(found, _Table) else None
-
-
-def table_join(binder: Binder, events: Relation, node: Node) -> Relation | None:
-    """None if what is joined is no table."""
-    table = _table_of(binder, node.find("stream"))
-    if table is None:
-        return None
-    outer = _is_outer(node, table)
-    if table.source.time_column is not None:
-        binder.require_time(events, node)
-    # The table's columns get names that the events do not have.
-    taken = set(events.stage.schema.names)
-    offered = {_claim(f"{table.name}.{column.name}", taken): column for column in table.columns}
-    own = [Attribute(column.name, Column(column.expr.type, name)) for name, column in offered.items()]
-    right = binder.aliased(
-        Relation(table.source, tuple(own)).qualified(node.child("stream")[0][0].text), node.child("stream")
-    )
-    attributes, terms = _condition(binder, events, right, node)
-    pairs, rest = _equalities(terms, offered, table)
-    scope = binder.scope(events)
-    where = scope.call("and", *rest) if rest else None
-    if table.groups:
-        _check_groups(node, table, [row for _, row in pairs], outer and where is not None)
-
-    stage = _lookup(scope, table, offered, pairs, None if table.groups else where)
-    joined = replace(events, stage=replace(stage, outer=outer, place=node.place), attributes=attributes)
-    if table.groups and where is not None:
-        joined = joined.extended(where=where, label=node.child("join_on")[0].label)
-    return joined if outer else _merge_equals(joined, terms, offered)
-
-
-def _claim(name: str, taken: set[str]) -> str:
-    name = unused(name, taken)
-    taken.add(name)
-    return name
-
-
-def _is_outer(node: Node, table: _Table) -> bool:
-    if within := node.find("within"):
-        raise within.error(f"{table.name} is a table, and is looked up as of each event's time. Drop WITHIN.")
-    written = node.find("join_kind")
-    if written and written[0].text.upper() in ("RIGHT", "FULL"):
-        raise written.error(
-            "A row of a table is no event, so it cannot come out alone. Use JOIN or LEFT JOIN."
-        )
-    return join_kind(node) == "LEFT"
-
-
-def join_kind(node: Node) -> str:
-    written = node.find("join_kind")
-    kind = written[0].text.upper() if written else "INNER"
-    if len(node.all("join_on", "join_using")) != (kind != "CROSS"):
-        raise node.error("A JOIN takes one ON or USING, and a CROSS JOIN takes none.")
-    return kind
-
-
-def _condition(
-    binder: Binder, events: Relation, table: Relation, node: Node
-) -> tuple[tuple[Attribute, ...], list[Expr]]:
-    """The attributes of the join, and the terms of its condition."""
-    attributes = (*events.attributes, *table.attributes)
-    scope = binder.scope(replace(events, attributes=attributes))
-    if on := node.find("join_on"):
-        return attributes, conjuncts(scope.condition(on[0]))
-    terms, shared, replaced = [], [], []
-    for name in (name for names in node.inside("join_using") for name in names):
-        sides = [binder.scope(side).attribute(name) for side in (events, table)]
-        with name.blamed():
-            terms.append(scope.call("=", *(side.expr for side in sides)))
-        shared.append(replace(sides[0], qualifier=None))
-        replaced += sides
-    others = (replace(a, starred=False) if a in replaced else a for a in attributes)
-    return (*shared, *others), terms
-
-
-def _equalities(
-    terms: Sequence[Expr], offered: dict[str, Named], table: _Table
-) -> tuple[list[tuple[Expr, Expr]], list[Expr]]:
-    """Pairs of what the event and the source's row must have in common, and the other terms."""
-    groups = {group.name: group.expr for group in table.groups}
-    indexed = {
-        name: groups.get(c.name, c.expr) for name, c in offered.items() if c.name in groups or not groups
-    }
-    pairs, rest = [], []
-    for term in terms:
-        sides = term.args if isinstance(term, Call) and term.function == "=" else ()
-        for event, row in (sides, sides[::-1]) if sides else ():
-            of_row = row.columns() and row.columns() <= indexed.keys() and not pa.types.is_nested(row.type)
-            if of_row and event.columns().isdisjoint(offered):
-                pairs.append(
-                    (event, row.rewrite(lambda e: indexed[e.name] if isinstance(e, Column) else None))
-                )
-                break
-        else:
-            rest.append(term)
-    return pairs, rest
-
-
-def _check_groups(node: Node, table: _Table, given: Sequence[Expr], leftover: bool) -> None:
-    plain = [row.args[0] if isinstance(row, Call) and row.function == "cast" else row for row in given]
-    for group in table.groups:
-        if group.expr not in plain:
-            raise node.error(f"A join with {table.name} must say what its {group.name} equals.")
-    if leftover:
-        raise node.error(
-            f"A LEFT JOIN with {table.name} can only give its keys. Put other conditions in WHERE."
-        )
-
-
-def _lookup(
-    scope: Scope,
-    table: _Table,
-    offered: dict[str, Named],
-    pairs: Sequence[tuple[Expr, Expr]],
-    where: Expr | None,
-) -> Lookup:
-    events, source = scope.relation, table.source
-    taken = {*events.stage.schema.names, *offered}
-
-    def keyed(expr: Expr) -> Expr:
-        return scope.cast(expr, TEXT) if expr.type == NULL else expr
-
-    on = {_claim("$on", taken): (keyed(event), keyed(row)) for event, row in pairs}
-    rows = {name: row for name, (_, row) in on.items()}
-    key = []
-    # Without a key, each row stands for itself.
-    for expr in map(of_source(source).column, source.key) if source.key else [Column(BIGINT, SEQ)]:
-        key.append(next((name for name in on if rows[name] == expr), None) or _claim("$key", taken))
-        rows[key[-1]] = expr
-
-    aggregates: tuple[Named, ...] = ()
-    found = {name: column.expr for name, column in offered.items()}
-    if table.groups:
-        stored = {column.name: _claim(f"{table.name}.{column.name}", taken) for column in source.columns}
-
-        def located(expr: Expr) -> Expr:
-            return expr.rewrite(lambda e: Column(e.type, stored[e.name]) if isinstance(e, Column) else None)
-
-        aggregates = tuple(Named(name, located(expr)) for name, expr in found.items())
-        found = {stored[column.name]: Column(column.type, column.name) for column in source.columns}
-        where = table.where and located(table.where)
-    return Lookup(
-        inputs=(
-            Select(inputs=(source,), columns=tuple(Named(*column) for column in (rows | found).items())),
-            events.extended([Named(name, event) for name, (event, _) in on.items()]).stage,
-        ),
-        key=tuple(key),
-        on=tuple(on),
-        kept=events.columns_but(),
-        found=tuple(found),
-        where=where,
-        aggregates=aggregates,
-        name=table.name,
-    )
-
-
-def _merge_equals(joined: Relation, terms: Sequence[Expr], offered: dict[str, Named]) -> Relation:
-    """A table's column that must equal one of the event is that one, so its bare name is not ambiguous."""
-    same: dict[Expr, Expr] = {}
-    for term in terms:
-        if isinstance(term, Call) and term.function == "=":
-            for event, row in (term.args, term.args[::-1]):
-                if isinstance(row, Column) and isinstance(event, Column) and event.name not in offered:
-                    same |= {row: event} if row.name in offered else {}
-    return replace(
-        joined, attributes=tuple(replace(a, expr=same.get(a.expr, a.expr)) for a in joined.attributes)
-    )
+        return Table(found.name, found, tuple(Named(a.name, a.expr) for a in of_source(found).attributes))
+    return found if isinstance(found, Table) else None
 
 
 EXTENSION = Extension(

@@ -86,6 +86,10 @@ class Scope:
 
     def sort_key(self, node: Node, expr: Expr | None = None) -> SortKey:
         """NULLs come last unless the key says otherwise."""
+        if node[0].kind == "string" and self.find(node[0][0]):
+            raise node[0].error(
+                f'This is text, which orders nothing. For the column, write "{node[0][0].text}".'
+            )
         expr = expr or self.bind(node[0])
         if pa.types.is_nested(expr.type):
             raise node.error(f"{type_name(expr.type)} has no order.")

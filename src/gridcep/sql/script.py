@@ -9,6 +9,7 @@ from gridcep.model.errors import Place, ProgramError, suggestion
 from gridcep.model.events import CLOCK_FAULTS, QUALITY_EVENTS, VIOLATIONS
 from gridcep.model.types import DOUBLE, TEXT, TIMESTAMP
 from gridcep.sql import limits
+from gridcep.sql.aliases import settle_aliases
 from gridcep.sql.names import new_name, refuse_repeats
 from gridcep.sql.syntax import Node
 
@@ -36,6 +37,8 @@ class InputNeed:
     needs_time: bool = False
     # Whether the time must be a TIMESTAMP. If not, a BIGINT that only gives an order will do.
     real_time: bool = False
+    # Whether an aggregate such as last() takes its events in order of time, if they have one.
+    wants_order: bool = False
     is_table: bool = False
     place: Place | None = None
 
@@ -122,6 +125,7 @@ def statements_of(tree: Node) -> tuple[Statement, ...]:
 
 def _statement(node: Node) -> Statement:
     statement = Statement(BARE_NAME if node.kind == "bare_query" else new_name(node[0]), node)
+    settle_aliases(node)
     for part in node.walk():
         if part.children:
             statement.nodes.setdefault(part.kind, []).append(part)

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from gridcep.compute.aggregates import is_aggregate
 from gridcep.model.events import is_hidden
-from gridcep.model.expr import Aggregate, Expr, Navigate
-from gridcep.model.types import BIGINT
+from gridcep.model.expr import Expr, Navigate
 from gridcep.plan.situation import Form, steps_named
 from gridcep.sql import event_model
 from gridcep.sql.literals import whole_number
@@ -15,7 +14,7 @@ from gridcep.sql.names import nearest, positions, unused
 from gridcep.sql.relation import Attribute
 from gridcep.sql.scope import Scope, plain_arguments
 from gridcep.sql.situation_draft import Draft
-from gridcep.sql.syntax import Node, token
+from gridcep.sql.syntax import Node, branch, token
 
 NAVIGATIONS = ("first", "last")
 
@@ -55,11 +54,13 @@ class MeasureScope(ConditionScope):
     def measure(self, node: Node) -> Expr:
         if node[0].text.casefold() in NAVIGATIONS:
             return self._navigation(node)
+        counted: tuple[str, ...] = ()
         if (star := node.find("star")) and star.children and node[0].text.casefold() == "count":
-            return Aggregate(BIGINT, (), "count", variables=(self.step_of(star),))
+            counted = (self.step_of(star),)
+            node = branch(node, node.kind, [child for child in node if child is not star])
         with node.blamed():
             whole = self.aggregate_call(node)
-        args, steps = _over_one_event(whole.args, node)
+        args, steps = _over_one_event(whole.args, node, counted)
         return replace(whole, args=args, variables=steps)
 
     def step_of(self, star: Node) -> str:
@@ -127,12 +128,15 @@ def unqualified(draft: Draft, attributes: Sequence[Attribute]) -> list[Attribute
     ]
 
 
-def _over_one_event(args: Sequence[Expr], node: Node) -> tuple[tuple[Expr, ...], tuple[str, ...]]:
-    """The arguments over a single row, and the steps whose rows those are."""
+def _over_one_event(
+    args: Sequence[Expr], node: Node, counted: tuple[str, ...] = ()
+) -> tuple[tuple[Expr, ...], tuple[str, ...]]:
+    """The arguments over a single row, and the steps whose rows those are. `counted` is the b of `b.*`."""
     read = [part.variables for arg in args for part in arg.walk() if isinstance(part, Navigate)]
+    read += [counted] if counted else []
     steps = tuple(step for step in (read[0] if read else ()) if all(step in others for others in read))
     if read and not steps:
-        names = " and ".join(sorted(set().union(*map(steps_named, args))))
+        names = " and ".join(sorted(set(counted).union(*map(steps_named, args))))
         raise node.error(f"{node[0].text}() goes through the events of one step, but this names {names}.")
     return tuple(
         a.rewrite(lambda part: part.args[0] if isinstance(part, Navigate) else None) for a in args

@@ -9,6 +9,7 @@ from gridcep.model.errors import ProgramError
 from gridcep.model.expr import Call, Expr, Named, Navigate
 from gridcep.plan.situation import Form, steps_named
 from gridcep.sql.binder import Binder, Extension
+from gridcep.sql.join_kinds import join_kind
 from gridcep.sql.names import positions
 from gridcep.sql.relation import Attribute, Relation
 from gridcep.sql.situation_draft import conjuncts
@@ -31,7 +32,10 @@ class _SituationSelect:
         self._outline = outline(binder, self._node)
         self._draft = self._outline.draft
         # After anything but a lookup the rows are no longer the matches.
-        self._sees_matches = all(each.kind == "join" and not each.find("within") for each in suffixes)
+        self._sees_matches = all(
+            each.kind == "join" and not each.find("within") and join_kind(each).name not in ("RIGHT", "FULL")
+            for each in suffixes
+        )
         own, context = self._outline.attributes, self._outline.context
         if context and self._draft.form is Form.AT_LEAST:
             context = [replace(known, qualifier=context[0].qualifier) for known in merged(context)]

@@ -1,6 +1,7 @@
-"""Joining two streams: ALL OF both gives the pairs, and ALL OF one and NOT the other gives the rest."""
+"""Joining two streams, as the union of situations over the two."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from gridcep.compute.functions import call, cast, common_type
 from gridcep.model.errors import ProgramError
@@ -9,20 +10,52 @@ from gridcep.plan.basic import Union
 from gridcep.plan.situation import Form, Pick, Step
 from gridcep.sql.binder import Binder, Extension
 from gridcep.sql.join_bounds import implied_limit
+from gridcep.sql.join_kinds import join_kind
+from gridcep.sql.latest_joins import AsofJoin
 from gridcep.sql.literals import duration
-from gridcep.sql.lookups import join_kind, table_join
+from gridcep.sql.lookups import table_of
 from gridcep.sql.relation import Attribute, Relation
 from gridcep.sql.situation_draft import Draft, Operand, Port, conjuncts
 from gridcep.sql.situation_scopes import ConditionScope
 from gridcep.sql.syntax import Node
+from gridcep.sql.table_joins import table_join
 
-_SIDES = ("left", "right")
-# For each kind of join, the sides that may be missing.
-_MISSING = {"INNER": (), "CROSS": (), "LEFT": ("right",), "RIGHT": ("left",), "FULL": _SIDES}
+_LEFT, _RIGHT = Step("left"), Step("right")
+_NO_LEFT, _NO_RIGHT = Step("left", absent=True), Step("right", absent=True)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A situation that gives some of a join's rows. Every step but "left" reads the right side."""
+
+    label: str
+    steps: tuple[Step, ...]
+    form: Form = Form.ALL_OF
+    pick: Pick = Pick.EVERY
+
+
+_PAIRS = _Part("join", (_LEFT, _RIGHT))
+_LONE_LEFT = _Part("join, events without a right partner", (_LEFT, _NO_RIGHT))
+_LONE_RIGHT = _Part("join, events without a left partner", (_NO_LEFT, _RIGHT))
+_LATEST = _Part("join with the latest partner", (_RIGHT, _LEFT), Form.SEQUENCE, Pick.LATEST)
+_NEXT = _Part("join with the next partner", (_LEFT, _RIGHT), Form.SEQUENCE, Pick.NEXT)
+_NONE_EARLIER = replace(_NEXT, label="join, events without an earlier partner", steps=(_NO_RIGHT, _LEFT))
+_NONE_LATER = replace(_NEXT, label="join, events without a later partner", steps=(_LEFT, _NO_RIGHT))
+_PARTS = {
+    "INNER": (_PAIRS,),
+    "CROSS": (_PAIRS,),
+    "LEFT": (_PAIRS, _LONE_LEFT),
+    "RIGHT": (_PAIRS, _LONE_RIGHT),
+    "FULL": (_PAIRS, _LONE_RIGHT, _LONE_LEFT),
+    "ANTI": (_LONE_LEFT,),
+    # Each event once: at once if it has an earlier partner, or else when the first later one comes.
+    "SEMI": (_LATEST, replace(_NEXT, steps=(Step("earlier", absent=True), _LEFT, _RIGHT))),
+}
 
 
 def _join(binder: Binder, left: Relation, node: Node) -> Relation:
-    return table_join(binder, left, node) or _stream_join(binder, left, node)
+    table = table_of(binder, node.find("stream"))
+    return _stream_join(binder, left, node) if table is None else table_join(binder, left, table, node)
 
 
 def _stream_join(binder: Binder, left: Relation, node: Node) -> Relation:
@@ -30,55 +63,91 @@ def _stream_join(binder: Binder, left: Relation, node: Node) -> Relation:
     right = binder.relation(source)
     if len(node.all("within")) > 1:
         raise node.all("within")[1].error("WITHIN is given twice.")
-    if not node.find("within") and not (left.timed and right.timed):
-        raise _unbounded(node)
     kind = join_kind(node)
+    if not (kind.asof or node.find("within") or (left.timed and right.timed)):
+        raise _unbounded(node)
     for side in (left, right):
         binder.require_time(side, node)
     aliases = [{a.qualifier.casefold() for a in side.attributes if a.qualifier} for side in (left, right)]
     if clash := aliases[0] & aliases[1]:
         raise source.error(f'Both sides are named "{min(clash)}". Give each its own alias.')
-    parts = [_part(binder, (left, right), node, missing) for missing in (None, *_MISSING[kind])]
-    if len(parts) == 1:
-        return parts[0]
-    parts = [part.projected(part.attributes) for part in parts]
-    return replace(parts[0], stage=Union(inputs=tuple(part.stage for part in parts)))
+    if kind.asof:
+        return _asof_join(binder, (left, right), node)
+    return _united(binder, (left, right), node, _PARTS[kind.name], _right_is_first(binder, node))
 
 
-def _part(binder: Binder, sides: tuple[Relation, Relation], node: Node, missing: str | None) -> Relation:
-    """The pairs, or the events that have no partner on the `missing` side."""
-    operands = [
-        Operand(Step(name, absent=name == missing), Port(side))
-        for name, side in zip(_SIDES, sides, strict=True)
-    ]
-    ports = [operand.port for operand in operands]
-    draft = Draft(binder, Form.ALL_OF, operands, ports[::-1] if _right_is_first(binder, node) else ports)
-    halves = [draft.attributes(operand, operand.port.relation.attributes) for operand in operands]
-    owner = draft.operands.get(missing or "")
+def _asof_join(binder: Binder, sides: tuple[Relation, Relation], node: Node) -> Relation:
+    join = AsofJoin(binder, *sides, node)
+    if join.nearness.sign == ">=":
+        return join.latest()
+    parts = (_LATEST, _NONE_EARLIER) if join.nearness.looks_back else (_NEXT, _NONE_LATER)
+    if join_kind(node).name != "LEFT":
+        return _united(binder, sides, node, parts[:1], join.nearness.sign == "<")
+    if not node.find("within"):
+        raise node.error(
+            "Say how far to look for a partner: add WITHIN 1 HOUR, or compare the times with >=."
+        )
+    return _united(binder, sides, node, parts, join.nearness.sign == "<")
+
+
+def _united(
+    binder: Binder, sides: tuple[Relation, Relation], node: Node, parts: Sequence[_Part], right_first: bool
+) -> Relation:
+    """`right_first` says which side's events come first among those of equal time."""
+    results = [_rows(binder, sides, node, part, right_first) for part in parts]
+    if len(results) == 1:
+        return results[0]
+    results = [result.projected(result.attributes) for result in results]
+    return replace(results[0], stage=Union(inputs=tuple(result.stage for result in results)))
+
+
+def _rows(
+    binder: Binder, sides: tuple[Relation, Relation], node: Node, part: _Part, right_first: bool
+) -> Relation:
+    kind, ports = join_kind(node), [Port(side) for side in sides]
+    operands = [Operand(step, ports[step.name != "left"]) for step in part.steps]
+    draft = Draft(binder, part.form, operands, ports[::-1] if right_first else ports)
+    own = {o.step.name: draft.attributes(o, o.port.relation.attributes) for o in operands}
+    for name in [name for name in own if name not in ("left", "right")]:
+        _require(draft, node, (own["left"], own[name]), draft.operands[name])
+    owner = next((o for o in map(draft.operands.get, ("left", "right")) if o and o.step.absent), None)
+    conditions, attributes = _require(draft, node, (own["left"], own["right"]), owner)
+    within = (
+        duration(limit[0]) if (limit := node.find("within")) else implied_limit(conditions, "left", "right")
+    )
+    if within is None and not kind.asof:
+        raise _unbounded(node)
+    draft.infer_keys(node)
+    return draft.relation(
+        [
+            draft.measured(replace(known, is_time=False))
+            for known in (own["left"] if kind.filters else attributes)
+        ],
+        within=within,
+        pick=part.pick,
+        label=part.label,
+        place=node.place,
+    )
+
+
+def _require(
+    draft: Draft, node: Node, halves: tuple[list[Attribute], list[Attribute]], owner: Operand | None
+) -> tuple[list[Expr], list[Attribute]]:
+    """Makes two steps meet the join's condition. Gives the parts of its ON, and the attributes of a pair."""
     attributes = [*halves[0], *halves[1]]
     scope = ConditionScope(draft, attributes)
     conditions = []
     for part in (part for condition in node.inside("join_on") for part in conjuncts(condition)):
         conditions.append(scope.condition(part))
         draft.require(conditions[-1], part, owner)
-    within = duration(limit[0]) if (limit := node.find("within")) else implied_limit(conditions, *_SIDES)
-    if within is None:
-        raise _unbounded(node)
     shared = []
     for name in (name for names in node.inside("join_using") for name in names):
         pair = [ConditionScope(draft, half).attribute(name) for half in halves]
-        equal, value = _using(pair, name, binder.timezone)
+        equal, value = _using(pair, name, draft.binder.timezone)
         draft.require(equal, name, owner)
         shared.append(Attribute(pair[0].name, value))
         attributes = [replace(known, starred=False) if known in pair else known for known in attributes]
-    draft.infer_keys(node)
-    return draft.relation(
-        [draft.measured(replace(known, is_time=False)) for known in (*shared, *attributes)],
-        within=within,
-        pick=Pick.EVERY,
-        label=f"join, events without a {missing} partner" if missing else "join",
-        place=node.place,
-    )
+    return conditions, [*shared, *attributes]
 
 
 def _unbounded(node: Node) -> ProgramError:

@@ -93,6 +93,11 @@ class Node:
             raise
 
 
+def selects_of(query: Node) -> list[Node]:
+    """A query's own `select`, or those of its UNION."""
+    return [select for part in (query, *query.all("union")) for select in part.all("select")]
+
+
 def token(at: Node, text: str) -> Node:
     """A name that was not written, which errors will locate at `at`."""
     return Node("QUOTED", at.document, at.start, at.end, text)

@@ -44,13 +44,20 @@ _PHRASES = {
 }
 _PATTERN_CLAUSES = ("PARTITION", "ORDER", "MEASURES", "ONE", "AFTER", "PATTERN", "WITHIN", "SUBSET", "DEFINE")
 # What other dialects have.
-_ADVICE = {
+ADVICE = {
     "OVER": "There are no OVER windows. Use TUMBLE or HOP, or MATCH_RECOGNIZE with PREV.",
     "WATERMARK": "After the columns, write TIME ts LATENESS 5 SECONDS.",
     "INSERT": "Write CREATE STREAM name AS SELECT.",
     "VIEW": "Write CREATE STREAM name AS SELECT.",
     "EXCEPT": "Queries are combined only by UNION.",
     "INTERSECT": "Queries are combined only by UNION.",
+    "EMIT": "A result comes out as soon as it is final. There is no EMIT.",
+    "FILL": "A window without events gives no row. There is no FILL.",
+    "QUALIFY": "There are no OVER windows to filter by. Use WHERE or HAVING.",
+    "WINDOW": "There are no OVER windows. Use TUMBLE or HOP, or MATCH_RECOGNIZE with PREV.",
+    "TABLESAMPLE": "Every event is read. Choose some with WHERE or LIMIT.",
+    "LATERAL": "A query in FROM cannot read the columns beside it. Put the condition in ON.",
+    **dict.fromkeys(("IGNORE", "RESPECT"), "Aggregates skip NULLs, and a pattern's navigation does not."),
     "VALUES": "Rows come only from inputs.",
     "TOP": "Write LIMIT at the end of the query.",
     "ILIKE": "Write lower(x) LIKE.",
@@ -67,14 +74,14 @@ def explain(tokens: Sequence[Node], expected: Expected) -> ProgramError:
     # A misspelt keyword is often taken for an alias, so that the trouble shows one token later.
     for index in (last, last - 1) if last else (last,):
         token = tokens[index]
-        if token.kind in ("NAME", SYMBOL) and token.text.upper() in _ADVICE:
-            return token.error(f"Unexpected {_shown(token)}. {_ADVICE[token.text.upper()]}")
+        if token.kind in ("NAME", SYMBOL) and token.text.upper() in ADVICE:
+            return token.error(f"Unexpected {_shown(token)}. {ADVICE[token.text.upper()]}")
         if token.text.upper() == "TIME" and index < last and tokens[last].kind == "STRING":
             return token.error("A time of day is text. Write '18:00:00', or compare hour(ts).")
         if token.kind == "NAME" and (meant := _meant(token, wanted if index == last else expected(index))):
             return token.error(f"Unexpected {_shown(token)}. Did you mean {meant}?")
     if last > 1 and [token.source.upper() for token in tokens[-3:-1]] == ["WATERMARK", "FOR"]:
-        return tokens[-3].error(f"Declare events with CREATE STREAM. {_ADVICE['WATERMARK']}")
+        return tokens[-3].error(f"Declare events with CREATE STREAM. {ADVICE['WATERMARK']}")
     found = "the text ends" if tokens[last].kind == END else f"found {_shown(tokens[last])}"
     return tokens[last].error(f"Expected {_listed(wanted)}, but {found}.{_hint(tokens, wanted)}")
 

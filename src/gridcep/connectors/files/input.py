@@ -56,6 +56,8 @@ class FileInput:
         self._asked: tuple[str | None, bool] = (None, False)
         self._answer: pa.Schema | None = None
         self._files_done = 0
+        # The labels of the files from which the latest pass has accepted a row.
+        self.accepted_from: set[str] = set()
 
     @property
     def paths(self) -> list[Path]:
@@ -180,10 +182,12 @@ class FileInput:
     def _in_file_order(
         self, source: Source, recipes: list[list[Recipe]], on_reject: OnReject
     ) -> Generator[Batch, None, None]:
+        self.accepted_from = set()
         for index, file in enumerate(self._files):
             self._files_done = index
             with contextlib.closing(self._rows(index, recipes, source, on_reject)) as parts:
                 for rows in resolve_folds_in_stream(parts, source.time_column):
+                    self.accepted_from.add(file.label)
                     yield rows.batch(source, file.stem, rows.lines + (index << LINE_BITS))
         self._files_done = len(self._files)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute.columns import filled, present
+from gridcep.compute.time_text import parse_times
 from gridcep.connectors.values.arrays import Longs, as_text
 from gridcep.connectors.values.conversion import Converted
 from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, is_hidden
@@ -46,7 +47,12 @@ class Rows:
 
     def require_time(self, source: Source) -> None:
         moments = self.columns.get(source.time_column or "")
-        if moments is not None and moments.type == TIMESTAMP and moments.null_count:
+        if (
+            moments is not None
+            and moments.type == TIMESTAMP
+            and moments.null_count
+            and not source.only_orders
+        ):
             for row in np.flatnonzero(~present(moments)).tolist():
                 self.causes.setdefault(row, f"{source.time_column}: the time is missing")
 
@@ -73,10 +79,12 @@ class Rows:
 
     def _event_times(self, source: Source) -> Longs:
         column = self.columns.get(source.time_column or "")
+        if column is not None and column.type == TEXT and source.only_orders:
+            column = parse_times(column, zone="UTC")
         if column is None or column.type not in (TIMESTAMP, BIGINT, DOUBLE, DATE):
             return np.full(len(self), BEGINNING if source.is_table else 0, np.int64)
         order = filled(column).view(np.int64)
-        if column.type == TIMESTAMP:
+        if column.type == TIMESTAMP and not column.null_count:
             return order
         if column.type == DATE:
             order = order * DAY
