@@ -3,12 +3,15 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 from typing import Any, TypeAlias
 
+from gridcep.console.alarms import AlarmFilter
 from gridcep.model.time import SECOND
 from gridcep.plan.alarm import Alarm
 from gridcep.plan.basic import Select
 from gridcep.plan.graph import Plan
+from gridcep.plan.stage import Stage
 
 Json: TypeAlias = dict[str, Any]
 
@@ -61,16 +64,27 @@ class Reading:
         """For each query with an ALARM: how many are raised, and the latest of them.
 
         It is not `watched` if it is suspended, or runs on a node that this server does not cover.
+        It is not `exact` if the query's WHERE may leave out some of those that are counted.
         """
-        found = []
-        for query in self.plan.queries:
-            if any(isinstance(stage, Alarm) for stage in self.plan.own_stages[query.name]):
-                units = [unit for unit in self._own_units(query.name) if "raised" in unit]
-                latest = [alarm for unit in units for alarm in unit["latest_raised"]]
-                raised = sum(unit["raised"] for unit in units)
-                found.append(
-                    {"query": query.name, "watched": bool(units), "raised": raised, "latest": latest}
-                )
+        return [
+            {"query": name, **self._alarms(stages)}
+            for name, stages in self.plan.own_stages.items()
+            if any(isinstance(stage, Alarm) for stage in stages)
+        ]
+
+    def _alarms(self, stages: tuple[Stage, ...]) -> Json:
+        found: Json = {"watched": False, "raised": 0, "latest": [], "exact": True}
+        for stage in (stage for stage in stages if isinstance(stage, Alarm)):
+            units = [unit for unit in self._units[stage.id] if "raised" in unit]
+            listed = [alarm for unit in units for alarm in unit["latest_raised"]]
+            unlisted = sum(unit["raised"] for unit in units) - len(listed)
+            found["watched"] |= bool(units)
+            if listed:
+                judge = AlarmFilter(stage, listed)
+                own = list(compress(listed, judge.reaching(stages)))
+                found["latest"] += own
+                found["raised"] += len(own) + unlisted
+                found["exact"] &= not (judge.tests_more or (judge.tests_keys and unlisted))
         return found
 
     def since(self, before: "Reading") -> dict[str, Json]:

@@ -44,7 +44,8 @@ function group(entry) {
     const note = "The rule does not run here now, so a key may be in alarm unseen.";
     return panel({ key: entry.query, title, aside }, h("p.note", null, note));
   }
-  const state = entry.raised ? badge("warn", `${count(entry.raised)} raised`) : badge("good", "All clear");
+  const raised = `${entry.exact ? "" : "At most "}${count(entry.raised)} raised`;
+  const state = entry.raised ? badge("warn", raised) : badge("good", "All clear");
   const columns = [
     ["Where", where, "wide"],
     ["Raised at", (row) => time(row.at), "number"],
@@ -61,6 +62,7 @@ function group(entry) {
       : h("p.note", null, "No key is in alarm."),
     entry.raised > entry.latest.length &&
       h("p.note", null, `And ${plural(entry.raised - entry.latest.length, "older one")}.`),
+    entry.raised > 0 && !entry.exact && h("p.note", null, "The rule's WHERE may leave some of these out."),
   );
 }
 
