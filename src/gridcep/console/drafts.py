@@ -14,7 +14,7 @@ from gridcep.plan.basic import Source
 from gridcep.plan.explain import explain
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.live.reports import doubt_about_columns
-from gridcep.runtime.live.rules import SUBMITTED, Rules, is_built_in, split, undeclared
+from gridcep.runtime.live.rules import SUBMITTED, Rules, split, undeclared
 from gridcep.runtime.live.server import Server
 
 _WORD = re.compile(r"\w+")
@@ -108,7 +108,7 @@ def _queries(plan: Plan, sql: str) -> list[str]:
 
 def _inputs(plan: Plan, queries: list[str]) -> list[str]:
     stages = upstream(plan.query(name).stage for name in queries)
-    return [stage.name for stage in stages if isinstance(stage, Source) and not is_built_in(stage.name)]
+    return [stage.name for stage in stages if isinstance(stage, Source) and not stage.built_in]
 
 
 def _fault(error: Error) -> Json:

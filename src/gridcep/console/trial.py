@@ -20,7 +20,6 @@ from gridcep.model.errors import DataError, Error
 from gridcep.model.events import EVIDENCE, Batch
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.job import Input, Job, Rounds, run_embedded
-from gridcep.runtime.live.rules import is_built_in
 from gridcep.runtime.memory_input import MemoryInput
 from gridcep.sql.compile import parse
 
@@ -73,9 +72,7 @@ def run_trial(trial: Trial) -> bytes:
 def _outcome(trial: Trial) -> dict[str, object]:
     script = parse(trial.program)
     options = ReadOptions(trial.timezone, trial.date_order, trial.epoch_unit)
-    inputs: dict[str, Input] = {
-        need.name: MemoryInput([]) for need in script.inputs() if not is_built_in(need.name)
-    }
+    inputs: dict[str, Input] = {need.name: MemoryInput([]) for need in script.inputs()}
     streams = {f"sample-{number}": name for number, name in enumerate(trial.samples, 1)}
     for file, name in streams.items():
         Path(file).write_bytes(trial.samples[name])

@@ -8,7 +8,6 @@ from fastapi import APIRouter, HTTPException, Query
 from gridcep.console.calls import answer
 from gridcep.runtime.device.server import ShareServer
 from gridcep.runtime.device.share import listed
-from gridcep.runtime.live.rules import is_built_in
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.why import Standing, ask_server, recent_keys
 from gridcep.trace.answer import Question
@@ -51,6 +50,6 @@ def _read_elsewhere(server: Server) -> dict[str, str]:
     others = {
         source.name: [node for node in share.producers(source.name) if node not in share.here]
         for source in share.plan.sources
-        if not is_built_in(source.name)
+        if not source.built_in
     }
     return {stream: listed(nodes) for stream, nodes in others.items() if nodes}
