@@ -12,6 +12,7 @@ from gridcep.model.qos import BELOW_QUALITY
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
 from gridcep.model.types import BIGINT, BOOLEAN
+from gridcep.node.clocks import Clocks
 from gridcep.node.losses import Doubts
 from gridcep.node.messages import Channel, End, Loss, Message, Watermark
 from gridcep.operators.ordering import Reorder
@@ -100,6 +101,8 @@ class Consumer:
                     self._doubts.add(earliest, latest)
             case End():
                 self.ended = True
+            case Clocks():
+                pass
             case _:
                 self.events += message.num_rows
                 if self.query.qos.shed:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from gridcep.model.events import TIME
 from gridcep.model.time import BEGINNING
+from gridcep.node.clocks import UNHEARD
 from gridcep.node.messages import Message
 from gridcep.node.queues import EventQueue
 
@@ -19,6 +20,7 @@ class Lane:
         self.port = port
         self.queue = EventQueue(unit.terms)
         self.watermark = BEGINNING
+        self.clocks = UNHEARD
         self.ended = False
         # Room promised to a sender on another node, and not yet used.
         self.credit = 0

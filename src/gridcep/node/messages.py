@@ -1,21 +1,28 @@
 """What travels on a channel: batches of events, and the marks between them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from gridcep.model.events import Batch
+from gridcep.node.clocks import Clocks
 
 
 @dataclass(frozen=True, slots=True)
 class Watermark:
-    """No later event has an earlier time. It never overtakes an event that was sent before it."""
+    """No later event has an earlier time. It never overtakes an event that was sent before it.
+
+    In a live run it is the fleet's time, which the events of single devices may lie behind.
+    """
 
     time: int
 
 
 @dataclass(frozen=True, slots=True)
 class End:
-    """The sender has nothing more."""
+    """The sender has nothing more. With a `failure` its results are incomplete, so the receiver stops too."""
+
+    failure: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +35,8 @@ class Loss:
     falsifies: bool = False
 
 
-Mark: TypeAlias = Watermark | End
-Message: TypeAlias = Batch | Watermark | End | Loss
+Mark: TypeAlias = Watermark | Clocks | End
+Message: TypeAlias = Batch | Mark | Loss
 
 
 class Channel(Protocol):
@@ -45,6 +52,14 @@ class Channel(Protocol):
     def send(self, message: Message) -> None: ...
 
 
+_READERS: dict[str, Callable[..., Message]] = {
+    "watermark": Watermark,
+    "clocks": Clocks.from_state,
+    "loss": Loss,
+    "end": End,
+}
+
+
 def to_state(message: Message) -> list[Any]:
     """In a form that `model.state` can encode."""
     match message:
@@ -52,13 +67,13 @@ def to_state(message: Message) -> list[Any]:
             return ["watermark", time]
         case Loss(earliest, latest, falsifies):
             return ["loss", earliest, latest, falsifies]
-        case End():
-            return ["end"]
+        case End(failure):
+            return ["end"] if failure is None else ["end", failure]
+        case Clocks():
+            return ["clocks", message.to_state()]
     return ["events", message]
 
 
 def from_state(state: list[Any]) -> Message:
     kind, *values = state
-    return (
-        values[0] if kind == "events" else {"watermark": Watermark, "loss": Loss, "end": End}[kind](*values)
-    )
+    return values[0] if kind == "events" else _READERS[kind](*values)

@@ -3,18 +3,36 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from gridcep.node.feeding import Feeder, OrderedFeeder
+from gridcep.node.ports import Ports
 from gridcep.node.terms import Terms
-from gridcep.operators.ordering import Reorder
+from gridcep.operators.build import build_operator
 from gridcep.plan.basic import Source, Union
+from gridcep.plan.devices import looks_up_table
 from gridcep.plan.stage import Stage
 
 
-def reorder_for(stage: Stage, terms: Terms, ports: Sequence[int]) -> Reorder | None:
+def feeder_for(stage: Stage, terms: Terms, ports: Ports) -> Feeder:
     """A union too merges by time, if one input could otherwise fill a bounded unit that waits for another."""
+    operator, timekeeping = build_operator(stage), terms.timekeeping
     if not (stage.needs_order or (isinstance(stage, Union) and terms.unhurried and terms.lead is not None)):
-        return None
-    inputs = enumerate(stage.inputs)
-    return Reorder(stage, [ports.count(port) == 1 and _keeps_ties(source, terms) for port, source in inputs])
+        return Feeder(stage, terms, operator, ports)
+    ties = [
+        len(lanes) == 1 and _keeps_ties(source, terms)
+        for lanes, source in zip(ports.lanes, stage.inputs, strict=True)
+    ]
+    if timekeeping is None:
+        return OrderedFeeder(stage, terms, operator, ports, ties)
+    # A run over files does not load what only live runs need.
+    from gridcep.node.device_feeder import DeviceFeeder
+    from gridcep.node.fleet_feeder import FleetFeeder
+    from gridcep.node.table_feeder import TableFeeder
+
+    if not terms.sorted_input:
+        operator.isolate_keys()
+    if looks_up_table(stage):
+        return TableFeeder(stage, terms, operator, ports)
+    return (DeviceFeeder if timekeeping.device else FleetFeeder)(stage, terms, operator, ports, ties)
 
 
 def with_leads(

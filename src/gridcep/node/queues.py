@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, TIME, Batch, concat, seqs, times
 from gridcep.model.time import BEGINNING, FOREVER
-from gridcep.node.messages import Mark, Watermark, from_state, to_state
+from gridcep.node.clocks import Clocks
+from gridcep.node.messages import End, Mark, Watermark, from_state, to_state
 from gridcep.node.terms import Terms
 
 Usefulness: TypeAlias = Callable[[Batch], NDArray[np.float64] | None]
@@ -72,11 +73,16 @@ class EventQueue:
         self.rows += batch.num_rows
 
     def put_mark(self, mark: Mark) -> None:
-        """A watermark replaces one right before it, but not an End: a restored sender repeats its time."""
-        arrival, last = self._marks[-1] if self._marks else (None, None)
-        if arrival == self._arrivals and isinstance(mark, Watermark) and isinstance(last, Watermark):
-            self._marks.pop()
-        self._marks.append((self._arrivals, mark))
+        """A mark replaces one that it outdates, if no event or End came since: a restored sender repeats."""
+        marks = self._marks
+        for back in range(1, min(len(marks), 2) + 1):
+            arrival, earlier = marks[-back]
+            if arrival != self._arrivals or isinstance(earlier, End):
+                break
+            if type(earlier) is type(mark) and not (isinstance(earlier, Clocks) and earlier.devices):
+                del marks[-back]
+                break
+        marks.append((self._arrivals, mark))
 
     def head(self) -> Parcel | None:
         """The parcel to leave next."""

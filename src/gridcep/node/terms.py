@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gridcep.model.events import DEFAULT_PRIORITY
 from gridcep.model.time import MILLISECOND
+from gridcep.plan.devices import Timekeeping, map_devices
 from gridcep.plan.graph import Plan, Query, upstream
 
 
@@ -31,13 +32,21 @@ class Terms:
     fifo: bool = False
     # No stage that feeds this unit is split over several units, whose events could meet in any order.
     single_path: bool = False
+    # Only in a live run, where events may come late and a failure must stay where it is.
+    timekeeping: Timekeeping | None = None
+    # Whether other units run the same stage.
+    is_copy: bool = False
+    # For each lane a number, which it shares with the lanes that carry the same devices. Empty if not known.
+    homes: tuple[int, ...] = ()
+    # Whether each stream brings its events in order, so that they tell the devices' times themselves.
+    sorted_input: bool = False
 
     @property
     def keeps_arrival_order(self) -> bool:
         return self.fifo or self.unhurried or self.lead == 0
 
 
-def terms_by_stage(plan: Plan) -> dict[str, Terms]:
+def terms_by_stage(plan: Plan, *, live: bool = False) -> dict[str, Terms]:
     """Latency and priority pass up to all that feeds a query. Memory binds each of the query's own units.
 
     A unit sheds only if every query that it serves allows that.
@@ -49,13 +58,16 @@ def terms_by_stage(plan: Plan) -> dict[str, Terms]:
             served[stage.id].append(query)
         for stage in plan.own_stages[query.name]:
             owners[stage.id].append(query)
+    timekeeping = map_devices(plan).stages if live else {}
     return {
-        stage.id: _terms(plan.priorities[stage.id], served[stage.id], owners[stage.id])
+        stage.id: _terms(
+            plan.priorities[stage.id], served[stage.id], owners[stage.id], timekeeping.get(stage.id)
+        )
         for stage in plan.stages
     }
 
 
-def _terms(priority: int, served: list[Query], owners: list[Query]) -> Terms:
+def _terms(priority: int, served: list[Query], owners: list[Query], timekeeping: Timekeeping | None) -> Terms:
     latencies = [query.qos.latency_ms for query in served if query.qos.latency_ms is not None]
     bounds = [
         (query.qos.memory_events, query.name) for query in owners if query.qos.memory_events is not None
@@ -67,4 +79,5 @@ def _terms(priority: int, served: list[Query], owners: list[Query]) -> Terms:
         latency=round(min(latencies) * MILLISECOND) if latencies else None,
         memory=memory,
         lossy=bool(served) and all(query.qos.shed for query in served),
+        timekeeping=timekeeping,
     )

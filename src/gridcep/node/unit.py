@@ -1,8 +1,7 @@
 """The event processing unit: input queues, an operator, and output queues, within a memory bound."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,25 +9,26 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.errors import RequirementError
-from gridcep.model.events import CLOCK, TIME, Batch, times
+from gridcep.model.events import CLOCK, TIME, Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import TIMESTAMP
+from gridcep.node.clocks import UNHEARD, Clocks
+from gridcep.node.faults import Faults
+from gridcep.node.feeding import Output
 from gridcep.node.lane import Lane
 from gridcep.node.latency import Latencies
+from gridcep.node.lateness import LateLog
 from gridcep.node.losses import Doubts, Fallout, ShedSpans, loss_of
-from gridcep.node.messages import Channel, End, Loss, Message, Watermark
-from gridcep.node.order import reorder_for
+from gridcep.node.messages import Channel, End, Loss, Mark, Message, Watermark
+from gridcep.node.order import feeder_for
 from gridcep.node.outlet import Outlet
+from gridcep.node.ports import Ports
 from gridcep.node.terms import Terms
-from gridcep.operators.build import build_operator
-from gridcep.operators.ordering import Reorder, tag
+from gridcep.operators.contract import Operator
+from gridcep.operators.ordering import tag
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
-
-_watermark_of = attrgetter("watermark")
-# Putting events back takes time for each, so a step takes at least one in this many of those that are due.
-_MOST_STEPS_PER_RELEASE = 256
 
 
 class Host(Protocol):
@@ -59,15 +59,13 @@ class Counts:
         return self.shed + self.shed_state + self.shed_results
 
 
-@dataclass
-class Work:
+@dataclass(kw_only=True)
+class Work(Output):
     """What one step of a unit produced, until it is notified."""
 
     unit: "Unit"
-    # Fetched from a queue; and released to the operator from the reorder buffer, where they may have waited.
+    # Fetched from a queue.
     events: int = 0
-    released: int = 0
-    results: list[Batch] = field(default_factory=list)
     ended: bool = False
 
 
@@ -82,7 +80,6 @@ class Unit:
         self.name = name
         self.stage = stage
         self.terms = terms
-        self.operator = build_operator(stage)
         self.lanes = [Lane(self, port) for port in ports]
         self.outlets: dict[str, Outlet] = {}
         self.counts = Counts()
@@ -97,12 +94,13 @@ class Unit:
         self._host = host
         # A unit can have hundreds of lanes, so a step looks only at those with something queued.
         self._busy: dict[Lane, None] = {}
-        self._by_port = [[lane for lane in self.lanes if lane.port == port] for port in range(max(ports) + 1)]
-        self._watermarks = [BEGINNING] * len(self._by_port)
-        self._ended_ports: set[int] = set()
-        self._reorder = reorder_for(stage, terms, ports)
-        # Whether the operator stopped short of events that are due. They are back in the reorder buffer.
-        self._behind = False
+        self._ports = Ports(self.lanes, terms)
+        self.feeder = feeder_for(stage, terms, self._ports)
+        self.faults = Faults()
+        self._contains_faults = terms.timekeeping is not None and not terms.sorted_input
+        self._told = UNHEARD
+        self._passes_clocks = terms.timekeeping is not None and terms.timekeeping.leads_to_order
+        self._heeds_clocks = self._passes_clocks or stage.needs_order
         self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
         self._fallout = Fallout(stage)
         self._state = 0
@@ -113,6 +111,14 @@ class Unit:
 
     def connect(self, receiver: str, channel: Channel) -> None:
         self.outlets[receiver] = Outlet(channel, self.terms, self.waits)
+
+    @property
+    def operator(self) -> Operator:
+        return self.feeder.operator
+
+    @operator.setter
+    def operator(self, operator: Operator) -> None:
+        self.feeder.operator = operator
 
     @property
     def state(self) -> int:
@@ -140,7 +146,7 @@ class Unit:
     @property
     def is_idle(self) -> bool:
         """Whether it has worked off all that it was given, and sent on all that came of that."""
-        return not (self._busy or self._behind or any(outlet.queue for outlet in self.outlets.values()))
+        return not (self._busy or self.feeder.behind or any(outlet.queue for outlet in self.outlets.values()))
 
     def room(self, lane: Lane, share: int = 1) -> int:
         taken = lane.queue.rows + lane.credit
@@ -157,8 +163,10 @@ class Unit:
         if isinstance(message, Loss):
             self._report(message)
             return
+        if isinstance(message, Clocks) and not self._heeds_clocks:
+            return
         self._busy[lane] = None
-        if isinstance(message, Watermark | End):
+        if isinstance(message, Mark):
             lane.queue.put_mark(message)
         else:
             self.counts.received += message.num_rows
@@ -170,7 +178,9 @@ class Unit:
 
     def urgency(self) -> tuple[int, int] | None:
         """The priority of the next step and since when it has waited, or None if there is nothing to do."""
-        if not (self._busy or self._behind) or (self._unsent and self._unsent >= self._output_capacity()):
+        if not (self._busy or self.feeder.behind) or (
+            self._unsent and self._unsent >= self._output_capacity()
+        ):
             return None
         if not self.queued:
             return self.terms.priority, self._host.now or 0
@@ -178,25 +188,40 @@ class Unit:
 
     def deadline(self) -> int | None:
         """The earliest watermark that may bring a result."""
-        deadlines = (self.operator.deadline(), self._reorder.deadline() if self._reorder else None)
-        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+        return self.feeder.deadline()
+
+    def wakeup(self) -> int | None:
+        """The earliest time on the server's clock that may bring one."""
+        return self.feeder.wakeup()
 
     def produce(self, most: int, most_released: int) -> Work:
         """Fetches up to `most` events and runs the operator on about `most_released`. Then `notify`."""
-        work = Work(self)
+        work = Work(unit=self)
         before = self._state
-        lane = None if self._behind else self._next_lane()
+        lane = None if self.feeder.behind else self._next_lane()
+        batch = None
         if lane is not None:
             batch = lane.queue.take(min(most, self._step_limit())).batch
             work.events = batch.num_rows
             self.queued -= batch.num_rows
             self.counts.processed += batch.num_rows
-            if self._reorder is None:
-                work.results += self.operator.push(self._prepare(lane.port, batch))
-            else:
-                self._reorder.add(lane.port, batch)
-        self._read_marks(lane)
-        self._follow_marks(work, most_released)
+        if self.faults.failure is not None:
+            self.faults.dropped += work.events
+            self._read_marks(lane)
+            self._ports.news.clear()
+            return work
+        try:
+            if lane is not None and batch is not None:
+                self._feed(lane, batch, work)
+            failure = self._read_marks(lane)
+            self._follow_marks(work, most_released)
+            if failure is not None:
+                self.stop(failure)
+        except Exception as error:
+            if not self._contains_faults:
+                raise
+            work.results.clear()
+            self.stop(self.faults.describe(error))
         work.results = [batch for batch in work.results if batch.num_rows]
         self._producing = sum(batch.num_rows for batch in work.results)
         self._measure_state()
@@ -210,18 +235,32 @@ class Unit:
     def notify(self, work: Work) -> None:
         self.counts.emitted += self._producing
         self._producing = 0
-        watermark = Watermark(self.operator.watermark())
+        watermark = Watermark(self.feeder.watermark())
+        clocks = self._new_clocks(work) if self._passes_clocks else None
         for loss in self._fallout.of_results(work.results):
             self._warn(loss)
         self._fallout.doubts.forget_before(watermark.time)
         for outlet in self.outlets.values():
             for batch in work.results:
                 outlet.put(batch, self._host.now or 0)
+            if self.faults.failure is not None:
+                continue
+            if clocks is not None:
+                outlet.put_mark(clocks)
             outlet.put_mark(watermark)
             if work.ended:
                 outlet.put_mark(End())
+        if self.faults.is_news:
+            self._announce_failure()
         self.flush()
         self._keep_bound()
+
+    def stop(self, cause: str) -> None:
+        """Gives up the state, which may be damaged. From now on events are only counted."""
+        self.faults.fail(cause, self.feeder.rows)
+        late, self.feeder = self.feeder.late, feeder_for(self.stage, self.terms, self._ports)
+        self.feeder.late = late
+        self._measure_state()
 
     def flush(self, *, impatient: bool = False) -> None:
         waiting = [outlet for outlet in self.outlets.values() if outlet.queue]
@@ -238,7 +277,7 @@ class Unit:
         terms = self.terms
         where = terms.device and f" on {terms.device}"
         advice = "" if terms.lossy else ", shorten its time limit, or allow losses with ON OVERLOAD SHED"
-        unordered = self._reorder.rows if self._reorder else 0
+        unordered = self.feeder.rows
         waiting = f", {unordered} that wait to be put in order" if unordered else ""
         return RequirementError(
             f"{terms.query} needs more than its memory limit of {terms.memory} events{where}, and waiting "
@@ -257,13 +296,16 @@ class Unit:
             "memory_limit": self.terms.memory,
             "shed_spans": self._shed.spans,
             "notification_ms": self.waits.summary_ms(),
+            "late": self.feeder.late.snapshot(),
+            **self.faults.status(),
+            **self.feeder.status(),
             **self.operator.status(),
         }
 
     def snapshot(self) -> State:
         return {
             "operator": self.operator.snapshot(),
-            "reorder": self._reorder and self._reorder.snapshot(),
+            **self.feeder.snapshot(),
             "lanes": [[lane.watermark, lane.ended, lane.queue.snapshot()] for lane in self.lanes],
             "outlets": {
                 name: outlet.queue.snapshot() for name, outlet in self.outlets.items() if outlet.queue
@@ -271,33 +313,32 @@ class Unit:
             "counts": vars(self.counts),
             "finished": self.finished,
             "doubts": self._fallout.doubts.spans,
+            "ports": self._ports.snapshot() if self._heeds_clocks else [],
+            "late": self.feeder.late.snapshot(),
+            "faults": self.faults.snapshot(),
         }
 
     def restore(self, state: State) -> None:
         """On a new unit, once it is connected."""
         now = self._host.now or 0
-        self.operator.restore(state["operator"])
-        if self._reorder is not None:
-            self._reorder.restore(state["reorder"])
+        self.feeder.restore(state)
+        self.feeder.late = LateLog(**state.get("late", {}))
+        self.faults = Faults(**state.get("faults", {}))
         for lane, (watermark, ended, queued) in zip(self.lanes, state["lanes"], strict=True):
             lane.watermark, lane.ended = watermark, ended
             lane.queue.restore(queued, now)
         self._busy = dict.fromkeys(lane for lane in self.lanes if lane.queue)
         self.queued = sum(lane.queue.rows for lane in self.lanes)
-        self._behind = self._reorder is not None and self._reorder.rows > 0
-        self._ended_ports = {port for port in range(len(self._by_port)) if self._has_ended(port)}
-        self._watermarks = [min(map(_watermark_of, lanes)) for lanes in self._by_port]
+        self._ports.restore(state.get("ports", []))
         for name, outlet in self.outlets.items():
             outlet.queue.restore(state["outlets"].get(name, []), now)
             # A receiver that is new has yet to learn the time.
-            outlet.queue.put_mark(Watermark(self.operator.watermark()))
+            failure = self.faults.failure
+            outlet.queue.put_mark(End(failure) if failure else Watermark(self.feeder.watermark()))
         self.counts = Counts(**state["counts"])
         self.finished = state["finished"]
         self._fallout.doubts = Doubts(state.get("doubts", ()))
         self._measure_state()
-
-    def _has_ended(self, port: int) -> bool:
-        return all(lane.ended for lane in self._by_port[port])
 
     def _next_lane(self) -> Lane | None:
         waiting = [lane for lane in self._busy if lane.queue.rows]
@@ -310,68 +351,71 @@ class Unit:
             return batch.append_column(CLOCK, clock.cast(TIMESTAMP))
         return tag(self.stage, port, batch) if self.stage.inputs else batch
 
-    def _read_marks(self, served: Lane | None) -> None:
+    def _feed(self, lane: Lane, batch: Batch, work: Work) -> None:
+        if self.feeder.buffers:
+            self.feeder.add(lane.port, batch, self._ports.home(lane))
+        elif self._contains_faults and isinstance(self.stage, Select):
+            work.results += self.faults.push_around(self.operator, self._prepare(lane.port, batch))
+        else:
+            work.results += self.operator.push(self._prepare(lane.port, batch))
+
+    def _read_marks(self, served: Lane | None) -> str | None:
+        """Gives the cause if a sender has failed."""
         marks = [(lane, mark) for lane in self._busy for mark in lane.queue.take_marks()]
         # A bounded unit further on needs to hear of time before a long queue has drained into it.
         if served is not None and self.terms.lead is not None and (floor := served.queue.floor()) is not None:
             marks.append((served, Watermark(floor)))
-        moved = set()
+        ports, failure = self._ports, None
         for lane, mark in marks:
-            if isinstance(mark, End):
-                lane.ended = True
-                if self._has_ended(lane.port):
-                    self._ended_ports.add(lane.port)
-            elif mark.time > lane.watermark:
-                if lane.watermark == self._watermarks[lane.port]:
-                    moved.add(lane.port)
-                lane.watermark = mark.time
+            if isinstance(mark, Watermark):
+                ports.advance(lane, mark.time)
+            elif isinstance(mark, Clocks):
+                ports.tell(lane, mark)
+            elif mark.failure is None:
+                ports.end(lane)
+            else:
+                failure = mark.failure
         self._busy = {lane: None for lane in self._busy if lane.queue}
-        for port in moved:
-            self._watermarks[port] = min(map(_watermark_of, self._by_port[port]))
+        ports.update()
+        return failure
 
     def _follow_marks(self, work: Work, most: int) -> None:
-        watermarks = self._watermarks
-        operator, reorder = self.operator, self._reorder
-        self._behind = False
-        now = min(watermarks)
-        if reorder is not None and (batch := reorder.release(watermarks, self._ended_ports)) is not None:
-            most = max(most, batch.num_rows // _MOST_STEPS_PER_RELEASE)
-            now = min(now, self._push_ordered(reorder, batch, most, work))
-        if now > operator.now:
-            work.results += operator.advance(now)
-        if self._behind or self.finished or len(self._ended_ports) < len(self._by_port):
+        feeder = self.feeder
+        feeder.follow(most, work)
+        if feeder.behind or self.finished or not self._ports.all_ended:
             return
-        if reorder is not None and (batch := reorder.flush(watermarks)) is not None:
-            self._push_ordered(reorder, batch, FOREVER, work)
-        if not self._behind:
-            work.results += operator.finish()
+        feeder.flush(work)
+        if not feeder.behind:
+            work.results += self.operator.finish()
             work.ended = self.finished = True
 
-    def _push_ordered(self, reorder: Reorder, batch: Batch, most: int, work: Work) -> int:
-        """Gives the time of the first event that the operator left for the next step, or FOREVER."""
-        results, taken = self.operator.push_some(batch if batch.num_rows <= most else batch.slice(0, most))
-        work.released += taken
-        work.results += results
-        if taken == batch.num_rows:
-            return FOREVER
-        self._behind = True
-        reorder.put_back(batch.slice(taken))
-        return int(times(batch)[taken])
+    def _new_clocks(self, work: Work) -> Clocks | None:
+        clocks, told = self.feeder.clocks(), self._told
+        self._told = clocks
+        if work.devices:
+            return clocks._replace(devices=tuple(work.devices))
+        return None if clocks == told else clocks
+
+    def _announce_failure(self) -> None:
+        self.faults.is_news = False
+        for outlet in self.outlets.values():
+            outlet.put_mark(End(self.faults.failure))
 
     def _measure_state(self) -> None:
-        self._state = self.operator.held() + (self._reorder.rows if self._reorder else 0)
+        self._state = self.operator.held() + self.feeder.rows
 
     def _spare(self, limit: int) -> int:
         return limit - self.memory - self.lent
 
     def _waits_for_others(self, lane: Lane, limit: int) -> bool:
         """A lane that is ahead must leave room for the one that holds time back. Ties go by port."""
-        if self._reorder is None or self.stretched or 4 * self._reorder.rows < limit - self.operator.held():
+        feeder = self.feeder
+        if not feeder.buffers or self.stretched or 4 * feeder.rows < limit - self.operator.held():
             return False
         return any(
             (watermark, port) < (lane.watermark, lane.port)
-            and (watermark < lane.watermark or port not in self._ended_ports)
-            for port, watermark in enumerate(self._watermarks)
+            and (watermark < lane.watermark or port not in self._ports.ended)
+            for port, watermark in enumerate(self._ports.watermarks)
         )
 
     def _output_capacity(self) -> int:
@@ -391,7 +435,7 @@ class Unit:
         limit = self.terms.memory
         if limit is not None and self.terms.lossy:
             # Each input keeps a place, or the event that would complete a match could not get in.
-            places = len(self._by_port)
+            places = len(self._ports.lanes)
             self._shed_state(max(self.operator.held() + places, self._state + 1) - limit)
             if self.memory > limit:
                 # Under overload the state must leave the queues room enough to choose among events.
@@ -411,12 +455,12 @@ class Unit:
         """From the operator, unless it is events waiting to be put in order that take most of the room."""
         if excess <= 0:
             return
-        operator, reorder = self.operator, self._reorder
-        if (reorder is None or reorder.rows < operator.held()) and (freed := operator.shed(excess)):
+        operator, feeder = self.operator, self.feeder
+        if (not feeder.buffers or feeder.rows < operator.held()) and (freed := operator.shed(excess)):
             self.counts.shed_state += freed
-            self._report(self._shed.note(Loss(operator.watermark(), operator.now), freed))
+            self._report(self._shed.note(Loss(*feeder.span_of_state()), freed))
             excess -= freed
-        while excess > 0 and reorder is not None and (lost := reorder.shed(excess)) is not None:
+        while excess > 0 and (lost := feeder.shed(excess)) is not None:
             self.counts.processed -= lost.num_rows
             self.counts.shed += lost.num_rows
             self._report(self._shed.note(loss_of(lost), lost.num_rows))

@@ -1,0 +1,145 @@
+"""What is known of the clocks of a stream's devices, as one key tells them apart."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.keys import KeyTable
+from gridcep.fleet import hearing
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, MINUTE
+from gridcep.node.clocks import IN_STEP
+
+Longs = NDArray[np.int64]
+
+# A device that gets this much further ahead of the fleet in one step is believed only after its next event.
+LEAP = 2 * MINUTE
+# Past this many, the half that has been quiet longest is forgotten. That costs them no event.
+MOST_DEVICES = 130_000
+# Further flags: it is named as ahead, or as behind; and the units know that it is ahead.
+AHEAD, BEHIND, TOLD_AHEAD = 4, 8, 16
+
+_BLANK: dict[str, tuple[Any, int]] = {
+    "time": (np.int64, BEGINNING),
+    "heard": (np.int64, 0),
+    "turn": (np.int64, -1),
+    "lag": (np.int64, 0),
+    "flags": (np.uint8, 0),
+    "sender": (np.uint16, 0),
+}
+
+
+class Heard(NamedTuple):
+    """For each device of a batch: its record until then, and its first, highest and last time in the batch.
+
+    The last two leave out an event that leapt and has no other after it to bear it out.
+    """
+
+    slots: Longs
+    before: Longs
+    heard_before: Longs
+    first: Longs
+    top: Longs
+    last: Longs
+    turn_before: Longs
+
+
+class Devices:
+    """By slot: the device's time, the server's clock and the count of events when it was last heard, its lag.
+
+    The lag is how far the fleet was then ahead of it, and negative for a clock that is fast.
+    """
+
+    time: Longs
+    heard: Longs
+    turn: Longs
+    lag: Longs
+    flags: NDArray[np.uint8]
+    # A hash of its last topic or Kafka key.
+    sender: NDArray[np.uint16]
+
+    def __init__(self, types: Sequence[pa.DataType]) -> None:
+        self.keys = KeyTable(types)
+        for name, (kind, _) in _BLANK.items():
+            setattr(self, name, np.empty(0, kind))
+        # Events, and those that suggest that a key has several clocks: by a small or a large step back in
+        # time, or by another sender.
+        self.doubts = np.zeros(4, np.int64)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + sum(getattr(self, name).nbytes for name in _BLANK)
+
+    def known(self) -> Longs:
+        return np.flatnonzero(self.turn >= 0)
+
+    def enter(self, columns: Sequence[pa.Array]) -> NDArray[np.int32]:
+        slots: NDArray[np.int32] = self.keys.slots(columns)
+        if len(self.keys) > len(self.time):
+            more = max(len(self.keys) - len(self.time), len(self.time) // 16)
+            for name, (kind, blank) in _BLANK.items():
+                setattr(self, name, np.concatenate([getattr(self, name), np.full(more, blank, kind)]))
+        return slots
+
+    def hear(
+        self, slots: NDArray[np.int32], moments: Longs, clock: int, turn: int, lateness: int, ahead_of: int
+    ) -> Heard:
+        found, small, large = hearing.hear(
+            self, slots, moments, clock, turn, lateness, ahead_of, LEAP, IN_STEP
+        )
+        if self.doubts[0] > 1 << 20:
+            self.doubts //= 2
+        self.doubts += (len(slots), small, large, 0)
+        return Heard(*found)
+
+    def note_senders(self, slots: NDArray[np.int32], senders: Sequence[bytes]) -> None:
+        codes = (np.fromiter(map(zlib.crc32, senders), np.uint32, len(senders)) | 1).astype(np.uint16)
+        earlier = self.sender[slots]
+        self.sender[slots] = codes
+        self.doubts[3] += np.count_nonzero(
+            (self.sender[slots] != codes) | (earlier != codes) & (earlier != 0)
+        )
+
+    def has_several_clocks(self, *, certain: bool) -> bool:
+        """Whether the key is of something like a feeder, whose events come from many devices."""
+        events, small, large, senders = self.doubts.tolist()
+        if small + large >= 64 and 4 * (small + large) > events:
+            return True
+        return not certain and bool(
+            (small >= 8 and 50 * small > events) or (senders >= 2 and 10 * senders > events)
+        )
+
+    def forget_quiet(self) -> None:
+        if len(self) > MOST_DEVICES:
+            known, count = self.known(), len(self) - MOST_DEVICES // 2
+            quiet = known[np.argpartition(self.turn[known], count)[:count]]
+            self.keys.release(quiet)
+            for name, (_, blank) in _BLANK.items():
+                getattr(self, name)[quiet] = blank
+
+    def names(self, slots: Longs) -> list[str]:
+        columns = (column.cast(pa.string()).to_pylist() for column in self.keys.keys(slots))
+        return [
+            ", ".join("NULL" if part is None else part for part in parts)
+            for parts in zip(*columns, strict=True)
+        ]
+
+    def snapshot(self) -> State:
+        known = self.known()
+        own = {name: getattr(self, name)[known] for name in _BLANK}
+        return {"keys": self.keys.keys(known), "doubts": self.doubts, **own}
+
+    @classmethod
+    def restore(cls, state: State) -> "Devices":
+        devices = cls([column.type for column in state["keys"]])
+        slots, devices.doubts = devices.enter(state["keys"]), state["doubts"]
+        for name in _BLANK:
+            getattr(devices, name)[slots] = state[name]
+        return devices

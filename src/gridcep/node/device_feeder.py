@@ -1,0 +1,456 @@
+"""Feeds a rule that is keyed by device in a live run: each device in its own order, and by its own time.
+
+- An event waits only until its device's time has reached it on every branch.
+- Time without events fires a deadline only if that gives a result. State that would merely expire waits
+  for the device's next event, for at most HORIZON, and while there is room.
+- An event is late if it lies before one of its device that the operator has had, or a deadline that it met.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from gridcep.model.events import PORT as PORT_COLUMN
+from gridcep.model.events import SEQ, TIME, Batch, concat, seqs, times
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, DAY, FOREVER
+from gridcep.node import clocks as told
+from gridcep.node import device_buffer as buffered
+from gridcep.node.clocks import IN_STEP, DeviceTimes
+from gridcep.node.device_buffer import DeviceBuffer
+from gridcep.node.device_clocks import Alarms, DeviceClocks, Longs, Wait
+from gridcep.node.device_table import (
+    BRANCHES,
+    DEADLINE,
+    HEARD,
+    HOLD,
+    HOME,
+    LAG,
+    OFFSET,
+    SETTLED,
+    DeviceTable,
+    Slots,
+)
+from gridcep.node.feeding import MOST_STEPS_PER_RELEASE, Feeder, Output
+from gridcep.node.fleet_feeder import TIE, disorder_allowed
+from gridcep.node.lateness import DELIVERED, LATENESS, PROMISED, Late
+from gridcep.node.ports import ANYWHERE, News, Ports
+from gridcep.node.terms import Terms
+from gridcep.operators.contract import Operator
+from gridcep.operators.ordering import sort_order, tag
+from gridcep.operators.owners import Owners, earliest
+from gridcep.operators.silence import SilenceOperator
+from gridcep.operators.window import WindowOperator
+from gridcep.plan.devices import PASSED_ON, reports_absence, waits_sometimes
+from gridcep.plan.stage import Stage
+from gridcep.plan.window import Whole, Window
+
+HORIZON = DAY
+# Past this many devices, those that have nothing open are forgotten, the longest quiet first.
+MOST_DEVICES = 130_000
+# A device meets this many deadlines one by one, so that what it has settled is known exactly.
+_EXACT_ROUNDS = 3
+
+
+class DeviceFeeder(Feeder):
+    def __init__(
+        self, stage: Stage, terms: Terms, operator: Operator, ports: Ports, ties_in_order: Sequence[bool]
+    ) -> None:
+        super().__init__(stage, terms, operator, ports)
+        timekeeping, count = self._timekeeping, len(stage.inputs)
+        types = [stage.input_schema.field(name).type for name in timekeeping.device]
+        self._table = DeviceTable(types, len(timekeeping.branches))
+        self._buffer = DeviceBuffer(stage.input_schema)
+        self._clocks = DeviceClocks(stage, terms, ports, ties_in_order)
+        self._ties_in_order = ties_in_order
+        self._owners = Owners(self._identify)
+        operator.keep_time_by_device(self._owners)
+        self._takes_stragglers = isinstance(operator, WindowOperator) and operator.takes_stragglers
+        self._roster = operator if isinstance(operator, SilenceOperator) and timekeeping.clockless else None
+        self._distrusts = told.UNLIKELY if reports_absence(stage) else told.IMPOSSIBLE
+        self._hold_slack = max(timekeeping.delivered) * waits_sometimes(stage)
+        # The devices that the next step must look at.
+        self._touched: list[Longs | Slots] = []
+        self._event_alarms, self._deadline_alarms = Alarms(count), Alarms(count)
+        # For each port: its last serial and promise, and the time of its latest event.
+        self._serials, self._promises, self._edges = ([BEGINNING] * count for _ in range(3))
+        self._ended = 0
+        # What an operator that kept one time for all had settled, before it kept time by device.
+        self._settled_for_all = BEGINNING
+        self._least_hold = FOREVER
+        self._most_devices = MOST_DEVICES
+        self._pushing: tuple[Batch, Slots] | None = None
+
+    @property
+    def buffers(self) -> bool:
+        return True
+
+    @property
+    def rows(self) -> int:
+        return self._buffer.rows
+
+    def status(self) -> dict[str, Any]:
+        return {"devices": len(self._table), "timekeeping_bytes": self._table.nbytes + self._owners.nbytes}
+
+    def add(self, port: int, batch: Batch, home: int) -> None:
+        devices, moments = self._identify(batch), times(batch)
+        records = self._table.records
+        if port not in self._timekeeping.clockless:
+            floor = max(self._settled_for_all, self._ports.clocks[port].promise)
+            if (late := moments < np.maximum(records[devices, SETTLED], floor)).any():
+                self._note_late(port, batch.filter(pa.array(late)), records[devices[late]])
+                batch, devices = batch.filter(pa.array(~late)), devices[~late]
+            if self._terms.sorted_input:
+                records[devices, HOME] = home
+        if batch.num_rows:
+            records[devices, HEARD] = self._serials[port] + 1
+            self._buffer.add(tag(self._stage, port, batch), devices, port)
+            self._touched.append(devices)
+            if self._ties_in_order[port] and self._terms.memory is not None:
+                self._edges[port] = max(self._edges[port], int(moments.max()))
+
+    def follow(self, most: int, output: Output) -> None:
+        self.behind = False
+        self.operator.now = max(self.operator.now, min(self._ports.watermarks))
+        if self._roster is not None and (clocks := self._ports.common_clocks()).start < FOREVER:
+            self._roster.begin(clocks.start, clocks.replay)
+        for news in self._ports.take_news():
+            self._hear(news, output)
+        self._notice_time()
+        if self._touched:
+            devices = np.unique(np.concatenate(self._touched)).astype(np.int32)
+            self._touched = []
+            waiting = self._release(devices, most, output)
+            self._meet_deadlines(devices, waiting, output)
+        if self._roster is not None and not self.behind:
+            output.results += self._roster.advance_unheard(self._fleet_time())
+        if len(self._table) > self._most_devices:
+            self._forget_quiet_devices()
+
+    def flush(self, output: Output) -> None:
+        """The last step has let through all that the inputs' last times allow."""
+        streams = (
+            w for port, w in enumerate(self._ports.watermarks) if port not in self._timekeeping.clockless
+        )
+        positions, records = self._buffer.waiting(), self._buffer.records
+        of_stream = ~np.isin(records[buffered.PORT, positions], list(self._timekeeping.clockless))
+        last = max(*streams, int(records[buffered.TIME, positions].max(where=of_stream, initial=BEGINNING)))
+        self._push(positions[records[buffered.TIME, positions] <= last], FOREVER, output)
+        if not self.behind:
+            self._buffer.remove(self._buffer.waiting())
+
+    def watermark(self) -> int:
+        """The fleet's time, held back by the undecided results of devices that are in step with it."""
+        stage, now = self._stage, self.operator.now
+        if isinstance(stage, Window) and isinstance(stage.shape, Whole):
+            return self.operator.watermark()
+        if self._roster is not None and (unheard := self._roster.unheard_deadline()) is not None:
+            now = min(now, unheard + self._hold_slack)
+        if now <= self._least_hold + self._hold_slack or not self._timekeeping.leads_to_order:
+            return now
+        records, clocks = self._table.records, self._ports.common_clocks()
+        holds, reach = records[:, HOLD], 2 * IN_STEP + clocks.wait
+        self._least_hold = int(holds.min(initial=FOREVER))
+        in_step = (records[:, LAG] <= reach) | (records[:, OFFSET] >= now - clocks.serial - reach)
+        return min(now, int(holds.min(where=in_step, initial=FOREVER)) + self._hold_slack)
+
+    def span_of_state(self) -> tuple[int, int]:
+        records = self._table.records[self._table.records[:, DEADLINE] < FOREVER]
+        now, settled = self.operator.now, records[:, SETTLED]
+        first = np.minimum(records[:, HOLD], np.where(records[:, LAG] > IN_STEP, settled, now))
+        return int(first.min(initial=now)), int(self._table.records[:, SETTLED].max(initial=now))
+
+    def deadline(self) -> int | None:
+        due = min(*self._event_alarms.by_watermark, *self._deadline_alarms.by_watermark)
+        if self._roster is not None and (unheard := self._roster.unheard_deadline()) is not None:
+            due = min(due, unheard + self._fleet_delay())
+        return None if due == FOREVER else due
+
+    def wakeup(self) -> int | None:
+        due = min(*self._event_alarms.by_wall, *self._deadline_alarms.by_wall)
+        return None if due == FOREVER else due
+
+    def shed(self, count: int) -> Batch | None:
+        positions = self._buffer.waiting()
+        if not len(positions):
+            return None
+        records = self._buffer.records
+        fullest = positions[
+            records[buffered.PORT, positions] == np.bincount(records[buffered.PORT, positions]).argmax()
+        ]
+        oldest = fullest[np.argsort(records[buffered.TIME, fullest], kind="stable")[:count]]
+        lost = self._buffer.events(oldest)
+        self._touched.append(records[buffered.DEVICE, oldest])
+        self._buffer.remove(oldest)
+        return lost
+
+    def snapshot(self) -> State:
+        positions, records = self._buffer.waiting(), self._buffer.records
+        by_port = [positions[records[buffered.PORT, positions] == port] for port in range(len(self._serials))]
+        events = (
+            [self._buffer.events(own).select(source.schema.names)] if len(own) else []
+            for own, source in zip(by_port, self._stage.inputs, strict=True)
+        )
+        own = {
+            "table": self._table.snapshot(),
+            "since": records[buffered.SINCE, np.concatenate(by_port)],
+            "serials": self._serials,
+            "settled": self._settled_for_all,
+        }
+        return {"reorder": {"ports": list(events)}, "devices": own}
+
+    def restore(self, state: State) -> None:
+        own = state.get("devices")
+        if own is not None:
+            self._table.restore(own["table"])
+            self._serials = own["serials"]
+        super().restore(state)
+        self._settled_for_all = self.operator.now - TIE if own is None else own["settled"]
+        for port, batches in enumerate(state["reorder"]["ports"]):
+            for batch in batches:
+                self._buffer.add(tag(self._stage, port, batch), self._identify(batch), port)
+        if own is not None:
+            self._buffer.records[buffered.SINCE] = own["since"]
+        self._touched.append(self._table.keys.live())
+        self._least_hold = BEGINNING
+        self.behind = bool(len(self._table))
+
+    def _identify(self, rows: Batch) -> Slots:
+        if self._pushing is not None and rows is self._pushing[0]:
+            return self._pushing[1]
+        return self._table.enter([rows.column(name) for name in self._timekeeping.device])
+
+    def _hear(self, news: News, output: Output) -> None:
+        timekeeping, times = self._timekeeping, news.times
+        number = timekeeping.first_branch[news.port] + times.branch
+        if number >= len(timekeeping.branches) or times.key != timekeeping.branches[number].key:
+            return
+        columns, values = [times.devices[at] for at in timekeeping.branches[number].places], times.values
+        # With one branch, a device that has brought no event here needs no record.
+        devices = (
+            self._table.enter(columns) if len(timekeeping.branches) > 1 else self._table.keys.find(columns)
+        )
+        if times.broadcast and self._terms.is_copy:
+            self._timekeeping = timekeeping = timekeeping.passing_nothing_on()
+        if PASSED_ON in timekeeping.passes_on and len(unknown := np.flatnonzero(devices < 0)):
+            output.devices.append(DeviceTimes(PASSED_ON, columns, values).take(unknown))
+        heeded = (devices >= 0) & (values[:, told.DOUBT] < self._distrusts)
+        devices, values, records = devices[heeded], values[heeded], self._table.records
+        if not len(devices):
+            return
+        records[devices, LAG], records[devices, OFFSET] = values[:, told.LAG], values[:, told.OFFSET]
+        records[devices, HEARD], records[devices, HOME] = news.serial, news.home
+        records[devices, BRANCHES + 2 * number] = values[:, told.PROVEN]
+        records[devices, BRANCHES + 2 * number + 1] = values[:, told.CAP]
+        self._touched.append(devices)
+        if news.home != ANYWHERE and self._buffer.rows:
+            self._buffer.stamp(news.port, news.serial, devices)
+
+    def _notice_time(self) -> None:
+        """Finds the devices for which the marks may have changed something."""
+        ports, buffer, records = self._ports, self._buffer, self._table.records
+        for port, clocks in enumerate(ports.clocks):
+            if clocks.serial > self._serials[port]:
+                self._serials[port] = clocks.serial
+                if buffer.rows:
+                    self._touched.append(buffer.stamp(port, clocks.serial))
+        watermarks, walls = self._clocks.furthest()
+        promises = [clocks.promise for clocks in ports.clocks]
+        if promises != self._promises or len(ports.ended) > self._ended or self._is_short_of_room():
+            self._promises, self._ended = promises, len(ports.ended)
+            self._event_alarms, self._deadline_alarms = Alarms(len(promises)), Alarms(len(promises))
+            self._touched.append(np.flatnonzero(records[:, DEADLINE] < FOREVER))
+            self._touched.append(buffer.records[buffered.DEVICE, buffer.waiting()])
+            return
+        if self._event_alarms.are_due(watermarks, walls):
+            events, self._event_alarms = buffer.records, Alarms(len(promises))
+            awaited = events[buffered.AWAITED]
+            due = events[buffered.BY_WATERMARK] <= np.minimum(watermarks, FOREVER - 1)[awaited]
+            due |= events[buffered.BY_WALL] <= np.array(walls)[awaited]
+            self._touched.append(events[buffered.DEVICE, due])
+            for port in range(len(promises)):
+                left = (awaited == port) & ~due
+                self._event_alarms.set(
+                    Wait(port, left, events[buffered.BY_WATERMARK], events[buffered.BY_WALL])
+                )
+        if self._deadline_alarms.are_due(watermarks, walls):
+            self._deadline_alarms = Alarms(len(promises))
+            self._touched.append(np.flatnonzero(records[:, DEADLINE] <= self._clocks.presumed(records)))
+            for wait in self._clocks.deadline_waits(records, records[:, DEADLINE]):
+                self._deadline_alarms.set(wait)
+
+    def _is_short_of_room(self) -> bool:
+        limit = self._terms.memory
+        return limit is not None and 4 * (self.operator.held() + self._buffer.rows) >= limit
+
+    def _release(self, devices: Slots, most: int, output: Output) -> Longs:
+        """Pushes what these devices' times allow. Gives the time of each one's earliest event that is left."""
+        buffer = self._buffer
+        if not buffer.rows:
+            return np.full(len(devices), FOREVER)
+        chosen = np.zeros(len(self._table.records) + 1, np.bool_)
+        chosen[devices] = True
+        positions = buffer.of_devices(chosen)
+        events = buffer.records[:, positions]
+        moments, places = (
+            events[buffered.TIME],
+            devices.searchsorted(events[buffered.DEVICE]).astype(np.int32),
+        )
+        edges = self._edges if self._is_short_of_room() else None
+        waits = list(self._clocks.event_waits(events, self._table.records[events[buffered.DEVICE]], edges))
+        held = np.logical_or.reduce([wait.waits for wait in waits])
+        if self._terms.lead is None and not self._terms.sorted_input:
+            # Until the news that follows it has come, an event could be judged by an outdated time.
+            expects_news = [port not in self._timekeeping.clockless for port in range(len(self._serials))]
+            expects_news = [
+                expects and port not in self._ports.ended for port, expects in enumerate(expects_news)
+            ]
+            held |= (events[buffered.SINCE] == FOREVER) & np.array(expects_news)[events[buffered.PORT]]
+        if held.any():
+            latest_free = -earliest(np.where(held, FOREVER, -moments), places, len(devices))
+            held &= moments >= latest_free[places]
+            self._set_event_alarms(positions, held, waits)
+        left = held.copy()
+        left[~held] = ~self._push(positions[~held], most, output)
+        return np.asarray(earliest(np.where(left, moments, FOREVER), places, len(devices)))
+
+    def _set_event_alarms(self, positions: Longs, held: np.ndarray, waits: Sequence[Wait]) -> None:
+        records, unassigned = self._buffer.records, held.copy()
+        records[buffered.BY_WATERMARK :, positions] = FOREVER
+        for wait in waits:
+            own = unassigned & wait.waits
+            unassigned &= ~own
+            records[buffered.AWAITED, positions[own]] = wait.port
+            records[buffered.BY_WATERMARK, positions[own]] = wait.by_watermark[own]
+            records[buffered.BY_WALL, positions[own]] = wait.by_wall[own]
+            self._event_alarms.set(wait._replace(waits=own))
+
+    def _push(self, positions: Longs, most: int, output: Output) -> np.ndarray:
+        """Says which of these events the operator has taken."""
+        taken = np.zeros(len(positions), np.bool_)
+        if not len(positions):
+            return taken
+        buffer, batch = self._buffer, self._buffer.events(positions)
+        if self._stage.tie_keys:
+            after = (PORT_COLUMN, SEQ) if len(self._serials) > 1 else (SEQ,)
+            order = np.asarray(sort_order(batch, before=(TIME,), keys=self._stage.tie_keys, after=after))
+        else:
+            order = np.lexsort((seqs(batch), buffer.records[buffered.PORT, positions], times(batch)))
+        devices = buffer.records[buffered.DEVICE, positions[order]].astype(np.int32)
+        count = min(len(order), max(most, len(order) // MOST_STEPS_PER_RELEASE))
+        if count < len(order) or (order[1:] < order[:-1]).any():
+            batch = batch.take(order[:count])
+        self._pushing = batch, devices[:count]
+        results, count = self.operator.push_some(batch)
+        self._pushing = None
+        output.results += results
+        output.released += count
+        if not self._takes_stragglers:
+            # Where a device comes twice, its last event is assigned last.
+            self._table.records[devices[:count], SETTLED] = times(batch)[:count]
+        if count < len(order):
+            self.behind = True
+            self._touched.append(devices[count:])
+        taken[order[:count]] = True
+        buffer.remove(positions[taken])
+        if not buffer.rows:
+            self._event_alarms = Alarms(len(self._serials))
+        return taken
+
+    def _meet_deadlines(self, devices: Slots, waiting: Longs, output: Output) -> None:
+        records, operator = self._table.records[devices], self.operator
+        horizon = 0 if self._terms.sorted_input or self._is_short_of_room() else HORIZON
+        outlook = operator.outlook(devices)
+        if (outlook.expiry < FOREVER).any():
+            sure = np.maximum(np.minimum(self._clocks.sure(records), waiting), records[:, SETTLED])
+            presumed = np.maximum(np.minimum(self._clocks.presumed(records), waiting), sure)
+            expired = np.maximum(sure, presumed - horizon)
+            results: list[Batch] = []
+            for turn in range(_EXACT_ROUNDS + 1):
+                is_due = outlook.due <= presumed
+                if not len(moved := np.flatnonzero(is_due | (outlook.expiry <= expired))):
+                    break
+                to = np.where(is_due, outlook.due if turn < _EXACT_ROUNDS else presumed, expired)[moved]
+                results += operator.advance_devices(devices[moved], to)
+                settled = np.where(to <= sure[moved], to, to - TIE) if not self._takes_stragglers else to
+                records[moved, SETTLED] = np.maximum(records[moved, SETTLED], settled)
+                outlook = operator.outlook(devices)
+            output.results += self._in_order(results)
+        deadlines = np.minimum(outlook.due, np.minimum(outlook.expiry, FOREVER - horizon) + horizon)
+        earliest_result = np.minimum(outlook.due, waiting)
+        records[:, DEADLINE] = deadlines
+        records[:, HOLD] = np.minimum(earliest_result - (earliest_result < FOREVER), outlook.floor)
+        self._table.records[devices] = records
+        self._least_hold = min(self._least_hold, int(records[:, HOLD].min(initial=FOREVER)))
+        if (deadlines < FOREVER).any():
+            for wait in self._clocks.deadline_waits(records, deadlines):
+                self._deadline_alarms.set(wait)
+        if PASSED_ON in self._timekeeping.passes_on and len(devices):
+            output.devices.append(self._news_of(devices, records))
+
+    def _in_order(self, results: list[Batch]) -> list[Batch]:
+        """As they would leave if all devices kept one time. The rows of a match stay together."""
+        if not results or self._stage.kind == "match":
+            return results
+        batch = concat(results)
+        moments = times(batch)
+        return [
+            batch.take(np.argsort(moments, kind="stable")) if (moments[1:] < moments[:-1]).any() else batch
+        ]
+
+    def _news_of(self, devices: Slots, records: Longs) -> DeviceTimes:
+        values = np.zeros((len(devices), told.WIDTH), np.int64)
+        values[:, told.PROVEN] = np.maximum(self._clocks.sure(records), records[:, SETTLED])
+        values[:, told.LAG], values[:, told.OFFSET] = records[:, LAG], records[:, OFFSET]
+        values[:, told.CAP] = np.minimum(records[:, HOLD], records[:, BRANCHES + 1 :: 2].min(axis=1))
+        return DeviceTimes(PASSED_ON, self._table.keys.keys(devices), values)
+
+    def _fleet_delay(self) -> int:
+        if self._ports.all_ended or self._terms.sorted_input:
+            return 0
+        return disorder_allowed(self._terms, self._ports.common_clocks()) + max(self._timekeeping.delivered)
+
+    def _fleet_time(self) -> int:
+        """For keys that were never heard. Events that wait may be theirs."""
+        now = max(
+            self.operator.now - self._fleet_delay(),
+            min(self.operator.now, self._ports.common_clocks().promise),
+        )
+        records = self._buffer.records
+        undated = (records[buffered.SINCE] == FOREVER) & (records[buffered.DEVICE] >= 0)
+        return min(now, int(records[buffered.TIME].min(where=undated, initial=FOREVER)))
+
+    def _forget_quiet_devices(self) -> None:
+        """Down to half of the limit. State that is overdue expires, and a device with any other stays."""
+        table = self._table
+        devices = table.keys.live()
+        records = table.records[devices]
+        outlook, presumed = self.operator.outlook(devices), self._clocks.presumed(records)
+        overdue = (outlook.expiry <= presumed) & (outlook.due == FOREVER)
+        free = (overdue | ~self._owners.have_state(devices)) & (records[:, HOLD] == FOREVER)
+        free &= (records[:, BRANCHES + 1 :: 2] == FOREVER).all(axis=1)
+        oldest = np.flatnonzero(free)[np.argsort(records[free, HEARD], kind="stable")]
+        oldest = oldest[: len(table) - MOST_DEVICES // 2]
+        if len(expiring := oldest[overdue[oldest]]):
+            self._touched.append(devices[expiring])
+            self.operator.advance_devices(devices[expiring], presumed[expiring])
+            table.records[devices[expiring], SETTLED] = presumed[expiring]
+        gone = devices[oldest][~self._owners.have_state(devices[oldest])]
+        table.forget(gone, self.operator.now)
+        self._touched = [np.setdiff1d(each, gone) for each in self._touched]
+        self._most_devices = max(MOST_DEVICES, len(table) + len(table) // 2)
+
+    def _note_late(self, port: int, late: Batch, records: Longs) -> None:
+        timekeeping, moments = self._timekeeping, times(late)
+        proven = records[:, BRANCHES::2].max(axis=1)
+        behind = np.maximum(np.maximum(self._clocks.presumed(records), proven), records[:, SETTLED]) - moments
+        was_quiet = len(timekeeping.branches) == 1 and bool((moments >= proven).all())
+        if moments.max() < self._ports.clocks[port].promise:
+            setting = PROMISED
+        elif was_quiet and waits_sometimes(self._stage):
+            setting, behind = DELIVERED, behind + timekeeping.delivered[port]
+        else:
+            setting, behind = LATENESS, behind + timekeeping.lateness[port]
+        self.late.note(Late(self._stage.id, timekeeping.raw[port], late, setting, behind))

@@ -1,0 +1,81 @@
+"""What a unit knows of the devices that it has heard of."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from gridcep.compute.hashing import hash_keys
+from gridcep.compute.keys import KeyTable
+from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.clocks import UNTOLD
+from gridcep.node.ports import ANYWHERE
+
+Slots = NDArray[np.int32]
+
+# The columns of a device's record. Before SETTLED its events are late. At DEADLINE the operator has work
+# for it. HOLD is the earliest time that a result can bear which needs no further event of it.
+LAG, OFFSET, SETTLED, DEADLINE, HOLD, HEARD, HOME = range(7)
+# Then, for each branch, the time that the device has proven and the cap on its time.
+BRANCHES = 7
+_BUCKETS = 1 << 16
+
+
+class DeviceTable:
+    def __init__(self, types: Sequence[pa.DataType], branches: int) -> None:
+        self.keys = KeyTable(types)
+        own = [0, UNTOLD, BEGINNING, FOREVER, FOREVER, BEGINNING, ANYWHERE]
+        self._blank = np.array([*own, *[BEGINNING, FOREVER] * branches], np.int64)
+        self.records = np.empty((0, len(self._blank)), np.int64)
+        # By hash, the latest that any forgotten device had settled. It errs towards late.
+        self._forgotten: NDArray[np.int64] | None = None
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.records.nbytes + (0 if self._forgotten is None else 8 * _BUCKETS)
+
+    def enter(self, columns: Sequence[pa.Array]) -> Slots:
+        before = len(self.keys)
+        slots: Slots = self.keys.slots(columns)
+        if len(self.keys) == before:
+            return slots
+        if (size := int(slots.max()) + 1) > (old := len(self.records)):
+            added = np.tile(self._blank, (max(size - old, old // 8, 8), 1))
+            self.records = np.concatenate([self.records, added])
+        if self._forgotten is not None and len(
+            new := np.flatnonzero(self.records[slots, HEARD] == BEGINNING)
+        ):
+            buckets = _buckets([column.take(new) for column in columns])
+            settled = self.records[slots[new], SETTLED]
+            self.records[slots[new], SETTLED] = np.maximum(settled, self._forgotten[buckets])
+        return slots
+
+    def forget(self, slots: Slots, fleet_time: int) -> None:
+        if self._forgotten is None:
+            self._forgotten = np.full(_BUCKETS, BEGINNING)
+        # A fast clock must not make others late.
+        settled = np.minimum(self.records[slots, SETTLED], fleet_time)
+        np.maximum.at(self._forgotten, _buckets(self.keys.keys(slots)), settled)
+        self.keys.release(slots)
+        self.records[slots] = self._blank
+
+    def snapshot(self) -> State:
+        slots = self.keys.live()
+        return {"keys": self.keys.keys(slots), "records": self.records[slots], "forgotten": self._forgotten}
+
+    def restore(self, state: State) -> None:
+        if len(state["records"]):
+            slots = self.enter(state["keys"])
+            # Harmless edits leave the branches as they are; anything else leaves only what needs none.
+            width = len(self._blank) if state["records"].shape[1] == len(self._blank) else BRANCHES
+            self.records[slots, :width] = state["records"][:, :width]
+        self._forgotten = state["forgotten"]
+
+
+def _buckets(columns: Sequence[pa.Array]) -> NDArray[np.int64]:
+    return (hash_keys(columns) >> np.uint64(48)).astype(np.int64)

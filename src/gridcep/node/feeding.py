@@ -1,0 +1,178 @@
+"""What stands between a unit's queues and its operator: it decides when events and time get through."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gridcep.model.events import Batch, times
+from gridcep.model.state import State
+from gridcep.model.time import FOREVER
+from gridcep.node.clocks import Clocks, DeviceTimes
+from gridcep.node.lateness import LateLog
+from gridcep.node.ports import News, Ports
+from gridcep.node.terms import Terms
+from gridcep.operators.contract import Operator
+from gridcep.operators.ordering import Reorder
+from gridcep.plan.devices import Timekeeping
+from gridcep.plan.stage import Stage
+
+# Putting events back takes time for each, so a step takes at least one in this many of those that are due.
+MOST_STEPS_PER_RELEASE = 256
+
+
+@dataclass
+class Output:
+    """What the operator did in one step."""
+
+    # The events that it was given out of a buffer, where they may have waited.
+    released: int = 0
+    results: list[Batch] = field(default_factory=list)
+    # The news of devices that follows the results.
+    devices: list[DeviceTimes] = field(default_factory=list)
+
+
+class Feeder:
+    """For an operator that needs no order: events and watermarks go straight through."""
+
+    def __init__(self, stage: Stage, terms: Terms, operator: Operator, ports: Ports) -> None:
+        self.operator = operator
+        self.late = LateLog()
+        # Whether the operator stopped short of events that are due.
+        self.behind = False
+        self._stage, self._terms, self._ports = stage, terms, ports
+        self._timekeeping = terms.timekeeping or Timekeeping()
+
+    @property
+    def buffers(self) -> bool:
+        """Whether events wait in it, and go to `add` as they came. Otherwise the unit pushes them."""
+        return False
+
+    @property
+    def rows(self) -> int:
+        return 0
+
+    def add(self, port: int, batch: Batch, home: int) -> None:
+        raise NotImplementedError
+
+    def follow(self, most: int, output: Output) -> None:
+        """Gives the operator about `most` of the events that the marks so far have settled, and the time."""
+        if self._ports.news:
+            output.devices += self._passed_on(self._ports.take_news())
+        if (now := min(self._ports.watermarks)) > self.operator.now:
+            output.results += self.operator.advance(now)
+
+    def flush(self, output: Output) -> None:
+        """All inputs have ended."""
+
+    def watermark(self) -> int:
+        return self.operator.watermark()
+
+    def span_of_state(self) -> tuple[int, int]:
+        """The times of the results that the operator's state may still bear on."""
+        return self.operator.watermark(), self.operator.now
+
+    def status(self) -> dict[str, Any]:
+        return {}
+
+    def clocks(self) -> Clocks:
+        """Those of the output."""
+        return self._ports.common_clocks()
+
+    def deadline(self) -> int | None:
+        """The earliest watermark that may bring a result."""
+        return self.operator.deadline()
+
+    def wakeup(self) -> int | None:
+        """The earliest time on the server's clock that may bring one."""
+        return None
+
+    def shed(self, count: int) -> Batch | None:
+        """Gives up some of the events that wait."""
+        return None
+
+    def snapshot(self) -> State:
+        """Its entries in the unit's."""
+        return {"reorder": None}
+
+    def restore(self, state: State) -> None:
+        self.operator.restore(state["operator"])
+
+    def _passed_on(self, news: Sequence[News]) -> list[DeviceTimes]:
+        wanted, first = self._timekeeping.passes_on, self._timekeeping.first_branch
+        return [
+            times.on_branch(times.branch + first[port]) if first and first[port] else times
+            for port, _, _, times in news
+            if times.key in wanted
+        ]
+
+
+class OrderedFeeder(Feeder):
+    """Merges the inputs in order of time, behind their watermarks."""
+
+    def __init__(
+        self, stage: Stage, terms: Terms, operator: Operator, ports: Ports, ties_in_order: Sequence[bool]
+    ) -> None:
+        super().__init__(stage, terms, operator, ports)
+        self._reorder = Reorder(stage, ties_in_order)
+
+    @property
+    def buffers(self) -> bool:
+        return True
+
+    @property
+    def rows(self) -> int:
+        return self._reorder.rows
+
+    def add(self, port: int, batch: Batch, home: int) -> None:
+        self._reorder.add(port, batch)
+
+    def follow(self, most: int, output: Output) -> None:
+        self.behind = False
+        watermarks = self._watermarks()
+        now = min(watermarks)
+        if (batch := self._reorder.release(watermarks, self._ports.ended)) is not None:
+            now = min(now, self._push(batch, max(most, batch.num_rows // MOST_STEPS_PER_RELEASE), output))
+        self._advance(now, output)
+
+    def flush(self, output: Output) -> None:
+        if (batch := self._reorder.flush(self._ports.watermarks)) is not None:
+            self._push(batch, FOREVER, output)
+
+    def deadline(self) -> int | None:
+        deadlines = (self.operator.deadline(), self._reorder.deadline())
+        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+    def shed(self, count: int) -> Batch | None:
+        return self._reorder.shed(count)
+
+    def snapshot(self) -> State:
+        return {"reorder": self._reorder.snapshot()}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._reorder.restore(state["reorder"])
+        self.behind = self._reorder.rows > 0
+
+    def _watermarks(self) -> Sequence[int]:
+        return self._ports.watermarks
+
+    def _advance(self, now: int, output: Output) -> None:
+        if now > self.operator.now:
+            output.results += self.operator.advance(now)
+
+    def _push(self, batch: Batch, most: int, output: Output) -> int:
+        """Gives the time of the first event that the operator left for the next step, or FOREVER."""
+        results, taken = self.operator.push_some(batch if batch.num_rows <= most else batch.slice(0, most))
+        output.released += taken
+        output.results += results
+        self._pushed(times(batch)[:taken])
+        if taken == batch.num_rows:
+            return FOREVER
+        self.behind = True
+        self._reorder.put_back(batch.slice(taken))
+        return int(times(batch)[taken])
+
+    def _pushed(self, moments: np.ndarray) -> None:
+        pass

@@ -1,0 +1,128 @@
+"""How far time has come on each input of a unit. A port is as far as its slowest lane."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gridcep.model.time import BEGINNING
+from gridcep.node.clocks import UNHEARD, Clocks, DeviceTimes, slowest
+from gridcep.node.terms import Terms
+
+# In place of a home: the device's events may come by any lane.
+ANYWHERE = -1
+
+
+class News(NamedTuple):
+    port: int
+    home: int
+    serial: int
+    times: DeviceTimes
+
+
+class Way(Protocol):
+    """What is needed of a lane."""
+
+    port: int
+    watermark: int
+    clocks: Clocks
+    ended: bool
+
+
+class Ports:
+    def __init__(self, lanes: Sequence[Way], terms: Terms) -> None:
+        count = max(lane.port for lane in lanes) + 1
+        self.lanes = [[lane for lane in lanes if lane.port == port] for port in range(count)]
+        self.watermarks = [BEGINNING] * count
+        self.clocks = [UNHEARD] * count
+        self.ended: set[int] = set()
+        self.news: list[News] = []
+        self._homes = dict(zip(lanes, terms.homes, strict=False))
+        self._clockless = terms.timekeeping.clockless if terms.timekeeping else frozenset()
+        self._moved: set[int] = set()
+        self._told: set[int] = set()
+        self._unaligned: list[deque[tuple[int, DeviceTimes]]] = [deque() for _ in range(count)]
+
+    @property
+    def all_ended(self) -> bool:
+        return len(self.ended) == len(self.lanes)
+
+    def home(self, lane: Way) -> int:
+        return self._homes.get(lane, ANYWHERE)
+
+    def advance(self, lane: Way, watermark: int) -> None:
+        if watermark > lane.watermark:
+            if lane.watermark == self.watermarks[lane.port]:
+                self._moved.add(lane.port)
+            lane.watermark = watermark
+
+    def tell(self, lane: Way, clocks: Clocks) -> None:
+        # Work that is repeated after a failure sends old clocks again.
+        if clocks.serial < lane.clocks.serial:
+            return
+        port, siblings = lane.port, self.lanes[lane.port]
+        lane.clocks = clocks._replace(devices=()) if clocks.devices else clocks
+        self._told.add(port)
+        for times in clocks.devices:
+            if not times.aligned:
+                self.news.append(News(port, self.home(lane), clocks.serial, times))
+            elif lane is siblings[0]:
+                self._unaligned[port].append((clocks.serial, times))
+
+    def end(self, lane: Way) -> None:
+        lane.ended = True
+        if all(each.ended for each in self.lanes[lane.port]):
+            self.ended.add(lane.port)
+
+    def update(self) -> None:
+        """Call after marks. A unit can have hundreds of lanes, so they are compared only then."""
+        for port in self._moved:
+            self.watermarks[port] = min(lane.watermark for lane in self.lanes[port])
+        for port in self._told:
+            clocks = self.clocks[port] = slowest(lane.clocks for lane in self.lanes[port])
+            waiting = self._unaligned[port]
+            while waiting and waiting[0][0] <= clocks.serial:
+                self.news.append(News(port, ANYWHERE, *waiting.popleft()))
+        self._moved.clear()
+        self._told.clear()
+
+    def take_news(self) -> list[News]:
+        news, self.news = self.news, []
+        return news
+
+    def common_clocks(self) -> Clocks:
+        if len(self.clocks) == 1:
+            return self.clocks[0]
+        own = [clocks for port, clocks in enumerate(self.clocks) if port not in self._clockless]
+        return slowest(own) if own else UNHEARD
+
+    def by_home(self, port: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The watermarks and the servers' clocks, by home. The last entry, ANYWHERE, is the whole port's."""
+        size = max(self._homes.values()) + 2
+        watermarks, walls = np.full(size, self.watermarks[port]), np.full(size, self.clocks[port].wall)
+        for lane in self.lanes[port]:
+            watermarks[self._homes[lane]], walls[self._homes[lane]] = lane.watermark, lane.clocks.wall
+        return watermarks, walls
+
+    def snapshot(self) -> list[Any]:
+        return [
+            {
+                "clocks": [lane.clocks.to_state() for lane in lanes],
+                "unaligned": [Clocks(serial, devices=(times,)).to_state() for serial, times in waiting],
+            }
+            for lanes, waiting in zip(self.lanes, self._unaligned, strict=True)
+        ]
+
+    def restore(self, state: list[Any]) -> None:
+        """Once the lanes have their watermarks and ends."""
+        for lanes, waiting, saved in zip(self.lanes, self._unaligned, state, strict=False):
+            for lane, clocks in zip(lanes, saved["clocks"], strict=False):
+                lane.clocks = Clocks.from_state(clocks)
+            waiting.extend(
+                (each.serial, each.devices[0]) for each in map(Clocks.from_state, saved["unaligned"])
+            )
+        self.ended = {port for port, lanes in enumerate(self.lanes) if all(lane.ended for lane in lanes)}
+        self._moved, self._told = set(range(len(self.lanes))), set(range(len(self.lanes)))
+        self.update()
