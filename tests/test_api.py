@@ -89,7 +89,7 @@ def test_a_snapshot_serves_edited_rules_and_gives_new_ones_the_tables():
     [
         (lambda saved: saved[:-3], "damaged"),
         (lambda saved: b"something else", "not a gridcep engine snapshot"),
-        (lambda saved: saved.replace(b"snapshot 1", b"snapshot 99", 1), "from a later gridcep"),
+        (lambda saved: saved.replace(b"snapshot 2", b"snapshot 99", 1), "from a later gridcep"),
     ],
 )
 def test_a_bad_snapshot_is_refused(spoil, message):

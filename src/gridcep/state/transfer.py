@@ -85,7 +85,7 @@ class Transfer:
         """The snapshots of the units that go on, under their new names."""
         if self.is_identity:
             return dict(saved)
-        carried = {}
+        carried: dict[str, State] = {}
         for name, state in saved.items():
             origin = label_of(name)
             placed: set[str] = set()

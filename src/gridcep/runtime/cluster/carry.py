@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gridcep.model.state import decode, encode
+from gridcep.model.state import State, decode, encode
 from gridcep.placement.fitting import relabelled
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.coordinator import Checkpoint
@@ -30,14 +30,16 @@ def carried_layout(layout: Layout | None, transfer: Transfer) -> Layout | None:
 def carried_checkpoint(checkpoint: Checkpoint, transfer: Transfer) -> Checkpoint:
     if transfer.is_identity:
         return checkpoint
-    units, entering = {}, {}
+    units: dict[str, State] = {}
+    entering: dict[str, bytes] = {}
     for name, saved in checkpoint.units.items():
         if (unit := name.removeprefix(entry_key(""))) == name:
             units[name] = decode(saved)
         else:
             entering |= {entry_key(heir): saved for heir in transfer.names(unit)}
     carried = {name: encode(state) for name, state in transfer.units(units).items()}
-    kept, consumers = set(transfer.changes().kept), {}
+    kept = set(transfer.changes().kept)
+    consumers: dict[str, State] = {}
     for channel, state in checkpoint.consumers.items():
         unit, _, earlier = channel.partition(">")
         if (query := transfer.query(earlier)) is not None and query in kept:

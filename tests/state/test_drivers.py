@@ -1,0 +1,87 @@
+"""Every driver finds its state again: that of the first release, under other ids, and after an edit."""
+
+import tarfile
+from functools import cache
+
+import pytest
+
+import gridcep
+from gridcep.model.errors import ProgramError
+from tests.state.drivers import DRIVERS, first_part, second_part
+from tests.state.rig import HERE, PLAIN, SQL, later_results, steady_results
+from tests.state.test_edits import HARMLESS
+
+SAMPLES = ["by-hash", "by-name"]
+
+
+@pytest.fixture(scope="module")
+def steady(tmp_path_factory):
+    """What a driver that never stopped gives in the second part."""
+
+    @cache
+    def results(driver, sql):
+        kind = DRIVERS["devices" if driver in ("devices", "gateway") else "serve"]
+        return second_part(first_part(kind(tmp_path_factory.mktemp("steady"), sql)))
+
+    return results
+
+
+def unpack(sample, folder):
+    with tarfile.open(HERE / "saved" / f"{sample}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_a_saved_folder_goes_on_under_other_ids(tmp_path, caplog, steady, salt_ids, driver, sample):
+    expected = steady(driver, SQL)
+    unpack(sample, tmp_path)
+    salt_ids()
+    assert second_part(DRIVERS[driver](tmp_path / driver, SQL)) == expected != []
+    assert "afresh" not in caplog.text
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_a_saved_engine_goes_on_under_other_ids(tmp_path, salt_ids, sample):
+    unpack(sample, tmp_path)
+    salt_ids()
+    engine = gridcep.Engine(SQL, snapshot=(tmp_path / "engine.snapshot").read_bytes())
+    assert later_results(engine) == steady_results(SQL)
+
+
+def test_a_released_snapshot_under_other_rules_reports_what_it_cannot_find(tmp_path):
+    unpack("by-hash", tmp_path)
+    sql = SQL.replace("FOR 30 SECONDS", "FOR 31 SECONDS")
+    with pytest.warns(UserWarning, match="afresh: Silent, Reasons"):
+        gridcep.Engine(sql, snapshot=(tmp_path / "engine.snapshot").read_bytes())
+
+
+def all_edits(sql):
+    for name in ("qos", "select items", "variables", "columns", "declarations"):
+        sql = HARMLESS[name](sql)
+    return sql
+
+
+@pytest.mark.parametrize("driver", ["serve", "deploy", "topology"])
+def test_a_restart_with_harmless_edits_keeps_state(tmp_path, caplog, steady, driver):
+    first_part(DRIVERS[driver](tmp_path, PLAIN)).crash()
+    assert second_part(DRIVERS[driver](tmp_path, all_edits(PLAIN))) == steady(driver, all_edits(PLAIN))
+    assert "afresh" not in caplog.text
+
+
+@pytest.mark.parametrize("driver", ["devices", "gateway"])
+def test_devices_go_on_with_other_variables_but_not_with_other_columns(tmp_path, steady, driver):
+    unpack("by-name", tmp_path)
+    with pytest.raises(ProgramError, match="another node, placement or application"):
+        DRIVERS[driver](tmp_path / driver, HARMLESS["columns"](SQL))
+    assert second_part(DRIVERS[driver](tmp_path / driver, HARMLESS["variables"](SQL))) == steady(driver, SQL)
+
+
+@pytest.mark.parametrize("without", ["fuse_selects", "drop_identities"])
+def test_a_placement_fits_the_plan_of_another_planner(tmp_path, steady, drop_pass, without):
+    expected = steady("devices", SQL)
+    unpack("by-name", tmp_path / "saved")
+    (tmp_path / "saved/devices/placed.json").rename(tmp_path / "placed.json")
+    drop_pass(without)
+    assert second_part(first_part(DRIVERS["devices"](tmp_path, SQL))) == expected
