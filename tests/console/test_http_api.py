@@ -82,7 +82,7 @@ def test_rules_are_added_replaced_and_removed(client):
     assert client.post("/queries", json={"sql": RULE}).json()["added"] == ["Small"]
     assert client.post("/queries", content=RULE).status_code == 409
     changes = client.put("/queries/small", content=RULE + " AND v > -9").json()
-    assert (changes["kept"], changes["reset"]) == (["Big"], ["Small"])
+    assert (changes["kept"], changes["reset"]) == (["Big", "Small"], [])
     refusal = client.put("/queries/Small", content=RULE + "\nAND w > 1")
     assert (refusal.status_code, refusal.json()["line"], refusal.json()["column"]) == (400, 2, 5)
     for body in (RULE, b"\xff", '{"sql": 1}', '{"sql": "\\ud800"}'):

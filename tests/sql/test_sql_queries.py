@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 import gridcep
+from gridcep.compat.ids import released_ids
 from tests.sql.programs import METERS, kinds, plan, readings, rows
 
 DATA = readings((0, "a", 1), (4, "b", 10), (6, "a", 2), (11, "a", 3), (30, "a", 4))
@@ -304,4 +305,5 @@ def test_hops_are_the_same_with_and_without_grouping(lengths, zone, stored_id):
     sql = f"SELECT v, window_start, window_end FROM TABLE(HOP(TABLE m, DESCRIPTOR(ts), {lengths}))"
     grouped = rows(f"{sql} GROUP BY v, window_start, window_end", m=around_the_change, timezone=zone)
     assert sorted(rows(sql, m=around_the_change, timezone=zone)) == sorted(grouped)
-    assert plan(METERS + sql, timezone=zone).queries[0].stage.id == stored_id
+    planned = plan(METERS + sql, timezone=zone)
+    assert released_ids(planned)[planned.queries[0].stage.id] == stored_id

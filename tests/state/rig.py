@@ -1,10 +1,13 @@
 """One application with state of every kind, and the same events for every way to run it."""
 
+import hashlib
 import random
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import gridcep
+from gridcep.plan import rewrites
+from gridcep.plan.stage import Stage
 from tests.events import as_multiset, at
 
 HERE = Path(__file__).resolve().parent
@@ -25,6 +28,19 @@ def _events():
 
 EVENTS = list(_events())
 FIRST, SECOND = EVENTS[:92], EVENTS[92:]
+
+
+def salt_ids(monkeypatch):
+    """All plans from now on have other ids."""
+    plain = Stage.id.func
+    salted = cached_property(lambda stage: hashlib.sha1(plain(stage).encode()).hexdigest())
+    salted.__set_name__(Stage, "id")
+    monkeypatch.setattr(Stage, "id", salted)
+
+
+def drop_pass(monkeypatch, name):
+    """All plans from now on go without one of the planner's rewrites."""
+    monkeypatch.setattr(rewrites, "PASSES", [each for each in rewrites.PASSES if each.__name__ != name])
 
 
 def by_stream(events):

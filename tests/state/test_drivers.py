@@ -8,7 +8,7 @@ import pytest
 import gridcep
 from gridcep.model.errors import ProgramError
 from tests.state.drivers import DRIVERS, first_part, second_part
-from tests.state.rig import HERE, PLAIN, SQL, later_results, steady_results
+from tests.state.rig import HERE, PLAIN, SQL, drop_pass, later_results, salt_ids, steady_results
 from tests.state.test_edits import HARMLESS
 
 SAMPLES = ["by-hash", "by-name"]
@@ -33,19 +33,19 @@ def unpack(sample, folder):
 
 @pytest.mark.parametrize("sample", SAMPLES)
 @pytest.mark.parametrize("driver", DRIVERS)
-def test_a_saved_folder_goes_on_under_other_ids(tmp_path, caplog, steady, salt_ids, driver, sample):
+def test_a_saved_folder_goes_on_under_other_ids(tmp_path, caplog, steady, monkeypatch, driver, sample):
     expected = steady(driver, SQL)
     unpack(sample, tmp_path)
-    salt_ids()
+    salt_ids(monkeypatch)
     assert second_part(DRIVERS[driver](tmp_path / driver, SQL)) == expected != []
     assert "afresh" not in caplog.text
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("sample", SAMPLES)
-def test_a_saved_engine_goes_on_under_other_ids(tmp_path, salt_ids, sample):
+def test_a_saved_engine_goes_on_under_other_ids(tmp_path, monkeypatch, sample):
     unpack(sample, tmp_path)
-    salt_ids()
+    salt_ids(monkeypatch)
     engine = gridcep.Engine(SQL, snapshot=(tmp_path / "engine.snapshot").read_bytes())
     assert later_results(engine) == steady_results(SQL)
 
@@ -79,9 +79,9 @@ def test_devices_go_on_with_other_variables_but_not_with_other_columns(tmp_path,
 
 
 @pytest.mark.parametrize("without", ["fuse_selects", "drop_identities"])
-def test_a_placement_fits_the_plan_of_another_planner(tmp_path, steady, drop_pass, without):
+def test_a_placement_fits_the_plan_of_another_planner(tmp_path, steady, monkeypatch, without):
     expected = steady("devices", SQL)
     unpack("by-name", tmp_path / "saved")
     (tmp_path / "saved/devices/placed.json").rename(tmp_path / "placed.json")
-    drop_pass(without)
+    drop_pass(monkeypatch, without)
     assert second_part(first_part(DRIVERS["devices"](tmp_path, SQL))) == expected

@@ -8,7 +8,7 @@ import gridcep
 from gridcep.model.state import decode, encode
 from tests.events import Harnessed, at, plan_of
 from tests.state import rig
-from tests.state.rig import PLAIN, SQL, later_results, snapshot_of, steady_results
+from tests.state.rig import PLAIN, SQL, drop_pass, later_results, salt_ids, snapshot_of, steady_results
 
 
 def renamed(sql, **names):
@@ -111,11 +111,11 @@ def test_a_change_of_meaning_resets_and_says_so(old, new, reset):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("without", ["push_filters", "fuse_selects", "drop_identities"])
-def test_state_outlives_other_ids_and_another_planner(salt_ids, drop_pass, without):
+def test_state_outlives_other_ids_and_another_planner(monkeypatch, without):
     saved, expected, before = snapshot_of(SQL), steady_results(SQL), plan_of(SQL)
     ids = {stage.id for stage in before.stages}
-    salt_ids()
-    drop_pass(without)
+    salt_ids(monkeypatch)
+    drop_pass(monkeypatch, without)
     assert ids.isdisjoint(stage.id for stage in plan_of(SQL).stages)
     assert later_results(gridcep.Engine(SQL, snapshot=saved)) == expected
 
@@ -144,6 +144,18 @@ def test_queries_that_shared_an_operator_both_keep_its_state():
     run.push("E", [{"ts": at(2), "v": 2}])
     run.runtime.finish()
     assert run.results == {"One": [{"x": 1, "y": 2}], "Two": [{"x": 1, "y": 2}]}
+
+
+def test_a_context_stays_open_when_its_streams_change_places():
+    streams = [f"CREATE STREAM {name} (ts TIMESTAMP) TIME ts;" for name in ("Opens", "Closes", "E")]
+    rules = "CREATE CONTEXT c OPENED BY Opens UNTIL Closes; CREATE STREAM Q AS SELECT ts FROM E DURING c"
+    run = Harnessed("".join(streams) + rules)
+    run.push("Opens", [{"ts": at(1)}])
+    run.push("Closes", [{"ts": at(3)}])
+    assert run.runtime.replan(plan_of("".join(reversed(streams)) + rules)).kept == ("Q",)
+    run.push("E", [{"ts": at(2)}, {"ts": at(4)}])
+    run.runtime.finish()
+    assert run.results == {"Q": [{"ts": at(2)}]}
 
 
 @pytest.mark.parametrize(

@@ -21,18 +21,21 @@ def released_manifest(plan: Plan, saved: Collection[str], queries: Mapping[str, 
     labels = {label: ids.get(label, f"absent-{label}") for label in today.stages}
     stages = {}
     for label, entry in today.stages.items():
-        # Nothing takes over from a stage that was not there.
-        signature = entry.signature if labels[label] in saved else ""
         inputs = tuple(labels[source] for source in entry.inputs)
-        stages[labels[label]] = msgspec.structs.replace(entry, signature=signature, version=1, inputs=inputs)
+        stages[labels[label]] = msgspec.structs.replace(entry, version=1, inputs=inputs)
     unknown = [label for label in dict.fromkeys([*saved, *queries.values()]) if label not in stages]
+    filters = tuple(label for label in unknown if label.rpartition("-")[0] in STATELESS)
+    for label in stages.keys() - saved:
+        # Nothing takes over from a stage that was not there. Events that waited in its place are missed.
+        stages[label] = msgspec.structs.replace(
+            stages[label], signature="", inputs=(*stages[label].inputs, *filters)
+        )
     stages |= {label: Entry(label.rpartition("-")[0], "") for label in unknown}
     now = {name.casefold(): labels[label] for name, label in today.queries.items()}
-    lost = tuple(label for label in unknown if stages[label].role not in STATELESS)
     for name, label in queries.items():
         if label in unknown:
-            # What fed it is not known, so it may have been any of the operators that are gone.
-            fed_by = (*lost, *([now[name.casefold()]] if name.casefold() in now else []))
+            # What fed it is not known, so it may have been any of the stages that are gone.
+            fed_by = (*unknown, *([now[name.casefold()]] if name.casefold() in now else []))
             stages[label] = msgspec.structs.replace(stages[label], inputs=fed_by)
     return Manifest(stages, dict(queries))
 
@@ -59,6 +62,9 @@ def run_checkpoint(
     state: State, plan: Plan, files: Sequence[object], wanted: Collection[str], fingerprint: str
 ) -> State:
     """Of `deploy` over files, in formats 1 and 2. It gets `fingerprint` if it is of this very run."""
+    if "portions" not in state:
+        # In format 1 every input was one portion.
+        state = state | {"portions": {name: [at] for name, at in state["progress"].items()}}
     if "manifest" in state:
         return state
     ids = released_ids(plan)
@@ -73,8 +79,6 @@ def run_checkpoint(
     return state | {
         "fingerprint": fingerprint,
         "manifest": released_manifest(plan, set(ids.values()), queries).to_state(),
-        # In format 1 every input was one portion.
-        "portions": state.get("portions") or {name: [at] for name, at in state["progress"].items()},
     }
 
 

@@ -35,7 +35,7 @@ def released_ids(plan: Plan) -> dict[str, str]:
         inputs = tuple(then[source.id] for source in stage.inputs)
         earlier = _with_released_forms(replace(stage, inputs=inputs))
         if isinstance(stage, Union) and _is_added_hop(stage.inputs[-1]):
-            then[stage.id] = replace(earlier, inputs=inputs[:-1]) if len(inputs) > 2 else inputs[0]
+            then[stage.id] = replace(earlier, inputs=inputs[:-1]) if len(inputs) > 2 else _unsorted(inputs[0])
             open_ended |= {stage.id} if len(inputs) == 2 else set()
             speller.id(then[stage.id])
             continue
@@ -46,6 +46,19 @@ def released_ids(plan: Plan) -> dict[str, str]:
         if stage.id not in open_ended:
             ids[stage.id] = speller.id(earlier)
     return ids
+
+
+def _unsorted(stage: Stage) -> Stage:
+    """A union has its columns by name. Without one they stood as in the input, and the bounds came last."""
+    if not isinstance(stage, Select):
+        return stage
+    given = stage.inputs[0].schema.names
+    bounds = {"$window_start": 1, "$window_end": 2}
+
+    def place(column: Named) -> int:
+        return given.index(column.name) if column.name in given else len(given) + bounds.get(column.name, 0)
+
+    return replace(stage, columns=tuple(sorted(stage.columns, key=place)))
 
 
 def _with_released_forms(stage: Stage) -> Stage:

@@ -11,6 +11,7 @@ from gridcep.model.events import PRIORITY, SEQ, TIME
 from gridcep.model.expr import columns_of
 from gridcep.model.types import type_name
 from gridcep.plan.basic import Select, Source
+from gridcep.plan.context import CLOSES, Context
 from gridcep.plan.graph import Plan
 from gridcep.plan.match import Match
 from gridcep.plan.screens import relevance
@@ -175,11 +176,12 @@ def _select(stage: Select, source: _Described) -> _Described:
 
 def _operator(stage: Stage, inputs: Sequence[_Described]) -> _Described:
     ports = tuple(map(str, range(len(inputs))))
-    if isinstance(stage, Situation):
-        # Its inputs stand in the order of their declarations; the steps that each serves tell them apart.
-        ports = tuple(digest(each.events, each.entry.columns.get(FITS)) for each in inputs)
+    if isinstance(stage, Situation | Context):
+        # Its inputs stand in the order of their declarations, and a column says what each is for.
+        purpose = FITS if isinstance(stage, Situation) else CLOSES
+        ports = tuple(digest(each.events, each.entry.columns.get(purpose)) for each in inputs)
     read = _merged([each.entry for each in inputs], ports)
-    speller = Speller(read, variables_of(stage), stage.partition_by if isinstance(stage, Situation) else ())
+    speller = Speller(read, variables_of(stage))
     if isinstance(stage, Match) and (screen := relevance(stage)) is not None:
         # Whether the planner drops useless rows ahead of the pattern makes no difference.
         inputs = [replace(inputs[0], filters=inputs[0].filters - set(map(speller.expr, operands(screen))))]
@@ -208,6 +210,8 @@ def _meaning(stage: Stage, speller: Speller) -> Iterable[tuple[str, object]]:
             yield name, [speller.column(p) if isinstance(p, str) else speller.setting("", p) for p in parts]
         elif name == "aggregates" and stage.kind == "lookup":
             yield name, "one result for each event"
+        elif name == "conditions" and isinstance(stage, Situation):
+            yield name, replace(speller, keys=stage.partition_by).setting(name, value)
         elif name != "inputs" and name not in _SHOWING:
             yield name, speller.setting(name, value)
 

@@ -14,6 +14,8 @@ from gridcep.state.manifest import Entry
 
 # Where an operator's snapshot has results, and not input.
 _RESULTS = ("ready", "unsent")
+# The columns of a device's record that concern no single input. The others are learnt again.
+_OF_NO_INPUT = 7
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,21 @@ class Migration:
             operator["fitted"] = {names[name]: count for name, count in operator["fitted"].items()}
             operator["rows"] = self._slots(operator["rows"])
         if self.old.ports != self.new.ports:
-            moved["lanes"] = [moved["lanes"][lane] for lane in self.lanes(widths)]
-            moved["reorder"]["ports"] = [moved["reorder"]["ports"][port] for port in self.ports]
+            self._move_ports(moved, widths)
         return moved
+
+    def _move_ports(self, state: State, widths: Sequence[int] | None) -> None:
+        def moved(by_port: Sequence[Any]) -> list[Any]:
+            return [by_port[port] for port in self.ports] if by_port else []
+
+        waiting = state["reorder"]["ports"]
+        state["lanes"] = [state["lanes"][lane] for lane in self.lanes(widths)]
+        state["reorder"]["ports"], state["ports"] = moved(waiting), moved(state.get("ports", ()))
+        if devices := state.get("devices"):
+            ends = np.cumsum([sum(batch.num_rows for batch in batches) for batches in waiting])
+            devices["since"] = np.concatenate(moved(np.split(devices["since"], ends[:-1])))
+            devices["serials"] = moved(devices["serials"])
+            devices["table"]["records"] = devices["table"]["records"][:, :_OF_NO_INPUT]
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, pa.RecordBatch):

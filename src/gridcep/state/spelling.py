@@ -25,7 +25,7 @@ from gridcep.model.expr import (
 )
 from gridcep.model.types import type_name
 from gridcep.plan.match import Alternation, Concatenation, Exclusion, Permutation, Variable
-from gridcep.plan.situation import Step
+from gridcep.plan.situation import Step, steps_named
 from gridcep.plan.window import Counted, Hopping
 
 # For the classes that their fields do not tell apart.
@@ -71,7 +71,7 @@ class Speller:
     columns: Mapping[str, str]
     # Of a pattern, or the steps of a situation. Each stands for its position.
     variables: tuple[str, ...] = ()
-    # Columns that are equal in all steps.
+    # For conditions: the columns that are equal in all steps, whichever of them they are read from.
     keys: Collection[str] = ()
 
     def column(self, name: str) -> str:
@@ -82,9 +82,9 @@ class Speller:
 
     def expr(self, expr: Expr) -> str:
         match expr:
-            case Column(name=name) | Navigate(args=(Column(name=name),)) if (
-                isinstance(expr, Column) or name in self.keys
-            ):
+            case Column(name=name):
+                return self.column(name)
+            case Navigate(args=(Column(name=name),)) if name in self.keys:
                 return self.column(name)
             case Literal(value=value):
                 return digest(type_name(expr.type), value)
@@ -106,6 +106,8 @@ class Speller:
             return sorted(map(self._position, value))
         if name == "definitions":
             return sorted((self._position(each.name), self.expr(each.expr)) for each in value)
+        if name == "conditions":
+            return [(self.setting("variables", steps_named(each)), self.expr(each)) for each in value]
         if isinstance(value, tuple):
             return [self.setting("", each) for each in value]
         if isinstance(value, Expr):

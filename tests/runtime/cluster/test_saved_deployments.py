@@ -23,6 +23,7 @@ from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
 from tests.runtime.cluster import rig
 from tests.runtime.live import test_saved_state as served
 from tests.runtime.live.rig import Rig
+from tests.state.rig import salt_ids
 
 SAVED = Path(__file__).resolve().parent / "saved"
 # The fingerprint of a run holds each file's path, size and time of change.
@@ -81,8 +82,9 @@ def run_over_files(state, **arrangements):
         return rig.deployed(sql, {"Trade": TRADES}, *rig.site(topology), ledger=ledger, **arrangements)
 
 
-@pytest.mark.parametrize(("version", "done"), [("version-1", 197), ("version-2", 131)])
+@pytest.mark.parametrize(("version", "done"), [("version-1", 197), ("version-2", 131), ("version-3", 131)])
 def test_a_saved_run_over_files_goes_on_from_its_checkpoint(tmp_path, monkeypatch, caplog, version, done):
+    salt_ids(monkeypatch)
     monkeypatch.chdir(tmp_path)
     results, rejects, _, run = run_over_files(shutil.copytree(SAVED / version / "files", tmp_path / "state"))
     assert f"Going on from the checkpoint, after {done} events" in caplog.text
