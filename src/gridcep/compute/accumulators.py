@@ -343,7 +343,8 @@ class _Distinct(_Fold):
 
     def clear(self, slots: Vector) -> None:
         self._inner.clear(slots)
-        pairs = self._by_group.items(slots)
+        # Sorted, so that the slots are freed, and later handed out, in the order of memory.
+        pairs = np.sort(self._by_group.items(slots))
         self._by_group.clear(slots)
         self._pairs.release(pairs)
         super().clear(pairs)
