@@ -235,8 +235,11 @@ class _Lists:
         self._previous = grown(self._previous, int(items.max(initial=0)) + 1)
         folds.link_items(slots, np.ascontiguousarray(items, np.int32), self._lists, self._previous)
 
+    def count(self, slots: Vector) -> int:
+        return int(self._lists[slots, 0].sum())
+
     def items(self, slots: Vector) -> Vector:
-        items = np.empty(self._lists[slots, 0].sum(), np.int32)
+        items = np.empty(self.count(slots), np.int32)
         folds.list_items(slots, self._lists, self._previous, items)
         return items
 
@@ -343,8 +346,14 @@ class _Distinct(_Fold):
 
     def clear(self, slots: Vector) -> None:
         self._inner.clear(slots)
-        # Sorted, so that the slots are freed, and later handed out, in the order of memory.
-        pairs = np.sort(self._by_group.items(slots))
+        counts, owners = self.state
+        if 16 * self._by_group.count(slots) < len(owners):
+            pairs = self._by_group.items(slots)
+        else:
+            # For many, one pass in the order of memory beats following the lists.
+            chosen = np.zeros(len(self._inner.state[0]), bool)
+            chosen[slots] = True
+            pairs = np.flatnonzero(chosen[owners] & (counts > 0))
         self._by_group.clear(slots)
         self._pairs.release(pairs)
         super().clear(pairs)
