@@ -29,10 +29,11 @@ def relabelled(deployment: Deployment, transfer: Transfer) -> Deployment:
     """For a new placement to start from: each unit has the label of the stage that takes it over."""
     units = []
     for unit in deployment.units:
-        if not (heirs := transfer.names(unit.stage)):
+        if not (heirs := transfer.successors.get(unit.stage, ())):
             units.append(replace(unit, stage=f"gone-{unit.stage}"))
         for number, label in enumerate(heirs):
-            inputs = tuple(unit.inputs[port] for port in transfer.migration(label).ports)
+            ports = map(transfer.old.stages[unit.stage].ports.index, transfer.new.stages[label].ports)
+            inputs = tuple(unit.inputs[port] for port in ports if port < len(unit.inputs))
             units.append(replace(unit, name=unit.name + "'" * number, stage=label, inputs=inputs))
     return replace(deployment, units=tuple(units), manifest=None)
 

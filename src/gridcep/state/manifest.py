@@ -13,6 +13,7 @@ from gridcep.model.types import type_name
 from gridcep.plan.basic import Select, Source
 from gridcep.plan.context import CLOSES, Context
 from gridcep.plan.graph import Plan
+from gridcep.plan.lookup import Lookup
 from gridcep.plan.match import Match
 from gridcep.plan.screens import relevance
 from gridcep.plan.sharing import SharedFilter
@@ -52,6 +53,8 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     # Of those, the ones that a snapshot lists by position.
     slots: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()
+    # Whether all that its operator holds is the rows of a table, which it can be given again.
+    refills: bool = False
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -199,6 +202,7 @@ def _operator(stage: Stage, inputs: Sequence[_Described]) -> _Described:
         needs=needs,
         slots=slots,
         variables=speller.variables,
+        refills=isinstance(stage, Lookup) and not stage.withdraws and inputs[0].on_tables,
     )
     return _Described(entry, signature, on_tables=on_tables)
 

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator
 from gridcep.state.manifest import Entry, Manifest
 
 
-def pair(old: Manifest, new: Manifest) -> dict[str, str]:
-    """By the label of each new stage that has one, the label of its predecessor.
+def pair(old: Manifest, new: Manifest) -> tuple[dict[str, str], dict[str, str]]:
+    """By the labels of new stages: the old ones whose state they take, and those whose place they take.
 
     That is a stage of the same query, or of one that is gone and so may have been renamed, or one that is
     the same in every respect. What follows an operator that starts afresh does so too.
@@ -18,19 +18,21 @@ def pair(old: Manifest, new: Manifest) -> dict[str, str]:
         for key in _keys(entry, orphan=any(query not in present for query, _ in entry.names)):
             index[key].append(label)
     origins: dict[str, str] = {}
+    forerunners: dict[str, str] = {}
     afresh: set[str] = set()
     for label, entry in new.stages.items():
         if not afresh.isdisjoint(entry.inputs):
             afresh.add(label)
             continue
         named = dict.fromkeys(each for key in _keys(entry, orphan=True) for each in index.get(key, ()))
-        if fit := [each for each in named if _serves(old, old.stages[each], entry)]:
-            best = max(fit, key=lambda each: _likeness(old.stages[each], entry))
-            if old.stages[best].version == entry.version:
+        fit = [each for each in named if _serves(old, old.stages[each], entry)]
+        if named:
+            best = forerunners[label] = max(fit or named, key=lambda each: _likeness(old.stages[each], entry))
+            if fit and old.stages[best].version == entry.version:
                 origins[label] = best
-        elif entry.role not in ("select", "union"):
+        if not (fit or entry.role in ("select", "union") or (named and entry.refills)):
             afresh.add(label)
-    return origins
+    return origins, forerunners
 
 
 def _keys(entry: Entry, *, orphan: bool) -> Iterator[Hashable]:

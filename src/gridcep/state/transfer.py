@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from gridcep.model.state import State
@@ -46,8 +47,9 @@ class Transfer:
     ) -> None:
         self.old, self.new = old, new or Manifest.of(plan)
         self.is_identity = old == self.new
-        # By the label of each new stage that takes state over, that of the old one.
-        self.origins = {label: label for label in old.stages} if self.is_identity else pair(old, self.new)
+        same = {label: label for label in old.stages}
+        # By the label of a new stage, the old one whose state it takes, and the one whose place it takes.
+        self.origins, self.forerunners = (same, same) if self.is_identity else pair(old, self.new)
         self.heirs: dict[str, list[str]] = defaultdict(list)
         for label, origin in self.origins.items():
             self.heirs[origin].append(label)
@@ -61,6 +63,14 @@ class Transfer:
         """What an old unit, or a channel to or from it, is called now. There may be none, or several."""
         label = label_of(name)
         return [heir + name[len(label) :] for heir in self.heirs.get(label, ())]
+
+    @cached_property
+    def successors(self) -> Mapping[str, Sequence[str]]:
+        """By the label of an old stage, those that take its place, with its state or without."""
+        found = defaultdict(list)
+        for label, forerunner in self.forerunners.items():
+            found[forerunner].append(label)
+        return found
 
     def query(self, name: str) -> str | None:
         return self._queries.get(name.casefold())
@@ -99,7 +109,7 @@ class Transfer:
                         for renamed in self._outlets(name, heir, outlet):
                             carried[heir]["outlets"][renamed] = self.queue(label_of(heir), queue)
                             placed.add(outlet)
-            if not self.heirs.get(origin) and any(has_events(lane[2]) for lane in state["lanes"]):
+            if not self.heirs.get(origin) and _has_input(state):
                 self._deprived.add(origin)
             for outlet, queue in state["outlets"].items():
                 if outlet not in placed and has_events(queue):
@@ -125,7 +135,10 @@ class Transfer:
         had = {entry.signature for label in old if (entry := self.old.stages[label]).role not in STATELESS}
         has = {label for label in new if self.new.stages[label].role not in STATELESS}
         return (
-            has <= self.origins.keys()
+            all(
+                label in (self.forerunners if self.new.stages[label].refills else self.origins)
+                for label in has
+            )
             and had == {self.new.stages[label].signature for label in has}
             and self._deprived.isdisjoint({earlier, *old})
         )
@@ -162,6 +175,12 @@ class Transfer:
             [kind, migration.results(rest[0], schema), *rest[1:]] if kind == "events" else [kind, *rest]
             for kind, *rest in queue
         ]
+
+
+def _has_input(unit: State) -> bool:
+    """Whether events wait for its operator."""
+    ordered = (unit["reorder"] or {}).get("ports", ())
+    return any(ordered) or any(has_events(lane[2]) for lane in unit["lanes"])
 
 
 def has_events(queue: list[Any]) -> bool:

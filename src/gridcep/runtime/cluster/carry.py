@@ -23,7 +23,7 @@ def carried_layout(layout: Layout | None, transfer: Transfer) -> Layout | None:
     """Only fit to be inherited from: it lacks the new stages, and still has those that are gone."""
     if layout is None or transfer.is_identity:
         return layout
-    keyed = tuple(label for stage in layout.keyed for label in transfer.names(stage))
+    keyed = tuple(label for stage in layout.keyed for label in transfer.successors.get(stage, ()))
     return replace(layout, deployment=relabelled(layout.deployment, transfer), keyed=keyed)
 
 
