@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from datetime import datetime
 from io import IOBase
@@ -14,20 +14,22 @@ import pyarrow as pa
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.output.writers import in_zone, json_lines
-from gridcep.connectors.tables import conform
 from gridcep.connectors.text import read_text
 from gridcep.model import state
-from gridcep.model.errors import Place, ProgramError, suggestion
-from gridcep.model.events import Batch, Reject, is_hidden, times
-from gridcep.model.time import BEGINNING, FOREVER, parse_moment, to_datetime, zone
+from gridcep.model.errors import DataError, Place, ProgramError, suggestion
+from gridcep.model.events import Batch, Reject, is_hidden
+from gridcep.model.time import BEGINNING, FOREVER, parse_moment, zone
 from gridcep.model.types import named_type
 from gridcep.node.ends import result_schema
-from gridcep.plan.basic import Source
+from gridcep.node.lateness import Late
+from gridcep.plan.devices import map_devices
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Input, Job, Rounds, read_whole, run_embedded
-from gridcep.runtime.memory_input import MemoryInput, in_order
+from gridcep.runtime.memory_input import MemoryInput
+from gridcep.runtime.mishaps import Mishaps, listed
+from gridcep.runtime.pushed import PushedStream
 from gridcep.sql.compile import compile_plan, parse
 from gridcep.sql.script import Script
 
@@ -121,9 +123,14 @@ class Engine:
         self._on_reject = on_reject
         self._subscribers: dict[str, list[Callable[[pa.Table], None]]] = {}
         self._undelivered: list[tuple[str, Batch]] = []
-        self._counts: dict[str, Counter[str]] = {}
         self._finished = False
-        self._runtime = Runtime(self._compile(sql), self._collect, clock=wall_clock)
+        self._runtime = runtime = Runtime(self._compile(sql), self._collect, clock=wall_clock)
+        self._mishaps, keys = Mishaps(runtime.plan), map_devices(runtime.plan).keys
+        self._streams = {
+            name: PushedStream(source, keys[name], runtime)
+            for source in runtime.plan.sources
+            if (name := source.name.casefold()) and not source.is_table
+        }
         self._reset: tuple[str, ...] = ()
         if snapshot is not None:
             saved = state.unseal(snapshot, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
@@ -134,7 +141,9 @@ class Engine:
                     f"{', '.join(self._reset)}.",
                     stacklevel=2,
                 )
-            self._counts = {name: Counter(counts) for name, counts in saved["counts"].items()}
+            for name, stream in self._streams.items():
+                stream.restore(saved["counts"].get(name, {}), saved.get("fleets", {}).get(name))
+        self._incidents = runtime.incidents()
         self._load_tables(self._runtime.plan, tables or {})
 
     def subscribe(self, stream: str, callback: Callable[[pa.Table], None]) -> None:
@@ -143,32 +152,22 @@ class Engine:
         self._subscribers.setdefault(self._runtime.plan.query(stream).name.casefold(), []).append(callback)
 
     def push(self, stream: str, events: Any) -> None:
-        """Takes a dict, a list of dicts or a table. An event before the stream's watermark is late."""
+        """Takes a dict, a list of dicts or a table. Each device's events must come in order of time."""
         self._check_running()
         _check(stream=stream)
         source = self._runtime.plan.source(stream)
         if source.is_table:
             raise ProgramError(f"{source.name} is a table. Give its rows with Engine(..., tables=...).")
-        counts = self._counts.setdefault(source.name.casefold(), Counter())
-        rejects: list[Reject] = []
         rows = [events] if isinstance(events, Mapping) else events
-        batch = in_order(conform(rows, source, self._options.timezone, rejects.append, counts.total()))
-        late = int(times(batch).searchsorted(self._runtime.watermark(source.name)))
-        counts.update(accepted=batch.num_rows - late, rejected=len(rejects), late=late)
-        if late < batch.num_rows:
-            self._runtime.push(source.name, batch.slice(late))
-            self._runtime.advance(source.name, int(times(batch)[-1]) - source.lateness)
-        self._work()
-        for reject in [*rejects, *self._late(source, batch.slice(0, late))]:
-            self._set_aside(reject)
+        self._work(self._streams[source.name.casefold()].push(rows, self._options.timezone))
 
     def advance(self, time: datetime | str) -> None:
         """Promises that no event before `time` is still to come, so that windows and absences fall due."""
         self._check_running()
         _check(time=time)
         watermark = parse_moment(time, self._options.timezone)
-        for source in self._runtime.plan.sources:
-            self._runtime.advance(source.name, watermark)
+        for stream in self._streams.values():
+            stream.promise(watermark)
         self._work()
 
     def finish(self) -> None:
@@ -183,24 +182,29 @@ class Engine:
         self._check_running()
         saved = {
             "runtime": self._runtime.snapshot(),
-            "counts": {name: dict(c) for name, c in self._counts.items()},
+            "counts": {name: dict(stream.counts) for name, stream in self._streams.items()},
+            "fleets": {name: stream.fleet.snapshot() for name, stream in self._streams.items()},
         }
         return state.seal(saved, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
 
     def status(self) -> dict[str, Any]:
         """For each source its events by fate, for each query its results and latency, and what was shed.
 
-        "reset" lists the queries that could not go on from the snapshot.
+        "queries" has what each has lost, "clocks" the devices that are off, and "reset" the queries that
+        could not go on from the snapshot.
         """
         status = self._runtime.status()
         sources = {}
         for source in self._runtime.plan.sources:
-            counts = self._counts.get(source.name.casefold(), Counter())
+            stream = self._streams.get(source.name.casefold())
+            counts = Counter[str]() if stream is None else stream.counts
             sources[source.name] = {"read": counts.total()} | {
                 fate: counts[fate] for fate in ("accepted", "rejected", "late")
             }
         shown = {key: status[key] for key in ("streams", "shed", "violations")}
-        return {"sources": sources, **shown, "reset": list(self._reset)}
+        clocks = {name: own.fleet.status() for name in sources if (own := self._streams.get(name.casefold()))}
+        queries = self._mishaps.status(status["units"].values())
+        return {"sources": sources, **shown, "queries": queries, "clocks": clocks, "reset": list(self._reset)}
 
     def _compile(self, sql: Program) -> Plan:
         script = _parse(sql)
@@ -239,26 +243,40 @@ class Engine:
         if made_by.name.casefold() in self._subscribers:
             self._undelivered.append((made_by.name.casefold(), batch))
 
-    def _work(self) -> None:
+    def _work(self, rejects: Sequence[Reject] = ()) -> None:
         """Callbacks run after the engine's own work, so that one which fails or pushes cannot damage it."""
         self._runtime.run()
+        before, self._incidents = self._incidents, (incidents := self._runtime.incidents())
+        rejects = [*rejects, *(reject for late in incidents.late for reject in self._late(late))]
         while self._undelivered:
             name, batch = self._undelivered.pop(0)
             table = _for_users(pa.Table.from_batches([batch]), self._options.timezone)
             for callback in self._subscribers[name]:
                 callback(table)
+        for reject in rejects:
+            self._set_aside(reject)
+        for sentence in self._mishaps.keys_set_aside(before, incidents):
+            warnings.warn(sentence, stacklevel=3)
+        for sentence in self._mishaps.failures(before, incidents):
+            raise DataError(sentence)
 
-    def _late(self, source: Source, batch: Batch) -> list[Reject]:
-        if not batch.num_rows:
-            return []
-        watermark = to_datetime(self._runtime.watermark(source.name), self._options.timezone).isoformat()
-        cause = f"late: the stream has reached {watermark}. A longer LATENESS would admit it"
-        lines = json_lines(batch, self._options.timezone)
-        return [Reject(source.name, Place(source.name), cause, line.decode().rstrip()) for line in lines]
+    def _late(self, late: Late) -> Iterator[Reject]:
+        """An event that several rules lose is given once. One that is itself a result is given as it is."""
+        pushed = {
+            row: (name, event)
+            for name in late.streams
+            if (stream := self._streams.get(name.casefold()))
+            for row, event in stream.find(late).items()
+        }
+        made_by = listed(sorted(late.streams) or self._mishaps.queries([late.stage]))
+        for row, cause in enumerate(self._mishaps.late_causes(late)):
+            name, event = pushed.get(row) or (made_by, late.events.slice(row, 1))
+            for line in () if event is None else json_lines(event, self._options.timezone):
+                yield Reject(name, Place(name), cause, line.decode().rstrip())
 
     def _set_aside(self, reject: Reject) -> None:
         if self._on_reject is None:
-            warnings.warn(f"An event was set aside. {reject.place}: {reject.cause}", stacklevel=3)
+            warnings.warn(f"An event was set aside. {reject.place}: {reject.cause}", stacklevel=4)
         else:
             self._on_reject({"stream": reject.stream, "cause": reject.cause, "event": reject.text})
 

@@ -225,12 +225,3 @@ def test_an_instance_that_is_shed_closes_at_the_time_of_its_own_key(now):
     assert [(row["meter"], row[TIME]) for row in rig.advance({})] == [("b", 900), ("a", 4)]
 
 
-def test_an_open_instance_holds_the_floor_just_before_its_time():
-    events = source("s", meter=TEXT, phase=BIGINT, v=BIGINT, **instance_columns())
-    stage = ContextAggregate(inputs=(events, events), instance=INSTANCE, keys=(), aggregates=ANY_ORDER)
-    rig, instance = DeviceRig(stage, "meter"), {START: 1, NUMBER: 0}
-    rig.push([event(3, **instance) | {PORT: 1}])
-    assert rig.outlook("a") == (FOREVER, FOREVER, 3)
-    rig.advance({"a": 9})
-    assert [row[TIME] for row in rig.push([event(9, **instance)])] == [8]
-    assert rig.outlook("a") == (FOREVER,) * 3

@@ -59,7 +59,7 @@ def command(
     late: live.Late = None,
     evidence: live.Evidence = None,
     idle: live.Idle = 1,
-    max_skew: live.MaxSkew = 900,
+    max_skew: live.MaxSkew = 86_400,
     outbox_limit: live.OutboxLimit = 1024,
     why_memory: live.WhyMemory = live.WHY_MEMORY,
     date_order: files.DateOrder = None,

@@ -29,7 +29,7 @@ def command(
     date_order: live.DateOrder = None,
     evidence: live.Evidence = None,
     idle: live.Idle = 1,
-    max_skew: live.MaxSkew = 900,
+    max_skew: live.MaxSkew = 86_400,
     checkpoint_interval: live.CheckpointInterval = 5,
     outbox_limit: live.OutboxLimit = 1024,
     why_memory: live.WhyMemory = live.WHY_MEMORY,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from gridcep.connectors.files.profile import Profile, fallback_type
 from gridcep.connectors.values.arrays import (
@@ -82,11 +83,12 @@ def conform(
     *,
     epoch_unit: str | None = None,
     date_order: str | None = None,
+    second_pass: Callable[[Batch, NDArray[np.int64]], NDArray[np.bool_] | None] | None = None,
 ) -> Batch:
     """The rows as a batch of `source.input_schema`, in the order given.
 
     A row with a bad value is rejected, and its place gives its position from 1 as the line. SEQ counts
-    rejected rows too.
+    rejected rows too. `second_pass` is asked about local times that come twice, with how much later.
     """
     columns = _columns(data)
     spelling = Spelling(timezone, date_order=date_order, epoch_unit=epoch_unit)
@@ -102,7 +104,10 @@ def conform(
     rows.require_time(source)
     for row, cause in sorted(rows.causes.items()):
         on_reject(Reject(source.name, Place(source.name, row + 1), cause, columns.text(row)))
-    rows = resolve_folds(rows.accepted(), source.time_column)
+    rows, known = rows.accepted(), None
+    if second_pass is not None and (again := rows.again.get(source.time_column or "")) is not None:
+        known = second_pass(rows.batch(source, source.name, rows.lines + (first_seq - 1)), again)
+    rows = resolve_folds(rows, source.time_column, known=known)
     batch = rows.batch(source, source.name, rows.lines + (first_seq - 1))
     if source.key and (twins := duplicate_key(batch, source)):
         first, second, key = twins

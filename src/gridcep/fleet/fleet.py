@@ -15,6 +15,7 @@ import numpy as np
 
 from gridcep.fleet import faults
 from gridcep.fleet.devices import LEAP, TOLD_AHEAD, Devices, Heard, Longs
+from gridcep.fleet.folds import Folds
 from gridcep.fleet.hearing import ERRATIC, LEAPT
 from gridcep.fleet.identity import ANONYMOUS, Events, Identities, Identity
 from gridcep.fleet.pace import Pace
@@ -34,6 +35,8 @@ _DISORDER_SPAN = HOUR
 _DISORDER_MARGIN = 100 * MILLISECOND
 # One device in so many must have been heard before the votes are counted again.
 _BALLOT_SHARE = 16
+# A fleet's start lasts until each device has been heard this often, and at most IN_STEP.
+_ROUNDS_OF_A_START = 8
 
 
 class Tick(msgspec.Struct, array_like=True, omit_defaults=True):
@@ -75,7 +78,7 @@ class Fleet:
         # For each lane, the time of its latest event.
         self.edges: dict[str, int] = {}
         self._course, self._pace, self._votes = _Course(), Pace(), Votes()
-        self._identities = Identities()
+        self._identities, self._folds = Identities(), Folds()
         # Since the last ballot: by key, the devices that have joined, with their first times.
         self._newcomers: dict[str, list[Longs]] = {}
         self._news: list[DeviceTimes] = []
@@ -105,6 +108,10 @@ class Fleet:
     @property
     def live(self) -> bool:
         return self._pace.live
+
+    @property
+    def wall(self) -> int:
+        return self._pace.wall
 
     @property
     def serial(self) -> int:
@@ -184,13 +191,29 @@ class Fleet:
             course.serial, pace.wall, self.promise, self._disorder(), wait, self.live, start, is_replay, news
         )
 
+    def second_pass(self, events: Events, again: Longs, clock: int | None) -> Any:
+        """Which local times of the autumn's repeated hour are of its second pass. None before any event."""
+        voters, count = self._identities.voters(), events.batch.num_rows
+        if voters is None or not len(voters.devices):
+            return None
+        devices: Sequence[object] = [None] * count
+        before = np.full(count, self.edges.get(events.lane, self._course.level))
+        if voters.name != ANONYMOUS:
+            columns = voters.columns(events, 0, self.in_order)
+            devices, slots = (
+                list(zip(*(c.to_pylist() for c in columns), strict=True)),
+                voters.devices.keys.find(columns),
+            )
+            before = np.where(slots < 0, BEGINNING, voters.devices.time[slots])
+        return self._folds.second_pass(events.batch, again, devices, before, self._present(clock))
+
     def has_uncounted(self, clock: int) -> bool:
         course = self._course
         return course.events > self._votes.held_at and clock - course.judged_at >= SECOND and not self.live
 
-    def is_held_back(self) -> bool:
+    def is_held_back(self, clock: int) -> bool:
         """Whether its time would move in a step without events."""
-        return self.level < self._course.level
+        return self.level < self._course.level and clock >= self._course.first_clock + IN_STEP
 
     def patience_for_last_event(self) -> int | None:
         """After how many idle limits of quiet the last event of a stream in order is believed, if it is not."""
@@ -234,6 +257,7 @@ class Fleet:
             **{name: asdict(part) for name, part in parts.items()},  # type: ignore[call-overload]
             "promise": self.promise,
             "edges": self.edges,
+            "folds": sorted(self._folds.hourly),
             "identities": self._identities.snapshot(),
             "newcomers": newcomers,
         }
@@ -243,6 +267,7 @@ class Fleet:
         self._course, self._pace = _Course(**state["course"]), Pace(**state["pace"])
         self._votes, self.promise, self.edges = Votes(**state["votes"]), state["promise"], state["edges"]
         self._identities.restore(state["identities"])
+        self._folds = Folds(state["folds"])
         for name, (keys, firsts) in state["newcomers"].items():
             if (own := self._identities.all.get(name)) and len(own.devices):
                 self._newcomers[name] = [np.array([own.devices.keys.find(keys), firsts])]
@@ -425,8 +450,10 @@ class Fleet:
 
     def _is_starting(self) -> bool:
         course, voters = self._course, self._identities.voters()
-        is_named = voters is not None and voters.name != ANONYMOUS
-        return is_named and course.first_clock < FOREVER and course.serial < course.first_clock + IN_STEP
+        if voters is None or voters.name == ANONYMOUS or course.first_clock == FOREVER:
+            return False
+        has_shown_itself = course.events > _ROUNDS_OF_A_START * max(3, len(voters.devices))
+        return course.serial < course.first_clock + IN_STEP and not has_shown_itself
 
     def _start(self) -> int:
         """The first event's time, unless that was of a clock which is off."""

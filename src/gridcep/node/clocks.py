@@ -4,14 +4,16 @@ A device's time is the latest of three: its last event's, the fleet's less its l
 plus its offset. So a unit needs news of a device only when that device is heard.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gridcep.model.errors import DataError
 from gridcep.model.time import BEGINNING, FOREVER, SECOND
 
 # Clocks that differ by no more than this are in step. Rules across devices wait no longer for disorder.
@@ -46,6 +48,15 @@ class DeviceTimes:
     # The events took several lanes, so it holds only once all have come as far.
     aligned: bool = False
 
+    @property
+    def is_sound(self) -> bool:
+        values = self.values
+        if not (isinstance(values, np.ndarray) and values.dtype == np.int64 and values.shape[1:] == (WIDTH,)):
+            return False
+        fits = all(isinstance(column, pa.Array) and len(column) == len(values) for column in self.devices)
+        distances = values[:, LAG : OFFSET + 1]
+        return fits and bool(((distances >= -2 * NEVER) & (distances <= 2 * NEVER)).all())
+
     def on_branch(self, branch: int) -> "DeviceTimes":
         return replace(self, branch=branch)
 
@@ -77,11 +88,47 @@ class Clocks(NamedTuple):
         return [*self[:-1], [[getattr(each, f.name) for f in fields(each)] for each in self.devices]]
 
     @staticmethod
-    def from_state(state: list[Any]) -> "Clocks":
+    def from_state(state: Sequence[Any]) -> "Clocks":
         return Clocks._make([*state[:-1], tuple(DeviceTimes(*each) for each in state[-1])])
+
+    @staticmethod
+    def from_outside(state: Any) -> "Clocks":
+        """As another machine has sent them, which may be anything."""
+        try:
+            clocks = Clocks.from_state(msgspec.convert(state, _Sent))
+        except msgspec.ValidationError as error:
+            raise DataError(f"The clocks on a channel are damaged: {error}") from None
+        if not all(times.is_sound for times in clocks.devices):
+            raise DataError("The devices' times on a channel are damaged.")
+        return clocks
+
+    def pieces(self, most_devices: int) -> Iterator["Clocks"]:
+        """Only the last moves the server's clock, so that no device is judged before its news."""
+        if sum(len(times.values) for times in self.devices) > most_devices:
+            for times in self.devices:
+                for first in range(0, len(times.values), most_devices):
+                    rows = np.arange(first, min(first + most_devices, len(times.values)))
+                    yield self._replace(wall=BEGINNING, devices=(times.take(rows),))
+            yield self._replace(devices=())
+        else:
+            yield self
 
 
 UNHEARD = Clocks()
+
+_Time = Annotated[int, msgspec.Meta(ge=BEGINNING, le=FOREVER)]
+_Span = Annotated[int, msgspec.Meta(ge=0, le=NEVER)]
+_Sent = tuple[
+    _Time,
+    _Time,
+    _Time,
+    _Span,
+    _Span,
+    bool,
+    _Time,
+    bool,
+    list[tuple[str, list[Any], Any, _Span, bool, bool, bool]],
+]
 
 
 def slowest(all_clocks: Iterable[Clocks]) -> Clocks:

@@ -154,8 +154,7 @@ class DeviceClocks:
         return watermarks[records[:, HOME]], walls[records[:, HOME]]
 
     def _promise(self, port: int, records: Longs) -> Any:
-        """The watermark of a stream that is in order, or has ended, holds for every device."""
-        if self._terms.sorted_input or port in self._ports.ended:
+        if self._ports.is_certain(port):
             return self._of_port(port, records)[0]
         return self._ports.clocks[port].promise
 

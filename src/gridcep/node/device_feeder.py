@@ -36,6 +36,7 @@ from gridcep.node.device_table import (
 from gridcep.node.feeding import MOST_STEPS_PER_RELEASE, Feeder, Output
 from gridcep.node.fleet_feeder import TIE, disorder_allowed
 from gridcep.node.lateness import DELIVERED, LATENESS, PROMISED, Late
+from gridcep.node.messages import Loss
 from gridcep.node.ports import ANYWHERE, News, Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
@@ -77,6 +78,8 @@ class DeviceFeeder(Feeder):
         # For each port: its last serial and promise, and the time of its latest event.
         self._serials, self._promises, self._edges = ([BEGINNING] * count for _ in range(3))
         self._ended = 0
+        self._first_time = FOREVER
+        self._has_shed = False
         # What an operator that kept one time for all had settled, before it kept time by device.
         self._settled_for_all = BEGINNING
         self._least_hold = FOREVER
@@ -92,7 +95,13 @@ class DeviceFeeder(Feeder):
         return self._buffer.rows
 
     def status(self) -> dict[str, Any]:
-        return {"devices": len(self._table), "timekeeping_bytes": self._table.nbytes + self._owners.nbytes}
+        records = self._table.records
+        offsets = records[records[:, HEARD] > BEGINNING, OFFSET]
+        return {
+            "devices": len(self._table),
+            "follows_fleet": bool(len(offsets) and (offsets == told.UNTOLD).all()),
+            "timekeeping_bytes": self._table.nbytes + self._owners.nbytes,
+        }
 
     def add(self, port: int, batch: Batch, home: int) -> None:
         devices, moments = self._identify(batch), times(batch)
@@ -102,6 +111,7 @@ class DeviceFeeder(Feeder):
             if (late := moments < np.maximum(records[devices, SETTLED], floor)).any():
                 self._note_late(port, batch.filter(pa.array(late)), records[devices[late]])
                 batch, devices = batch.filter(pa.array(~late)), devices[~late]
+            self._first_time = min(self._first_time, int(moments.min()))
             if self._terms.sorted_input:
                 records[devices, HOME] = home
         if batch.num_rows:
@@ -114,8 +124,14 @@ class DeviceFeeder(Feeder):
     def follow(self, most: int, output: Output) -> None:
         self.behind = False
         self.operator.now = max(self.operator.now, min(self._ports.watermarks))
-        if self._roster is not None and (clocks := self._ports.common_clocks()).start < FOREVER:
-            self._roster.begin(clocks.start, clocks.replay)
+        if self._roster is not None:
+            clocks = self._ports.common_clocks()
+            if (start := self._first_time if clocks.serial == BEGINNING else clocks.start) < FOREVER:
+                self._roster.begin(start, clocks.replay)
+        if self._has_shed:
+            # Shedding may have settled results.
+            self._has_shed = False
+            output.results += self.operator.advance_devices(np.empty(0, np.int32), np.empty(0, np.int64))
         for news in self._ports.take_news():
             self._hear(news, output)
         self._notice_time()
@@ -146,6 +162,9 @@ class DeviceFeeder(Feeder):
         stage, now = self._stage, self.operator.now
         if isinstance(stage, Window) and isinstance(stage.shape, Whole):
             return self.operator.watermark()
+        if stage.kind == "context_aggregate":
+            # An instance may still close now, and its result is a microsecond earlier.
+            now = max(BEGINNING, now - 1)
         if self._roster is not None and (unheard := self._roster.unheard_deadline()) is not None:
             now = min(now, unheard + self._hold_slack)
         if now <= self._least_hold + self._hold_slack or not self._timekeeping.leads_to_order:
@@ -156,11 +175,14 @@ class DeviceFeeder(Feeder):
         in_step = (records[:, LAG] <= reach) | (records[:, OFFSET] >= now - clocks.serial - reach)
         return min(now, int(holds.min(where=in_step, initial=FOREVER)) + self._hold_slack)
 
-    def span_of_state(self) -> tuple[int, int]:
-        records = self._table.records[self._table.records[:, DEADLINE] < FOREVER]
-        now, settled = self.operator.now, records[:, SETTLED]
-        first = np.minimum(records[:, HOLD], np.where(records[:, LAG] > IN_STEP, settled, now))
-        return int(first.min(initial=now)), int(self._table.records[:, SETTLED].max(initial=now))
+    def shed_state(self, count: int) -> tuple[int, Loss]:
+        records, now = self._table.records, self.operator.now
+        is_behind = (records[:, DEADLINE] < FOREVER) & (records[:, LAG] > IN_STEP)
+        first = np.minimum(records[:, HOLD], np.where(is_behind, records[:, SETTLED], now))
+        self._has_shed = True
+        return self.operator.shed(count), Loss(
+            int(first.min(initial=now)), int(records[:, SETTLED].max(initial=now))
+        )
 
     def deadline(self) -> int | None:
         due = min(*self._event_alarms.by_watermark, *self._deadline_alarms.by_watermark)
@@ -197,21 +219,24 @@ class DeviceFeeder(Feeder):
             "table": self._table.snapshot(),
             "since": records[buffered.SINCE, np.concatenate(by_port)],
             "serials": self._serials,
+            "first": self._first_time,
             "settled": self._settled_for_all,
         }
         return {"reorder": {"ports": list(events)}, "devices": own}
 
     def restore(self, state: State) -> None:
         own = state.get("devices")
+        if own is not None and [column.type for column in own["table"]["keys"]] != self._table.types:
+            own = None
         if own is not None:
             self._table.restore(own["table"])
-            self._serials = own["serials"]
+            self._serials, self._first_time = own["serials"], own["first"]
         super().restore(state)
         self._settled_for_all = self.operator.now - TIE if own is None else own["settled"]
         for port, batches in enumerate(state["reorder"]["ports"]):
             for batch in batches:
                 self._buffer.add(tag(self._stage, port, batch), self._identify(batch), port)
-        if own is not None:
+        if own is not None and len(own["since"]) == self._buffer.rows:
             self._buffer.records[buffered.SINCE] = own["since"]
         self._touched.append(self._table.keys.live())
         self._least_hold = BEGINNING
@@ -224,10 +249,16 @@ class DeviceFeeder(Feeder):
 
     def _hear(self, news: News, output: Output) -> None:
         timekeeping, times = self._timekeeping, news.times
-        number = timekeeping.first_branch[news.port] + times.branch
-        if number >= len(timekeeping.branches) or times.key != timekeeping.branches[number].key:
+        if (number := timekeeping.branch_of(news.port, times.branch, times.key)) is None:
             return
-        columns, values = [times.devices[at] for at in timekeeping.branches[number].places], times.values
+        places = timekeeping.branches[number].places
+        # Clocks that were on their way when the rules changed may be of other columns.
+        if (
+            len(places) != len(times.devices)
+            or [times.devices[at].type for at in places] != self._table.types
+        ):
+            return
+        columns, values = [times.devices[at] for at in places], times.values
         # With one branch, a device that has brought no event here needs no record.
         devices = (
             self._table.enter(columns) if len(timekeeping.branches) > 1 else self._table.keys.find(columns)
@@ -281,6 +312,9 @@ class DeviceFeeder(Feeder):
             for wait in self._clocks.deadline_waits(records, records[:, DEADLINE]):
                 self._deadline_alarms.set(wait)
 
+    def _is_certain(self) -> bool:
+        return all(map(self._ports.is_certain, range(len(self._serials))))
+
     def _is_short_of_room(self) -> bool:
         limit = self._terms.memory
         return limit is not None and 4 * (self.operator.held() + self._buffer.rows) >= limit
@@ -301,13 +335,10 @@ class DeviceFeeder(Feeder):
         edges = self._edges if self._is_short_of_room() else None
         waits = list(self._clocks.event_waits(events, self._table.records[events[buffered.DEVICE]], edges))
         held = np.logical_or.reduce([wait.waits for wait in waits])
-        if self._terms.lead is None and not self._terms.sorted_input:
+        if self._terms.lead is None:
             # Until the news that follows it has come, an event could be judged by an outdated time.
-            expects_news = [port not in self._timekeeping.clockless for port in range(len(self._serials))]
-            expects_news = [
-                expects and port not in self._ports.ended for port, expects in enumerate(expects_news)
-            ]
-            held |= (events[buffered.SINCE] == FOREVER) & np.array(expects_news)[events[buffered.PORT]]
+            is_certain = np.array([self._ports.is_certain(port) for port in range(len(self._serials))])
+            held |= (events[buffered.SINCE] == FOREVER) & ~is_certain[events[buffered.PORT]]
         if held.any():
             latest_free = -earliest(np.where(held, FOREVER, -moments), places, len(devices))
             held &= moments >= latest_free[places]
@@ -361,7 +392,7 @@ class DeviceFeeder(Feeder):
 
     def _meet_deadlines(self, devices: Slots, waiting: Longs, output: Output) -> None:
         records, operator = self._table.records[devices], self.operator
-        horizon = 0 if self._terms.sorted_input or self._is_short_of_room() else HORIZON
+        horizon = 0 if self._is_certain() or self._is_short_of_room() else HORIZON
         outlook = operator.outlook(devices)
         if (outlook.expiry < FOREVER).any():
             sure = np.maximum(np.minimum(self._clocks.sure(records), waiting), records[:, SETTLED])
@@ -408,7 +439,7 @@ class DeviceFeeder(Feeder):
         return DeviceTimes(PASSED_ON, self._table.keys.keys(devices), values)
 
     def _fleet_delay(self) -> int:
-        if self._ports.all_ended or self._terms.sorted_input:
+        if self._is_certain():
             return 0
         return disorder_allowed(self._terms, self._ports.common_clocks()) + max(self._timekeeping.delivered)
 

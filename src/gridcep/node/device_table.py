@@ -25,6 +25,7 @@ _BUCKETS = 1 << 16
 
 class DeviceTable:
     def __init__(self, types: Sequence[pa.DataType], branches: int) -> None:
+        self.types = list(types)
         self.keys = KeyTable(types)
         own = [0, UNTOLD, BEGINNING, FOREVER, FOREVER, BEGINNING, ANYWHERE]
         self._blank = np.array([*own, *[BEGINNING, FOREVER] * branches], np.int64)
@@ -71,7 +72,6 @@ class DeviceTable:
     def restore(self, state: State) -> None:
         if len(state["records"]):
             slots = self.enter(state["keys"])
-            # Harmless edits leave the branches as they are; anything else leaves only what needs none.
             width = len(self._blank) if state["records"].shape[1] == len(self._blank) else BRANCHES
             self.records[slots, :width] = state["records"][:, :width]
         self._forgotten = state["forgotten"]

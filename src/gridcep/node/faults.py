@@ -23,6 +23,7 @@ class Faults:
     last_error: str | None = None
     # Whether the receivers have yet to hear of the failure.
     is_news: bool = False
+    has_new_error: bool = False
 
     def fail(self, cause: str, waiting: int) -> None:
         self.failure, self.is_news = cause, True
@@ -48,6 +49,7 @@ class Faults:
                     pending += [part.slice(part.num_rows // 2), part.slice(0, part.num_rows // 2)]
                 else:
                     self.dropped, self.last_error = self.dropped + part.num_rows, str(error)
+                    self.has_new_error = True
         return results
 
     def status(self) -> dict[str, Any]:

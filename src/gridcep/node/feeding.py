@@ -11,6 +11,7 @@ from gridcep.model.state import State
 from gridcep.model.time import FOREVER
 from gridcep.node.clocks import Clocks, DeviceTimes
 from gridcep.node.lateness import LateLog
+from gridcep.node.messages import Loss
 from gridcep.node.ports import News, Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
@@ -69,9 +70,9 @@ class Feeder:
     def watermark(self) -> int:
         return self.operator.watermark()
 
-    def span_of_state(self) -> tuple[int, int]:
-        """The times of the results that the operator's state may still bear on."""
-        return self.operator.watermark(), self.operator.now
+    def shed_state(self, count: int) -> tuple[int, Loss]:
+        """Says how much the operator has freed, and the times of the results that this may bear on."""
+        return self.operator.shed(count), Loss(self.operator.watermark(), self.operator.now)
 
     def status(self) -> dict[str, Any]:
         return {}

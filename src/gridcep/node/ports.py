@@ -49,6 +49,10 @@ class Ports:
     def all_ended(self) -> bool:
         return len(self.ended) == len(self.lanes)
 
+    def is_certain(self, port: int) -> bool:
+        """Whether its watermark holds for every device: it has ended, or its driver tells of no clocks."""
+        return port in self.ended or self.clocks[port].serial == BEGINNING
+
     def home(self, lane: Way) -> int:
         return self._homes.get(lane, ANYWHERE)
 

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gridcep.model.time import FOREVER
@@ -42,6 +42,8 @@ class Node:
         self.units: dict[str, Unit] = {}
         # Whether senders leave lossy receivers to shed at once, instead of waiting until `shed_backlog`.
         self.impatient = False
+        self.troubled: dict[Unit, None] = {}
+        self.before_step: Callable[[Unit], None] | None = None
         self._depth: dict[Unit, int] = {}
         self._senders: dict[Unit, list[Unit | Outlet]] = {}
         self._heap: list[tuple[tuple[int, int], int, int, _Entry]] = []

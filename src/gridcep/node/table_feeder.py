@@ -3,16 +3,21 @@
 from collections import deque
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from gridcep.model.events import Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import UNHEARD, Clocks
 from gridcep.node.feeding import Feeder, Output
+from gridcep.node.lateness import LATENESS, Late
 from gridcep.node.ports import Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
 from gridcep.operators.lookup import LookupOperator
 from gridcep.operators.ordering import tag
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import upstream
 from gridcep.plan.stage import Stage
 
 _TABLE, _EVENTS = 0, 1
@@ -39,6 +44,8 @@ class TableFeeder(Feeder):
         self._table_rows: list[Batch] = []
         self._waiting: deque[_Waiting] = deque()
         self._rows = 0
+        # A look-up that kept one time for all has let go of the rows from before this.
+        self._settled = BEGINNING
         self._watermark, self._clocks = BEGINNING, UNHEARD
 
     @property
@@ -50,10 +57,15 @@ class TableFeeder(Feeder):
         return self._rows
 
     def add(self, port: int, batch: Batch, home: int) -> None:
+        if port == _EVENTS and self._settled > BEGINNING and (late := times(batch) < self._settled).any():
+            lost, batch = batch.filter(pa.array(late)), batch.filter(pa.array(~late))
+            self.late.note(
+                Late(self._stage.id, self._timekeeping.raw[port], lost, LATENESS, self._settled - times(lost))
+            )
         self._rows += batch.num_rows
         if port == _TABLE:
             self._table_rows.append(batch)
-        else:
+        elif batch.num_rows:
             self._waiting.append(_Waiting(batch, int(times(batch).max())))
 
     def follow(self, most: int, output: Output) -> None:
@@ -100,6 +112,7 @@ class TableFeeder(Feeder):
         marks = [[each.needs, each.watermark, each.clocks.to_state()] for each in self._waiting]
         return {
             "reorder": {"ports": [self._table_rows, [each.batch for each in self._waiting]]},
+            "settled": self._settled,
             "behind_table": [self._watermark, self._clocks.to_state(), marks],
         }
 
@@ -118,6 +131,10 @@ class TableFeeder(Feeder):
         self._clocks = Clocks.from_state(clocks)
         for entry, (needs, watermark, clocks) in zip(self._waiting, marks, strict=False):
             entry.needs, entry.watermark, entry.clocks = needs, watermark, Clocks.from_state(clocks)
+        is_dated = any(
+            isinstance(s, Source) and s.time_column for s in upstream([self._stage.inputs[_TABLE]])
+        )
+        self._settled = state.get("settled", self.operator.now if is_dated else BEGINNING)
         self.behind = self._rows > 0
 
     def _release(self, table_time: int, most: int, output: Output) -> None:

@@ -1,6 +1,6 @@
 """The event processing unit: input queues, an operator, and output queues, within a memory bound."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -36,6 +36,11 @@ class Host(Protocol):
 
     # The driver's time, or None in a run that has no clock.
     now: int | None
+
+    # The units that have lost events or failed.
+    troubled: dict["Unit", None]
+    # Called before each step, while a crash is being tracked down.
+    before_step: Callable[["Unit"], None] | None
 
     def wake(self, unit: "Unit") -> None:
         """The unit may have work."""
@@ -196,6 +201,8 @@ class Unit:
 
     def produce(self, most: int, most_released: int) -> Work:
         """Fetches up to `most` events and runs the operator on about `most_released`. Then `notify`."""
+        if self._host.before_step is not None:
+            self._host.before_step(self)
         work = Work(unit=self)
         before = self._state
         lane = None if self.feeder.behind else self._next_lane()
@@ -250,6 +257,8 @@ class Unit:
             outlet.put_mark(watermark)
             if work.ended:
                 outlet.put_mark(End())
+        if self._contains_faults:
+            self._note_trouble()
         if self.faults.is_news:
             self._announce_failure()
         self.flush()
@@ -261,6 +270,12 @@ class Unit:
         late, self.feeder = self.feeder.late, feeder_for(self.stage, self.terms, self._ports)
         self.feeder.late = late
         self._measure_state()
+
+    def revive(self) -> None:
+        """Goes on without what it has lost. A stage that had a table's rows must be built anew instead."""
+        self.operator.readmit_keys()
+        if not (self.terms.timekeeping and self.terms.timekeeping.clockless):
+            self.faults.failure = None
 
     def flush(self, *, impatient: bool = False) -> None:
         waiting = [outlet for outlet in self.outlets.values() if outlet.queue]
@@ -338,6 +353,7 @@ class Unit:
         self.counts = Counts(**state["counts"])
         self.finished = state["finished"]
         self._fallout.doubts = Doubts(state.get("doubts", ()))
+        self._note_trouble()
         self._measure_state()
 
     def _next_lane(self) -> Lane | None:
@@ -395,6 +411,17 @@ class Unit:
         if work.devices:
             return clocks._replace(devices=tuple(work.devices))
         return None if clocks == told else clocks
+
+    def _note_trouble(self) -> None:
+        faults = self.faults
+        if (
+            self.feeder.late.events
+            or faults.failure
+            or faults.dropped
+            or self.counts.shed
+            or self.operator.key_faults()
+        ):
+            self._host.troubled[self] = None
 
     def _announce_failure(self) -> None:
         self.faults.is_news = False
@@ -456,10 +483,12 @@ class Unit:
         if excess <= 0:
             return
         operator, feeder = self.operator, self.feeder
-        if (not feeder.buffers or feeder.rows < operator.held()) and (freed := operator.shed(excess)):
-            self.counts.shed_state += freed
-            self._report(self._shed.note(Loss(*feeder.span_of_state()), freed))
-            excess -= freed
+        if not feeder.buffers or feeder.rows < operator.held():
+            freed, loss = feeder.shed_state(excess)
+            if freed:
+                self.counts.shed_state += freed
+                self._report(self._shed.note(loss, freed))
+                excess -= freed
         while excess > 0 and (lost := feeder.shed(excess)) is not None:
             self.counts.processed -= lost.num_rows
             self.counts.shed += lost.num_rows

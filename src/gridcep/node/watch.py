@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gridcep.model.time import FOREVER, MILLISECOND, SECOND
+from gridcep.model.events import Batch, seqs, times
+from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.node.latency import Latencies
-from gridcep.plan.graph import Query
+from gridcep.plan.basic import Source, Union
+from gridcep.plan.devices import waits_sometimes
+from gridcep.plan.graph import Query, upstream
 
 # A storm of late results gives one violation in this time for each query, not a storm of its own.
 _QUIET = SECOND
@@ -98,3 +101,49 @@ class Arrivals:
         last = bisect_left(self._times, int(times.max())) + 1
         clocks = np.array([*self._clocks[first:last], FOREVER], np.int64)
         return clocks[np.searchsorted(self._times[first:last], times)]
+
+
+class Detections:
+    """When, by the driver's clock, the results of a stream's events could first have been made."""
+
+    def __init__(self) -> None:
+        self._by_time, self._by_position = Arrivals(), Arrivals()
+        self._latest = BEGINNING
+        self._in_order = True
+
+    def note_events(self, batch: Batch, lateness: int, now: int) -> None:
+        moments = times(batch)
+        self._in_order = self._in_order and int(moments.min()) >= self._latest - lateness
+        self._latest = max(self._latest, int(moments.max()))
+        self._by_position.reached(int(seqs(batch).max()), now)
+        if self._in_order:
+            self._by_time.reached(self._latest, now)
+
+    def note_watermark(self, watermark: int, now: int) -> None:
+        self._by_time.reached(watermark, now)
+
+    def clocks(self, results: Batch, busy_since: int | None) -> NDArray[np.int64]:
+        """Once devices differ in their clocks, a result's time no longer tells.
+
+        One that an event has caused then counts from that event's arrival. Any other, for which
+        `busy_since` is given, counts from when the engine last had nothing to do.
+        """
+        if self._in_order:
+            return self._by_time.clocks(times(results))
+        if busy_since is None:
+            return self._by_position.clocks(seqs(results))
+        clocks = self._by_time.clocks(times(results))
+        return np.where(clocks == FOREVER, busy_since, np.maximum(clocks, busy_since))
+
+
+def follows_one_event(query: Query) -> bool:
+    """Whether each result has the SEQ of the event that made it possible."""
+    stages = upstream([query.stage])
+    streams = sum(isinstance(stage, Source) and not stage.is_table for stage in stages)
+    waits = (
+        isinstance(stage, Union)
+        or (waits_sometimes(stage) and stage.kind != "match")
+        or stage.kind in ("window", "context_aggregate", "sort")
+        for stage in stages
+    )
+    return streams == 1 and not any(waits)

@@ -14,7 +14,7 @@ from gridcep.plan.basic import Select, Sort, Source, Union
 from gridcep.plan.graph import upstream
 
 # More events than a source will ever have, and few enough to leave room for unions of unions.
-_SOURCE_POSITIONS = 2**44
+SOURCE_POSITIONS = 2**44
 
 
 class SourceOperator(Operator):
@@ -56,7 +56,7 @@ class UnionOperator(Operator):
         self._schema = stage.schema
         spans: dict[str, int] = {}
         for earlier in upstream([stage]):
-            widest = max((spans[source.id] for source in earlier.inputs), default=_SOURCE_POSITIONS)
+            widest = max((spans[source.id] for source in earlier.inputs), default=SOURCE_POSITIONS)
             spans[earlier.id] = widest * len(earlier.inputs) if isinstance(earlier, Union) else widest
         self._stride = min(spans[stage.id], FOREVER) // len(stage.inputs)
 

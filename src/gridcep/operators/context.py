@@ -217,8 +217,6 @@ class ContextAggregateOperator(Operator):
         self._accumulators = Accumulators([named.expr for named in stage.aggregates])
         # For each group: how many came before it, its first event's SEQ, and its planned end or BEGINNING.
         self._facts = Table(3)
-        # With time by device: for each instance, the earliest TIME that its results can bear.
-        self._floors: Vector = np.zeros(0, np.int64)
         self._started = 0
         self._latest = BEGINNING
 
@@ -226,12 +224,7 @@ class ContextAggregateOperator(Operator):
         self._latest = _latest_of(self, batch, self._latest)
         closing = np.asarray(batch.column(PORT)) == 0
         if not closing.all():
-            events = batch.filter(~closing) if closing.any() else batch
-            self._take_in(events)
-            if self.owners is not None:
-                # An instance ends after its last event.
-                self._floors = grown(self._floors, self._instances.capacity)
-                self._floors[known_slots(self._instances, events, self._stage.instance)] = times(events)
+            self._take_in(batch.filter(~closing) if closing.any() else batch)
         # An instance that closes as it opens has no events, and may share its name with one that has.
         closings = batch.filter(closing)
         closings = closings.filter(times(closings) > np.asarray(closings.column(START).view(BIGINT)))
@@ -259,18 +252,6 @@ class ContextAggregateOperator(Operator):
         self._started += len(new)
         instances = slots_of(self._instances, openers, self._stage.instance)
         self._index.run(new.astype(np.int64), new, instances, 0, 1)
-        if self.owners is not None:
-            self.owners.assign(instances, openers)
-
-    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
-        instances, places = owned(self.owners, devices)
-        self._floors[instances] = np.maximum(self._floors[instances], times[places] - 1)
-        return []
-
-    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
-        instances, places = owned(self.owners, devices)
-        floor = earliest(self._floors[instances], places, len(devices))
-        return super().outlook(devices)._replace(floor=floor)
 
     def finish(self) -> list[Batch]:
         groups = self._oldest_first()
@@ -301,7 +282,7 @@ class ContextAggregateOperator(Operator):
         nothing = np.full(len(groups), NONE, np.int32)
         self._index.run(nothing.astype(np.int64), slots, nothing, 0, 1)
         instances = distinct(self._index.drain_vacated())
-        release(self.owners, self._instances, instances[self._index.empty(instances)])
+        self._instances.release(instances[self._index.empty(instances)])
 
     def watermark(self) -> int:
         # An instance may still close at `now`, and its result is a microsecond earlier.
@@ -325,7 +306,6 @@ class ContextAggregateOperator(Operator):
             "index": save(self._index),
             "accumulators": self._accumulators.snapshot(),
             "facts": self._facts.view(),
-            **({} if self.owners is None else {"floors": self._floors[self._instances.live()]}),
         }
 
     def restore(self, state: State) -> None:
@@ -337,10 +317,6 @@ class ContextAggregateOperator(Operator):
             load(self._index, state["index"])
             self._accumulators.restore(state["accumulators"])
             self._facts.load(state["facts"])
-            assign_all(self.owners, self._instances, self._stage.instance)
-            if self.owners is not None:
-                self._floors = grown(self._floors, self._instances.capacity)
-                self._floors[self._instances.live()] = state.get("floors", max(self.now, self._latest) - 1)
 
 
 def _latest_of(operator: Operator, batch: Batch, before: int) -> int:

@@ -7,11 +7,10 @@ from typing import TypeVar
 import pyarrow as pa
 
 from gridcep.model.errors import Place, ProgramError, suggestion
-from gridcep.model.events import is_hidden
+from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, is_hidden
 from gridcep.model.topology import Pin, Producers, Topology
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
-from gridcep.sql.script import BUILT_IN
 
 _Named = TypeVar("_Named")
 
@@ -36,7 +35,13 @@ def match_pins(plan: Plan, topology: Topology, wanted: Collection[str] = ()) -> 
     for source in plan.sources:
         if source.name in given:
             producers[source.id] = _keyed(source, given[source.name])
-        elif source.is_table or source.name in BUILT_IN or source.id not in read or len(topology.nodes) == 1:
+        elif (
+            source.is_table
+            or source.built_in
+            or source.name in (VIOLATIONS, QUALITY_EVENTS)
+            or source.id not in read
+            or len(topology.nodes) == 1
+        ):
             producers[source.id] = Producers(source.name, held.get(source.name, home))
         else:
             example = f"{source.name}: {topology.nodes[-1].name}"

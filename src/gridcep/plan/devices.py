@@ -79,6 +79,17 @@ class Timekeeping:
     # Whether a later stage puts events in order, and the names of the devices' times that such stages need.
     leads_to_order: bool = False
     passes_on: frozenset[str] = frozenset()
+    # Whether this one does, so that an event can be late for it.
+    orders: bool = False
+
+    def branch_of(self, port: int, branch: int, key: str) -> int | None:
+        """The number of a port's branch, if the stage keeps time by this key there."""
+        number = self.first_branch[port] + branch if self.branches else 0
+        fits = number < len(self.branches) and (self.branches[number].port, self.branches[number].key) == (
+            port,
+            key,
+        )
+        return number if fits else None
 
     def passing_nothing_on(self) -> "Timekeeping":
         return replace(self, passes_on=frozenset())
@@ -110,7 +121,7 @@ class _Way:
 
 
 def looks_up_table(stage: Stage) -> bool:
-    return isinstance(stage, Lookup) and not stage.withdraws
+    return isinstance(stage, Lookup) and not (stage.withdraws or stage.of_stream)
 
 
 def map_devices(plan: Plan) -> DeviceMap:
@@ -142,6 +153,7 @@ def map_devices(plan: Plan) -> DeviceMap:
             tuple(max(way.delivered for way in each) for each in ports),
             frozenset(port for port, each in enumerate(ports) if not any(way.has_clocks for way in each)),
             tuple(frozenset(w.origin.name for w in each if isinstance(w.origin, Source)) for each in ports),
+            orders=stage.needs_order and not looks_up_table(stage),
         )
         ways[stage.id] = [
             replace(way, stages=(*way.stages, stage.id)) for way in _onward(stage, ports, device)

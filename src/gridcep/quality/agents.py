@@ -19,7 +19,6 @@ from gridcep.plan.graph import Plan, Query
 from gridcep.quality.adverts import Point
 from gridcep.quality.gate import sensor_column
 from gridcep.quality.policies import Demand, Limits, raw_streams, stricter
-from gridcep.sql.script import BUILT_IN
 
 _PREFIX = "$agent:"
 _TIMING = {"interval": columns.INTERVAL, "completeness": columns.COMPLETENESS, "latency": columns.LATENCY}
@@ -55,7 +54,7 @@ def with_agents(plan: Plan, advertised: Collection[str] = ()) -> Plan:
     wanted = policed | {name.casefold() for name in advertised}
     sources, agents = [], []
     for source in plan.sources:
-        is_raw = not source.is_table and source.name not in BUILT_IN
+        is_raw = not source.is_table and not source.built_in
         if is_raw and (source.name.casefold() in wanted or sensor_column(source)):
             source = replace(source, columns=(*source.columns, *STAMPS))
             qos = Qos(priority=plan.priorities[source.id])

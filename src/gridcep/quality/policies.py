@@ -11,7 +11,6 @@ from gridcep.model.expr import Call, Column, Expr, Literal
 from gridcep.model.qos import BELOW_QUALITY, QualityTerm
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
-from gridcep.sql.script import BUILT_IN
 
 # For each term of a policy, its threshold for one target at one time. None asks for nothing.
 Limits: TypeAlias = list[float | None]
@@ -37,7 +36,7 @@ class Demand:
 
 def raw_streams(query: Query) -> list[Source]:
     sources = (stage for stage in upstream([query.stage]) if isinstance(stage, Source))
-    return [source for source in sources if not source.is_table and source.name not in BUILT_IN]
+    return [source for source in sources if not source.is_table and not source.built_in]
 
 
 def demands_by_stream(plan: Plan, queries: Sequence[Query]) -> dict[str, list[Demand]]:

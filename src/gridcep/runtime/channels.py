@@ -17,13 +17,16 @@ import msgspec
 import pyarrow as pa
 
 from gridcep.model.errors import DataError
-from gridcep.model.state import State, batch_from_bytes, batch_to_bytes
+from gridcep.model.state import State, batch_from_bytes, batch_to_bytes, decode, encode
 from gridcep.model.time import FOREVER
+from gridcep.node.clocks import Clocks
 from gridcep.node.lane import Lane
 from gridcep.node.messages import End, Loss, Message, Watermark
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = b"gridcep channel %d\n" % FORMAT_VERSION
+# Each format only adds to the one before.
+_READABLE = tuple(b"gridcep channel %d\n" % version for version in range(1, FORMAT_VERSION + 1))
 
 
 class _Events(msgspec.Struct, tag=0, array_like=True):
@@ -41,10 +44,14 @@ class _Loss(msgspec.Struct, tag=2, array_like=True):
 
 
 class _End(msgspec.Struct, tag=3, array_like=True):
-    pass
+    failure: str | None = None
 
 
-_Packed: TypeAlias = _Events | _Watermark | _Loss | _End
+class _Clocks(msgspec.Struct, tag=4, array_like=True):
+    state: bytes
+
+
+_Packed: TypeAlias = _Events | _Watermark | _Loss | _End | _Clocks
 
 
 class Data(msgspec.Struct, tag="data", array_like=True):
@@ -75,7 +82,7 @@ def pack(frames: Sequence[Frame]) -> bytes:
 
 
 def unpack(packet: bytes) -> list[Frame]:
-    if not packet.startswith(_HEADER):
+    if not packet.startswith(_READABLE):
         raise DataError(f"This is not a gridcep channel packet of format {FORMAT_VERSION}.")
     try:
         return msgspec.msgpack.decode(memoryview(packet)[len(_HEADER) :], type=list[Frame])
@@ -248,8 +255,10 @@ def _packed(message: Message) -> _Packed:
             return _Watermark(int(time))
         case Loss(earliest, latest, falsifies):
             return _Loss(int(earliest), int(latest), falsifies)
-        case End():
-            return _End()
+        case End(failure):
+            return _End(failure)
+        case Clocks():
+            return _Clocks(encode({"clocks": message.to_state()}))
     return _Events(batch_to_bytes(message))
 
 
@@ -259,8 +268,10 @@ def _unpacked(packed: _Packed) -> Message:
             return Watermark(time)
         case _Loss(earliest, latest, falsifies):
             return Loss(earliest, latest, falsifies)
-        case _End():
-            return End()
+        case _End(failure):
+            return End(failure)
+        case _Clocks(state):
+            return Clocks.from_outside(decode(state).get("clocks"))
     try:
         return batch_from_bytes(packed.arrow_ipc)
     except (pa.ArrowException, OSError, StopIteration) as error:

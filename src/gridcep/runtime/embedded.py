@@ -9,10 +9,12 @@ import numpy as np
 
 from gridcep.compat.formats import embedded_state
 from gridcep.model.errors import ProgramError, RequirementError
-from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, times
+from gridcep.model.events import VIOLATIONS, Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Consumer, Deliver, admit, built_in_events
+from gridcep.node.incidents import Incidents
 from gridcep.node.lane import Lane
 from gridcep.node.messages import End, Watermark
 from gridcep.node.order import with_leads
@@ -20,10 +22,10 @@ from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
 from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
-from gridcep.node.watch import Arrivals, Watch
+from gridcep.node.watch import Detections, Watch, follows_one_event
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
-from gridcep.runtime.reach import stages_fed_by, stages_on_tables, supervised_stages
+from gridcep.runtime.reach import is_built_in, stages_fed_by, stages_on_tables, supervised_stages
 from gridcep.state.manifest import Manifest
 from gridcep.state.transfer import Changes, Transfer
 
@@ -34,7 +36,7 @@ __all__ = ["Changes", "Runtime"]
 class _Input:
     source: Source
     inlet: Outlet
-    arrivals: Arrivals
+    arrivals: Detections
     watermark: int = BEGINNING
     latest: int = BEGINNING
     events: int = 0
@@ -47,8 +49,8 @@ class _Input:
 class Runtime:
     """`push` and `advance` only queue; `run` does the work and calls `deliver`.
 
-    `clock` gives microseconds since 1970. Without one, nothing is timed and a lossy unit sheds only
-    state, since its input can wait. `adjust` changes the terms of every unit.
+    `clock` gives microseconds since 1970, and makes the run live. Without one, nothing is timed or late,
+    and a lossy unit sheds only state, since its input can wait. `adjust` changes the terms of every unit.
     """
 
     def __init__(
@@ -62,6 +64,8 @@ class Runtime:
         self._deliver = deliver
         self._clock = clock
         self._adjust = adjust
+        self._busy_since: int | None = None
+        self._before_step: Callable[[Unit], None] | None = None
         self._build(plan)
 
     def push(self, source: str, batch: Batch) -> None:
@@ -73,7 +77,7 @@ class Runtime:
         entry.events += batch.num_rows
         entry.latest = max(entry.latest, int(times(batch).max()))
         if self._clock is not None:
-            entry.arrivals.reached(entry.latest, now)
+            entry.arrivals.note_events(batch, entry.source.lateness, now)
         if entry.source.is_table:
             entry.rows.append(batch)
         entry.inlet.put(admit(entry.source, batch), now)
@@ -83,20 +87,27 @@ class Runtime:
         if watermark > entry.watermark:
             entry.watermark = watermark
             if self._clock is not None:
-                entry.arrivals.reached(watermark, self._tick())
+                entry.arrivals.note_watermark(watermark, self._tick())
             entry.inlet.put_mark(Watermark(watermark))
             if watermark == FOREVER:
                 entry.inlet.put_mark(End())
 
+    def tell(self, source: str, clocks: Clocks) -> None:
+        """After a step's events, and before its watermark."""
+        self._input(source).inlet.put_mark(clocks)
+
     def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Adds events, at the present event time, to a built-in stream if a rule reads it."""
         entry = self._inputs.get(stream.casefold())
-        if entry is None or not rows or self._finished:
+        if entry is None or not rows or self._finished or not is_built_in(entry.source):
             return
-        self.push(stream, built_in_events(entry.source, rows, max(self.time, entry.watermark), entry.events))
+        self.push(
+            stream, built_in_events(entry.source, rows, max(self.present, entry.watermark), entry.events)
+        )
 
     def run(self, until: int | None = None) -> None:
         """Works until no unit can, or until the clock shows `until`."""
+        self._busy_since = self._busy_since or self._tick()
         self._advance_built_ins()
         self._work(until)
         if self.congested and self._clock is not None:
@@ -107,6 +118,8 @@ class Runtime:
         if self.watch.violations and (new := self.watch.take_new()):
             self.report(VIOLATIONS, [vars(violation) for violation in new])
             self._work(until)
+        if until is None or self._tick() < until:
+            self._busy_since = None
 
     def run_for(self, micros: int) -> bool:
         """Says whether time ran out, so that work may be left."""
@@ -148,6 +161,13 @@ class Runtime:
         return max((max(entry.latest, entry.watermark) for entry in streams), default=BEGINNING)
 
     @property
+    def present(self) -> int:
+        """The time of the built-in streams. In a live run, no single clock moves it."""
+        streams = (entry.watermark for entry in self._inputs.values() if not entry.source.is_table)
+        known = [watermark for watermark in streams if watermark > BEGINNING and self._clock is not None]
+        return max(known, default=self.time)
+
+    @property
     def backlog(self) -> int:
         """Events that were pushed and wait for room. A driver should stop reading while there are many."""
         return sum(entry.inlet.queue.rows for entry in self._inputs.values())
@@ -164,6 +184,27 @@ class Runtime:
         """The earliest event time at which moving time on may give a result."""
         deadlines = (unit.deadline() for unit in self.node.units.values())
         return min((deadline for deadline in deadlines if deadline is not None), default=None)
+
+    def wakeup(self) -> int | None:
+        """The earliest time on the server's clock that may bring a result."""
+        wakeups = (unit.wakeup() for unit in self.node.units.values() if unit.stage.needs_order)
+        return min((wakeup for wakeup in wakeups if wakeup is not None), default=None)
+
+    def incidents(self) -> Incidents:
+        return Incidents.take(self.node.troubled)
+
+    def guard(self, before_step: Callable[[Unit], None] | None) -> None:
+        self.node.before_step = self._before_step = before_step
+
+    def revive(self) -> None:
+        """Stages that have stopped, and keys that are set aside, start afresh."""
+        for unit in self.node.troubled:
+            unit.operator.readmit_keys()
+        if stopped := {unit.name for unit in self.node.troubled if unit.faults.failure is not None}:
+            state = self.snapshot()
+            state["units"] = {name: own for name, own in state["units"].items() if name not in stopped}
+            self._build(self.plan)
+            self.restore(state)
 
     def snapshot(self) -> State:
         return {
@@ -237,10 +278,11 @@ class Runtime:
 
     def _build(self, plan: Plan) -> None:
         node = Node("local")
+        node.before_step = self._before_step
         terms = with_leads(
             {
                 name: self._adjust(replace(own, single_path=True))
-                for name, own in terms_by_stage(plan).items()
+                for name, own in terms_by_stage(plan, live=self._clock is not None).items()
             },
             {stage.id: stage for stage in plan.stages},
             {stage.id: [source.id for source in stage.inputs] for stage in plan.stages},
@@ -251,12 +293,13 @@ class Runtime:
             for lane, source in enumerate(stage.inputs):
                 node.join(node.units[source.id], unit, lane)
             if isinstance(stage, Source):
-                inputs[stage.name.casefold()] = _Input(stage, node.inlet(unit), Arrivals())
+                inputs[stage.name.casefold()] = _Input(stage, node.inlet(unit), Detections())
         consumers = {query.name: Consumer(query, self._receive) for query in plan.queries}
         for name, consumer in consumers.items():
             node.units[consumer.query.stage.id].connect(name, consumer)
         self.plan, self.node, self.consumers, self._inputs = plan, node, consumers, inputs
-        self._streams_of: dict[str, list[_Input]] = {}
+        self._built_ins = list(filter(is_built_in, plan.sources))
+        self._streams_of: dict[str, tuple[list[_Input], bool]] = {}
         self._manifest: Manifest | None = None
         self._finished = False
         supervised = supervised_stages(plan)
@@ -316,21 +359,22 @@ class Runtime:
         return any(not entry.inlet.queue and entry.watermark <= stuck_at for entry in self._inputs.values())
 
     def _advance_built_ins(self) -> None:
-        for name in (VIOLATIONS, QUALITY_EVENTS):
-            if name.casefold() in self._inputs:
-                self.advance(name, self.time)
+        for source in self._built_ins:
+            self.advance(source.name, self.present)
 
     def _receive(self, query: Query, batch: Batch) -> None:
         if self._clock is not None:
             if query.name not in self._streams_of:
                 sources = (stage for stage in upstream([query.stage]) if isinstance(stage, Source))
-                self._streams_of[query.name] = [
-                    self._input(source.name) for source in sources if not source.is_table
-                ]
+                entries = [self._input(source.name) for source in sources if not source.is_table]
+                self._streams_of[query.name] = entries, follows_one_event(query)
             now = self._clock()
             detected = np.full(batch.num_rows, now)
-            for entry in self._streams_of[query.name]:
-                detected = np.minimum(detected, entry.arrivals.clocks(times(batch)))
+            entries, is_prompt = self._streams_of[query.name]
+            for entry in entries:
+                detected = np.minimum(
+                    detected, entry.arrivals.clocks(batch, None if is_prompt else self._busy_since or now)
+                )
             self.watch.received(query, now - detected, now)
         self._deliver(query, batch)
 

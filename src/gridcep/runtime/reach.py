@@ -1,8 +1,14 @@
 """The parts of a plan that a driver treats apart from the rest."""
 
+from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS
 from gridcep.plan.agent import Agent
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
+
+
+def is_built_in(source: Source) -> bool:
+    """A program may also declare one of the two older ones, with the columns that it wants."""
+    return source.built_in or source.name.casefold() in (VIOLATIONS.casefold(), QUALITY_EVENTS.casefold())
 
 
 def stages_fed_by(plan: Plan, source: Source) -> set[str]:

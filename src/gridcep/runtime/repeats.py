@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from gridcep.model.events import CLOCK, SEQ, TIME, Batch, times
-from gridcep.model.time import BEGINNING
+from gridcep.model.events import CLOCK, SEQ, TIME, Batch
 from gridcep.plan.basic import Select
 from gridcep.plan.graph import upstream
 from gridcep.plan.stage import Stage
@@ -22,26 +21,19 @@ def identifying(stage: Stage) -> Sequence[str]:
     return POSITION if reads_clock else stage.schema.names
 
 
-def unsettled(batch: Batch, watermark: int) -> Batch:
-    is_later = times(batch) >= watermark
-    return batch if is_later.all() else batch.filter(pa.array(is_later))
-
-
 class Repeats:
-    """The events that were handed on before: all below the watermark, and `earlier`.
+    """The events that were handed on before. Time does not tell, since a device may be far behind the others.
 
-    They are known by the columns that all of `earlier` have, and identical ones by their number.
+    They are known by the columns that all of them have, and identical ones by their number.
     """
 
-    def __init__(self, earlier: Iterable[Batch] = (), watermark: int = BEGINNING) -> None:
-        self._watermark = watermark
-        self._earlier = [later for batch in earlier if (later := unsettled(batch, watermark)).num_rows]
+    def __init__(self, earlier: Iterable[Batch] = ()) -> None:
+        self._earlier = [batch for batch in earlier if batch.num_rows]
         names = [batch.schema.names for batch in self._earlier]
         self._columns = sorted(set(names[0]).intersection(*names)) if names else []
         self._expected = Counter(digest for batch in self._earlier for digest in self._digests(batch))
 
     def new_among(self, batch: Batch) -> Batch:
-        batch = unsettled(batch, self._watermark)
         if not self._expected or not batch.num_rows:
             return batch
         return batch.filter(pa.array(~self._strike(batch, self._expected)))

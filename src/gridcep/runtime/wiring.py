@@ -1,5 +1,6 @@
 """Builds the nodes of a deployment, and lists the channels that a driver must carry between them."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
@@ -41,10 +42,12 @@ def wire(
     deployment: Deployment,
     only: Collection[str] | None = None,
     adjust: Callable[[Terms], Terms] = lambda terms: terms,
+    *,
+    live: bool = False,
 ) -> Wiring:
     """The units of all nodes, or of `only` those. The driver connects crossings and consumers."""
     stages = {stage.id: stage for stage in plan.stages}
-    terms = _terms_by_unit(plan, deployment, adjust)
+    terms = _terms_by_unit(plan, deployment, adjust, live)
     wiring = Wiring()
     for placed in deployment.units:
         senders = [(port, sender) for port, names in enumerate(placed.inputs) for sender in names]
@@ -66,9 +69,13 @@ def wire(
     return wiring
 
 
-def _terms_by_unit(plan: Plan, deployment: Deployment, adjust: Callable[[Terms], Terms]) -> dict[str, Terms]:
+def _terms_by_unit(
+    plan: Plan, deployment: Deployment, adjust: Callable[[Terms], Terms], live: bool
+) -> dict[str, Terms]:
     stages = {stage.id: stage for stage in plan.stages}
-    by_stage = terms_by_stage(plan)
+    by_stage = terms_by_stage(plan, live=live)
+    copies = Counter(placed.stage for placed in deployment.units)
+    homes = _homes(deployment) if live else {}
     terms: dict[str, Terms] = {}
     for placed in deployment.units:
         own = by_stage[placed.stage]
@@ -77,9 +84,39 @@ def _terms_by_unit(plan: Plan, deployment: Deployment, adjust: Callable[[Terms],
         )
         device = "" if memory == own.memory else placed.node
         single_path = all(len(names) == 1 and terms[names[0]].single_path for names in placed.inputs)
+        if own.timekeeping is not None and own.timekeeping.device:
+            own = replace(own, is_copy=copies[placed.stage] > 1, homes=homes.get(placed.name, ()))
         terms[placed.name] = adjust(replace(own, memory=memory, device=device, single_path=single_path))
     return with_leads(
         terms,
         {placed.name: stages[placed.stage] for placed in deployment.units},
         {placed.name: [name for names in placed.inputs for name in names] for placed in deployment.units},
     )
+
+
+def _homes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
+    """For units whose lanes each bring the events of other producers: a number for each lane's producers."""
+    # For each unit, the producers whose events reach it, and how their streams are divided among them.
+    reach: dict[str, frozenset[str]] = {}
+    rules: dict[str, frozenset[str]] = {}
+    for routing in deployment.routings:
+        is_divided = len(routing.units) > 1
+        rule = repr((routing.key, routing.producers, sorted(routing.assign.items())))
+        for producer, unit in zip(routing.producers, routing.units, strict=True):
+            reach[unit], rules[unit] = frozenset([producer] * is_divided), frozenset([rule] * is_divided)
+    homes = {}
+    for placed in deployment.units:
+        senders = [name for port in placed.inputs for name in port]
+        if not senders:
+            reach.setdefault(placed.name, frozenset())
+            rules.setdefault(placed.name, frozenset())
+            continue
+        reach[placed.name] = frozenset[str]().union(*(reach[name] for name in senders))
+        rules[placed.name] = frozenset[str]().union(*(rules[name] for name in senders))
+        groups = list(dict.fromkeys(reach[name] for name in senders))
+        are_apart = sum(map(len, groups)) == len(reach[placed.name])
+        are_alone = all(len({reach[name] for name in port}) == len(port) for port in placed.inputs)
+        if len(senders) > len(placed.inputs) and len(rules[placed.name]) == 1 and are_apart and are_alone:
+            numbers = {group: number for number, group in enumerate(groups)}
+            homes[placed.name] = tuple(numbers[reach[name]] for name in senders)
+    return homes

@@ -2,10 +2,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from gridcep.compute.hashing import hash_keys
 from gridcep.model.errors import ProgramError
 from gridcep.runtime.cluster.placers import StrataPlacer
 from gridcep.runtime.cluster.seats import RayNode, check_labels, labelled_seats, labels_for, spread_seats
-from gridcep.runtime.cluster.split import hash_keys
 from gridcep.runtime.cluster.strata import size_strata, strata_of
 from tests.runtime.cluster.rig import SPECULATORS, TRADE, plan_of
 

@@ -36,6 +36,8 @@ class Messages(msgspec.Struct, omit_defaults=True):
     columns: list[dict[str, str]] = []
     # What the source itself could not turn into a payload.
     unreadable: list[Reject] = []
+    # For each message its Kafka key, if any has one.
+    keys: list[bytes] = []
 
 
 @dataclass(frozen=True)

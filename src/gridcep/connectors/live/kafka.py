@@ -159,7 +159,8 @@ class KafkaSource:
                 own = list(group)
                 offsets = list(map(record.offset, own))
                 payloads = [payload or b"" for payload in map(record.value, own)]
-                gathered.append(Messages(payloads, str(partition), offsets))
+                keys = [key or b"" for key in map(record.key, own)] if record.key(own[0]) else []
+                gathered.append(Messages(payloads, str(partition), offsets, keys=keys))
                 progress[partition] = offsets[-1] + 1
                 self._reached[partition] = max(self._reached[partition], offsets[-1] + 1)
         return gathered

@@ -31,8 +31,13 @@ def resolve_folds_in_stream(parts: Iterable[Rows], time_column: str | None) -> I
         yield resolve_folds(join_rows(held), time_column, previous)
 
 
-def resolve_folds(rows: Rows, time_column: str | None, previous: Rows | None = None) -> Rows:
-    """The event's time goes by the order of the rows; any other time takes the pass nearer to that."""
+def resolve_folds(
+    rows: Rows, time_column: str | None, previous: Rows | None = None, known: Mask | None = None
+) -> Rows:
+    """The event's time goes by the order of the rows; any other time takes the pass nearer to that.
+
+    `known` marks the rows of the second pass, where more is known than their order.
+    """
     if not rows.again:
         return rows
     columns = dict(rows.columns)
@@ -43,6 +48,8 @@ def resolve_folds(rows: Rows, time_column: str | None, previous: Rows | None = N
         event_time = columns.get(time_column or "")
         if name != time_column and event_time is not None and event_time.type == TIMESTAMP:
             second = filled(event_time) >= first + again // 2
+        elif known is not None:
+            second = known
         else:
             earlier = filled(previous.columns[name])[-1:] if previous else first[:0]
             second = _second_pass(first, again, rows, earlier)

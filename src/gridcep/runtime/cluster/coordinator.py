@@ -19,6 +19,7 @@ from gridcep.model.events import Batch, concat, seqs, times
 from gridcep.model.state import State, encode
 from gridcep.model.time import FOREVER
 from gridcep.node.ends import Consumer
+from gridcep.node.incidents import Incidents
 from gridcep.node.messages import Message, to_state
 from gridcep.placement.deployment import PlacedUnit
 from gridcep.plan.graph import Plan, Query
@@ -65,6 +66,7 @@ class Coordinator:
         # For each channel that the driver relays to a worker, the unit to which it leads.
         self.relays: dict[str, PlacedUnit] = {}
         self._timed = timed
+        self._new_incidents = Incidents()
         self._queries: list[Query] = []
         self._consumers: dict[str, Consumer] = {}
         # The state of the consumers whose queries are suspended, by query and channel.
@@ -145,6 +147,8 @@ class Coordinator:
         for reply in self.fleet.replies(seconds):
             if reply.incarnation != self.incarnation:
                 continue
+            self._new_incidents.late += reply.report.incidents.late
+            self._new_incidents.errors |= reply.report.incidents.errors
             if reply.report.serial > self.reports[reply.worker].serial:
                 self.reports[reply.worker] = reply.report
             for frame in unpack(reply.results) if reply.results else ():
@@ -210,6 +214,18 @@ class Coordinator:
     @property
     def deadline(self) -> int | None:
         return _earliest(report.deadline for report in self.reports.values())
+
+    @property
+    def wakeup(self) -> int | None:
+        return _earliest(report.wakeup for report in self.reports.values())
+
+    def take_incidents(self) -> Incidents:
+        found = Incidents()
+        for report in self.reports.values():
+            found.add(report.incidents)
+        new, self._new_incidents = self._new_incidents, Incidents()
+        found.late, found.errors = new.late, new.errors
+        return found
 
     def backlog(self, stream: str) -> int:
         """Its events that wait to enter, or are on their way to a worker."""

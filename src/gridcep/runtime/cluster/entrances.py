@@ -6,12 +6,14 @@ from collections.abc import Mapping
 import pyarrow as pa
 
 from gridcep.model.state import decode, encode
+from gridcep.node.clocks import Clocks
 from gridcep.node.ends import admit
-from gridcep.node.messages import Loss, Mark, Message
+from gridcep.node.messages import End, Loss, Message, Watermark
 from gridcep.node.outlet import Outlet
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.names import entry_key
+from gridcep.runtime.routing import among_producers
 
 
 class Entrances:
@@ -42,8 +44,12 @@ class Entrances:
         if isinstance(message, pa.RecordBatch):
             for unit, part in self._deployment.routing(name).split(admit(self._plan.source(name), message)):
                 ways[unit].put(part, now)
+        elif isinstance(message, Clocks):
+            routing = self._deployment.routing(name)
+            for unit, own in zip(routing.units, among_producers(message, routing), strict=True):
+                ways[unit].put_mark(own)
         for outlet in ways.values():
-            if isinstance(message, Mark):
+            if isinstance(message, Watermark | End):
                 outlet.put_mark(message)
             if outlet.queue:
                 outlet.flush(now)

@@ -10,6 +10,7 @@ from gridcep.model.errors import RequirementError
 from gridcep.model.events import times
 from gridcep.model.state import decode, encode
 from gridcep.model.time import FOREVER, MILLISECOND
+from gridcep.node.incidents import Incidents
 from gridcep.node.latency import Latencies
 from gridcep.node.messages import from_state
 from gridcep.node.outlet import Outlet
@@ -67,11 +68,13 @@ class Report:
     # Rises whenever an event gets anywhere.
     moved: int = 0
     deadline: int | None = None
+    wakeup: int | None = None
+    incidents: Incidents = field(default_factory=Incidents)
     busy_seconds: float = 0.0
     # In a live run, of a unit that holds more than it may. The others go on.
     overflow: RequirementError | None = None
-    # Only if the driver relays: for each unit its deadline, and the latest time that a stream has shown it.
-    clocks: Mapping[str, tuple[int | None, int]] = field(default_factory=dict)
+    # Only if the driver relays: for each unit its deadline, the furthest that it has come, and its wakeup.
+    clocks: Mapping[str, tuple[int | None, int, int | None]] = field(default_factory=dict)
     # Only if some stages are supervised.
     tally: Tally | None = None
 
@@ -81,8 +84,8 @@ class Share:
         self.incarnation = assignment.incarnation
         self._worker, self._assignment = worker, assignment
         self._placed = assignment.deployment.by_name
-        self._terms = terms_by_stage(assignment.plan)
-        self._wiring = wire(assignment.plan, assignment.deployment, only=[worker])
+        self._terms = terms_by_stage(assignment.plan, live=assignment.timed)
+        self._wiring = wire(assignment.plan, assignment.deployment, only=[worker], live=assignment.timed)
         self._units = self._wiring.units
         self._node = self._wiring.nodes.get(worker) or Node(worker)
         # By channel. A sender has its destination and the unit that writes to it, a receiver its origin.
@@ -149,6 +152,10 @@ class Share:
             self._node.resume(unit)
         self._entrances.flush(self._tick())
 
+    def readmit_keys(self) -> None:
+        for unit in self._node.troubled:
+            unit.operator.readmit_keys()
+
     def relax(self) -> None:
         self._node.relax()
 
@@ -213,9 +220,15 @@ class Share:
             min((int(times(head.batch).min()) for head in heads if head), default=None),
             sum(unit.counts.received + unit.counts.processed for unit in units),
             min((deadline for deadline in deadlines if deadline is not None), default=None),
+            min((wakeup for unit in units if (wakeup := unit.wakeup()) is not None), default=None),
+            Incidents.take(self._node.troubled),
             sum(self._busy.values()),
             next((unit.overflow() for unit in self._overflowed), None),
-            {unit.name: (unit.deadline(), unit.furthest) for unit in units if self._has_relays},
+            {
+                unit.name: (unit.deadline(), unit.furthest, unit.wakeup())
+                for unit in units
+                if self._has_relays
+            },
             self._tally() if self._tallied else None,
         )
 
@@ -313,7 +326,15 @@ class Share:
             for (stage, lane), names in groups.items():
                 # In the order of the replicas, wherever they run.
                 names.sort(key=lambda name: int(self._placed[name.rpartition("/")[0]].producers[0]))
-                split = Split(stages[stage].split_keys, [unit.outlets.pop(name).channel for name in names])
+                ports = [
+                    port
+                    for port, own in enumerate(self._placed[names[0].rpartition("/")[0]].inputs)
+                    for _ in own
+                ]
+                channels = [unit.outlets.pop(name).channel for name in names]
+                split = Split(
+                    stages[stage].split_keys, channels, self._terms[stage].timekeeping, ports[int(lane)]
+                )
                 unit.connect(f"{stage}/{lane}", split)
                 self._splits.append((stage, split))
 

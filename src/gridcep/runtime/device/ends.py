@@ -37,13 +37,17 @@ class Waiting(NamedTuple):
 
     deadline: int = FOREVER
     lead: int = BEGINNING
+    # The earliest time on the server's clock that it waits for.
+    wakeup: int = FOREVER
 
     @staticmethod
-    def of(deadline: int | None, lead: int) -> "Waiting":
-        return Waiting(FOREVER if deadline is None else deadline, lead)
+    def of(deadline: int | None, lead: int, wakeup: int | None) -> "Waiting":
+        return Waiting(FOREVER if deadline is None else deadline, lead, FOREVER if wakeup is None else wakeup)
 
     def joined(self, other: "Waiting") -> "Waiting":
-        return Waiting(min(self.deadline, other.deadline), max(self.lead, other.lead))
+        return Waiting(
+            min(self.deadline, other.deadline), max(self.lead, other.lead), min(self.wakeup, other.wakeup)
+        )
 
 
 class Ends(Engine):
@@ -75,6 +79,10 @@ class Ends(Engine):
     def deadline(self) -> int | None:
         waits = (*self._own_waiting().values(), *self.waits.values())
         return min((each.deadline for each in waits if each.deadline < FOREVER), default=None)
+
+    def wakeup(self) -> int | None:
+        waits = (*self._own_waiting().values(), *self.waits.values())
+        return min((each.wakeup for each in waits if each.wakeup < FOREVER), default=None)
 
     def unit_waiting(self) -> dict[str, Waiting]:
         """For each unit, what it and all that follow it wait for."""

@@ -1,6 +1,6 @@
 """One node's units, behind the interface that the live server drives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ from gridcep.compat.formats import device_state
 from gridcep.model.events import VIOLATIONS, Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver, admit, built_in_events
+from gridcep.node.incidents import Incidents
 from gridcep.node.lane import Lane
 from gridcep.node.messages import End, Watermark
 from gridcep.node.scheduler import Node
@@ -21,7 +23,7 @@ from gridcep.runtime.device.carry import carried_units
 from gridcep.runtime.device.ends import Ends, Waiting
 from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.embedded import Changes
-from gridcep.runtime.live.rules import is_built_in
+from gridcep.runtime.reach import is_built_in
 from gridcep.runtime.wiring import wire
 
 _QUEUE_EVENTS = 32_768
@@ -39,7 +41,9 @@ class DeviceEngine(Ends):
     def __init__(self, share: Share, folder: Path, deliver: Deliver, clock: Callable[[], int]) -> None:
         super().__init__(share, folder, deliver, clock)
         (name,) = share.here
-        wiring = wire(share.plan, share.deployment, share.here, lambda t: replace(t, queue=_QUEUE_EVENTS))
+        wiring = wire(
+            share.plan, share.deployment, share.here, lambda t: replace(t, queue=_QUEUE_EVENTS), live=True
+        )
         self.node = wiring.nodes.get(name) or Node(name)
         self._inlets = wiring.inlets
         self._inputs = {stream: _Input() for stream in share.entrances}
@@ -77,6 +81,28 @@ class DeviceEngine(Ends):
                 self._inlets[unit].put_mark(Watermark(watermark))
                 if watermark == FOREVER:
                     self._inlets[unit].put_mark(End())
+
+    def tell(self, source: str, clocks: Clocks) -> None:
+        entrance = self.share.entrances[source.casefold()]
+        for unit, own in zip(entrance.units, entrance.clocks_by_unit(clocks), strict=True):
+            self._inlets[unit].put_mark(own)
+
+    def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        entrance = self.share.entrances.get(stream.casefold())
+        if rows and entrance is not None and is_built_in(entrance.source):
+            entry, time = self._inputs[stream.casefold()], self._present()
+            stamp = max(time, entry.watermark, self._clock() if time == BEGINNING else BEGINNING)
+            self.push(stream, built_in_events(entrance.source, rows, stamp, entry.events))
+
+    def incidents(self) -> Incidents:
+        return Incidents.take(self.node.troubled)
+
+    def guard(self, before_step: Callable[[Unit], None] | None) -> None:
+        self.node.before_step = before_step
+
+    def revive(self) -> None:
+        for unit in self.node.troubled:
+            unit.revive()
 
     def run(self) -> None:
         self._tick()
@@ -133,7 +159,10 @@ class DeviceEngine(Ends):
         }
 
     def _own_waiting(self) -> dict[str, Waiting]:
-        return {name: Waiting.of(unit.deadline(), unit.furthest) for name, unit in self.node.units.items()}
+        return {
+            name: Waiting.of(unit.deadline(), unit.furthest, unit.wakeup())
+            for name, unit in self.node.units.items()
+        }
 
     def _stages(self) -> dict[str, str]:
         return {name: unit.stage.id for name, unit in self.node.units.items()}
@@ -156,20 +185,17 @@ class DeviceEngine(Ends):
             self.node.complete(work, now - started)
             now = self._tick()
 
+    def _present(self) -> int:
+        """The furthest that anything on this node has come, or that a rule waits for."""
+        return max(waiting.lead for waiting in self.unit_waiting().values())
+
     def _feed_built_ins(self) -> None:
-        """Their time is the furthest that anything on this node has come, or that a rule waits for."""
-        built_ins = [each.source for name, each in self.share.entrances.items() if is_built_in(name)]
-        violations = [vars(violation) for violation in self.watch.take_new()]
-        if not built_ins:
-            return
-        time = max(waiting.lead for waiting in self.unit_waiting().values())
+        built_ins = [each.source for each in self.share.entrances.values() if is_built_in(each.source)]
+        self.report(VIOLATIONS, [vars(violation) for violation in self.watch.take_new()])
         for source in built_ins:
-            if violations and source.name == VIOLATIONS:
-                entry = self._inputs[source.name.casefold()]
-                stamp = max(time, entry.watermark, self._clock() if time == BEGINNING else BEGINNING)
-                self.push(VIOLATIONS, built_in_events(source, violations, stamp, entry.events))
-            self.advance(source.name, time)
-        self._work()
+            self.advance(source.name, self._present())
+        if built_ins:
+            self._work()
 
     def _resolve_standstill(self) -> None:
         """Only where no other node and no slower input can be what a full unit waits for."""

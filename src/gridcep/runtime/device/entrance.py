@@ -7,8 +7,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.events import SEQ, Batch, seqs
+from gridcep.node.clocks import Clocks, DeviceTimes
 from gridcep.placement.deployment import Routing
 from gridcep.plan.basic import Source
+from gridcep.runtime.routing import among_producers, divided, routing_keys
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,32 @@ class Entrance:
         """For each event one of `here`. The first stands in for those that are not here."""
         named = self.routing.owners(batch)
         return np.where(np.isin(named, self.here), named, self.here[0])
+
+    def own_clocks(self, clocks: Clocks) -> Clocks:
+        """Without the devices of which other nodes too may have events. Those follow the fleet."""
+        if len(self.here) == len(self.routing.units):
+            return clocks
+        own = []
+        for times in clocks.devices:
+            if (keys := routing_keys(self.routing, times)) is not None:
+                own.append(times.take(np.flatnonzero(~self.strangers(keys))))
+            elif times.certain and len(self.here) == 1:
+                own.append(times)
+        return clocks._replace(devices=tuple(own))
+
+    def clocks_by_unit(self, clocks: Clocks) -> list[Clocks]:
+        if len(self.here) == len(self.routing.units):
+            return among_producers(clocks, self.routing)
+
+        def owners(times: DeviceTimes) -> NDArray[np.int64]:
+            return np.searchsorted(self.here, self.owners(routing_keys(self.routing, times)))
+
+        return divided(self.own_clocks(clocks), len(self.here), owners, aligned=False)
+
+    def position_of(self, seq: int) -> int | None:
+        """Undoes `renumbered`, for an event that was read here."""
+        position, number = divmod(seq, len(self.routing.units))
+        return position if number == self.here[0] else None
 
     def renumbered(self, batch: Batch) -> Batch:
         """Each process counts its own events, and no two of a stream may have the same position."""

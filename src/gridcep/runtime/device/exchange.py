@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from gridcep.connectors.live.contract import Delivery, Messages, Position
 from gridcep.model.errors import DataError, Place
 from gridcep.model.events import Reject
@@ -191,7 +193,7 @@ class Exchange:
                 self._hear_receipt(self._lines[frame.channel], frame, now)
             else:
                 self._lines[frame.channel].wait_heard_at = now
-                self._engine.waits[frame.channel] = Waiting(frame.deadline, frame.lead)
+                self._engine.waits[frame.channel] = Waiting(frame.deadline, frame.lead, frame.wakeup)
 
     def _hear_data(self, frame: Data) -> None:
         """Every frame gets an answer, or its sender could not tell a full receiver from a dead one."""
@@ -268,10 +270,11 @@ class Exchange:
         waiting, due = self._engine.unit_waiting() if flows else {}, defaultdict(list)
         for flow in flows:
             assert flow.receiver is not None
-            deadline, lead = waiting[flow.receiver]
+            deadline, lead, wakeup = waiting[flow.receiver]
             wait = over = Wait(flow.name, self._engine.share.incarnation, *Waiting())
             if self._engine.time_on(flow) < deadline < FOREVER:
                 wait = Wait(flow.name, over.incarnation, deadline, lead)
+            wait = msgspec.structs.replace(wait, wakeup=wakeup)
             told, told_at = self._waits.get(flow.name, (over, now))
             if wait != told or (wait != over and now - told_at >= _REPEAT_WAITS):
                 self._waits[flow.name] = wait, now

@@ -16,6 +16,7 @@ import pyarrow as pa
 from gridcep.model.events import Batch, times
 from gridcep.model.state import State, decode, encode
 from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.clocks import Clocks
 from gridcep.node.messages import End, Loss, Message, Watermark, from_state, to_state
 from gridcep.runtime.channels import Data, Receipt, Sender
 from gridcep.runtime.device.spool import Spool
@@ -28,7 +29,7 @@ LARGEST_EVENT = 3 * 2**20
 _PIECE_BYTES = 32 * 2**10
 _WINDOW_BYTES = 256 * 2**10
 # What a message costs beside its columns, roughly.
-_BATCH_BYTES, _MARK_BYTES = 512, 32
+_BATCH_BYTES, _MARK_BYTES, _DEVICE_BYTES = 512, 32, 64
 # While the receiver keeps up, the rest waits in the unit's outlet, where urgent events overtake.
 _EVENTS_AHEAD = 8_192
 _READ_AHEAD_BYTES = 2**20
@@ -96,6 +97,8 @@ class Outbound:
     def send(self, message: Message) -> None:
         if isinstance(message, pa.RecordBatch):
             self._send_events(message if self._repeats is None else self._repeats.new_among(message))
+        elif isinstance(message, Clocks):
+            self._unwritten += message.pieces(_PIECE_BYTES // _DEVICE_BYTES)
         elif isinstance(message, Loss) or self._follow(message):
             last = self._unwritten[-1] if self._unwritten else None
             if isinstance(message, Watermark) and isinstance(last, Watermark):
@@ -169,11 +172,11 @@ class Outbound:
                     self._number(cut)
             elif isinstance(message := from_state(record["message"]), pa.RecordBatch):
                 self.events += message.num_rows
-            elif not isinstance(message, Loss):
+            elif isinstance(message, Watermark | End):
                 self._follow(message)
         spooled = (from_state(record["message"]) for _, record in self._records(end) if "message" in record)
         batches = (each.select(self._known_by) for each in spooled if isinstance(each, pa.RecordBatch))
-        self._repeats = Repeats(batches, self.promised)
+        self._repeats = Repeats(batches)
 
     def recovered(self) -> None:
         """The unit has repeated all its work."""
@@ -186,6 +189,8 @@ class Outbound:
     def _follow(self, mark: Watermark | End) -> bool:
         """Whether it says anything new."""
         before = self.promised, self._ended
+        if isinstance(mark, End) and mark.failure is not None:
+            return True
         if isinstance(mark, End):
             self._ended = True
         else:
@@ -239,7 +244,7 @@ class Outbound:
                 earliest = min(earliest, int(times(waiting.message)[waiting.taken :].min()))
             elif isinstance(waiting.message, Watermark) and floor < earliest:
                 floor = min(earliest, waiting.message.time)
-            else:
+            elif not isinstance(waiting.message, Clocks):
                 break
         return floor
 
@@ -259,4 +264,6 @@ class Outbound:
         self.sender.send(message)
         self.numbered += 1
         size = _BATCH_BYTES + message.nbytes if isinstance(message, pa.RecordBatch) else _MARK_BYTES
+        for news in message.devices if isinstance(message, Clocks) else ():
+            size += _BATCH_BYTES + _DEVICE_BYTES * len(news.values)
         self._window.append(size)

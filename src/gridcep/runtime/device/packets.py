@@ -26,6 +26,8 @@ class Wait(msgspec.Struct, array_like=True, frozen=True):
     incarnation: int
     deadline: int
     lead: int
+    # Or for the clock of the node that reads its stream to reach this.
+    wakeup: int = FOREVER
 
 
 def pack_waits(waits: Sequence[Wait]) -> bytes:
@@ -51,7 +53,7 @@ class Inspector:
             elif (flow := self._outgoing.get(frame.channel)) is None or flow.destination != origin:
                 raise DataError("The packet answers a channel that does not lead to its sender.")
             elif isinstance(frame, Wait):
-                _check_range(BEGINNING, frame.deadline, frame.lead)
+                _check_range(BEGINNING, frame.deadline, frame.lead, frame.wakeup)
             else:
                 _check_range(0, frame.messages, frame.credit)
         return frames

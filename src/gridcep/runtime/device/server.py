@@ -8,7 +8,7 @@ A step commits as the server's does, with the frames that came among its message
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pyarrow as pa
 
-from gridcep.connectors.live.contract import Delivery
+from gridcep.fleet.fleet import PATIENCE
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, is_hidden, visible
+from gridcep.node.clocks import IN_STEP, Clocks
 from gridcep.node.ends import Deliver
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
@@ -38,7 +39,6 @@ from gridcep.runtime.live.records import Arrival, Step
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import DRAIN_SECONDS, Server
 from gridcep.runtime.live.store import has_checkpoint
-from gridcep.runtime.live.timekeeper import CURRENT_WITHIN, PATIENCE
 
 if TYPE_CHECKING:
     from gridcep.connectors.live.carrier import Carrier
@@ -62,7 +62,7 @@ class _SharePipeline(Pipeline):
         admission.batches = [self._own_events(admission, batch) for batch in admission.batches]
         return admission
 
-    def process(self, step: Step, admissions: Sequence[Admission]) -> None:
+    def process(self, step: Step, admissions: Sequence[Admission], clocks: Mapping[str, Clocks]) -> None:
         arrivals = (arrival for arrival in step.arrivals if arrival.stream == CHANNELS)
         for packet in (
             packet for each in arrivals for messages in each.messages for packet in messages.payloads
@@ -70,7 +70,10 @@ class _SharePipeline(Pipeline):
             for frame in unpack(packet):
                 assert isinstance(frame, Data)
                 self.engine.hear(frame)
-        super().process(step, admissions)
+        super().process(step, admissions, clocks)
+
+    def position_of(self, stream: str, seq: int) -> int | None:
+        return self.engine.share.entrances[stream.casefold()].position_of(seq)
 
     def fed_sources(self) -> dict[str, Source]:
         entrances = self.engine.share.entrances
@@ -214,20 +217,20 @@ class ShareServer(Server, ABC):
         must_wait = is_ahead and self.pipeline.waiting(stream) >= LARGEST_BACKLOG
         return self._full or self._draining or must_wait or super().is_held(stream)
 
-    def watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:
+    def watermarks(self, clock: int, *, is_tick: bool) -> dict[str, int]:
         """A quiet stream also follows those that it meets on other nodes, or it would hold them back."""
-        moved, timekeeper = super().watermarks(polled, clock), self.pipeline.timekeeper
+        moved, timekeeper = super().watermarks(clock, is_tick=is_tick), self.pipeline.timekeeper
         idle = timekeeper.timing.idle
         quiet = {name: timekeeper.quiet(name, clock) for name in self.pipeline.intakes}
         behind_since, self._behind_since = self._behind_since, {}
         if idle is None or all(micros < idle for micros in quiet.values()):
             return moved
-        for name, (deadline, lead) in self._engine.stream_waiting().items():
+        for name, (deadline, lead, _) in self._engine.stream_waiting().items():
             own = moved.get(name, timekeeper.watermark(name)) if quiet.get(name, 0) >= idle else lead
             if not own < deadline <= lead:
                 continue
             since = self._behind_since[name] = behind_since.get(name, clock)
-            if abs(clock - lead) <= CURRENT_WITHIN + idle or clock - since >= PATIENCE * idle:
+            if abs(clock - lead) <= IN_STEP + idle or clock - since >= PATIENCE * idle:
                 time = min(lead, clock - idle - self.pipeline.intakes[name].source.lateness)
                 if time >= deadline:
                     moved[name] = time

@@ -9,8 +9,8 @@ from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.device.share import Share, listed
 from gridcep.runtime.live.contract import EVERY_QUERY
 from gridcep.runtime.live.plans import live_sources
-from gridcep.runtime.live.rules import is_built_in
 from gridcep.runtime.live.settings import Settings
+from gridcep.runtime.reach import is_built_in
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class ShareSettings(Settings):
         for name in fed - (live.keys() - self.tables.keys()):
             raise ProgramError(f"{plan.source(name).name} cannot take a live input. A table needs --table.")
         for stage in upstream(query.stage for query in plan.queries):
-            if not isinstance(stage, Source) or is_built_in(name := stage.name.casefold()):
+            if not isinstance(stage, Source) or is_built_in(stage):
                 continue
+            name = stage.name.casefold()
             has_way_in = name in fed or name in self.tables or (self.has_api and name in live)
             if name in share.entrances and not has_way_in:
                 flag = f"--table {stage.name}=PATH" if stage.is_table else f"--input {stage.name}=URL"

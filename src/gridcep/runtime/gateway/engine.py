@@ -1,7 +1,7 @@
 """The ends of the channels to the devices, joined to units that run on workers."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,11 @@ import msgspec
 from gridcep.model.events import Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
+from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver
+from gridcep.node.incidents import Incidents
 from gridcep.node.messages import Channel, Message
+from gridcep.node.unit import Unit
 from gridcep.runtime.channels import Receipt, Receiver
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.layout import lasting_name
@@ -73,6 +76,21 @@ class GatewayEngine(Ends):
 
     def advance(self, source: str, watermark: int) -> None:
         self.cluster.advance(source, watermark)
+
+    def tell(self, source: str, clocks: Clocks) -> None:
+        self.cluster.tell(source, self.share.entrances[source.casefold()].own_clocks(clocks))
+
+    def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        self.cluster.report(stream, rows)
+
+    def incidents(self) -> Incidents:
+        return self.cluster.incidents()
+
+    def guard(self, before_step: Callable[[Unit], None] | None) -> None:
+        self.cluster.guard(before_step)
+
+    def revive(self) -> None:
+        self.cluster.revive()
 
     def run(self) -> None:
         self._take_frames()

@@ -5,7 +5,10 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from gridcep.model.events import Batch
 from gridcep.model.state import State
+from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver
+from gridcep.node.incidents import Incidents
+from gridcep.node.unit import Unit
 from gridcep.plan.graph import Plan
 from gridcep.runtime.embedded import Changes
 
@@ -29,9 +32,27 @@ class Engine(Protocol):
 
     def advance(self, source: str, watermark: int) -> None: ...
 
+    def tell(self, source: str, clocks: Clocks) -> None:
+        """After a step's events, and before its watermark."""
+
+    def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Adds events to a built-in stream, if a rule reads it."""
+
     def run(self) -> None: ...
 
-    def deadline(self) -> int | None: ...
+    def deadline(self) -> int | None:
+        """The earliest watermark that may bring a result."""
+
+    def wakeup(self) -> int | None:
+        """The earliest time on the server's clock that may bring one."""
+
+    def incidents(self) -> Incidents: ...
+
+    def guard(self, before_step: Callable[[Unit], None] | None) -> None:
+        """Has this called before each step of a unit in this process."""
+
+    def revive(self) -> None:
+        """Stages that have stopped, and keys that are set aside, start afresh."""
 
     def snapshot(self) -> State: ...
 

@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,7 +16,8 @@ from gridcep.connectors.live.payloads import Decoded, decode
 from gridcep.connectors.live.plain import PlainRows
 from gridcep.connectors.tables import conform
 from gridcep.connectors.values.events import stored_fields
-from gridcep.model.events import PRODUCER, RECEIVED, TIME, Batch, Reject, times
+from gridcep.fleet.identity import Events
+from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, Reject, times
 from gridcep.model.state import State
 from gridcep.model.time import SECOND, format_duration
 from gridcep.model.types import TEXT, TIMESTAMP
@@ -25,6 +26,7 @@ from gridcep.runtime.live.records import Arrival
 from gridcep.runtime.live.timekeeper import Timekeeper
 
 REMEMBERED_IDS = 100_000
+_RECENT_EVENTS, _RECENT_POLLS = 20_000, 64
 _LONGEST_TEXT = 10_000
 _LONGEST_ID = 200
 _NO_SAMPLE = "the stream is not declared, and this event does not show the columns that the queries read"
@@ -63,6 +65,8 @@ class Admission:
     # Rows of SIDE_SCHEMA.
     rejects: list[dict[str, Any]] = field(default_factory=list)
     late: list[dict[str, Any]] = field(default_factory=list)
+    # Of the rejected events, those whose time was too far ahead.
+    ahead: int = 0
 
     def reject(self, origin: str, cause: str, text: bytes) -> None:
         self.counts.rejected += 1
@@ -88,9 +92,12 @@ class Admission:
         return decoded
 
     def _side_row(self, kind: str, origin: str, cause: str, text: bytes) -> dict[str, Any]:
-        shown = text[:_LONGEST_TEXT].decode(errors="backslashreplace")
-        values = (self.clock, self.arrival.stream, kind, origin, cause, shown)
-        return dict(zip(SIDE_SCHEMA.names, values, strict=True))
+        return side_row(self.clock, self.arrival.stream, kind, origin, cause, text)
+
+
+def side_row(clock: int, stream: str, kind: str, origin: str, cause: str, text: bytes) -> dict[str, Any]:
+    shown = text[:_LONGEST_TEXT].decode(errors="backslashreplace")
+    return dict(zip(SIDE_SCHEMA.names, (clock, stream, kind, origin, cause, shown), strict=True))
 
 
 @dataclass(frozen=True)
@@ -111,7 +118,26 @@ class _Events:
         origins = self.messages.origins
         if not (origins and isinstance(origins[0], str)):
             return None
-        return [origins[self.decoded.owners[row]] for row in self.rows]
+        return self._by_event(origins)
+
+    def senders(self) -> list[bytes] | None:
+        topics = self.topics()
+        return [topic.encode() for topic in topics] if topics else self._by_event(self.messages.keys) or None
+
+    def without(self, aside: NDArray[np.bool_]) -> "_Events":
+        return replace(self, batch=self.batch.filter(pa.array(~aside)), rows=self.rows[~aside])
+
+    def _by_event(self, by_message: list[Any]) -> list[Any]:
+        owners = self.decoded.owners
+        return [by_message[owners[row]] for row in self.rows.tolist()] if by_message else []
+
+
+class _Kept(NamedTuple):
+    first: int
+    size: int
+    times: NDArray[np.int64]
+    admission: Admission
+    messages: Messages
 
 
 class Intake:
@@ -123,6 +149,10 @@ class Intake:
         self.awaits_sample = False
         self._timekeeper = timekeeper
         self._next_seq = 0
+        # The latest messages, each with the position of its first event, since a rule may yet find one late.
+        self._recent: deque[_Kept] = deque()
+        self._late: dict[int, None] = {}
+        self._decoded: tuple[_Kept, Decoded] | None = None
         self._ids: set[Hashable] = set()
         self._ids_by_age: deque[Hashable] = deque()
         self.declare(source, timezone)
@@ -139,6 +169,7 @@ class Intake:
         for messages in arrival.messages:
             if (events := self._conform(admission, messages)) is None:
                 continue
+            self._keep(admission, events)
             self._next_seq += len(events.decoded.rows)
             if self.awaits_sample:
                 for event in range(len(events.rows)):
@@ -152,6 +183,28 @@ class Intake:
         self.counts.add(admission.counts)
         return admission
 
+    def has_recent(self, position: int, time: int) -> bool:
+        return (kept := self._kept(position)) is not None and time in kept.times
+
+    def set_late(self, position: int) -> tuple[str, bytes] | None:
+        """Counts an event that a rule has lost. Gives its origin and text, or None if that is done already."""
+        if position in self._late:
+            return None
+        self._late[position] = None
+        if len(self._late) > 2 * _RECENT_EVENTS:
+            self._late = dict.fromkeys(list(self._late)[_RECENT_EVENTS:])
+        kept = self._kept(position)
+        for counts in (self.counts, *([kept.admission.counts] if kept else [])):
+            counts.accepted, counts.late = counts.accepted - 1, counts.late + 1
+        if kept is None:
+            return "", b""
+        if self._decoded is None or self._decoded[0] is not kept:
+            self._decoded = kept, decode(kept.messages, self.source.time_column)
+        decoded, row = self._decoded[1], position - kept.first
+        return kept.admission.origin(kept.messages, decoded.owners[row]), msgspec.json.encode(
+            decoded.rows[row]
+        )
+
     def snapshot(self) -> State:
         return {"counts": asdict(self.counts), "next_seq": self._next_seq, "ids": list(self._ids_by_age)}
 
@@ -159,6 +212,20 @@ class Intake:
         self.counts = Counts(**state["counts"])
         self._next_seq = state["next_seq"]
         self._ids, self._ids_by_age = set(state["ids"]), deque(state["ids"])
+
+    def _keep(self, admission: Admission, events: _Events) -> None:
+        recent = self._recent
+        # Without its batches and rows, which would keep much more alive.
+        brief = Admission(admission.arrival, admission.clock, counts=admission.counts)
+        recent.append(
+            _Kept(self._next_seq, len(events.decoded.rows), times(events.batch), brief, events.messages)
+        )
+        while len(recent) > _RECENT_POLLS or self._next_seq - recent[0].first > _RECENT_EVENTS:
+            recent.popleft()
+
+    def _kept(self, position: int) -> "_Kept | None":
+        found = next((kept for kept in reversed(self._recent) if kept.first <= position), None)
+        return found if found is not None and position < found.first + found.size else None
 
     def _conform(self, admission: Admission, messages: Messages) -> _Events | None:
         decoded = admission.decode(messages, self.source.time_column)
@@ -170,8 +237,20 @@ class Intake:
         rejects: list[Reject] = []
         timing = self._timekeeper.timing
         spelling = {"epoch_unit": timing.epoch_unit, "date_order": timing.date_order}
+
+        def second_pass(batch: Batch, again: NDArray[np.int64]) -> Any:
+            fleet = self._timekeeper.fleets.get(self.source.name.casefold())
+            own = _Events(batch, np.asarray(batch.column(SEQ)) - self._next_seq, messages, decoded)
+            return fleet and fleet.second_pass(_as_arrived(admission, own, batch), again, admission.clock)
+
         batch = conform(
-            decoded.rows, self._in_payload, self._timezone, rejects.append, self._next_seq, **spelling
+            decoded.rows,
+            self._in_payload,
+            self._timezone,
+            rejects.append,
+            self._next_seq,
+            second_pass=second_pass,
+            **spelling,
         )
         events = _Events(batch, rows, messages, decoded)
         for reject in rejects:
@@ -190,27 +269,34 @@ class Intake:
             return events
         fresh = np.fromiter(map(self._is_fresh, ids), np.bool_, len(ids))
         admission.counts.duplicate += len(ids) - int(fresh.sum())
-        return replace(events, batch=events.batch.filter(pa.array(fresh)), rows=events.rows[fresh])
+        return events.without(~fresh)
 
     def _in_time(self, admission: Admission, events: _Events) -> Batch:
-        name, clock = self.source.name.casefold(), admission.clock
+        name, clock, timekeeper = self.source.name.casefold(), admission.clock, self._timekeeper
         if self.source.time_column is None:
-            event_times = np.full(len(events.rows), max(clock, self._timekeeper.watermark(name)))
+            moments = np.full(len(events.rows), max(clock, timekeeper.watermark(name)))
         else:
-            event_times = times(events.batch)
+            moments = times(events.batch)
+        if (ahead := timekeeper.is_too_far_ahead(name, moments, clock)).any():
+            for at in np.flatnonzero(ahead).tolist():
+                origin, text = events.locate(at, admission)
+                admission.reject(origin, self._ahead_cause(moments[at] - clock), text)
+                admission.ahead += 1
+            events, moments = events.without(ahead), moments[~ahead]
+        if self.source.is_table and len(moments):
+            return self._rows_in_time(admission, events, moments)
+        batch = self._complete(admission, events, moments)
+        if batch.num_rows:
+            timekeeper.hear(name, _as_arrived(admission, events, batch), clock)
+        return batch
+
+    def _rows_in_time(self, admission: Admission, events: _Events, moments: NDArray[np.int64]) -> Batch:
         lane = (admission.arrival.input, events.messages.partition)
-        verdict = self._timekeeper.judge(name, lane, event_times, clock)
-        batch = self._complete(admission, events, verdict.times)
-        aside = verdict.ahead | verdict.late
-        if not aside.any():
-            return batch
-        for at in np.flatnonzero(aside).tolist():
+        verdict = self._timekeeper.judge(self.source.name.casefold(), lane, moments, admission.clock)
+        for at in np.flatnonzero(verdict.late).tolist():
             origin, text = events.locate(at, admission)
-            if verdict.ahead[at]:
-                admission.reject(origin, self._ahead_cause(event_times[at] - clock), text)
-            else:
-                admission.set_late(origin, self._late_cause(verdict.limits[at] - event_times[at]), text)
-        return batch.filter(pa.array(~aside))
+            admission.set_late(origin, self._late_cause(verdict.limits[at] - moments[at]), text)
+        return self._complete(admission, events, verdict.times).filter(pa.array(~verdict.late))
 
     def _complete(self, admission: Admission, events: _Events, detected: NDArray[np.int64]) -> Batch:
         """Adds the columns that only the driver knows."""
@@ -239,8 +325,12 @@ class Intake:
 
     def _ahead_cause(self, lead: int) -> str:
         limit = format_duration(self._timekeeper.timing.max_skew)
-        return f"its time is {lead / SECOND:,.0f} s ahead of the server's clock, and the limit is {limit}"
+        return f"its time is {lead / SECOND:,.0f} s ahead of the server's clock, and --max-skew is {limit}"
 
     def _late_cause(self, delay: int) -> str:
-        allowed = format_duration(self.source.lateness)
-        return f"late by {delay / SECOND:,.6g} s beyond the stream's LATENESS of {allowed}"
+        return f"late by {delay / SECOND:,.6g} s: a table's rows must come in order of time"
+
+
+def _as_arrived(admission: Admission, events: _Events, batch: Batch) -> Events:
+    arrival = admission.arrival
+    return Events(batch, events.senders(), f"{arrival.input}/{events.messages.partition}", arrival.spread)

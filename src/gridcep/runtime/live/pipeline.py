@@ -13,10 +13,12 @@ import msgspec
 import pyarrow as pa
 
 from gridcep.connectors.live.contract import Position
+from gridcep.fleet.fleet import Tick
 from gridcep.model.errors import Error
-from gridcep.model.events import Batch, is_hidden
+from gridcep.model.events import CLOCK_FAULTS, Batch, is_hidden
 from gridcep.model.state import State, batch_from_bytes
 from gridcep.model.time import FOREVER
+from gridcep.node.clocks import Clocks
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.embedded import Changes
@@ -29,8 +31,11 @@ from gridcep.runtime.live.recent import Recent
 from gridcep.runtime.live.records import Arrival, Change, Record, Step
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.timekeeper import Timekeeper, Timing
+from gridcep.runtime.live.watchman import Watchman
 
 _log = logging.getLogger(__name__)
+
+_CRASHED = "the server crashed at each start on this message, or on one that came with it"
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class Pipeline:
         self._is_live = False
         self._parts = parts
         self._clock = 0
+        self.watchman = Watchman(self.position_of)
         self._adopt_plan()
 
     @classmethod
@@ -69,7 +75,7 @@ class Pipeline:
         rules, timing = msgspec.convert(state["rules"], Rules), msgspec.convert(state["timing"], Timing)
         pipeline = cls(rules, timing, parts)
         for name in pipeline.engine.restore(state["engine"]).reset:
-            _log.warning("This version of gridcep plans %s in another way, so its state starts afresh.", name)
+            _log.warning("This version of gridcep runs %s in another way, so its state is reset.", name)
         pipeline.timekeeper.restore(state["time"])
         pipeline.positions, pipeline.tables = state["positions"], state["tables"]
         pipeline._adopt_plan()
@@ -94,19 +100,22 @@ class Pipeline:
             "supervisor": None if supervisor is None else supervisor.snapshot(),
         }
 
-    def replay(self, record: Record) -> None:
-        if isinstance(record, Step):
-            admissions = [self.admit(arrival, record.clock) for arrival in record.arrivals]
-            self.note_positions(record)
-            self.process(record, admissions)
-        else:
+    def replay(self, record: Record, *, readable: bool = True) -> None:
+        """The messages of a step that is not `readable` are rejected unseen."""
+        if isinstance(record, Change):
             self.change(record, record.rules.compile())
+            return
+        admit = self.admit if readable else self._reject_unseen
+        admissions = [admit(arrival, record.clock) for arrival in record.arrivals]
+        self.note_positions(record)
+        self.process(record, admissions, self.follow_fleets(record.ticks, record.arrivals, record.clock))
 
     def go_live(self) -> None:
         """Ends a recovery with the work that its checkpoint left, whose results may be written already."""
         if self._paced is not None:
             self.work()
         self._is_live = True
+        self.timekeeper.resume()
 
     def waiting(self, stream: str) -> int:
         return self.engine.backlog if self._paced is None else self._paced.waiting(stream)
@@ -117,11 +126,21 @@ class Pipeline:
             return Admission(arrival, clock)
         return self.intakes[arrival.stream.casefold()].admit(arrival, clock)
 
+    def follow_fleets(
+        self, ticks: Mapping[str, Tick], arrivals: Sequence[Arrival], clock: int
+    ) -> dict[str, Clocks]:
+        heard = {arrival.stream.casefold() for arrival in arrivals} & self.timekeeper.fleets.keys()
+        return self.timekeeper.follow_fleets({name: Tick() for name in sorted(heard)} | dict(ticks), clock)
+
+    def position_of(self, stream: str, seq: int) -> int | None:
+        """An event's position among those that this process has read of its stream, if it has read it."""
+        return seq
+
     def note_positions(self, step: Step) -> None:
         for arrival in step.arrivals:
             self.positions.setdefault(arrival.input, {}).update(arrival.progress)
 
-    def process(self, step: Step, admissions: Sequence[Admission]) -> None:
+    def process(self, step: Step, admissions: Sequence[Admission], clocks: Mapping[str, Clocks]) -> None:
         """The second half, once the step is durable."""
         self._clock, supervisor = step.clock, self._parts.supervisor
         for admission in admissions:
@@ -136,17 +155,24 @@ class Pipeline:
             for channel, rows in ((REJECTS, admission.rejects), (LATE, admission.late)):
                 if rows:
                     self._emit(channel, pa.RecordBatch.from_pylist(rows, SIDE_SCHEMA))
+        for stream, told in clocks.items():
+            self.engine.tell(stream, told)
         for stream, watermark in step.watermarks.items():
             self.timekeeper.advance(stream, watermark)
             self.engine.advance(stream, watermark)
             if self._parts.recent is not None:
                 self._parts.recent.advance(stream, watermark)
+        faults = [row for name in clocks for row in self.timekeeper.fleets[name].take_faults()]
+        self.engine.report(CLOCK_FAULTS, faults)
+        self.watchman.note_step(admissions, faults, step.clock)
         if supervisor is not None:
             supervisor.tick(step.clock)
         self.work()
 
     def change(self, change: Change, plan: Plan) -> Changes:
         """If the engine refuses the plan, nothing has changed."""
+        if change.revive:
+            self.engine.revive()
         stale = {name for name in change.tables if name in self.tables}
         before = {query.name.casefold() for query in self.plan.queries}
         if stale:
@@ -179,13 +205,15 @@ class Pipeline:
                 self.busy = self._paced.run_for(self._slice)
             else:
                 self.engine.run()
-        # Ending here would not help: the journal would bring the same input to the same rule again.
-        except Exception as error:
+        # Operators' faults stay in their units. This is a bound that cannot be kept, or a cluster in trouble.
+        except Error as error:
             if self.trouble is None:
-                _log.error("A query has failed: %s", error, exc_info=not isinstance(error, Error))
+                _log.error("A query has failed: %s", error)
             self.trouble = str(error)
         else:
             self.trouble = None
+        if late := self.watchman.note_work(self.engine.incidents(), self.intakes, self._clock):
+            self._emit(LATE, pa.RecordBatch.from_pylist(late, SIDE_SCHEMA))
 
     def fed_sources(self) -> dict[str, Source]:
         """Those whose events enter in this process."""
@@ -201,12 +229,22 @@ class Pipeline:
             intakes[name].declare(source, self.plan.timezone)
             intakes[name].awaits_sample = source is self.rules.awaited(self.plan)
         self.intakes = intakes
+        self.watchman.adopt(self.plan)
         if self._parts.recent is not None:
             self._parts.recent.adopt(self.plan, self._clock)
         self._slice = time_slice(self.plan)
         self._parts.outputs.describe(output_schemas(self.plan, self.rules))
         if self._parts.supervisor is not None:
             self._parts.supervisor.attach(self.plan, self.engine, self._publish)
+
+    def _reject_unseen(self, arrival: Arrival, clock: int) -> Admission:
+        admission = Admission(arrival, clock)
+        for messages in arrival.messages:
+            for index, payload in enumerate(messages.payloads):
+                admission.reject(admission.origin(messages, index), _CRASHED, payload)
+        if (intake := self.intakes.get(arrival.stream.casefold())) is not None:
+            intake.counts.add(admission.counts)
+        return admission
 
     def _deliver(self, query: Query, batch: Batch) -> None:
         self._emit(query.name, batch)

@@ -9,11 +9,13 @@ from gridcep.model.time import MILLISECOND
 from gridcep.model.types import TIMESTAMP
 from gridcep.node.ends import result_schema
 from gridcep.plan.basic import Select, Source, Union
+from gridcep.plan.devices import map_devices
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.intake import SIDE_SCHEMA
-from gridcep.runtime.live.rules import Rules, is_built_in
+from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.timekeeper import StreamTerms
+from gridcep.runtime.reach import is_built_in
 
 # An urgent event may wait for one slice in its broker, and for the reading of the other inputs.
 _SLICES_PER_BOUND = 8
@@ -25,7 +27,7 @@ def live_sources(plan: Plan) -> dict[str, Source]:
     return {
         source.name.casefold(): source
         for source in plan.sources
-        if not is_built_in(source.name) and (source.time_column is not None or not source.is_table)
+        if not is_built_in(source) and (source.time_column is not None or not source.is_table)
     }
 
 
@@ -70,11 +72,13 @@ def _waits_for_time(query: Query) -> bool:
 def stream_terms(plan: Plan, sources: Mapping[str, Source]) -> dict[str, StreamTerms]:
     meetings = {frozenset(_reads(query) & sources.keys()) for query in plan.queries}
     waits = {frozenset(_reads(query) & sources.keys()) for query in plan.queries if _waits_for_time(query)}
-    terms = {}
+    terms, keys = {}, map_devices(plan).keys
     for name, source in sources.items():
         peers = frozenset[str]().union(*(meeting for meeting in meetings if name in meeting)) - {name}
         companions = peers.intersection(*(meeting for meeting in waits if name in meeting))
         time = source.time_column
         is_clock_time = time is None or source.input_schema.field(time).type == TIMESTAMP
-        terms[name] = StreamTerms(source.lateness, peers, is_clock_time, companions)
+        terms[name] = StreamTerms(
+            source.lateness, peers, is_clock_time, companions, None if source.is_table else source, keys[name]
+        )
     return terms

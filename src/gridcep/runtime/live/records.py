@@ -5,6 +5,7 @@ from typing import TypeAlias
 import msgspec
 
 from gridcep.connectors.live.contract import Messages, Position
+from gridcep.fleet.fleet import Tick
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.timekeeper import Timing
 
@@ -19,12 +20,15 @@ class Arrival(msgspec.Struct):
     messages: list[Messages]
     progress: Position = {}
     redelivered: int = 0
+    # Whether the stream has other inputs or partitions.
+    spread: bool = False
 
 
 class Step(msgspec.Struct, tag="step"):
     clock: int
     arrivals: list[Arrival]
     watermarks: dict[str, int]
+    ticks: dict[str, Tick] = {}
 
 
 class Change(msgspec.Struct, tag="change"):
@@ -32,6 +36,8 @@ class Change(msgspec.Struct, tag="change"):
     timing: Timing
     # The rows, as Arrow IPC, of the tables that are new or have changed.
     tables: dict[str, bytes] = {}
+    # Whether what has failed starts afresh.
+    revive: bool = False
 
 
 Record: TypeAlias = Step | Change

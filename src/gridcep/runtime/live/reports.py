@@ -1,7 +1,8 @@
 """What the server tells its operator."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,6 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.assumptions import declaration
-from gridcep.runtime.live.intake import Admission
 from gridcep.runtime.live.rules import Rules, undeclared
 
 _log = logging.getLogger(__name__)
@@ -81,21 +81,20 @@ def warn_of_unbounded_state(plan: Plan, queries: Sequence[str]) -> None:
                 _log.warning("%s may grow without bound on a live stream: %s.", query.name, stage.describe())
 
 
-class SetAsideLog:
-    """Shows the first few rejected and late events of each minute. The side streams have them all."""
+class BurstLog:
+    """Shows the first few lines of each minute."""
 
-    def __init__(self) -> None:
+    def __init__(self, more: str) -> None:
+        self._more = more
         self._since = BEGINNING
         self._shown = 0
 
-    def note(self, admissions: Sequence[Admission], clock: int) -> None:
-        for admission in admissions:
-            for row in (*admission.rejects[:_LINES_IN_A_BURST], *admission.late[:_LINES_IN_A_BURST]):
-                if clock - self._since > _QUIET_BETWEEN_BURSTS:
-                    self._since, self._shown = clock, 0
-                self._shown += 1
-                if self._shown <= _LINES_IN_A_BURST:
-                    line = f"{row['stream']}: {row['kind']} event from {row['origin']}: {row['cause']}"
-                    _log.warning("%s", printable(line[:500]))
-                elif self._shown == _LINES_IN_A_BURST + 1:
-                    _log.warning("More events are set aside. For a minute, only the side streams show them.")
+    def warn(self, lines: Iterable[str], clock: int) -> None:
+        for line in islice(lines, _LINES_IN_A_BURST + 1):
+            if clock - self._since > _QUIET_BETWEEN_BURSTS:
+                self._since, self._shown = clock, 0
+            self._shown += 1
+            if self._shown <= _LINES_IN_A_BURST:
+                _log.warning("%s", printable(line[:500]))
+            elif self._shown == _LINES_IN_A_BURST + 1:
+                _log.warning("%s", self._more)

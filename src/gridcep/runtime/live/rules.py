@@ -16,7 +16,7 @@ from gridcep.plan.graph import Plan, Query
 from gridcep.quality.policies import marked
 from gridcep.runtime.live.assumptions import assume
 from gridcep.sql.compile import compile_plan, parse, parse_statements
-from gridcep.sql.script import BARE_NAME, BUILT_IN, InputNeed, Script
+from gridcep.sql.script import BARE_NAME, InputNeed, Script
 from gridcep.sql.usage import usage_of
 
 SUBMITTED = "rule"
@@ -150,10 +150,6 @@ class Rules:
         if not self._has(name):
             known = [statement.name for statement in self.statements()]
             raise NoSuchRule(f'There is no rule "{name[:200]}".{suggestion(name, known)}')
-
-
-def is_built_in(stream: str) -> bool:
-    return stream.casefold() in map(str.casefold, BUILT_IN)
 
 
 def running_query(plan: Plan, name: str) -> Query:

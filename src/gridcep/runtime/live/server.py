@@ -1,8 +1,8 @@
 """The server's loop. One thread runs it; other threads hand it requests.
 
 The commit order of a step:
-1. Poll the sources, decode, and decide the watermarks.
-2. Append the raw messages, the sources' positions and the watermarks to the journal, and sync it.
+1. Poll the sources, decode, and decide how far time has come.
+2. Append the raw messages, the sources' positions and those decisions to the journal, and sync it.
 3. Run the engine, and append its results to the output files and outboxes.
 4. Acknowledge to the sources.
 
@@ -18,7 +18,7 @@ import logging
 import secrets
 import time
 import zlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -28,6 +28,7 @@ from typing import Any, Self, TypeVar
 import pyarrow as pa
 
 from gridcep.connectors.live.contract import Delivery, Messages, Outage
+from gridcep.fleet.fleet import Tick
 from gridcep.model import state
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import is_hidden
@@ -39,6 +40,7 @@ from gridcep.runtime.embedded import Changes, Runtime
 from gridcep.runtime.live.allocators import return_free_memory
 from gridcep.runtime.live.brake import Brake
 from gridcep.runtime.live.contract import Engine, MakeEngine, Supervisor
+from gridcep.runtime.live.crashes import CrashGuard
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
 from gridcep.runtime.live.intake import Admission
@@ -48,7 +50,6 @@ from gridcep.runtime.live.plans import output_schemas
 from gridcep.runtime.live.recent import Recent
 from gridcep.runtime.live.records import Arrival, Change, Record, Step, decode_record, encode_record
 from gridcep.runtime.live.reports import (
-    SetAsideLog,
     describe_changes,
     report_assumptions,
     report_recovery,
@@ -106,7 +107,6 @@ class Server:
         self._orders: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._posts: deque[tuple[Arrival, Future[Admission]]] = deque()
         self._waiter = Waiter()
-        self._set_aside = SetAsideLog()
         self._started_at = self._stepped_at = self._ticked_at = clock()
         self._checkpoints = 0
         self._idle_seconds = 0.0
@@ -183,8 +183,16 @@ class Server:
     def health(self) -> str:
         if self.stalled or self.pipeline.trouble:
             return "stalled"
-        failing = any(output["failure"] for output in self._outputs.status())
-        return "degraded" if failing or not self.connected else "ok"
+        return "degraded" if self.problems() else "ok"
+
+    def problems(self) -> list[str]:
+        """Why its health is not ok, short of a stall."""
+        away = [
+            f"The input {each.label} is not connected." for each in self.inputs if not each.source.connected
+        ]
+        outputs = self._outputs.status()
+        failing = [f"The output {each['address']} is failing." for each in outputs if each["failure"]]
+        return [*away, *failing, *self.pipeline.watchman.problems(self._clock())]
 
     def stop(self) -> None:
         self.stopping = True
@@ -225,7 +233,14 @@ class Server:
             watermark = pipeline.timekeeper.watermark(name)
             seconds = watermark / SECOND if watermark > BEGINNING else None
             streams[intake.source.name] = {**intake.counts.status(), "watermark": seconds}
+        engine, fleets = pipeline.engine.status(), pipeline.timekeeper.fleets
+        read, lost = pipeline.watchman.losses.last_minute(self._clock())
         return {
+            "health": self.health,
+            "problems": self.problems(),
+            "last_minute": {"read": read, "lost": lost},
+            "clocks": {pipeline.intakes[name].source.name: fleet.status() for name, fleet in fleets.items()},
+            "queries": pipeline.watchman.mishaps.status(engine["units"].values()),
             "uptime_seconds": (self._clock() - self._started_at) / SECOND,
             "idle_seconds": self._idle_seconds,
             "stalled": self.stalled or pipeline.trouble,
@@ -233,7 +248,7 @@ class Server:
             "inputs": [each.status() for each in self.inputs],
             "outputs": self._outputs.status(),
             "events": streams,
-            "engine": pipeline.engine.status(),
+            "engine": engine,
             "supervisor": None if self.supervisor is None else self.supervisor.status(),
         }
 
@@ -254,11 +269,16 @@ class Server:
         self.inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance, settings.opener)
         self._outputs.open(settings.outputs, output_schemas(plan, rules))
         self._outputs.describe(output_schemas(self.pipeline.plan, self.pipeline.rules))
-        with self._outputs.recovering({} if saved is None else saved["marks"]):
-            for record in records:
-                self.pipeline.replay(record)
+        with (
+            self._outputs.recovering({} if saved is None else saved["marks"]),
+            CrashGuard(settings.state) as guard,
+        ):
+            self.pipeline.engine.guard(guard.before_step if guard.is_wary else None)
+            for number, record in enumerate(records):
+                self.pipeline.replay(record, readable=guard.may_read(number))
                 self.insist(self._outputs.write)
             self.pipeline.go_live()
+            self.pipeline.engine.guard(None)
         self._brake = Brake(self.pipeline, self.inputs)
         if saved is None:
             # The change below writes another, so that there is always one to fall back to.
@@ -284,14 +304,20 @@ class Server:
         plan = rules.compile(submitted)
         self.settings.check_inputs(plan)
         self._outputs.check(output_schemas(plan, rules))
-        changes = self._change(rules, plan, read_tables=read_tables)
+        changes = self._change(
+            rules, plan, read_tables=read_tables, revive=self.pipeline.watchman.has_failures
+        )
         warn_of_unbounded_state(plan, [*changes.added, *changes.reset])
         return changes
 
-    def _change(self, rules: Rules, plan: Plan, *, read_tables: bool) -> Changes:
+    def _change(self, rules: Rules, plan: Plan, *, read_tables: bool, revive: bool = False) -> Changes:
         pipeline = self.pipeline
-        change = Change(rules, self.settings.timing, dict(self._new_tables(plan, read_all=read_tables)))
-        if rules == pipeline.rules and change.timing == pipeline.timekeeper.timing and not change.tables:
+        change = Change(
+            rules, self.settings.timing, dict(self._new_tables(plan, read_all=read_tables)), revive
+        )
+        if (rules, change.timing) == (pipeline.rules, pipeline.timekeeper.timing) and not (
+            change.tables or revive
+        ):
             changes = Changes(tuple(query.name for query in plan.queries), (), (), ())
         else:
             loaded = pipeline.tables.keys() & change.tables.keys()
@@ -333,26 +359,39 @@ class Server:
         clock = self._clock()
         self._brake.survey(clock)
         posts = list(self._take_posts())
+        lanes = Counter(each.stream for each in self.inputs)
         arrivals = [arrival for arrival, _ in posts] + [
-            Arrival(each.stream, each.key, each.label, list(got.messages), got.progress, got.redelivered)
+            Arrival(
+                each.stream,
+                each.key,
+                each.label,
+                list(got.messages),
+                got.progress,
+                got.redelivered,
+                spread=lanes[each.stream] > 1 or len(got.caught_up) > 1,
+            )
             for each, got in polled
             if got.is_eventful
         ]
         if arrivals:
             self._sample(arrivals)
         admissions = [self.pipeline.admit(arrival, clock) for arrival in arrivals]
-        step = Step(clock, arrivals, self.watermarks(polled, clock))
+        self._observe(polled, clock)
+        is_tick = not 0 <= clock - self._ticked_at < _TICK
+        self._ticked_at = clock if is_tick else self._ticked_at
+        ticks = self._ticks(arrivals, clock, is_tick=is_tick)
+        clocks = self.pipeline.follow_fleets(ticks, arrivals, clock)
+        step = Step(clock, arrivals, self.watermarks(clock, is_tick=is_tick), ticks)
         due = None if self.supervisor is None else self.supervisor.due()
-        if arrivals or step.watermarks or (due is not None and due <= clock):
+        if arrivals or ticks or step.watermarks or (due is not None and due <= clock):
             self.insist(partial(self.store.append, encode_record(step)))
             self.pipeline.note_positions(step)
-            self.pipeline.process(step, admissions)
+            self.pipeline.process(step, admissions, clocks)
             self.insist(self._outputs.write)
             for each, _ in polled:
                 each.source.acknowledge()
             for (_, future), admission in zip(posts, admissions, strict=False):
                 future.set_result(admission)
-            self._set_aside.note(admissions, clock)
         elif self.pipeline.busy:
             self.pipeline.work()
             self.insist(self._outputs.write)
@@ -379,7 +418,23 @@ class Server:
                 arrival.stream = arrival.stream if intake is None else intake.source.name
                 yield arrival, future
 
-    def watermarks(self, polled: list[tuple[Input, Delivery]], clock: int) -> dict[str, int]:
+    def watermarks(self, clock: int, *, is_tick: bool) -> dict[str, int]:
+        """Those that move. Only at a tick does quiet move them."""
+        return self.pipeline.timekeeper.watermarks(
+            clock, self.pipeline.engine.deadline() if is_tick else None
+        )
+
+    def _ticks(self, arrivals: list[Arrival], clock: int, *, is_tick: bool) -> dict[str, Tick]:
+        """For the streams that have news, and those that they meet; for all if a rule waits for the clock."""
+        timekeeper = self.pipeline.timekeeper
+        ticks = timekeeper.ticks(clock)
+        if is_tick and timekeeper.needs_step(ticks, clock, self.pipeline.engine.wakeup()):
+            return ticks
+        heard = {arrival.stream.casefold() for arrival in arrivals} & ticks.keys()
+        wanted = heard.union(*map(timekeeper.peers, heard))
+        return {name: tick for name, tick in ticks.items() if name in wanted}
+
+    def _observe(self, polled: list[tuple[Input, Delivery]], clock: int) -> None:
         timekeeper = self.pipeline.timekeeper
         if not 0 <= clock - self._stepped_at <= _LONGEST_GAP:
             timekeeper.interrupt()
@@ -391,12 +446,10 @@ class Server:
                 unfed.discard(each.stream.casefold())
                 got = deliveries.get(each.key) or Delivery()
                 timekeeper.observe(each.stream.casefold(), each.key, got.caught_up, clock, got.age)
+                if not each.source.connected:
+                    timekeeper.lose_touch(each.stream.casefold())
         for stream in unfed:
             timekeeper.observe(stream, _POSTED, {"": True}, clock)
-        if 0 <= clock - self._ticked_at < _TICK:
-            return timekeeper.watermarks(clock, None)
-        self._ticked_at = clock
-        return timekeeper.watermarks(clock, self.pipeline.engine.deadline())
 
     def insist(self, write: Callable[[], _T]) -> _T:
         """Tries a write until it succeeds, and answers questions meanwhile."""

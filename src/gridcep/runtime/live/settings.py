@@ -14,8 +14,9 @@ from gridcep.runtime.live.inputs import Opener
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.plans import live_sources
 from gridcep.runtime.live.recent import USUAL_BYTES
-from gridcep.runtime.live.rules import Rules, is_built_in
+from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.reach import is_built_in
 from gridcep.sql.script import BARE_NAME
 
 
@@ -69,7 +70,7 @@ class Settings:
             ):
                 raise ProgramError(f"replay: needs {route.stream} to be declared, with CREATE STREAM.")
         for stage in upstream(query.stage for query in plan.queries):
-            if not isinstance(stage, Source) or is_built_in(stage.name):
+            if not isinstance(stage, Source) or is_built_in(stage):
                 continue
             name = stage.name.casefold()
             if not (name in fed or name in self.tables or (self.has_api and name in live)):

@@ -12,7 +12,10 @@ from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import QUALITY_EVENTS, Batch, is_hidden, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver, built_in_events
+from gridcep.node.incidents import Incidents
+from gridcep.node.unit import Unit
 from gridcep.plan.graph import Plan, Query
 from gridcep.quality.adverts import Advert, Command, Leave, Message
 from gridcep.quality.agents import is_agent, with_agents
@@ -84,7 +87,7 @@ class Supervision:
             for listener in self.listeners:
                 listener(actions.commands)
         if actions.events:
-            self._engine.report(quality_events(actions), clock)
+            self._engine.report_control(quality_events(actions), clock)
         for event in actions.events:
             _log.log(_LOG_LEVELS.get(event.kind, logging.INFO), "%s", _sentence(event))
 
@@ -153,7 +156,7 @@ class _WithAgents:
             self.time = max(self.time, watermark)
         self._inner.advance(source, watermark)
 
-    def report(self, rows: Sequence[Mapping[str, Any]], clock: int) -> None:
+    def report_control(self, rows: Sequence[Mapping[str, Any]], clock: int) -> None:
         for source in self._controller.plan.sources:
             if source.name == QUALITY_EVENTS:
                 self.push(source.name, built_in_events(source, rows, max(clock, self.time), self.reported))
@@ -170,6 +173,24 @@ class _WithAgents:
 
     def deadline(self) -> int | None:
         return self._inner.deadline()
+
+    def tell(self, source: str, clocks: Clocks) -> None:
+        self._inner.tell(source, clocks)
+
+    def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        self._inner.report(stream, rows)
+
+    def wakeup(self) -> int | None:
+        return self._inner.wakeup()
+
+    def incidents(self) -> Incidents:
+        return self._inner.incidents()
+
+    def guard(self, before_step: Callable[[Unit], None] | None) -> None:
+        self._inner.guard(before_step)
+
+    def revive(self) -> None:
+        self._inner.revive()
 
     def snapshot(self) -> State:
         return self._inner.snapshot()

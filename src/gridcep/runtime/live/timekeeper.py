@@ -1,8 +1,9 @@
-"""Event time on live streams: what is late, what is ahead of the clock, and how far time has come.
+"""A live stream's watermark: how far its inputs have brought the fleet's time, and when quiet moves it on.
 
-A stream has one lane for each partition of each input, and its watermark is that of its slowest lane. A lane
-is quiet while it is connected, has nothing unread and brings no events. Only a quiet lane's time moves
-without events, only when the engine has a deadline that this would reach, and at first no further than that.
+A stream has one lane for each partition of each input, and its watermark is that of its slowest lane. No lane
+is further than the fleet. A lane is quiet while it is connected, has nothing unread and brings no events.
+Only a quiet lane's time moves without events, only when the engine has a deadline that this would reach, and
+at first no further than that.
 
 - A lane is current if its last event was stamped about when it arrived. After the idle limit its time runs
   on with the clock, from that event.
@@ -19,15 +20,20 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gridcep.fleet.fleet import PATIENCE, Fleet, Tick
+from gridcep.fleet.identity import Events
+from gridcep.model.events import times as times_of
 from gridcep.model.state import State
-from gridcep.model.time import BEGINNING, MILLISECOND, MINUTE, SECOND
+from gridcep.model.time import BEGINNING, DAY, FOREVER, MILLISECOND, MINUTE, SECOND
+from gridcep.node.clocks import IN_STEP, Clocks
+from gridcep.plan.basic import Source
+from gridcep.plan.devices import DeviceKey
 
-CURRENT_WITHIN = 5 * SECOND
 # Events that were sent in order on two connections may arrive this far out of it.
 _JITTER = 100 * MILLISECOND
+_REMINDER = 500 * MILLISECOND
 _OUT_OF_STEP_FOR = MINUTE
 # In idle limits.
-PATIENCE = 10
 _PATIENCE_BEFORE_FIRST_EVENT = 30
 
 
@@ -35,7 +41,7 @@ _PATIENCE_BEFORE_FIRST_EVENT = 30
 class Timing:
     # None: time moves only with events.
     idle: int | None = SECOND
-    max_skew: int = 15 * MINUTE
+    max_skew: int = DAY
     # How times are written, where that cannot be told from the value.
     epoch_unit: str | None = None
     date_order: str | None = None
@@ -50,10 +56,12 @@ class StreamTerms:
     is_clock_time: bool = True
     # The peers that every query which waits for its time waits for too.
     companions: frozenset[str] = frozenset()
+    # Only for a stream, whose events come from a fleet. A table's rows must come in order.
+    source: Source | None = None
+    keys: tuple[DeviceKey, ...] = ()
 
 
 class Verdict(NamedTuple):
-    ahead: NDArray[np.bool_]
     late: NDArray[np.bool_]
     # For each event, the time before which it would be late.
     limits: NDArray[np.int64]
@@ -94,6 +102,12 @@ class _Stream:
     out_of_step_at: int = BEGINNING
     # Whether quiet moved its time when that was last considered.
     is_drifting: bool = False
+    fleet: Fleet | None = None
+    # Since when its devices could not be heard, and since when they can again.
+    away_since: int | None = None
+    back_since: int | None = None
+    # The clock when it was last looked at.
+    seen_at: int = BEGINNING
     lanes: dict[str, _Lane] = field(default_factory=dict)
     # The lanes that each input has now. An input that does not know its partitions yet has none.
     inputs: dict[str, list[_Lane]] = field(default_factory=dict)
@@ -108,32 +122,114 @@ class Timekeeper:
         self.timing = timing
         self._streams: dict[str, _Stream] = {}
 
+    @property
+    def fleets(self) -> dict[str, Fleet]:
+        return {name: known.fleet for name, known in self._streams.items() if known.fleet is not None}
+
     def follow(self, streams: Mapping[str, StreamTerms]) -> None:
         """Streams that it knew already keep their time."""
         self._streams = {name: self._streams.get(name) or _Stream() for name in streams}
         for name, terms in streams.items():
-            self._streams[name].terms = terms
+            known = self._streams[name]
+            known.terms, known.fleet = terms, terms.source and (known.fleet or Fleet())
+            if terms.source is not None and known.fleet is not None:
+                known.fleet.follow(terms.source, terms.keys)
+                known.fleet.idle = self.timing.idle
+
+    def is_too_far_ahead(self, stream: str, times: NDArray[np.int64], clock: int) -> NDArray[np.bool_]:
+        return (times > clock + self.timing.max_skew) & self._streams[stream].terms.is_clock_time
+
+    def hear(self, stream: str, events: Events, clock: int) -> None:
+        """Takes a stream's events in the order of their arrival. Whether one is late is for each rule to say."""
+        known = self._streams[stream]
+        assert known.fleet is not None
+        own = known.lanes.setdefault(events.lane, _Lane())
+        first = int(times_of(events.batch)[0])
+        self._compare_with_peers(stream, own, max(first, own.latest), clock)
+        known.fleet.hear(events, clock, known.watermark)
+        self._note_heard(known, own, first, clock)
+        own.reach = max(own.reach, known.watermark)
 
     def judge(self, stream: str, lane: tuple[str, str], times: NDArray[np.int64], clock: int) -> Verdict:
-        """Takes events in the order of their arrival. How they are cut into batches makes no difference."""
+        """Takes a table's rows in the order of their arrival, however they are cut into batches."""
         known = self._streams[stream]
         own, lateness = known.lane(*lane), known.terms.lateness
-        ahead = (times > clock + self.timing.max_skew) & known.terms.is_clock_time
-        latest = np.maximum.accumulate(np.where(ahead, own.latest, np.maximum(times, own.latest)))
+        latest = np.maximum.accumulate(np.maximum(times, own.latest))
         limits = np.maximum(latest - lateness, known.watermark)
-        # Settling an event puts time a microsecond past it. One more of the same time is not late for that.
+        # Settling a row puts time a microsecond past it. One more of the same time is not late for that.
         tied = times > known.watermark - MILLISECOND if known.terms.is_clock_time else False
         late = (times < limits) & ~(tied & (times >= latest - lateness))
-        if not ahead.all():
-            self._compare_with_peers(stream, own, int(latest[0]), clock)
-            own.latest = int(latest[-1])
-            own.reach = max(own.reach, own.latest, BEGINNING if late.all() else known.watermark)
-            own.current = abs(clock - own.latest) <= CURRENT_WITHIN + lateness
-            if clock - int(times[0]) > CURRENT_WITHIN + lateness:
-                own.recalled_at = clock
-            own.heard_at, own.quiet_since, own.overtaken_at = clock, None, None
-            known.is_drifting = False
-        return Verdict(ahead, late, limits, np.maximum(times, known.watermark))
+        self._compare_with_peers(stream, own, int(latest[0]), clock)
+        own.latest = int(latest[-1])
+        own.reach = max(own.reach, own.latest, BEGINNING if late.all() else known.watermark)
+        own.current = abs(clock - own.latest) <= IN_STEP + lateness
+        self._note_heard(known, own, int(times[0]), clock)
+        return Verdict(late, limits, np.maximum(times, known.watermark))
+
+    def lose_touch(self, stream: str) -> None:
+        """An input is not connected, so its devices may be sending in vain."""
+        known = self._streams[stream]
+        if known.seen_at > BEGINNING and known.away_since is None:
+            known.away_since = known.seen_at
+        known.back_since = None
+
+    def ticks(self, clock: int) -> dict[str, Tick]:
+        """After `observe`. They change nothing until they are given to `follow_fleets`."""
+        ticks = {}
+        for name, fleet in self.fleets.items():
+            known, tick = self._streams[name], Tick()
+            lanes = [lane for lanes in known.inputs.values() for lane in lanes]
+            known.seen_at, ticks[name], idle = clock, tick, self.timing.idle
+            if idle is None or not (known.inputs and all(known.inputs.values())):
+                continue
+            if any(lane.quiet_since is None for lane in lanes) or self._awaits_its_history(known, clock):
+                continue
+            if known.away_since is not None:
+                # What waited in a broker may still be on its way.
+                known.back_since = known.back_since or clock
+                if clock - known.back_since < idle:
+                    continue
+                tick.outage = known.back_since, max(0, known.back_since - known.away_since)
+            tick.wall = clock - max(lane.unsure_for for lane in lanes)
+            patience = fleet.patience_for_last_event()
+            tick.settles = patience is not None and self.quiet(name, clock) >= patience * idle
+        return ticks
+
+    def needs_step(self, ticks: Mapping[str, Tick], clock: int, wakeup: int | None) -> bool:
+        """Whether a fleet has something to tell although no event has come."""
+        for name, fleet in self.fleets.items():
+            tick = ticks[name]
+            if tick.settles or tick.outage or fleet.has_uncounted(clock) or fleet.is_held_back(clock):
+                return True
+            # A wakeup that it has reached is one that another input holds up, and it may hide later ones.
+            due = FOREVER if wakeup is None else wakeup if wakeup > fleet.wall else fleet.wall + _REMINDER
+            if tick.wall is not None and tick.wall >= due:
+                return True
+        return False
+
+    def follow_fleets(self, ticks: Mapping[str, Tick], clock: int) -> dict[str, Clocks]:
+        """Ends a step for these streams, before their watermarks are worked out."""
+        told = {}
+        for name, tick in ticks.items():
+            known = self._streams[name]
+            assert known.fleet is not None
+            fleet, told[name] = known.fleet, known.fleet.step(clock, tick)
+            if tick.outage is not None:
+                known.away_since = known.back_since = None
+            for lane_name, edge in fleet.edges.items():
+                lane = known.lanes.setdefault(lane_name, _Lane())
+                # A lane that has nothing unread may still have only the slow clocks.
+                is_present = (
+                    fleet.live and not fleet.in_order and (tick.wall is not None or len(fleet.edges) == 1)
+                )
+                latest = max(lane.latest, fleet.level if is_present else min(edge, fleet.level))
+                if latest > lane.latest and lane.heard_at < clock:
+                    lane.origin = max(lane.origin, latest - (lane.quiet(clock) if fleet.live else 0))
+                lane.latest, lane.reach = latest, max(lane.reach, latest)
+                lane.origin = max(lane.origin, latest) if lane.heard_at == clock else lane.origin
+                if lane.heard_at == clock:
+                    lane.current = fleet.live or abs(clock - latest) <= IN_STEP + known.terms.lateness
+        return told
 
     def observe(
         self, stream: str, source: str, caught_up: Mapping[str, bool], clock: int, age: int = 0
@@ -153,7 +249,8 @@ class Timekeeper:
 
     def interrupt(self) -> None:
         """Nobody has been listening, or the clock has jumped: quiet is counted anew."""
-        for known in self._streams.values():
+        for name, known in self._streams.items():
+            self.lose_touch(name)
             for lane in known.lanes.values():
                 lane.quiet_since = None
 
@@ -202,6 +299,8 @@ class Timekeeper:
             name: {
                 "watermark": known.watermark,
                 "out_of_step_at": known.out_of_step_at,
+                "seen_at": known.seen_at if known.away_since is None else known.away_since,
+                "fleet": known.fleet and known.fleet.snapshot(),
                 "lanes": {k: [v.latest, v.reach, v.heard_at, v.current] for k, v in known.lanes.items()},
             }
             for name, known in self._streams.items()
@@ -215,6 +314,33 @@ class Timekeeper:
                     state[name]["out_of_step_at"],
                 )
                 known.lanes = {lane: _Lane(*saved) for lane, saved in state[name]["lanes"].items()}
+                known.seen_at = state[name].get("seen_at", BEGINNING)
+                if known.fleet is not None and (saved := state[name].get("fleet")):
+                    known.fleet.restore(saved)
+                elif known.fleet is not None:
+                    known.fleet.resume_at(
+                        {key: lane.latest for key, lane in known.lanes.items() if lane.has_spoken}
+                    )
+
+    def resume(self) -> None:
+        """After a recovery: nobody has listened since the last step that it repeated."""
+        for name, fleet in self.fleets.items():
+            self._streams[name].seen_at = max(self._streams[name].seen_at, fleet.serial)
+            self.lose_touch(name)
+
+    def _note_heard(self, known: _Stream, lane: _Lane, first: int, clock: int) -> None:
+        if clock - first > IN_STEP + known.terms.lateness:
+            lane.recalled_at = clock
+        lane.heard_at, lane.quiet_since, lane.overtaken_at = clock, None, None
+        known.is_drifting = False
+
+    def _awaits_its_history(self, known: _Stream, clock: int) -> bool:
+        """One stream's history, up to the present, may be followed by that of a stream not yet heard."""
+        if any(lane.has_spoken for lane in known.lanes.values()):
+            return False
+        peers = (self._streams[name] for name in known.terms.peers)
+        lanes = (lane for peer in peers if peer.fleet and peer.fleet.in_order for lane in peer.lanes.values())
+        return any(clock - lane.recalled_at < PATIENCE * (self.timing.idle or 0) for lane in lanes)
 
     def _drift(self, known: _Stream, allowed: int, deadline: int) -> int:
         """How much of what quiet allows is taken. Any more than the engine needs could make an event late."""

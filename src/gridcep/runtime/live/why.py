@@ -15,8 +15,9 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.recent import Past
-from gridcep.runtime.live.rules import is_built_in, running_query
+from gridcep.runtime.live.rules import running_query
 from gridcep.runtime.live.server import Server
+from gridcep.runtime.reach import is_built_in
 from gridcep.runtime.timeline import Arrival
 from gridcep.runtime.why import Replay
 from gridcep.trace.answer import Loss, Question
@@ -178,5 +179,5 @@ def _caveats(inquiry: Inquiry, standing: Standing) -> Iterator[str]:
             "For the events that arrived until then, this shows what it would have done."
         )
     for source in inquiry.sources:
-        if is_built_in(source.name):
+        if is_built_in(source):
             yield f"The events of {source.name} are not kept for replay."

@@ -6,7 +6,7 @@ again; the results that were delivered before are known by their content, and le
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,12 +16,15 @@ import numpy as np
 
 from gridcep.compat.formats import cluster_state
 from gridcep.model.errors import DataError, Error, ProgramError
-from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, times
+from gridcep.model.events import VIOLATIONS, Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER, SECOND
+from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver, built_in_events
+from gridcep.node.incidents import Incidents
 from gridcep.node.messages import End, Watermark
-from gridcep.node.watch import Arrivals, Watch
+from gridcep.node.unit import Unit
+from gridcep.node.watch import Detections, Watch, follows_one_event
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.clock import wall_clock
@@ -32,10 +35,11 @@ from gridcep.runtime.cluster.live.history import History
 from gridcep.runtime.cluster.live.pace import Pace
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import report_change
+from gridcep.runtime.cluster.share import Share
 from gridcep.runtime.cluster.worker import Fleet, WorkerLost
-from gridcep.runtime.reach import stages_fed_by, stages_on_tables
+from gridcep.runtime.reach import is_built_in, stages_fed_by, stages_on_tables
 from gridcep.state.manifest import Manifest
-from gridcep.state.transfer import Changes, Transfer
+from gridcep.state.transfer import Changes, Transfer, label_of
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -50,7 +54,7 @@ class _Stream:
     watermark: int = BEGINNING
     latest: int = BEGINNING
     events: int = 0
-    arrivals: Arrivals = field(default_factory=Arrivals)
+    arrivals: Detections = field(default_factory=Detections)
 
 
 class ClusterEngine:
@@ -76,6 +80,7 @@ class ClusterEngine:
         # How many of the history's inputs this incarnation has had.
         self._fed = 0
         self._replaying = False
+        self._busy_since: int | None = None
         # Why no incarnation can get through the history, until the rules or the workers change.
         self._failure: Error | None = None
         self._pace = Pace(self.coordinator, plan, self._awaits_input)
@@ -99,7 +104,7 @@ class ClusterEngine:
             stream = self._streams[found.id]
             stream.events += batch.num_rows
             stream.latest = max(stream.latest, int(times(batch).max()))
-            stream.arrivals.reached(stream.latest, wall_clock())
+            stream.arrivals.note_events(batch, found.lateness, wall_clock())
             self._history.inputs.append((found.id, batch))
 
     def advance(self, source: str, watermark: int) -> None:
@@ -107,10 +112,42 @@ class ClusterEngine:
         stream = self._streams[found.id]
         if watermark > stream.watermark:
             stream.watermark = watermark
-            stream.arrivals.reached(watermark, wall_clock())
+            stream.arrivals.note_watermark(watermark, wall_clock())
             self._history.inputs.append((found.id, Watermark(watermark)))
             if watermark == FOREVER:
                 self._history.inputs.append((found.id, End()))
+
+    def tell(self, source: str, clocks: Clocks) -> None:
+        self._history.inputs.append((self.plan.source(source).id, clocks))
+
+    def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        for source in self._built_ins if rows else ():
+            if source.name == stream:
+                own = self._streams[source.id]
+                self.push(stream, built_in_events(source, rows, max(self.time, own.watermark), own.events))
+
+    def wakeup(self) -> int | None:
+        return self.coordinator.wakeup
+
+    def incidents(self) -> Incidents:
+        return self.coordinator.take_incidents()
+
+    def guard(self, before_step: Callable[[Unit], None] | None) -> None:
+        """No unit runs in this process, and a worker that crashes does not end it."""
+
+    def revive(self) -> None:
+        stopped = {
+            stage for report in self.coordinator.reports.values() for stage in report.incidents.failures
+        }
+        with suppress(Error):
+            self.coordinator.tell_all(Share.readmit_keys)
+            self._step(None)
+            self._survive(self._checkpoint)
+        if stopped and self._layout is not None:
+            saved = self._history.checkpoint
+            units = {name: state for name, state in saved.units.items() if label_of(name) not in stopped}
+            self._history.checkpoint = replace(saved, units=units)
+            self._restart(self._layout)
 
     def run(self) -> None:
         self._run(None)
@@ -120,24 +157,24 @@ class ClusterEngine:
         return self._run(min(micros / SECOND, _LONGEST_WAIT_SECONDS))
 
     def _run(self, seconds: float | None) -> bool:
-        built_in = {s.name: s for s in self.plan.sources if s.name in (VIOLATIONS, QUALITY_EVENTS)}
-        for name in built_in:
-            self.advance(name, self.time)
+        self._busy_since = self._busy_since or wall_clock()
+        for source in self._built_ins:
+            self.advance(source.name, self.time)
         working = self._step(seconds)
-        if (violations := self.watch.take_new()) and (source := built_in.get(VIOLATIONS)):
-            stream, rows = self._streams[source.id], [vars(violation) for violation in violations]
-            self.push(
-                VIOLATIONS, built_in_events(source, rows, max(self.time, stream.watermark), stream.events)
-            )
+        if (violations := self.watch.take_new()) and self._built_ins:
+            self.report(VIOLATIONS, [vars(violation) for violation in violations])
             working = self._step(seconds)
+        self._busy_since = self._busy_since if working else None
         if self._pace.broken is not None:
             raise self._pace.broken.with_traceback(None)
         return working
 
     @property
     def time(self) -> int:
-        streams = (self._streams[source.id] for source in self.plan.sources if not source.is_table)
-        return max((max(stream.latest, stream.watermark) for stream in streams), default=BEGINNING)
+        """That of the built-in streams. No single clock moves it."""
+        streams = [self._streams[source.id] for source in self.plan.sources if not source.is_table]
+        watermarks = (stream.watermark for stream in streams if stream.watermark > BEGINNING)
+        return max(watermarks, default=max((stream.latest for stream in streams), default=BEGINNING))
 
     def deadline(self) -> int | None:
         return self.coordinator.deadline
@@ -259,7 +296,8 @@ class ClusterEngine:
     def _adopt(self, plan: Plan, manifest: Manifest, origins: Mapping[str, str]) -> None:
         self.plan, self._manifest = plan, manifest
         self._streams = {s.id: self._streams.get(origins.get(s.id, ""), _Stream()) for s in plan.sources}
-        self._sources_of: dict[str, list[str]] = {}
+        self._built_ins = list(filter(is_built_in, plan.sources))
+        self._sources_of: dict[str, tuple[list[str], bool]] = {}
         self._reached = {source.id: stages_fed_by(plan, source) for source in plan.sources}
 
     def _has_rows_on_their_way(self, plan: Plan, transfer: Transfer) -> bool:
@@ -371,11 +409,14 @@ class ClusterEngine:
     def _time(self, query: Query, batch: Batch) -> None:
         if query.name not in self._sources_of:
             stages = upstream([query.stage])
-            self._sources_of[query.name] = [s.id for s in stages if isinstance(s, Source) and not s.is_table]
+            streams = [s.id for s in stages if isinstance(s, Source) and not s.is_table]
+            self._sources_of[query.name] = streams, follows_one_event(query)
         now = wall_clock()
         detected = np.full(batch.num_rows, now)
-        for key in self._sources_of[query.name]:
-            detected = np.minimum(detected, self._streams[key].arrivals.clocks(times(batch)))
+        streams, is_prompt = self._sources_of[query.name]
+        busy_since = None if is_prompt else self._busy_since or now
+        for key in streams:
+            detected = np.minimum(detected, self._streams[key].arrivals.clocks(batch, busy_since))
         self.watch.received(query, now - detected, now)
 
     def _checkpoint(self) -> None:

@@ -21,7 +21,7 @@ from gridcep.runtime.cluster.coordinator import Checkpoint, Coordinator
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.worker import Fleet
-from gridcep.runtime.repeats import Repeats, identifying, unsettled
+from gridcep.runtime.repeats import Repeats, identifying
 from gridcep.state.transfer import Transfer
 
 # While the workers are busy, a stage with this many events queued takes no more from elsewhere.
@@ -34,7 +34,7 @@ class Exit:
     def __init__(self, stage: Stage, hand_on: Callable[[Message], None]) -> None:
         self._columns, self._hand_on = identifying(stage), hand_on
         self._promised = BEGINNING
-        # What the next incarnation would make again, but for what the watermark covers.
+        # What the next incarnation would make again.
         self._sent: list[Batch] = []
         self._repeats = Repeats()
         self._ready: list[Message] = []
@@ -48,7 +48,6 @@ class Exit:
             if message.time <= self._promised:
                 return
             self._promised = message.time
-            self._sent = [later for batch in self._sent if (later := unsettled(batch, message.time)).num_rows]
         self._ready.append(message)
 
     def flush(self) -> None:
@@ -57,7 +56,7 @@ class Exit:
             self._hand_on(message)
 
     def rewind(self) -> None:
-        self._repeats = Repeats(self._sent, self._promised)
+        self._repeats = Repeats(self._sent)
 
     def checkpointed(self) -> None:
         self._sent = self._repeats.expected()
