@@ -3,14 +3,11 @@
 import json
 import random
 from collections import defaultdict
-from functools import cache
-
-import pytest
 
 import gridcep
 from gridcep.cli.live_options import table_readers
 from gridcep.connectors.files.options import ReadOptions
-from tests.fleet.fleets import ACROSS, END, PROMPT, RULES, WAITING, program, random_fleet, rows
+from tests.fleet.fleets import END, RULES, rows
 from tests.runtime.live.rig import Rig, at
 from tests.services import read_lines
 
@@ -51,7 +48,9 @@ def push(fleet, sql, seed):
     chance, results, late = random.Random(seed), defaultdict(list), []
 
     def start(snapshot=None):
-        engine = gridcep.Engine(sql, tables={"Tariff": fleet.tariffs}, snapshot=snapshot, on_reject=late.append)
+        engine = gridcep.Engine(
+            sql, tables={"Tariff": fleet.tariffs}, snapshot=snapshot, on_reject=late.append
+        )
         for name in engine.status()["queries"]:
             engine.subscribe(name, lambda table, name=name: results[name].extend(table.to_pylist()))
         return engine

@@ -223,5 +223,3 @@ def test_an_instance_that_is_shed_closes_at_the_time_of_its_own_key(now):
     rig.operator.now = now
     assert rig.operator.shed(2) == 2
     assert [(row["meter"], row[TIME]) for row in rig.advance({})] == [("b", 900), ("a", 4)]
-
-

@@ -158,7 +158,7 @@ class Fleet:
         if not self.live:
             self._follow_events(voters, moments, is_due, is_varied)
         elif is_due:
-            self._votes.held_at = self._votes.risen_at = course.events
+            self._votes.held_at = self._votes.risen_at = self._votes.confirmed = course.events
             self._newcomers.clear()
         if self.live != was_live or course.in_order != was_in_order:
             self._tell_all(clock)
@@ -401,7 +401,7 @@ class Fleet:
                 recent = np.flatnonzero((devices.turn >= votes.risen_at) | (devices.flags & TOLD_AHEAD != 0))
                 self._name_faults(identity, recent, devices.flags[recent] & TOLD_AHEAD != 0)
         if level > before:
-            votes.risen_at, votes.rises, votes.ahead = course.events, votes.rises + 1, 0
+            votes.note_rise(voters.devices, course.events)
 
     def _take_in_newcomers(self, level: int) -> None:
         """The fleet's time moves to theirs. For the devices that it leaves behind, no time passes."""

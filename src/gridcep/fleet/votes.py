@@ -26,6 +26,8 @@ class Votes:
     held_at: int = 0
     risen_at: int = 0
     cutoff: int = 0
+    # At the last rise, most voters had been heard after this one.
+    confirmed: int = 0
     rises: int = 0
     # The events ahead of the fleet since the last rise.
     ahead: int = 0
@@ -64,19 +66,27 @@ class Votes:
         return max(majority, reached_by(votes, (len(voters) + 1) // 2))
 
     def anchor(self, devices: Devices, before: int, level: int, turn: int, *, in_order: bool) -> Longs:
-        """Sets the lags of those heard since the last rise, and gives those that the units must be told.
+        """Sets the lags of those heard lately, and gives those that the units must be told.
 
-        The fleet's time at an event is known only afterwards, so it errs towards a longer lag.
+        The fleet's time at an event is known only once most others have been heard after it. Until then
+        the device's time stays where it is.
         """
-        recent = np.flatnonzero(devices.turn >= self.risen_at)
+        recent = np.flatnonzero(devices.turn >= min(self.risen_at, self.confirmed))
         times, lags = devices.time[recent], devices.lag[recent]
         if in_order:
             devices.lag[recent] = np.minimum(level - times, np.maximum(lags, 0))
             return recent[:0]
-        share = np.minimum((devices.turn[recent] - self.risen_at + len(devices)) / (turn - self.risen_at), 1)
+        # A rise may span many rounds, of which only the first after a device's event counts.
+        since = np.maximum(devices.turn[recent] - self.risen_at, 0) + 2 * len(devices)
+        share = np.minimum(since / (turn - self.risen_at), 1)
         then = level - ((1 - share) * (level - before)).astype(np.int64) if before > BEGINNING else level
         devices.lag[recent] = np.minimum(level - times, np.maximum(lags, then - times))
         return np.asarray(recent[np.maximum(devices.lag[recent], 0) != np.maximum(lags, 0)])
+
+    def note_rise(self, devices: Devices, turn: int) -> None:
+        turns = devices.turn[devices.turn >= self.cutoff]
+        self.confirmed = reached_by(turns, len(turns) // 2 + 1) if len(turns) else turn
+        self.risen_at, self.rises, self.ahead = turn, self.rises + 1, 0
 
     def found_ahead(self, devices: Devices, level: int) -> Longs:
         """Those that are still ahead although most others were heard after them."""

@@ -55,7 +55,6 @@ class DeviceClocks:
         self._tables = sorted(timekeeping.clockless)
         self._orders_ties = bool(stage.tie_keys)
         self._waits_always = waits_always(stage)
-        self._alone = [sum(other.port == b.port for other in self._branches) == 1 for b in self._branches]
 
     def furthest(self) -> tuple[list[int], list[int]]:
         """For each port, the watermark and the clock of the lanes that are ahead."""
@@ -92,7 +91,7 @@ class DeviceClocks:
         told = offset != UNTOLD
         best = records[:, BRANCHES::2].max(axis=1)
         patience = self._patience()
-        for alone, (branch, proven, cap) in zip(self._alone, self._by_branch(records), strict=True):
+        for branch, proven, cap in self._by_branch(records):
             port, own = branch.port, events[PORT] == branch.port
             watermark, wall = self._of_port(port, records)
             lag = records[:, LAG] + disorder_allowed(self._terms, ports.clocks[port])
@@ -103,7 +102,7 @@ class DeviceClocks:
                 reach = np.maximum(reach, np.maximum(watermark, edges[port] - branch.lateness))
             # An event that has waited long enough has nothing of its device left to wait for.
             ripe_at = np.where(dated & (offset > -NEVER), since + (patience + branch.lateness), FOREVER)
-            by_wall = np.maximum(time + 1 - offset, np.where(own & alone, BEGINNING, ripe_at))
+            by_wall = np.maximum(time + 1 - offset, BEGINNING if self._timekeeping.one_stream else ripe_at)
             by_wall = np.where(time <= best, np.minimum(by_wall, ripe_at), by_wall)
             settled = self._settles_ties(port, events)
             prompt = (

@@ -340,8 +340,12 @@ class DeviceFeeder(Feeder):
             is_certain = np.array([self._ports.is_certain(port) for port in range(len(self._serials))])
             held |= (events[buffered.SINCE] == FOREVER) & ~is_certain[events[buffered.PORT]]
         if held.any():
-            latest_free = -earliest(np.where(held, FOREVER, -moments), places, len(devices))
-            held &= moments >= latest_free[places]
+            # What goes before an event that is free cannot be waiting for anything either.
+            last = -earliest(np.where(held, FOREVER, -moments), places, len(devices))[places]
+            ports = events[buffered.PORT]
+            is_last = ~held & (moments == last)
+            last_port = -earliest(np.where(is_last, -ports, FOREVER), places, len(devices))[places]
+            held &= (moments > last) | (moments == last) & (ports > last_port)
             self._set_event_alarms(positions, held, waits)
         left = held.copy()
         left[~held] = ~self._push(positions[~held], most, output)

@@ -81,6 +81,8 @@ class Timekeeping:
     passes_on: frozenset[str] = frozenset()
     # Whether this one does, so that an event can be late for it.
     orders: bool = False
+    # Whether all its branches come from one stream, so that none can be ahead of another in a device's time.
+    one_stream: bool = False
 
     def branch_of(self, port: int, branch: int, key: str) -> int | None:
         """The number of a port's branch, if the stage keeps time by this key there."""
@@ -116,6 +118,7 @@ class _Way:
     delivered: int = 0
     has_clocks: bool = True
     keeps_ties: bool = True
+    streams: frozenset[str] = frozenset()
     # The stages that it passes, the origin first.
     stages: tuple[str, ...] = ()
 
@@ -153,6 +156,7 @@ def map_devices(plan: Plan) -> DeviceMap:
             tuple(max(way.delivered for way in each) for each in ports),
             frozenset(port for port, each in enumerate(ports) if not any(way.has_clocks for way in each)),
             tuple(frozenset(w.origin.name for w in each if isinstance(w.origin, Source)) for each in ports),
+            one_stream=len({name for _, way in timed for name in way.streams}) == 1,
             orders=stage.needs_order and not looks_up_table(stage),
         )
         ways[stage.id] = [
@@ -180,7 +184,17 @@ def _onward(stage: Stage, ports: Sequence[list[_Way]], device: tuple[str, ...]) 
         own = (c for c in stage.columns if not is_hidden(c.name) and c.name != stage.time_column)
         columns = {column.name: Column(column.type, column.name) for column in own}
         has_clocks = not (stage.is_table or stage.built_in)
-        return [_Way(stage, columns, (), stage.lateness, stage.delivered, has_clocks)]
+        return [
+            _Way(
+                stage,
+                columns,
+                (),
+                stage.lateness,
+                stage.delivered,
+                has_clocks,
+                streams=frozenset([stage.name] * has_clocks),
+            )
+        ]
     if isinstance(stage, Select):
         return [replace(way, columns=_selected(stage, way.columns)) for way in ports[0]]
     before = [way for each in ports for way in each]
@@ -201,6 +215,7 @@ def _onward(stage: Stage, ports: Sequence[list[_Way]], device: tuple[str, ...]) 
             0 if has_waited else max(way.delivered for way in before),
             any(way.has_clocks for way in before),
             len(before) == 1 and before[0].keeps_ties and not stage.tie_keys,
+            frozenset[str]().union(*(way.streams for way in before)),
         )
     ]
 
