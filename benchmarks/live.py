@@ -10,18 +10,17 @@ import os
 import random
 import statistics
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
-from pathlib import Path
 
 import numpy as np
 
+from benchmarks import servers
 from benchmarks.measure import BenchmarkError, Row
 from tests.services import Kafka, Mosquitto, Serve, find_mosquitto, wait_until
 
+MQTT_MESSAGES, KAFKA_MESSAGES = 100_000, 800_000
 # The server shows its first marker only after a whole poll, so that many events are not credited to it.
 _MQTT_POLL, _KAFKA_POLL = 400, 5_000
 _RATE = 2_000
@@ -54,51 +53,10 @@ def _backlog(count: int, markers_at_each_end: int) -> list[bytes]:
     return [_event(start + index, chance.randrange(10_000), kind) for index, kind in enumerate(kinds)]
 
 
-@contextmanager
-def _server(sql: str, *arguments: str) -> Iterator[Serve]:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "app.sql").write_text(_STREAM + sql)
-        server = Serve(folder, "app.sql", "--state", "state", *arguments)
-        try:
-            yield server
-        finally:
-            server.kill()
-
-
-@contextmanager
-def _peer(*arguments: object) -> Iterator[Serve]:
-    with _server("") as peer:
-        peer.command = [sys.executable, str(Path(__file__).with_name("live_peers.py")), *map(str, arguments)]
-        yield peer
-
-
-@contextmanager
-def _mosquitto() -> Iterator[Mosquitto]:
-    with tempfile.TemporaryDirectory() as folder:
-        broker = Mosquitto(folder, "max_queued_messages 0", "set_tcp_nodelay true")
-        try:
-            yield broker.start()
-        finally:
-            broker.stop()
-
-
-def _cpu_seconds(process: Serve) -> float:
-    fields = Path(f"/proc/{process.process.pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def _resident_mb(process: Serve) -> float:
-    return (
-        int(Path(f"/proc/{process.process.pid}/statm").read_text().split()[1])
-        * os.sysconf("SC_PAGESIZE")
-        / 1e6
-    )
-
-
 def _drain(process: Serve, count: int, markers: int) -> dict[str, float]:
     def marker(number: int) -> tuple[float, float]:
         wait_until(lambda: (process.folder / "stdout").read_bytes().count(b"\n") >= number, 600, 0.005)
-        return time.perf_counter(), _cpu_seconds(process)
+        return time.perf_counter(), servers.cpu_seconds(process)
 
     process.start(ready=False)
     (began, cpu_before), (ended, cpu_after) = marker(1), marker(markers)
@@ -125,9 +83,11 @@ def _intake_row(name: str, ours: dict[str, float], bare: dict[str, float], limit
 
 def mqtt_intake(count: int) -> Row:
     with (
-        _mosquitto() as broker,
-        _server(_TAMPER % 120 + _MARKERS, "--input", f"events={broker.url('events')}", *_FILES) as server,
-        _peer("subscribe", broker.port) as peer,
+        servers.mosquitto() as broker,
+        servers.serve(
+            _STREAM + _TAMPER % 120 + _MARKERS, "--input", f"events={broker.url('events')}", *_FILES
+        ) as server,
+        servers.peer("subscribe", broker.port) as peer,
     ):
         server.start().stop()
         peer.start().kill()
@@ -148,9 +108,11 @@ def kafka_intake(count: int) -> Row:
     events = _backlog(count, partitions)
     for partition in range(partitions):
         kafka.publish(topic, events[partition::partitions], partition)
-    with _peer("consume", kafka.address, topic) as peer:
+    with servers.peer("consume", kafka.address, topic) as peer:
         bare = _drain(peer, count, 2 * partitions)
-    with _server(_TAMPER % 120 + _MARKERS, "--input", f"events={kafka.url(topic)}", *_FILES) as server:
+    with servers.serve(
+        _STREAM + _TAMPER % 120 + _MARKERS, "--input", f"events={kafka.url(topic)}", *_FILES
+    ) as server:
         ours = _drain(server, count - _KAFKA_POLL, 2 * partitions)
         _require_all_accepted(server, count)
     return _intake_row("Kafka intake", ours, bare, 50)
@@ -187,12 +149,12 @@ def _alert_delays(broker: Mosquitto, seconds: float) -> dict[str, float]:
 
 
 def latency(seconds: float) -> Row:
-    with _mosquitto() as broker, _peer("republish", broker.port) as peer:
+    with servers.mosquitto() as broker, servers.peer("republish", broker.port, "events") as peer:
         peer.start()
         bare = _alert_delays(broker, seconds)
-    with _mosquitto() as broker:
+    with servers.mosquitto() as broker:
         urls = ("--input", f"events={broker.url('events')}", "--output", f"Suspected={broker.url('alerts')}")
-        with _server(_TAMPER % 5, *urls) as server:
+        with servers.serve(_STREAM + _TAMPER % 5, *urls) as server:
             server.start()
             ours = _alert_delays(broker, seconds)
     details = {
@@ -208,11 +170,11 @@ def latency(seconds: float) -> Row:
 def soak(seconds: float) -> Row:
     """Compares the last tenth of the run with the second, by when every time limit has long been reached."""
     samples: list[float] = []
-    with _mosquitto() as broker:
+    with servers.mosquitto() as broker:
         urls = ("--input", f"events={broker.url('events')}", "--output", "Suspected=suspected.jsonl")
-        with _server(_TAMPER % 5 + _WINDOW, *urls) as server:
+        with servers.serve(_STREAM + _TAMPER % 5 + _WINDOW, *urls) as server:
             server.start()
-            count = _publish_steadily(broker, seconds, lambda: samples.append(_resident_mb(server)))
+            count = _publish_steadily(broker, seconds, lambda: samples.append(servers.resident_mb(server)))
             _require_all_accepted(server, count)
     tenth = max(1, len(samples) // 10)
     early, late = statistics.median(samples[tenth : 2 * tenth]), statistics.median(samples[-tenth:])
@@ -229,8 +191,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.live", description=__doc__)
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--only", nargs="+", choices=["mqtt", "kafka", "latency", "soak"])
-    parser.add_argument("--mqtt-messages", type=int, default=100_000)
-    parser.add_argument("--kafka-messages", type=int, default=800_000)
+    parser.add_argument("--mqtt-messages", type=int, default=MQTT_MESSAGES)
+    parser.add_argument("--kafka-messages", type=int, default=KAFKA_MESSAGES)
     parser.add_argument("--latency-seconds", type=float, default=30)
     parser.add_argument("--soak-seconds", type=float, default=600)
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The bare clients that `benchmarks.live` compares the server with. Each runs as a process of its own.
+"""The bare clients that the live benchmarks compare the server with. Each runs as a process of its own.
 
 They print "ready" once subscribed, and a line for each marker event.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def _mqtt(port: str, on_message: Callable[[Any, Any, Any], None]) -> None:
+def _mqtt(port: str, topic: str, on_message: Callable[[Any, Any, Any], None]) -> None:
     from paho.mqtt import client as paho
     from paho.mqtt.packettypes import PacketTypes
     from paho.mqtt.properties import Properties
@@ -23,7 +23,7 @@ def _mqtt(port: str, on_message: Callable[[Any, Any, Any], None]) -> None:
     client.on_subscribe = lambda *_: print("is ready", file=sys.stderr, flush=True)
     client.connect("127.0.0.1", int(port), clean_start=False, properties=session)
     client.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    client.subscribe("events", qos=1)
+    client.subscribe(topic, qos=1)
     client.loop_forever()
 
 
@@ -32,15 +32,15 @@ def subscribe(port: str) -> None:
         if b"marker" in message.payload:
             print("{}", flush=True)
 
-    _mqtt(port, on_message)
+    _mqtt(port, "events", on_message)
 
 
-def republish(port: str) -> None:
+def republish(port: str, topic: str) -> None:
     def on_message(client: Any, _data: Any, message: Any) -> None:
         if b"bad_voltage" in message.payload:
             client.publish("alerts", message.payload, qos=1)
 
-    _mqtt(port, on_message)
+    _mqtt(port, topic, on_message)
 
 
 def consume(address: str, topic: str) -> None:

@@ -47,8 +47,12 @@ def rule(number: int) -> str:
     return f"CREATE STREAM Rule{number} AS {query};"
 
 
+def app_file(numbers: range) -> Path:
+    return workloads.app_file("many-rules", "\n".join([_STREAM, *map(rule, numbers)]))
+
+
 def _measure(numbers: range, events: Path, repeats: int) -> _Run:
-    app = workloads.app_file("many-rules", "\n".join([_STREAM, *map(rule, numbers)]))
+    app = app_file(numbers)
     results: Counter = Counter()
 
     def job():

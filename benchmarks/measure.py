@@ -1,13 +1,17 @@
 """Times whole processes, and holds a figure beside its target."""
 
+import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 Command = Sequence[str | Path]
 
@@ -83,6 +87,22 @@ def arrow_read(path: Path, repeats: int = 1) -> Usage:
     """A process in which pyarrow only reads the file, on all cores."""
     script = "import sys, pyarrow.csv; pyarrow.csv.read_csv(sys.argv[1])"
     return run_process([sys.executable, "-c", script, path], repeats)
+
+
+def source_tree(text: str) -> Path:
+    """For `--release`. Python would pass over a wrong path, and this tree would be compared with itself."""
+    if not Path(text, "gridcep", "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(
+            f"{text} has no package gridcep; name the src folder of a built checkout"
+        )
+    return Path(text).resolve()
+
+
+@contextmanager
+def importing_from(tree: Path | None) -> Iterator[None]:
+    """Processes that start meanwhile take gridcep from this folder, or without one as usual."""
+    with patch.dict(os.environ, {"PYTHONPATH": str(tree)} if tree else {}):
+        yield
 
 
 def _run_once(command: Command, environment: Mapping[str, str] | None) -> Usage:

@@ -11,28 +11,47 @@ import pyarrow.compute as pc
 from benchmarks import workloads
 from benchmarks.measure import BenchmarkError, Row, Scale, arrow_read, gridcep_run
 
-_SPECULATORS = Path(__file__).resolve().parent.parent / "examples" / "speculators" / "app.sql"
+SPECULATORS = Path(__file__).resolve().parent.parent / "examples" / "speculators" / "app.sql"
 _CUSTOMERS, _SECURITIES, _DAYS = 20_000, 50, 40
 _DAY_MS = 86_400_000
 _LARGE = 1_000_000
 
-_TIMERS = """
+TIMERS = """
 CREATE STREAM Power (ts TIMESTAMP, meter TEXT, state TEXT) TIME ts;
 CREATE STREAM Outage AS
 SELECT meter, lost.ts
 FROM SEQUENCE (Power lost WHERE state = 'off', NOT Power back WHERE state = 'on')
 PARTITION BY meter WITHIN 1 DAY;
 """
+AFTER_ALL_TIMERS = ("--until", "2027-01-01T00:00:00Z")
 
 
 def rows(scale: Scale) -> list[Row]:
     return [*_speculators(scale), _timers(scale)]
 
 
+def trades_file(count: int) -> Path:
+    return workloads.cached_csv(f"trades-{count}.csv", _trades(count))
+
+
+def outages_file(count: int) -> Path:
+    tables = (
+        pa.table(
+            {
+                "ts": workloads.times(numbers),
+                "meter": pc.binary_join_element_wise("meter-", pa.array(numbers).cast(pa.string()), ""),
+                "state": pa.repeat("off", len(numbers)),
+            }
+        )
+        for numbers in workloads.chunks(count)
+    )
+    return workloads.cached_csv(f"power-{count}.csv", tables)
+
+
 def _speculators(scale: Scale) -> list[Row]:
-    path = workloads.cached_csv(f"trades-{scale.rows}.csv", _trades(scale.rows))
+    path = trades_file(scale.rows)
     read = arrow_read(path, scale.repeats)
-    run = gridcep_run(_SPECULATORS, {"Trade": path}, repeats=scale.repeats)
+    run = gridcep_run(SPECULATORS, {"Trade": path}, repeats=scale.repeats)
     alerts = _check("speculators", run.stdout, _speculative_customers(scale.rows))
     details = {"seconds": run.seconds, "read_seconds": read.seconds, "results": alerts}
     return [
@@ -44,20 +63,7 @@ def _speculators(scale: Scale) -> list[Row]:
 def _timers(scale: Scale) -> Row:
     """All timers are pending when the file ends, and then all fire."""
     count = scale.rows // 5
-    tables = (
-        pa.table(
-            {
-                "ts": workloads.times(numbers),
-                "meter": pc.binary_join_element_wise("meter-", pa.array(numbers).cast(pa.string()), ""),
-                "state": pa.repeat("off", len(numbers)),
-            }
-        )
-        for numbers in workloads.chunks(count)
-    )
-    path = workloads.cached_csv(f"power-{count}.csv", tables)
-    run = gridcep_run(
-        workloads.app_file("timers", _TIMERS), {"Power": path}, "--until", "2027-01-01T00:00:00Z"
-    )
+    run = gridcep_run(workloads.app_file("timers", TIMERS), {"Power": outages_file(count)}, *AFTER_ALL_TIMERS)
     details = {"seconds": run.seconds, "timers": _check("absence timers", run.stdout, count)}
     return Row("pending absence timers, memory", run.peak_mb, 300, "MB", details=details)
 
