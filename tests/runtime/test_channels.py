@@ -80,7 +80,7 @@ def test_another_incarnation_is_fenced_off():
     assert arrived == []
 
 
-@pytest.mark.parametrize("packet", [b"", b"gridcep channel 2\n\x90", pack([]) + b"x"])
+@pytest.mark.parametrize("packet", [b"", b"gridcep channel 3\n\x90", pack([]) + b"x"])
 def test_a_foreign_packet_is_refused(packet):
     with pytest.raises(DataError, match="channel packet"):
         unpack(packet)

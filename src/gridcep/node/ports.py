@@ -43,6 +43,8 @@ class Ports:
         self._clockless = terms.timekeeping.clockless if terms.timekeeping else frozenset()
         self._moved: set[int] = set()
         self._told: set[int] = set()
+        # The ports of which any lane has ever told of clocks.
+        self._clocked: set[int] = set()
         self._unaligned: list[deque[tuple[int, DeviceTimes]]] = [deque() for _ in range(count)]
 
     @property
@@ -51,7 +53,7 @@ class Ports:
 
     def is_certain(self, port: int) -> bool:
         """Whether its watermark holds for every device: it has ended, or its driver tells of no clocks."""
-        return port in self.ended or self.clocks[port].serial == BEGINNING
+        return port in self.ended or port not in self._clocked
 
     def home(self, lane: Way) -> int:
         return self._homes.get(lane, ANYWHERE)
@@ -69,6 +71,8 @@ class Ports:
         port, siblings = lane.port, self.lanes[lane.port]
         lane.clocks = clocks._replace(devices=()) if clocks.devices else clocks
         self._told.add(port)
+        if clocks.serial > BEGINNING:
+            self._clocked.add(port)
         for times in clocks.devices:
             if not times.aligned:
                 self.news.append(News(port, self.home(lane), clocks.serial, times))
@@ -127,6 +131,8 @@ class Ports:
             waiting.extend(
                 (each.serial, each.devices[0]) for each in map(Clocks.from_state, saved["unaligned"])
             )
+        told = (lane for lanes in self.lanes for lane in lanes if lane.clocks.serial > BEGINNING)
+        self._clocked = {lane.port for lane in told}
         self.ended = {port for port, lanes in enumerate(self.lanes) if all(lane.ended for lane in lanes)}
         self._moved, self._told = set(range(len(self.lanes))), set(range(len(self.lanes)))
         self.update()

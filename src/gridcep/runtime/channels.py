@@ -9,6 +9,7 @@ The carrier may lose, repeat and reorder frames. Invariants:
 - Both ends belong to one incarnation of a deployment, and ignore the frames of any other.
 """
 
+import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -27,6 +28,7 @@ FORMAT_VERSION = 2
 _HEADER = b"gridcep channel %d\n" % FORMAT_VERSION
 # Each format only adds to the one before.
 _READABLE = tuple(b"gridcep channel %d\n" % version for version in range(1, FORMAT_VERSION + 1))
+_LARGEST_INFLATED = 16 * 2**20
 
 
 class _Events(msgspec.Struct, tag=0, array_like=True):
@@ -49,6 +51,7 @@ class _End(msgspec.Struct, tag=3, array_like=True):
 
 class _Clocks(msgspec.Struct, tag=4, array_like=True):
     state: bytes
+    deflated: bool = False
 
 
 _Packed: TypeAlias = _Events | _Watermark | _Loss | _End | _Clocks
@@ -98,6 +101,8 @@ class Sender:
         self.name = name
         self.incarnation = incarnation
         self.lossy = lossy
+        # Whether bytes on the link cost more than the time to compress the devices' times.
+        self.deflates = False
         self.events = 0
         self._credit = credit
         self._kept: deque[_Packed] = deque()
@@ -122,7 +127,7 @@ class Sender:
     def send(self, message: Message) -> None:
         if isinstance(message, pa.RecordBatch):
             self.events += message.num_rows
-        self._kept.append(_packed(message))
+        self._kept.append(_packed(message, self.deflates))
 
     def frame(self, most: int = FOREVER) -> Data | None:
         """Up to `most` of the messages that have not left yet."""
@@ -183,6 +188,8 @@ class Receiver:
         self.events = 0
         # How many frames may wait for a missing one. Any more are left to the replay.
         self.most_early = 4_096
+        # Sees each message first, and gives it back.
+        self.inspect: Callable[[Message], Message] = lambda message: message
         self._lane = target if isinstance(target, Lane) else None
         self._hand_on = target.send if isinstance(target, Lane) else target
         self._early: list[Data] = []
@@ -241,7 +248,7 @@ class Receiver:
             self.messages += 1
             if isinstance(message, pa.RecordBatch):
                 self.events += message.num_rows
-            self._hand_on(message)
+            self._hand_on(self.inspect(message))
         self._repeated = self._repeated or bool(known and frame.messages)
         if frame.wants_credit:
             # If there is credit that the sender does not know of, its receipt may have been lost.
@@ -249,7 +256,7 @@ class Receiver:
             self._repeated, self._wanted = self._repeated or unused, not unused
 
 
-def _packed(message: Message) -> _Packed:
+def _packed(message: Message, deflates: bool) -> _Packed:
     match message:
         case Watermark(time):
             return _Watermark(int(time))
@@ -258,7 +265,8 @@ def _packed(message: Message) -> _Packed:
         case End(failure):
             return _End(failure)
         case Clocks():
-            return _Clocks(encode({"clocks": message.to_state()}))
+            state = encode({"clocks": message.to_state()})
+            return _Clocks(zlib.compress(state), True) if deflates and message.devices else _Clocks(state)
     return _Events(batch_to_bytes(message))
 
 
@@ -270,9 +278,16 @@ def _unpacked(packed: _Packed) -> Message:
             return Loss(earliest, latest, falsifies)
         case _End(failure):
             return End(failure)
-        case _Clocks(state):
-            return Clocks.from_outside(decode(state).get("clocks"))
+        case _Clocks(state, deflated):
+            return Clocks.from_outside(_clocks_state(state, deflated).get("clocks"))
     try:
         return batch_from_bytes(packed.arrow_ipc)
     except (pa.ArrowException, OSError, StopIteration) as error:
         raise DataError(f"A batch on a channel is damaged: {error}") from None
+
+
+def _clocks_state(data: bytes, deflated: bool) -> State:
+    try:
+        return decode(zlib.decompressobj().decompress(data, _LARGEST_INFLATED) if deflated else data)
+    except (DataError, zlib.error, StopIteration, IndexError, RecursionError):
+        raise DataError("The clocks on a channel are damaged.") from None

@@ -1,16 +1,20 @@
 """Builds the nodes of a deployment, and lists the channels that a driver must carry between them."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from gridcep.model.expr import Column
 from gridcep.node.order import with_leads
 from gridcep.node.outlet import Outlet
 from gridcep.node.scheduler import Node
 from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
+from gridcep.plan.basic import Select, Source, Union
+from gridcep.plan.devices import Timekeeping, looks_up_table, map_devices
 from gridcep.plan.graph import Plan
+from gridcep.plan.lookup import Lookup
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,19 @@ def wire(
     adjust: Callable[[Terms], Terms] = lambda terms: terms,
     *,
     live: bool = False,
+    homes: Mapping[str, tuple[int, ...]] | None = None,
+    by_device: Collection[str] = (),
 ) -> Wiring:
-    """The units of all nodes, or of `only` those. The driver connects crossings and consumers."""
+    """The units of all nodes, or of `only` those. The driver connects crossings and consumers.
+
+    `homes` are needed if the deployment has only some of the routings that it was made with.
+    In a run that is not live, whose input is in order, the stages `by_device` keep time by device where
+    each producer brings devices of its own.
+    """
     stages = {stage.id: stage for stage in plan.stages}
-    terms = _terms_by_unit(plan, deployment, adjust, live)
+    terms = _terms_by_unit(plan, deployment, adjust, live, homes)
+    for name, timekeeping, own_homes in _apart(plan, deployment, by_device) if by_device else ():
+        terms[name] = replace(terms[name], timekeeping=timekeeping, homes=own_homes, sorted_input=True)
     wiring = Wiring()
     for placed in deployment.units:
         senders = [(port, sender) for port, names in enumerate(placed.inputs) for sender in names]
@@ -70,12 +83,17 @@ def wire(
 
 
 def _terms_by_unit(
-    plan: Plan, deployment: Deployment, adjust: Callable[[Terms], Terms], live: bool
+    plan: Plan,
+    deployment: Deployment,
+    adjust: Callable[[Terms], Terms],
+    live: bool,
+    homes: Mapping[str, tuple[int, ...]] | None,
 ) -> dict[str, Terms]:
     stages = {stage.id: stage for stage in plan.stages}
     by_stage = terms_by_stage(plan, live=live)
     copies = Counter(placed.stage for placed in deployment.units)
-    homes = _homes(deployment) if live else {}
+    if homes is None:
+        homes = homes_of(deployment) if live else {}
     terms: dict[str, Terms] = {}
     for placed in deployment.units:
         own = by_stage[placed.stage]
@@ -94,7 +112,7 @@ def _terms_by_unit(
     )
 
 
-def _homes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
+def homes_of(deployment: Deployment) -> dict[str, tuple[int, ...]]:
     """For units whose lanes each bring the events of other producers: a number for each lane's producers."""
     # For each unit, the producers whose events reach it, and how their streams are divided among them.
     reach: dict[str, frozenset[str]] = {}
@@ -120,3 +138,43 @@ def _homes(deployment: Deployment) -> dict[str, tuple[int, ...]]:
             numbers = {group: number for number, group in enumerate(groups)}
             homes[placed.name] = tuple(numbers[reach[name]] for name in senders)
     return homes
+
+
+def _apart(
+    plan: Plan, deployment: Deployment, stages: Collection[str]
+) -> Iterator[tuple[str, Timekeeping, tuple[int, ...]]]:
+    """The units of these stages to which all of a device's events come by one lane of each port."""
+    if not (homes := homes_of(deployment)):
+        return
+    devices, routed = map_devices(plan).stages, _routed_columns(plan, deployment)
+    inputs = {stage.id: stage.inputs for stage in plan.stages}
+    for name, own_homes in homes.items():
+        placed = deployment.by_name[name]
+        own, ports = devices[placed.stage], zip(inputs[placed.stage], placed.inputs, strict=True)
+        divided = [routed[source.id] for source, senders in ports if len(senders) > 1]
+        if placed.stage in stages and set(own.device).intersection(*divided):
+            # No event comes late, and no later stage is told of devices.
+            prompt = (0,) * len(placed.inputs)
+            branches = tuple(replace(branch, lateness=0, delivered=0) for branch in own.branches)
+            own = replace(own.passing_nothing_on(), branches=branches, lateness=prompt, delivered=prompt)
+            yield name, own, own_homes
+
+
+def _routed_columns(plan: Plan, deployment: Deployment) -> dict[str, set[str]]:
+    """By stage id, the columns that hold the very value by which the events were given to a producer."""
+    found: dict[str, set[str]] = {}
+    for stage in plan.stages:
+        before = [found[source.id] for source in stage.inputs]
+        if isinstance(stage, Source):
+            routing = deployment.routing(stage.name)
+            own = {routing.key} if routing.key is not None and len(routing.units) > 1 else set()
+        elif isinstance(stage, Select):
+            own = {c.name for c in stage.columns if isinstance(c.expr, Column) and c.expr.name in before[0]}
+        elif isinstance(stage, Union):
+            own = set.intersection(*before)
+        elif isinstance(stage, Lookup) and looks_up_table(stage):
+            own = before[1].intersection(stage.kept)
+        else:
+            own = set(stage.split_keys).intersection(stage.schema.names, *before)
+        found[stage.id] = own
+    return found

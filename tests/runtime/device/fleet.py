@@ -16,6 +16,7 @@ from gridcep.connectors.output.writers import json_lines
 from gridcep.connectors.topology.network import parse_topology
 from gridcep.placement.application import place_application
 from gridcep.plan.basic import Source
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.device.server import DeviceServer
 from gridcep.runtime.device.settings import ShareSettings
 from gridcep.runtime.device.share import Share
@@ -66,10 +67,11 @@ class Load:
         return self._noted(events)
 
     def last(self):
-        """Events that match nothing, and settle all before them."""
-        ts = at(self._second + 1_000)
-        cover, reading = {"ts": ts, "meter": "m", "place": "a"}, {"ts": ts, "place": "b", "voltage": 230.5}
-        return self._noted({"Cover": [cover], "Voltage": [reading]})
+        """Events that match nothing, and settle all before them. One place alone could have a fast clock."""
+        places, second = [f"p{number}" for number in range(6)], self._second + 1_000
+        covers = [{"ts": at(second + 1), "meter": "m", "place": place} for place in places]
+        readings = [{"ts": at(second), "place": place, "voltage": 230.5} for place in places]
+        return self._noted({"Cover": covers, "Voltage": readings})
 
     def expected(self, sql, query, **tables):
         inputs = {stream: pa.Table.from_pylist(events) for stream, events in self.sent.items()}
@@ -153,6 +155,7 @@ class Fleet:
         self.cut = set()
         self.loss = 0
         self.seconds = 0.0
+        self.clock = wall_clock
 
     def monotonic(self):
         return self.seconds
@@ -176,7 +179,7 @@ class Fleet:
 
     def start(self, node, state=None):
         settings = self.settings([node], self.folder / (state or node))
-        self.servers[node] = DeviceServer(settings, Post(self, [node])).__enter__()
+        self.servers[node] = DeviceServer(settings, Post(self, [node]), self.clock).__enter__()
 
     def settings(self, nodes, state):
         share = Share(self.plan, self.deployment, *nodes)

@@ -55,11 +55,8 @@ def check_example(fleet, app):
             ).counts
             assert counts.accepted == len(events)
     fleet.settle()
-    first = fleet.servers["n0"].pipeline
-    streams = (source for source in files if not source.is_table)
-    end_inputs(
-        fleet.servers["n0"], max(first.timekeeper.watermark(s.name.casefold()) + s.lateness for s in streams)
-    )
+    fleets = fleet.servers["n0"].pipeline.timekeeper.fleets.values()
+    end_inputs(fleet.servers["n0"], max(time for each in fleets for time in each.edges.values()))
     fleet.settle()
     for query in plan.queries:
         table = gridcep.query(sql, select=query.name, **{source.name: path for source, path in files.items()})

@@ -213,7 +213,7 @@ def test_a_stream_may_have_producers_on_both_sides(mixed):
     load = Load()
     for events in (load.burst(60), load.last()):
         mixed.post("east", "Cover", events["Cover"])
-        for node, places in (("west", ("p0", "p1", "b")), ("hub", ("p2", "p3", "p4", "p5", "b"))):
+        for node, places in (("west", ("p0", "p1")), ("hub", ("p2", "p3", "p4", "p5"))):
             mixed.post(node, "Voltage", [each for each in events["Voltage"] if each["place"] in places])
     assert mixed.post("hub", "Voltage", [{"ts": at(9_999), "place": "p0"}]).counts.rejected == 1
     mixed.settle()

@@ -24,7 +24,13 @@ def carried_layout(layout: Layout | None, transfer: Transfer) -> Layout | None:
     if layout is None or transfer.is_identity:
         return layout
     keyed = tuple(label for stage in layout.keyed for label in transfer.successors.get(stage, ()))
-    return replace(layout, deployment=relabelled(layout.deployment, transfer), keyed=keyed)
+    divided_by = {
+        label: places
+        for stage, places in layout.divided_by.items()
+        for label in transfer.successors.get(stage, ())
+    }
+    deployment = relabelled(layout.deployment, transfer)
+    return replace(layout, deployment=deployment, keyed=keyed, divided_by=divided_by)
 
 
 def carried_checkpoint(checkpoint: Checkpoint, transfer: Transfer) -> Checkpoint:

@@ -103,6 +103,7 @@ class Coordinator:
             if channel.endswith(result_channel(query, ""))
         }
         common = Assignment(self.incarnation, plan, wired, layout.keyed, wanted, self._timed, muted=muted)
+        common = replace(common, divided_by=layout.divided_by, homes=layout.homes)
         hosted = [unit for unit in wired.units if unit.node != DRIVER]
         self.relays = {
             channel: unit

@@ -1,7 +1,7 @@
 """Which worker runs which unit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from gridcep.placement.deployment import Deployment, PlacedUnit
@@ -19,6 +19,10 @@ class Layout:
     keyed: tuple[str, ...] = ()
     # Queries for which there is no room.
     suspended: tuple[str, ...] = ()
+    # For the keyed stages that are divided by only some of their keys, the places of those among all.
+    divided_by: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # By lasting name, if some producers are small devices and so in none of the deployment's routings.
+    homes: dict[str, tuple[int, ...]] | None = None
 
     def running(self, plan: Plan) -> Plan:
         return replace(plan, queries=tuple(q for q in plan.queries if q.name not in self.suspended))

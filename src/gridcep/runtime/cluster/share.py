@@ -52,6 +52,9 @@ class Assignment:
     saved: Mapping[str, bytes] = field(default_factory=dict)
     # Pairs of a sender and a receiver between which nothing may pass.
     muted: Collection[tuple[str, str]] = ()
+    # As in the layout.
+    divided_by: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    homes: Mapping[str, tuple[int, ...]] | None = None
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,9 @@ class Share:
         self._worker, self._assignment = worker, assignment
         self._placed = assignment.deployment.by_name
         self._terms = terms_by_stage(assignment.plan, live=assignment.timed)
-        self._wiring = wire(assignment.plan, assignment.deployment, only=[worker], live=assignment.timed)
+        self._wiring = wire(
+            assignment.plan, assignment.deployment, [worker], live=assignment.timed, homes=assignment.homes
+        )
         self._units = self._wiring.units
         self._node = self._wiring.nodes.get(worker) or Node(worker)
         # By channel. A sender has its destination and the unit that writes to it, a receiver its origin.
@@ -332,9 +337,9 @@ class Share:
                     for _ in own
                 ]
                 channels = [unit.outlets.pop(name).channel for name in names]
-                split = Split(
-                    stages[stage].split_keys, channels, self._terms[stage].timekeeping, ports[int(lane)]
-                )
+                keys = list(stages[stage].split_keys)
+                keys = [keys[place] for place in self._assignment.divided_by.get(stage, range(len(keys)))]
+                split = Split(keys, channels, self._terms[stage].timekeeping, ports[int(lane)])
                 unit.connect(f"{stage}/{lane}", split)
                 self._splits.append((stage, split))
 

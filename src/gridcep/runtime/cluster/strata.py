@@ -8,6 +8,7 @@ from dataclasses import replace
 from gridcep.placement.demands import has_state, stage_labels
 from gridcep.placement.deployment import Deployment, PlacedUnit, Routing
 from gridcep.plan.basic import Select, Source
+from gridcep.plan.devices import PASSED_ON, map_devices
 from gridcep.plan.graph import Plan
 from gridcep.plan.stage import Stage
 from gridcep.runtime.cluster.layout import Layout
@@ -113,7 +114,21 @@ def stratify(
     outputs = {query.name: tuple(unit.name for unit in units[query.stage.id]) for query in plan.queries}
     placed = tuple(unit for stage in units.values() for unit in stage)
     deployment = Deployment(placed, routings, (), outputs, "feasible", 0.0, 0.0)
-    return Layout(deployment, {name: name for name in workers}, tuple(keyed))
+    # A run over files has readers, and keeps no time by device.
+    fresh = {} if readers else _device_keys(plan)
+    kept = previous.divided_by if previous else {}
+    divided_by = {s: places for s in keyed if (places := (kept if s in earlier else fresh).get(s))}
+    return Layout(deployment, {name: name for name in workers}, tuple(keyed), divided_by=divided_by)
+
+
+def _device_keys(plan: Plan) -> dict[str, tuple[int, ...]]:
+    """A stage can pass a device's time on to later rules only if one replica has all of its events."""
+    found, stages = {}, map_devices(plan).stages
+    for stage in plan.stages:
+        own = stages[stage.id]
+        if PASSED_ON in own.passes_on and 0 < len(own.device) < len(stage.split_keys):
+            found[stage.id] = tuple(map(list(stage.split_keys).index, own.device))
+    return found
 
 
 def pools_of(sizes: Mapping[int, int], workers: Sequence[str]) -> dict[int, list[str]]:

@@ -4,21 +4,26 @@ import hashlib
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import Batch, times
+from gridcep.model.events import Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.clocks import UNHEARD
 from gridcep.node.ends import Consumer, Deliver
+from gridcep.node.incidents import Incidents
+from gridcep.node.messages import End, Loss, Message
 from gridcep.node.terms import terms_by_stage
 from gridcep.node.watch import Watch
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.channels import Data, Receiver, Sender
 from gridcep.runtime.device.outbound import Outbound
+from gridcep.runtime.device.read_times import ReadTimes
 from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.device.spool import Spool
 from gridcep.runtime.embedded import Changes
@@ -30,6 +35,9 @@ UNCHANGEABLE = (
     "A node of a placement cannot change its rules or tables. "
     "Place the application again, and start every node with a new --state."
 )
+
+# It says nothing, but shows another node that a unit which had stopped goes on.
+SIGN_OF_LIFE = UNHEARD
 
 
 class Waiting(NamedTuple):
@@ -59,8 +67,16 @@ class Ends(Engine):
         # What the nodes further on have said that they wait for, by channel.
         self.waits: dict[str, Waiting] = {}
         self.receivers: dict[str, Receiver] = {}
+        # The incoming channels whose senders have stopped, each with the cause.
+        self.stopped: dict[str, str] = {}
+        self._read_times = ReadTimes(share, clock)
         self.outbounds = _outbounds(share, folder)
-        self._consumers = {f.name: Consumer(share.plan.query(f.query), self._receive) for f in share.consumed}
+        for name, outbound in self.outbounds.items():
+            outbound.stamp = partial(self._read_times.stamped, name)
+        self._consumers = {
+            flow.name: Consumer(share.plan.query(flow.query), partial(self._receive, flow.name))
+            for flow in share.consumed
+        }
         self._deliver, self._clock = deliver, clock
         self._heard: deque[Data] = deque()
 
@@ -71,6 +87,34 @@ class Ends(Engine):
     @abstractmethod
     def _own_waiting(self) -> Mapping[str, Waiting]:
         """For each unit that is here, what it waits for itself."""
+
+    @abstractmethod
+    def _own_incidents(self) -> Incidents: ...
+
+    @abstractmethod
+    def _revive(self, cause: str | None) -> None:
+        """The units that have stopped for this cause, or all and their keys too."""
+
+    @abstractmethod
+    def _hand_on(self, flow: Flow, message: Message) -> None:
+        """As if it had come by this channel to a unit."""
+
+    def incidents(self) -> Incidents:
+        found = self._own_incidents()
+        found.failures |= {flow.stage.id: cause for flow, cause in self.stopped_queries()}
+        return found
+
+    def stopped_queries(self) -> list[tuple[Flow, str]]:
+        """Those that are consumed here and have stopped on another node."""
+        consumed = self.share.consumed if self.stopped else ()
+        return [(flow, self.stopped[flow.name]) for flow in consumed if flow.name in self.stopped]
+
+    def revive(self, cause: str | None = None) -> None:
+        """A unit whose sender on another node is still stopped stops again."""
+        self._revive(cause)
+        for flow in self.share.incoming:
+            if flow.receiver is not None and flow.name in self.stopped:
+                self._hand_on(flow, End(self.stopped[flow.name]))
 
     def hear(self, frame: Data) -> None:
         """Like `push`, it only queues."""
@@ -116,17 +160,30 @@ class Ends(Engine):
 
     def _snapshot_parts(self) -> State:
         kinds = self._parts().items()
-        return {kind: {name: part.snapshot() for name, part in parts.items()} for kind, parts in kinds}
+        own = {kind: {name: part.snapshot() for name, part in parts.items()} for kind, parts in kinds}
+        return own | {"stopped": dict(self.stopped)}
 
     def _restore_parts(self, state: State) -> None:
+        self.stopped = state.get("stopped", {})
         for kind, parts in self._parts().items():
             for name, part in parts.items():
                 part.restore(state[kind][name])
 
-    def _connect(self, receiver: Receiver) -> None:
+    def _connect(self, flow: Flow, receiver: Receiver) -> None:
         # A broker keeps the order, so what is missing before a frame is lost, and all will come again.
         receiver.most_early = 0
+        receiver.inspect = partial(self._arrive, flow)
         self.receivers[receiver.name] = receiver
+
+    def _arrive(self, flow: Flow, message: Message) -> Message:
+        """A sender that has stopped sends nothing but losses, so anything else means that it goes on."""
+        if isinstance(message, Loss):
+            return message
+        if isinstance(message, End) and message.failure is not None:
+            self.stopped[flow.name] = message.failure
+        elif (cause := self.stopped.pop(flow.name, None)) is not None and flow.receiver is not None:
+            self.revive(cause)
+        return self._read_times.note(flow.name, message)
 
     def _take_frames(self) -> None:
         while self._heard:
@@ -142,10 +199,9 @@ class Ends(Engine):
             "violations": [vars(violation) for violation in self.watch.violations],
         }
 
-    def _receive(self, query: Query, batch: Batch) -> None:
-        """Latency counts from the event's own time, the only one that both ends know."""
+    def _receive(self, flow: str, query: Query, batch: Batch) -> None:
         now = self._clock()
-        self.watch.received(query, np.maximum(0, now - np.maximum(times(batch), 0)), now)
+        self.watch.received(query, np.full(batch.num_rows, max(0, now - self._read_times.of(flow))), now)
         self._deliver(query, batch)
 
 
@@ -158,6 +214,7 @@ def _outbounds(share: Share, folder: Path) -> dict[str, Outbound]:
             sender = Sender(flow.name, share.incarnation, credit=FOREVER)
         else:
             sender = Sender(flow.name, share.incarnation, lossy=terms[placed[flow.receiver].stage].lossy)
+        sender.deflates = True
         spool = Spool(folder / hashlib.sha256(flow.name.encode()).hexdigest()[:12])
         outbounds[flow.name] = Outbound(sender, spool, identifying(flow.stage))
     return outbounds

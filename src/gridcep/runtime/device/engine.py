@@ -15,12 +15,12 @@ from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver, admit, built_in_events
 from gridcep.node.incidents import Incidents
 from gridcep.node.lane import Lane
-from gridcep.node.messages import End, Watermark
+from gridcep.node.messages import End, Message, Watermark
 from gridcep.node.scheduler import Node
 from gridcep.node.unit import Unit
 from gridcep.runtime.channels import Receiver
 from gridcep.runtime.device.carry import carried_units
-from gridcep.runtime.device.ends import Ends, Waiting
+from gridcep.runtime.device.ends import SIGN_OF_LIFE, Ends, Waiting
 from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.reach import is_built_in
@@ -50,7 +50,7 @@ class DeviceEngine(Ends):
         self._restored = False
         for flow in share.incoming:
             target = self._consumers[flow.name].send if flow.receiver is None else self._lane(flow)
-            self._connect(Receiver(flow.name, share.incarnation, target))
+            self._connect(flow, Receiver(flow.name, share.incarnation, target))
         for flow in share.outgoing:
             self.node.units[flow.sender].connect(flow.outlet, self.outbounds[flow.name])
         for flow in share.consumed:
@@ -66,6 +66,7 @@ class DeviceEngine(Ends):
             return
         entrance, now = self.share.entrances[source.casefold()], self._tick()
         self._inputs[source.casefold()].events += batch.num_rows
+        self._read_times.note(source.casefold(), batch)
         owners = entrance.owners(batch) if len(entrance.here) > 1 else None
         batch = admit(entrance.source, entrance.renumbered(batch))
         for number, unit in zip(entrance.here, entrance.units, strict=True):
@@ -84,6 +85,7 @@ class DeviceEngine(Ends):
 
     def tell(self, source: str, clocks: Clocks) -> None:
         entrance = self.share.entrances[source.casefold()]
+        self._read_times.note(source.casefold(), clocks)
         for unit, own in zip(entrance.units, entrance.clocks_by_unit(clocks), strict=True):
             self._inlets[unit].put_mark(own)
 
@@ -94,15 +96,8 @@ class DeviceEngine(Ends):
             stamp = max(time, entry.watermark, self._clock() if time == BEGINNING else BEGINNING)
             self.push(stream, built_in_events(entrance.source, rows, stamp, entry.events))
 
-    def incidents(self) -> Incidents:
-        return Incidents.take(self.node.troubled)
-
     def guard(self, before_step: Callable[[Unit], None] | None) -> None:
         self.node.before_step = before_step
-
-    def revive(self) -> None:
-        for unit in self.node.troubled:
-            unit.revive()
 
     def run(self) -> None:
         self._tick()
@@ -121,6 +116,8 @@ class DeviceEngine(Ends):
             self._work()
         self._feed_built_ins()
         self._resolve_standstill()
+        units = self.node.units
+        self._read_times.rest(lambda flow: flow.sender in units and units[flow.sender].unsent > 0)
 
     def time_on(self, flow: Flow) -> int:
         return self._lane(flow).watermark
@@ -163,6 +160,25 @@ class DeviceEngine(Ends):
             name: Waiting.of(unit.deadline(), unit.furthest, unit.wakeup())
             for name, unit in self.node.units.items()
         }
+
+    def _own_incidents(self) -> Incidents:
+        return Incidents.take(self.node.troubled)
+
+    def _revive(self, cause: str | None) -> None:
+        self._work()
+        failures = {
+            unit: failure for unit in self.node.troubled if (failure := unit.faults.failure) is not None
+        }
+        for unit in self.node.troubled:
+            if cause is None or failures.get(unit) == cause:
+                unit.revive()
+        for unit in failures:
+            failure = unit.faults.failure
+            for outlet in unit.outlets.values():
+                outlet.put_mark(SIGN_OF_LIFE if failure is None else End(failure))
+
+    def _hand_on(self, flow: Flow, message: Message) -> None:
+        self._lane(flow).send(message)
 
     def _stages(self) -> dict[str, str]:
         return {name: unit.stage.id for name, unit in self.node.units.items()}

@@ -7,7 +7,7 @@ The unit's work is repeated after a restart, perhaps in other batches; events th
 
 import logging
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,8 @@ class Outbound:
         self.sender = sender
         self.lossy = sender.lossy
         self.spool = spool
+        # Adds to a batch what its receiver should know of it.
+        self.stamp: Callable[[Batch], Batch] = lambda batch: batch
         # Whether the unit may go on without credit, because the receiver takes nothing.
         self.spilling = True
         # Whether the unit has found no room since this was set back.
@@ -210,7 +212,7 @@ class Outbound:
             self._unwritten.append(Loss(int(times(batch)[0]), int(times(batch)[0])))
         elif batch.num_rows:
             self.events += batch.num_rows
-            self._unwritten.append(batch)
+            self._unwritten.append(self.stamp(batch))
 
     def _records(self, offset: int) -> Iterator[tuple[int, State]]:
         return ((end, decode(record)) for end, record in self.spool.read(offset))

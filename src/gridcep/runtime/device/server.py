@@ -100,8 +100,10 @@ class _SharePipeline(Pipeline):
 class ShareServer(Server, ABC):
     pipeline_type = _SharePipeline
 
-    def __init__(self, settings: ShareSettings, carrier: "Carrier") -> None:
-        super().__init__(settings, self._engine_for)
+    def __init__(
+        self, settings: ShareSettings, carrier: "Carrier", clock: Callable[[], int] = wall_clock
+    ) -> None:
+        super().__init__(settings, self._engine_for, clock=clock)
         self.share, self._carrier = settings.share, carrier
         self._full = self._draining = False
         self._spooled_at_checkpoint = 0
@@ -149,6 +151,8 @@ class ShareServer(Server, ABC):
 
     def status_now(self) -> dict[str, Any]:
         status = super().status_now()
+        for flow, cause in self._engine.stopped_queries():
+            status["queries"][flow.query]["failure"] = cause
         return status | self._coverage() | {"stalled": status["stalled"] or self._hindrance()}
 
     @abstractmethod
@@ -250,7 +254,7 @@ class DeviceServer(ShareServer):
         return super().status_now() | self._identity()
 
     def _new_engine(self, spools: Path, deliver: Deliver) -> DeviceEngine:
-        return DeviceEngine(self.share, spools, deliver, wall_clock)
+        return DeviceEngine(self.share, spools, deliver, self._clock)
 
     def _identity(self) -> dict[str, Any]:
         return {"node": self.share.here[0]}

@@ -14,18 +14,19 @@ from gridcep.model.time import BEGINNING
 from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver
 from gridcep.node.incidents import Incidents
-from gridcep.node.messages import Channel, Message
+from gridcep.node.messages import Channel, End, Message
 from gridcep.node.unit import Unit
+from gridcep.plan.graph import upstream
 from gridcep.runtime.channels import Receipt, Receiver
-from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.layout import lasting_name
 from gridcep.runtime.cluster.live.relay import Exit, RelayEngine
 from gridcep.runtime.cluster.names import result_channel
 from gridcep.runtime.cluster.worker import Fleet
-from gridcep.runtime.device.ends import Ends, Waiting
+from gridcep.runtime.device.ends import SIGN_OF_LIFE, Ends, Waiting
 from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.gateway.placer import SavedPlacer
+from gridcep.runtime.reach import stages_on_tables
 
 # The events that may wait in front of a full unit: for each channel, and within those limits for all.
 _LARGEST_WINDOW, _SMALLEST_WINDOW = 8_192, 256
@@ -52,8 +53,10 @@ class _Gate(Receiver):
 
 
 class GatewayEngine(Ends):
-    def __init__(self, share: Share, folder: Path, deliver: Deliver, fleet: Fleet) -> None:
-        super().__init__(share, folder, deliver, wall_clock)
+    def __init__(
+        self, share: Share, folder: Path, deliver: Deliver, fleet: Fleet, clock: Callable[[], int]
+    ) -> None:
+        super().__init__(share, folder, deliver, clock)
         # The workers never wait for a device, so it is their input that stops when the spools are full.
         self.gives_credit = True
         self._names = {unit.name: lasting_name(unit) for unit in share.deployment.units}
@@ -62,7 +65,12 @@ class GatewayEngine(Ends):
         self.cluster = RelayEngine(share.plan, fleet, SavedPlacer(share), self._exits(), window)
         self.watch = self.cluster.watch
         for flow in share.incoming:
-            self._connect(self._receiver(flow))
+            self._connect(flow, self._receiver(flow))
+        # By way out, the ids of the stages that lead to it.
+        self._before = {
+            flow.name: {stage.id for stage in upstream([flow.stage])}
+            for flow in (*share.outgoing, *share.consumed)
+        }
 
     @property
     def backlog(self) -> int:
@@ -72,33 +80,33 @@ class GatewayEngine(Ends):
         return self.cluster.waiting(source)
 
     def push(self, source: str, batch: Batch) -> None:
+        self._read_times.note(source.casefold(), batch)
         self.cluster.push(source, self.share.entrances[source.casefold()].renumbered(batch))
 
     def advance(self, source: str, watermark: int) -> None:
         self.cluster.advance(source, watermark)
 
     def tell(self, source: str, clocks: Clocks) -> None:
+        self._read_times.note(source.casefold(), clocks)
         self.cluster.tell(source, self.share.entrances[source.casefold()].own_clocks(clocks))
 
     def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        self.cluster.report(stream, rows)
-
-    def incidents(self) -> Incidents:
-        return self.cluster.incidents()
+        if stream.casefold() in self.share.entrances:
+            self.cluster.report(stream, rows)
 
     def guard(self, before_step: Callable[[Unit], None] | None) -> None:
         self.cluster.guard(before_step)
 
-    def revive(self) -> None:
-        self.cluster.revive()
-
     def run(self) -> None:
         self._take_frames()
         self.cluster.run()
+        self._read_times.rest(self._is_busy)
 
     def run_for(self, micros: int) -> bool:
         self._take_frames()
-        return self.cluster.run_for(micros)
+        working = self.cluster.run_for(micros)
+        self._read_times.rest(self._is_busy)
+        return working
 
     def time_on(self, flow: Flow) -> int:
         return self.cluster.time_on(self._channel(flow))
@@ -123,6 +131,29 @@ class GatewayEngine(Ends):
         reports = self.cluster.coordinator.reports.values()
         known = {name: Waiting.of(*clock) for report in reports for name, clock in report.clocks.items()}
         return {unit.name: known.get(self._names[unit.name], Waiting()) for unit in self.share.units}
+
+    def _own_incidents(self) -> Incidents:
+        return self.cluster.incidents()
+
+    def _revive(self, cause: str | None) -> None:
+        """A device sends a table's rows only once, so a unit that has lost them stays stopped."""
+        share, on_tables = self.share, stages_on_tables(self.share.plan)
+        placed = share.deployment.by_name
+        lasting = {placed[f.receiver].stage for f in share.incoming if f.receiver and f.stage.id in on_tables}
+        failures = self.cluster.revive_where(
+            lambda stage, failure: stage not in lasting and cause in (None, failure), keys=cause is None
+        )
+        for flow in share.outgoing:
+            if flow.stage.id in failures:
+                self.outbounds[flow.name].send(SIGN_OF_LIFE)
+                if left := self._before[flow.name] & lasting & self.cluster.failures.keys():
+                    self.outbounds[flow.name].send(End(self.cluster.failures[min(left)]))
+
+    def _hand_on(self, flow: Flow, message: Message) -> None:
+        self.cluster.relay(self._channel(flow), message)
+
+    def _is_busy(self, flow: Flow) -> bool:
+        return self.cluster.coordinator.waiting(self._before.get(flow.name, ())) > 0
 
     def _channel(self, flow: Flow) -> str:
         """As the workers call it."""

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 from gridcep.placement.deployment import Routing
 from gridcep.plan.graph import Plan
-from gridcep.runtime.cluster.layout import Layout
+from gridcep.runtime.cluster.layout import Layout, lasting_name
 from gridcep.runtime.cluster.placers import Workers, owners_of
 from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.device.entrance import Entrance
 from gridcep.runtime.device.share import Share
+from gridcep.runtime.wiring import homes_of
 
 
 class SavedPlacer:
@@ -19,6 +20,8 @@ class SavedPlacer:
         self._share = share
         routings = tuple(map(_narrowed, share.entrances.values()))
         self._deployment = replace(share.deployment, routings=routings, manifest=None)
+        placed = share.deployment.by_name
+        self._homes = {lasting_name(placed[name]): own for name, own in homes_of(share.deployment).items()}
 
     def origins(self, stream: str) -> list[str]:
         """Those on Ray among the nodes that read a stream or table."""
@@ -28,7 +31,8 @@ class SavedPlacer:
         return self._owners(workers)[self.origins(stream)[0]]
 
     def place(self, plan: Plan, workers: Workers, previous: Layout | None = None) -> Layout:
-        return Layout(self._deployment, self._owners(workers) | dict.fromkeys(self._share.elsewhere, DRIVER))
+        owners = self._owners(workers) | dict.fromkeys(self._share.elsewhere, DRIVER)
+        return Layout(self._deployment, owners, homes=self._homes)
 
     def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
         return layout

@@ -1,9 +1,11 @@
 """The driver as a gateway: to the devices it is each of the nodes that run on Ray."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gridcep.node.ends import Deliver
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.live.server import ClusterServer
 from gridcep.runtime.cluster.worker import Fleet
@@ -17,8 +19,10 @@ if TYPE_CHECKING:
 
 
 class GatewayServer(ClusterServer, ShareServer):
-    def __init__(self, settings: ShareSettings, carrier: "Carrier", fleet: Fleet) -> None:
-        super().__init__(settings, carrier)
+    def __init__(
+        self, settings: ShareSettings, carrier: "Carrier", fleet: Fleet, clock: Callable[[], int] = wall_clock
+    ) -> None:
+        super().__init__(settings, carrier, clock)
         self._fleet = fleet
 
     def step(self) -> bool:
@@ -26,7 +30,7 @@ class GatewayServer(ClusterServer, ShareServer):
         return super().step()
 
     def _new_engine(self, spools: Path, deliver: Deliver) -> GatewayEngine:
-        self._gateway = GatewayEngine(self.share, spools, deliver, self._fleet)
+        self._gateway = GatewayEngine(self.share, spools, deliver, self._fleet, self._clock)
         return self._gateway
 
     def _identity(self) -> dict[str, Any]:
@@ -41,5 +45,4 @@ class GatewayServer(ClusterServer, ShareServer):
         return f"Units: {len(share.units)}, for {listed(share.here)}.{devices}"
 
     def _summary(self) -> dict[str, Any]:
-        summary = super()._summary()
-        return {**summary, **self._coverage(), "trouble": summary["trouble"] or self._hindrance()}
+        return super()._summary() | self._coverage()

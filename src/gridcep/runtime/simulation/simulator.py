@@ -21,6 +21,7 @@ from gridcep.placement.deployment import Deployment
 from gridcep.placement.network import Network
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
+from gridcep.runtime.cluster.ties import divisible_stages
 from gridcep.runtime.simulation.agenda import Agenda
 from gridcep.runtime.simulation.devices import Devices
 from gridcep.runtime.simulation.faults import read_faults, with_bursts
@@ -66,7 +67,11 @@ class Simulator:
         self.agenda = Agenda()
         self.links = Links(Network(topology), self.agenda, self.faults, settings.seed, fifo=settings.fifo)
         wiring = wire(
-            plan, deployment, adjust=lambda terms: settings.adjust(replace(terms, fifo=settings.fifo))
+            plan,
+            deployment,
+            adjust=lambda terms: settings.adjust(replace(terms, fifo=settings.fifo)),
+            # As with replicas, the simultaneous results of different keys may change places.
+            by_device=divisible_stages(plan),
         )
         self.devices = Devices(wiring, deployment, self.links, slack=max(1, bound // 20))
         self.devices.on_step = self._expect_deadline

@@ -104,6 +104,8 @@ class Reading:
     # The time and the piece of the next event, if there is one.
     following: tuple[int, int] | None
     rejects: list[Reject]
+    # With the last events: the labels of the files that had a good row.
+    accepted_from: frozenset[str]
 
 
 class Doubt(Exception):
@@ -177,9 +179,8 @@ class Reader(FileInput):
         if self._next is not None:
             following = int(times(self._next)[0]), int(self._pieces_of(self._next.slice(0, 1))[0])
         rejects, self._rejects = self._rejects, []
-        return Reading(
-            batch, self._pieces[:0] if batch is None else self._pieces_of(batch), following, rejects
-        )
+        pieces = self._pieces[:0] if batch is None else self._pieces_of(batch)
+        return Reading(batch, pieces, following, rejects, frozenset(() if following else self.accepted_from))
 
     def close(self) -> None:
         self.rewind()
@@ -190,6 +191,7 @@ class Reader(FileInput):
         try:
             with closing(own.in_order(brief.source, brief.recipes, self._reject)) as batches:
                 yield from batches
+            self.accepted_from = own.accepted_from
         except Reread:
             raise Doubt(self.name, None) from None
 

@@ -7,6 +7,7 @@ and made again, so nothing is lost and nothing comes twice.
 import hashlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,6 +31,7 @@ from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer
 from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.worker import WorkerLost
+from gridcep.runtime.job import AllRejected
 from gridcep.state.manifest import Manifest
 
 _log = logging.getLogger(__name__)
@@ -72,6 +74,9 @@ class FileRun:
         self._checkpoint_due = 0.0
         self._fingerprint = ""
         self._manifest: State = {}
+        # By stream and file.
+        self._rejected: Counter[tuple[str, str]] = Counter()
+        self._first_rejects: dict[tuple[str, str], Reject] = {}
         if isinstance(placer, StrataPlacer):
             divisions = {name: opened.division for name, opened in self._inputs.items()}
             placer.readers = {name: [p.node for p in each.portions] for name, each in divisions.items()}
@@ -135,7 +140,17 @@ class FileRun:
         self._finish()
         status = coordinator.status()
         self._hand_on(self._take_output())
+        self._require_rows()
         return status
+
+    def _require_rows(self) -> None:
+        """As in a run on one machine. The checkpoint goes, since the same files would end the same way."""
+        for (stream, file), first in self._first_rejects.items():
+            if file not in self._supply.accepted_from[stream]:
+                if self._arranged.ledger is not None:
+                    self._arranged.ledger.clear()
+                lost = f"Every row of this file was rejected, {self._rejected[stream, file]:,} in all."
+                raise AllRejected(f"{lost} The first: {first.cause}", first.place)
 
     def _read_all(self) -> None:
         coordinator, supply = self.coordinator, self._supply
@@ -187,6 +202,8 @@ class FileRun:
 
     def _hand_on(self, output: State) -> None:
         for reject in msgspec.convert(output["rejects"], list[Reject]):
+            self._rejected[reject.stream, reject.place.file] += 1
+            self._first_rejects.setdefault((reject.stream, reject.place.file), reject)
             self._arranged.reject(reject)
         for name, batch in output["results"].items():
             self._arranged.deliver(self.plan.query(name), batch)

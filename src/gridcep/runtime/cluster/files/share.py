@@ -46,6 +46,7 @@ class Offer:
     units: frozenset[int]
     rejects: list[Reject]
     fraction: float
+    accepted_from: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -219,6 +220,7 @@ class FileShare(Share):
             frozenset(units),
             reading.rejects,
             portion.reader.fraction_read,
+            reading.accepted_from,
         )
 
     def play(self, turn: Turn) -> str:

@@ -32,6 +32,8 @@ class Supply:
         self._tables = {source.name for source in plan.sources if source.is_table}
         self._dealers: dict[str, Dealer] = {}
         self.rejects: list[Reject] = []
+        # By stream, the labels of the files that had a good row. Those of a portion come once it is read.
+        self.accepted_from: dict[str, set[str]] = {name: set() for name in inputs}
 
     @property
     def is_done(self) -> bool:
@@ -48,10 +50,17 @@ class Supply:
         return {
             "portions": msgspec.to_builtins(self._saved_portions),
             "inputs": {name.casefold(): opened.to_state() for name, opened in self._inputs.items()},
+            "accepted_from": {name: sorted(labels) for name, labels in self.accepted_from.items()},
         }
 
     def restore(self, saved: State) -> None:
         self._saved_portions = msgspec.convert(saved["portions"], dict[str, list[Progress]])
+        for name, opened in self._inputs.items():
+            # An older checkpoint knows only which portions had one.
+            labels, portions = opened.division.labels(), opened.division.portions
+            read = (each for each, at in zip(portions, self._saved_portions[name], strict=True) if at.rows)
+            guess = (labels[index] for portion in read for index in portion.files)
+            self.accepted_from[name] = set(saved.get("accepted_from", {}).get(name, guess))
         self.progress = self._saved_progress()
 
     def take_rejects(self) -> list[Reject]:
@@ -141,6 +150,7 @@ class Supply:
             self._dealers[answer].note_answer()
             return
         assert isinstance(answer, Offer)
+        self.accepted_from[answer.stream] |= answer.accepted_from
         self.rejects += self._dealers[answer.stream].hear(answer)
         self._note_progress(answer.stream)
 

@@ -17,7 +17,7 @@ import numpy as np
 from gridcep.compat.formats import cluster_state
 from gridcep.model.errors import DataError, Error, ProgramError
 from gridcep.model.events import VIOLATIONS, Batch, times
-from gridcep.model.state import State
+from gridcep.model.state import State, decode
 from gridcep.model.time import BEGINNING, FOREVER, SECOND
 from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver, built_in_events
@@ -135,19 +135,38 @@ class ClusterEngine:
     def guard(self, before_step: Callable[[Unit], None] | None) -> None:
         """No unit runs in this process, and a worker that crashes does not end it."""
 
+    @property
+    def failures(self) -> dict[str, str]:
+        """By the id of a stage, why a unit of it has stopped."""
+        reports = self.coordinator.reports.values()
+        return {stage: cause for report in reports for stage, cause in report.incidents.failures.items()}
+
     def revive(self) -> None:
-        stopped = {
-            stage for report in self.coordinator.reports.values() for stage in report.incidents.failures
-        }
+        self.revive_where(lambda stage, cause: True, keys=True)
+
+    def revive_where(self, is_chosen: Callable[[str, str], bool], *, keys: bool) -> set[str]:
+        """Gives the stages whose stopped units start afresh. Their other replicas keep their state."""
         with suppress(Error):
-            self.coordinator.tell_all(Share.readmit_keys)
             self._step(None)
+            if keys:
+                self._survive(self._readmit_keys)
             self._survive(self._checkpoint)
+        stopped = {stage for stage, cause in self.failures.items() if is_chosen(stage, cause)}
         if stopped and self._layout is not None:
             saved = self._history.checkpoint
-            units = {name: state for name, state in saved.units.items() if label_of(name) not in stopped}
+            units = {
+                name: state
+                for name, state in saved.units.items()
+                if label_of(name) not in stopped or not decode(state).get("faults", {}).get("failure")
+            }
             self._history.checkpoint = replace(saved, units=units)
             self._restart(self._layout)
+        return stopped
+
+    def _readmit_keys(self) -> None:
+        self._catch_up()
+        self.coordinator.tell_all(Share.readmit_keys)
+        self._checkpoint()
 
     def run(self) -> None:
         self._run(None)

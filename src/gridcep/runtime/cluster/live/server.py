@@ -19,6 +19,7 @@ from gridcep.runtime.cluster.worker import Fleet
 from gridcep.runtime.live.contract import MakeEngine, Supervisor
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings
+from gridcep.runtime.mishaps import listed
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +27,9 @@ _SPELL_SECONDS = 1.0
 _PATIENCE_SECONDS = 10.0
 # The strata are sized after this much work, and again after twice as much each time.
 _FIRST_SAMPLE_SECONDS, _LARGEST_SAMPLE_SECONDS = 2.0, 600.0
+
+# Of the server's status, beside the engine's.
+_PUBLISHED = ("health", "problems", "last_minute", "clocks", "queries")
 
 
 class Adaptation:
@@ -123,12 +127,13 @@ class ClusterServer(Server):
         super().run(on_ready)
         self._control.publish(self._summary, now=True)
 
-    @property
-    def health(self) -> str:
-        health = super().health
-        coordinator = self.engine.coordinator
-        troubled = coordinator.layout.suspended or coordinator.fleet.silent
-        return "degraded" if health == "ok" and troubled else health
+    def problems(self) -> list[str]:
+        coordinator, problems = self.engine.coordinator, super().problems()
+        if suspended := coordinator.layout.suspended:
+            problems.append(f"Suspended for lack of room: {listed(list(suspended))}.")
+        if silent := coordinator.fleet.silent:
+            problems.append(f"Not answering: {listed(list(silent))}.")
+        return problems
 
     def step(self) -> bool:
         self.engine.look_after_workers()
@@ -147,9 +152,10 @@ class ClusterServer(Server):
         return describe_layout(self.engine.coordinator.layout)
 
     def _summary(self) -> dict[str, Any]:
-        status = self.pipeline.engine.status()
+        whole = self.status_now()
+        status = whole["engine"]
         for hot in status["hot_keys"]:
             if hot["unit"] not in self._hot_units:
                 self._hot_units.add(hot["unit"])
                 _log.warning("%s", describe_hot_key(hot))
-        return {**status, "health": self.health, "trouble": self.stalled or self.pipeline.trouble}
+        return {**status, **{key: whole[key] for key in _PUBLISHED}, "trouble": whole["stalled"]}
