@@ -382,7 +382,7 @@ class Fleet:
     def _count_votes(self, voters: Identity) -> None:
         course, votes = self._course, self._votes
         if (parts := self._newcomers.get(voters.name)) and not votes.trusts_newcomers:
-            self._take_in_newcomers(votes.level_of_newcomers(voters.devices, *np.concatenate(parts, axis=1)))
+            self._take_in_newcomers(votes.level_with_newcomers(voters.devices, course.level, *np.concatenate(parts, axis=1)))
         self._newcomers.clear()
         votes.held_at = course.events
         before, level = course.level, votes.count(voters.devices)
@@ -401,7 +401,7 @@ class Fleet:
                 recent = np.flatnonzero((devices.turn >= votes.risen_at) | (devices.flags & TOLD_AHEAD != 0))
                 self._name_faults(identity, recent, devices.flags[recent] & TOLD_AHEAD != 0)
         if level > before:
-            votes.note_rise(voters.devices, course.events)
+            votes.note_rise(voters.devices, level - before if before > BEGINNING else 0, course.events)
 
     def _take_in_newcomers(self, level: int) -> None:
         """The fleet's time moves to theirs. For the devices that it leaves behind, no time passes."""
@@ -412,12 +412,15 @@ class Fleet:
         self._votes.rises += 1
         for identity in self._identities.all.values():
             devices = identity.devices
-            left = np.flatnonzero((devices.turn >= 0) & (devices.time < level - IN_STEP))
-            lags = level - devices.time[left]
+            is_behind = devices.time < level - IN_STEP
+            moved = np.flatnonzero((devices.turn >= 0) & (is_behind | (not course.in_order)))
+            lags = level - devices.time[moved]
             if before > BEGINNING:
-                lags = np.minimum(lags, np.maximum(devices.lag[left], 0) + (level - before))
-            devices.lag[left], self._votes.has_doubts = lags, self._votes.has_doubts or bool(len(left))
-            self._retell(identity, left)
+                earlier = np.maximum(devices.lag[moved], 0) if course.in_order else devices.lag[moved]
+                lags = np.minimum(lags, earlier + (level - before))
+            devices.lag[moved] = lags
+            self._votes.has_doubts |= bool(len(moved))
+            self._retell(identity, moved)
 
     def _believe_last_event(self) -> None:
         self._course.level = max(self._course.level, *self.edges.values())
@@ -506,7 +509,8 @@ class Fleet:
     def _lags(self, devices: Devices, slots: Longs, last: Longs) -> Any:
         if not self.live:
             lags = devices.lag[slots]
-            return np.where(devices.flags[slots] & TOLD_AHEAD, lags, np.maximum(lags, 0))
+            lags = np.where(devices.flags[slots] & TOLD_AHEAD, lags, np.maximum(lags, 0))
+            return lags if self._course.in_order else lags + self._votes.stride * (np.abs(lags) > IN_STEP)
         if not self._course.in_order:
             return NEVER
         return NEVER * (

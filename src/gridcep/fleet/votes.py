@@ -29,6 +29,8 @@ class Votes:
     # At the last rise, most voters had been heard after this one.
     confirmed: int = 0
     rises: int = 0
+    # About how far the fleet's time moves at once. It may lag the true time by as much.
+    stride: int = 0
     # The events ahead of the fleet since the last rise.
     ahead: int = 0
     # The devices that have joined, and those of them that were behind.
@@ -42,15 +44,16 @@ class Votes:
         is_steady = self.rises >= _RISES_OF_A_START and 10 * self.joined_behind <= self.joined
         return is_steady or self.joined >= 1 << 16
 
-    def level_of_newcomers(self, devices: Devices, slots: Longs, firsts: Longs) -> int:
-        """Where the fleet stands if these count by their first events. No time has passed for that."""
-        times = devices.time.copy()
+    def level_with_newcomers(self, devices: Devices, level: int, slots: Longs, firsts: Longs) -> int:
+        """Where the fleet stands just because these have joined. No time has passed for that."""
+        times, is_known = devices.time.copy(), devices.turn >= 0
         times[slots] = firsts
-        others = np.ones(len(times), np.bool_)
-        others[slots] = False
-        times[others & (devices.turn >= self.held_at)] = BEGINNING
-        times = times[devices.known()]
-        return reached_by(times, (len(times) + 1) // 2) if len(times) else BEGINNING
+        with_them = reached_by(times[is_known], (len(devices) + 1) // 2)
+        is_known[slots] = False
+        if level == BEGINNING or not is_known.any():
+            return with_them
+        without = reached_by(times[is_known], int(is_known.sum()) // 2 + 1)
+        return level + with_them - max(without, level)
 
     def count(self, devices: Devices) -> int:
         """What over half of all have reached, or half of those still heard by their own clocks' progress."""
@@ -83,7 +86,9 @@ class Votes:
         devices.lag[recent] = np.minimum(level - times, np.maximum(lags, then - times))
         return np.asarray(recent[np.maximum(devices.lag[recent], 0) != np.maximum(lags, 0)])
 
-    def note_rise(self, devices: Devices, turn: int) -> None:
+    def note_rise(self, devices: Devices, rise: int, turn: int) -> None:
+        rounds = max(1.0, (turn - self.risen_at) / len(devices))
+        self.stride = max(round(rise / rounds), self.stride - self.stride // 16)
         turns = devices.turn[devices.turn >= self.cutoff]
         self.confirmed = reached_by(turns, len(turns) // 2 + 1) if len(turns) else turn
         self.risen_at, self.rises, self.ahead = turn, self.rises + 1, 0

@@ -190,6 +190,13 @@ class DeviceFeeder(Feeder):
             due = min(due, unheard + self._fleet_delay())
         return None if due == FOREVER else due
 
+    def device_times(self, rows: Batch) -> Longs:
+        """For each of the operator's rows, how far the time of its device has come."""
+        devices = self._identify(rows)
+        records = self._table.records[devices]
+        presumed = np.minimum(self._clocks.presumed(records), records[:, DEADLINE] - 1)
+        return np.maximum(presumed, records[:, SETTLED])
+
     def wakeup(self) -> int | None:
         due = min(*self._event_alarms.by_wall, *self._deadline_alarms.by_wall)
         return None if due == FOREVER else due

@@ -157,6 +157,8 @@ class Pipeline:
                     self._emit(channel, pa.RecordBatch.from_pylist(rows, SIDE_SCHEMA))
         for stream, told in clocks.items():
             self.engine.tell(stream, told)
+            if self._parts.recent is not None:
+                self._parts.recent.tell(stream, told)
         for stream, watermark in step.watermarks.items():
             self.timekeeper.advance(stream, watermark)
             self.engine.advance(stream, watermark)
@@ -194,6 +196,8 @@ class Pipeline:
         if self._parts.feed is not None:
             for name in before - after:
                 self._parts.feed.forget(name)
+        if self._parts.recent is not None:
+            self._parts.recent.note_restart([*changes.added, *changes.reset], self._clock)
         restarted = tuple(name for name in changes.added if name.casefold() in before)
         added = tuple(name for name in changes.added if name not in restarted)
         return Changes(changes.kept, changes.reset + restarted, added, changes.removed)
@@ -231,7 +235,7 @@ class Pipeline:
         self.intakes = intakes
         self.watchman.adopt(self.plan)
         if self._parts.recent is not None:
-            self._parts.recent.adopt(self.plan, self._clock)
+            self._parts.recent.adopt(self.plan)
         self._slice = time_slice(self.plan)
         self._parts.outputs.describe(output_schemas(self.plan, self.rules))
         if self._parts.supervisor is not None:
