@@ -216,14 +216,17 @@ class Fleet:
         return self.level < self._course.level and clock >= self._course.first_clock + IN_STEP
 
     def patience_for_last_event(self) -> int | None:
-        """After how many idle limits of quiet the last event of a stream in order is believed, if it is not."""
+        """After how much quiet the last event of a stream in order is believed, if it is not yet."""
         voters, course = self._identities.voters(), self._course
         if voters is None or not course.in_order or (self.live and len(voters.devices) > 2):
             return None
         gap = max(self.edges.values(), default=BEGINNING) - course.level
         if gap <= 0 and (self.live or not self._votes.has_doubts):
             return None
-        return 1 if 0 < gap <= LEAP and len(voters.devices) <= _BALLOT_SHARE else PATIENCE
+        if self.idle is None:
+            return SECOND
+        is_plausible = 0 < gap <= LEAP and len(voters.devices) <= _BALLOT_SHARE
+        return self.idle if is_plausible else self.idle * PATIENCE // 2
 
     def take_faults(self) -> list[dict[str, Any]]:
         """Rows of ClockFaults, without their time."""

@@ -197,6 +197,11 @@ class DeviceFeeder(Feeder):
         presumed = np.minimum(self._clocks.presumed(records), records[:, DEADLINE] - 1)
         return np.maximum(presumed, records[:, SETTLED])
 
+    def deadline_after(self, time: int) -> int | None:
+        deadlines = self._table.records[:, DEADLINE]
+        due = int(deadlines.min(where=deadlines > time, initial=FOREVER))
+        return None if due == FOREVER else due
+
     def wakeup(self) -> int | None:
         due = min(*self._event_alarms.by_wall, *self._deadline_alarms.by_wall)
         return None if due == FOREVER else due

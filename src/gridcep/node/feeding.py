@@ -85,6 +85,10 @@ class Feeder:
         """The earliest watermark that may bring a result."""
         return self.operator.deadline()
 
+    def deadline_after(self, time: int) -> int | None:
+        """The earliest later than `time`, which one that waits for a slow lane may hide."""
+        return None
+
     def wakeup(self) -> int | None:
         """The earliest time on the server's clock that may bring one."""
         return None

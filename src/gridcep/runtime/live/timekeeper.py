@@ -180,9 +180,13 @@ class Timekeeper:
             known, tick = self._streams[name], Tick()
             lanes = [lane for lanes in known.inputs.values() for lane in lanes]
             known.seen_at, ticks[name], idle = clock, tick, self.timing.idle
-            if idle is None or not (known.inputs and all(known.inputs.values())):
+            if not (known.inputs and all(known.inputs.values())):
                 continue
             if any(lane.quiet_since is None for lane in lanes) or self._awaits_its_history(known, clock):
+                continue
+            patience = fleet.patience_for_last_event()
+            tick.settles = patience is not None and min(lane.quiet(clock) for lane in lanes) >= patience
+            if idle is None:
                 continue
             if known.away_since is not None:
                 # What waited in a broker may still be on its way.
@@ -191,8 +195,6 @@ class Timekeeper:
                     continue
                 tick.outage = known.back_since, max(0, known.back_since - known.away_since)
             tick.wall = clock - max(lane.unsure_for for lane in lanes)
-            patience = fleet.patience_for_last_event()
-            tick.settles = patience is not None and self.quiet(name, clock) >= patience * idle
         return ticks
 
     def needs_step(self, ticks: Mapping[str, Tick], clock: int, wakeup: int | None) -> bool:
