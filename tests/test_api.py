@@ -59,15 +59,16 @@ def test_engine_accounts_for_every_event():
     set_aside = []
     engine = gridcep.Engine(DECLARED + SUMS, on_reject=set_aside.append)
     rows = collecting(engine)
-    for row in [*ROWS, {"ts": at(5), "k": "a", "v": 9}, {"k": "a"}]:
+    for row in [*ROWS, {"k": "a"}]:
         engine.push("e", row)
     assert rows == []
     engine.advance(at(60))
     assert rows == EXPECTED[:1]
+    engine.push("e", {"ts": at(5), "k": "a", "v": 9})
     engine.finish()
     assert rows == EXPECTED
     assert engine.status()["sources"]["e"] == {"read": 5, "accepted": 3, "rejected": 1, "late": 1}
-    assert [reject["cause"].startswith("late") for reject in set_aside] == [True, False]
+    assert [reject["cause"].startswith("late") for reject in set_aside] == [False, True]
 
 
 def test_a_snapshot_serves_edited_rules_and_gives_new_ones_the_tables():

@@ -24,7 +24,7 @@ from tests.runtime.device.fleet import Fleet, placed
 from tests.runtime.gateway.mixed import Mixed
 from tests.runtime.live.rig import Rig
 from tests.services import read_lines
-from tests.state.rig import FIRST, PLACES, SECOND, SQL, by_stream, started
+from tests.state.rig import FIRST, PLACES, SECOND, SQL, by_stream, later_results, started
 
 TOPOLOGY = """
 nodes: {east: {memory: 1000000}, west: {memory: 1000000}, hub: {memory: 1000000}, control: {memory: 1000000}}
@@ -35,9 +35,14 @@ links:
 producers: {Cover: east, Voltage: west}
 tables: {Places: hub}
 """
+# From every place, since one alone could have a fast clock.
 LAST = [
-    ("Cover", {"ts": at(900), "meter": "m", "place": "z"}),
-    ("Voltage", {"ts": at(900), "place": "z", "voltage": 230.5}),
+    event
+    for place in ("p0", "p1", "p2", "p3")
+    for event in [
+        ("Cover", {"ts": at(900), "meter": "m", "place": place}),
+        ("Voltage", {"ts": at(900), "place": place, "voltage": 230.5}),
+    ]
 ]
 
 
@@ -136,16 +141,12 @@ def first_part(driver):
 
 
 def second_part(driver):
-    """The results that it adds."""
+    """The results of both parts. Versions differ in how soon they give some."""
     try:
-        before = driver.results()
         driver.play(SECOND + LAST)
-        added = driver.results()
+        return sorted(driver.results())
     finally:
         driver.crash()
-    for row in before:
-        added.remove(row)
-    return sorted(added)
 
 
 def save(target):
@@ -153,6 +154,7 @@ def save(target):
         for name, kind in DRIVERS.items():
             first_part(kind(Path(folder, name), SQL)).crash()
         Path(folder, "engine.snapshot").write_bytes(started(SQL).snapshot())
+        Path(folder, "engine.json").write_text(json.dumps(later_results(started(SQL))))
         for path in sorted(Path(folder).rglob("*")):
             if path.is_file() and path.name != "lock":
                 archive.add(path, path.relative_to(folder))

@@ -1,6 +1,8 @@
 """Every driver finds its state again: that of the first release, under other ids, and after an edit."""
 
+import json
 import tarfile
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -8,7 +10,7 @@ import pytest
 import gridcep
 from gridcep.model.errors import ProgramError
 from tests.state.drivers import DRIVERS, first_part, second_part
-from tests.state.rig import HERE, PLAIN, SQL, drop_pass, later_results, salt_ids, steady_results
+from tests.state.rig import HERE, PLAIN, SQL, drop_pass, later_results, salt_ids
 from tests.state.test_edits import HARMLESS
 
 SAMPLES = ["by-hash", "by-name"]
@@ -16,7 +18,7 @@ SAMPLES = ["by-hash", "by-name"]
 
 @pytest.fixture(scope="module")
 def steady(tmp_path_factory):
-    """What a driver that never stopped gives in the second part."""
+    """What a driver that never stopped gives."""
 
     @cache
     def results(driver, sql):
@@ -47,7 +49,7 @@ def test_a_saved_engine_goes_on_under_other_ids(tmp_path, monkeypatch, sample):
     unpack(sample, tmp_path)
     salt_ids(monkeypatch)
     engine = gridcep.Engine(SQL, snapshot=(tmp_path / "engine.snapshot").read_bytes())
-    assert later_results(engine) == steady_results(SQL)
+    assert later_results(engine) == json.loads((tmp_path / "engine.json").read_text())
 
 
 def test_a_released_snapshot_under_other_rules_reports_what_it_cannot_find(tmp_path):
@@ -64,9 +66,15 @@ def all_edits(sql):
 
 
 @pytest.mark.parametrize("driver", ["serve", "deploy", "topology"])
-def test_a_restart_with_harmless_edits_keeps_state(tmp_path, caplog, steady, driver):
-    first_part(DRIVERS[driver](tmp_path, PLAIN)).crash()
-    assert second_part(DRIVERS[driver](tmp_path, all_edits(PLAIN))) == steady(driver, all_edits(PLAIN))
+def test_a_restart_with_harmless_edits_keeps_state(tmp_path, caplog, driver):
+    def later(driver):
+        before = Counter(driver.results())
+        return Counter(second_part(driver)) - before
+
+    edited = all_edits(PLAIN)
+    first_part(DRIVERS[driver](tmp_path / "edited", PLAIN)).crash()
+    expected = later(first_part(DRIVERS["serve"](tmp_path / "steady", edited)))
+    assert later(DRIVERS[driver](tmp_path / "edited", edited)) == expected != {}
     assert "afresh" not in caplog.text
 
 

@@ -75,8 +75,8 @@ class DeviceFeeder(Feeder):
         # The devices that the next step must look at.
         self._touched: list[Longs | Slots] = []
         self._event_alarms, self._deadline_alarms = Alarms(count), Alarms(count)
-        # For each port: its last serial and promise, and the time of its latest event.
-        self._serials, self._promises, self._edges = ([BEGINNING] * count for _ in range(3))
+        # For each port: its last promise, and the time of its latest event.
+        self._promises, self._edges = [BEGINNING] * count, [BEGINNING] * count
         self._ended = 0
         self._first_time = FOREVER
         self._has_shed = False
@@ -115,7 +115,7 @@ class DeviceFeeder(Feeder):
             if self._terms.sorted_input:
                 records[devices, HOME] = home
         if batch.num_rows:
-            records[devices, HEARD] = self._serials[port] + 1
+            records[devices, HEARD] = self._ports.clocks[port].serial + 1
             self._buffer.add(tag(self._stage, port, batch), devices, port)
             self._touched.append(devices)
             if self._ties_in_order[port] and self._terms.memory is not None:
@@ -142,6 +142,7 @@ class DeviceFeeder(Feeder):
             self._meet_deadlines(devices, waiting, output)
         if self._roster is not None and not self.behind:
             output.results += self._roster.advance_unheard(self._fleet_time())
+        output.has_clocks = bool(output.results)
         if len(self._table) > self._most_devices:
             self._forget_quiet_devices()
 
@@ -222,7 +223,7 @@ class DeviceFeeder(Feeder):
 
     def snapshot(self) -> State:
         positions, records = self._buffer.waiting(), self._buffer.records
-        by_port = [positions[records[buffered.PORT, positions] == port] for port in range(len(self._serials))]
+        by_port = [positions[records[buffered.PORT, positions] == port] for port in range(len(self._edges))]
         events = (
             [self._buffer.events(own).select(source.schema.names)] if len(own) else []
             for own, source in zip(by_port, self._stage.inputs, strict=True)
@@ -230,7 +231,6 @@ class DeviceFeeder(Feeder):
         own = {
             "table": self._table.snapshot(),
             "since": records[buffered.SINCE, np.concatenate(by_port)],
-            "serials": self._serials,
             "first": self._first_time,
             "settled": self._settled_for_all,
         }
@@ -242,7 +242,7 @@ class DeviceFeeder(Feeder):
             own = None
         if own is not None:
             self._table.restore(own["table"])
-            self._serials, self._first_time = own["serials"], own["first"]
+            self._first_time = own["first"]
         super().restore(state)
         self._settled_for_all = self.operator.now - TIE if own is None else own["settled"]
         for port, batches in enumerate(state["reorder"]["ports"]):
@@ -294,11 +294,9 @@ class DeviceFeeder(Feeder):
     def _notice_time(self) -> None:
         """Finds the devices for which the marks may have changed something."""
         ports, buffer, records = self._ports, self._buffer, self._table.records
-        for port, clocks in enumerate(ports.clocks):
-            if clocks.serial > self._serials[port]:
-                self._serials[port] = clocks.serial
-                if buffer.rows:
-                    self._touched.append(buffer.stamp(port, clocks.serial))
+        for port in ports.take_told():
+            if buffer.rows:
+                self._touched.append(buffer.stamp(port, ports.clocks[port].serial))
         watermarks, walls = self._clocks.furthest()
         promises = [clocks.promise for clocks in ports.clocks]
         if promises != self._promises or len(ports.ended) > self._ended or self._is_short_of_room():
@@ -325,7 +323,7 @@ class DeviceFeeder(Feeder):
                 self._deadline_alarms.set(wait)
 
     def _is_certain(self) -> bool:
-        return all(map(self._ports.is_certain, range(len(self._serials))))
+        return all(map(self._ports.is_certain, range(len(self._edges))))
 
     def _is_short_of_room(self) -> bool:
         limit = self._terms.memory
@@ -349,7 +347,7 @@ class DeviceFeeder(Feeder):
         held = np.logical_or.reduce([wait.waits for wait in waits])
         if self._terms.lead is None:
             # Until the news that follows it has come, an event could be judged by an outdated time.
-            is_certain = np.array([self._ports.is_certain(port) for port in range(len(self._serials))])
+            is_certain = np.array([self._ports.is_certain(port) for port in range(len(self._edges))])
             held |= (events[buffered.SINCE] == FOREVER) & ~is_certain[events[buffered.PORT]]
         if held.any():
             # What goes before an event that is free cannot be waiting for anything either.
@@ -381,7 +379,7 @@ class DeviceFeeder(Feeder):
             return taken
         buffer, batch = self._buffer, self._buffer.events(positions)
         if self._stage.tie_keys:
-            after = (PORT_COLUMN, SEQ) if len(self._serials) > 1 else (SEQ,)
+            after = (PORT_COLUMN, SEQ) if len(self._edges) > 1 else (SEQ,)
             order = np.asarray(sort_order(batch, before=(TIME,), keys=self._stage.tie_keys, after=after))
         else:
             order = np.lexsort((seqs(batch), buffer.records[buffered.PORT, positions], times(batch)))
@@ -403,7 +401,7 @@ class DeviceFeeder(Feeder):
         taken[order[:count]] = True
         buffer.remove(positions[taken])
         if not buffer.rows:
-            self._event_alarms = Alarms(len(self._serials))
+            self._event_alarms = Alarms(len(self._edges))
         return taken
 
     def _meet_deadlines(self, devices: Slots, waiting: Longs, output: Output) -> None:

@@ -32,6 +32,8 @@ class Output:
     results: list[Batch] = field(default_factory=list)
     # The news of devices that follows the results.
     devices: list[DeviceTimes] = field(default_factory=list)
+    # Whether clocks must follow even if they are the same as before, since events wait for those after them.
+    has_clocks: bool = False
 
 
 class Feeder:
@@ -59,6 +61,7 @@ class Feeder:
 
     def follow(self, most: int, output: Output) -> None:
         """Gives the operator about `most` of the events that the marks so far have settled, and the time."""
+        output.has_clocks = bool(self._ports.take_told())
         if self._ports.news:
             output.devices += self._passed_on(self._ports.take_news())
         if (now := min(self._ports.watermarks)) > self.operator.now:

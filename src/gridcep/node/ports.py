@@ -42,7 +42,9 @@ class Ports:
         self._homes = dict(zip(lanes, terms.homes, strict=False))
         self._clockless = terms.timekeeping.clockless if terms.timekeeping else frozenset()
         self._moved: set[int] = set()
-        self._told: set[int] = set()
+        # By port, the lowest serial that a lane has just brought; and the ports that have come as far.
+        self._told: dict[int, int] = {}
+        self._caught_up: set[int] = set()
         # The ports of which any lane has ever told of clocks.
         self._clocked: set[int] = set()
         self._unaligned: list[deque[tuple[int, DeviceTimes]]] = [deque() for _ in range(count)]
@@ -70,7 +72,7 @@ class Ports:
             return
         port, siblings = lane.port, self.lanes[lane.port]
         lane.clocks = clocks._replace(devices=()) if clocks.devices else clocks
-        self._told.add(port)
+        self._told[port] = min(clocks.serial, self._told.get(port, clocks.serial))
         if clocks.serial > BEGINNING:
             self._clocked.add(port)
         for times in clocks.devices:
@@ -88,13 +90,21 @@ class Ports:
         """Call after marks. A unit can have hundreds of lanes, so they are compared only then."""
         for port in self._moved:
             self.watermarks[port] = min(lane.watermark for lane in self.lanes[port])
-        for port in self._told:
+        for port, serial in self._told.items():
+            before = self.clocks[port].serial
             clocks = self.clocks[port] = slowest(lane.clocks for lane in self.lanes[port])
+            if clocks.serial > before or clocks.serial >= serial:
+                self._caught_up.add(port)
             waiting = self._unaligned[port]
             while waiting and waiting[0][0] <= clocks.serial:
                 self.news.append(News(port, ANYWHERE, *waiting.popleft()))
         self._moved.clear()
         self._told.clear()
+
+    def take_told(self) -> set[int]:
+        """The ports on which clocks have followed the events."""
+        told, self._caught_up = self._caught_up, set()
+        return told
 
     def take_news(self) -> list[News]:
         news, self.news = self.news, []
@@ -134,5 +144,6 @@ class Ports:
         told = (lane for lanes in self.lanes for lane in lanes if lane.clocks.serial > BEGINNING)
         self._clocked = {lane.port for lane in told}
         self.ended = {port for port, lanes in enumerate(self.lanes) if all(lane.ended for lane in lanes)}
-        self._moved, self._told = set(range(len(self.lanes))), set(range(len(self.lanes)))
+        self._moved, self._told = set(range(len(self.lanes))), dict.fromkeys(range(len(self.lanes)), BEGINNING)
         self.update()
+        self._caught_up.clear()

@@ -76,12 +76,16 @@ class TableFeeder(Feeder):
         self._table_rows.clear()
         watermark, clocks = ports.watermarks[_EVENTS], ports.clocks[_EVENTS]
         news = self._passed_on(ports.take_news())
+        was_told = _EVENTS in ports.take_told()
         if not waiting:
+            output.has_clocks = was_told
             self._watermark, self._clocks = watermark, clocks
             output.devices += news
         else:
             last = waiting[-1]
-            last.watermark, last.clocks = watermark, clocks._replace(devices=(*last.clocks.devices, *news))
+            last.watermark = watermark
+            if was_told or news:
+                last.clocks = clocks._replace(devices=(*last.clocks.devices, *news))
             if clocks.live:
                 # A clock that is fast cannot make the table's future rows come sooner.
                 last.needs = min(last.needs, max(clocks.serial, watermark))
@@ -156,5 +160,5 @@ class TableFeeder(Feeder):
             waiting.popleft()
             self._watermark = max(self._watermark, entry.watermark)
             if entry.clocks.serial > BEGINNING:
-                self._clocks = entry.clocks._replace(devices=())
+                self._clocks, output.has_clocks = entry.clocks._replace(devices=()), True
             output.devices += entry.clocks.devices

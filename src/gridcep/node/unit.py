@@ -410,7 +410,7 @@ class Unit:
         self._told = clocks
         if work.devices:
             return clocks._replace(devices=tuple(work.devices))
-        return None if clocks == told else clocks
+        return clocks if work.has_clocks or clocks != told else None
 
     def _note_trouble(self) -> None:
         faults = self.faults

@@ -98,7 +98,6 @@ class Migration:
         if devices := state.get("devices"):
             ends = np.cumsum([sum(batch.num_rows for batch in batches) for batches in waiting])
             devices["since"] = np.concatenate(moved(np.split(devices["since"], ends[:-1])))
-            devices["serials"] = moved(devices["serials"])
             devices["table"]["records"] = devices["table"]["records"][:, :_OF_NO_INPUT]
 
     def _copy(self, value: Any) -> Any:

@@ -38,17 +38,18 @@ def callback():
 
 
 def test_every_event_is_accounted_for(make_rig):
-    rig = make_rig(COPY.replace("TIME ts", "TIME ts ID v"))
+    rig = make_rig(COPY.replace("TIME ts", "TIME ts ID v") + RISE)
     events = [(10, 1), (8, 2), (7.5, 3), (10, 1), (11, "many"), (None, 5), (10**6, 6), (11, None), (11, None)]
-    rig.send("S", b"[1]", *({"ts": second and at(second), "v": v} for second, v in events))
+    for event in [b"[1]", *({"ts": second and at(second), "v": v} for second, v in events)]:
+        rig.send("S", event)
     rig.crash()
     rig.start().send("S", {"ts": at(12), "v": 2})
     counts = {"read": 11, "accepted": 4, "rejected": 4, "late": 1, "duplicate": 2}
     assert rig.status()["events"]["S"].items() >= counts.items()
-    assert rig.results("Copy") == [(1,), (2,), (None,), (None,)]
+    assert rig.results("Copy") == [(1,), (2,), (3,), (None,), (None,)]
     causes = {row["text"][-7:]: (row["kind"], row["cause"]) for row in rig.set_aside}
     assert len(causes) == len(rig.set_aside) == 5
-    assert causes[',"v":3}'] == ("late", "late by 0.5 s beyond the stream's LATENESS of 2 s")
+    assert causes[',"v":3}'] == ("late", "late for Rise. LATENESS 3 SECONDS would have kept it")
     assert "is not a BIGINT" in causes['"many"}'][1]
 
 

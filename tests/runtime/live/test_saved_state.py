@@ -1,8 +1,10 @@
 """State folders written by earlier versions must still open, and go on as if nothing had happened.
 
-`python -m tests.runtime.live.test_saved_state` writes the folder of the present format version.
+`python -m tests.runtime.live.test_saved_state` writes the folder of the present format version, and beside
+it the results that this version goes on to give.
 """
 
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -51,12 +53,10 @@ def second_part(rig):
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 @pytest.mark.parametrize("fall_back", [False, True])
-def test_a_saved_state_folder_goes_on_like_a_server_that_never_stopped(tmp_path, caplog, version, fall_back):
-    steady = open_rig(tmp_path / "steady")
-    first_part(steady)
-    expected = second_part(steady)
-    for query in steady.settings.rules.compile().queries:
-        assert any(f"'{query.name}'" in row for row in expected), query.name
+def test_a_saved_state_folder_goes_on_as_under_the_version_that_saved_it(tmp_path, caplog, version, fall_back):
+    expected = (SAVED / f"version-{version}.txt").read_text().splitlines()
+    for name in re.findall(r"CREATE STREAM (\w+) AS", (SAVED / "app.sql").read_text()):
+        assert any(f"'{name}'" in row for row in expected), name
 
     shutil.copytree(SAVED / f"version-{version}", tmp_path / "restored/state")
     if fall_back:
@@ -73,6 +73,7 @@ def save():
         target = SAVED / f"version-{VERSION}"
         shutil.rmtree(target, ignore_errors=True)
         shutil.copytree(rig.settings.state, target, ignore=shutil.ignore_patterns("lock"))
+        target.with_suffix(".txt").write_text("".join(f"{row}\n" for row in second_part(rig.start())))
 
 
 if __name__ == "__main__":

@@ -144,16 +144,11 @@ def test_without_an_idle_limit_only_events_move_time():
     assert (scene.time("a"), scene.timekeeper.watermark("b")) == (0, BEGINNING)
 
 
-@given(st.lists(st.integers(0, 30) | st.just(10**6), min_size=1, max_size=20), st.integers(0, 5))
+@given(st.lists(st.integers(0, 30), min_size=1, max_size=20), st.integers(0, 5))
 def test_lateness_does_not_depend_on_batches(seconds, lateness):
-    latest, expected = -100, []
-    for second in seconds:
-        latest = max(latest, second) if second < 10**6 else latest
-        expected.append((second == 10**6, second < latest - lateness))
+    expected = [second < max(seconds[: at + 1]) - lateness for at, second in enumerate(seconds)]
     whole, piecewise = Scene(NOW, lateness=lateness).send("a", *seconds), Scene(NOW, lateness=lateness)
-    pieces = [piecewise.send("a", second) for second in seconds]
-    assert list(zip(whole.ahead, whole.late, strict=True)) == expected
-    assert [(piece.ahead[0], piece.late[0]) for piece in pieces] == expected
+    assert whole.late.tolist() == [piecewise.send("a", second).late[0] for second in seconds] == expected
 
 
 def test_quiet_counts_only_until_the_source_last_made_sure_of_it():

@@ -147,6 +147,8 @@ class Intake:
         self.counts = Counts()
         # While the columns are provisional, no event may pass.
         self.awaits_sample = False
+        # Whether its events must come in order, as a table's rows always must.
+        self.keeps_one_time = False
         self._timekeeper = timekeeper
         self._next_seq = 0
         # The latest messages, each with the position of its first event, since a rule may yet find one late.
@@ -283,7 +285,7 @@ class Intake:
                 admission.reject(origin, self._ahead_cause(moments[at] - clock), text)
                 admission.ahead += 1
             events, moments = events.without(ahead), moments[~ahead]
-        if self.source.is_table and len(moments):
+        if (self.source.is_table or self.keeps_one_time) and len(moments):
             return self._rows_in_time(admission, events, moments)
         batch = self._complete(admission, events, moments)
         if batch.num_rows:
@@ -325,10 +327,11 @@ class Intake:
 
     def _ahead_cause(self, lead: int) -> str:
         limit = format_duration(self._timekeeper.timing.max_skew)
-        return f"its time is {lead / SECOND:,.0f} s ahead of the server's clock, and --max-skew is {limit}"
+        return f"its time is {lead / SECOND:,.0f} s ahead of the server's clock, and the limit is {limit}"
 
     def _late_cause(self, delay: int) -> str:
-        return f"late by {delay / SECOND:,.6g} s: a table's rows must come in order of time"
+        allowed = format_duration(self.source.lateness)
+        return f"late by {delay / SECOND:,.6g} s beyond the stream's LATENESS of {allowed}"
 
 
 def _as_arrived(admission: Admission, events: _Events, batch: Batch) -> Events:

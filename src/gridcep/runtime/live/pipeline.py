@@ -105,16 +105,21 @@ class Pipeline:
         if isinstance(record, Change):
             self.change(record, record.rules.compile())
             return
+        for intake in self.intakes.values():
+            intake.keeps_one_time = record.ticks is None
         admit = self.admit if readable else self._reject_unseen
         admissions = [admit(arrival, record.clock) for arrival in record.arrivals]
         self.note_positions(record)
-        self.process(record, admissions, self.follow_fleets(record.ticks, record.arrivals, record.clock))
+        clocks = {} if record.ticks is None else self.follow_fleets(record.ticks, record.arrivals, record.clock)
+        self.process(record, admissions, clocks)
 
     def go_live(self) -> None:
         """Ends a recovery with the work that its checkpoint left, whose results may be written already."""
         if self._paced is not None:
             self.work()
         self._is_live = True
+        for intake in self.intakes.values():
+            intake.keeps_one_time = False
         self.timekeeper.resume()
 
     def waiting(self, stream: str) -> int:

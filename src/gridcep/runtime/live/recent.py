@@ -1,9 +1,11 @@
 """A server's latest input, kept for replay. It holds the engine's batches, not copies."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gridcep.model.events import Batch
+from gridcep.node.clocks import Clocks
 from gridcep.plan.graph import Plan
 
 USUAL_BYTES = 32 * 2**20
@@ -11,8 +13,8 @@ USUAL_BYTES = 32 * 2**20
 _ENTRY_BYTES = 200
 _COLUMN_BYTES = 500
 
-# A stream's name in lower case, with its events or its watermark.
-Entry = tuple[str, Batch | int]
+# A stream's name in lower case, with its events, its devices' times or its watermark.
+Entry = tuple[str, Batch | Clocks | int]
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Past:
     tables: dict[str, list[Batch]]
     # Whether the entries go back to the start of the state folder.
     complete: bool
-    # By stage id, the clock at which a query was added or changed while running.
+    # By name in lower case, the clock at which a query was added or lost its state while running.
     changed: dict[str, int]
 
 
@@ -38,10 +40,15 @@ class Recent:
         self._table_names: set[str] = set()
         self._changed: dict[str, int] = {}
 
-    def adopt(self, plan: Plan, clock: int) -> None:
+    def adopt(self, plan: Plan) -> None:
         self._table_names = {source.name.casefold() for source in plan.sources if source.is_table}
         self._tables = {name: rows for name, rows in self._tables.items() if name in self._table_names}
-        self._changed = {query.stage.id: self._changed.get(query.stage.id, clock) for query in plan.queries}
+        queries = {query.name.casefold() for query in plan.queries}
+        self._changed = {name: clock for name, clock in self._changed.items() if name in queries}
+
+    def note_restart(self, queries: Iterable[str], clock: int) -> None:
+        """These go on without state."""
+        self._changed |= {name.casefold(): clock for name in queries}
 
     def load(self, table: str, rows: Batch) -> None:
         self._tables[table.casefold()] = [rows]
@@ -52,12 +59,19 @@ class Recent:
         else:
             self._keep((name, batch), batch.get_total_buffer_size() + _COLUMN_BYTES * batch.num_columns)
 
+    def tell(self, stream: str, clocks: Clocks) -> None:
+        sizes = (
+            news.values.nbytes + sum(_COLUMN_BYTES + key.get_total_buffer_size() for key in news.devices)
+            for news in clocks.devices
+        )
+        self._keep((stream.casefold(), clocks), sum(sizes))
+
     def advance(self, stream: str, watermark: int) -> None:
         self._keep((stream.casefold(), watermark), 0)
 
     def past(self) -> Past:
         tables = {name: list(rows) for name, rows in self._tables.items()}
-        changed = {stage: clock for stage, clock in self._changed.items() if clock}
+        changed = {name: clock for name, clock in self._changed.items() if clock}
         return Past(tuple(entry for entry, _ in self._entries), tables, self.complete, changed)
 
     def _keep(self, entry: Entry, size: int) -> None:

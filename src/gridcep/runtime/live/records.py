@@ -28,7 +28,9 @@ class Step(msgspec.Struct, tag="step"):
     clock: int
     arrivals: list[Arrival]
     watermarks: dict[str, int]
-    ticks: dict[str, Tick] = {}
+    # None in a step that kept one time for all of a stream's devices. It must be repeated in that way, or
+    # results that it has written would come later, and so twice.
+    ticks: dict[str, Tick] | None = None
 
 
 class Change(msgspec.Struct, tag="change"):

@@ -319,15 +319,14 @@ class Timekeeper:
                 known.seen_at = state[name].get("seen_at", BEGINNING)
                 if known.fleet is not None and (saved := state[name].get("fleet")):
                     known.fleet.restore(saved)
-                elif known.fleet is not None:
-                    known.fleet.resume_at(
-                        {key: lane.latest for key, lane in known.lanes.items() if lane.has_spoken}
-                    )
 
     def resume(self) -> None:
         """After a recovery: nobody has listened since the last step that it repeated."""
         for name, fleet in self.fleets.items():
-            self._streams[name].seen_at = max(self._streams[name].seen_at, fleet.serial)
+            known = self._streams[name]
+            if not fleet.edges:
+                fleet.resume_at({key: lane.latest for key, lane in known.lanes.items() if lane.has_spoken})
+            known.seen_at = max(known.seen_at, fleet.serial)
             self.lose_touch(name)
 
     def _note_heard(self, known: _Stream, lane: _Lane, first: int, clock: int) -> None:

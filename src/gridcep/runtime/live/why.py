@@ -1,7 +1,6 @@
 """Answers "why did it not fire?" from a server's recent input, away from the thread of its loop."""
 
-import time
-from collections import defaultdict
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,26 +8,27 @@ from typing import Any
 import pyarrow as pa
 
 from gridcep.model.errors import ProgramError
-from gridcep.model.events import Batch
 from gridcep.model.time import BEGINNING, FOREVER
-from gridcep.plan.basic import Source
+from gridcep.node.clocks import Clocks
+from gridcep.operators.contract import KeyFault
 from gridcep.plan.graph import Plan
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.recent import Past
+from gridcep.runtime.live.replay import LiveReplay, fitted
 from gridcep.runtime.live.rules import running_query
 from gridcep.runtime.live.server import Server
+from gridcep.runtime.mishaps import Mishaps, spell_key
 from gridcep.runtime.reach import is_built_in
 from gridcep.runtime.timeline import Arrival
-from gridcep.runtime.why import Replay
 from gridcep.trace.answer import Loss, Question
 from gridcep.trace.inquiry import Inquiry
 from gridcep.trace.wording import Style
 
-# The replay goes in rounds of about this many events or entries, and leaves the loop a turn after each.
-_ROUND_EVENTS = 16_384
-_ROUND_ENTRIES = 500
-_PAUSE_SECONDS = 0.002
+_SEARCHED_ENTRIES = 750
+# How the cause of a late event names the queries that lost it.
+_LATE_FOR = re.compile(r"late for (.*?)(?: and \d+ more)?(?:\. |: )")
 _MOST_SUGGESTED = 50
+_MOST_FAULTS = 3
 
 
 class TracingOff(ProgramError):
@@ -69,14 +69,13 @@ def ask_server(
             f"This server has no input of {inquiry.query.name} to trace: the placement reads {away}. "
             "Ask there, or run gridcep why on files of that input."
         )
-    replay = Replay(inquiry)
-    replay.take(_tables(server, inquiry, past))
-    for arrivals in _rounds(inquiry, past):
-        replay.take(arrivals)
-        time.sleep(_PAUSE_SECONDS)
     _find_losses(server, standing, inquiry)
+    replay = LiveReplay(inquiry, standing.plan)
+    replay.take(_tables(server, inquiry, past))
+    replay.repeat(past.entries)
     inquiry.notes += _caveats(inquiry, standing)
     answer = replay.answer(complete=past.complete and not away)
+    answer["summary"] = " ".join([answer["summary"], *_failures(inquiry, standing)])
     if away:
         answer["summary"] = f"On this server's input alone, {answer['summary']}"
         answer["notes"].insert(
@@ -94,9 +93,11 @@ def recent_keys(standing: Standing, query: str) -> dict[str, list[str]]:
     }
     tables = [(name, rows) for name, batches in standing.past.tables.items() for rows in batches[-1:]]
     values: dict[str, None] = {}
-    for name, batch in reversed([*tables, *standing.past.entries[-_ROUND_ENTRIES:]]):
+    for name, batch in reversed([*tables, *standing.past.entries[-_SEARCHED_ENTRIES:]]):
         for column in spots.get(name, ()):
-            if not isinstance(batch, int) and column in batch.schema.names and len(values) < _MOST_SUGGESTED:
+            if isinstance(batch, Clocks | int) or len(values) >= _MOST_SUGGESTED:
+                break
+            if column in batch.schema.names:
                 latest = batch.column(column).unique().drop_null()[-_MOST_SUGGESTED:]
                 values.update(dict.fromkeys(map(str, latest.to_pylist())))
     return {"key_columns": names, "recent": sorted(list(values)[:_MOST_SUGGESTED])}
@@ -113,51 +114,49 @@ def _tables(server: Server, inquiry: Inquiry, past: Past) -> Iterator[Arrival]:
         read = server.settings.tables.get(name)
         # After a restart the rows are only in the engine's state.
         batches = past.tables.get(name) or ([read(source)] if read else [])
-        yield Arrival(
-            source, _joined(source, batches), BEGINNING if read is None and source.time_column else FOREVER
-        )
-
-
-def _rounds(inquiry: Inquiry, past: Past) -> Iterator[list[Arrival]]:
-    sources = {source.name.casefold(): source for source in inquiry.sources}
-    batches: dict[str, list[Batch]] = defaultdict(list)
-    watermarks = dict.fromkeys(sources, BEGINNING)
-    events = 0
-    for number, (name, entry) in enumerate(past.entries, 1):
-        if name in sources and isinstance(entry, int):
-            watermarks[name] = entry
-        elif name in sources and not isinstance(entry, int):
-            batches[name].append(entry)
-            events += entry.num_rows
-        if events >= _ROUND_EVENTS or number % _ROUND_ENTRIES == 0 or number == len(past.entries):
-            yield [
-                Arrival(s, _joined(s, batches.pop(key, [])), watermarks[key]) for key, s in sources.items()
-            ]
-            events = 0
-
-
-def _joined(source: Source, batches: list[Batch]) -> Batch | None:
-    """A column that the stream has gained since, or whose type has changed, is NULL."""
-    schema = source.input_schema
-    fitted = [batch if batch.schema == schema else _fitted(batch, schema) for batch in batches]
-    return pa.concat_batches(fitted) if fitted else None
-
-
-def _fitted(batch: Batch, schema: pa.Schema) -> Batch:
-    present = set(batch.schema)
-    columns = [batch.column(c.name) if c in present else pa.nulls(batch.num_rows, c.type) for c in schema]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
+        rows = pa.concat_batches([fitted(batch, source) for batch in batches]) if batches else None
+        yield Arrival(source, rows, BEGINNING if read is None and source.time_column else FOREVER)
 
 
 def _find_losses(server: Server, standing: Standing, inquiry: Inquiry) -> None:
     for channel in (REJECTS, LATE):
         for entry in server.feed.after(channel, 0):
             for row in entry.batch.drop_columns(["received"]).to_pylist():
-                inquiry.losses.set_aside(Loss(time=None, **row))
+                if channel == REJECTS or _was_late_for(inquiry.query.name, row["cause"]):
+                    inquiry.losses.set_aside(Loss(time=None, **row))
     traced = {stage.id for stage in inquiry.stages}
     for unit in standing.units:
         for earliest, latest, count in unit.get("shed_spans", ()) if unit.get("stage") in traced else ():
             inquiry.losses.shed(inquiry.streams[unit["stage"]], unit["operator"], earliest, latest, count)
+
+
+def _was_late_for(query: str, cause: str) -> bool:
+    """A cause that names no query holds for all. Where it leaves some out, the replay finds those."""
+    named = _LATE_FOR.match(cause)
+    return named is None or f", {query}, " in f", {named[1]}, "
+
+
+def _failures(inquiry: Inquiry, standing: Standing) -> Iterator[str]:
+    name = inquiry.query.name
+    status = Mishaps(standing.plan).status(standing.units)[name]
+    if status["failure"]:
+        yield f"{name} has stopped, and has given no result since. {status['failure']}"
+    faults = [fault for fault in status["latest_failed_keys"] if _may_be_asked(fault["key"], inquiry)]
+    for fault in faults[-_MOST_FAULTS:]:
+        key = spell_key(KeyFault(**fault))
+        yield f"The key {key} is set aside, and has given no result since. {fault['cause']}"
+    if len(faults) > _MOST_FAULTS or status["failed_keys"] > len(status["latest_failed_keys"]):
+        yield f"In all, {status['failed_keys']:,} of its keys are set aside."
+
+
+def _may_be_asked(key: Mapping[str, str | None], inquiry: Inquiry) -> bool:
+    """A part of the question that the key does not have rules none out."""
+    return all(
+        key[column] == asked.text
+        for asked in inquiry.keys
+        for column in asked.columns(*inquiry.stages)
+        if column in key
+    )
 
 
 def _caveats(inquiry: Inquiry, standing: Standing) -> Iterator[str]:
@@ -172,7 +171,7 @@ def _caveats(inquiry: Inquiry, standing: Standing) -> Iterator[str]:
             "The server keeps only its recent input; see the reach. What earlier events began, such as "
             "an attempt or a raised alarm, is missing from this replay."
         )
-    if (clock := past.changed.get(inquiry.query.stage.id)) is not None:
+    if (clock := past.changed.get(inquiry.query.name.casefold())) is not None:
         yield (
             f"{inquiry.query.name} was added or changed while running, "
             f"after the input of {Style(inquiry.plan.timezone).moment(clock)}. "
