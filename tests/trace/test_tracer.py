@@ -20,6 +20,9 @@ TO_END = PATTERN.format("({} $) WITHIN 5 SECONDS DEFINE A AS v = 1, B AS v = 2")
 ALARM = "SELECT k, state FROM ALARM (E) PARTITION BY k RAISE WHEN v > 1 FOR 3 SECONDS"
 SILENCE = "SELECT k FROM SILENCE OF E PARTITION BY k FOR 4 SECONDS"
 WINDOW = "SELECT k, sum(v) FROM TABLE(TUMBLE(TABLE E, DESCRIPTOR(ts), 5 SECONDS)) GROUP BY k, window_end"
+JOIN = (
+    "SELECT a.k FROM (SELECT * FROM E WHERE v = 1) a {} JOIN (SELECT * FROM E WHERE v = 2) b ON a.k = b.k {}"
+)
 
 
 def events(*rows):
@@ -61,6 +64,9 @@ def findings(answer):
         (ALARM, [(0, 2), (4, 2)], "already_raised", "has not cleared"),
         (SILENCE, [(0, 1), (3, 1)], "heard", "was 3 s"),
         (WINDOW + " HAVING sum(v) > 9", [(0, 1), (3, 2)], "condition", "sum(v) > 9 was false (sum(v) = 3)"),
+        (JOIN.format("ASOF", "AND a.ts >= b.ts"), [(0, 1), (5, 2)], "no_row", "the first is valid from"),
+        (JOIN.format("SEMI", "WITHIN 2 SECONDS"), [(0, 1), (5, 2)], "time_limit", "3 s too late"),
+        (JOIN.format("ANTI", "WITHIN 2 SECONDS"), [(0, 1), (1, 2)], "forbidden", "NOT right"),
         ("SELECT * FROM E THROTTLE 1 HOUR PER k", [(0, 1), (3, 1)], "throttled", "3 s after"),
         (
             "SELECT * FROM E DURING C; CREATE CONTEXT C PARTITION BY k OPENED BY E WHERE v = 1 FOR 2 SECONDS",
@@ -73,6 +79,13 @@ def findings(answer):
 def test_a_miss_is_named_with_its_values(sql, rows, cause, words):
     found = findings(ask(sql, events(*rows)))
     assert any(each["cause"] == cause and words in each["text"] for each in found), found
+
+
+def test_an_anti_join_with_a_table_says_that_a_row_fitted():
+    script = parse(STREAM + "SELECT k FROM E ANTI JOIN T USING (k); CREATE TABLE T (k TEXT)")
+    inputs = {"E": MemoryInput(events((0, 1), (1, 1))), "T": MemoryInput([{"k": "m-17"}])}
+    summary = ask_files(Job(script, inputs), Question("Q", ("m-17",)))["summary"]
+    assert "a row of T fitted, so ANTI JOIN dropped the event. So it was with 1 earlier event." in summary
 
 
 def test_a_mistyped_key_gets_a_suggestion():

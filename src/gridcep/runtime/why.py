@@ -4,38 +4,45 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from gridcep.model.events import concat, times
+from gridcep.model.events import Batch, concat, times
 from gridcep.model.time import BEGINNING, FOREVER, parse_moment
-from gridcep.plan.graph import Plan
+from gridcep.node.ends import Consumer
+from gridcep.node.unit import Unit
+from gridcep.plan.basic import Source
+from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Job, Rounds
 from gridcep.runtime.timeline import Arrival
 from gridcep.trace.answer import Loss, Question
 from gridcep.trace.inquiry import Inquiry
 
+_TAP = "$trace"
+
 
 class Replay:
-    def __init__(self, inquiry: Inquiry) -> None:
+    def __init__(self, inquiry: Inquiry, runtime: Runtime | None = None) -> None:
+        """`runtime` must be new, and deliver to the inquiry. Without it, the input must come in order."""
         self._inquiry = inquiry
-        self._runtime = Runtime(
+        self._runtime = runtime or Runtime(
             inquiry.plan, inquiry.deliver, adjust=lambda terms: replace(terms, unhurried=True)
         )
         self._read = {source.name for source in inquiry.sources}
         self._first, self._last = FOREVER, BEGINNING
         for stage in inquiry.stages:
-            unit = self._runtime.node.units[stage.id]
-            unit.operator = inquiry.recorder(stage, unit.operator)
+            self._tap(self._runtime.node.units[stage.id])
 
     def take(self, arrivals: Iterable[Arrival]) -> None:
         for arrival in arrivals:
-            source, batch = arrival.source, arrival.batch
-            if batch is not None and batch.num_rows:
-                self._runtime.push(source.name, batch)
-                if source.name in self._read and not source.is_table:
-                    self._first = min(self._first, int(times(batch).min()))
-                    self._last = max(self._last, int(times(batch).max()))
-            self._runtime.advance(source.name, arrival.watermark)
+            if arrival.batch is not None:
+                self.push(arrival.source, arrival.batch)
+            self._runtime.advance(arrival.source.name, arrival.watermark)
         self._runtime.run()
+
+    def push(self, source: Source, batch: Batch) -> None:
+        self._runtime.push(source.name, batch)
+        if batch.num_rows and source.name in self._read and not source.is_table:
+            self._first = min(self._first, int(times(batch).min()))
+            self._last = max(self._last, int(times(batch).max()))
 
     def finish(self, until: int | None) -> None:
         self._runtime.finish(until)
@@ -53,6 +60,11 @@ class Replay:
             for time in (self._first, self._last)
         )
         return inquiry.answer() | {"reach": {"from": first, "to": last, "complete": complete}}
+
+    def _tap(self, unit: Unit) -> None:
+        unit.operator = recorder = self._inquiry.recorder(unit.stage, unit.operator)
+        results = Query(_TAP, unit.stage, 0)
+        unit.connect(_TAP, Consumer(results, lambda _, batch: recorder.note_results(batch)))
 
 
 def ask_files(job: Job, question: Question, until: str | None = None) -> dict[str, Any]:

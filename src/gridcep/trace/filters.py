@@ -12,6 +12,7 @@ from gridcep.compute.evaluate import evaluate, holds
 from gridcep.model.events import SEQ
 from gridcep.model.expr import Column, Expr, conjuncts
 from gridcep.plan.basic import Select
+from gridcep.plan.lookup import Lookup
 from gridcep.plan.stage import Stage
 from gridcep.trace.answer import Check, Event, Finding, Findings, Outcome
 from gridcep.trace.conditions import Condition, Mask, nearest, verdict
@@ -21,7 +22,21 @@ from gridcep.trace.wording import counted
 
 
 def trace_select(seen: Seen, stage: Select) -> Findings:
-    return Findings([] if stage.where is None else list(refusals(seen, stage.where, seen.asked)))
+    if stage.where is None:
+        return Findings()
+    source = stage.inputs[0]
+    if isinstance(source, Lookup) and stage.label == f"no row of {source.name} fits":
+        return Findings(list(_excluded(seen, stage.where, source.name)))
+    return Findings(list(refusals(seen, stage.where, seen.asked)))
+
+
+def _excluded(seen: Seen, condition: Expr, table: str) -> Iterator[Finding]:
+    """The condition of an ANTI JOIN is the planner's, and would tell the user nothing."""
+    if len(rows := np.flatnonzero(seen.asked & ~flags(holds(condition, seen.rows)))):
+        row = int(rows[-1])
+        others = f" So it was with {counted(len(rows) - 1, 'earlier event')}." if len(rows) > 1 else ""
+        text = f"At {seen.at(row)}, a row of {table} fitted, so ANTI JOIN dropped the event.{others}"
+        yield Finding(int(seen.times[row]), Outcome.STOPPED, "has_row", text, [seen.event(row, taken=False)])
 
 
 def refusals(seen: Seen, condition: Expr, among: Mask, role: str = "") -> Iterator[Finding]:

@@ -40,7 +40,8 @@ def trace_aggregate(seen: Seen, stage: Window | ContextAggregate) -> Findings:
             text = f"{lead} gave {values or 'a row'}."
             found.append(Finding(int(times(group)[0]), Outcome.FIRED, "closed", text))
         else:
-            text = f"{lead} is still open{f', with {values} so far' if values else ''}; {seen.standstill}."
+            so_far = f", with {values} so far" if values else ""
+            text = f"{lead} is still open{so_far}; {seen.standstill(row)}."
             found.append(Finding(int(seen.times[row]), Outcome.OPEN, "window_open", text))
     return Findings(found, omitted)
 
@@ -89,11 +90,12 @@ def trace_lookup(seen: Seen, stage: Lookup) -> Findings:
     found = []
     for row in shown:
         candidates = np.flatnonzero(is_row & (slots == slots[row]))
-        finding = (_outside if stage.withdraws else _without_row)(seen, stage, row, candidates)
+        is_context = stage.withdraws and not stage.of_stream
+        finding = (_outside if is_context else _without_row)(seen, stage, row, candidates)
         others = int(np.count_nonzero(slots[unserved] == slots[row])) - 1
         text = finding.text + (f" So it was with {counted(others, 'earlier event')}." if others else "")
         if stage.outer:
-            finding, text = replace(finding, outcome=Outcome.FIRED), f"{text} LEFT JOIN goes on with NULLs."
+            finding, text = replace(finding, outcome=Outcome.FIRED), f"{text} The event goes on without one."
         found.append(replace(finding, text=text, events=[seen.event(row, taken=stage.outer)]))
     return Findings(found, omitted)
 

@@ -1,7 +1,8 @@
 """One question: the plan to replay, what to record of it, and the answer that follows from the records."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from gridcep.model.types import DATE, TIMESTAMP
 from gridcep.operators.contract import Operator
 from gridcep.plan.alarm import Alarm
 from gridcep.plan.basic import Sort, Source
+from gridcep.plan.devices import looks_up_table
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.plan.sharing import SharedFilter
 from gridcep.plan.stage import Stage
@@ -60,7 +62,7 @@ class Inquiry:
         } | {source.id: source.name for source in self.sources}
         self.notes: list[str] = []
         self._scopes = self._scoped()
-        self._recorders: dict[str, Recorder] = {}
+        self.recorders: dict[str, Recorder] = {}
         self._results: list[dict[str, Any]] = []
         self._fired = 0
         self._fired_before, self._fired_after = BEGINNING, FOREVER
@@ -68,9 +70,9 @@ class Inquiry:
         earliest = min(scope.start for scope in self._scopes.values())
         self.losses = Losses(values, (earliest, self.end), self.style)
 
-    def recorder(self, stage: Stage, operator: Operator) -> Operator:
-        self._recorders[stage.id] = Recorder(stage, operator, self._scopes[stage.id])
-        return self._recorders[stage.id]
+    def recorder(self, stage: Stage, operator: Operator) -> Recorder:
+        self.recorders[stage.id] = Recorder(stage, operator, self._scopes[stage.id])
+        return self.recorders[stage.id]
 
     def deliver(self, query: Query, batch: Batch) -> None:
         of_key, time = self._scopes[query.stage.id].of_key(batch, query.stage), times(batch)
@@ -88,17 +90,28 @@ class Inquiry:
         scope, time = self._scopes[stage.id], times(batch)
         asked = scope.of_key(batch, stage.inputs[port]) & (scope.start <= time) & (time <= scope.end)
         if asked.any() and not _is_of_tables(stage.inputs[port]):
+            recorder = self.recorders[stage.id]
+            whose = "the fleet" if recorder.device_time is None else "their device"
             self.notes.append(
                 f"{self.streams[stage.id]} has yet to see {counted(int(asked.sum()), 'event')} from "
                 f"{self.style.moment(int(time[asked].min()))} on: they wait until all its inputs have "
                 "passed that time by their LATENESS."
+                + f" It keeps the time of {whose}."
+                * (recorder.is_live and not looks_up_table(stage))
             )
+
+    def note_late(self, stage: Stage, batch: Batch, causes: Iterable[str]) -> None:
+        """Events that came too late for an operator of the replay."""
+        scope, time = self._scopes[stage.id], times(batch)
+        asked = scope.of_key(batch, *stage.inputs) & (scope.start <= time) & (time <= scope.end)
+        for row, cause in compress(enumerate(causes), asked):
+            self.losses.late(self.streams[stage.id], stage.describe(), batch.slice(row, 1), cause)
 
     def answer(self) -> dict[str, Any]:
         """Once the replay is over."""
         seen: dict[str, Seen] = {}
         for stage in self.stages:
-            seen[stage.id] = Seen(self._recorders[stage.id], self.style, seen)
+            seen[stage.id] = Seen(self.recorders[stage.id], self.style, seen)
         traced = [(each, _traced(each)) for each in seen.values() if _is_step(each.stage)]
         bounds = {"from": self.start, "to": self.end}
         return {
@@ -207,7 +220,7 @@ class Inquiry:
 
 def _traced(seen: Seen) -> Findings:
     tracer = _TRACERS.get(seen.stage.kind)
-    if tracer is None or not seen.rows.num_rows:
+    if tracer is None or not seen.rows.num_rows or seen.recorder.has_failed:
         return Findings()
     findings = tracer(seen, seen.stage)
     current = [f for f in findings.found if f.time >= seen.scope.decided or f.outcome is Outcome.OPEN]

@@ -1,14 +1,15 @@
 """Which of the events that were set aside may have belonged to the key and the range."""
 
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gridcep.model.errors import ProgramError
+from gridcep.model.events import Batch, times, visible
 from gridcep.model.time import parse_moment
 from gridcep.trace.answer import MOST_SHOWN, Loss
-from gridcep.trace.wording import Style
+from gridcep.trace.wording import Style, listed
 
 _LONGEST_TEXT = 500
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:?\d\d)?")
@@ -29,6 +30,8 @@ class Losses:
         }
         self._start, self._end = limits
         self._style = style
+        # The times of the late events that are known by their text. None where it has none.
+        self._late: Counter[int | None] = Counter()
 
     def set_aside(self, loss: Loss) -> None:
         patterns = self._patterns.get(loss.stream.casefold())
@@ -38,9 +41,21 @@ class Losses:
             time = self._time_in(loss.text)
             if time is None or self._start <= time <= self._end:
                 moment = None if time is None else self._style.moment(time)
+                self._late[time] += loss.kind == "late"
                 self._add(replace(loss, time=moment, text=loss.text[:_LONGEST_TEXT]))
                 return
         self.others += 1
+
+    def late(self, stream: str, operator: str, event: Batch, cause: str) -> None:
+        """Takes one that a replay has lost, unless it was `set_aside` before."""
+        time = int(times(event)[0])
+        for known in (time, None):
+            if self._late[known]:
+                self._late[known] -= 1
+                return
+        shown = visible(event)
+        text = listed(self._style.values(dict(zip(shown.schema.names, shown.columns, strict=True))))
+        self._add(Loss("late", stream, self._style.moment(time), operator, cause, text[:_LONGEST_TEXT]))
 
     def shed(self, stream: str, operator: str, earliest: int, latest: int, count: int) -> None:
         """Shedding keeps no record of keys."""

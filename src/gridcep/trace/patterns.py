@@ -173,7 +173,7 @@ class _Tracer:
         row, within = int(rows[after]), self._stage.within
         text = f"{took}, but $ requires the end of the partition, and an event followed at {seen.at(row)}."
         begun = replace(begun, events=[*events, seen.event(row, "$", taken=False)])
-        has_time = within is None or begun.time + within > seen.now
+        has_time = within is None or begun.time + within > seen.now_at(row)
         if ending.cause == "end" and ending.offers and has_time and not seen.finished:
             return replace(begun, text=f"{text} A longer match may still come.")
         if ending.cause == "condition" and ending.offers:
@@ -203,7 +203,7 @@ class _Tracer:
     def _waited(self, begun: Finding, attempt: Attempt, best: Offer, rows: Rows) -> Finding:
         seen, within = self._seen, self._stage.within
         deadline = FOREVER if within is None else begun.time + within
-        if within is not None and deadline <= seen.now:
+        if within is not None and deadline <= seen.now_at(int(rows[0])):
             limit = f"WITHIN {format_duration(within)} ran out at {seen.style.moment(deadline)}"
             text = f"{begun.text}, but {limit} before {best.variable} came."
             begun = replace(begun, time=deadline, outcome=Outcome.STOPPED, cause="time_limit", text=text)

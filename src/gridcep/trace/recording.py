@@ -1,16 +1,18 @@
 """Keeps, during a replay, the events of the key and the range that each operator is given."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import PORT, Batch, times
 from gridcep.model.time import BEGINNING, FOREVER
-from gridcep.operators.contract import Operator
+from gridcep.operators.contract import KeyFault, Operator, Outlook
 from gridcep.plan.basic import Source
 from gridcep.plan.context import ContextAggregate
 from gridcep.plan.lookup import Lookup
@@ -45,6 +47,17 @@ class Scope:
         return found
 
 
+@dataclass(frozen=True)
+class DeviceTime:
+    """How time stands for a stage that keeps it by device."""
+
+    columns: tuple[str, ...]
+    # For each of the operator's rows, how far its device has come.
+    of_rows: Callable[[Batch], NDArray[np.int64]]
+    # When a roster's keys start to count, and whether a first event can prove a silence.
+    roster: tuple[int, bool]
+
+
 def from_table(stage: Stage, batch: Batch) -> Mask:
     """Rows that are no events: those of a table, a roster, or the instances of a context."""
     if isinstance(stage, Lookup | ContextAggregate) or (isinstance(stage, Silence) and stage.has_roster):
@@ -60,11 +73,16 @@ class Recorder(Operator):
     """Stands in for an operator, and passes all on to it."""
 
     def __init__(self, stage: Stage, operator: Operator, scope: Scope) -> None:
+        self.operator = operator
         super().__init__()
         self.stage, self.scope = stage, scope
         # Whether events of the key were let go, before the range and after it.
         self.lacks_history = self.lacks_sequel = False
         self.finished = False
+        # Only in a live run. A stage that has failed is not run once more.
+        self.is_live = self.has_failed = False
+        self.device_time: DeviceTime | None = None
+        self.deadlines_met: set[int] = set()
         self.first_event = FOREVER
         # The earliest and latest time of the key's events.
         self.extent = (FOREVER, BEGINNING)
@@ -72,29 +90,50 @@ class Recorder(Operator):
         self.passed = 0
         # At a source, until the key turns up: the values that its columns had.
         self.known: dict[str, set[str]] = {key.name: set() for key in scope.keys}
-        self._operator = operator
         self._standing: list[Batch] = []
         self._before: deque[Batch] = deque()
         self._rest: list[Batch] = []
         self._rows_before = self._rows_within = self._rows_after = 0
 
+    @property
+    def now(self) -> int:
+        return self.operator.now
+
+    @now.setter
+    def now(self, time: int) -> None:
+        self.operator.now = time
+
     def push(self, batch: Batch) -> list[Batch]:
         self._record(batch)
-        return self._counted(self._operator.push(batch))
+        return self.operator.push(batch)
 
     def advance(self, watermark: int) -> list[Batch]:
-        self.now = watermark
-        return self._counted(self._operator.advance(watermark))
+        return self.operator.advance(watermark)
+
+    def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
+        results = self.operator.advance_devices(devices, times)
+        if results:
+            self.deadlines_met.update(times.tolist())
+        return results
 
     def finish(self) -> list[Batch]:
         self.finished = True
-        return self._counted(self._operator.finish())
+        return self.operator.finish()
 
     def watermark(self) -> int:
-        return self._operator.watermark()
+        return self.operator.watermark()
 
     def deadline(self) -> int | None:
-        return self._operator.deadline()
+        return self.operator.deadline()
+
+    def outlook(self, devices: NDArray[np.int32]) -> Outlook:
+        return self.operator.outlook(devices)
+
+    def key_faults(self) -> list[KeyFault]:
+        return self.operator.key_faults()
+
+    def status(self) -> dict[str, Any]:
+        return self.operator.status()
 
     def rows(self) -> Batch:
         """In order of time."""
@@ -104,11 +143,9 @@ class Recorder(Operator):
         batch = pa.concat_batches(batches)
         return batch.take(np.argsort(times(batch), kind="stable"))
 
-    def _counted(self, results: list[Batch]) -> list[Batch]:
-        for batch in results:
-            due = (self.scope.decided <= times(batch)) & (times(batch) <= self.scope.end)
-            self.passed += int(np.count_nonzero(due & self.scope.of_key(batch, self.stage)))
-        return results
+    def note_results(self, batch: Batch) -> None:
+        due = (self.scope.decided <= times(batch)) & (times(batch) <= self.scope.end)
+        self.passed += int(np.count_nonzero(due & self.scope.of_key(batch, self.stage)))
 
     def _record(self, batch: Batch) -> None:
         if self.first_event == FOREVER:

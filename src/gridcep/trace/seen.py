@@ -9,13 +9,16 @@ import pyarrow as pa
 
 from gridcep.compute.keys import KeyTable
 from gridcep.model.events import SEQ, Batch, is_hidden, times
-from gridcep.model.time import BEGINNING
+from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.operators.build import build_operator
+from gridcep.operators.contract import Operator
+from gridcep.operators.owners import Owners
+from gridcep.operators.silence import SilenceOperator
 from gridcep.plan.stage import Stage
 from gridcep.trace.answer import Event
 from gridcep.trace.conditions import Mask, Rows
 from gridcep.trace.keys import partition_of
-from gridcep.trace.recording import Recorder, event_inputs, from_table
+from gridcep.trace.recording import DeviceTime, Recorder, event_inputs, from_table
 from gridcep.trace.spelling import Speller
 from gridcep.trace.wording import Style, listed
 
@@ -40,8 +43,14 @@ class Seen:
         self.times = times(self.rows)
         self.speller = Speller(self.stage.inputs, style)
         last = int(self.times[-1]) if rows.num_rows else BEGINNING
-        # How far time has come, and whether it has stopped there.
+        # How far time has come, and whether it has stopped there. A device may have a time of its own.
         self.now = last if recorder.lacks_sequel else max(last, recorder.now)
+        self._nows = np.broadcast_to(self.now, rows.num_rows)
+        if recorder.device_time is not None and rows.num_rows:
+            self.now = min(self.now, recorder.now)
+            self._nows = np.minimum(
+                recorder.device_time.of_rows(rows), last if recorder.lacks_sequel else FOREVER
+            )
         self.finished = recorder.finished and not recorder.lacks_sequel
 
     @cached_property
@@ -78,8 +87,13 @@ class Seen:
         """The results of the real operator, for this stage or a variant of it, in order of time."""
         stage = stage or self.stage
         operator = build_operator(stage)
-        results = operator.push(self.rows) if self.rows.num_rows else []
-        results += operator.advance(self.now)
+        if self.recorder.is_live:
+            operator.isolate_keys()
+        if self.recorder.device_time is not None:
+            results = self._run_by_device(operator, self.recorder.device_time)
+        else:
+            results = operator.push(self.rows) if self.rows.num_rows else []
+            results += operator.advance(self.now)
         if self.finished if finish is None else finish:
             results += operator.finish()
         batch = pa.concat_batches([pa.RecordBatch.from_pylist([], schema=stage.schema), *results])
@@ -87,6 +101,10 @@ class Seen:
 
     def due(self, time: Rows) -> Mask:
         return (self.scope.decided <= time) & (time <= self.scope.end)
+
+    def now_at(self, row: int) -> int:
+        """How far time has come for this row's key."""
+        return int(self._nows[row])
 
     def at(self, row: int) -> str:
         return self.style.moment(int(self.times[row]))
@@ -116,12 +134,31 @@ class Seen:
         names = [name for name in partition_of(self.stage) if _is_shown(name) and name not in given]
         return f"For {listed(self.values(row, names))}: " if names else ""
 
-    @property
-    def standstill(self) -> str:
-        """Why a deadline has not come."""
+    def standstill(self, row: int) -> str:
+        """Why a deadline of this row's key has not come."""
         if self.finished:
             return f"the input ends at {self.style.moment(self.now)}, and time stops there without --until"
-        return f"time has only reached {self.style.moment(self.now)}"
+        whose = "time" if self.recorder.device_time is None else "its own time"
+        return f"{whose} has only reached {self.style.moment(max(self.now_at(row), int(self.times[row])))}"
+
+    def _run_by_device(self, operator: Operator, time: DeviceTime) -> list[Batch]:
+        table = KeyTable([self.rows.schema.field(name).type for name in time.columns])
+
+        def identify(rows: Batch) -> Any:
+            return table.slots([rows.column(name) for name in time.columns])
+
+        operator.keep_time_by_device(Owners(identify))
+        operator.now = self.now
+        roster = operator if isinstance(operator, SilenceOperator) and time.roster[0] < FOREVER else None
+        if roster is not None:
+            roster.begin(*time.roster)
+        results = operator.push(self.rows)
+        devices, rows = np.unique(identify(self.rows), return_index=True)
+        results += operator.advance_devices(devices, self._nows[rows])
+        if roster is not None and isinstance(real := self.recorder.operator, SilenceOperator):
+            # The keys that were never heard follow the fleet, as far as they did in the replay.
+            results += roster.advance_unheard(min(self.now, (real.unheard_deadline() or FOREVER) - 1))
+        return results
 
     def _shown_columns(self) -> Iterator[tuple[str, pa.Array]]:
         names = [name for name in self.rows.schema.names if _is_shown(name)]

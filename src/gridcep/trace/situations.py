@@ -242,8 +242,9 @@ class _Tracer:
         if stage.waits and attempt.by_context:
             text = f"was complete, but its context ended first, at {seen.style.moment(attempt.deadline)}."
             return self._finding(attempt, "context_ended", text, attempt.deadline)
-        if stage.waits and attempt.deadline > seen.now:
-            text = f"is complete, and fires at {seen.style.moment(attempt.deadline)}; but {seen.standstill}."
+        if stage.waits and attempt.deadline > seen.now_at(attempt.last):
+            due = seen.style.moment(attempt.deadline)
+            text = f"is complete, and fires at {due}; but {seen.standstill(attempt.last)}."
             return replace(self._finding(attempt, "deadline", text), outcome=Outcome.OPEN)
         time = int(seen.times[attempt.last])
         if stage.pick is Pick.LATEST:
@@ -256,7 +257,7 @@ class _Tracer:
         seen, stage = self._seen, self._stage
         awaited = " and ".join(f"another {name}" if attempt.rows_of(name) else name for name in missing)
         had = f"had {len(attempt.taken)} of {len(self._slots)} events"
-        if attempt.deadline > seen.now:
+        if attempt.deadline > seen.now_at(attempt.last):
             state = (
                 f"was waiting for {awaited} when the input ended" if seen.finished else f"waits for {awaited}"
             )

@@ -47,7 +47,7 @@ def trace_alarm(seen: Seen, stage: Alarm) -> Findings:
         own = list(_holds(seen, stage, rows, states))
         asked = [h for h in own if seen.times[h.first] <= scope.end and _ended(seen, h) >= scope.decided]
         periods += asked
-        changes = [hold for hold in own if hold.broken_by is None and hold.due <= seen.now]
+        changes = [hold for hold in own if hold.broken_by is None and hold.due <= seen.now_at(hold.first)]
         standing += _already_raised(seen, changes, rows[states[0] & seen.asked[rows]])
         if not asked and not states[0][seen.asked[rows]].any():
             unmet[rows] = seen.asked[rows]
@@ -106,8 +106,9 @@ def _held(seen: Seen, stage: Alarm, hold: _Hold, met: Mask) -> Finding:
         text = f"{lead}, but lasted {lasted} of the {limit} that FOR requires{cause}."
         events.append(seen.event(row, word, taken=False))
         return Finding(_ended(seen, hold), Outcome.STOPPED, "hold_time", text, events, checks)
-    if hold.due > seen.now:
-        text = f"{lead}, and must last until {seen.style.moment(hold.due)}; but {seen.standstill}."
+    if hold.due > seen.now_at(hold.first):
+        due = seen.style.moment(hold.due)
+        text = f"{lead}, and must last until {due}; but {seen.standstill(hold.first)}."
         return Finding(int(seen.times[hold.first]), Outcome.OPEN, "hold_time", text, events)
     state = "cleared" if hold.clears else "raised"
     text = f"{lead}{f', and lasted {limit}' if trigger.hold else ''}: the alarm was {state}."
@@ -133,7 +134,8 @@ def _already_raised(seen: Seen, changes: list[_Hold], raising: Rows) -> Iterator
 
 
 def trace_silence(seen: Seen, stage: Silence) -> Findings:
-    if stage.has_roster and stage.since is None and seen.recorder.first_event < FOREVER:
+    has_start = stage.since is not None or seen.recorder.device_time is not None
+    if stage.has_roster and not has_start and seen.recorder.first_event < FOREVER:
         # The stream's first event may be another key's.
         stage = replace(stage, since=seen.recorder.first_event)
     results = seen.rerun(stage)
@@ -199,7 +201,8 @@ def _armed(seen: Seen, stage: Silence, all_heard: Rows, heard: Rows, whose: str)
             max(time, seen.scope.decided), Outcome.STOPPED, "heard", text, [seen.event(following, "heard")]
         )
     else:
-        text = f"{lead}; but {seen.standstill}." if deadline > seen.now else f"{lead}, after this range."
+        is_ahead = deadline > seen.now_at(row)
+        text = f"{lead}; but {seen.standstill(row)}." if is_ahead else f"{lead}, after this range."
         yield Finding(time, Outcome.OPEN, "deadline", text, [seen.event(row, "heard")])
 
 
