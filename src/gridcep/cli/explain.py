@@ -40,7 +40,7 @@ def command(
     separator: files.Separator = None,
     encoding: files.Encoding = None,
 ) -> None:
-    """Show an application's strata, operators and QoS, and what bounds each operator's state."""
+    """Show an application's strata, operators and QoS, what bounds each operator's state, and its time."""
     if picture is not None and picture.suffix.casefold() != ".svg":
         raise ProgramError(f'--picture writes SVG, so its file must end in .svg, unlike "{picture}".')
     flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding)
@@ -90,4 +90,7 @@ def _query(stream: Json, operators: dict[str, Json]) -> list[str]:
         lines.append(f"    - {operator['description']}{shared}")
         if operator["state"] != "no state":
             lines.append(f"        state: {operator['state'] or 'UNBOUNDED'}")
+        if operator["time"] is not None:
+            own = f"by device ({', '.join(operator['device'])})"
+            lines.append(f"        live time: {own if operator['time'] == 'device' else 'by the fleet'}")
     return lines

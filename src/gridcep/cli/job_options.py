@@ -99,6 +99,8 @@ def open_job(
     zone(timezone)
     script = parse(read_text(app), str(app))
     streams = [need.name for need in script.inputs() if not need.is_table]
+    # Where nothing else is read, a file without a name takes the place of a built-in stream.
+    streams = streams or [need.name for need in script.built_in]
     table_paths = named_values("--table", tables)
     paths = named_values("--input", inputs, streams[0] if len(streams) == 1 else None) | table_paths
     if sum(path == "-" for given in paths.values() for path in given) > 1:

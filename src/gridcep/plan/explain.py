@@ -9,7 +9,8 @@ from gridcep.model.events import is_hidden
 from gridcep.model.expr import Call, Column, Expr, Literal
 from gridcep.model.qos import Qos
 from gridcep.model.types import type_name
-from gridcep.plan.basic import Source
+from gridcep.plan.basic import Select, Source
+from gridcep.plan.devices import Timekeeping, map_devices
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.plan.stage import Stage
 
@@ -47,11 +48,12 @@ def explain(plan: Plan) -> Json:
         for stage_id in stream["operators"]:
             users[stage_id].append(stream)
     stages = [stage for stage in plan.stages if stage.id in users]
+    timekeeping = map_devices(plan).stages
     places = {query.name: query.place for query in plan.queries}
     return {
         "strata": {stream["name"]: stream["stratum"] for stream in streams if stream["kind"] != "table"},
         "streams": streams,
-        "operators": [_operator(stage, plan, users[stage.id]) for stage in stages],
+        "operators": [_operator(stage, plan, users[stage.id], timekeeping[stage.id]) for stage in stages],
         "warnings": [
             _warning(stage, name := users[stage.id][0]["name"], places.get(name))
             for stage in stages
@@ -108,7 +110,7 @@ def _qos(qos: Qos) -> Json:
     return {spec.name: value for spec in given if (value := getattr(qos, spec.name)) is not spec.default}
 
 
-def _operator(stage: Stage, plan: Plan, users: list[Json]) -> Json:
+def _operator(stage: Stage, plan: Plan, users: list[Json], timekeeping: Timekeeping) -> Json:
     return {
         "id": stage.id,
         "kind": stage.kind,
@@ -119,7 +121,22 @@ def _operator(stage: Stage, plan: Plan, users: list[Json]) -> Json:
         "priority": plan.priorities[stage.id],
         "state": stage.state_bound,
         "split_by": [key for key in stage.split_keys if not is_hidden(key)],
+        "time": ("device" if timekeeping.device else "fleet") if timekeeping.orders else None,
+        "device": list(dict.fromkeys(_written(stage, column) for column in timekeeping.device)),
     }
+
+
+def _written(stage: Stage, column: str) -> str:
+    """One of a stage's input columns, without the names that the planner has made up."""
+    source = next((each for each in reversed(stage.inputs) if column in each.schema.names), None)
+    if source is None or not is_hidden(column):
+        return column
+    if not isinstance(source, Select):
+        return _written(source, column)
+    expr = next(named.expr for named in source.columns if named.name == column)
+    return spell(
+        expr.rewrite(lambda e: Column(e.type, _written(source, e.name)) if isinstance(e, Column) else None)
+    )
 
 
 def _warning(stage: Stage, stream: str, fallback: Place | None) -> Json:
