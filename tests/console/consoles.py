@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from gridcep.cli.serving import Api
+from gridcep.operators.alarm import AlarmOperator
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings
@@ -21,6 +23,8 @@ PARTITION BY meter WITHIN 10 SECONDS
 QOS latency <= 60000 ms AND memory <= 1000 EVENTS;
 CREATE STREAM Dip AS SELECT meter, state FROM ALARM (Reading) PARTITION BY meter RAISE WHEN voltage < 207;
 """
+SKIPS = """CREATE STREAM Skips AS SELECT * FROM Reading MATCH_RECOGNIZE (PARTITION BY meter ORDER BY ts
+MEASURES count(*) AS n AFTER MATCH SKIP TO FIRST A PATTERN (A) DEFINE A AS voltage = 999)"""
 START = datetime(2026, 1, 1, tzinfo=UTC)
 
 
@@ -60,6 +64,29 @@ def running(server, token=None, topology=None, deployment=None):
 
 def post(client, *events):
     return client.post("/streams/Reading/events", json=events).json()
+
+
+def metrics(client):
+    """By name and then the labels' values, in the order of the labels' names."""
+    families = text_string_to_metric_families(client.get("/metrics").text)
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def make_trouble(client, monkeypatch, slow):
+    """A clock behind and one ahead, an event that is late for Tampering, a failed key and a stopped query."""
+    client.post("/queries", json={"sql": SKIPS})
+    offsets = {**{f"m{number}": 0 for number in range(8)}, slow: -7200, "fast": 600}
+
+    def send(*readings):
+        now = (datetime.now(UTC) - START).total_seconds()
+        post(client, *(event(now + offset, meter, voltage) for meter, offset, voltage in readings))
+
+    for _ in range(4):
+        send(*((meter, offset, 230) for meter, offset in offsets.items()))
+    monkeypatch.setattr(AlarmOperator, "push", lambda *_: 1 / 0)
+    send(("m1", 0, None), (slow, -7200, 999))
+    send(("m1", -20, None))
+    send(("m1", 0, 230))
 
 
 def rule_names(client):

@@ -10,14 +10,33 @@ from gridcep.runtime.demo.feeder import packaged
 from gridcep.runtime.demo.living import LivingFeeder
 from gridcep.runtime.live.server import Server
 from tests.console.browsers import chromium, find_chromium
-from tests.console.consoles import event, plain_server, plain_settings, post, rule_names, running
+from tests.console.consoles import (
+    event,
+    make_trouble,
+    plain_server,
+    plain_settings,
+    post,
+    rule_names,
+    running,
+)
 from tests.runtime.cluster.rig import site
 
 expect = pytest.importorskip(
     "playwright.sync_api", reason="missing service: playwright is not installed"
 ).expect
 
-VIEWS = ("overview", "alerts", "alarms", "requirements", "sensors", "graph", "network", "rules", "why")
+VIEWS = (
+    "overview",
+    "alerts",
+    "alarms",
+    "requirements",
+    "clocks",
+    "sensors",
+    "graph",
+    "network",
+    "rules",
+    "why",
+)
 SURGE = "CREATE STREAM Surge AS\nSELECT meter, voltage FROM Reading\nWHERE voltage > 253"
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>'
 
@@ -162,6 +181,39 @@ def test_markup_in_an_event_shows_as_text_in_every_view(page, client):
     assert page.evaluate("window.ran") is None
 
 
+def test_clocks_late_events_and_failures_are_named_and_nothing_claims_that_all_is_well(
+    page, client, monkeypatch
+):
+    main = page.locator("main")
+    go(page, "clocks")
+    expect(main).to_contain_text("No device has been heard yet")
+    make_trouble(client, monkeypatch, MARKUP)
+    expect(page.locator("tr", has_text="Behind").first).to_have_text(
+        re.compile(f"{re.escape(MARKUP)}Behind[12] h")
+    )
+    expect(page.locator("tr", has_text="Ahead")).to_have_text(re.compile("fastAhead(9|10) min"))
+    expect(page.locator("tr", has_text="Tampering")).to_have_text(
+        re.compile(r"Late events100LATENESS \d+ SECONDS")
+    )
+    expect(page.locator("tr", has_text="Key set aside")).to_contain_text(f"meter {MARKUP}")
+    expect(page.locator("tr", has_text="ZeroDivisionError")).to_contain_text("DipStopped")
+    expect(page.locator(".connection")).to_have_text("Degraded")
+    assert page.locator("main img, main script").count() == 0
+    for view, text, untrue in (
+        ("overview", f"{MARKUP} is ", "All clear"),
+        ("alarms", "Not watched", "All clear"),
+        ("requirements", "Late events", "Kept"),
+    ):
+        go(page, view)
+        expect(page.get_by_role("alert")).to_contain_text("Stopped by a failure: Dip")
+        expect(main).to_contain_text(text)
+        expect(main).not_to_contain_text(untrue)
+    go(page, "rules")
+    page.get_by_role("link", name="Dip").click()
+    expect(page.locator("#verdict")).to_contain_text("Valid, but stopped")
+    assert page.evaluate("window.ran") is None
+
+
 def test_without_the_token_nothing_shows_or_changes(browser, tmp_path):
     with running(plain_server(tmp_path), "open-sesame") as client, opened(browser, client) as page:
         post(client, event(0, "m1"), event(1, "m1", 150), event(2, "m2", 230))
@@ -224,7 +276,15 @@ def test_every_view_of_the_living_feeder_fits_a_tablet_and_a_proposal_can_be_acc
         opened(browser, client) as page,
     ):
         page.set_viewport_size({"width": 768, "height": 1024})
-        texts = ("Tampering", "Tampering", "Undervoltage", "limit 500 ms", "north-camera", "Stratum 2")
+        texts = (
+            "Tampering",
+            "Tampering",
+            "Undervoltage",
+            "limit 500 ms",
+            "told apart by",
+            "north-camera",
+            "Stratum 2",
+        )
         for view, text in zip(VIEWS, (*texts, "mill-lane", "Interruption", "Trace"), strict=True):
             go(page, view)
             expect(page.locator("main")).to_contain_text(text)

@@ -15,6 +15,7 @@ from gridcep.console.history import History
 from gridcep.console.readings import Reading
 from gridcep.model.time import SECOND
 from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.live import intake
 from tests.console.consoles import APP, event, plain_server, post, rule_names, running
 from tests.services import wait_until
 
@@ -116,16 +117,18 @@ def test_a_trial_is_refused_past_its_limits(client, monkeypatch):
 
 def test_the_pulse_gives_each_result_once_with_alarms_and_losses(client):
     post(client, event(0, "m1"), event(1, "m1", 150), event(2, "m2", 230), event(-9, "m3", 230))
+    post(client, event(-9, "m1", 230))
     pulse = wait_until(
         lambda: (
             (p := client.get("/console/pulse").json())["summary"]
             and p["summary"]["alarms"][0]["raised"]
+            and p["summary"]["last_minute"] == {"read": 5, "lost": 1}
             and len(p["results"]) == 2
             and p
         )
     )
     assert pulse["summary"]["alarms"][0]["latest"][0]["key"] == {"meter": "m1"}
-    assert pulse["summary"]["streams"]["Reading"]["late"] == 1
+    assert [pulse["summary"]["streams"][name]["late"] for name in ("Reading", "Dip")] == [1, 1]
     tampering = next(result for result in pulse["results"] if result["query"] == "Tampering")
     assert [cause["attributes"]["kind"] for cause in tampering["evidence"]] == ["cover", "volts"]
     newest = max(result["serial"] for result in pulse["results"])
@@ -168,6 +171,8 @@ def test_the_pulse_is_answered_while_the_engine_is_busy(tmp_path):
 
 def test_a_stalled_browser_holds_neither_the_engine_nor_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(inbox, "_REST_SECONDS", 0)
+    # The messages that are kept in case they turn out late would outweigh what is measured.
+    monkeypatch.setattr(intake, "_RECENT_POLLS", 1)
     requests = 100
 
     def burst(second):

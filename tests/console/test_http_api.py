@@ -1,16 +1,15 @@
-import json
 import threading
 from contextlib import contextmanager
 
 import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from gridcep.console.app import application
 from gridcep.console.guard import LARGEST_BODY
 from gridcep.console.listener import bind, serving, url_of
 from gridcep.model.errors import ProgramError
 from gridcep.runtime.live import feed
+from tests.console.consoles import metrics
 from tests.runtime.live.rig import Rig, at
 
 APP = """CREATE STREAM S (ts TIMESTAMP, v BIGINT) TIME ts;
@@ -62,16 +61,13 @@ def test_events_go_in_and_results_rejects_and_metrics_come_out(client):
     assert client.post("/streams/Big/events", json={}).status_code == 404
 
     recent = client.get("/streams/big/recent?limit=2&evidence=true").json()
-    assert [(row["number"], row["result"]) for row in recent] == [(2, {"v": 12}), (3, {"v": 14})]
-    assert recent[0]["evidence"][0]["attributes"]["v"] == 12
+    assert [(row["number"], row["result"]) for row in recent] == [(3, {"v": 13}), (4, {"v": 14})]
+    assert recent[0]["evidence"][0]["attributes"]["v"] == 13
     assert len(client.get("/rejects").json()) == 2
-    assert [json.loads(row["text"])["v"] for row in client.get("/rejects?kind=late").json()] == [13]
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    samples = {
-        (each.name, *each.labels.values()): each.value for family in families for each in family.samples
-    }
-    assert samples["gridcep_events_total", "accepted", "S"] == 4
-    assert samples["gridcep_results_total", "Big"] == 3
+    assert client.get("/rejects?kind=late").json() == []
+    samples = metrics(client)
+    assert samples["gridcep_events_total", "accepted", "S"] == 5
+    assert samples["gridcep_results_total", "Big"] == 4
     assert client.get("/healthz").json() == {"status": "ok"}
     assert {"/queries", "/streams/{stream}/events", "/metrics"} <= set(
         client.get("/openapi.json").json()["paths"]

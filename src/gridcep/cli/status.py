@@ -9,12 +9,15 @@ import typer
 
 from gridcep.cli.deploy_options import RunningState
 from gridcep.connectors.output.writers import printable
+from gridcep.model.time import SECOND, format_duration
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.reports import describe_hot_key
 from gridcep.runtime.device.share import listed
+from gridcep.trace.wording import counted
 
 _COLUMNS = ("node", "worker", "received", "emitted", "queued", "memory")
 _STALE_SECONDS = 10
+_NAMED_DEVICES = 3
 
 
 def command(
@@ -37,6 +40,7 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
         yield from _coverage(status)
     if status.get("trouble"):
         yield from f"Stalled: {status['trouble']}".split("\n")
+    yield from _mishaps(status)
     for title, key in (("Nodes without a worker", "lost_nodes"), ("Suspended", "suspended")):
         if status[key]:
             yield f"{title}: {', '.join(status[key])}."
@@ -49,6 +53,25 @@ def _lines(status: dict[str, Any]) -> Iterator[str]:
     yield ""
     for row in rows:
         yield "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+
+
+def _mishaps(status: dict[str, Any]) -> Iterator[str]:
+    """A deployment that an earlier release runs tells of none."""
+    yield from status.get("problems", ())
+    for name, query in status.get("queries", {}).items():
+        if query["failure"]:
+            yield f"{name} has stopped. {query['failure']}"
+        if query["late"]:
+            advice = f" {' and '.join(query['advice'])} would have been enough." * bool(query["advice"])
+            yield f"Late for {name}: {counted(query['late'], 'event')}.{advice}"
+    for name, fleet in status.get("clocks", {}).items():
+        if faults := sorted(fleet["faults"], key=lambda fault: -fault["seconds"])[:_NAMED_DEVICES]:
+            named = (
+                f"{each['device']} is {format_duration(round(each['seconds']) * SECOND)} {each['fault']}"
+                for each in faults
+            )
+            counts = f"{fleet['ahead']:,} ahead, {fleet['behind']:,} behind"
+            yield f"Clocks of {name}: {counts}. {', '.join(named)}."
 
 
 def _coverage(status: dict[str, Any]) -> Iterator[str]:

@@ -13,6 +13,11 @@ from gridcep.console.calls import answer, json_response
 from gridcep.runtime.live.server import Server
 
 _OUTCOMES = ("accepted", "rejected", "late", "duplicate")
+_HEALTHS = ("ok", "degraded", "stalled")
+_FAULTS = ("ahead", "behind")
+# Of each stream and fault, the devices that get a series of their own, and the longest name in a label.
+_NAMED_DEVICES = 20
+_LONGEST_LABEL = 200
 _QUANTILES = {"p50": "0.5", "p99": "0.99", "max": "1"}
 
 
@@ -21,13 +26,17 @@ def routes(server: Server) -> APIRouter:
 
     @router.get("/healthz", responses={503: {"description": "Intake has stopped."}})
     async def health() -> JSONResponse:
-        """`ok`; `degraded` while a source or a sink is away; or `stalled`. Needs no token."""
+        """`ok`, `degraded` or `stalled`. Needs no token, so only /status says why.
+
+        It is `degraded` while a source or a sink is away, a query or a key has failed, a query is suspended,
+        or over 1% of the last minute's events were lost.
+        """
         health = server.health
         return JSONResponse({"status": health}, 503 if health == "stalled" else 200)
 
     @router.get("/status")
     async def status() -> Response:
-        """Inputs, outputs, the count of events by outcome, and the engine's units and latencies."""
+        """Problems, clocks, each query's losses, inputs, outputs, and the engine's units and latencies."""
         return json_response(await answer(server.status()))
 
     @router.get("/metrics", response_class=PlainTextResponse)
@@ -47,12 +56,17 @@ class _StatusCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from _server_metrics(self._status)
+        yield from _clock_metrics(self._status["clocks"])
+        yield from _query_metrics(self._status["queries"])
         yield from _engine_metrics(self._status["engine"])
         if "channels" in self._status:
             yield from _channel_metrics(self._status["channels"])
 
 
 def _server_metrics(status: dict[str, Any]) -> Iterator[Metric]:
+    healths = ((health, health == status["health"]) for health in _HEALTHS)
+    yield _gauge("health", "1 for the status that /healthz gives.", "status", healths)
+    yield _gauge("last_minute_events", "Events read and lost.", "outcome", status["last_minute"].items())
     events = status["events"].items()
     outcomes = ((name, outcome, counts[outcome]) for name, counts in events for outcome in _OUTCOMES)
     yield _counter("events", "Events read, by what became of them.", "stream outcome", outcomes)
@@ -70,6 +84,42 @@ def _server_metrics(status: dict[str, Any]) -> Iterator[Metric]:
     yield _gauge("output_waiting", "Results that wait on disk.", "stream output", waiting)
     refused = ((each["stream"], at, each["refused"]) for at, each in outputs)
     yield _counter("output_refused", "Results that the sink refused for good.", "stream output", refused)
+
+
+def _clock_metrics(clocks: dict[str, Any]) -> Iterator[Metric]:
+    streams = clocks.items()
+    yield _gauge("devices", "Devices that are known.", "stream", ((n, s["devices"]) for n, s in streams))
+    faulty = ((name, fault, stream[fault]) for name, stream in streams for fault in _FAULTS)
+    yield _gauge("clock_faults", "Devices that are ahead of the fleet or behind it.", "stream fault", faulty)
+    offsets = ((name, *offset) for name, stream in streams for offset in _offsets(stream["faults"]).items())
+    meaning = "How far ahead of the fleet a device is, for those that are furthest off."
+    yield _gauge("device_offset_seconds", meaning, "stream device", offsets)
+    disorder = ((name, stream["disorder_seconds"]) for name, stream in streams)
+    yield _gauge("disorder_seconds", "The disorder that rules across devices wait for.", "stream", disorder)
+    skews = ((name, stream["skew_seconds"]) for name, stream in streams)
+    yield _gauge(
+        "fleet_skew_seconds", "How far ahead of the server's clock a live fleet is.", "stream", skews
+    )
+
+
+def _offsets(faults: list[dict[str, Any]]) -> dict[str, float]:
+    """By device, since a scrape fails if two series have the same labels."""
+    return {
+        str(each["device"])[:_LONGEST_LABEL]: sign * each["seconds"]
+        for fault, sign in zip(_FAULTS, (1, -1), strict=True)
+        for each in [each for each in faults if each["fault"] == fault][:_NAMED_DEVICES]
+    }
+
+
+def _query_metrics(queries: dict[str, Any]) -> Iterator[Metric]:
+    def by_query(key: str) -> list[tuple[str, Any]]:
+        return [(name, query[key]) for name, query in queries.items()]
+
+    yield _counter("query_late", "Events that came too late for the query.", "query", by_query("late"))
+    yield _counter("query_dropped", "Events that it lost to a failure.", "query", by_query("dropped"))
+    stopped = ((name, failure is not None) for name, failure in by_query("failure"))
+    yield _gauge("query_stopped", "1 while a failure has stopped it.", "query", stopped)
+    yield _gauge("query_failed_keys", "Its keys that are set aside.", "query", by_query("failed_keys"))
 
 
 def _channel_metrics(channels: dict[str, Any]) -> Iterator[Metric]:

@@ -44,7 +44,7 @@ class History:
         self.latest = Latest()
         self._server = server
         self._samples: deque[tuple[int, msgspec.Raw]] = deque(maxlen=KEPT_SAMPLES)
-        # By stream, when it last had a result over its limit, and when it last shed.
+        # By stream, when it last had a result over its limit, and when it last lost events in each way.
         self._troubles: dict[str, Json] = {}
         self._stop = Event()
 
@@ -66,7 +66,7 @@ class History:
         edition = self.latest.edition + (before is None or before.plan is not reading.plan)
         self._troubles = {
             name: self._troubles.get(name, {})
-            | {f"{key}_at": at for key in ("overdue", "shed") if key in now}
+            | {f"{key}_at": at for key in ("overdue", "shed", "late", "dropped") if key in now}
             for name, now in changes.items()
         }
         recent = {name: {"now": now, **self._troubles[name]} for name, now in changes.items()}
@@ -114,7 +114,8 @@ def _summary(reading: Reading, recent: dict[str, Json]) -> Json:
     quality = status["supervisor"]
     return {
         "at": reading.clock // MILLISECOND,
-        **{key: status[key] for key in ("uptime_seconds", "stalled", "inputs", "outputs")},
+        **{key: status[key] for key in ("uptime_seconds", "stalled", "inputs", "outputs", "clocks")},
+        "last_minute": status["last_minute"],
         "streams": {name: counts | recent[name] for name, counts in reading.streams.items()},
         "shed": engine["shed"],
         "violations": engine["violations"][-_SHOWN_VIOLATIONS:],

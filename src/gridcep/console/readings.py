@@ -17,7 +17,8 @@ Json: TypeAlias = dict[str, Any]
 
 _LOSSES = ("shed", "shed_state", "shed_results")
 _OF_A_UNIT = ("name", "stage", "operator", "worker", "processed", "queued", "memory", "hot")
-_COUNTS = ("events", "shed", "late", "rejected", "overdue")
+_COUNTS = ("events", "shed", "late", "rejected", "overdue", "dropped")
+_SHOWN_KEYS = 10
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Reading:
                 "events": results.get("events", 0),
                 "overdue": results.get("overdue", 0),
                 "latency_ms": results.get("latency_ms"),
+                **_mishaps(self.status["queries"].get(query.name, {})),
             }
         return streams
 
@@ -63,7 +65,7 @@ class Reading:
     def alarms(self) -> list[Json]:
         """For each query with an ALARM: how many are raised, and the latest of them.
 
-        It is not `watched` if it is suspended, or runs on a node that this server does not cover.
+        It is not `watched` if it is suspended or stopped, or runs on a node that this server does not cover.
         It is not `exact` if the query's WHERE may leave out some of those that are counted.
         """
         return [
@@ -75,7 +77,7 @@ class Reading:
     def _alarms(self, stages: tuple[Stage, ...]) -> Json:
         found: Json = {"watched": False, "raised": 0, "latest": [], "exact": True}
         for stage in (stage for stage in stages if isinstance(stage, Alarm)):
-            units = [unit for unit in self._units[stage.id] if "raised" in unit]
+            units = [unit for unit in self._units[stage.id] if "raised" in unit and not unit["failure"]]
             listed = [alarm for unit in units for alarm in unit["latest_raised"]]
             unlisted = sum(unit["raised"] for unit in units) - len(listed)
             found["watched"] |= bool(units)
@@ -130,6 +132,12 @@ def stream_by_stage(plan: Plan) -> dict[str, str]:
     """A stage that queries share counts as the first one's."""
     owners = {stage.id: name for name, own in reversed([*plan.own_stages.items()]) for stage in own}
     return owners | {source.id: source.name for source in plan.sources}
+
+
+def _mishaps(query: Json) -> Json:
+    """What is empty is left out, since a program may have thousands of queries."""
+    shown = query | {"latest_failed_keys": query.get("latest_failed_keys", [])[-_SHOWN_KEYS:]}
+    return {key: value for key, value in shown.items() if value}
 
 
 def _of_units(units: list[Json]) -> Json:

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { age, count, listed, plural, time } from "./format.js";
 import { badge, empty, link, panel, table, values } from "./parts.js";
-import { store } from "./store.js";
+import { figures, store } from "./store.js";
 
 export const raisedCount = () => store.summary.alarms.reduce((sum, group) => sum + group.raised, 0);
 
@@ -45,7 +45,9 @@ function group(entry) {
     return panel({ key: entry.query, title, aside }, h("p.note", null, note));
   }
   const raised = `${entry.exact ? "" : "At most "}${count(entry.raised)} raised`;
-  const state = entry.raised ? badge("warn", raised) : badge("good", "All clear");
+  const unseen = figures(entry.query).failed_keys;
+  const quiet = unseen ? badge("idle", "None seen") : badge("good", "All clear");
+  const state = entry.raised ? badge("warn", raised) : quiet;
   const columns = [
     ["Where", where, "wide"],
     ["Raised at", (row) => time(row.at), "number"],
@@ -59,7 +61,8 @@ function group(entry) {
           rowsOf(entry).sort((a, b) => b.at - a.at),
           keyOf,
         )
-      : h("p.note", null, "No key is in alarm."),
+      : !unseen && h("p.note", null, "No key is in alarm."),
+    unseen > 0 && h("p.note", null, `Not watched: ${plural(unseen, "key")} set aside.`),
     entry.raised > entry.latest.length &&
       h("p.note", null, `And ${plural(entry.raised - entry.latest.length, "older one")}.`),
     entry.raised > 0 && !entry.exact && h("p.note", null, "The rule's WHERE may leave some of these out."),
@@ -67,7 +70,9 @@ function group(entry) {
 }
 
 function noAlarms() {
-  const unwatched = store.summary.alarms.filter((entry) => !entry.watched).map(({ query }) => query);
+  const unwatched = store.summary.alarms
+    .filter(({ query, watched }) => !watched || figures(query).failed_keys)
+    .map(({ query }) => query);
   if (unwatched.length) return empty("idle", "None seen", `Not watched here now: ${listed(unwatched)}.`);
   return store.summary.alarms.length
     ? empty("good", "All clear", "No alarm is raised.")

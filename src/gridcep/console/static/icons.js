@@ -6,6 +6,7 @@ const PATHS = {
   alerts: "M9 1.5 3 9h4.5L7 14.5 13 7H8.5z",
   alarms: "M3.5 11.5V7a4.5 4.5 0 0 1 9 0v4.5M2 11.5h12M6.5 14h3",
   requirements: "M2 2v12h12M4.5 10.5l3-3.5 2 2 4-5",
+  clocks: `${RING}M8 4.5V8l2.5 1.5`,
   graph: "M1.5 2.5h4v3h-4zM1.5 10.5h4v3h-4zM10.5 6.5h4v3h-4zM5.5 4H8v8H5.5M8 8h2.5",
   network: "M6 1.5h4v3.5H6zM1.5 11h4v3.5h-4zM10.5 11h4v3.5h-4zM8 5v3M3.5 11V8h9v3",
   sensors:

@@ -6,6 +6,7 @@
 import { alarms } from "./alarms.js";
 import { alerts } from "./alerts.js";
 import { forgetToken, hasToken } from "./api.js";
+import { clocks, failureNotices } from "./clocks.js";
 import { h, patch } from "./dom.js";
 import { age, figure, listed, time, zone } from "./format.js";
 import { graph } from "./graph.js";
@@ -20,7 +21,7 @@ import { sensors } from "./sensors.js";
 import { changed, onChange, poll, store } from "./store.js";
 import { why } from "./why.js";
 
-const VIEWS = { overview, alerts, alarms, requirements, sensors, graph, network, rules, why };
+const VIEWS = { overview, alerts, alarms, requirements, clocks, sensors, graph, network, rules, why };
 const POLL_MS = 1000;
 const STALE_MS = 15_000;
 const focused = new WeakSet();
@@ -64,7 +65,7 @@ function frame(view) {
     h(
       "main",
       { key: current, tabindex: -1, class: store.connection },
-      isReady() ? [warning(), shortfall(), view.render()] : empty(...waiting),
+      isReady() ? [warning(), shortfall(), failureNotices(), view.render()] : empty(...waiting),
     ),
   );
 }

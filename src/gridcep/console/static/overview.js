@@ -3,6 +3,7 @@
 import { alarmTable, raisedCount } from "./alarms.js";
 import { alertEntry, latestAlerts, noAlerts } from "./alerts.js";
 import { chart, highest, ofStream, series, sparkline } from "./chart.js";
+import { clockNotices } from "./clocks.js";
 import { h } from "./dom.js";
 import { count, duration, figure, listed, percent, plural, rate, tenths } from "./format.js";
 import { badge, empty, link, menu, muted, notice, panel, priority, table, tile } from "./parts.js";
@@ -59,6 +60,7 @@ function troubles() {
     outputs
       .filter((output) => output.failure)
       .map((output) => notice("warn", `${output.stream} cannot reach ${output.address}: ${output.failure}`)),
+    clockNotices(),
     lost.length > 0 &&
       notice(
         "warn",

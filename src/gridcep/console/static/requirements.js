@@ -33,11 +33,14 @@ export const requirements = {
   render: () => (view.tab === "queries" ? queryPanels() : [losses(), violations(), setAside()]),
 };
 
-async function refresh() {
-  const total = Object.values(store.summary.streams).reduce(
+const setAsideCount = () =>
+  Object.values(store.summary.streams).reduce(
     (sum, each) => sum + (each.late ?? 0) + (each.rejected ?? 0),
     0,
   );
+
+async function refresh() {
+  const total = setAsideCount();
   if (total === view.setAsideCount) return;
   const kinds = await Promise.all(
     ["rejected", "late"].map((kind) => get(`rejects?kind=${kind}&limit=${MOST_ROWS}`)),
@@ -71,7 +74,7 @@ function queryPanels() {
 function queryPanel(query) {
   const { name, qos } = query;
   const measured = (key) => series(ofStream(name, key), view.span);
-  const { latency_ms: latency, events, overdue, shed } = figures(name);
+  const { latency_ms: latency, events, overdue, shed, late, dropped } = figures(name);
   const policy = policyOf(name);
   const totals = [
     plural(events, "result"),
@@ -79,6 +82,8 @@ function queryPanel(query) {
     events > 0 && latency && `p99 ${duration(latency.p99)}`,
     qos.latency_ms !== undefined && `${count(overdue)} over the limit`,
     qos.shed && `${count(shed)} shed`,
+    late && `${count(late)} late`,
+    dropped && `${count(dropped)} lost to failures`,
     qos.bandwidth_bps !== undefined && "bandwidth is checked by placement, and not measured",
   ];
   const title = [priority(query.priority), link("rules", name), badge(...verdict(query, view.span))];
@@ -158,6 +163,8 @@ function setAside() {
     { title: "Latest events set aside" },
     view.setAside.length
       ? table(columns, view.setAside)
-      : empty("good", "Nothing set aside", "No event was late or unreadable."),
+      : setAsideCount()
+        ? empty("idle", "None to show", "Events were set aside, but this run of the server has none of them.")
+        : empty("good", "Nothing set aside", "No event was late or unreadable."),
   );
 }

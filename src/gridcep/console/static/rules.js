@@ -3,7 +3,7 @@
 import { request } from "./api.js";
 import { h } from "./dom.js";
 import { editor, goTo } from "./editor.js";
-import { count } from "./format.js";
+import { count, plural } from "./format.js";
 import {
   button,
   confirmed,
@@ -19,7 +19,7 @@ import {
 } from "./parts.js";
 import { changed, figures, loadProgram, set, store } from "./store.js";
 import { trialPanel } from "./trial.js";
-import { isSuspended } from "./verdicts.js";
+import { isStopped, isSuspended } from "./verdicts.js";
 
 const TYPING_MS = 350;
 const MOST_LISTED = 300;
@@ -135,6 +135,10 @@ function verdict(fresh, fault) {
     return notice("bad", place, fault.message);
   }
   if (isSuspended(view) && !isChanged()) return notice("warn", "Valid, but suspended for lack of room.");
+  const { failure, failed_keys: failedKeys } = figures(view.name);
+  if (failure && !isChanged()) return notice("bad", `Valid, but stopped. ${failure}`);
+  if (failedKeys && !isChanged())
+    return notice("warn", `Running, with ${plural(failedKeys, "key")} set aside.`);
   const replaced = fresh.statements.filter((statement) => statement.exists).map(({ name }) => name);
   const effect = !isChanged()
     ? "Running."
@@ -210,7 +214,7 @@ function list() {
       "a.rule-entry",
       { key: name, href: href("rules", name), "aria-current": name === view.name && "true" },
       h("strong.clipped", null, name),
-      muted(kind + (isSuspended({ name }) ? " · suspended" : state)),
+      muted(kind + (isSuspended({ name }) ? " · suspended" : isStopped({ name }) ? " · stopped" : state)),
       store.streams.has(name) && h("span.muted.number", null, count(figures(name).events)),
     );
   };

@@ -8,6 +8,20 @@ export const policyOf = (name) => store.summary.policies?.find((policy) => polic
 
 export const isSuspended = ({ name }) => store.summary.suspended.includes(name);
 
+export const isStopped = ({ name }) => Boolean(figures(name).failure);
+
+const happened = (name, key, span) => store.summary.at - figures(name)[key] <= span;
+
+export const hasShed = ({ name }, span = RECENT_MS) => happened(name, "shed_at", span);
+
+/** A tone and word if a query has failed, or has lost events other than by shedding. */
+export function mishap(query, span = RECENT_MS) {
+  if (isStopped(query)) return ["bad", "Stopped"];
+  if (figures(query.name).failed_keys) return ["bad", "Keys set aside"];
+  if (happened(query.name, "dropped_at", span)) return ["warn", "Lost events"];
+  return happened(query.name, "late_at", span) ? ["warn", "Late events"] : null;
+}
+
 const hasLimit = ({ qos }) => qos.latency_ms !== undefined || qos.memory_events !== undefined;
 
 /** The queries that require something: those with a limit to measure against first, and then by priority. */
@@ -19,18 +33,21 @@ export function demanding() {
 
 /** The tone and word for any stream; none for one that requires nothing and runs as it should. */
 export function standing(stream) {
-  const [tone, word] = stream.requirements.length || isSuspended(stream) ? verdict(stream) : [];
+  const isJudged = stream.requirements.length || isSuspended(stream) || mishap(stream);
+  const [tone, word] = isJudged ? verdict(stream) : [];
   return figures(stream.name).hot && tone !== "bad" && tone !== "warn" ? ["warn", "Hot key"] : [tone, word];
 }
 
 /** A tone and its word. */
 export function verdict(query, span = RECENT_MS) {
   if (isSuspended(query)) return ["bad", "Suspended"];
-  const isRecent = (key) => store.summary.at - figures(query.name)[key] <= span;
-  if (isRecent("overdue_at")) return ["bad", "Violated"];
+  const lost = mishap(query, span);
+  if (lost?.[0] === "bad") return lost;
+  if (happened(query.name, "overdue_at", span)) return ["bad", "Violated"];
   if (policyOf(query.name)?.met === false) return ["bad", "Below quality"];
   if (figures(query.name).now.shed) return ["warn", "Shedding"];
-  if (isRecent("shed_at")) return ["warn", "Has shed"];
+  if (lost) return lost;
+  if (hasShed(query, span)) return ["warn", "Has shed"];
   const unproven = query.qos.latency_ms !== undefined && !figures(query.name).events;
   return unproven ? ["idle", "No results"] : ["good", "Kept"];
 }
