@@ -165,6 +165,8 @@ def _serve(sql: str, traffic: Traffic, tree: Path | None, *outputs: str) -> _Ser
                 "percent_of_a_core": 100 * (servers.cpu_seconds(server) - cpu_before) / traffic.seconds,
             }
             status = _status_once_read(server, len(sent))
+            # A server that has fallen behind gets the same time to settle as one that has kept up.
+            time.sleep(_SETTLING_SECONDS if outputs else 0)
             server.stop()
             files = {path.stem: read_lines(path) for path in server.folder.glob("*.jsonl")}
         # The broker keeps order, so once this is back every alert is.
