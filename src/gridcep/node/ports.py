@@ -144,6 +144,9 @@ class Ports:
         told = (lane for lanes in self.lanes for lane in lanes if lane.clocks.serial > BEGINNING)
         self._clocked = {lane.port for lane in told}
         self.ended = {port for port, lanes in enumerate(self.lanes) if all(lane.ended for lane in lanes)}
-        self._moved, self._told = set(range(len(self.lanes))), dict.fromkeys(range(len(self.lanes)), BEGINNING)
+        self._moved, self._told = (
+            set(range(len(self.lanes))),
+            dict.fromkeys(range(len(self.lanes)), BEGINNING),
+        )
         self.update()
         self._caught_up.clear()

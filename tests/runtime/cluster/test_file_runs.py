@@ -6,6 +6,7 @@ from gridcep.connectors.files import input as file_input
 from gridcep.model.errors import RequirementError
 from gridcep.runtime.cluster.files import readers
 from gridcep.runtime.cluster.files.ledger import Ledger
+from gridcep.runtime.job import AllRejected
 from tests.runtime.cluster.rig import (
     EXAMPLES,
     NAMES,
@@ -163,3 +164,14 @@ def test_a_hot_key_is_reported(tmp_path, skewed):
     _, _, status, _ = deployed(sql, {"Trade": write_csv(tmp_path / "t.csv", rows)}, *site())
     found = [(hot["key"], hot["replicas"], 0.55 < hot["share"] < 0.8) for hot in status["hot_keys"]]
     assert found == [("customer = whale", 3, True)] * skewed
+
+
+@pytest.mark.parametrize("checkpoint_seconds", [0, 5])
+def test_a_file_whose_every_row_is_rejected_ends_the_run(tmp_path, checkpoint_seconds):
+    write_csv(tmp_path / "a.csv", trades(50))
+    bad = write_csv(tmp_path / "b.csv", [row | {"value": "much"} for row in trades(7)])
+    paths = {"Trade": tmp_path / "*.csv"}
+    with pytest.raises(AllRejected, match=r"b\.csv:2: Every row of this file was rejected, 7 in all"):
+        deployed(SPECULATORS, paths, *site(), checkpoint_seconds=checkpoint_seconds)
+    bad.write_text(bad.read_text().replace("much", "5", 1))
+    assert len(deployed(SPECULATORS, paths, *site())[1]) == 6

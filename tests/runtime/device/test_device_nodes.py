@@ -3,16 +3,21 @@
 import json
 import random
 import time
+import zlib
+from dataclasses import replace
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from gridcep.connectors.live.contract import Outage
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import SEQ, TIME
+from gridcep.model.state import encode
 from gridcep.model.time import FOREVER, MILLISECOND
-from gridcep.runtime.channels import Data, Receipt, Sender, pack, unpack
+from gridcep.node.clocks import WIDTH, Clocks, DeviceTimes
+from gridcep.runtime.channels import Data, Receipt, Sender, _Clocks, pack, unpack
 from gridcep.runtime.device import spool
 from gridcep.runtime.device.packets import LARGEST_PACKET, Wait, pack_waits
 from gridcep.runtime.live.timekeeper import Timing
@@ -222,7 +227,25 @@ def test_foreign_and_malformed_packets_are_rejected_and_counted(fleet):
     other.send(pa.record_batch({TIME: [1], SEQ: [1]}))
     (flow,) = fleet.servers["hub"].share.outgoing
     onward = flow.name
+    news = DeviceTimes("place", [pa.array(["p1"])], np.zeros((1, WIDTH), np.int64))
+    wrong = [
+        Clocks(serial=FOREVER + 1),
+        Clocks(disorder=-1),
+        Clocks(devices=(replace(news, values=np.zeros((2, WIDTH), np.int64)),)),
+        Clocks(devices=(replace(news, values=np.zeros((1, WIDTH))),)),
+        Clocks(devices=(replace(news, values=np.full((1, WIDTH), np.iinfo(np.int64).min)),)),
+        Clocks(devices=(replace(news, devices=["p1"]),)),
+        Clocks(devices=(replace(news, devices=[]),)),
+        Clocks(devices=(replace(news, devices=[pa.array([1.5])] * 2),)),
+    ]
+    states = [encode({"clocks": clocks.to_state()}) for clocks in wrong] + [b"", encode({})]
+    marks = [
+        *map(_Clocks, states),
+        _Clocks(b"not deflated", True),
+        _Clocks(zlib.compress(bytes(2**25)), True),
+    ]
     bad = [
+        *(("east", pack([msgspec.structs.replace(frame, messages=[mark])])) for mark in marks),
         ("east", b""),
         ("east", b"\xff" * 50),
         ("east", good[:-9]),

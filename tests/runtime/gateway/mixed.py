@@ -20,7 +20,9 @@ class Mixed(Fleet):
             return super().start(node, state)
         self.ray = FakeFleet({name: (name,) for name in self.on_ray}, self.chance.randrange(1_000))
         settings = self.settings(self.on_ray, self.folder / (state or node))
-        self.servers[node] = GatewayServer(settings, Post(self, self.on_ray), self.ray, self.clock).__enter__()
+        self.servers[node] = GatewayServer(
+            settings, Post(self, self.on_ray), self.ray, self.clock
+        ).__enter__()
         return None
 
     def post(self, node, stream, events):

@@ -7,7 +7,8 @@ import pytest
 
 from gridcep.connectors.live.contract import Outage
 from gridcep.model.errors import ProgramError
-from gridcep.model.time import MILLISECOND
+from gridcep.model.time import MILLISECOND, SECOND
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster import share
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.live import relay
@@ -232,9 +233,13 @@ def test_the_results_for_two_consumers_on_ray_are_written_once(mixed):
 def test_a_rule_on_a_device_reads_the_violations_seen_on_ray(mixed):
     sql = f"""{STREAMS} CREATE STREAM Low AS SELECT place FROM Voltage QOS latency <= 1 SECOND;
     CREATE STREAM Suspected AS SELECT query FROM Violations;"""
-    mixed.on_ray = ["control"]
+    mixed.on_ray, delay = ["control"], []
+    mixed.clock = lambda: wall_clock() + sum(delay)
     mixed.deploy(sql, TOPOLOGY.replace("Cover: east, ", "").replace("Suspected: control", "Suspected: west"))
+    mixed.cut = {"west"}
     mixed.post("west", "Voltage", [{"ts": at(5), "place": "p", "voltage": 1}])
+    delay.append(2 * SECOND)
+    mixed.cut = set()
     mixed.settle()
     assert read_lines(mixed.folder / "Suspected.jsonl") == [{"query": "Low"}]
 

@@ -66,6 +66,8 @@ class Coordinator:
         # For each channel that the driver relays to a worker, the unit to which it leads.
         self.relays: dict[str, PlacedUnit] = {}
         self._timed = timed
+        # Whether an event has been late since this was set back, and whether such events are known already.
+        self.found_late = self.is_repeating = False
         self._new_incidents = Incidents()
         self._queries: list[Query] = []
         self._consumers: dict[str, Consumer] = {}
@@ -148,7 +150,9 @@ class Coordinator:
         for reply in self.fleet.replies(seconds):
             if reply.incarnation != self.incarnation:
                 continue
-            self._new_incidents.late += reply.report.incidents.late
+            if reply.report.incidents.late and not self.is_repeating:
+                self._new_incidents.late += reply.report.incidents.late
+                self.found_late = True
             self._new_incidents.errors |= reply.report.incidents.errors
             if reply.report.serial > self.reports[reply.worker].serial:
                 self.reports[reply.worker] = reply.report

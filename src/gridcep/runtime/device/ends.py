@@ -22,6 +22,7 @@ from gridcep.node.terms import terms_by_stage
 from gridcep.node.watch import Watch
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.channels import Data, Receiver, Sender
+from gridcep.runtime.device.news import news_filters
 from gridcep.runtime.device.outbound import Outbound
 from gridcep.runtime.device.read_times import ReadTimes
 from gridcep.runtime.device.share import Flow, Share
@@ -71,8 +72,9 @@ class Ends(Engine):
         self.stopped: dict[str, str] = {}
         self._read_times = ReadTimes(share, clock)
         self.outbounds = _outbounds(share, folder)
+        filters = news_filters(share)
         for name, outbound in self.outbounds.items():
-            outbound.stamp = partial(self._read_times.stamped, name)
+            outbound.stamp, outbound.news = partial(self._read_times.stamped, name), filters.get(name)
         self._consumers = {
             flow.name: Consumer(share.plan.query(flow.query), partial(self._receive, flow.name))
             for flow in share.consumed

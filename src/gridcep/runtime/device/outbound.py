@@ -7,7 +7,7 @@ The unit's work is repeated after a restart, perhaps in other batches; events th
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import Clocks
 from gridcep.node.messages import End, Loss, Message, Watermark, from_state, to_state
 from gridcep.runtime.channels import Data, Receipt, Sender
+from gridcep.runtime.device.news import NewsFilter
 from gridcep.runtime.device.spool import Spool
 from gridcep.runtime.repeats import Repeats
 
@@ -53,6 +54,7 @@ class Outbound:
         self.spool = spool
         # Adds to a batch what its receiver should know of it.
         self.stamp: Callable[[Batch], Batch] = lambda batch: batch
+        self.news: NewsFilter | None = None
         # Whether the unit may go on without credit, because the receiver takes nothing.
         self.spilling = True
         # Whether the unit has found no room since this was set back.
@@ -64,6 +66,8 @@ class Outbound:
         self.numbered = self.acknowledged = 0
         self._ended = False
         self._unwritten: list[Message] = []
+        # What a write that failed has left.
+        self._records_due: list[bytes] = []
         self._head: deque[_Waiting] = deque()
         self._read_to = 0
         self._floor = BEGINNING
@@ -83,7 +87,9 @@ class Outbound:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.waiting_bytes or self._unwritten or self._window or self.refused)
+        return not (
+            self.waiting_bytes or self._unwritten or self._records_due or self._window or self.refused
+        )
 
     @property
     def has_backlog(self) -> bool:
@@ -98,10 +104,10 @@ class Outbound:
 
     def send(self, message: Message) -> None:
         if isinstance(message, pa.RecordBatch):
+            if self.news is not None:
+                self.news.note(message)
             self._send_events(message if self._repeats is None else self._repeats.new_among(message))
-        elif isinstance(message, Clocks):
-            self._unwritten += message.pieces(_PIECE_BYTES // _DEVICE_BYTES)
-        elif isinstance(message, Loss) or self._follow(message):
+        elif isinstance(message, Clocks | Loss) or self._follow(message):
             last = self._unwritten[-1] if self._unwritten else None
             if isinstance(message, Watermark) and isinstance(last, Watermark):
                 self._unwritten.pop()
@@ -116,9 +122,17 @@ class Outbound:
         return news
 
     def write(self) -> None:
-        if self._unwritten:
-            self.spool.append([encode({"message": to_state(message)}) for message in self._unwritten])
-            self._unwritten.clear()
+        """News is trimmed only now, when the step's events on all channels are known."""
+        for message in self._unwritten:
+            pieces: Iterable[Message] = [message]
+            if isinstance(message, Clocks):
+                wanted = message if self.news is None else self.news.trimmed(message)
+                pieces = wanted.pieces(_PIECE_BYTES // _DEVICE_BYTES)
+            self._records_due += (encode({"message": to_state(piece)}) for piece in pieces)
+        self._unwritten.clear()
+        if self._records_due:
+            self.spool.append(self._records_due)
+            self._records_due = []
 
     def commit(self, *, beyond_credit: bool = False) -> None:
         """Numbers what the credit and the window allow, durably. Only then may `frames` be called."""

@@ -8,7 +8,9 @@ import pyarrow as pa
 from gridcep.model.errors import DataError
 from gridcep.model.events import SEQ, TIME
 from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.clocks import CAP, NEVER, PROVEN, Clocks
 from gridcep.node.messages import Loss, Message, Watermark
+from gridcep.plan.devices import PASSED_ON
 from gridcep.runtime.channels import Data, Receipt, Receiver, unpack
 from gridcep.runtime.device.share import Flow, Share
 
@@ -79,6 +81,14 @@ def _check_message(flow: Flow, message: Message) -> None:
         _check_range(BEGINNING, message.time)
     elif isinstance(message, Loss):
         _check_range(BEGINNING, message.earliest, message.latest)
+    elif isinstance(message, Clocks):
+        for news in message.devices:
+            moments = news.values[:, [PROVEN, CAP]]
+            # A device that has no time yet is before the beginning by its stream's LATENESS.
+            _check_range(BEGINNING - NEVER, int(moments.min(initial=0)), int(moments.max(initial=0)))
+            columns = len(news.key.split(", "))
+            if not news.devices or (news.key != PASSED_ON and len(news.devices) > columns):
+                raise DataError("The devices' times on a channel lack their keys, or have too many.")
     elif isinstance(message, pa.RecordBatch):
         schema = message.schema
         for field in flow.stage.schema:

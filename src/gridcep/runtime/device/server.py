@@ -234,11 +234,21 @@ class ShareServer(Server, ABC):
             if not own < deadline <= lead:
                 continue
             since = self._behind_since[name] = behind_since.get(name, clock)
-            if abs(clock - lead) <= IN_STEP + idle or clock - since >= PATIENCE * idle:
+            is_prompt = abs(clock - lead) <= IN_STEP + idle and not self._has_old_events(name, clock)
+            if is_prompt or clock - since >= PATIENCE * idle:
                 time = min(lead, clock - idle - self.pipeline.intakes[name].source.lateness)
                 if time >= deadline:
                     moved[name] = time
         return moved
+
+    def _has_old_events(self, stream: str, clock: int) -> bool:
+        """Of a backlog, or of slow clocks that are not yet known as such. Their times would jump too."""
+        timekeeper = self.pipeline.timekeeper
+        fleet = timekeeper.fleets.get(stream)
+        if fleet is None or fleet.live or not fleet.edges or not fleet.in_order:
+            return False
+        age = clock - timekeeper.quiet(stream, clock) - max(fleet.edges.values())
+        return age > IN_STEP + self.pipeline.intakes[stream].source.lateness
 
 
 class DeviceServer(ShareServer):

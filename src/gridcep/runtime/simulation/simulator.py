@@ -245,7 +245,11 @@ class Simulator:
             self._next_heartbeat = min(self._next_heartbeat, due)
 
     def _expect_deadline(self, unit: Unit) -> None:
-        if (deadline := unit.deadline()) is not None:
+        deadline = unit.deadline()
+        if deadline is not None and deadline <= self._announced and unit.terms.homes:
+            # It waits for a producer that is behind, which the devices of the others do not.
+            deadline = unit.feeder.deadline_after(self._announced)
+        if deadline is not None:
             self._want_heartbeat(deadline)
 
     def _connect_consumers(self) -> None:

@@ -389,19 +389,30 @@ class ClusterEngine:
         self._collect()
         if not working and self.coordinator.stuck_at is None:
             self._history.caught_up()
+        if not working:
+            self._history.note_rest(self._fed, found_late=self.coordinator.found_late)
+            self.coordinator.found_late = False
         return working
 
     def _feed(self) -> None:
         if not self._started:
             self._start()
-        coordinator, inputs = self.coordinator, self._history.inputs
-        names = {source.id: source.name for source in self.plan.sources}
-        coordinator.feed((names.get(key, key), message) for key, message in inputs[self._fed :])
-        self._fed = len(inputs)
+        coordinator, history = self.coordinator, self._history
+        for place in history.pauses if self._replaying else ():
+            coordinator.is_repeating = True
+            self._feed_until(place)
+            self._pace.settle(shedding=False)
+        coordinator.is_repeating = False
+        self._feed_until(len(history.inputs))
         if self._replaying:
             # It comes all at once, which is no reason to shed it.
             self._replaying = False
             self._pace.settle(shedding=False)
+
+    def _feed_until(self, place: int) -> None:
+        names, inputs = {source.id: source.name for source in self.plan.sources}, self._history.inputs
+        self.coordinator.feed((names.get(key, key), message) for key, message in inputs[self._fed : place])
+        self._fed = place
 
     def _awaits_input(self, stuck_at: int) -> bool:
         """Whether a stream that is behind may yet free the events that wait."""

@@ -29,6 +29,10 @@ class History:
     delivered: list[tuple[str, Batch]] = field(default_factory=list)
     # Results that no incarnation will make again, and that have yet to be handed on, by query.
     ready: list[tuple[str, Batch]] = field(default_factory=list)
+    # Places in `inputs` at which the workers were at rest, just before and after they found late events.
+    # Given all at once, those events might not be late again, and would change results that have left.
+    pauses: list[int] = field(default_factory=list)
+    _rested_at: int = 0
     # Those of `delivered` that this incarnation has yet to make again.
     _repeats: dict[str, Repeats] = field(default_factory=dict)
     # By label, the columns that `delivered` keeps.
@@ -44,6 +48,11 @@ class History:
     def caught_up(self) -> None:
         """Whatever was not made again by now was shed."""
         self._repeats.clear()
+
+    def note_rest(self, place: int, *, found_late: bool) -> None:
+        if found_late:
+            self.pauses = sorted({*self.pauses, self._rested_at, place})
+        self._rested_at = place
 
     def take(self, query: Query, batch: Batch) -> None:
         """Makes results ready, but for those that an earlier incarnation has made."""
@@ -69,7 +78,7 @@ class History:
                 if isinstance(message, Watermark):
                     given[:] = [each for each in given if not isinstance(each, Watermark)]
                 given.append(message)
-        self.inputs, self._known_by = [], {}
+        self.inputs, self.pauses, self._rested_at, self._known_by = [], [], 0, {}
         self.rebase(checkpoint)
 
     def without_tables(self, plan: Plan, layout: Layout) -> tuple[Checkpoint, set[tuple[str, str]]] | None:
