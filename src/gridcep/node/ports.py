@@ -57,6 +57,10 @@ class Ports:
         """Whether its watermark holds for every device: it has ended, or its driver tells of no clocks."""
         return port in self.ended or port not in self._clocked
 
+    def latest_serial(self, port: int) -> int:
+        """The clock of the lane that was heard last, where `clocks` has that of the slowest."""
+        return max(lane.clocks.serial for lane in self.lanes[port])
+
     def home(self, lane: Way) -> int:
         return self._homes.get(lane, ANYWHERE)
 

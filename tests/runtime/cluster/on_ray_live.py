@@ -9,6 +9,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+from tests.fleet.fleets import RULES, program, random_fleet
+from tests.fleet.fleets import rows as fleet_rows
 from tests.runtime.cluster import rig
 from tests.runtime.cluster.ray_rig import Deployment, eventually, frozen, gridcep
 from tests.services import Mosquitto, free_port
@@ -105,6 +107,27 @@ def rules_and_why(nodes, folder):
         assert deployment.call("queries/SpeculativeCustomer", method="DELETE")["removed"]
         assert not any(name.startswith("SpeculativeCustomer") for name in deployment.engine["units"])
         finish(deployment, {**expected, "Large": by_run(folder, rows[300:], "Large", rig.TRADE + large)})
+
+
+def own_clocks(nodes, folder):
+    """In replicas, with clocks that are hours apart and a meter's backlog. A worker's process is killed."""
+    sql = program(rules={name: RULES[name] for name in ("Tamper", "AfterTamper", "Switched")})
+    fleet = random_fleet(5, offsets=(-3 * 3600, 3600), pause=20)
+    sent = [each.event for each in fleet.sent if each.stream == "R"]
+    with Deployment(folder, nodes.address, sql, None, "--workers=4") as deployment:
+        deployment.start()
+        for first in range(0, len(sent), 10):
+            deployment.post("R", sent[first : first + 10])
+            if first == 30:
+                nodes.worker("a").kill()
+        for name in ("Tamper", "AfterTamper", "Switched"):
+            wanted = fleet.answer(sql, name)
+            assert wanted and eventually(lambda q=name, w=wanted: len(deployment.results(q)) >= w.total())
+            assert fleet_rows(deployment.results(name)) == wanted, name
+        status = deployment.call("status")
+        assert status["engine"]["recoveries"] and not status["clocks"]["R"]["in_order"]
+        assert {(query["time"], query["late"]) for query in status["queries"].values()} == {("device", 0)}
+        deployment.stop()
 
 
 def shedding_and_strain(nodes, folder):

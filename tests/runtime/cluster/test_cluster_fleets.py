@@ -98,6 +98,10 @@ def check_fleet(deploy, folder, seed, options, layout, rules=None, pause=0):
     assert any(map(rig.results, rules))
 
 
+def test_a_result_that_a_replay_makes_later_does_not_come_twice(deploy, tmp_path):
+    check_fleet(deploy, tmp_path, 21, "", "strata", some("Joined", "Sums"))
+
+
 def test_a_backlog_changes_no_result_that_needs_no_time_to_pass(deploy, tmp_path):
     check_fleet(
         deploy, tmp_path, 5, "", "strata", some("Tamper", "AfterTamper", "Pairs", "Switched"), pause=20

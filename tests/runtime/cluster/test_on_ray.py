@@ -49,7 +49,9 @@ def test_on_three_nodes(scenario, name):
     scenario(name)
 
 
-@pytest.mark.parametrize("name", ["rules_and_why", "shedding_and_strain", "sizing", "suspension"])
+@pytest.mark.parametrize(
+    "name", ["rules_and_why", "own_clocks", "shedding_and_strain", "sizing", "suspension"]
+)
 def test_live(scenario, name):
     scenario(name)
 

@@ -63,14 +63,15 @@ def check_fleet(nodes, seed, rules, options, layout, *, topics=False, pause=0):
 
 
 @pytest.mark.parametrize(
-    ("seed", "options", "layout", "topics"),
+    ("nodes", "seed", "options", "layout", "topics"),
     [
-        (0, "", {"key": True}, False),
-        (1, "PRODUCER meter", {}, False),
-        (2, "", {}, True),
-        (3, "PRODUCER meter", {"beside": True}, False),
+        (Fleet, 0, "", {"key": True}, False),
+        (Mixed, 1, "PRODUCER meter", {}, False),
+        (Fleet, 2, "", {}, True),
+        (Fleet, 3, "PRODUCER meter", {"beside": True}, False),
     ],
     ids=["key", "producer", "topics", "beside"],
+    indirect=["nodes"],
 )
 def test_rules_keyed_by_device_give_the_answer_of_run(nodes, seed, options, layout, topics):
     rules = some("Tamper", "AfterTamper", "Priced", "Across", "Sums", "HighSums", "Silent")
@@ -83,7 +84,9 @@ def test_a_backlog_changes_no_result_that_needs_no_time_to_pass(nodes):
     check_fleet(nodes, 5, some("Tamper", "AfterTamper", "Pairs", "Switched"), "", {"key": True}, pause=20)
 
 
-@pytest.mark.parametrize("from_the_start", [False, True])
+@pytest.mark.parametrize(
+    ("nodes", "from_the_start"), [(Fleet, False), (Fleet, True), (Mixed, True)], indirect=["nodes"]
+)
 def test_a_cut_node_holds_up_only_its_own_meters(nodes, from_the_start):
     timed = started(nodes, some("Throttled", "Sums", "Silent"))
     nodes.cut = {"west"} if from_the_start else set()
@@ -188,6 +191,7 @@ def test_the_readers_of_a_stopped_query_stop_and_go_on_with_it(nodes, monkeypatc
     assert any(row[1] == 20 for row in timed.rows("Loud"))
 
 
+@pytest.mark.parametrize("nodes", [Fleet], indirect=True)
 def test_a_rule_without_deadlines_hears_only_of_the_meters_whose_events_pass_its_filters(nodes):
     rules = {
         "High": "SELECT * FROM (SELECT meter, ts FROM R WHERE v > 7) THROTTLE 3 SECONDS PER meter",

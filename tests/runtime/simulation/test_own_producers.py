@@ -1,14 +1,14 @@
 """At a hub, a rule that is keyed by device does not wait for the producers of other devices."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
 
-import gridcep
 from gridcep.connectors.topology.network import parse_topology
 from gridcep.model.events import times, visible
 from gridcep.model.time import SECOND, parse_moment
-from gridcep.runtime.job import Job
+from gridcep.runtime.job import Job, run_embedded
 from gridcep.runtime.memory_input import MemoryInput
 from gridcep.runtime.simulation.simulator import Settings, Simulator
 from gridcep.sql.compile import parse
@@ -17,6 +17,11 @@ from tests.runtime.device.timed import NETWORK, node_of, placement
 from tests.runtime.live.rig import at
 
 CUT = "faults: [{cut: [west, hub], at: 3 s, for: 100 s}]"
+UNTIL = parse_moment(at(90), "UTC")
+
+
+def job(sql, inputs):
+    return Job(parse(sql), {name: MemoryInput(events) for name, events in inputs.items()})
 
 
 def simulate(sql, inputs, *, key=True, limit=None):
@@ -33,9 +38,9 @@ def simulate(sql, inputs, *, key=True, limit=None):
         units = tuple(replace(unit, memory_limit=limit) for unit in deployment.units)
         topology = parse_topology(NETWORK + CUT)
         simulator = Simulator(plan, topology, replace(deployment, units=units), deliver, Settings())
-        simulator.run(arrivals, parse_moment(at(90), "UTC"))
+        simulator.run(arrivals, UNTIL)
 
-    Job(parse(sql), {name: MemoryInput(events) for name, events in inputs.items()}).run(drive)
+    job(sql, inputs).run(drive)
     return results
 
 
@@ -53,9 +58,15 @@ def inputs_of(seed):
 )
 def test_every_kind_of_rule_gives_the_answer_of_run(seed, options, limit):
     sql, inputs = program(options), inputs_of(seed)
+    wanted = defaultdict(list)
+
+    def deliver(query, batch):
+        wanted[query.name] += visible(batch).to_pylist()
+
+    job(sql, inputs).run(lambda plan, arrivals: run_embedded(plan, arrivals, deliver, UNTIL))
+    assert len(wanted) > 15
     for name, found in simulate(sql, inputs, limit=limit).items():
-        wanted = gridcep.query(sql, select=name, until=at(90), **inputs).to_pylist()
-        assert rows(row for row, _ in found) == rows(wanted), name
+        assert rows(row for row, _ in found) == rows(wanted[name]), name
 
 
 @pytest.mark.parametrize("key", [True, False])

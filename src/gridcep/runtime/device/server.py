@@ -234,7 +234,9 @@ class ShareServer(Server, ABC):
             if not own < deadline <= lead:
                 continue
             since = self._behind_since[name] = behind_since.get(name, clock)
-            is_prompt = abs(clock - lead) <= IN_STEP + idle and not self._has_old_events(name, clock)
+            is_prompt = abs(clock - lead) <= IN_STEP + idle and not any(
+                self._has_old_events(each, clock) for each in (name, *timekeeper.peers(name))
+            )
             if is_prompt or clock - since >= PATIENCE * idle:
                 time = min(lead, clock - idle - self.pipeline.intakes[name].source.lateness)
                 if time >= deadline:

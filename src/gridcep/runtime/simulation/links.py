@@ -9,7 +9,7 @@ import numpy as np
 from gridcep.model.events import LEAST_URGENT, PRIORITY, Batch, visible
 from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.node.lane import Lane
-from gridcep.node.messages import End, Loss, Message, Watermark
+from gridcep.node.messages import Loss, Mark, Message
 from gridcep.placement.network import Network
 from gridcep.runtime.simulation.agenda import Agenda
 from gridcep.runtime.simulation.faults import Fault
@@ -113,7 +113,7 @@ class Wire:
         return max(1, int(self._slack / self._route.micros_per_bit / self._bits_per_event))
 
     def send(self, message: Message) -> None:
-        if isinstance(message, Watermark | End | Loss):
+        if isinstance(message, Mark | Loss):
             _, arrival = self._route.carry()
         else:
             bits = 8 * (visible(message).nbytes + 8 * message.num_rows)
@@ -160,7 +160,7 @@ class CreditedWire(Wire):
         return max(0, min(self._credit, super().room()))
 
     def send(self, message: Message) -> None:
-        if not isinstance(message, Watermark | End | Loss):
+        if not isinstance(message, Mark | Loss):
             self._credit = max(0, self._credit - message.num_rows)
         super().send(message)
 

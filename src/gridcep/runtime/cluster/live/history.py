@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from gridcep.model.events import Batch
 from gridcep.model.state import State
+from gridcep.model.time import BEGINNING, SECOND
+from gridcep.node.clocks import Clocks
 from gridcep.node.messages import Message, Watermark, from_state, to_state
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.carry import carried_checkpoint
@@ -16,6 +18,8 @@ from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.reach import stages_on_tables
 from gridcep.runtime.repeats import Repeats, identifying
 from gridcep.state.transfer import Transfer
+
+_MARGIN = 10 * SECOND
 
 
 @dataclass
@@ -29,6 +33,8 @@ class History:
     delivered: list[tuple[str, Batch]] = field(default_factory=list)
     # Results that no incarnation will make again, and that have yet to be handed on, by query.
     ready: list[tuple[str, Batch]] = field(default_factory=list)
+    # The time on the server's clock by which an incarnation should have made `delivered` again.
+    expected_until: int = BEGINNING
     # Places in `inputs` at which the workers were at rest, just before and after they found late events.
     # Given all at once, those events might not be late again, and would change results that have left.
     pauses: list[int] = field(default_factory=list)
@@ -44,10 +50,16 @@ class History:
         for label, batch in self.delivered:
             by_label[label].append(batch)
         self._repeats = {label: Repeats(batches) for label, batches in by_label.items()}
+        # Input that comes at once seems to have arrived at its end, so an event may wait that much longer.
+        serials = [mark.serial for _, mark in self.inputs if isinstance(mark, Clocks) and mark.serial > 0]
+        if serials:
+            self.expected_until = 2 * max(serials) - min(serials) + _MARGIN
 
     def caught_up(self) -> None:
         """Whatever was not made again by now was shed."""
-        self._repeats.clear()
+        told = (mark.serial for _, mark in reversed(self.inputs) if isinstance(mark, Clocks))
+        if self._repeats and next(told, BEGINNING) >= self.expected_until:
+            self._repeats.clear()
 
     def note_rest(self, place: int, *, found_late: bool) -> None:
         if found_late:
@@ -113,6 +125,7 @@ class History:
             [(heir, message) for source, message in self.inputs for heir in transfer.names(source)],
             delivered,
             [(now, transfer.results(name)(b)) for name, b in self.ready if (now := transfer.query(name))],
+            self.expected_until,
         )
 
     def to_state(self) -> State:
@@ -122,6 +135,7 @@ class History:
             "inputs": [[source, to_state(message)] for source, message in self.inputs],
             "delivered": self.delivered,
             "ready": self.ready,
+            "expected_until": self.expected_until,
         }
 
     @staticmethod
@@ -132,4 +146,5 @@ class History:
             [(source, from_state(message)) for source, message in state["inputs"]],
             [(name, batch) for name, batch in state["delivered"]],
             [(name, batch) for name, batch in state["ready"]],
+            state.get("expected_until", BEGINNING),
         )
