@@ -76,7 +76,9 @@ DateOrder = Annotated[
 ]
 Idle = Annotated[
     float,
-    typer.Option("--idle", metavar="SECONDS", help="The quiet after which time moves on; inf for never."),
+    typer.Option(
+        "--idle", metavar="SECONDS", help="After this quiet, a device's time runs on; inf for never."
+    ),
 ]
 MaxSkew = Annotated[
     float, typer.Option("--max-skew", metavar="SECONDS", help="Reject events this far ahead of the clock.")
