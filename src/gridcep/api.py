@@ -143,6 +143,13 @@ class Engine:
                 )
             for name, stream in self._streams.items():
                 stream.restore(saved["counts"].get(name, {}), saved.get("fleets", {}).get(name))
+            if stopped := self._mishaps.queries(runtime.incidents().failures):
+                runtime.revive()
+                self._reset = tuple(dict.fromkeys([*self._reset, *stopped]))
+                warnings.warn(
+                    f"A failure had stopped these queries, so they start afresh: {listed(stopped)}.",
+                    stacklevel=2,
+                )
         self._incidents = runtime.incidents()
         self._load_tables(self._runtime.plan, tables or {})
 

@@ -44,8 +44,7 @@ def test_a_server_replays_its_recent_input(tmp_path, serve):  # noqa: F811
             Request(f"http://{address}/streams/R/events", body, {"Content-Type": "application/json"})
         ).close()
     answer = json.loads(why(tmp_path, "--http", address, "--key", "m1", "--json"))
-    assert "v < 207 was false (v = 231)" in answer["summary"]
-    assert [loss["kind"] for loss in answer["losses"]] == ["late"]
+    assert (answer["fired"], answer["losses"]) == (1, [])
     assert answer["reach"]["complete"]
 
 

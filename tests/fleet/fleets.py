@@ -1,4 +1,4 @@
-"""Random fleets whose devices differ in clocks, delays and pauses, and one rule of every kind to run on them."""
+"""Random fleets whose devices differ in clocks, delays and pauses, and a rule of every kind for them."""
 
 import random
 from collections import Counter
@@ -33,9 +33,12 @@ WAITING = {
         PATTERN (A U+) WITHIN INTERVAL '9' SECOND DEFINE U AS v > PREV(v))""",
     "Unanswered": """SELECT meter, a.ts FROM SEQUENCE (R a WHERE v > 7, NOT R b WHERE v < 3)
         PARTITION BY meter WITHIN 6 SECONDS""",
-    "Across": "SELECT meter, c.ts AS c, r.ts AS r FROM SEQUENCE (C c, R r WHERE v < 4) PARTITION BY meter WITHIN 9 SECONDS",
-    "Joined": "SELECT r.meter, r.ts AS r, c.ts AS c FROM R r LEFT JOIN C c ON c.meter = r.meter WITHIN 3 SECONDS",
-    "Sums": f"SELECT meter, window_start, sum(v) AS v FROM {TUMBLE % ('R', 10)} GROUP BY meter, window_start, window_end",
+    "Across": """SELECT meter, c.ts AS c, r.ts AS r FROM SEQUENCE (C c, R r WHERE v < 4)
+        PARTITION BY meter WITHIN 9 SECONDS""",
+    "Joined": """SELECT r.meter, r.ts AS r, c.ts AS c FROM R r LEFT JOIN C c
+        ON c.meter = r.meter WITHIN 3 SECONDS""",
+    "Sums": f"""SELECT meter, window_start, sum(v) AS v FROM {TUMBLE % ("R", 10)}
+        GROUP BY meter, window_start, window_end""",
     "Hops": """SELECT meter, window_start, last(v) - first(v) AS rise
         FROM TABLE(HOP(TABLE R, DESCRIPTOR(ts), INTERVAL '5' SECOND, INTERVAL '15' SECOND))
         GROUP BY meter, window_start, window_end""",
@@ -47,14 +50,18 @@ WAITING = {
         RAISE WHEN v > 4 FOR 3 SECONDS CLEAR WHEN v < 5 FOR 2 SECONDS""",
     "Inside": "SELECT meter, context_start, sum(v) AS v FROM R DURING Open GROUP BY meter",
     "HighSums": "SELECT meter, raised_at, state FROM ALARM (Sums) PARTITION BY meter RAISE WHEN v > 22",
-    "Rises": f"SELECT meter, window_start, sum(n) AS n FROM {TUMBLE % ('Rise', 20)} GROUP BY meter, window_start, window_end",
+    "Rises": f"""SELECT meter, window_start, sum(n) AS n FROM {TUMBLE % ("Rise", 20)}
+        GROUP BY meter, window_start, window_end""",
     "Either": """SELECT * FROM (SELECT meter, ts FROM C UNION ALL SELECT meter, ts FROM R WHERE v = 9)
         THROTTLE 5 SECONDS PER meter""",
 }
 ACROSS = {
-    "Feeders": f"SELECT feeder, window_start, sum(v) AS v FROM {TUMBLE % ('R', 10)} GROUP BY feeder, window_start, window_end",
-    "Storm": "SELECT detection_time() AS ts FROM AT LEAST 3 DISTINCT meter OF (R WHERE v = 9) WITHIN 4 SECONDS",
-    "AllRises": f"SELECT window_start, count(*) AS n FROM {TUMBLE % ('Rise', 20)} GROUP BY window_start, window_end",
+    "Feeders": f"""SELECT feeder, window_start, sum(v) AS v FROM {TUMBLE % ("R", 10)}
+        GROUP BY feeder, window_start, window_end""",
+    "Storm": """SELECT detection_time() AS ts FROM AT LEAST 3 DISTINCT meter OF (R WHERE v = 9)
+        WITHIN 4 SECONDS""",
+    "AllRises": f"""SELECT window_start, count(*) AS n FROM {TUMBLE % ("Rise", 20)}
+        GROUP BY window_start, window_end""",
 }
 RULES = PROMPT | WAITING | ACROSS
 # By then every deadline has passed, whatever the clock.

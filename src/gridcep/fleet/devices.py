@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gridcep.compute.keys import KeyTable
 from gridcep.fleet import hearing
 from gridcep.model.state import State
-from gridcep.model.time import BEGINNING, MINUTE
+from gridcep.model.time import BEGINNING, FOREVER, MINUTE
 from gridcep.node.clocks import IN_STEP
 
 Longs = NDArray[np.int64]
@@ -29,7 +29,6 @@ _BLANK: dict[str, tuple[Any, int]] = {
     "turn": (np.int64, -1),
     "lag": (np.int64, 0),
     "flags": (np.uint8, 0),
-    "sender": (np.uint16, 0),
 }
 
 
@@ -59,13 +58,13 @@ class Devices:
     turn: Longs
     lag: Longs
     flags: NDArray[np.uint8]
-    # A hash of its last topic or Kafka key.
-    sender: NDArray[np.uint16]
 
     def __init__(self, types: Sequence[pa.DataType]) -> None:
         self.keys = KeyTable(types)
         for name, (kind, _) in _BLANK.items():
             setattr(self, name, np.empty(0, kind))
+        # By slot, a hash of the last topic or Kafka key, once any has been noted.
+        self._sender = np.empty(0, np.uint16)
         # Events, and those that suggest that a key has several clocks: by a small or a large step back in
         # time, or by another sender.
         self.doubts = np.zeros(4, np.int64)
@@ -75,7 +74,7 @@ class Devices:
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + sum(getattr(self, name).nbytes for name in _BLANK)
+        return self.keys.nbytes + self._sender.nbytes + sum(getattr(self, name).nbytes for name in _BLANK)
 
     def known(self) -> Longs:
         return np.flatnonzero(self.turn >= 0)
@@ -89,10 +88,21 @@ class Devices:
         return slots
 
     def hear(
-        self, slots: NDArray[np.int32], moments: Longs, clock: int, turn: int, lateness: int, ahead_of: int
+        self,
+        slots: NDArray[np.int32],
+        moments: Longs,
+        clock: int,
+        turn: int,
+        lateness: int,
+        present: int,
+        *,
+        wary: bool,
     ) -> Heard:
+        """`present` is the time of a device in step, or FOREVER where no event can leap."""
+        leap = IN_STEP if wary else LEAP
+        ahead_of = min(present, FOREVER - leap) + leap
         found, small, large = hearing.hear(
-            self, slots, moments, clock, turn, lateness, ahead_of, LEAP, IN_STEP
+            self, slots, moments, clock, turn, lateness, ahead_of, leap, IN_STEP, wary
         )
         if self.doubts[0] > 1 << 20:
             self.doubts //= 2
@@ -101,10 +111,12 @@ class Devices:
 
     def note_senders(self, slots: NDArray[np.int32], senders: Sequence[bytes]) -> None:
         codes = (np.fromiter(map(zlib.crc32, senders), np.uint32, len(senders)) | 1).astype(np.uint16)
-        earlier = self.sender[slots]
-        self.sender[slots] = codes
+        if (more := len(self.time) - len(self._sender)) > 0:
+            self._sender = np.pad(self._sender, (0, more))
+        earlier = self._sender[slots]
+        self._sender[slots] = codes
         self.doubts[3] += np.count_nonzero(
-            (self.sender[slots] != codes) | (earlier != codes) & (earlier != 0)
+            (self._sender[slots] != codes) | (earlier != codes) & (earlier != 0)
         )
 
     def has_several_clocks(self, *, certain: bool) -> bool:
@@ -121,6 +133,7 @@ class Devices:
             known, count = self.known(), len(self) - MOST_DEVICES // 2
             quiet = known[np.argpartition(self.turn[known], count)[:count]]
             self.keys.release(quiet)
+            self._sender[quiet[quiet < len(self._sender)]] = 0
             for name, (_, blank) in _BLANK.items():
                 getattr(self, name)[quiet] = blank
 
@@ -134,7 +147,8 @@ class Devices:
     def snapshot(self) -> State:
         known = self.known()
         own = {name: getattr(self, name)[known] for name in _BLANK}
-        return {"keys": self.keys.keys(known), "doubts": self.doubts, **own}
+        senders = self._sender[known[known < len(self._sender)]]
+        return {"keys": self.keys.keys(known), "doubts": self.doubts, "sender": senders, **own}
 
     @classmethod
     def restore(cls, state: State) -> "Devices":
@@ -142,4 +156,7 @@ class Devices:
         slots, devices.doubts = devices.enter(state["keys"]), state["doubts"]
         for name in _BLANK:
             getattr(devices, name)[slots] = state[name]
+        if len(senders := state["sender"]):
+            devices._sender = np.zeros(len(devices.time), np.uint16)
+            devices._sender[slots[: len(senders)]] = senders
         return devices

@@ -7,32 +7,29 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from gridcep.fleet import faults
-from gridcep.fleet.devices import LEAP, TOLD_AHEAD, Devices, Heard, Longs
+from gridcep.fleet.course import Course
+from gridcep.fleet.devices import AHEAD, BEHIND, LEAP, TOLD_AHEAD, Heard, Longs
 from gridcep.fleet.folds import Folds
-from gridcep.fleet.hearing import ERRATIC, LEAPT
+from gridcep.fleet.hearing import LEAPT
 from gridcep.fleet.identity import ANONYMOUS, Events, Identities, Identity
+from gridcep.fleet.news import PATIENCE, Teller
 from gridcep.fleet.pace import Pace
 from gridcep.fleet.votes import Votes
 from gridcep.model.events import times
 from gridcep.model.state import State
-from gridcep.model.time import BEGINNING, FOREVER, HOUR, MILLISECOND, SECOND
+from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.model.types import TIMESTAMP
-from gridcep.node.clocks import IMPOSSIBLE, IN_STEP, NEVER, UNLIKELY, UNTOLD, Clocks, DeviceTimes
+from gridcep.node.clocks import IN_STEP, Clocks, DeviceTimes
 from gridcep.plan.basic import Source
 from gridcep.plan.devices import DeviceKey
 
-# In idle limits: how long a pause in a replay says nothing about the events' time.
-PATIENCE = 10
-# Measured disorder is remembered for one to two of these, and waited for with a margin.
-_DISORDER_SPAN = HOUR
-_DISORDER_MARGIN = 100 * MILLISECOND
 # One device in so many must have been heard before the votes are counted again.
 _BALLOT_SHARE = 16
 # A fleet's start lasts until each device has been heard this often, and at most IN_STEP.
@@ -50,25 +47,6 @@ class Tick(msgspec.Struct, array_like=True, omit_defaults=True):
     settles: bool = False
 
 
-@dataclass
-class _Course:
-    """How the stream has gone so far."""
-
-    level: int = BEGINNING
-    in_order: bool = True
-    events: int = 0
-    serial: int = BEGINNING
-    # Its earliest event, the fleet's time then, and the server's clock.
-    first_time: int = FOREVER
-    first_level: int = BEGINNING
-    first_clock: int = FOREVER
-    judged_at: int = BEGINNING
-    # The worst disorder in this span of the fleet's time, and in the one before.
-    span: int = 0
-    disorder: int = 0
-    earlier_disorder: int = 0
-
-
 class Fleet:
     """`idle` is None where the server's clock must not move time, and `clock` where there is no server."""
 
@@ -77,12 +55,14 @@ class Fleet:
         self.promise = BEGINNING
         # For each lane, the time of its latest event.
         self.edges: dict[str, int] = {}
-        self._course, self._pace, self._votes = _Course(), Pace(), Votes()
+        self._course, self._pace, self._votes = Course(), Pace(), Votes()
         self._identities, self._folds = Identities(), Folds()
         # Since the last ballot: by key, the devices that have joined, with their first times.
         self._newcomers: dict[str, list[Longs]] = {}
         self._news: list[DeviceTimes] = []
         self._faults: list[dict[str, Any]] = []
+        # The devices whose clocks the end of this step will judge.
+        self._unjudged: list[tuple[Identity, Longs]] = []
 
     def follow(self, source: Source, keys: Sequence[DeviceKey]) -> None:
         self._source = source
@@ -145,16 +125,22 @@ class Fleet:
         if clock is not None:
             self._pace.hear(own, voters.devices.time[own.slots], clock, self.idle or SECOND)
         course.events += len(moments)
-        is_due = course.events - self._votes.held_at > len(voters.devices) // _BALLOT_SHARE
+        # Small steps in order move the fleet's time without a ballot.
+        is_smooth = course.in_order and is_varied and course.reach(moments) >= self.edges[events.lane]
+        spacing = len(voters.devices) // _BALLOT_SHARE * (_BALLOT_SHARE if is_smooth else 1)
+        is_due = course.events - self._votes.held_at > spacing
         if clock is not None and (is_due := is_due or clock - course.judged_at >= SECOND):
             course.judged_at = clock
             self._pace.judge(voters.devices, lateness)
         if self.live:
             assert clock is not None
             self._follow_clock(moments, clock)
-        self._measure_disorder(moments)
+        elif not course.in_order:
+            # The watermark may have followed another stream.
+            course.level = max(course.level, floor if watermark > BEGINNING else BEGINNING)
+        course.measure_disorder(moments)
         for identity, own in heard:
-            self._place(identity, own, clock, floor)
+            self._place(identity, own, clock)
         if not self.live:
             self._follow_events(voters, moments, is_due, is_varied)
         elif is_due:
@@ -181,6 +167,7 @@ class Fleet:
             self._tell_all(None)
         if tick.wall is not None:
             pace.wall, pace.queued = max(pace.wall, tick.wall), False
+        self._judge_clocks(clock)
         for identity in self._identities.all.values():
             if identity.name not in self._newcomers:
                 identity.devices.forget_quiet()
@@ -267,7 +254,7 @@ class Fleet:
 
     def restore(self, state: State) -> None:
         """After `follow`."""
-        self._course, self._pace = _Course(**state["course"]), Pace(**state["pace"])
+        self._course, self._pace = Course(**state["course"]), Pace(**state["pace"])
         self._votes, self.promise, self.edges = Votes(**state["votes"]), state["promise"], state["edges"]
         self._identities.restore(state["identities"])
         self._folds = Folds(state["folds"])
@@ -292,14 +279,16 @@ class Fleet:
                 ):
                     devices.note_senders(slots, events.senders)
                 present = self._present(clock)
-                may_leap = len(devices) > 2 and present > BEGINNING and self._is_clock_time
+                wary = self._is_wary(identity)
+                may_leap = (wary or len(devices) > 2) and present > BEGINNING and self._is_clock_time
                 heard = devices.hear(
                     slots,
                     times(events.batch),
                     clock or 0,
                     course.events,
                     self._source.lateness,
-                    present + LEAP if may_leap else FOREVER,
+                    present if may_leap else FOREVER,
+                    wary=wary,
                 )
                 if not identity.is_no_device(events):
                     found.append((identity, heard))
@@ -307,18 +296,19 @@ class Fleet:
                 identities.give_up(identity)
                 self._newcomers.pop(identity.name, None)
                 if identity.wanted:
-                    slots = devices.known()
-                    values = np.tile((BEGINNING, 0, UNTOLD, FOREVER, 0), (len(slots), 1))
-                    self._news.append(
-                        DeviceTimes(identity.name, devices.keys.keys(slots), values, certain=True)
-                    )
+                    self._teller().withdraw(identity)
         return found
+
+    def _is_wary(self, identity: Identity) -> bool:
+        """Whether a key may be that of a feeder, where one fast meter must not speak for the others."""
+        has_cause = not self.in_order or identity is not self._identities.voters()
+        return self.live and identity.wanted and not identity.certain and has_cause
 
     def _present(self, clock: int | None) -> int:
         """The time of a device that is in step."""
         return clock + self._pace.skew if self.live and clock is not None else self._course.level
 
-    def _place(self, identity: Identity, heard: Heard, clock: int | None, floor: int) -> None:
+    def _place(self, identity: Identity, heard: Heard, clock: int | None) -> None:
         """Sets the lags of the devices of a batch, and tells the units."""
         devices, course, slots = identity.devices, self._course, heard.slots
         present, is_new = self._present(clock), heard.before == BEGINNING
@@ -326,7 +316,7 @@ class Fleet:
         if self.live:
             devices.lag[slots] = present - devices.time[slots]
         elif present > BEGINNING:
-            lags = max(present, BEGINNING if course.in_order else floor) - devices.time[slots]
+            lags = present - devices.time[slots]
             is_fast = is_new & (lags < -IN_STEP) & (len(devices) > 2)
             lags = np.where(is_fast, lags, np.maximum(lags, devices.lag[slots]))
             devices.lag[slots] = np.minimum(lags, 0) if course.in_order else lags
@@ -338,7 +328,7 @@ class Fleet:
                 self._votes.joined += int(is_new.sum())
                 self._votes.joined_behind += int((heard.first[is_new] < present - IN_STEP).sum())
         if self.live:
-            self._name_faults(identity, slots, True)
+            self._unjudged.append((identity, slots))
         elif not course.in_order and present > BEGINNING:
             # A lag that has yet to be measured anew would still show a backlog that has been caught up.
             self._name_faults(
@@ -347,10 +337,10 @@ class Fleet:
         if identity.wanted:
             believed = heard.last > BEGINNING
             if not believed.all() or (devices.flags[slots] & LEAPT).any():
-                self._tell(identity, slots[believed], heard.top[believed], heard.last[believed])
+                self._teller().tell(identity, slots[believed], heard.top[believed], heard.last[believed])
                 self._retell(identity, slots[devices.flags[slots] & LEAPT != 0])
             else:
-                self._tell(identity, slots, heard.top, heard.last)
+                self._teller().tell(identity, slots, heard.top, heard.last)
 
     def _follow_clock(self, moments: Longs, clock: int) -> None:
         course, present = self._course, clock + self._pace.skew
@@ -370,22 +360,15 @@ class Fleet:
         votes.ahead += int(np.count_nonzero(moments > course.level))
         if is_due:
             self._count_votes(voters)
-        if (
-            course.in_order
-            and is_varied
-            and course.level > BEGINNING
-            and len(later := moments[moments > course.level])
-        ):
-            # Among events in order, small steps need no majority: a wrong clock shows as a jump.
-            ordered = np.sort(later)
-            jumps = np.flatnonzero(np.diff(ordered, prepend=course.level) > IN_STEP)
-            if reach := int(jumps[0]) if len(jumps) else len(ordered):
-                course.level = int(ordered[reach - 1])
+        if course.in_order and is_varied:
+            course.level = course.reach(moments)
 
     def _count_votes(self, voters: Identity) -> None:
         course, votes = self._course, self._votes
         if (parts := self._newcomers.get(voters.name)) and not votes.trusts_newcomers:
-            self._take_in_newcomers(votes.level_with_newcomers(voters.devices, course.level, *np.concatenate(parts, axis=1)))
+            self._take_in_newcomers(
+                votes.level_with_newcomers(voters.devices, course.level, *np.concatenate(parts, axis=1))
+            )
         self._newcomers.clear()
         votes.held_at = course.events
         before, level = course.level, votes.count(voters.devices)
@@ -436,23 +419,13 @@ class Fleet:
             devices.flags[doubted] &= 255 ^ LEAPT
             self._retell(identity, doubted)
 
-    def _measure_disorder(self, moments: Longs) -> None:
-        course = self._course
-        if course.in_order or course.level == BEGINNING:
-            return
-        if (span := course.level // _DISORDER_SPAN) != course.span:
-            course.span, course.earlier_disorder, course.disorder = span, course.disorder, 0
-        earliest = int(moments.min(where=moments >= course.level - IN_STEP, initial=course.level))
-        course.disorder = max(course.disorder, course.level - earliest)
-
     def _disorder(self) -> int:
         course = self._course
         if self._source.lateness or not self._is_clock_time or self._source.time_column is None:
             return 0
         if self.live and not course.in_order and self._is_starting():
             return IN_STEP
-        worst = max(course.disorder, course.earlier_disorder)
-        return min(IN_STEP, worst + worst // 4 + _DISORDER_MARGIN) if worst else 0
+        return course.allowance()
 
     def _is_starting(self) -> bool:
         course, voters = self._course, self._identities.voters()
@@ -469,11 +442,22 @@ class Fleet:
         bulk = course.first_clock + self._pace.skew if self.live else course.first_level
         return course.first_time if bulk == BEGINNING or abs(course.first_time - bulk) <= IN_STEP else bulk
 
-    def _name_faults(self, identity: Identity, slots: Longs, may_be_ahead: Any) -> None:
+    def _judge_clocks(self, clock: int | None) -> None:
+        """While the server itself is behind, events are old through no fault of their devices."""
+        wall, unjudged, self._unjudged = self._pace.wall, self._unjudged, []
+        for identity, slots in unjudged:
+            devices = identity.devices
+            if clock is None or wall == BEGINNING or clock - wall <= SECOND:
+                self._name_faults(identity, slots, True)
+            else:
+                unnamed = slots[devices.flags[slots] & (AHEAD | BEHIND) == 0]
+                self._name_faults(identity, unnamed, devices.time[unnamed] > clock + IN_STEP, clock - wall)
+
+    def _name_faults(self, identity: Identity, slots: Longs, may_be_ahead: Any, backlog: int = 0) -> None:
         source = self._source
         if identity is self._identities.voters() and identity.name != ANONYMOUS and self._is_clock_time:
             self._faults += faults.changes(
-                identity.devices, slots, may_be_ahead, source.lateness + source.delivered
+                identity.devices, slots, may_be_ahead, source.lateness + source.delivered + backlog
             )
 
     def _tell_all(self, clock: int | None) -> None:
@@ -481,53 +465,12 @@ class Fleet:
             devices, slots = identity.devices, identity.devices.known()
             if self.live and clock is not None:
                 devices.lag[slots] = self._pace.skew - (devices.time[slots] - devices.heard[slots])
-                self._name_faults(identity, slots, True)
+                self._unjudged.append((identity, slots))
             self._retell(identity, slots)
 
     def _retell(self, identity: Identity, slots: Longs) -> None:
         if identity.wanted and len(slots):
-            devices = identity.devices
-            moments, flags = devices.time[slots], devices.flags[slots]
-            is_impossible = (flags & ERRATIC != 0) | (self.live & (moments > devices.heard[slots] + LEAP))
-            doubts = np.where(flags & LEAPT, np.where(is_impossible, IMPOSSIBLE, UNLIKELY), 0)
-            self._tell(identity, slots, moments, moments, doubts)
+            self._teller().retell(identity, slots, wary=self._is_wary(identity))
 
-    def _tell(self, identity: Identity, slots: Longs, top: Longs, last: Longs, doubts: Any = 0) -> None:
-        if not len(slots):
-            return
-        devices, lateness = identity.devices, self._source.lateness
-        values = np.empty((len(slots), 5), np.int64)
-        columns = (
-            top - lateness,
-            self._lags(devices, slots, last),
-            self._offsets(devices, slots, last),
-            FOREVER,
-        )
-        for at, column in enumerate((*columns, doubts)):
-            values[:, at] = column
-        self._news.append(
-            DeviceTimes(identity.name, devices.keys.keys(slots), values, certain=identity.certain)
-        )
-
-    def _lags(self, devices: Devices, slots: Longs, last: Longs) -> Any:
-        if not self.live:
-            lags = devices.lag[slots]
-            lags = np.where(devices.flags[slots] & TOLD_AHEAD, lags, np.maximum(lags, 0))
-            return lags if self._course.in_order else lags + self._votes.stride * (np.abs(lags) > IN_STEP)
-        if not self._course.in_order:
-            return NEVER
-        return NEVER * (
-            np.abs(last - devices.heard[slots] - self._pace.skew) > IN_STEP + self._source.lateness
-        )
-
-    def _offsets(self, devices: Devices, slots: Longs, last: Longs) -> Any:
-        if self.idle is None or self._course.first_clock == FOREVER:
-            return -NEVER
-        heard, lateness = devices.heard[slots], self._source.lateness
-        offsets = last - self._pace.quiet_since(heard) - (lateness + self.idle)
-        if self.live:
-            return offsets
-        is_current = np.abs(last - heard) <= IN_STEP + lateness
-        return np.where(
-            is_current, offsets, -NEVER if self._course.in_order else offsets - (PATIENCE - 1) * self.idle
-        )
+    def _teller(self) -> Teller:
+        return Teller(self._news, self._course, self._pace, self._votes, self._source.lateness, self.idle)

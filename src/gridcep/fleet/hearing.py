@@ -26,8 +26,12 @@ def hear(
     ahead_of: Long,
     leap: Long,
     small: Long,
+    wary: cython.bint,
 ) -> Any:
     """An event leaps if it is the first of its device after `ahead_of`, and over `leap` sooner than expected.
+
+    `wary` is for a key that may be shared by several clocks: a step back takes back what came before it,
+    and once an event after `ahead_of` has proven false, all such events leap.
 
     Gives the columns of a `Heard`, and how many events went back in their device's time by at most `small`,
     and by more.
@@ -65,7 +69,13 @@ def hear(
             small_steps += before - moment <= small
             large_steps += before - moment > small
             latest[slot] = moment
-        elif before != _BEGINNING and expected <= ahead_of < moment and moment - expected > leap:
+            if wary and before > ahead_of:
+                flags[slot] |= 2
+                own[4, at] = moment
+        elif moment > ahead_of and (
+            (wary and flags[slot] & 2)
+            or (before != _BEGINNING and expected <= ahead_of and moment - expected > leap)
+        ):
             flags[slot] |= 1
             latest[slot] = moment
             continue

@@ -27,8 +27,9 @@ UNTOLD = -NEVER - 1
 # device counts beyond CAP, where a stage on the way still has a result to give.
 PROVEN, LAG, OFFSET, CAP, DOUBT = range(5)
 WIDTH = 5
-# Values of DOUBT: the device has just leapt ahead of the fleet, or even of the server's clock.
-UNLIKELY, IMPOSSIBLE = 1, 2
+# Values of DOUBT: the device has just leapt ahead of the fleet; and its key may have several clocks; or it
+# is even far ahead of the server's clock.
+UNLIKELY, SUSPECT, IMPOSSIBLE = 1, 2, 3
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,16 +1,19 @@
 """Events that wait for the time of their own devices. Any of them may leave, in any order."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.events import Batch, times
 from gridcep.model.time import FOREVER
+from gridcep.node import sweeps
+from gridcep.node.sweeps import BY_WATERMARK, DEVICE, PORT, SINCE, TIME
 from gridcep.operators.shelf import RowShelf
 
-# The columns of an event's record. SINCE is the serial of the first clocks after it. It may be free to leave
-# once the watermark of the port AWAITED reaches BY_WATERMARK, or its clock BY_WALL.
-DEVICE, TIME, PORT, AWAITED, SINCE, BY_WATERMARK, BY_WALL = range(7)
+Longs = NDArray[np.int64]
+
 _GONE = -1
 
 
@@ -25,7 +28,7 @@ class DeviceBuffer:
         self._stamped = 0
 
     @property
-    def records(self) -> NDArray[np.int64]:
+    def records(self) -> Longs:
         """By column, then position."""
         return self._records[:, : len(self._shelf)]
 
@@ -39,38 +42,51 @@ class DeviceBuffer:
         own[DEVICE], own[TIME], own[PORT:SINCE], own[SINCE:] = devices, times(batch), port, FOREVER
         self.rows += batch.num_rows
 
-    def stamp(self, port: int, serial: int, devices: NDArray[np.int32] | None = None) -> NDArray[np.int64]:
+    def stamp(self, port: int, serial: int, devices: NDArray[np.int32] | None = None) -> Longs:
         """Dates a port's new events, or those of some devices only, and gives their devices."""
         own = self._records[:, self._stamped : len(self._shelf)]
         new = (own[SINCE] == FOREVER) & (own[DEVICE] != _GONE)
         chosen = new & (own[PORT] == port)
         if devices is not None:
             chosen &= np.isin(own[DEVICE], devices)
-        own[SINCE, chosen] = serial
+        own[SINCE, chosen], own[BY_WATERMARK:, chosen] = serial, FOREVER
         left = new & ~chosen
         self._stamped += int(left.argmax()) if left.any() else len(left)
         return np.asarray(own[DEVICE, chosen])
 
-    def of_devices(self, chosen: NDArray[np.bool_]) -> NDArray[np.int64]:
-        """The positions of the events of the devices that a mask marks. Its last entry must be false."""
-        return np.flatnonzero(chosen[self.records[DEVICE]])
+    def clear_alarms(self) -> None:
+        self.records[BY_WATERMARK:] = FOREVER
 
-    def waiting(self) -> NDArray[np.int64]:
+    def ring(self, watermarks: Sequence[int], walls: Sequence[int]) -> tuple[Longs, Longs]:
+        found: tuple[Longs, Longs] = sweeps.ring(
+            self._records, len(self._shelf), np.array(watermarks), np.array(walls)
+        )
+        return found
+
+    def to_judge(self, places: NDArray[np.int32], anew: NDArray[np.bool_]) -> Longs:
+        return np.asarray(sweeps.to_judge(self._records, len(self._shelf), places, anew.view(np.uint8)))
+
+    def let_through(self, places: NDArray[np.int32], chosen: int, free: Longs) -> tuple[Longs, Longs]:
+        found: tuple[Longs, Longs] = sweeps.let_through(self._records, len(self._shelf), places, chosen, free)
+        return found
+
+    def waiting(self) -> Longs:
         return np.flatnonzero(self.records[DEVICE] != _GONE)
 
-    def events(self, positions: NDArray[np.int64]) -> Batch:
+    def events(self, positions: Longs) -> Batch:
         return self._shelf.take(positions)
 
-    def remove(self, positions: NDArray[np.int64]) -> None:
+    def remove(self, positions: Longs) -> None:
         """All positions may change."""
         self.rows -= len(positions)
-        self._records[DEVICE, positions], self._records[BY_WATERMARK:, positions] = _GONE, FOREVER
         if not self.rows:
             self._shelf, self._stamped = RowShelf(self._schema), 0
             if self._records.shape[1] > 1 << 16:
                 self._records = np.empty((7, 16), np.int64)
-        elif len(self._shelf) > 2 * self.rows + 64:
+            return
+        self._records[DEVICE, positions], self._records[BY_WATERMARK:, positions] = _GONE, FOREVER
+        if len(self._shelf) > 2 * self.rows + 64:
             kept = self.waiting()
             self._stamped = int(kept.searchsorted(self._stamped))
-            self._records = self._records[:, kept].copy()
+            self._records = self._records.take(kept, axis=1)
             self._shelf.compact(kept)

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import NEVER, UNTOLD
-from gridcep.node.device_buffer import PORT, SINCE, TIME
 from gridcep.node.device_table import BRANCHES, HOME, LAG, OFFSET
 from gridcep.node.fleet_feeder import disorder_allowed
 from gridcep.node.ports import Ports
+from gridcep.node.sweeps import PORT, SINCE, TIME
 from gridcep.node.terms import Terms
 from gridcep.plan.devices import Timekeeping, waits_always
 from gridcep.plan.stage import Stage
@@ -39,6 +39,10 @@ class Alarms:
             least = int(values.min(where=wait.waits, initial=FOREVER))
             if least < min(own[wait.port], NEVER // 2):
                 own[wait.port] = least
+
+    def reset(self, least: Longs) -> None:
+        """`least` has a row of watermarks and a row of clocks."""
+        self.by_watermark, self.by_wall = np.where(least < NEVER // 2, least, FOREVER).tolist()
 
     def are_due(self, watermarks: Sequence[int], walls: Sequence[int]) -> bool:
         pairs = zip((*self.by_watermark, *self.by_wall), (*watermarks, *walls), strict=True)

@@ -17,7 +17,7 @@ from gridcep.model.events import SEQ, TIME, Batch, concat, seqs, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, DAY, FOREVER
 from gridcep.node import clocks as told
-from gridcep.node import device_buffer as buffered
+from gridcep.node import sweeps as buffered
 from gridcep.node.clocks import IN_STEP, DeviceTimes
 from gridcep.node.device_buffer import DeviceBuffer
 from gridcep.node.device_clocks import Alarms, DeviceClocks, Longs, Wait
@@ -41,10 +41,10 @@ from gridcep.node.ports import ANYWHERE, News, Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
 from gridcep.operators.ordering import sort_order, tag
-from gridcep.operators.owners import Owners, earliest
+from gridcep.operators.owners import Owners
 from gridcep.operators.silence import SilenceOperator
 from gridcep.operators.window import WindowOperator
-from gridcep.plan.devices import PASSED_ON, reports_absence, waits_sometimes
+from gridcep.plan.devices import PASSED_ON, reports_absence, waits_always, waits_sometimes
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import Whole, Window
 
@@ -70,7 +70,13 @@ class DeviceFeeder(Feeder):
         operator.keep_time_by_device(self._owners)
         self._takes_stragglers = isinstance(operator, WindowOperator) and operator.takes_stragglers
         self._roster = operator if isinstance(operator, SilenceOperator) and timekeeping.clockless else None
-        self._distrusts = told.UNLIKELY if reports_absence(stage) else told.IMPOSSIBLE
+        self._distrusts = (
+            told.UNLIKELY
+            if reports_absence(stage)
+            else told.SUSPECT
+            if waits_always(stage)
+            else told.IMPOSSIBLE
+        )
         self._hold_slack = max(timekeeping.delivered) * waits_sometimes(stage)
         # The devices that the next step must look at.
         self._touched: list[Longs | Slots] = []
@@ -136,7 +142,7 @@ class DeviceFeeder(Feeder):
             self._hear(news, output)
         self._notice_time()
         if self._touched:
-            devices = np.unique(np.concatenate(self._touched)).astype(np.int32)
+            devices = self._table.distinct(np.concatenate(self._touched))
             self._touched = []
             waiting = self._release(devices, most, output)
             self._meet_deadlines(devices, waiting, output)
@@ -288,6 +294,8 @@ class DeviceFeeder(Feeder):
         records[devices, BRANCHES + 2 * number] = values[:, told.PROVEN]
         records[devices, BRANCHES + 2 * number + 1] = values[:, told.CAP]
         self._touched.append(devices)
+        if self._buffer.rows and (values[:, told.OFFSET] == told.UNTOLD).any():
+            self._buffer.clear_alarms()
         if news.home != ANYWHERE and self._buffer.rows:
             self._buffer.stamp(news.port, news.serial, devices)
 
@@ -304,18 +312,12 @@ class DeviceFeeder(Feeder):
             self._event_alarms, self._deadline_alarms = Alarms(len(promises)), Alarms(len(promises))
             self._touched.append(np.flatnonzero(records[:, DEADLINE] < FOREVER))
             self._touched.append(buffer.records[buffered.DEVICE, buffer.waiting()])
+            buffer.clear_alarms()
             return
         if self._event_alarms.are_due(watermarks, walls):
-            events, self._event_alarms = buffer.records, Alarms(len(promises))
-            awaited = events[buffered.AWAITED]
-            due = events[buffered.BY_WATERMARK] <= np.minimum(watermarks, FOREVER - 1)[awaited]
-            due |= events[buffered.BY_WALL] <= np.array(walls)[awaited]
-            self._touched.append(events[buffered.DEVICE, due])
-            for port in range(len(promises)):
-                left = (awaited == port) & ~due
-                self._event_alarms.set(
-                    Wait(port, left, events[buffered.BY_WATERMARK], events[buffered.BY_WALL])
-                )
+            due, least = buffer.ring(watermarks, walls)
+            self._touched.append(due)
+            self._event_alarms.reset(least)
         if self._deadline_alarms.are_due(watermarks, walls):
             self._deadline_alarms = Alarms(len(promises))
             self._touched.append(np.flatnonzero(records[:, DEADLINE] <= self._clocks.presumed(records)))
@@ -330,36 +332,38 @@ class DeviceFeeder(Feeder):
         return limit is not None and 4 * (self.operator.held() + self._buffer.rows) >= limit
 
     def _release(self, devices: Slots, most: int, output: Output) -> Longs:
-        """Pushes what these devices' times allow. Gives the time of each one's earliest event that is left."""
+        """Pushes what these devices' times allow. Gives the time of each one's first event that is left."""
         buffer = self._buffer
         if not buffer.rows:
             return np.full(len(devices), FOREVER)
-        chosen = np.zeros(len(self._table.records) + 1, np.bool_)
-        chosen[devices] = True
-        positions = buffer.of_devices(chosen)
-        events = buffer.records[:, positions]
-        moments, places = (
-            events[buffered.TIME],
-            devices.searchsorted(events[buffered.DEVICE]).astype(np.int32),
+        records = self._table.records
+        places = np.full(len(records), -1, np.int32)
+        places[devices] = np.arange(len(devices))
+        # A key that follows the fleet may have many events waiting, and no news changes their alarms.
+        positions = buffer.to_judge(
+            places, (records[devices, OFFSET] != told.UNTOLD) | bool(self._terms.homes)
         )
+        free, waiting = buffer.let_through(places, len(devices), self._judge(positions))
+        if (left := self._push(free, most, output)).size:
+            np.minimum.at(waiting, places[left[buffered.DEVICE]], left[buffered.TIME])
+        return waiting
+
+    def _judge(self, positions: Longs) -> Longs:
+        """Gives those that are free to leave, and sets the alarms of the others."""
+        if not len(positions):
+            return positions
+        events = self._buffer.records.take(positions, axis=1)
         edges = self._edges if self._is_short_of_room() else None
-        waits = list(self._clocks.event_waits(events, self._table.records[events[buffered.DEVICE]], edges))
+        records = self._table.records.take(events[buffered.DEVICE], axis=0)
+        waits = list(self._clocks.event_waits(events, records, edges))
         held = np.logical_or.reduce([wait.waits for wait in waits])
         if self._terms.lead is None:
             # Until the news that follows it has come, an event could be judged by an outdated time.
             is_certain = np.array([self._ports.is_certain(port) for port in range(len(self._edges))])
             held |= (events[buffered.SINCE] == FOREVER) & ~is_certain[events[buffered.PORT]]
         if held.any():
-            # What goes before an event that is free cannot be waiting for anything either.
-            last = -earliest(np.where(held, FOREVER, -moments), places, len(devices))[places]
-            ports = events[buffered.PORT]
-            is_last = ~held & (moments == last)
-            last_port = -earliest(np.where(is_last, -ports, FOREVER), places, len(devices))[places]
-            held &= (moments > last) | (moments == last) & (ports > last_port)
             self._set_event_alarms(positions, held, waits)
-        left = held.copy()
-        left[~held] = ~self._push(positions[~held], most, output)
-        return np.asarray(earliest(np.where(left, moments, FOREVER), places, len(devices)))
+        return np.asarray(positions[~held])
 
     def _set_event_alarms(self, positions: Longs, held: np.ndarray, waits: Sequence[Wait]) -> None:
         records, unassigned = self._buffer.records, held.copy()
@@ -372,21 +376,14 @@ class DeviceFeeder(Feeder):
             records[buffered.BY_WALL, positions[own]] = wait.by_wall[own]
             self._event_alarms.set(wait._replace(waits=own))
 
-    def _push(self, positions: Longs, most: int, output: Output) -> np.ndarray:
-        """Says which of these events the operator has taken."""
-        taken = np.zeros(len(positions), np.bool_)
+    def _push(self, positions: Longs, most: int, output: Output) -> Longs:
+        """Gives the records of the events that the operator has not taken yet."""
         if not len(positions):
-            return taken
-        buffer, batch = self._buffer, self._buffer.events(positions)
-        if self._stage.tie_keys:
-            after = (PORT_COLUMN, SEQ) if len(self._edges) > 1 else (SEQ,)
-            order = np.asarray(sort_order(batch, before=(TIME,), keys=self._stage.tie_keys, after=after))
-        else:
-            order = np.lexsort((seqs(batch), buffer.records[buffered.PORT, positions], times(batch)))
-        devices = buffer.records[buffered.DEVICE, positions[order]].astype(np.int32)
-        count = min(len(order), max(most, len(order) // MOST_STEPS_PER_RELEASE))
-        if count < len(order) or (order[1:] < order[:-1]).any():
-            batch = batch.take(order[:count])
+            return self._buffer.records[:, :0]
+        buffer, positions = self._buffer, self._sorted(positions)
+        devices = buffer.records[buffered.DEVICE].take(positions).astype(np.int32)
+        count = min(len(positions), max(most, len(positions) // MOST_STEPS_PER_RELEASE))
+        batch = buffer.events(positions[:count])
         self._pushing = batch, devices[:count]
         results, count = self.operator.push_some(batch)
         self._pushing = None
@@ -395,17 +392,32 @@ class DeviceFeeder(Feeder):
         if not self._takes_stragglers:
             # Where a device comes twice, its last event is assigned last.
             self._table.records[devices[:count], SETTLED] = times(batch)[:count]
-        if count < len(order):
+        left = buffer.records[:, positions[count:]]
+        if count < len(positions):
             self.behind = True
             self._touched.append(devices[count:])
-        taken[order[:count]] = True
-        buffer.remove(positions[taken])
+        buffer.remove(positions[:count])
         if not buffer.rows:
             self._event_alarms = Alarms(len(self._edges))
-        return taken
+        return left
+
+    def _sorted(self, positions: Longs) -> Longs:
+        """In the operator's order."""
+        buffer, ports = self._buffer, len(self._edges)
+        if self._stage.tie_keys:
+            after = (PORT_COLUMN, SEQ) if ports > 1 else (SEQ,)
+            order = sort_order(
+                buffer.events(positions), before=(TIME,), keys=self._stage.tie_keys, after=after
+            )
+            return positions.take(np.asarray(order, np.int64))
+        moments = buffer.records[buffered.TIME].take(positions)
+        if ports == 1 and self._ties_in_order[0]:
+            return positions[np.argsort(moments, kind="stable")]
+        serials = seqs(buffer.events(positions))
+        return positions[np.lexsort((serials, buffer.records[buffered.PORT, positions], moments))]
 
     def _meet_deadlines(self, devices: Slots, waiting: Longs, output: Output) -> None:
-        records, operator = self._table.records[devices], self.operator
+        records, operator = self._table.records.take(devices, axis=0), self.operator
         horizon = 0 if self._is_certain() or self._is_short_of_room() else HORIZON
         outlook = operator.outlook(devices)
         if (outlook.expiry < FOREVER).any():
@@ -492,6 +504,9 @@ class DeviceFeeder(Feeder):
         proven = records[:, BRANCHES::2].max(axis=1)
         behind = np.maximum(np.maximum(self._clocks.presumed(records), proven), records[:, SETTLED]) - moments
         was_quiet = len(timekeeping.branches) == 1 and bool((moments >= proven).all())
+        # Quiet cannot have settled the future of a device that is in step. An event of its own did.
+        present = self.operator.now + IN_STEP + timekeeping.lateness[port]
+        was_quiet &= not ((records[:, SETTLED] > present) & (moments <= present)).all()
         if moments.max() < self._ports.clocks[port].promise:
             setting = PROMISED
         elif was_quiet and waits_sometimes(self._stage):

@@ -56,6 +56,12 @@ class DeviceTable:
             self.records[slots[new], SETTLED] = np.maximum(settled, self._forgotten[buckets])
         return slots
 
+    def distinct(self, slots: NDArray[np.int64]) -> Slots:
+        """Each once, rising."""
+        is_among = np.zeros(len(self.records), np.bool_)
+        is_among[slots] = True
+        return np.flatnonzero(is_among).astype(np.int32)
+
     def forget(self, slots: Slots, fleet_time: int) -> None:
         if self._forgotten is None:
             self._forgotten = np.full(_BUCKETS, BEGINNING)

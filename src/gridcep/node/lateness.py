@@ -32,7 +32,9 @@ def advice(setting: str, needed: int) -> str | None:
     """The clause to write, with the duration rounded up."""
     if setting == PROMISED or needed >= FOREVER // 4:
         return None
-    unit, word = next(pair for pair in _UNITS if needed > 2 * pair[0] or pair[0] == SECOND)
+    unit, word = next(
+        pair for pair in _UNITS if needed >= 2 * pair[0] or needed == pair[0] or pair[0] == SECOND
+    )
     count = max(1, -(-needed // unit))
     return f"{setting} {count} {word}{'S' * (count > 1)}"
 

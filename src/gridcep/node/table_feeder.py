@@ -88,7 +88,7 @@ class TableFeeder(Feeder):
                 last.clocks = clocks._replace(devices=(*last.clocks.devices, *news))
             if clocks.live:
                 # A clock that is fast cannot make the table's future rows come sooner.
-                last.needs = min(last.needs, max(clocks.serial, watermark))
+                last.needs = min(last.needs, max(ports.latest_serial(_EVENTS), watermark))
         self._release(FOREVER if _TABLE in ports.ended else ports.watermarks[_TABLE], most, output)
         self.operator.now = self._watermark
 

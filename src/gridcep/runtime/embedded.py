@@ -252,11 +252,9 @@ class Runtime:
 
     def replan(self, plan: Plan) -> Changes:
         """Goes on with other rules. If the new plan cannot be built, the old one stays."""
-        self.run()
-        if self.congested:
-            raise ProgramError(
-                "The rules cannot change while events wait for room. Try again when they have left."
-            )
+        # Events that wait for room follow the change. Other rules may be their only way out.
+        with suppress(RequirementError):
+            self.run()
         state, arrivals = self.snapshot(), {name: entry.arrivals for name, entry in self._inputs.items()}
         self._build(plan)
         for name, entry in self._inputs.items():

@@ -69,7 +69,8 @@ class Mishaps:
     def keys_set_aside(self, before: Incidents, now: Incidents) -> Iterator[str]:
         for stage, keys in now.failed_keys.items():
             for fault in keys[len(before.failed_keys.get(stage, ())) :][:_NAMED]:
-                yield f"{listed(self.queries([stage]))} has set the key {spell_key(fault)} aside. {fault.cause}"
+                queries = listed(self.queries([stage]))
+                yield f"{queries} has set the key {spell_key(fault)} aside. {fault.cause}"
 
     def problems(self, incidents: Incidents) -> Iterator[str]:
         """The failures that last."""

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,11 +25,13 @@ rows = st.builds(
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.lists(rows, min_size=1, max_size=2), st.sampled_from(["UTC", "Europe/Berlin"]))
 def test_the_short_cut_gives_what_conform_gives_or_nothing(rows, timezone):
-    batch = PlainRows(SOURCE, timezone).conform(rows, 5)
-    assert batch is None or batch.equals(conform(rows, SOURCE, timezone, pytest.fail, 5))
+    plain = PlainRows(SOURCE, timezone)
+    for batch in (plain.conform(rows, 5), plain.read([json.dumps(row).encode() for row in rows], 5)):
+        assert batch is None or batch.equals(conform(rows, SOURCE, timezone, pytest.fail, 5))
 
 
 @pytest.mark.parametrize("time", [PLAIN["ts"], TIMES[0]])
 def test_ordinary_messages_take_the_short_cut(time):
     batch = PlainRows(SOURCE, "UTC").conform([{**PLAIN, "ts": time, "k": None, "other": []}], 0)
     assert batch.num_rows == 1
+    assert PlainRows(SOURCE, "UTC").read([json.dumps({**PLAIN, "ts": time}).encode()], 0).num_rows == 1

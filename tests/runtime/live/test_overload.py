@@ -12,7 +12,7 @@ from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.live import brake
 from gridcep.runtime.live.plans import time_slice
 from gridcep.runtime.live.rules import Rules
-from tests.runtime.live.rig import at, route
+from tests.runtime.live.rig import Rig, at, route
 
 STREAMS = """
 CREATE STREAM Fire (ts TIMESTAMP, v BIGINT) TIME ts PRIORITY 1;
@@ -171,3 +171,23 @@ def test_a_full_query_holds_up_only_its_own_streams(start, monkeypatch):
     rig.go_to(20)
     assert readings.unread >= 1000
     assert rig.send("Other", {"ts": at(20)}).accepted == 1
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_memory_limit_that_cannot_be_kept_can_be_raised_and_nothing_is_lost(tmp_path, restarts):
+    stream = "CREATE STREAM R (ts TIMESTAMP, meter TEXT) TIME ts;"
+    query = """CREATE STREAM W AS SELECT meter, count(*) AS n
+        FROM TABLE(TUMBLE(TABLE R, DESCRIPTOR(ts), 10 SECONDS)) GROUP BY meter, window_start
+        QOS memory <= %d EVENTS;"""
+    rig = Rig(tmp_path, stream + query % 20).start()
+    rig.send("R", *({"ts": at(0), "meter": f"m{number}"} for number in range(100)))
+    rig.go_to(5)
+    if restarts:
+        rig.stop()
+        rig.start(stream + query % 2000)
+    else:
+        rig.put(query % 2000)
+    rig.go_to(20)
+    assert rig.server.health == "ok"
+    assert sorted(rig.results("W")) == sorted((f"m{number}", 1) for number in range(100))
+    rig.crash()

@@ -53,7 +53,9 @@ def second_part(rig):
 
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 @pytest.mark.parametrize("fall_back", [False, True])
-def test_a_saved_state_folder_goes_on_as_under_the_version_that_saved_it(tmp_path, caplog, version, fall_back):
+def test_a_saved_state_folder_goes_on_as_under_the_version_that_saved_it(
+    tmp_path, caplog, version, fall_back
+):
     expected = (SAVED / f"version-{version}.txt").read_text().splitlines()
     for name in re.findall(r"CREATE STREAM (\w+) AS", (SAVED / "app.sql").read_text()):
         assert any(f"'{name}'" in row for row in expected), name

@@ -1,12 +1,16 @@
-"""A short cut for decoded messages that need no repair, since `conform` has a high cost for each call."""
+"""A short cut for messages that need no repair, since `conform` has a high cost for each call."""
 
+import re
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from gridcep.compute.columns import filled
+from gridcep.connectors.live.contract import LARGEST_MESSAGE
 from gridcep.connectors.values.arrays import WALL_TIME, try_cast
 from gridcep.connectors.values.events import Rows
 from gridcep.connectors.values.times import EARLIEST, LATEST
@@ -14,14 +18,15 @@ from gridcep.model.events import Batch
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, TEXT, TIMESTAMP
 from gridcep.plan.basic import Source
 
-_NOTHING = type(None)
-_PLAIN_KINDS: dict[pa.DataType, set[type]] = {
-    TEXT: {str, _NOTHING},
-    BIGINT: {int, _NOTHING},
-    DOUBLE: {float, int, _NOTHING},
-    BOOLEAN: {bool, _NOTHING},
-    TIMESTAMP: {str},
+_PLAIN_KINDS: dict[pa.DataType, Any] = {
+    TEXT: str | None,
+    BIGINT: int | None,
+    DOUBLE: float | int | None,
+    BOOLEAN: bool | None,
+    TIMESTAMP: str,
 }
+# What msgspec does not allow in the name of a field, and what marks a CloudEvent.
+_UNFIT_NAME = re.compile(r'["\\\x00-\x1f]|^specversion$')
 
 
 class PlainRows:
@@ -30,22 +35,46 @@ class PlainRows:
     def __init__(self, source: Source, timezone: str) -> None:
         self._source = source
         self._is_utc = timezone == "UTC"
-        self._columns = [(c.name, c.type, _PLAIN_KINDS.get(c.type, set())) for c in source.columns]
+        self._shape: Any = None
+        if all(c.type in _PLAIN_KINDS and not _UNFIT_NAME.search(c.name) for c in source.columns):
+            fields = [(f"c{at}", _PLAIN_KINDS[c.type]) for at, c in enumerate(source.columns)]
+            names = {f"c{at}": c.name for at, c in enumerate(source.columns)}
+            self._shape = msgspec.defstruct("Row", fields, rename=names, gc=False)
+            exact = msgspec.defstruct("Exact", [], bases=(self._shape,), forbid_unknown_fields=True)
+            self._decode = msgspec.json.Decoder(exact).decode
+
+    def read(self, payloads: Sequence[bytes], first_seq: int) -> Batch | None:
+        """None unless each payload is one plain object with no other field."""
+        if self._shape is None or not 0 < max(map(len, payloads), default=0) <= LARGEST_MESSAGE:
+            return None
+        try:
+            rows = list(map(self._decode, payloads))
+        except (msgspec.MsgspecError, ValueError):
+            return None
+        return self._batch(rows, first_seq)
 
     def conform(self, rows: Sequence[dict[str, Any]], first_seq: int) -> Batch | None:
         """None unless all the rows are plain."""
+        if self._shape is None:
+            return None
+        try:
+            return self._batch(msgspec.convert(rows, list[self._shape]), first_seq)  # type: ignore[name-defined]
+        except msgspec.ValidationError:
+            return None
+
+    def _batch(self, rows: Sequence[Any], first_seq: int) -> Batch | None:
         columns = {}
-        for name, target, kinds in self._columns:
+        for at, declared in enumerate(self._source.columns):
+            values = list(map(attrgetter(f"c{at}"), rows))
             try:
-                values = [row[name] for row in rows]
-                if not kinds.issuperset(map(type, values)):
-                    return None
-                column = self._times(values) if kinds == {str} else pa.array(values, target)
-            except (KeyError, OverflowError, pa.ArrowInvalid):
+                column = (
+                    self._times(values) if declared.type == TIMESTAMP else pa.array(values, declared.type)
+                )
+            except (OverflowError, pa.ArrowInvalid):
                 return None
             if column is None:
                 return None
-            columns[name] = column
+            columns[declared.name] = column
         seqs = np.arange(first_seq, first_seq + len(rows))
         return Rows(seqs, columns).batch(self._source, self._source.name, seqs)
 

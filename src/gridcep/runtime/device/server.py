@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pyarrow as pa
 
-from gridcep.fleet.fleet import PATIENCE
+from gridcep.fleet.news import PATIENCE
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, is_hidden, visible
 from gridcep.node.clocks import IN_STEP, Clocks

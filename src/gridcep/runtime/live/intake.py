@@ -26,7 +26,7 @@ from gridcep.runtime.live.records import Arrival
 from gridcep.runtime.live.timekeeper import Timekeeper
 
 REMEMBERED_IDS = 100_000
-_RECENT_EVENTS, _RECENT_POLLS = 20_000, 64
+_RECENT_EVENTS, _RECENT_POLLS, _RECENT_BYTES = 20_000, 64, 4 << 20
 _LONGEST_TEXT = 10_000
 _LONGEST_ID = 200
 _NO_SAMPLE = "the stream is not declared, and this event does not show the columns that the queries read"
@@ -106,11 +106,21 @@ class _Events:
     # For each event of the batch, its row in `decoded`.
     rows: NDArray[np.int64]
     messages: Messages
-    decoded: Decoded
+    # None where each message was one plain object.
+    decoded: Decoded | None
+
+    @property
+    def size(self) -> int:
+        """With the rows that have been set aside."""
+        return len(self.messages.payloads if self.decoded is None else self.decoded.rows)
 
     def locate(self, event: int, admission: Admission) -> tuple[str, bytes]:
         """Where an event came from, and its text."""
         row = self.rows[event]
+        if self.decoded is None:
+            return admission.origin(self.messages, row), msgspec.json.format(
+                self.messages.payloads[row], indent=-1
+            )
         text = msgspec.json.encode(self.decoded.rows[row])
         return admission.origin(self.messages, self.decoded.owners[row]), text
 
@@ -122,14 +132,16 @@ class _Events:
 
     def senders(self) -> list[bytes] | None:
         topics = self.topics()
-        return [topic.encode() for topic in topics] if topics else self._by_event(self.messages.keys) or None
+        return list(map(str.encode, topics)) if topics else self._by_event(self.messages.keys) or None
 
     def without(self, aside: NDArray[np.bool_]) -> "_Events":
         return replace(self, batch=self.batch.filter(pa.array(~aside)), rows=self.rows[~aside])
 
     def _by_event(self, by_message: list[Any]) -> list[Any]:
-        owners = self.decoded.owners
-        return [by_message[owners[row]] for row in self.rows.tolist()] if by_message else []
+        if not by_message or (self.decoded is None and len(self.rows) == len(by_message)):
+            return by_message
+        owners = range(len(by_message)) if self.decoded is None else self.decoded.owners
+        return [by_message[owners[row]] for row in self.rows.tolist()]
 
 
 class _Kept(NamedTuple):
@@ -137,7 +149,8 @@ class _Kept(NamedTuple):
     size: int
     times: NDArray[np.int64]
     admission: Admission
-    messages: Messages
+    # In one piece: thousands of small objects are slow to free once they have left the cache.
+    messages: bytes
 
 
 class Intake:
@@ -153,8 +166,9 @@ class Intake:
         self._next_seq = 0
         # The latest messages, each with the position of its first event, since a rule may yet find one late.
         self._recent: deque[_Kept] = deque()
+        self._recent_bytes = 0
         self._late: dict[int, None] = {}
-        self._decoded: tuple[_Kept, Decoded] | None = None
+        self._decoded: tuple[_Kept, Messages, Decoded] | None = None
         self._ids: set[Hashable] = set()
         self._ids_by_age: deque[Hashable] = deque()
         self.declare(source, timezone)
@@ -172,7 +186,7 @@ class Intake:
             if (events := self._conform(admission, messages)) is None:
                 continue
             self._keep(admission, events)
-            self._next_seq += len(events.decoded.rows)
+            self._next_seq += events.size
             if self.awaits_sample:
                 for event in range(len(events.rows)):
                     origin, text = events.locate(event, admission)
@@ -189,7 +203,7 @@ class Intake:
         return (kept := self._kept(position)) is not None and time in kept.times
 
     def set_late(self, position: int) -> tuple[str, bytes] | None:
-        """Counts an event that a rule has lost. Gives its origin and text, or None if that is done already."""
+        """Counts an event that a rule has lost. Gives its origin and text, or None if it has counted."""
         if position in self._late:
             return None
         self._late[position] = None
@@ -201,11 +215,10 @@ class Intake:
         if kept is None:
             return "", b""
         if self._decoded is None or self._decoded[0] is not kept:
-            self._decoded = kept, decode(kept.messages, self.source.time_column)
-        decoded, row = self._decoded[1], position - kept.first
-        return kept.admission.origin(kept.messages, decoded.owners[row]), msgspec.json.encode(
-            decoded.rows[row]
-        )
+            messages = msgspec.msgpack.decode(kept.messages, type=Messages)
+            self._decoded = kept, messages, decode(messages, self.source.time_column)
+        (_, messages, decoded), row = self._decoded, position - kept.first
+        return kept.admission.origin(messages, decoded.owners[row]), msgspec.json.encode(decoded.rows[row])
 
     def snapshot(self) -> State:
         return {"counts": asdict(self.counts), "next_seq": self._next_seq, "ids": list(self._ids_by_age)}
@@ -217,19 +230,27 @@ class Intake:
 
     def _keep(self, admission: Admission, events: _Events) -> None:
         recent = self._recent
-        # Without its batches and rows, which would keep much more alive.
-        brief = Admission(admission.arrival, admission.clock, counts=admission.counts)
-        recent.append(
-            _Kept(self._next_seq, len(events.decoded.rows), times(events.batch), brief, events.messages)
-        )
-        while len(recent) > _RECENT_POLLS or self._next_seq - recent[0].first > _RECENT_EVENTS:
-            recent.popleft()
+        # Without its batches and messages, which would keep much more alive.
+        arrival = msgspec.structs.replace(admission.arrival, messages=[], progress={})
+        brief = Admission(arrival, admission.clock, counts=admission.counts)
+        packed = msgspec.msgpack.encode(events.messages)
+        recent.append(_Kept(self._next_seq, events.size, times(events.batch), brief, packed))
+        self._recent_bytes += len(packed)
+        while len(recent) > 1 and (
+            len(recent) > _RECENT_POLLS
+            or self._recent_bytes > _RECENT_BYTES
+            or self._next_seq - recent[0].first > _RECENT_EVENTS
+        ):
+            self._recent_bytes -= len(recent.popleft().messages)
 
     def _kept(self, position: int) -> "_Kept | None":
         found = next((kept for kept in reversed(self._recent) if kept.first <= position), None)
         return found if found is not None and position < found.first + found.size else None
 
     def _conform(self, admission: Admission, messages: Messages) -> _Events | None:
+        is_bare = not (messages.columns or messages.unreadable)
+        if is_bare and (batch := self._plain.read(messages.payloads, self._next_seq)) is not None:
+            return _Events(batch, np.arange(batch.num_rows), messages, None)
         decoded = admission.decode(messages, self.source.time_column)
         if not decoded.rows:
             return None
@@ -265,7 +286,7 @@ class Intake:
     def _without_duplicates(self, admission: Admission, events: _Events) -> _Events:
         if self.source.id_column is not None:
             ids = events.batch.column(self.source.id_column).cast(TEXT).to_pylist()
-        elif events.decoded.ids:
+        elif events.decoded and events.decoded.ids:
             ids = list(map(events.decoded.ids.get, events.rows.tolist()))
         else:
             return events

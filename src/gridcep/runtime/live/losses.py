@@ -31,4 +31,4 @@ class Losses:
         read, lost = self.last_minute(clock)
         if lost <= _HEALTHY_SHARE * read:
             return None
-        return f"Rules lost {lost:,} events in the last minute, in which {read:,} were read."
+        return f"Rules lost {lost:,} event{'s' * (lost != 1)} in the last minute, of {read:,} read."

@@ -110,7 +110,9 @@ class Pipeline:
         admit = self.admit if readable else self._reject_unseen
         admissions = [admit(arrival, record.clock) for arrival in record.arrivals]
         self.note_positions(record)
-        clocks = {} if record.ticks is None else self.follow_fleets(record.ticks, record.arrivals, record.clock)
+        clocks = (
+            {} if record.ticks is None else self.follow_fleets(record.ticks, record.arrivals, record.clock)
+        )
         self.process(record, admissions, clocks)
 
     def go_live(self) -> None:

@@ -32,9 +32,9 @@ def describe_changes(changes: Changes) -> str:
     }
     parts = [f"{label}: {', '.join(names)}." for label, names in groups.items() if names]
     if len(changes.kept) > _NAMES_SHOWN:
-        parts.append(f"{len(changes.kept)} unchanged queries keep their state.")
+        parts.append(f"{len(changes.kept)} queries keep their state.")
     elif changes.kept:
-        parts.append(f"Unchanged, with state kept: {', '.join(changes.kept)}.")
+        parts.append(f"State kept: {', '.join(changes.kept)}.")
     return " ".join(parts) or "There are no queries."
 
 

@@ -321,11 +321,11 @@ class Server:
             changes = Changes(tuple(query.name for query in plan.queries), (), (), ())
         else:
             loaded = pipeline.tables.keys() & change.tables.keys()
-            changes = pipeline.change(change, plan)
+            is_edited, changes = rules.text != pipeline.rules.text, pipeline.change(change, plan)
             self.insist(partial(self.store.append, encode_record(change)))
             for name in loaded:
                 _log.warning("The table %s has changed.", plan.source(name).name)
-            if changes.added or changes.removed or changes.reset:
+            if is_edited or changes.added or changes.removed or changes.reset:
                 _log.warning("%s", describe_changes(changes))
         self.checkpoint()
         report_assumptions(plan, rules)

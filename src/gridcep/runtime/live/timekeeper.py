@@ -20,8 +20,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gridcep.fleet.fleet import PATIENCE, Fleet, Tick
+from gridcep.fleet.fleet import Fleet, Tick
 from gridcep.fleet.identity import Events
+from gridcep.fleet.news import PATIENCE
 from gridcep.model.events import times as times_of
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, DAY, FOREVER, MILLISECOND, MINUTE, SECOND
@@ -131,7 +132,7 @@ class Timekeeper:
         self._streams = {name: self._streams.get(name) or _Stream() for name in streams}
         for name, terms in streams.items():
             known = self._streams[name]
-            known.terms, known.fleet = terms, terms.source and (known.fleet or Fleet())
+            known.terms, known.fleet = terms, None if terms.source is None else known.fleet or Fleet()
             if terms.source is not None and known.fleet is not None:
                 known.fleet.follow(terms.source, terms.keys)
                 known.fleet.idle = self.timing.idle
@@ -140,7 +141,7 @@ class Timekeeper:
         return (times > clock + self.timing.max_skew) & self._streams[stream].terms.is_clock_time
 
     def hear(self, stream: str, events: Events, clock: int) -> None:
-        """Takes a stream's events in the order of their arrival. Whether one is late is for each rule to say."""
+        """Takes a stream's events in the order of their arrival. Each rule says which are late."""
         known = self._streams[stream]
         assert known.fleet is not None
         own = known.lanes.setdefault(events.lane, _Lane())

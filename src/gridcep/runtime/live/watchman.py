@@ -96,4 +96,5 @@ def _clock_fault(row: Row) -> str:
     if row["fault"] == "recovered":
         return f"{row['stream']}: {row['device']} is in step with the fleet again."
     amount = format_duration(round(row["seconds"]) * SECOND)
-    return f"{row['stream']}: {row['device']} is {amount} {'ahead of' if row['fault'] == 'ahead' else 'behind'} the fleet."
+    side = "ahead of" if row["fault"] == "ahead" else "behind"
+    return f"{row['stream']}: {row['device']} is {amount} {side} the fleet."
