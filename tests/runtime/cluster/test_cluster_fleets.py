@@ -13,7 +13,7 @@ from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
 from tests.fleet.fleets import TUMBLE, program, random_fleet, rows
 from tests.runtime.cluster.rig import line_of_three, site
-from tests.runtime.device.test_device_fleets import CLOCKS, METERS, OFFSETS, SKIP, some
+from tests.runtime.device.test_device_fleets import CLOCKS, METERS, OFFSETS, SKIP, run_out_of_memory, some
 from tests.runtime.live.rig import Rig, at
 
 # The first has more keys than the one that names the device.
@@ -165,11 +165,8 @@ def test_a_failed_replica_stops_its_readers_and_starts_afresh_alone(deploy, monk
     rig = deploy(program(rules=some("Copy", "Sums") | loud))
     rig.report(range(5))
 
-    def fail(*_):
-        raise MemoryError
-
     with monkeypatch.context() as patch:
-        patch.setattr(WindowOperator, "push_some", fail)
+        patch.setattr(WindowOperator, "push_some", run_out_of_memory)
         rig.report([5], ["m1"])
     rig.report([5], set(METERS) - {"m1"})
     rig.report(range(6, 13))

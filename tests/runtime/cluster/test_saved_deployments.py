@@ -42,15 +42,19 @@ class Deployed(Rig):
         self.server.__enter__()
 
 
-@pytest.mark.parametrize("version", ["version-1", "version-2"])
-@pytest.mark.parametrize(("workers", "fall_back"), [(5, False), (5, True), (2, False)])
-def test_a_saved_live_deployment_goes_on_like_a_server_that_never_stopped(
+@pytest.mark.parametrize(
+    ("version", "workers", "fall_back"),
+    [
+        *((f"version-{number}", *how) for number in (1, 2) for how in [(5, False), (5, True), (2, False)]),
+        ("version-3", 2, False),
+    ],
+)
+def test_a_saved_live_deployment_goes_on_as_under_the_version_that_saved_it(
     tmp_path, caplog, version, workers, fall_back
 ):
-    steady = served.open_rig(tmp_path / "steady")
-    served.first_part(steady)
-    expected = served.second_part(steady)
-
+    # Those of the first release go on as its server did.
+    results = SAVED / version / "live.txt" if version == "version-3" else served.SAVED / "version-1.txt"
+    expected = results.read_text().splitlines()
     state = shutil.copytree(SAVED / version / "live", tmp_path / "restored/state")
     before = read_status(state)
     assert not before["running"]
@@ -110,6 +114,9 @@ def save(target):
             run_over_files(Path("files"), checkpoint_seconds=0, on_progress=stop_halfway)
         for state, name in (("state", "live"), ("files", "files")):
             shutil.copytree(state, target / name, ignore=shutil.ignore_patterns("lock"))
+        steady = served.open_rig(Path("steady"))
+        served.first_part(steady)
+        (target / "live.txt").write_text("".join(f"{row}\n" for row in served.second_part(steady)))
 
 
 if __name__ == "__main__":

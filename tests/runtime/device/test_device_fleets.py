@@ -8,6 +8,7 @@ import pytest
 
 from gridcep.model.time import SECOND, to_micros
 from gridcep.node.clocks import PROVEN, Clocks
+from gridcep.operators.lookup import LookupOperator
 from gridcep.operators.window import WindowOperator
 from gridcep.runtime.channels import Receiver, unpack
 from tests.fleet.fleets import RULES, program, random_fleet
@@ -29,6 +30,10 @@ def nodes(request, tmp_path, monkeypatch):
     made = request.param(tmp_path)
     made.on_ray = ("hub",)
     yield from driven(made, monkeypatch)
+
+
+def run_out_of_memory(*_):
+    raise MemoryError
 
 
 def some(*names):
@@ -164,11 +169,8 @@ def test_the_readers_of_a_stopped_query_stop_and_go_on_with_it(nodes, monkeypatc
     timed = Timed(nodes, sql, placement(sql, beside=True))
     timed.report(range(5), METERS)
 
-    def fail(*_):
-        raise MemoryError
-
     with monkeypatch.context() as patch:
-        patch.setattr(WindowOperator, "push_some", fail)
+        patch.setattr(WindowOperator, "push_some", run_out_of_memory)
         timed.report([5], ["m1"])
         timed.go_to(5.9)
     timed.server("west").checkpoint()
@@ -189,6 +191,21 @@ def test_the_readers_of_a_stopped_query_stop_and_go_on_with_it(nodes, monkeypatc
     timed.report(range(15, 34), METERS)
     assert {(meter, 20, 50) for meter in METERS} <= timed.rows("Sums").keys()
     assert any(row[1] == 20 for row in timed.rows("Loud"))
+
+
+def test_a_rule_that_has_lost_the_rows_of_a_table_stays_stopped(nodes, monkeypatch):
+    sql, table = program(rules=some("Priced")), nodes.folder / "tariff.jsonl"
+    table.write_text(json.dumps({"meter": "m0", "since": at(0), "price": 1}))
+    timed = Timed(nodes, sql, placement(sql), {"Tariff": table})
+    timed.report(range(5), METERS)
+    with monkeypatch.context() as patch:
+        patch.setattr(LookupOperator, "push_some", run_out_of_memory)
+        timed.report(range(5, 7), METERS)
+    timed.hang_up("hub")
+    timed.report(range(7, 10), METERS)
+    assert 0 < len(timed.rows("Priced")) <= 5
+    for node in ("hub", "control"):
+        assert timed.status(node)["queries"]["Priced"]["failure"] == "Memory ran out."
 
 
 @pytest.mark.parametrize("nodes", [Fleet], indirect=True)

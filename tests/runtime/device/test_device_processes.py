@@ -165,7 +165,7 @@ def test_a_refused_login_ends_the_start(tmp_path, mosquitto, serve):
         ({"inputs": ["Voltage=v.jsonl"]}, "reads Voltage on west, not on hub"),
         ({"outputs": ["Low=low.jsonl"]}, "delivers Low to control, not to hub"),
         ({"node": "control"}, "delivers Low to control. Start it with --output Low="),
-        ({"sql": TAMPER.replace("207", "208")}, "placement is of another application"),
+        ({"sql": TAMPER.replace("BY place", "BY place, ts")}, "placement is of another application"),
         ({"broker": None}, "go together"),
         ({"broker": "kafka://127.0.0.1"}, "--broker takes mqtt://"),
         ({"broker": "mqtt://127.0.0.1/a/#"}, "cannot hold a wildcard"),

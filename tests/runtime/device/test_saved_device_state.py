@@ -39,9 +39,10 @@ def first_part(fleet):
         fleet.round(30)
 
 
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
 @pytest.mark.parametrize("fall_back", [False, True])
-def test_saved_folders_go_on_like_nodes_that_never_stopped(fleet, caplog, fall_back):
-    shutil.copytree(SAVED / "version-1", fleet.folder, dirs_exist_ok=True)
+def test_saved_folders_go_on_like_nodes_that_never_stopped(fleet, caplog, version, fall_back):
+    shutil.copytree(SAVED / version, fleet.folder, dirs_exist_ok=True)
     if fall_back:
         max(fleet.folder.glob("hub/checkpoint-*")).write_bytes(b"")
     start(fleet)

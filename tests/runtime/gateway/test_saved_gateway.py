@@ -34,9 +34,10 @@ def with_the_hub_on_ray(mixed):
     return start(mixed)
 
 
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
 @pytest.mark.parametrize("fall_back", [False, True])
-def test_saved_folders_go_on_like_nodes_that_never_stopped(mixed, caplog, fall_back):
-    shutil.copytree(SAVED / "version-1", mixed.folder, dirs_exist_ok=True)
+def test_saved_folders_go_on_like_nodes_that_never_stopped(mixed, caplog, version, fall_back):
+    shutil.copytree(SAVED / version, mixed.folder, dirs_exist_ok=True)
     if fall_back:
         max(mixed.folder.glob(f"{GATEWAY}/checkpoint-*")).write_bytes(b"")
     with_the_hub_on_ray(mixed)
