@@ -115,7 +115,7 @@ class DeviceFeeder(Feeder):
         if port not in self._timekeeping.clockless:
             floor = max(self._settled_for_all, self._ports.clocks[port].promise)
             if (late := moments < np.maximum(records[devices, SETTLED], floor)).any():
-                self._note_late(port, batch.filter(pa.array(late)), records[devices[late]])
+                self._note_late(port, batch.filter(pa.array(late)), devices[late])
                 batch, devices = batch.filter(pa.array(~late)), devices[~late]
             self._first_time = min(self._first_time, int(moments.min()))
             if self._terms.sorted_input:
@@ -291,7 +291,7 @@ class DeviceFeeder(Feeder):
             return
         records[devices, LAG], records[devices, OFFSET] = values[:, told.LAG], values[:, told.OFFSET]
         records[devices, HEARD], records[devices, HOME] = news.serial, news.home
-        records[devices, BRANCHES + 2 * number] = values[:, told.PROVEN]
+        self._table.prove(devices, number, values[:, told.PROVEN])
         records[devices, BRANCHES + 2 * number + 1] = values[:, told.CAP]
         self._touched.append(devices)
         if self._buffer.rows and (values[:, told.OFFSET] == told.UNTOLD).any():
@@ -499,14 +499,11 @@ class DeviceFeeder(Feeder):
         self._touched = [np.setdiff1d(each, gone) for each in self._touched]
         self._most_devices = max(MOST_DEVICES, len(table) + len(table) // 2)
 
-    def _note_late(self, port: int, late: Batch, records: Longs) -> None:
-        timekeeping, moments = self._timekeeping, times(late)
-        proven = records[:, BRANCHES::2].max(axis=1)
+    def _note_late(self, port: int, late: Batch, devices: Slots) -> None:
+        timekeeping, moments, records = self._timekeeping, times(late), self._table.records[devices]
+        proven = self._table.furthest(devices)
         behind = np.maximum(np.maximum(self._clocks.presumed(records), proven), records[:, SETTLED]) - moments
         was_quiet = len(timekeeping.branches) == 1 and bool((moments >= proven).all())
-        # Quiet cannot have settled the future of a device that is in step. An event of its own did.
-        present = self.operator.now + IN_STEP + timekeeping.lateness[port]
-        was_quiet &= not ((records[:, SETTLED] > present) & (moments <= present)).all()
         if moments.max() < self._ports.clocks[port].promise:
             setting = PROMISED
         elif was_quiet and waits_sometimes(self._stage):

@@ -32,13 +32,16 @@ class DeviceTable:
         self.records = np.empty((0, len(self._blank)), np.int64)
         # By hash, the latest that any forgotten device had settled. It errs towards late.
         self._forgotten: NDArray[np.int64] | None = None
+        # For devices whose time has gone back, where it had been. Only the advice on late events needs it.
+        self._peaks = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return len(self.keys)
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + self.records.nbytes + (0 if self._forgotten is None else 8 * _BUCKETS)
+        arrays = self.records.nbytes + self._peaks.nbytes
+        return self.keys.nbytes + arrays + (0 if self._forgotten is None else 8 * _BUCKETS)
 
     def enter(self, columns: Sequence[pa.Array]) -> Slots:
         before = len(self.keys)
@@ -56,6 +59,21 @@ class DeviceTable:
             self.records[slots[new], SETTLED] = np.maximum(settled, self._forgotten[buckets])
         return slots
 
+    def prove(self, slots: Slots, branch: int, times: NDArray[np.int64]) -> None:
+        before = self.records[slots, BRANCHES + 2 * branch]
+        if (back := times < before).any():
+            self._cover_peaks()
+            np.maximum.at(self._peaks, slots[back], before[back])
+        self.records[slots, BRANCHES + 2 * branch] = times
+
+    def furthest(self, slots: Slots) -> NDArray[np.int64]:
+        """The latest time that each has ever proven."""
+        proven = np.asarray(self.records[slots, BRANCHES::2].max(axis=1))
+        if not len(self._peaks):
+            return proven
+        self._cover_peaks()
+        return np.maximum(proven, self._peaks[slots])
+
     def distinct(self, slots: NDArray[np.int64]) -> Slots:
         """Each once, rising."""
         is_among = np.zeros(len(self.records), np.bool_)
@@ -70,6 +88,7 @@ class DeviceTable:
         np.maximum.at(self._forgotten, _buckets(self.keys.keys(slots)), settled)
         self.keys.release(slots)
         self.records[slots] = self._blank
+        self._peaks[slots[slots < len(self._peaks)]] = BEGINNING
 
     def snapshot(self) -> State:
         slots = self.keys.live()
@@ -81,6 +100,10 @@ class DeviceTable:
             width = len(self._blank) if state["records"].shape[1] == len(self._blank) else BRANCHES
             self.records[slots, :width] = state["records"][:, :width]
         self._forgotten = state["forgotten"]
+
+    def _cover_peaks(self) -> None:
+        if (more := len(self.records) - len(self._peaks)) > 0:
+            self._peaks = np.concatenate([self._peaks, np.full(more, BEGINNING)])
 
 
 def _buckets(columns: Sequence[pa.Array]) -> NDArray[np.int64]:

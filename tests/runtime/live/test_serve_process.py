@@ -170,7 +170,7 @@ def test_rules_change_by_command_and_by_signal_and_no_secret_shows(tmp_path, ser
     assert "Added: High." in gridcep(tmp_path, "rules", "add", "high.sql", *api).stdout
     (tmp_path / "app.sql").write_text(TAMPER.replace("207", "200"))
     server.process.send_signal(signal.SIGHUP)
-    server.wait_for("state is reset: Low.")
+    server.wait_for("State kept: Low")
 
     with httpx.Client(
         base_url=server.url, headers={"Authorization": "Bearer sesame-token"}, timeout=60

@@ -180,6 +180,7 @@ class Pipeline:
 
     def change(self, change: Change, plan: Plan) -> Changes:
         """If the engine refuses the plan, nothing has changed."""
+        stopped = self.watchman.stopped() if change.revive else []
         if change.revive:
             self.engine.revive()
         stale = {name for name in change.tables if name in self.tables}
@@ -188,6 +189,9 @@ class Pipeline:
             # A table's rows hold from the beginning, so those who read the old ones must start again.
             self.engine.replan(without_tables(plan, stale))
         changes = self.engine.replan(plan)
+        revived = tuple(name for name in changes.kept if name in stopped)
+        kept = tuple(name for name in changes.kept if name not in revived)
+        changes = Changes(kept, changes.reset + revived, changes.added, changes.removed)
         self.rules, self.plan, self.timekeeper.timing = change.rules, plan, change.timing
         present = {source.name.casefold() for source in plan.sources}
         self.tables = {name: checksum for name, checksum in self.tables.items() if name in present}

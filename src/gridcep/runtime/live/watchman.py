@@ -42,6 +42,10 @@ class Watchman:
     def adopt(self, plan: Plan) -> None:
         self.mishaps, self._timezone = Mishaps(plan), plan.timezone
 
+    def stopped(self) -> list[str]:
+        """The queries that a failure has stopped."""
+        return self.mishaps.queries(self._incidents.failures)
+
     def problems(self, clock: int) -> list[str]:
         """May be called from any thread."""
         return [*self._lasting, *filter(None, [self.losses.problem(clock)])]
