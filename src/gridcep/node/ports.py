@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gridcep.model.time import BEGINNING
-from gridcep.node.clocks import UNHEARD, Clocks, DeviceTimes, slowest
+from gridcep.node.clocks import PROVEN, UNHEARD, Clocks, DeviceTimes, slowest
 from gridcep.node.terms import Terms
 
 # In place of a home: the device's events may come by any lane.
@@ -82,7 +83,11 @@ class Ports:
         for times in clocks.devices:
             if not times.aligned:
                 self.news.append(News(port, self.home(lane), clocks.serial, times))
-            elif lane is siblings[0]:
+                continue
+            if len(siblings) > 1:
+                # Its events on this lane must not be judged by an older clock while the other lanes catch up.
+                self.news.append(News(port, ANYWHERE, clocks.serial, _unproven(times)))
+            if lane is siblings[0]:
                 self._unaligned[port].append((clocks.serial, times))
 
     def end(self, lane: Way) -> None:
@@ -154,3 +159,9 @@ class Ports:
         )
         self.update()
         self._caught_up.clear()
+
+
+def _unproven(times: DeviceTimes) -> DeviceTimes:
+    values = times.values.copy()
+    values[:, PROVEN] = BEGINNING
+    return replace(times, values=values, aligned=False)

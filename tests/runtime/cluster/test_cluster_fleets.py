@@ -102,6 +102,10 @@ def test_a_result_that_a_replay_makes_later_does_not_come_twice(deploy, tmp_path
     check_fleet(deploy, tmp_path, 21, "", "strata", some("Joined", "Sums"))
 
 
+def test_a_new_meter_is_not_judged_before_all_producers_have_passed_its_news_on(deploy, tmp_path):
+    check_fleet(deploy, tmp_path, 23, "", "turns", some("Joined"))
+
+
 def test_a_backlog_changes_no_result_that_needs_no_time_to_pass(deploy, tmp_path):
     check_fleet(
         deploy, tmp_path, 5, "", "strata", some("Tamper", "AfterTamper", "Pairs", "Switched"), pause=20

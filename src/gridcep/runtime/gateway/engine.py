@@ -138,8 +138,12 @@ class GatewayEngine(Ends):
     def _revive(self, cause: str | None) -> None:
         """A device sends a table's rows only once, so a unit that has lost them stays stopped."""
         share, on_tables = self.share, stages_on_tables(self.share.plan)
-        placed = share.deployment.by_name
-        lasting = {placed[f.receiver].stage for f in share.incoming if f.receiver and f.stage.id in on_tables}
+        sent = on_tables.intersection(flow.stage.id for flow in share.incoming)
+        lasting = {
+            stage.id
+            for stage in share.plan.stages
+            if any(each.id in sent for each in upstream(s for s in stage.inputs if s.id in on_tables))
+        }
         failures = self.cluster.revive_where(
             lambda stage, failure: stage not in lasting and cause in (None, failure), keys=cause is None
         )
