@@ -3,13 +3,17 @@ BIN := .venv/bin
 COMPILED := $(shell grep -rl --include='*.py' '^\# cython:' src) $(shell find src -name '*.pxd' -o -name '*.lark')
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-slow lint clean
 
 demo: .venv/built
 	$(BIN)/gridcep demo
 
 test: .venv/built .venv/tools
-	$(BIN)/python -m pytest -n auto --dist loadgroup
+	$(BIN)/python -m pytest -n auto --dist loadgroup -m "not slow"
+
+# Real Ray clusters, the browser, and long runs of real processes.
+test-slow: .venv/built .venv/tools
+	$(BIN)/python -m pytest -n auto --dist loadgroup -m slow
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .

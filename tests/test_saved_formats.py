@@ -42,6 +42,8 @@ def test_an_engine_goes_on_from_a_snapshot_of_version_1():
     restored = gridcep.Engine(RULES / "app.sql", snapshot=(SAVED / "engine-1.snapshot").read_bytes())
     expected = later_results(started_engine())
     assert all(expected.values())
+    # Version 1 had given this match already, since it took one meter's Cover for the time of all.
+    expected["Suspected"] = [row for row in expected["Suspected"] if ", 0, 0, 23," not in row]
     assert later_results(restored) == expected
 
 

@@ -86,6 +86,7 @@ def press(page, name):
     page.get_by_role("button", name=name).click()
 
 
+@pytest.mark.slow
 def test_a_rule_is_mended_tried_and_deployed_and_its_alert_opens_to_the_evidence(page, client):
     go(page, "rules")
     text = page.get_by_label("Rule", exact=True)
@@ -123,6 +124,7 @@ def test_a_rule_is_mended_tried_and_deployed_and_its_alert_opens_to_the_evidence
     assert "Surge" not in rule_names(client)
 
 
+@pytest.mark.slow
 def test_a_miss_is_traced_to_its_time_limit(page, client):
     post(client, event(0, "m1"), event(4, "m1", 231), event(12, "m1", 150), event(30, "m2", 230))
     go(page, "why")
@@ -135,6 +137,7 @@ def test_a_miss_is_traced_to_its_time_limit(page, client):
     expect(attempt.locator(".check")).to_contain_text("voltage is 231")
 
 
+@pytest.mark.slow
 def test_a_server_that_keeps_no_input_says_how_to_turn_tracing_on(browser, tmp_path):
     with running(plain_server(tmp_path, why_bytes=0)) as client, opened(browser, client) as page:
         go(page, "why")
@@ -142,6 +145,7 @@ def test_a_server_that_keeps_no_input_says_how_to_turn_tracing_on(browser, tmp_p
         expect(page.get_by_role("button", name="Trace")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_server_for_part_of_a_placement_says_so_and_its_rules_can_only_be_read(browser, tmp_path):
     class Part(Server):
         def status_now(self):
@@ -156,6 +160,7 @@ def test_a_server_for_part_of_a_placement_says_so_and_its_rules_can_only_be_read
         expect(page.locator("main button")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_markup_in_an_event_shows_as_text_in_every_view(page, client):
     unreadable = event(3, MARKUP, MARKUP)
     post(client, event(0, MARKUP), event(1, MARKUP, 150), event(2, "m2", 230), unreadable)
@@ -181,6 +186,7 @@ def test_markup_in_an_event_shows_as_text_in_every_view(page, client):
     assert page.evaluate("window.ran") is None
 
 
+@pytest.mark.slow
 def test_clocks_late_events_and_failures_are_named_and_nothing_claims_that_all_is_well(
     page, client, monkeypatch
 ):
@@ -214,6 +220,7 @@ def test_clocks_late_events_and_failures_are_named_and_nothing_claims_that_all_i
     assert page.evaluate("window.ran") is None
 
 
+@pytest.mark.slow
 def test_without_the_token_nothing_shows_or_changes(browser, tmp_path):
     with running(plain_server(tmp_path), "open-sesame") as client, opened(browser, client) as page:
         post(client, event(0, "m1"), event(1, "m1", 150), event(2, "m2", 230))
@@ -235,6 +242,7 @@ def test_without_the_token_nothing_shows_or_changes(browser, tmp_path):
         assert "Tampering" not in page.content()
 
 
+@pytest.mark.slow
 def test_it_works_by_keyboard_and_keeps_focus_while_alerts_arrive(page, client):
     def tab_to(target):
         expect(target).to_be_visible()
@@ -259,6 +267,7 @@ def test_it_works_by_keyboard_and_keeps_focus_while_alerts_arrive(page, client):
     expect(page.locator(".timeline")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_the_page_says_when_the_server_has_gone(browser, tmp_path):
     with ExitStack() as server:
         client = server.enter_context(running(plain_server(tmp_path)))
@@ -269,6 +278,7 @@ def test_the_page_says_when_the_server_has_gone(browser, tmp_path):
             expect(page.get_by_role("alert")).to_contain_text("What you see is from")
 
 
+@pytest.mark.slow
 def test_every_view_of_the_living_feeder_fits_a_tablet_and_a_proposal_can_be_accepted(browser, tmp_path):
     topology = parse_topology(packaged("living.yaml").replace("fails: 20 s", "fails: 0 s"))
     with (
@@ -320,6 +330,7 @@ def deployed(folder, topology=None):
         yield client, lambda worker: server.ask(lambda: fleet.kill(worker)).result(60)
 
 
+@pytest.mark.slow
 def test_a_cluster_shows_its_replicas_a_hot_key_and_who_stands_in_for_a_lost_worker(browser, tmp_path):
     with deployed(tmp_path) as (client, kill), opened(browser, client) as page:
         post(client, *(event(n, MARKUP if n % 10 else f"m{n}", 230) for n in range(3_000)))
@@ -335,6 +346,7 @@ def test_a_cluster_shows_its_replicas_a_hot_key_and_who_stands_in_for_a_lost_wor
         expect(page.locator("main")).to_contain_text("2 workers alive · 1 recovery")
 
 
+@pytest.mark.slow
 def test_a_lost_node_and_the_query_that_it_took_along_show_in_every_view(browser, tmp_path):
     topology = """
         nodes: {hub: {memory: 1500}, mast: {memory: 1500}}

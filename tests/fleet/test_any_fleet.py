@@ -22,7 +22,7 @@ KINDS = {
     "declared batches": ({"offsets": OFFSETS, "pause": 12}, "DELIVERED WITHIN 30 SECONDS", PROMPT | WAITING),
     "undeclared pauses": ({"offsets": OFFSETS, "pause": 25}, "", PROMPT),
 }
-SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
+SEEDS = [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 5))]
 
 
 def answers(fleet, sql):

@@ -20,7 +20,7 @@ SECOND_RULES = (
 
 
 def give(engine, stream, second, **row):
-    row |= {"since" if stream == "Price" else "ts": START + second, "meter": "m"}
+    row = {"since" if stream == "Price" else "ts": START + second, "meter": "m"} | row
     engine.push(stream, events_of(engine.plan, stream, [row], second))
     engine.advance(stream, (START + second + 5) * SECOND)
 
@@ -58,18 +58,21 @@ def test_the_old_rules_go_on_getting_the_new_rows_of_a_table(on_cluster, qos):
     assert results == EXPECTED
 
 
-def test_a_cluster_refuses_a_new_reader_while_an_old_one_has_yet_to_get_some_rows():
-    def bounded(sql):
-        return plan_of(sql.replace("Price USING (meter);", "Price USING (meter) QOS memory <= 60 EVENTS;", 1))
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_a_new_reader_is_refused_while_an_old_one_has_yet_to_get_some_rows(on_cluster):
+    def bounded(sql, limit):
+        bound = f"Price USING (meter) QOS memory <= {limit} EVENTS;"
+        return plan_of(sql.replace("Price USING (meter);", bound, 1))
 
-    results, seconds = Collected(), range(10, 410, 10)
-    engine = ClusterEngine(bounded(FIRST), results.deliver, *site())
+    results, seconds, plan = Collected(), range(10, 3010, 10), bounded(FIRST, 60)
+    engine = ClusterEngine(plan, results.deliver, *site()) if on_cluster else Runtime(plan, results.deliver)
     begin(engine)
     for second in seconds:
-        give(engine, "Price", second, cents=second + 1)
+        give(engine, "Price", second, cents=second + 1, meter=f"m{second}")
     with pytest.raises(ProgramError, match="wait for room"):
-        engine.replan(bounded(SECOND_RULES % ""))
+        engine.replan(bounded(SECOND_RULES % "", 60))
+    engine.replan(bounded(FIRST, 6000))
     for second in seconds:
-        give(engine, "Use", second + 1)
-    assert engine.replan(bounded(SECOND_RULES % "")).added == ("Added",)
+        give(engine, "Use", second + 1, meter=f"m{second}")
+    assert engine.replan(bounded(SECOND_RULES % "", 6000)).added == ("Added",)
     assert sum(query == "Billed" for query, _ in results) == 1 + len(seconds)

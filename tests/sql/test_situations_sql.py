@@ -360,7 +360,8 @@ def test_state_left_behind():
     assert len(engine.snapshot()) > empty + 10_000
     engine.advance(at(10))
     assert len(alerts) == 1000
-    assert len(engine.snapshot()) < empty + 1000
+    # What is left is the time of each device.
+    assert len(engine.snapshot()) < empty + 160 * 1000
 
 
 # The error must point at the text between the bars.

@@ -467,7 +467,10 @@ class DeviceFeeder(Feeder):
     def _fleet_delay(self) -> int:
         if self._is_certain():
             return 0
-        return disorder_allowed(self._terms, self._ports.common_clocks()) + max(self._timekeeping.delivered)
+        clocks = self._ports.common_clocks()
+        disorder = disorder_allowed(self._terms, clocks)
+        # In a live fleet any event of the key will do, whatever time it bears.
+        return (min(disorder, clocks.wait) if clocks.live else disorder) + max(self._timekeeping.delivered)
 
     def _fleet_time(self) -> int:
         """For keys that were never heard. Events that wait may be theirs."""

@@ -72,7 +72,7 @@ class DeviceTable:
         if not len(self._peaks):
             return proven
         self._cover_peaks()
-        return np.maximum(proven, self._peaks[slots])
+        return np.asarray(np.maximum(proven, self._peaks[slots]))
 
     def distinct(self, slots: NDArray[np.int64]) -> Slots:
         """Each once, rising."""

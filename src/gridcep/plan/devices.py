@@ -18,6 +18,7 @@ from gridcep.plan.alarm import Alarm
 from gridcep.plan.basic import Select, Source, Union
 from gridcep.plan.graph import Plan
 from gridcep.plan.lookup import Lookup
+from gridcep.plan.silence import Silence
 from gridcep.plan.situation import Situation
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import Hopping, Session, Whole, Window
@@ -259,7 +260,9 @@ def _device_of(stage: Stage, ways: Sequence[_Way]) -> tuple[str, ...]:
         return ()
     if not ways or not all(way.has_clocks for way in ways):
         return ()
-    device = [name for name in stage.split_keys if all(_may_name_device(way, name) for way in ways)]
+    # A silence with a roster cannot be split, but each key still has a time of its own.
+    keys = stage.partition_by if isinstance(stage, Silence) else stage.split_keys
+    device = [name for name in keys if all(_may_name_device(way, name) for way in ways)]
     if any(not isinstance(way.origin, Source) and not _places(way, device) for way in ways):
         return ()
     return tuple(device)

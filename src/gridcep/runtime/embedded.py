@@ -255,6 +255,11 @@ class Runtime:
         # Events that wait for room follow the change. Other rules may be their only way out.
         with suppress(RequirementError):
             self.run()
+        if self._would_lose_rows(plan):
+            raise ProgramError(
+                "A rule that reads a table cannot be added while rows of a table wait for room. "
+                "Try again when they have left, or first remove the rule that they wait for."
+            )
         state, arrivals = self.snapshot(), {name: entry.arrivals for name, entry in self._inputs.items()}
         self._build(plan)
         for name, entry in self._inputs.items():
@@ -375,6 +380,16 @@ class Runtime:
                 )
             self.watch.received(query, now - detected, now)
         self._deliver(query, batch)
+
+    def _would_lose_rows(self, plan: Plan) -> bool:
+        """A refill takes the old readers of a table to have had all its rows."""
+        on_tables = stages_on_tables(self.plan)
+        waiting = any(entry.inlet.queue for entry in self._inputs.values() if entry.source.id in on_tables)
+        if not (waiting or any(not self.node.units[name].is_idle for name in on_tables)):
+            return False
+        kept, on_tables = Transfer(self._described(), plan).origins, stages_on_tables(plan)
+        new = (stage for stage in plan.stages if stage.id not in kept)
+        return any(source.id in on_tables for stage in new for source in stage.inputs)
 
     def _tables_to_refill(self, saved: Collection[str]) -> set[str]:
         """If a new unit reads a table, all that works on tables alone starts afresh."""

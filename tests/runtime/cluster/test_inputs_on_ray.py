@@ -17,7 +17,7 @@ from tests.runtime.cluster.ray_rig import Deployment, eventually, gridcep
 from tests.runtime.cluster.test_on_ray import without_network
 from tests.services import Mosquitto, find_mosquitto
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 NEW_MOUNTS, NO_MOUNTS = 0x20000, 77
 TOPOLOGY = rig.line_of_three(rig.SPECULATORS, key="customer")

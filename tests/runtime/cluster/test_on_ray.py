@@ -14,7 +14,7 @@ from gridcep.runtime.cluster.isolation import isolated
 from tests.runtime.cluster.rig import EXAMPLES
 from tests.services import GRIDCEP, find_mosquitto, wait_until
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 TAMPER = EXAMPLES / "meter_tamper"
 LOCAL_TRIAL = ["deploy", TAMPER / "app.sql", "--ray", "local", "--format", "csv"]

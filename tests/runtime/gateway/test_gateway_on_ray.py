@@ -21,7 +21,7 @@ from tests.runtime.device.proxy import Proxy
 from tests.runtime.device.test_device_processes import append, flowing
 from tests.services import GRIDCEP, Mosquitto, Serve, find_mosquitto, read_lines
 
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 # Readings go from the street to the hub, which has the matcher, and its results go back to the street.
 TOPOLOGY = """

@@ -111,12 +111,14 @@ def kill_again_and_again(server, load):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_twenty_kills_under_mqtt_load(tmp_path, serve, mosquitto):
     server = tamper_server(serve, {stream: mosquitto.url(stream) for stream in ("Cover", "Voltage")})
     kill_again_and_again(server, Load(tmp_path, mosquitto.publish))
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_twenty_kills_under_kafka_load(tmp_path, serve, kafka):
     topics = {stream: kafka.new_topic() for stream in ("Cover", "Voltage")}
     server = tamper_server(serve, {stream: kafka.url(topic) for stream, topic in topics.items()})
