@@ -40,6 +40,19 @@ def test_durable_but_unacknowledged_messages_count_once_and_identical_ones_twice
     assert second.redelivered == 3
 
 
+@pytest.mark.parametrize("qos", [0, 1])
+def test_messages_with_and_without_properties_are_read_alike(mosquitto, qos):
+    reading = subscribe(mosquitto.url("t/+")).connect()
+    publish = ["mosquitto_pub", "-h", "127.0.0.1", "-p", str(mosquitto.port), "-V", "5", "-q", str(qos)]
+    if shutil.which(publish[0]) is None:
+        pytest.skip("missing service: mosquitto_pub")
+    for n, properties in enumerate([[], ["-D", "publish", "user-property", "a", "b"], []]):
+        subprocess.run(
+            [*publish, "-t", "t/" + "x" * 300 * n, "-m", json.dumps({"n": n}), *properties], check=True
+        )
+        assert reading.take(n + 1)[-1] == {"n": n}
+
+
 def test_a_burst_past_the_stock_queue_limit_arrives_whole(mosquitto):
     reading = subscribe(mosquitto.url("t")).connect()
     mosquitto.publish("t", [{"n": n} for n in range(2500)])

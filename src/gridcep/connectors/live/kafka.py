@@ -153,12 +153,12 @@ class KafkaSource:
         if any(map(record.error, records)):
             records = [found for found in records if not self._is_notice(found)]
         gathered = []
-        for partition, group in groupby(sorted(records, key=record.partition), record.partition):
+        for partition, own in _by_partition(records).items():
             # One that was revoked during this poll is its next owner's to read.
             if partition in self._reached:
-                own = list(group)
-                offsets = list(map(record.offset, own))
-                payloads = [payload or b"" for payload in map(record.value, own)]
+                offsets, payloads = _offsets(own), list(map(record.value, own))
+                if not all(payloads):
+                    payloads = [payload or b"" for payload in payloads]
                 keys = [key or b"" for key in map(record.key, own)] if record.key(own[0]) else []
                 gathered.append(Messages(payloads, str(partition), offsets, keys=keys))
                 progress[partition] = offsets[-1] + 1
@@ -250,6 +250,19 @@ class KafkaSource:
     def _on_error(self, error: Any) -> None:
         if error.code() == kafka.KafkaError._AUTHENTICATION:
             self._refusal = "the broker refused the login."
+
+
+def _by_partition(records: list[Any]) -> dict[int, list[Any]]:
+    found: dict[int, list[Any]] = {}
+    for partition, run in groupby(records, kafka.Message.partition):
+        found.setdefault(partition or 0, []).extend(run)
+    return dict(sorted(found.items()))
+
+
+def _offsets(records: list[Any]) -> list[int]:
+    """Of one partition, where they rise."""
+    gapless = range(records[0].offset(), records[-1].offset() + 1)
+    return list(gapless) if len(gapless) == len(records) else [record.offset() for record in records]
 
 
 class KafkaSink:

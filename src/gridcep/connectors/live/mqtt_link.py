@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from paho.mqtt import client as paho
-from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
@@ -27,6 +27,26 @@ _SESSION_SECONDS = 30 * 24 * 3600
 _RECEIVE_MAXIMUM = 60_000
 
 
+class _Client(paho.Client):
+    """For each message of MQTT 5, paho builds a table of all properties. That is half the cost of reading.
+
+    A message that has none is one of 3.1.1 but for a zero byte, and is read as that. This leans on paho's
+    internals, so pyproject.toml allows only the versions that are known to have them.
+    """
+
+    def _handle_publish(self) -> MQTTErrorCode:
+        packet, has_id = self._in_packet["packet"], self._in_packet["command"] & 0b110
+        at = 2 + int.from_bytes(packet[:2]) + (2 if has_id else 0)
+        if self._protocol != paho.MQTTv5 or packet[at : at + 1] != b"\0":
+            return super()._handle_publish()
+        del packet[at]
+        self._protocol = paho.MQTTv311
+        try:
+            return super()._handle_publish()
+        finally:
+            self._protocol = paho.MQTTv5
+
+
 class Link:
     """One client, and how its connection stands."""
 
@@ -34,7 +54,7 @@ class Link:
         self._address = address
         self._persistent = bool(client_id)
         self.version_5 = address.choice("version", ("5", "3.1.1")) == "5"
-        self.client = paho.Client(
+        self.client = _Client(
             CallbackAPIVersion.VERSION2,
             client_id,
             clean_session=None if self.version_5 else not self._persistent,
