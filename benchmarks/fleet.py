@@ -291,7 +291,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--devices", type=int, default=100_000)
     parser.add_argument("--rate", type=int, default=5_000, help="messages a second, before the backlogs")
     parser.add_argument("--rounds", type=int, default=4, help="how often each meter sends")
-    parser.add_argument("--keys-seconds", type=int, default=600, help="of the run with ever new keys")
+    parser.add_argument("--keys-seconds", type=int, default=900, help="of the run with ever new keys")
     parser.add_argument("--release", type=source_tree, metavar="PATH", help="also measure this src folder")
     arguments = parser.parse_args()
     if arguments.devices < 20 or arguments.rounds < 3 or min(arguments.rate, arguments.keys_seconds) < 1:
