@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.model.events import Batch, times
+from gridcep.model import events as columns
+from gridcep.model.events import Batch, seqs, times
 from gridcep.model.time import FOREVER
 from gridcep.node import sweeps
-from gridcep.node.sweeps import BY_WATERMARK, DEVICE, PORT, SINCE, TIME
+from gridcep.node.device_clocks import Wait
+from gridcep.node.sweeps import AWAITED, BY_WALL, BY_WATERMARK, DEVICE, PORT, SINCE, TIME
+from gridcep.operators.ordering import sort_order
 from gridcep.operators.shelf import RowShelf
+from gridcep.plan.stage import Stage
 
 Longs = NDArray[np.int64]
 
@@ -20,10 +23,10 @@ _GONE = -1
 class DeviceBuffer:
     """Events are known by position. One that has left keeps its position until most have."""
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, stage: Stage) -> None:
         self.rows = 0
-        self._schema = schema
-        self._shelf = RowShelf(schema)
+        self._schema, self._tie_keys = stage.input_schema, stage.tie_keys
+        self._shelf = RowShelf(self._schema)
         self._records = np.empty((7, 16), np.int64)
         self._stamped = 0
 
@@ -54,6 +57,19 @@ class DeviceBuffer:
         self._stamped += int(left.argmax()) if left.any() else len(left)
         return np.asarray(own[DEVICE, chosen])
 
+    def set_alarms(self, positions: Longs, held: NDArray[np.bool_], waits: Sequence[Wait]) -> list[Wait]:
+        """Each held event gets the alarms of the first of `waits` that holds it. Gives those shares."""
+        records, unassigned, shares = self.records, held.copy(), []
+        records[BY_WATERMARK:, positions] = FOREVER
+        for wait in waits:
+            own = unassigned & wait.waits
+            unassigned &= ~own
+            records[AWAITED, positions[own]] = wait.port
+            records[BY_WATERMARK, positions[own]] = wait.by_watermark[own]
+            records[BY_WALL, positions[own]] = wait.by_wall[own]
+            shares.append(wait._replace(waits=own))
+        return shares
+
     def clear_alarms(self) -> None:
         self.records[BY_WATERMARK:] = FOREVER
 
@@ -69,6 +85,20 @@ class DeviceBuffer:
     def let_through(self, places: NDArray[np.int32], chosen: int, free: Longs) -> tuple[Longs, Longs]:
         found: tuple[Longs, Longs] = sweeps.let_through(self._records, len(self._shelf), places, chosen, free)
         return found
+
+    def in_order(self, positions: Longs, ties_in_order: Sequence[bool]) -> Longs:
+        """As the operator must get them. `positions` rise, and `ties_in_order` is by port."""
+        has_ports = len(ties_in_order) > 1
+        if self._tie_keys:
+            after = (columns.PORT, columns.SEQ) if has_ports else (columns.SEQ,)
+            order = sort_order(
+                self.events(positions), before=(columns.TIME,), keys=self._tie_keys, after=after
+            )
+            return positions.take(np.asarray(order, np.int64))
+        moments = self.records[TIME].take(positions)
+        if not has_ports and ties_in_order[0]:
+            return positions[np.argsort(moments, kind="stable")]
+        return positions[np.lexsort((seqs(self.events(positions)), self.records[PORT, positions], moments))]
 
     def waiting(self) -> Longs:
         return np.flatnonzero(self.records[DEVICE] != _GONE)

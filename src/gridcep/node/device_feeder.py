@@ -12,15 +12,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from gridcep.model.events import PORT as PORT_COLUMN
-from gridcep.model.events import SEQ, TIME, Batch, concat, seqs, times
+from gridcep.model.events import Batch, concat, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, DAY, FOREVER
 from gridcep.node import clocks as told
 from gridcep.node import sweeps as buffered
 from gridcep.node.clocks import IN_STEP, DeviceTimes
 from gridcep.node.device_buffer import DeviceBuffer
-from gridcep.node.device_clocks import Alarms, DeviceClocks, Longs, Wait
+from gridcep.node.device_clocks import Alarms, DeviceClocks, Longs
 from gridcep.node.device_table import (
     BRANCHES,
     DEADLINE,
@@ -40,7 +39,7 @@ from gridcep.node.messages import Loss
 from gridcep.node.ports import ANYWHERE, News, Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
-from gridcep.operators.ordering import sort_order, tag
+from gridcep.operators.ordering import tag
 from gridcep.operators.owners import Owners
 from gridcep.operators.silence import SilenceOperator
 from gridcep.operators.window import WindowOperator
@@ -63,7 +62,7 @@ class DeviceFeeder(Feeder):
         timekeeping, count = self._timekeeping, len(stage.inputs)
         types = [stage.input_schema.field(name).type for name in timekeeping.device]
         self._table = DeviceTable(types, len(timekeeping.branches))
-        self._buffer = DeviceBuffer(stage.input_schema)
+        self._buffer = DeviceBuffer(stage)
         self._clocks = DeviceClocks(stage, terms, ports, ties_in_order)
         self._ties_in_order = ties_in_order
         self._owners = Owners(self._identify)
@@ -362,25 +361,15 @@ class DeviceFeeder(Feeder):
             is_certain = np.array([self._ports.is_certain(port) for port in range(len(self._edges))])
             held |= (events[buffered.SINCE] == FOREVER) & ~is_certain[events[buffered.PORT]]
         if held.any():
-            self._set_event_alarms(positions, held, waits)
+            for wait in self._buffer.set_alarms(positions, held, waits):
+                self._event_alarms.set(wait)
         return np.asarray(positions[~held])
-
-    def _set_event_alarms(self, positions: Longs, held: np.ndarray, waits: Sequence[Wait]) -> None:
-        records, unassigned = self._buffer.records, held.copy()
-        records[buffered.BY_WATERMARK :, positions] = FOREVER
-        for wait in waits:
-            own = unassigned & wait.waits
-            unassigned &= ~own
-            records[buffered.AWAITED, positions[own]] = wait.port
-            records[buffered.BY_WATERMARK, positions[own]] = wait.by_watermark[own]
-            records[buffered.BY_WALL, positions[own]] = wait.by_wall[own]
-            self._event_alarms.set(wait._replace(waits=own))
 
     def _push(self, positions: Longs, most: int, output: Output) -> Longs:
         """Gives the records of the events that the operator has not taken yet."""
         if not len(positions):
             return self._buffer.records[:, :0]
-        buffer, positions = self._buffer, self._sorted(positions)
+        buffer, positions = self._buffer, self._buffer.in_order(positions, self._ties_in_order)
         devices = buffer.records[buffered.DEVICE].take(positions).astype(np.int32)
         count = min(len(positions), max(most, len(positions) // MOST_STEPS_PER_RELEASE))
         batch = buffer.events(positions[:count])
@@ -400,21 +389,6 @@ class DeviceFeeder(Feeder):
         if not buffer.rows:
             self._event_alarms = Alarms(len(self._edges))
         return left
-
-    def _sorted(self, positions: Longs) -> Longs:
-        """In the operator's order."""
-        buffer, ports = self._buffer, len(self._edges)
-        if self._stage.tie_keys:
-            after = (PORT_COLUMN, SEQ) if ports > 1 else (SEQ,)
-            order = sort_order(
-                buffer.events(positions), before=(TIME,), keys=self._stage.tie_keys, after=after
-            )
-            return positions.take(np.asarray(order, np.int64))
-        moments = buffer.records[buffered.TIME].take(positions)
-        if ports == 1 and self._ties_in_order[0]:
-            return positions[np.argsort(moments, kind="stable")]
-        serials = seqs(buffer.events(positions))
-        return positions[np.lexsort((serials, buffer.records[buffered.PORT, positions], moments))]
 
     def _meet_deadlines(self, devices: Slots, waiting: Longs, output: Output) -> None:
         records, operator = self._table.records.take(devices, axis=0), self.operator
