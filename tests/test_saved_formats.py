@@ -59,3 +59,19 @@ if __name__ == "__main__":
         plan_of((TAMPER / "app.sql").read_text()), load_topology(TAMPER / "topology.yaml")
     )
     (SAVED / "placement-1.json").write_text(placed.to_json())
+
+
+CHAINED = """CREATE STREAM R (ts TIMESTAMP, meter TEXT, v BIGINT) TIME ts;
+CREATE STREAM Rise AS SELECT * FROM R MATCH_RECOGNIZE (PARTITION BY meter ORDER BY ts
+  MEASURES LAST(U.ts) AS ts PATTERN (A U+) WITHIN INTERVAL '30' SECOND DEFINE U AS v > PREV(v));
+CREATE STREAM Rises AS SELECT count(*) AS n
+FROM TABLE(TUMBLE(TABLE Rise, DESCRIPTOR(ts), 10 SECONDS)) GROUP BY window_start, window_end;"""
+
+
+def test_a_match_that_was_open_in_version_1_is_in_time_for_the_window_after_it():
+    """The sample has had a@1 = 1, a@2 = 2 and b@15 = 0."""
+    engine, counts = gridcep.Engine(CHAINED, snapshot=(SAVED / "chained-1.snapshot").read_bytes()), []
+    engine.subscribe("Rises", lambda table: counts.extend(table["n"].to_pylist()))
+    engine.push("R", {"ts": at(16), "meter": "a", "v": 0})
+    engine.finish()
+    assert counts == [1]

@@ -36,6 +36,8 @@ def status(devices: Devices | None) -> dict[str, Any]:
     if devices is None:
         return {"ahead": 0, "behind": 0, "faults": []}
     slots = np.flatnonzero(devices.flags & _FAULTY)
+    # A lag can be mended between two of a device's events.
+    slots = slots[np.abs(devices.lag[slots]) > IN_STEP // 2]
     ahead = int(np.count_nonzero(devices.flags[slots] & AHEAD))
     listed = []
     for flag in (AHEAD, BEHIND):

@@ -100,6 +100,8 @@ class Fleet:
     def resume_at(self, edges: dict[str, int]) -> None:
         """For a stream that had one time for all its devices until now."""
         self.edges, self._course.level = edges, max(edges.values(), default=BEGINNING)
+        if self._course.level > BEGINNING:
+            self._votes.skip_start()
 
     def hear(self, events: Events, clock: int | None, watermark: int) -> None:
         """Takes events in the order of their arrival."""
@@ -131,7 +133,7 @@ class Fleet:
         is_due = course.events - self._votes.held_at > spacing
         if clock is not None and (is_due := is_due or clock - course.judged_at >= SECOND):
             course.judged_at = clock
-            self._pace.judge(voters.devices, lateness)
+            self._pace.judge(voters.devices, lateness, self.idle or SECOND)
         if self.live:
             assert clock is not None
             self._follow_clock(moments, clock)
@@ -371,7 +373,10 @@ class Fleet:
             )
         self._newcomers.clear()
         votes.held_at = course.events
-        before, level = course.level, votes.count(voters.devices)
+        before, level = course.level, votes.count(voters.devices, in_order=course.in_order)
+        if self._is_starting():
+            # What the first speakers claimed can be taken back as far as no rule has been told of it.
+            before = min(before, max(level, course.serial + IN_STEP))
         course.level = max(before, level)
         for identity in self._identities.all.values():
             devices = identity.devices
@@ -448,7 +453,10 @@ class Fleet:
         for identity, slots in unjudged:
             devices = identity.devices
             if clock is None or wall == BEGINNING or clock - wall <= SECOND:
-                self._name_faults(identity, slots, True)
+                # A fleet that is a little behind the server may just be delayed, and some less than others.
+                is_delayed = -LEAP - self._source.lateness < self._pace.skew < 0
+                is_early = devices.time[slots] > devices.heard[slots] + IN_STEP
+                self._name_faults(identity, slots, is_early | (not is_delayed))
             else:
                 unnamed = slots[devices.flags[slots] & (AHEAD | BEHIND) == 0]
                 self._name_faults(identity, unnamed, devices.time[unnamed] > clock + IN_STEP, clock - wall)

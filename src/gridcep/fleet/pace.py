@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gridcep.fleet.devices import Devices, Heard, Longs
 from gridcep.model.time import BEGINNING, HOUR, SECOND
@@ -29,6 +30,8 @@ class Pace:
     queued: bool = False
     # The end and the length of each span of the server's clock that does not count as quiet.
     outages: list[list[int]] = field(default_factory=list)
+    # When the last outage had ended for sure.
+    resumed_at: int = BEGINNING
 
     def hear(self, heard: Heard, now: Longs, clock: int, idle: int) -> None:
         again = heard.before > BEGINNING
@@ -38,15 +41,20 @@ class Pace:
         if clock - self.wall > 2 * idle:
             sent = heard.heard_before[again] + stepped
             self.queued |= bool(((sent > self.wall) & (sent < clock - idle // 2)).any())
+        if self.live:
+            is_fair = self._is_fair(heard.heard_before[again], idle)
+            waited, stepped = waited[is_fair], stepped[is_fair]
         self.waited += float(waited.sum(dtype=float))
         self.drifted += float(
             np.minimum(np.abs(stepped - waited) * (1 + waited // (2 * IN_STEP)), waited).sum(dtype=float)
         )
 
-    def judge(self, devices: Devices, lateness: int) -> None:
+    def judge(self, devices: Devices, lateness: int, idle: int) -> None:
         known = devices.known()
         known = known[devices.heard[known] >= devices.heard[known].max() - _RECENT]
         offsets, middle = devices.time[known] - devices.heard[known], len(known) // 2
+        if self.live:
+            offsets[~self._is_fair(devices.heard[known], idle)] = self.skew
         # Of two medians, the one nearer to the server's clock.
         places = [middle, len(known) - 1 - middle]
         self.skew = int(min(np.partition(offsets, places)[places], key=abs))
@@ -57,6 +65,7 @@ class Pace:
 
     def resume(self, end: int, length: int) -> bool:
         """Says whether the outage is left out. If the fleet was heard all through it, it counts after all."""
+        self.resumed_at = end
         if self.queued:
             return False
         self.outages = [*self.outages[-_KEPT_OUTAGES:], [end, length]]
@@ -68,3 +77,7 @@ class Pace:
         for end, length in self.outages:
             since = since + np.clip(end - heard, 0, length)
         return since
+
+    def _is_fair(self, heard: Longs, idle: int) -> NDArray[np.bool_]:
+        """Events that may have waited for the server say nothing of their clocks."""
+        return (heard > self.resumed_at + 2 * idle) & (not self.queued or self.wall == BEGINNING)

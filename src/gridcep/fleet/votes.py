@@ -9,6 +9,7 @@ from gridcep.model.time import BEGINNING
 from gridcep.node.clocks import IN_STEP
 
 # If the others stay quiet, those who go on take over after this many events, and four for each device.
+# In a stream that is in order nobody is known to hold events back, and two for each device will do.
 _EVENTS_TO_TAKE_OVER = 256
 # After so many rises, a fleet is past its start, and devices that join it tell how time passes.
 _RISES_OF_A_START = 8
@@ -44,6 +45,9 @@ class Votes:
         is_steady = self.rises >= _RISES_OF_A_START and 10 * self.joined_behind <= self.joined
         return is_steady or self.joined >= 1 << 16
 
+    def skip_start(self) -> None:
+        self.rises = _RISES_OF_A_START
+
     def level_with_newcomers(self, devices: Devices, level: int, slots: Longs, firsts: Longs) -> int:
         """Where the fleet stands just because these have joined. No time has passed for that."""
         times, is_known = devices.time.copy(), devices.turn >= 0
@@ -55,13 +59,15 @@ class Votes:
         without = reached_by(times[is_known], int(is_known.sum()) // 2 + 1)
         return level + with_them - max(without, level)
 
-    def count(self, devices: Devices) -> int:
+    def count(self, devices: Devices, *, in_order: bool) -> int:
         """What over half of all have reached, or half of those still heard by their own clocks' progress."""
         known = devices.known()
         majority = reached_by(devices.time[known], len(known) // 2 + 1)
         voters = known[devices.turn[known] >= self.cutoff]
-        if self.ahead >= _EVENTS_TO_TAKE_OVER + 4 * len(voters):
-            self.cutoff, self.ahead = self.risen_at, 0
+        if self.ahead >= (2 * len(voters) if in_order else _EVENTS_TO_TAKE_OVER + 4 * len(voters)):
+            # Those heard since the last rise go on. If that has not helped, only those heard last do.
+            latest = int(devices.turn.max()) + 1 - self.ahead
+            self.cutoff, self.ahead = self.risen_at if self.cutoff < self.risen_at else latest, 0
             voters = known[devices.turn[known] >= self.cutoff]
         if not len(voters):
             return majority

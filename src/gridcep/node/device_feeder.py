@@ -256,6 +256,9 @@ class DeviceFeeder(Feeder):
         if own is not None and len(own["since"]) == self._buffer.rows:
             self._buffer.records[buffered.SINCE] = own["since"]
         self._touched.append(self._table.keys.live())
+        if own is None:
+            # Until the first step has found their holds, the watermark must promise nothing.
+            self._table.records[self._table.keys.live(), HOLD] = BEGINNING
         self._least_hold = BEGINNING
         self.behind = bool(len(self._table))
 
