@@ -1,14 +1,11 @@
 """What has gone wrong in one unit of a live run, where an exception must not reach the other queries."""
 
-import logging
 from dataclasses import dataclass
 from typing import Any
 
 from gridcep.model.errors import Error
 from gridcep.model.events import Batch
 from gridcep.operators.contract import Operator
-
-_log = logging.getLogger(__name__)
 
 # Finding the events at fault takes a call for each, so a batch with many is given up whole.
 _MOST_TRIES = 200
@@ -34,7 +31,10 @@ class Faults:
             return str(error)
         if isinstance(error, MemoryError):
             return "Memory ran out."
-        _log.error("An operator has failed.", exc_info=error)
+        # Late, since a run over files starts faster without it.
+        import logging
+
+        logging.getLogger(__name__).error("An operator has failed.", exc_info=error)
         return f"An internal error: {error!r}"
 
     def push_around(self, operator: Operator, batch: Batch) -> list[Batch]:

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gridcep.compat.formats import embedded_state
 from gridcep.model.errors import ProgramError, RequirementError
 from gridcep.model.events import VIOLATIONS, Batch, times
 from gridcep.model.state import State
@@ -26,8 +25,11 @@ from gridcep.node.watch import Detections, Watch, follows_one_event
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.reach import is_built_in, stages_fed_by, stages_on_tables, supervised_stages
-from gridcep.state.manifest import Manifest
-from gridcep.state.transfer import Changes, Transfer
+from gridcep.state.changes import Changes
+
+# A run over files saves no state, so these are loaded where they are used.
+if TYPE_CHECKING:
+    from gridcep.state.manifest import Manifest
 
 __all__ = ["Changes", "Runtime"]
 
@@ -220,6 +222,10 @@ class Runtime:
 
     def restore(self, state: State) -> Changes:
         """On a new runtime. The snapshot may be of another plan: what means the same keeps its state."""
+        from gridcep.compat.formats import embedded_state
+        from gridcep.state.manifest import Manifest
+        from gridcep.state.transfer import Transfer
+
         if "tables" not in state:
             raise ProgramError(
                 'The state folder was made by "gridcep deploy", or with --placement. Use one of its own.'
@@ -383,6 +389,8 @@ class Runtime:
 
     def _would_lose_rows(self, plan: Plan) -> bool:
         """A refill takes the old readers of a table to have had all its rows."""
+        from gridcep.state.transfer import Transfer
+
         on_tables = stages_on_tables(self.plan)
         waiting = any(entry.inlet.queue for entry in self._inputs.values() if entry.source.id in on_tables)
         if not (waiting or any(not self.node.units[name].is_idle for name in on_tables)):
@@ -433,8 +441,10 @@ class Runtime:
         for name in kept:
             self.consumers[name].restore(before[name.casefold()])
 
-    def _described(self) -> Manifest:
+    def _described(self) -> "Manifest":
         """Made when it is first needed, which in a run over files is never."""
+        from gridcep.state.manifest import Manifest
+
         if self._manifest is None:
             self._manifest = Manifest.of(self.plan)
         return self._manifest

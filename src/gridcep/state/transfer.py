@@ -7,27 +7,17 @@ A unit's name starts with the label of its stage, as in `label@producer`. An out
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from gridcep.model.state import State
 from gridcep.plan.graph import Plan
+from gridcep.state.changes import Changes
 from gridcep.state.manifest import STATELESS, Manifest
 from gridcep.state.migration import Migration, Renaming
 from gridcep.state.pairing import pair
 
 _LABEL = re.compile(r"[^@/> ]*")
-
-
-@dataclass(frozen=True)
-class Changes:
-    """What became of each query's state when the plan changed."""
-
-    kept: tuple[str, ...]
-    reset: tuple[str, ...]
-    added: tuple[str, ...]
-    removed: tuple[str, ...]
 
 
 def label_of(name: str) -> str:

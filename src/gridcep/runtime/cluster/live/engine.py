@@ -38,8 +38,9 @@ from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.share import Share
 from gridcep.runtime.cluster.worker import Fleet, WorkerLost
 from gridcep.runtime.reach import is_built_in, stages_fed_by, stages_on_tables
+from gridcep.state.changes import Changes
 from gridcep.state.manifest import Manifest
-from gridcep.state.transfer import Changes, Transfer, label_of
+from gridcep.state.transfer import Transfer, label_of
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
