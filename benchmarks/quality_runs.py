@@ -19,8 +19,8 @@ from gridcep.quality.adverts import Advert, Configuration, Tuning
 from gridcep.quality.models import Setup
 from gridcep.runtime.job import run_embedded
 from gridcep.runtime.sensors import supervised_plan
-from gridcep.runtime.simulation.sensing import Sensing
 from gridcep.runtime.timeline import Arrival
+from gridcep.simulation.sensing import Sensing
 from gridcep.sql.compile import compile_plan, parse
 
 START = parse_moment("2026-01-01T00:00:00")

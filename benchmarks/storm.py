@@ -23,7 +23,7 @@ from gridcep.placement.application import place_application
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Job, run_embedded
 from gridcep.runtime.memory_input import MemoryInput
-from gridcep.runtime.simulation.simulator import Settings, Simulator
+from gridcep.simulation.simulator import Settings, Simulator
 from gridcep.sql.compile import parse
 
 BOUND_MS = 100

@@ -5,9 +5,9 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from gridcep.connectors.topology.network import parse_topology
+from gridcep.demo.feeder import packaged
+from gridcep.demo.living import LivingFeeder
 from gridcep.runtime.cluster.live.server import EngineMaker
-from gridcep.runtime.demo.feeder import packaged
-from gridcep.runtime.demo.living import LivingFeeder
 from gridcep.runtime.live.server import Server
 from tests.console.browsers import chromium, find_chromium
 from tests.console.consoles import (

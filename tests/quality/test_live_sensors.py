@@ -11,10 +11,10 @@ import pytest
 
 from gridcep.connectors.sensors import read_sensors
 from gridcep.connectors.topology.network import parse_topology
+from gridcep.demo.sensors import running_sensors
 from gridcep.model.errors import ProgramError
 from gridcep.quality.models import Setup
 from gridcep.quality.wording import with_policy
-from gridcep.runtime.demo.sensors import running_sensors
 from gridcep.runtime.live.server import Server, embedded_engine
 from gridcep.runtime.live.supervision import COMMANDS, SENSORS, Supervision
 from tests.runtime.live.rig import Rig, route

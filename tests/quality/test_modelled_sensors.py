@@ -16,8 +16,8 @@ from gridcep.model.events import visible
 from gridcep.placement.application import place_application
 from gridcep.quality.status import describe
 from gridcep.runtime.sensors import supervised_plan
-from gridcep.runtime.simulation.sensing import Sensing
 from gridcep.runtime.timeline import Arrival
+from gridcep.simulation.sensing import Sensing
 from tests.events import START, at, plan_of
 from tests.services import GRIDCEP
 

@@ -15,16 +15,16 @@ import typer
 from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.output.writers import open_writer
 from gridcep.connectors.topology.network import parse_topology
+from gridcep.demo.feeder import EVENING, METERS, feeder_day, packaged
 from gridcep.model.events import Batch
 from gridcep.placement.application import place_application
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
-from gridcep.runtime.demo.feeder import EVENING, METERS, feeder_day, packaged
 from gridcep.runtime.job import Job, Rounds, run_embedded
 from gridcep.runtime.memory_input import MemoryInput
-from gridcep.runtime.simulation.report import build_report
-from gridcep.runtime.simulation.simulator import Settings, Simulator
-from gridcep.runtime.simulation.wording import verdict_lines
+from gridcep.simulation.report import build_report
+from gridcep.simulation.simulator import Settings, Simulator
+from gridcep.simulation.wording import verdict_lines
 from gridcep.sql.compile import parse
 
 Http = Annotated[
@@ -49,8 +49,8 @@ def command(http: Http = None, token_file: TokenFile = None) -> None:
 
 def _serve(address: str, token: str | None) -> None:
     from gridcep.cli.serving import Api, serve
-    from gridcep.runtime.demo.gateway import DESCRIPTION
-    from gridcep.runtime.demo.living import LivingFeeder, living_rules
+    from gridcep.demo.gateway import DESCRIPTION
+    from gridcep.demo.living import LivingFeeder, living_rules
 
     # The feeder's faults are meant, and the console shows them.
     logging.getLogger("gridcep").setLevel(logging.ERROR)

@@ -23,13 +23,13 @@ from gridcep.plan.graph import Plan
 from gridcep.quality.status import describe
 from gridcep.runtime.job import Job, Rounds
 from gridcep.runtime.sensors import supervised_plan
-from gridcep.runtime.simulation.page import render_page
-from gridcep.runtime.simulation.placing import place_by_sample, saved_placement
-from gridcep.runtime.simulation.report import Report, build_report
-from gridcep.runtime.simulation.sensing import Sensing
-from gridcep.runtime.simulation.simulator import Settings, Simulator
-from gridcep.runtime.simulation.traffic import read_traffic
-from gridcep.runtime.simulation.wording import verdict_lines
+from gridcep.simulation.page import render_page
+from gridcep.simulation.placing import place_by_sample, saved_placement
+from gridcep.simulation.report import Report, build_report
+from gridcep.simulation.sensing import Sensing
+from gridcep.simulation.simulator import Settings, Simulator
+from gridcep.simulation.traffic import read_traffic
+from gridcep.simulation.wording import verdict_lines
 
 
 def command(

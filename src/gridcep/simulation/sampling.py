@@ -8,8 +8,8 @@ than what has been timed are never skipped.
 import numpy as np
 from numpy.typing import NDArray
 
-from gridcep.runtime.simulation.devices import Devices
-from gridcep.runtime.simulation.faults import Fault
+from gridcep.simulation.devices import Devices
+from gridcep.simulation.faults import Fault
 
 _FREE_STEPS = 100_000
 _STEPS_PER_EVENT = 0.02

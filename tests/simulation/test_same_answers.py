@@ -12,8 +12,8 @@ from gridcep.model.events import visible
 from gridcep.placement.application import place_application
 from gridcep.runtime.job import Job
 from gridcep.runtime.memory_input import MemoryInput
-from gridcep.runtime.simulation import sampling
-from gridcep.runtime.simulation.simulator import Settings, Simulator
+from gridcep.simulation import sampling
+from gridcep.simulation.simulator import Settings, Simulator
 from gridcep.sql.compile import parse
 from tests.events import as_multiset, at
 

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 
 from gridcep.connectors.sensors import read_sensors
+from gridcep.demo.feeder import packaged
+from gridcep.demo.gateway import DESCRIPTION, SlowGateway, sleep_for
+from gridcep.demo.scenes import CYCLE_SECONDS, TICKS_A_SECOND, Event, events_at, windings
+from gridcep.demo.sensors import running_sensors
 from gridcep.model.time import MILLISECOND, SECOND
 from gridcep.model.topology import Topology
 from gridcep.runtime.clock import wall_clock
-from gridcep.runtime.demo.feeder import packaged
-from gridcep.runtime.demo.gateway import DESCRIPTION, SlowGateway, sleep_for
-from gridcep.runtime.demo.scenes import CYCLE_SECONDS, TICKS_A_SECOND, Event, events_at, windings
-from gridcep.runtime.demo.sensors import running_sensors
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings

@@ -3,10 +3,10 @@ import signal
 import httpx
 
 from gridcep.connectors.topology.network import parse_topology
+from gridcep.demo import gateway
+from gridcep.demo.feeder import packaged
+from gridcep.demo.living import LivingFeeder
 from gridcep.model.time import MILLISECOND, SECOND, parse_moment
-from gridcep.runtime.demo import gateway
-from gridcep.runtime.demo.feeder import packaged
-from gridcep.runtime.demo.living import LivingFeeder
 from tests.services import GRIDCEP, Serve, wait_until
 
 START = parse_moment("2026-01-01")

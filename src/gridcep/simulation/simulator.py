@@ -22,14 +22,14 @@ from gridcep.placement.network import Network
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.ties import divisible_stages
-from gridcep.runtime.simulation.agenda import Agenda
-from gridcep.runtime.simulation.devices import Devices
-from gridcep.runtime.simulation.faults import read_faults, with_bursts
-from gridcep.runtime.simulation.history import History
-from gridcep.runtime.simulation.links import Links
-from gridcep.runtime.simulation.sampling import Sampler
 from gridcep.runtime.timeline import Arrival
 from gridcep.runtime.wiring import wire
+from gridcep.simulation.agenda import Agenda
+from gridcep.simulation.devices import Devices
+from gridcep.simulation.faults import read_faults, with_bursts
+from gridcep.simulation.history import History
+from gridcep.simulation.links import Links
+from gridcep.simulation.sampling import Sampler
 
 # With no latency bound to go by, the model is as fine as it would be for this one.
 _USUAL_BOUND = SECOND

@@ -17,7 +17,7 @@ from gridcep.model.time import SECOND, parse_moment
 from gridcep.model.topology import Topology
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, TEXT, TIMESTAMP, is_number, type_name
 from gridcep.plan.basic import Source
-from gridcep.runtime.simulation.faults import duration
+from gridcep.simulation.faults import duration
 
 Draw: TypeAlias = Callable[[np.random.Generator, int], pa.Array]
 

@@ -7,9 +7,9 @@ from importlib.resources import files
 from itertools import accumulate
 
 from gridcep.placement.wording import figure
-from gridcep.runtime.simulation.charts import Band, Series, chart
-from gridcep.runtime.simulation.report import Report
-from gridcep.runtime.simulation.wording import VERDICT_WORDS
+from gridcep.simulation.charts import Band, Series, chart
+from gridcep.simulation.report import Report
+from gridcep.simulation.wording import VERDICT_WORDS
 
 _SHOWN_ROWS = 25
 _SHOWN_QUEUES = 5

@@ -1,7 +1,7 @@
 """A simulation's verdicts in words."""
 
 from gridcep.placement.wording import figure
-from gridcep.runtime.simulation.report import Report
+from gridcep.simulation.report import Report
 
 VERDICT_WORDS = {True: "✓ met", False: "✗ broken", None: "? not measured"}
 

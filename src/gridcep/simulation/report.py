@@ -5,8 +5,8 @@ from typing import Any
 from gridcep.model.time import MILLISECOND, SECOND, to_datetime
 from gridcep.node.latency import Latencies
 from gridcep.plan.graph import Query, upstream
-from gridcep.runtime.simulation.links import Wire
-from gridcep.runtime.simulation.simulator import Simulator
+from gridcep.simulation.links import Wire
+from gridcep.simulation.simulator import Simulator
 
 FORMAT_VERSION = 1
 

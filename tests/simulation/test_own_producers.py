@@ -10,7 +10,7 @@ from gridcep.model.events import times, visible
 from gridcep.model.time import SECOND, parse_moment
 from gridcep.runtime.job import Job, run_embedded
 from gridcep.runtime.memory_input import MemoryInput
-from gridcep.runtime.simulation.simulator import Settings, Simulator
+from gridcep.simulation.simulator import Settings, Simulator
 from gridcep.sql.compile import parse
 from tests.fleet.fleets import RULES, program, random_fleet, rows
 from tests.runtime.device.timed import NETWORK, node_of, placement

@@ -18,8 +18,8 @@ from gridcep.quality.agents import is_agent
 from gridcep.quality.controller import Controller
 from gridcep.quality.models import Fleet, Row, Setup, fleet_of
 from gridcep.runtime.sensors import advertise, quality_events
-from gridcep.runtime.simulation.simulator import Settings, Simulator
 from gridcep.runtime.timeline import Arrival
+from gridcep.simulation.simulator import Settings, Simulator
 
 # The controller looks at what the agents have sent it this long after any work in the network.
 _REACTION = 100 * MILLISECOND

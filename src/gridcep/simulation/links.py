@@ -11,8 +11,8 @@ from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.node.lane import Lane
 from gridcep.node.messages import Loss, Mark, Message
 from gridcep.placement.network import Network
-from gridcep.runtime.simulation.agenda import Agenda
-from gridcep.runtime.simulation.faults import Fault
+from gridcep.simulation.agenda import Agenda
+from gridcep.simulation.faults import Fault
 
 
 class Links:

@@ -1,7 +1,7 @@
 """Queue depth over time, in a bounded number of points."""
 
 from gridcep.model.time import MILLISECOND
-from gridcep.runtime.simulation.devices import Devices
+from gridcep.simulation.devices import Devices
 
 _MOST_POINTS = 400
 

@@ -14,8 +14,8 @@ from gridcep.node.scheduler import Node
 from gridcep.node.unit import Unit, Work
 from gridcep.placement.demands import has_state
 from gridcep.placement.deployment import Deployment
-from gridcep.runtime.simulation.links import CreditedWire, Links, Route, Wire
 from gridcep.runtime.wiring import Wiring
+from gridcep.simulation.links import CreditedWire, Links, Route, Wire
 
 
 @dataclass
