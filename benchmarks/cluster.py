@@ -24,7 +24,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from benchmarks import device, workloads
-from benchmarks.virtual_fleet import CallCosts, VirtualFleet, measure_calls
+from benchmarks.virtual_pool import CallCosts, VirtualPool, measure_calls
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.topology.network import parse_topology
@@ -155,7 +155,7 @@ def time_run(
 
 def _time_once(fleet: Fleet, sql: str, files: Files, placer: StrataPlacer | TopologyPlacer) -> Timing:
     inputs, coordinator = {files.name: RemoteInput(files, fleet, placer)}, Coordinator(fleet, timed=False)
-    virtual = fleet if isinstance(fleet, VirtualFleet) else None
+    virtual = fleet if isinstance(fleet, VirtualPool) else None
     clock = time.perf_counter if virtual is None else virtual.now
     started = None
 
@@ -240,12 +240,12 @@ def strata_runs(
         if nodes <= min(len(os.sched_getaffinity(0)), len(fleet.workers)):
             yield _MEASURED, time_run(fleet, workload.sql, own, placer, repeats)
             placer = as_in_the_paper(names, producers)
-        yield _OWN_FILES, time_run(VirtualFleet(names, costs), workload.sql, own, placer, repeats)
+        yield _OWN_FILES, time_run(VirtualPool(names, costs), workload.sql, own, placer, repeats)
         if nodes > 1:
             shared = Files("Trade", paths, ReadOptions())
             yield (
                 _GLOB,
-                time_run(VirtualFleet(names, costs), workload.sql, shared, StrataPlacer(names), repeats),
+                time_run(VirtualPool(names, costs), workload.sql, shared, StrataPlacer(names), repeats),
             )
 
 
@@ -314,9 +314,9 @@ def measure(scale: float, repeats: int) -> dict[str, Any]:
     cores = len(os.sched_getaffinity(0))
     names = [f"worker-{number + 1}" for number in range(max(3, min(cores, _MOST_WORKERS)))]
     with LocalCluster([{}] * 3) as cluster, connection(cluster.address):
-        from gridcep.runtime.cluster.ray_fleet import RayFleet
+        from gridcep.runtime.cluster.ray_pool import RayPool
 
-        with closing(RayFleet(partial(spread_seats, names))) as fleet:
+        with closing(RayPool(partial(spread_seats, names))) as fleet:
             figures = replicas(fleet, sags, repeats)
             table = strata_table(fleet, trading, repeats)
             fleet.ask(dict.fromkeys(names, partial(hold_to, os.sched_getaffinity(0))))

@@ -1,7 +1,7 @@
 from types import SimpleNamespace
 
 from benchmarks.cluster import SPECULATORS, Workload, strata_runs
-from benchmarks.virtual_fleet import CallCosts
+from benchmarks.virtual_pool import CallCosts
 from gridcep.runtime.cluster.share import DRIVER
 from tests.runtime.cluster.rig import trades, write_csv
 

@@ -12,7 +12,7 @@ from gridcep.operators.alarm import AlarmOperator
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 
 APP = """
 CREATE STREAM Reading (ts TIMESTAMP, meter TEXT, kind TEXT, voltage DOUBLE) TIME ts;

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import gridcep
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 from tests.runtime.live.rig import at
 
 STREAM = "CREATE STREAM R (ts TIMESTAMP, meter TEXT, feeder TEXT) TIME ts %s;"

@@ -32,7 +32,7 @@ class Collector(list):
 
 @pytest.mark.parametrize("memory", [None, 4, 64])
 @pytest.mark.parametrize("seed", range(5))
-def test_a_carrier_that_loses_repeats_and_reorders_changes_nothing(seed, memory):
+def test_a_transport_that_loses_repeats_and_reorders_changes_nothing(seed, memory):
     chance, node, arrived = random.Random(seed), Node("there"), Collector()
     unit = node.add("unit", Source(name="S", columns=()), Terms(memory=memory, queue=20), [0])
     unit.connect("out", arrived)
@@ -73,7 +73,7 @@ def test_a_restored_sender_repeats_only_what_was_not_acknowledged():
     assert (frame.first, arrived) == (1, [Watermark(5), Loss(1, 2, True), End()])
 
 
-def test_another_incarnation_is_fenced_off():
+def test_another_epoch_is_fenced_off():
     arrived, old = [], Sender("c", 1, credit=FOREVER)
     old.send(events(0, 3))
     Receiver("c", 2, arrived.append).hear(old.frame())

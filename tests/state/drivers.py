@@ -17,7 +17,7 @@ from gridcep.connectors.files.options import ReadOptions
 from gridcep.placement.deployment import Deployment
 from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 from tests.events import at
 from tests.runtime.cluster.rig import site
 from tests.runtime.device.fleet import Fleet, placed

@@ -101,7 +101,7 @@ class _Deployment:
         self, job: Job, files: list[Files], site: Site, orders: FileOrders, ledger: Ledger | None
     ) -> None:
         self._job, self._site, self._orders, self._ledger = job, site, orders, ledger
-        self._coordinator = Coordinator(site.fleet, timed=False)
+        self._coordinator = Coordinator(site.pool, timed=False)
         self._control = None if orders.state is None else Control(orders.state)
         self._started = monotonic()
         self._progress_at = self._started + _PROGRESS_SECONDS
@@ -110,7 +110,7 @@ class _Deployment:
         tables.update(name.casefold() for name in job.settings["tables"])
         job.inputs = self._inputs = {
             each.name: RemoteInput(
-                each, site.fleet, site.placer, ledger, is_table=each.name.casefold() in tables
+                each, site.pool, site.placer, ledger, is_table=each.name.casefold() in tables
             )
             for each in files
         }
@@ -167,7 +167,7 @@ class _Deployment:
                 raise DataError("Stopped before the end. The same command goes on from the last checkpoint.")
 
     def _summary(self, run: FileRun, status: dict[str, Any]) -> dict[str, Any]:
-        workers = self._site.fleet.workers
+        workers = self._site.pool.workers
         alive = {node for nodes in workers.values() for node in nodes}
         return {
             **status,

@@ -48,7 +48,7 @@ def deploy_live(cluster: Cluster, orders: LiveOrders) -> None:
     with open_site(cluster.address, topology, cluster.workers, whole=fresh) as site:
         if origins is not None and cluster.address != LOCAL:
             settings = replace(settings, opener=_subscriber(site, origins, wishes))
-        maker = EngineMaker(site.fleet, site.placer)
+        maker = EngineMaker(site.pool, site.placer)
         server = orders.sensors.server(settings, topology, maker, maker.server)
         serve(server, orders.api, orders.read_rules, topology, maker.deployment)
 
@@ -57,17 +57,17 @@ def deploy_with_devices(cluster: Cluster, orders: LiveOrders, saved: SavedPlacem
     """Runs some nodes of a saved placement on Ray, and speaks for them on the devices' broker."""
     if cluster.workers is not None:
         raise ProgramError("With --placement there is one worker for each --node. Leave out --workers.")
-    share, carrier = open_share(orders.settings.rules, saved.nodes, saved.file, saved.broker)
+    share, transport = open_share(orders.settings.rules, saved.nodes, saved.file, saved.broker)
     placer = SavedPlacer(share)
     settings, wishes = _gathered(orders.settings, share.producers)
     for wish in wishes:
         if devices := [node for node in wish.nodes if node in share.elsewhere]:
             raise ProgramError(f"{devices[0]} is no --node here, so it reads {wish.route.stream} itself.")
     own, fresh = share_settings(settings, share), _is_fresh(settings.state)
-    with open_labelled(cluster.address, share.here, share.here if fresh else ()) as fleet:
+    with open_labelled(cluster.address, share.here, share.here if fresh else ()) as pool:
         if cluster.address != LOCAL:
-            own = replace(own, opener=_subscriber(Site(fleet, placer), placer.origins, wishes))
-        server = GatewayServer(own, carrier, fleet)
+            own = replace(own, opener=_subscriber(Site(pool, placer), placer.origins, wishes))
+        server = GatewayServer(own, transport, pool)
         serve(server, orders.api, orders.read_rules, cluster.topology, lambda: share.deployment)
 
 
@@ -87,4 +87,4 @@ def _gathered(settings: Settings, origins: Origins | None) -> tuple[Settings, li
 def _subscriber(site: Site, origins: Origins, wishes: Sequence[Wish]) -> Subscriber:
     from gridcep.runtime.cluster.live.taps import RayReach
 
-    return Subscriber(RayReach(site.fleet, site.placer), origins, wishes)
+    return Subscriber(RayReach(site.pool, site.placer), origins, wishes)

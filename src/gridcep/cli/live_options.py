@@ -23,7 +23,7 @@ from gridcep.runtime.job import read_whole
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.outputs import Route, default_rejects
 from gridcep.runtime.live.recent import USUAL_BYTES
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 
 _log = logging.getLogger(__name__)
 

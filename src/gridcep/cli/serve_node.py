@@ -17,19 +17,19 @@ from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
 
 if TYPE_CHECKING:
-    from gridcep.connectors.live.carrier import Carrier
+    from gridcep.connectors.live.mqtt_transport import MqttTransport
 
 
 def node_server(
     settings: Settings, node: str | None, placement: Path | None, broker: str | None
 ) -> DeviceServer:
-    share, carrier = open_share(settings.rules, [] if node is None else [node], placement, broker)
-    return DeviceServer(share_settings(settings, share), carrier)
+    share, transport = open_share(settings.rules, [] if node is None else [node], placement, broker)
+    return DeviceServer(share_settings(settings, share), transport)
 
 
 def open_share(
     rules: Rules, nodes: Sequence[str], placement: Path | None, broker: str | None
-) -> tuple[Share, "Carrier"]:
+) -> tuple[Share, "MqttTransport"]:
     if not nodes or placement is None or broker is None:
         raise ProgramError("--node, --placement and --broker go together.")
     if rules.evidence:
@@ -40,12 +40,12 @@ def open_share(
     if address.scheme not in ("mqtt", "mqtts"):
         raise ProgramError("--broker takes mqtt://HOST:PORT or mqtts://HOST:PORT, with an optional /PREFIX.")
     try:
-        from gridcep.connectors.live.carrier import Carrier
+        from gridcep.connectors.live.mqtt_transport import MqttTransport
     except ModuleNotFoundError:
         raise missing_extra("mqtt", "--broker") from None
     plan = replace(rules, evidence=False).compile()
     share = Share(plan, Deployment.from_json(placement.read_bytes(), str(placement)), *nodes)
-    return share, Carrier(address, share.here)
+    return share, MqttTransport(address, share.here)
 
 
 def share_settings(settings: Settings, share: Share) -> ShareSettings:

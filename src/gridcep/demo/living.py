@@ -20,7 +20,7 @@ from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.supervision import Supervision
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 
 _TICK = SECOND // TICKS_A_SECOND
 # Covers are rarely opened, and a pattern waits this long for a quiet stream.

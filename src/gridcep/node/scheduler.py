@@ -120,7 +120,7 @@ class Node:
                 self.resume(unit)
 
     def stretch(self) -> None:
-        """At a standstill, lets bounded units use their last room."""
+        """At a deadlock, lets bounded units use their last room."""
         tight = [u for u in self.units.values() if u.terms.memory is not None and not u.stretched]
         for unit in tight:
             unit.stretched = True
@@ -132,7 +132,7 @@ class Node:
             unit.stretched = False
 
     def fullest(self) -> Unit | None:
-        """The bounded unit to blame for a standstill."""
+        """The bounded unit to blame for a deadlock."""
         bounded = [unit for unit in self.units.values() if unit.terms.memory is not None]
         return max(bounded, key=Unit.pressure, default=None)
 

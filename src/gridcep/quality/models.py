@@ -1,4 +1,4 @@
-"""Modelled sensors, which obey commands and observe a true state of the world."""
+"""Modelled sensors, which execute commands and observe a true state of the world."""
 
 import math
 import random
@@ -119,7 +119,7 @@ class ModelledSensor:
             self._was_dead = False
             messages.append(replace(self.advert, battery=self.battery))
         for command in commands:
-            self._obey(command, now)
+            self._execute(command, now)
             messages.append(Confirmation(self.advert.source, command.number))
         if (battery := self.battery) is not None and math.ceil(battery) != math.ceil(
             self._reported_battery or -1
@@ -142,7 +142,7 @@ class ModelledSensor:
     def _configuration(self) -> Configuration | None:
         return self.advert.configurations.get(self.order.configuration or "")
 
-    def _obey(self, command: Command, now: int) -> None:
+    def _execute(self, command: Command, now: int) -> None:
         """It samples at whole multiples of its interval."""
         before, self.order = self.order, command.order
         if (configuration := self._configuration) is None:

@@ -1,12 +1,12 @@
 """The protocol of a channel between two machines, whatever carries it. No clock and no I/O.
 
-The carrier may lose, repeat and reorder frames. Invariants:
+The transport may lose, repeat and reorder frames. Invariants:
 
 - Messages are numbered from 0, and the receiver hands each on once, in order.
 - The sender keeps a message until a receipt covers it, so `replay` can mend any loss.
 - Receipts count from the channel's beginning, so only the latest one matters.
 - Events are sent only within the receiver's credit, unless the receiver would rather shed them.
-- Both ends belong to one incarnation of a deployment, and ignore the frames of any other.
+- Both ends belong to one epoch of a deployment, and ignore the frames of any other.
 """
 
 import zlib
@@ -61,7 +61,7 @@ class Data(msgspec.Struct, tag="data", array_like=True):
     """Messages from the number `first` on. There may be none, in a frame that only asks for credit."""
 
     channel: str
-    incarnation: int
+    epoch: int
     first: int
     messages: list[_Packed]
     wants_credit: bool = False
@@ -71,7 +71,7 @@ class Receipt(msgspec.Struct, tag="receipt", array_like=True):
     """The receiver has this many messages, and room until the sender has sent `credit` events in all."""
 
     channel: str
-    incarnation: int
+    epoch: int
     messages: int
     credit: int
 
@@ -96,10 +96,10 @@ def unpack(packet: bytes) -> list[Frame]:
 class Sender:
     """The channel that a unit's outlet writes to. The driver carries what `frame` gives."""
 
-    def __init__(self, name: str, incarnation: int, *, lossy: bool = False, credit: int = 0) -> None:
+    def __init__(self, name: str, epoch: int, *, lossy: bool = False, credit: int = 0) -> None:
         """With a `credit` of FOREVER it never keeps its unit waiting."""
         self.name = name
-        self.incarnation = incarnation
+        self.epoch = epoch
         self.lossy = lossy
         # Whether bytes on the link cost more than the time to compress the devices' times.
         self.deflates = False
@@ -138,11 +138,11 @@ class Sender:
         messages = [self._kept[index] for index in range(start, min(len(self._kept), start + most))]
         first, self._framed = self._framed, self._framed + len(messages)
         self._asked = self._starved and self._framed == self.messages
-        return Data(self.name, self.incarnation, first, messages, self._asked)
+        return Data(self.name, self.epoch, first, messages, self._asked)
 
     def hear(self, receipt: Receipt) -> bool:
         """True if the channel has gained room, so that its unit should be resumed."""
-        if receipt.incarnation != self.incarnation:
+        if receipt.epoch != self.epoch:
             return False
         while self._kept and self._acknowledged < receipt.messages:
             self._kept.popleft()
@@ -160,8 +160,8 @@ class Sender:
         self._asked = False
 
     def forget(self) -> None:
-        """Drops what has left, for a carrier that loses a frame only together with the incarnation."""
-        self.hear(Receipt(self.name, self.incarnation, self._framed, self._credit))
+        """Drops what has left, for a transport that loses a frame only together with the epoch."""
+        self.hear(Receipt(self.name, self.epoch, self._framed, self._credit))
 
     def revoke(self) -> None:
         """Gives up unused credit. Only together with the receiver, while nothing is on its way."""
@@ -181,9 +181,9 @@ class Sender:
 class Receiver:
     """Hands messages on to a unit's lane, whose room it lends out, or to a function, which needs none."""
 
-    def __init__(self, name: str, incarnation: int, target: Lane | Callable[[Message], None]) -> None:
+    def __init__(self, name: str, epoch: int, target: Lane | Callable[[Message], None]) -> None:
         self.name = name
-        self.incarnation = incarnation
+        self.epoch = epoch
         self.messages = 0
         self.events = 0
         # How many frames may wait for a missing one. Any more are left to the replay.
@@ -202,7 +202,7 @@ class Receiver:
         self._lends_ahead = unit is not None and (unit.terms.memory or FOREVER) >= 8 * len(unit.lanes)
 
     def hear(self, frame: Data) -> None:
-        if frame.incarnation != self.incarnation:
+        if frame.epoch != self.epoch:
             return
         if frame.first > self.messages:
             if len(self._early) < self.most_early:
@@ -224,7 +224,7 @@ class Receiver:
             return None
         self._receipted, self._repeated = self.messages, False
         credit = FOREVER if lane is None else self.events + lane.credit
-        return Receipt(self.name, self.incarnation, self.messages, credit)
+        return Receipt(self.name, self.epoch, self.messages, credit)
 
     def revoke(self) -> None:
         """Takes unused credit back, and from now on gives it only when asked."""

@@ -116,7 +116,7 @@ class Runtime:
             self.node.shed_backlog()
             self._work(until)
         if until is None or self._tick() < until:
-            self._resolve_standstill()
+            self._resolve_deadlock()
         if self.watch.violations and (new := self.watch.take_new()):
             self.report(VIOLATIONS, [vars(violation) for violation in new])
             self._work(until)
@@ -339,14 +339,14 @@ class Runtime:
         while any(inlet.queue for inlet in inlets) or not all(unit.is_idle for unit in self._supervised):
             started = self._tick()
             if (work := self.node.begin(self._supervised)) is None:
-                self._resolve_standstill()
+                self._resolve_deadlock()
                 return
             self.node.complete(work, self._tick() - started)
 
     def _paused(self) -> bool:
         return any(consumer.paused for consumer in self.consumers.values())
 
-    def _resolve_standstill(self) -> None:
+    def _resolve_deadlock(self) -> None:
         """Events wait and no unit can work: final, unless a consumer or a slower input can free them."""
         if not self.congested or self._paused() or self._awaits_input():
             return

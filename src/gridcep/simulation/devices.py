@@ -132,7 +132,7 @@ class Devices:
                 device.node.relax()
         return earliest
 
-    def break_standstill(self) -> None:
+    def break_deadlock(self) -> None:
         """Frees what room there is. If that was tried and nothing has moved since, a bound cannot be kept."""
         if self._stretched_at == self._moved():
             fullest = [unit for device in self.by_name.values() if (unit := device.node.fullest())]

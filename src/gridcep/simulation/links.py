@@ -171,7 +171,7 @@ class CreditedWire(Wire):
         return bool(granted)
 
     def revoke(self) -> None:
-        """Takes unused credit back. Only at a standstill, when nothing is on its way."""
+        """Takes unused credit back. Only at a deadlock, when nothing is on its way."""
         self.lane.use_credit(self.lane.credit)
         self._credit = 0
         self._asked = False

@@ -207,7 +207,7 @@ class Simulator:
             if self.agenda.run_next(min(beat, time)):
                 continue
             if not self.agenda and self._is_stuck():
-                self.devices.break_standstill()
+                self.devices.break_deadlock()
             elif beat <= time:
                 self.agenda.now = max(self.agenda.now, beat)
                 self._beat(min(self.agenda.now, self._frontier))
@@ -220,7 +220,7 @@ class Simulator:
     def _settle(self) -> None:
         self.agenda.run_all()
         while self._is_stuck():
-            self.devices.break_standstill()
+            self.devices.break_deadlock()
             self.agenda.run_all()
 
     def _is_stuck(self) -> bool:

@@ -134,7 +134,7 @@ class Seen:
         names = [name for name in partition_of(self.stage) if _is_shown(name) and name not in given]
         return f"For {listed(self.values(row, names))}: " if names else ""
 
-    def standstill(self, row: int) -> str:
+    def deadlock(self, row: int) -> str:
         """Why a deadline of this row's key has not come."""
         if self.finished:
             return f"the input ends at {self.style.moment(self.now)}, and time stops there without --until"

@@ -244,7 +244,7 @@ class _Tracer:
             return self._finding(attempt, "context_ended", text, attempt.deadline)
         if stage.waits and attempt.deadline > seen.now_at(attempt.last):
             due = seen.style.moment(attempt.deadline)
-            text = f"is complete, and fires at {due}; but {seen.standstill(attempt.last)}."
+            text = f"is complete, and fires at {due}; but {seen.deadlock(attempt.last)}."
             return replace(self._finding(attempt, "deadline", text), outcome=Outcome.OPEN)
         time = int(seen.times[attempt.last])
         if stage.pick is Pick.LATEST:

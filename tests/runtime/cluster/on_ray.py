@@ -29,9 +29,9 @@ TAMPER = rig.EXAMPLES / "meter_tamper"
 
 
 def fleet_for(names):
-    from gridcep.runtime.cluster.ray_fleet import RayFleet
+    from gridcep.runtime.cluster.ray_pool import RayPool
 
-    return closing(RayFleet(partial(labelled_seats, names)))
+    return closing(RayPool(partial(labelled_seats, names)))
 
 
 def where_am_i(worker):

@@ -17,7 +17,7 @@ from gridcep.runtime.cluster.placers import StrataPlacer, TopologyPlacer
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Job, run_embedded
 from gridcep.sql.compile import compile_plan, parse
-from tests.runtime.cluster.fake_fleet import FakeFleet
+from tests.runtime.cluster.fake_pool import FakePool
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 NAMES = sorted(app.parent.name for app in EXAMPLES.glob("*/app.sql") if (app.parent / "expected").is_dir())
@@ -66,7 +66,7 @@ def site(topology=None, workers=4, seed=0):
         placer = StrataPlacer([f"worker-{number + 1}" for number in range(workers)])
     else:
         placer = TopologyPlacer(parse_topology(topology))
-    return FakeFleet({name: (name,) for name in placer.nodes}, seed), placer
+    return FakePool({name: (name,) for name in placer.nodes}, seed), placer
 
 
 class Collected(Counter):

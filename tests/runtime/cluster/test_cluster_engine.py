@@ -4,8 +4,8 @@ from gridcep.model.errors import ProgramError, RequirementError
 from gridcep.model.state import decode, encode
 from gridcep.model.time import FOREVER
 from gridcep.runtime.cluster.live.engine import ClusterEngine
+from gridcep.runtime.cluster.live.overload import OverloadDetector
 from gridcep.runtime.cluster.live.server import Adaptation
-from gridcep.runtime.cluster.live.strain import Strain
 from gridcep.runtime.embedded import Runtime
 from tests.runtime.cluster.rig import (
     SPECULATORS,
@@ -76,7 +76,7 @@ def test_late_results_for_long_enough_move_units_with_their_state():
 
 
 def test_a_spell_of_timely_results_ends_the_strain():
-    strain = Strain(patience=3)
+    strain = OverloadDetector(patience=3)
     due = [strain.note(at, results=1, overdue=int(at != 3), loads={}) for at in range(9)]
     assert due.index(True) == 7
 

@@ -28,7 +28,7 @@ from gridcep.runtime.cluster.files.run import Arrangements, FileRun
 from gridcep.runtime.cluster.origins import stream_and_node
 from gridcep.runtime.job import Job, run_embedded
 from gridcep.sql.compile import parse
-from tests.runtime.cluster.fake_fleet import FakeFleet
+from tests.runtime.cluster.fake_pool import FakePool
 from tests.runtime.cluster.rig import SPECULATORS, TRADE, site, trades, write_csv
 
 # Each of these shows a wrong order of ties: among raw events, and among windows that end together.
@@ -47,7 +47,7 @@ def substations(key="customer"):
         producers: {{Trade: {{nodes: [a, b, d]{f", key: {key}" if key else ""}}}}}"""
 
 
-class Machines(FakeFleet):
+class Machines(FakePool):
     def __init__(self, folder, seats, seed):
         super().__init__(seats, seed)
         self._folder = folder

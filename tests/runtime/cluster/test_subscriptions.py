@@ -12,7 +12,7 @@ from gridcep.model.errors import DataError, Error, ProgramError
 from gridcep.runtime.cluster.live import gathered
 from gridcep.runtime.cluster.live.soundings import means_this_machine, sound
 from gridcep.runtime.cluster.live.subscriptions import Subscriber, gather_wishes
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 from tests.runtime.live.rig import Rig, at, route
 from tests.services import Mosquitto, find_mosquitto, free_port, kafka, wait_until  # noqa: F401
 
@@ -91,7 +91,7 @@ class Machines:
 
         return [on(host) if host in self.of else Outage("lost") for host in hosts]
 
-    def subscribe(self, wanted, home, bell, checked):
+    def subscribe(self, wanted, home, wakeup, checked):
         return Following(self, wanted, home)
 
     def append(self, machine, *seconds, name="today.jsonl"):

@@ -1,4 +1,4 @@
-"""A placed application whose nodes run in this process, step by step, over a carrier that tests control."""
+"""A placed application whose nodes run in this process, step by step, over a transport that tests control."""
 
 import json
 import random
@@ -22,7 +22,7 @@ from gridcep.runtime.device.settings import ShareSettings
 from gridcep.runtime.device.share import Share
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 
 STREAMS = """
 CREATE STREAM Cover (ts TIMESTAMP, meter TEXT, place TEXT) TIME ts;
@@ -103,7 +103,7 @@ def placed(plan, topology, inner_node=None, limit=None):
 
 
 class Post:
-    """A `Carrier` without a broker."""
+    """A `MqttTransport` without a broker."""
 
     label = "post"
 

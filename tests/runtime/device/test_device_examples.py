@@ -55,7 +55,7 @@ def check_example(fleet, app):
             ).counts
             assert counts.accepted == len(events)
     fleet.settle()
-    fleets = fleet.servers["n0"].pipeline.timekeeper.fleets.values()
+    fleets = fleet.servers["n0"].pipeline.generator.fleets.values()
     end_inputs(fleet.servers["n0"], max(time for each in fleets for time in each.edges.values()))
     fleet.settle()
     for query in plan.queries:

@@ -20,7 +20,7 @@ from gridcep.node.clocks import WIDTH, Clocks, DeviceTimes
 from gridcep.runtime.channels import Data, Receipt, Sender, _Clocks, pack, unpack
 from gridcep.runtime.device import spool
 from gridcep.runtime.device.packets import LARGEST_PACKET, Wait, pack_waits
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 from tests.runtime.device.fleet import STREAMS, TAMPER, TOPOLOGY, Load, at
 from tests.services import read_lines, wait_until
 
@@ -223,7 +223,7 @@ def test_foreign_and_malformed_packets_are_rejected_and_counted(fleet):
     sent = (packet for origin, to, packet in fleet.carried if (origin, to) == ("east", "hub"))
     good = max(sent, key=len)
     (frame,) = unpack(good)
-    other = Sender(frame.channel, frame.incarnation)
+    other = Sender(frame.channel, frame.epoch)
     other.send(pa.record_batch({TIME: [1], SEQ: [1]}))
     (flow,) = fleet.servers["hub"].share.outgoing
     onward = flow.name
@@ -253,13 +253,13 @@ def test_foreign_and_malformed_packets_are_rejected_and_counted(fleet):
         ("east", good.replace(b"\xff\xff\xff\xff", b"\x01\xff\xff\x7f")),
         ("east", good + bytes(LARGEST_PACKET)),
         ("west", good),
-        ("east", pack([msgspec.structs.replace(frame, incarnation=7)])),
+        ("east", pack([msgspec.structs.replace(frame, epoch=7)])),
         ("east", pack([msgspec.structs.replace(frame, first=-1)])),
-        ("east", pack([Data("unknown", frame.incarnation, 0, [])])),
+        ("east", pack([Data("unknown", frame.epoch, 0, [])])),
         ("east", pack([other.frame()])),
-        ("stranger", pack([Receipt(onward, frame.incarnation, 0, 0)])),
-        (flow.destination, pack([Receipt(onward, frame.incarnation, 0, FOREVER + 1)])),
-        ("control", pack_waits([Wait("unknown", frame.incarnation, 0, 0)])),
+        ("stranger", pack([Receipt(onward, frame.epoch, 0, 0)])),
+        (flow.destination, pack([Receipt(onward, frame.epoch, 0, FOREVER + 1)])),
+        ("control", pack_waits([Wait("unknown", frame.epoch, 0, 0)])),
         ("control", pack_waits([])[:-1]),
     ]
     fleet.mail["hub"] += [*bad, ("east", good)]

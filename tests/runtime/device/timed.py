@@ -11,7 +11,7 @@ from gridcep.placement import application
 from gridcep.placement.copies import splittable
 from gridcep.runtime.live.records import Arrival
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 from tests.fleet.fleets import rows
 from tests.runtime.device.fleet import placed
 from tests.runtime.gateway.mixed import GATEWAY

@@ -1,7 +1,7 @@
-"""A placed application in this process: devices on a carrier, and a gateway with workers on a fake fleet."""
+"""A placed application in this process: devices on a transport, and a gateway with a fake pool."""
 
 from gridcep.runtime.gateway.server import GatewayServer
-from tests.runtime.cluster.fake_fleet import FakeFleet
+from tests.runtime.cluster.fake_pool import FakePool
 from tests.runtime.device.fleet import Fleet, Post
 
 GATEWAY = "gateway"
@@ -18,7 +18,7 @@ class Mixed(Fleet):
     def start(self, node, state=None):
         if node != GATEWAY:
             return super().start(node, state)
-        self.ray = FakeFleet({name: (name,) for name in self.on_ray}, self.chance.randrange(1_000))
+        self.ray = FakePool({name: (name,) for name in self.on_ray}, self.chance.randrange(1_000))
         settings = self.settings(self.on_ray, self.folder / (state or node))
         self.servers[node] = GatewayServer(
             settings, Post(self, self.on_ray), self.ray, self.clock

@@ -14,7 +14,7 @@ from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.live import relay
 from gridcep.runtime.gateway import engine
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 from tests.runtime.device import test_device_examples as examples
 from tests.runtime.device.fleet import STREAMS, TAMPER, TOPOLOGY, Load, at, placed
 from tests.runtime.device.test_device_nodes import QUERIES, assert_same_as_run

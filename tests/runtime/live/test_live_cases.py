@@ -6,7 +6,7 @@ import pytest
 
 from gridcep.connectors.live.contract import Delivery, Messages, PolledSource
 from gridcep.model.time import SECOND
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 from tests.runtime.live.rig import at, route
 from tests.services import wait_until
 

@@ -9,7 +9,7 @@ import pytest
 from gridcep.connectors.live.contract import Delivery, Messages, PolledSource
 from gridcep.model.time import MILLISECOND
 from gridcep.runtime.embedded import Runtime
-from gridcep.runtime.live import brake
+from gridcep.runtime.live import backpressure
 from gridcep.runtime.live.plans import time_slice
 from gridcep.runtime.live.rules import Rules
 from tests.runtime.live.rig import Rig, at, route
@@ -67,7 +67,7 @@ def drain(rig):
 
 
 def test_an_urgent_event_overtakes_a_flood_of_which_nothing_is_lost(start, monkeypatch):
-    monkeypatch.setattr(brake, "MOST_QUEUED", 2 * POLL)
+    monkeypatch.setattr(backpressure, "MOST_QUEUED", 2 * POLL)
     rig, fires, readings = start(URGENT + ROUTINE, engine=slow_engine)
     readings.publish(range(1000))
     for _ in range(6):
@@ -147,7 +147,7 @@ def test_a_server_that_keeps_up_sheds_nothing(start):
 
 
 def test_what_waits_for_an_absent_input_is_bounded_and_other_streams_go_on(start, monkeypatch, caplog):
-    monkeypatch.setattr(brake, "MOST_HELD_IN_AN_OUTAGE", POLL)
+    monkeypatch.setattr(backpressure, "MOST_HELD_IN_AN_OUTAGE", POLL)
     rig, fires, readings = start("CREATE STREAM Other (ts TIMESTAMP) TIME ts;" + PAIRS)
     fires.connected = False
     rig.go_to(2)
@@ -162,8 +162,8 @@ def test_what_waits_for_an_absent_input_is_bounded_and_other_streams_go_on(start
 
 
 def test_a_full_query_holds_up_only_its_own_streams(start, monkeypatch):
-    monkeypatch.setattr(brake, "MOST_QUEUED", POLL)
-    monkeypatch.setattr(brake, "MOST_BLOCKED", 0)
+    monkeypatch.setattr(backpressure, "MOST_QUEUED", POLL)
+    monkeypatch.setattr(backpressure, "MOST_BLOCKED", 0)
     bounded = PAIRS.replace("1 HOUR;", "1 MILLISECOND QOS memory <= 100 EVENTS;")
     rig, fires, readings = start("CREATE STREAM Other (ts TIMESTAMP) TIME ts;" + bounded)
     fires.connected = False

@@ -104,7 +104,7 @@ def in_zone(rows: pa.Table | Batch, timezone: str) -> pa.Table | Batch:
 
 
 def printable(text: str) -> str:
-    """The text with escapes for whatever a terminal would obey instead of showing."""
+    """The text with escapes for whatever a terminal would execute instead of showing."""
     if text.isprintable():
         return text
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cf", "Zl", "Zp") else c for c in text)

@@ -1,7 +1,7 @@
-"""The driver's side of a deployment: starts an incarnation, brings it to rest, and saves its state.
+"""The driver's side of a deployment: starts an epoch, brings it to rest, and saves its state.
 
 A checkpoint is consistent because it is taken at rest: intake and the units have paused, and no frame is
-on its way. Recovery, a move and a change of rules are all the same: a new incarnation from a checkpoint.
+on its way. Recovery, a move and a change of rules are all the same: a new epoch from a checkpoint.
 """
 
 from collections import Counter
@@ -28,7 +28,7 @@ from gridcep.runtime.cluster.layout import NOTHING, Layout, lasting_name
 from gridcep.runtime.cluster.names import entry_key, feed_channel, lane_channels, result_channel
 from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
 from gridcep.runtime.cluster.tally import Tally, channels_of, is_balanced
-from gridcep.runtime.cluster.worker import Fleet, Order, Worker
+from gridcep.runtime.cluster.worker import Order, Worker, WorkerPool
 from gridcep.runtime.reach import supervised_stages
 
 _T = TypeVar("_T")
@@ -56,11 +56,11 @@ class Checkpoint:
 
 
 class Coordinator:
-    def __init__(self, fleet: Fleet, *, timed: bool) -> None:
-        self.fleet = fleet
-        self.incarnation = 0
+    def __init__(self, pool: WorkerPool, *, timed: bool) -> None:
+        self.pool = pool
+        self.epoch = 0
         self.layout = Layout(NOTHING, {})
-        # The results of this incarnation that nobody has taken yet.
+        # The results of this epoch that nobody has taken yet.
         self.results: list[tuple[Query, Batch]] = []
         self.reports: dict[str, Report] = {}
         # For each channel that the driver relays to a worker, the unit to which it leads.
@@ -89,9 +89,9 @@ class Coordinator:
         wanted: Collection[str],
         muted: Collection[tuple[str, str]] = (),
     ) -> None:
-        """Ends the incarnation before. Units that `saved` does not have start afresh."""
-        self.fleet.forget()
-        self.incarnation += 1
+        """Ends the epoch before. Units that `saved` does not have start afresh."""
+        self.pool.forget()
+        self.epoch += 1
         self.layout, self.results = layout, []
         self._stretched_at, self._fed, self._shed_at = None, Counter(), {}
         plan, wired = layout.running(plan), layout.wired
@@ -104,7 +104,7 @@ class Coordinator:
             for channel, state in saved.consumers.items()
             if channel.endswith(result_channel(query, ""))
         }
-        common = Assignment(self.incarnation, plan, wired, layout.keyed, wanted, self._timed, muted=muted)
+        common = Assignment(self.epoch, plan, wired, layout.keyed, wanted, self._timed, muted=muted)
         common = replace(common, divided_by=layout.divided_by, homes=layout.homes)
         hosted = [unit for unit in wired.units if unit.node != DRIVER]
         self.relays = {
@@ -118,15 +118,15 @@ class Coordinator:
         held |= {(entry_key(u), layout.entries[r.stream]) for r in wired.routings for u in r.units}
         held |= {(entry_key(channel), unit.node) for channel, unit in self.relays.items()}
         starts = {}
-        for worker in self.fleet.workers:
+        for worker in self.pool.workers:
             own = {name: state for name, state in saved.units.items() if (name, worker) in held}
             starts[worker] = partial(Worker.start, assignment=replace(common, saved=own))
-        self.fleet.ask(starts)
+        self.pool.ask(starts)
         self.reports = {unit.node: Report() for unit in hosted}
         self.tell_all(Share.go_on)
 
     def tell(self, worker: str, order: Order) -> None:
-        self.fleet.tell(worker, self.incarnation, order)
+        self.pool.tell(worker, self.epoch, order)
 
     def tell_all(self, order: Order) -> None:
         for worker in self.reports:
@@ -147,8 +147,8 @@ class Coordinator:
     def listen(self, seconds: float = _LISTEN_SECONDS) -> list[object]:
         """Takes in the replies that come soon, and gives the answers among them."""
         answers = []
-        for reply in self.fleet.replies(seconds):
-            if reply.incarnation != self.incarnation:
+        for reply in self.pool.replies(seconds):
+            if reply.epoch != self.epoch:
                 continue
             if reply.report.incidents.late and not self.is_repeating:
                 self._new_incidents.late += reply.report.incidents.late
@@ -165,7 +165,7 @@ class Coordinator:
 
     def settle(self) -> None:
         """Until all is at rest."""
-        while self.fleet.busy or self.relax():
+        while self.pool.busy or self.relax():
             self.listen()
 
     def shed(self) -> None:
@@ -196,7 +196,7 @@ class Coordinator:
         self.tell_all(Share.relax)
         return True
 
-    def break_standstill(self) -> None:
+    def break_deadlock(self) -> None:
         if (broken := self.stretch()) is not None:
             raise broken
 
@@ -247,7 +247,7 @@ class Coordinator:
 
     def checkpoint(self) -> Checkpoint:
         """It covers all of `results`. Work that is left stays in the units' queues, and then goes on."""
-        if working := self.fleet.busy:
+        if working := self.pool.busy:
             self.tell_all(Share.pause)
             self.settle()
         parts = self._consult(Share.snapshot).values()
@@ -291,7 +291,7 @@ class Coordinator:
             "shed": sum(status["lost"] for status in found.values()),
             "hot_keys": self._hot_keys([split for answer in answers.values() for split in answer["splits"]]),
             "suspended": list(self.layout.suspended),
-            "incarnation": self.incarnation,
+            "incarnation": self.epoch,
         }
 
     def _hot_keys(self, splits: list[tuple[str, int, Counter[str]]]) -> list[dict[str, Any]]:
@@ -310,7 +310,7 @@ class Coordinator:
         return hot
 
     def _consult(self, question: Callable[[Share], _T]) -> Mapping[str, _T]:
-        return self.fleet.ask(dict.fromkeys(self.reports, partial(Worker.consult, question=question)))
+        return self.pool.ask(dict.fromkeys(self.reports, partial(Worker.consult, question=question)))
 
     def _connect(self, queries: list[Query], saved: Checkpoint) -> None:
         self._queries, self._consumers, self._receivers = queries, {}, {}
@@ -320,7 +320,7 @@ class Coordinator:
                 consumer = self._consumers[channel] = Consumer(query, self._keep)
                 if channel in saved.consumers:
                     consumer.restore(saved.consumers[channel])
-                self._listen_to(Receiver(channel, self.incarnation, consumer.send))
+                self._listen_to(Receiver(channel, self.epoch, consumer.send))
 
     def _listen_to(self, receiver: Receiver) -> None:
         receiver.most_early = FOREVER

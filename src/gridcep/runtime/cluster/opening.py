@@ -19,7 +19,7 @@ from gridcep.runtime.cluster.seats import (
 )
 
 if TYPE_CHECKING:
-    from gridcep.runtime.cluster.ray_fleet import RayFleet
+    from gridcep.runtime.cluster.ray_pool import RayPool
 
 LOCAL = "local"
 # Each takes seconds to start and 400 MB, so in a trial several nodes of the topology share one.
@@ -29,7 +29,7 @@ _USUAL_MOST_WORKERS = 16
 
 @dataclass(frozen=True)
 class Site:
-    fleet: "RayFleet"
+    pool: "RayPool"
     placer: Placer
 
 
@@ -40,26 +40,26 @@ def open_site(address: str, topology: Topology | None, workers: int | None, *, w
         raise ProgramError("With --topology there is one worker for each node. Leave out --workers.")
     if topology is not None:
         names = [node.name for node in topology.nodes]
-        with open_labelled(address, names, _pinned(topology) if whole else ()) as fleet:
-            yield Site(fleet, TopologyPlacer(topology))
+        with open_labelled(address, names, _pinned(topology) if whole else ()) as pool:
+            yield Site(pool, TopologyPlacer(topology))
         return
     with _joined(address, ()):
-        from gridcep.runtime.cluster.ray_fleet import RayFleet, alive_nodes
+        from gridcep.runtime.cluster.ray_pool import RayPool, alive_nodes
 
         names = [f"worker-{number + 1}" for number in range(workers or _usual_workers(alive_nodes()))]
-        with closing(RayFleet(partial(spread_seats, names))) as fleet:
-            yield Site(fleet, StrataPlacer(names))
+        with closing(RayPool(partial(spread_seats, names))) as pool:
+            yield Site(pool, StrataPlacer(names))
 
 
 @contextmanager
-def open_labelled(address: str, names: Sequence[str], needed: Collection[str]) -> Iterator["RayFleet"]:
+def open_labelled(address: str, names: Sequence[str], needed: Collection[str]) -> Iterator["RayPool"]:
     """A worker on each Ray node whose label is among the `names`."""
     with _joined(address, names):
-        from gridcep.runtime.cluster.ray_fleet import RayFleet, alive_nodes
+        from gridcep.runtime.cluster.ray_pool import RayPool, alive_nodes
 
         check_labels(names, needed, alive_nodes())
-        with closing(RayFleet(partial(labelled_seats, names))) as fleet:
-            yield fleet
+        with closing(RayPool(partial(labelled_seats, names))) as pool:
+            yield pool
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""One worker's share of one incarnation of a deployment: its units, and its ends of the channels."""
+"""One worker's share of one epoch of a deployment: its units, and its ends of the channels."""
 
 import time
 from collections import Counter, defaultdict
@@ -39,7 +39,7 @@ _UNTIMED_SLICE = 200 * MILLISECOND
 
 @dataclass(frozen=True)
 class Assignment:
-    incarnation: int
+    epoch: int
     plan: Plan
     # Its nodes are workers.
     deployment: Deployment
@@ -84,7 +84,7 @@ class Report:
 
 class Share:
     def __init__(self, worker: str, assignment: Assignment) -> None:
-        self.incarnation = assignment.incarnation
+        self.epoch = assignment.epoch
         self._worker, self._assignment = worker, assignment
         self._placed = assignment.deployment.by_name
         self._terms = terms_by_stage(assignment.plan, live=assignment.timed)
@@ -277,10 +277,10 @@ class Share:
         return Tally(idle, sent, heard | {feed_channel(self._worker): self._feeds})
 
     def _sender_to(self, channel: str, unit: str) -> Sender:
-        return Sender(channel, self.incarnation, lossy=self._terms[self._placed[unit].stage].lossy)
+        return Sender(channel, self.epoch, lossy=self._terms[self._placed[unit].stage].lossy)
 
     def _receive(self, channel: str, origin: str, unit: str, lane: int) -> None:
-        receiver = Receiver(channel, self.incarnation, self._units[unit].lanes[lane])
+        receiver = Receiver(channel, self.epoch, self._units[unit].lanes[lane])
         receiver.most_early = FOREVER
         self._receivers[channel] = receiver, origin
 
@@ -350,7 +350,7 @@ class Share:
                     self._send_to_driver(unit, result_channel(query, name))
 
     def _send_to_driver(self, unit: Unit, channel: str) -> None:
-        sender = Sender(channel, self.incarnation, credit=FOREVER)
+        sender = Sender(channel, self.epoch, credit=FOREVER)
         unit.connect(channel, sender)
         self._senders[channel] = sender, DRIVER, unit
 

@@ -24,7 +24,7 @@ class Reply:
     """What the driver learns of one order."""
 
     worker: str
-    incarnation: int
+    epoch: int
     report: Report
     answer: object = None
     results: bytes | None = None
@@ -33,7 +33,7 @@ class Reply:
 @dataclass(frozen=True)
 class Outcome:
     reply: Reply | None = None
-    # Packets for other workers, each to be heard by the share of the same incarnation.
+    # Packets for other workers, each to be heard by the share of the same epoch.
     packets: Mapping[str, bytes] = field(default_factory=dict)
     # Whether the worker must be told to go on, once it has seen what has arrived meanwhile.
     unfinished: bool = False
@@ -61,23 +61,23 @@ class Worker:
             else FileShare(self.name, assignment, self.readers)
         )
 
-    def obey(self, incarnation: int, order: Order) -> Outcome:
-        """A worker that was taken for dead may still be sending. What it sends is of an old incarnation."""
+    def execute(self, epoch: int, order: Order) -> Outcome:
+        """A worker that was taken for dead may still be sending. What it sends is of an old epoch."""
         share = self.share
-        if share is None or share.incarnation != incarnation:
+        if share is None or share.epoch != epoch:
             return Outcome()
         answer = order(share)
         unfinished = share.work()
         packets = share.outgoing()
         results = packets.pop(DRIVER, None)
-        return Outcome(Reply(self.name, incarnation, share.report(), answer, results), packets, unfinished)
+        return Outcome(Reply(self.name, epoch, share.report(), answer, results), packets, unfinished)
 
     def consult(self, question: Callable[[Share], _T]) -> _T:
         assert self.share is not None
         return question(self.share)
 
 
-class Fleet(Protocol):
+class WorkerPool(Protocol):
     """All but `regroup` may raise WorkerLost, and whatever an order or a question raises."""
 
     @property
@@ -92,8 +92,8 @@ class Fleet(Protocol):
     def silent(self) -> Sequence[str]:
         """Those, or their supervisor, that have not answered for some seconds. Any thread may ask."""
 
-    def tell(self, worker: str, incarnation: int, order: Order) -> None:
-        """Does not wait. One worker obeys the driver's orders in turn."""
+    def tell(self, worker: str, epoch: int, order: Order) -> None:
+        """Does not wait. One worker executes the driver's orders in turn."""
 
     def replies(self, seconds: float) -> list[Reply]:
         """Waits that long at most for some. They may come in any order."""

@@ -22,6 +22,7 @@ from gridcep.node.terms import terms_by_stage
 from gridcep.node.watch import Watch
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.channels import Data, Receiver, Sender
+from gridcep.runtime.deduplicator import identifying
 from gridcep.runtime.device.news import news_filters
 from gridcep.runtime.device.outbound import Outbound
 from gridcep.runtime.device.read_times import ReadTimes
@@ -29,7 +30,6 @@ from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.device.spool import Spool
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.contract import Engine
-from gridcep.runtime.repeats import identifying
 from gridcep.state.manifest import Manifest
 
 UNCHANGEABLE = (
@@ -213,9 +213,9 @@ def _outbounds(share: Share, folder: Path) -> dict[str, Outbound]:
     outbounds = {}
     for flow in sorted(share.outgoing, key=lambda flow: terms[flow.stage.id].priority):
         if flow.receiver is None:
-            sender = Sender(flow.name, share.incarnation, credit=FOREVER)
+            sender = Sender(flow.name, share.epoch, credit=FOREVER)
         else:
-            sender = Sender(flow.name, share.incarnation, lossy=terms[placed[flow.receiver].stage].lossy)
+            sender = Sender(flow.name, share.epoch, lossy=terms[placed[flow.receiver].stage].lossy)
         sender.deflates = True
         spool = Spool(folder / hashlib.sha256(flow.name.encode()).hexdigest()[:12])
         outbounds[flow.name] = Outbound(sender, spool, identifying(flow.stage))

@@ -50,7 +50,7 @@ class DeviceEngine(Ends):
         self._restored = False
         for flow in share.incoming:
             target = self._consumers[flow.name].send if flow.receiver is None else self._lane(flow)
-            self._connect(flow, Receiver(flow.name, share.incarnation, target))
+            self._connect(flow, Receiver(flow.name, share.epoch, target))
         for flow in share.outgoing:
             self.node.units[flow.sender].connect(flow.outlet, self.outbounds[flow.name])
         for flow in share.consumed:
@@ -115,7 +115,7 @@ class DeviceEngine(Ends):
             self.node.shed_backlog()
             self._work()
         self._feed_built_ins()
-        self._resolve_standstill()
+        self._resolve_deadlock()
         units = self.node.units
         self._read_times.rest(lambda flow: flow.sender in units and units[flow.sender].unsent > 0)
 
@@ -213,7 +213,7 @@ class DeviceEngine(Ends):
         if built_ins:
             self._work()
 
-    def _resolve_standstill(self) -> None:
+    def _resolve_deadlock(self) -> None:
         """Only where no other node and no slower input can be what a full unit waits for."""
         if not self._stuck():
             return

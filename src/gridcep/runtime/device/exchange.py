@@ -19,7 +19,7 @@ from gridcep.runtime.device.packets import Inspector, Wait, pack_waits
 from gridcep.runtime.device.share import Flow
 
 if TYPE_CHECKING:
-    from gridcep.connectors.live.carrier import Carrier
+    from gridcep.connectors.live.mqtt_transport import MqttTransport
 
 _log = logging.getLogger(__name__)
 
@@ -61,9 +61,9 @@ class _Line:
 class Exchange:
     """In each step the server calls `listen`, polls and runs the engine, and calls `commit` and `speak`."""
 
-    def __init__(self, engine: Ends, carrier: "Carrier", spool_bytes: float) -> None:
+    def __init__(self, engine: Ends, transport: "MqttTransport", spool_bytes: float) -> None:
         self.rejected = 0
-        self._engine, self._carrier, self._spool_bytes = engine, carrier, spool_bytes
+        self._engine, self._transport, self._spool_bytes = engine, transport, spool_bytes
         self._inspector = Inspector(engine.share)
         self._incoming = {flow.name: flow for flow in engine.share.incoming}
         flows = {flow.name: flow for flow in engine.share.outgoing}
@@ -82,7 +82,7 @@ class Exchange:
 
     @property
     def connected(self) -> bool:
-        return self._carrier.connected
+        return self._transport.connected
 
     @property
     def full(self) -> bool:
@@ -101,10 +101,10 @@ class Exchange:
         return any(self._is_held_up(line, time.monotonic()) for line in self._lines.values())
 
     def open(self, position: Position) -> None:
-        self._carrier.open()
+        self._transport.open()
 
     def fileno(self) -> int:
-        return self._carrier.fileno()
+        return self._transport.fileno()
 
     def poll(self) -> Delivery:
         frames, rejects, has_work = self._frames, self._rejects, self._has_work
@@ -115,16 +115,16 @@ class Exchange:
         """Receipts follow in `speak`, once the engine has made room."""
 
     def close(self) -> None:
-        self._carrier.close()
+        self._transport.close()
 
     def listen(self) -> None:
         now = time.monotonic()
-        if self._connections != self._carrier.connections:
-            self._connections = self._carrier.connections
+        if self._connections != self._transport.connections:
+            self._connections = self._transport.connections
             self._owed.update(self._incoming)
             for line in self._lines.values():
                 line.repeat_at, line.silence = now, _FIRST_SILENCE
-        for origin, destination, packet in self._carrier.take():
+        for origin, destination, packet in self._transport.take():
             try:
                 self._hear(origin, packet, now)
             except DataError as error:
@@ -232,7 +232,7 @@ class Exchange:
     def _reject(self, origin: str, destination: str, packet: bytes, cause: str) -> None:
         self.rejected += 1
         if len(self._rejects) < _REJECTS_PER_POLL:
-            place = Place(self._carrier.topic(origin[:_SHOWN_BYTES], destination))
+            place = Place(self._transport.topic(origin[:_SHOWN_BYTES], destination))
             shown = packet[:_SHOWN_BYTES].decode(errors="backslashreplace")
             self._rejects.append(Reject(CHANNELS, place, cause[:500], shown))
 
@@ -243,7 +243,7 @@ class Exchange:
                 due[self._incoming[name].way_back].append(receipt)
         self._owed.clear()
         for way, receipts in due.items():
-            self._carrier.send(*way, pack(receipts))
+            self._transport.send(*way, pack(receipts))
 
     def _send_frames(self, line: _Line, now: float) -> None:
         """After a silence one frame goes again, and the rest only once that is answered."""
@@ -254,7 +254,7 @@ class Exchange:
         elif now >= line.repeat_at:
             sender.replay()
             frame = sender.frame(1) if line.is_open else None
-            self._send(line.flow, frame or Data(sender.name, sender.incarnation, 0, []))
+            self._send(line.flow, frame or Data(sender.name, sender.epoch, 0, []))
             line.probing = True
             line.silence = min(2 * line.silence, _LONGEST_SILENCE)
             line.repeat_at = now + line.silence
@@ -263,7 +263,7 @@ class Exchange:
                 self._send(line.flow, frame)
 
     def _send(self, flow: Flow, frame: Data) -> None:
-        self._carrier.send(flow.origin, flow.destination, pack([frame]))
+        self._transport.send(flow.origin, flow.destination, pack([frame]))
 
     def _send_waits(self, now: float) -> None:
         flows = [flow for flow in self._incoming.values() if flow.receiver is not None]
@@ -271,13 +271,13 @@ class Exchange:
         for flow in flows:
             assert flow.receiver is not None
             deadline, lead, wakeup = waiting[flow.receiver]
-            wait = over = Wait(flow.name, self._engine.share.incarnation, *Waiting())
+            wait = over = Wait(flow.name, self._engine.share.epoch, *Waiting())
             if self._engine.time_on(flow) < deadline < FOREVER:
-                wait = Wait(flow.name, over.incarnation, deadline, lead)
+                wait = Wait(flow.name, over.epoch, deadline, lead)
             wait = msgspec.structs.replace(wait, wakeup=wakeup)
             told, told_at = self._waits.get(flow.name, (over, now))
             if wait != told or (wait != over and now - told_at >= _REPEAT_WAITS):
                 self._waits[flow.name] = wait, now
                 due[flow.way_back].append(wait)
         for way, waits in due.items():
-            self._carrier.send(*way, pack_waits(waits))
+            self._transport.send(*way, pack_waits(waits))

@@ -19,9 +19,9 @@ from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import Clocks
 from gridcep.node.messages import End, Loss, Message, Watermark, from_state, to_state
 from gridcep.runtime.channels import Data, Receipt, Sender
+from gridcep.runtime.deduplicator import Deduplicator
 from gridcep.runtime.device.news import NewsFilter
 from gridcep.runtime.device.spool import Spool
-from gridcep.runtime.repeats import Repeats
 
 _log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Outbound:
         self._cuts: list[Any] = []
         self._window: deque[int] = deque()
         self._known_by = known_by
-        self._repeats: Repeats | None = None
+        self._repeats: Deduplicator | None = None
         self._needed_from = deque([0], maxlen=2)
 
     @property
@@ -182,7 +182,7 @@ class Outbound:
             self._head[0].taken = taken
         for _, record in self._records(end):
             if "cuts" in record:
-                self.hear(Receipt(self.sender.name, self.sender.incarnation, record["acknowledged"], 0))
+                self.hear(Receipt(self.sender.name, self.sender.epoch, record["acknowledged"], 0))
                 for cut in record["cuts"]:
                     self._read_ahead()
                     self._number(cut)
@@ -192,7 +192,7 @@ class Outbound:
                 self._follow(message)
         spooled = (from_state(record["message"]) for _, record in self._records(end) if "message" in record)
         batches = (each.select(self._known_by) for each in spooled if isinstance(each, pa.RecordBatch))
-        self._repeats = Repeats(batches)
+        self._repeats = Deduplicator(batches)
 
     def recovered(self) -> None:
         """The unit has repeated all its work."""

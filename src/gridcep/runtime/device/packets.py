@@ -25,7 +25,7 @@ class Wait(msgspec.Struct, array_like=True, frozen=True):
     """
 
     channel: str
-    incarnation: int
+    epoch: int
     deadline: int
     lead: int
     # Or for the clock of the node that reads its stream to reach this.
@@ -38,7 +38,7 @@ def pack_waits(waits: Sequence[Wait]) -> bytes:
 
 class Inspector:
     def __init__(self, share: Share) -> None:
-        self._incarnation = share.incarnation
+        self._epoch = share.epoch
         self._incoming = {flow.name: flow for flow in share.incoming}
         self._outgoing = {flow.name: flow for flow in share.outgoing}
 
@@ -48,7 +48,7 @@ class Inspector:
             raise DataError(f"The packet has {len(packet):,} bytes, and the limit is {LARGEST_PACKET:,}.")
         frames = _unpack_waits(packet) if packet.startswith(_WAITS) else unpack(packet)
         for frame in frames:
-            if frame.incarnation != self._incarnation:
+            if frame.epoch != self._epoch:
                 raise DataError("The packet is of another application or placement.")
             if isinstance(frame, Data):
                 self._check_data(origin, frame)
@@ -65,7 +65,7 @@ class Inspector:
         if flow is None or flow.origin != origin:
             raise DataError("The packet names a channel that does not lead here from its sender.")
         _check_range(0, frame.first)
-        trial = Receiver(frame.channel, frame.incarnation, lambda message: _check_message(flow, message))
+        trial = Receiver(frame.channel, frame.epoch, lambda message: _check_message(flow, message))
         trial.hear(msgspec.structs.replace(frame, first=0))
 
 

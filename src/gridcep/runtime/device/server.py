@@ -41,7 +41,7 @@ from gridcep.runtime.live.server import DRAIN_SECONDS, Server
 from gridcep.runtime.live.store import has_checkpoint
 
 if TYPE_CHECKING:
-    from gridcep.connectors.live.carrier import Carrier
+    from gridcep.connectors.live.mqtt_transport import MqttTransport
 
 _log = logging.getLogger(__name__)
 
@@ -101,10 +101,10 @@ class ShareServer(Server, ABC):
     pipeline_type = _SharePipeline
 
     def __init__(
-        self, settings: ShareSettings, carrier: "Carrier", clock: Callable[[], int] = wall_clock
+        self, settings: ShareSettings, transport: "MqttTransport", clock: Callable[[], int] = wall_clock
     ) -> None:
         super().__init__(settings, self._engine_for, clock=clock)
-        self.share, self._carrier = settings.share, carrier
+        self.share, self._transport = settings.share, transport
         self._full = self._draining = False
         self._spooled_at_checkpoint = 0
         # For each stream that has fallen behind those it meets on other nodes, since when.
@@ -127,7 +127,7 @@ class ShareServer(Server, ABC):
         self.exchange.listen()
         self._note_fullness()
         more = super().step()
-        self.insist(self.exchange.commit)
+        self.retry(self.exchange.commit)
         more = (self.exchange.speak() and not self.stalled) or more
         # Only a checkpoint frees the disk of what has left.
         has_drained = (
@@ -138,9 +138,9 @@ class ShareServer(Server, ABC):
         return more
 
     def checkpoint(self) -> None:
-        self.insist(self.exchange.commit)
+        self.retry(self.exchange.commit)
         for outbound in self._engine.outbounds.values():
-            self.insist(outbound.spool.sync)
+            self.retry(outbound.spool.sync)
         super().checkpoint()
         freed = [outbound.checkpointed() for outbound in self._engine.outbounds.values()]
         self._spooled_at_checkpoint = self._spooled() if all(freed) else -1
@@ -165,7 +165,7 @@ class ShareServer(Server, ABC):
     def _engine_for(self, plan: Plan, deliver: Deliver) -> Ends:
         self._engine = self._new_engine(self.settings.state / "spool", deliver)
         self._opened.callback(self._engine.close)
-        self.exchange = Exchange(self._engine, self._carrier, self.settings.outbox_bytes)
+        self.exchange = Exchange(self._engine, self._transport, self.settings.outbox_bytes)
         return self._engine
 
     def recover(self, stack: ExitStack) -> None:
@@ -175,7 +175,7 @@ class ShareServer(Server, ABC):
         # After a failure some of the journal's work is still to be repeated.
         for outbound in () if self.pipeline.trouble else self._engine.outbounds.values():
             outbound.recovered()
-        self.inputs.append(Input(CHANNELS, CHANNELS, self._carrier.label, self.exchange))
+        self.inputs.append(Input(CHANNELS, CHANNELS, self._transport.label, self.exchange))
 
     def _edit(self, edit: Callable[[Rules], Rules], submitted: str, *, read_tables: bool) -> Changes:
         """Even a change of QoS alone, since the other nodes would not hear of it."""
@@ -185,7 +185,7 @@ class ShareServer(Server, ABC):
 
     def _claim_folder(self) -> None:
         folder, share = self.settings.state, self.share
-        identity = {"gridcep_node": _FORMAT_VERSION, **self._identity(), "placement": share.incarnation}
+        identity = {"gridcep_node": _FORMAT_VERSION, **self._identity(), "placement": share.epoch}
         path, wanted = folder / _IDENTITY_FILE, msgspec.json.encode(identity)
         if not has_checkpoint(folder):
             replace_durably(path, wanted)
@@ -217,25 +217,25 @@ class ShareServer(Server, ABC):
     def is_held(self, stream: str) -> bool:
         if is_hidden(stream):
             return False
-        is_ahead = self.pipeline.timekeeper.is_ahead_of_peers(stream.casefold())
+        is_ahead = self.pipeline.generator.is_ahead_of_peers(stream.casefold())
         must_wait = is_ahead and self.pipeline.waiting(stream) >= LARGEST_BACKLOG
         return self._full or self._draining or must_wait or super().is_held(stream)
 
     def watermarks(self, clock: int, *, is_tick: bool) -> dict[str, int]:
         """A quiet stream also follows those that it meets on other nodes, or it would hold them back."""
-        moved, timekeeper = super().watermarks(clock, is_tick=is_tick), self.pipeline.timekeeper
-        idle = timekeeper.timing.idle
-        quiet = {name: timekeeper.quiet(name, clock) for name in self.pipeline.intakes}
+        moved, generator = super().watermarks(clock, is_tick=is_tick), self.pipeline.generator
+        idle = generator.timing.idle
+        quiet = {name: generator.quiet(name, clock) for name in self.pipeline.intakes}
         behind_since, self._behind_since = self._behind_since, {}
         if idle is None or all(micros < idle for micros in quiet.values()):
             return moved
         for name, (deadline, lead, _) in self._engine.stream_waiting().items():
-            own = moved.get(name, timekeeper.watermark(name)) if quiet.get(name, 0) >= idle else lead
+            own = moved.get(name, generator.watermark(name)) if quiet.get(name, 0) >= idle else lead
             if not own < deadline <= lead:
                 continue
             since = self._behind_since[name] = behind_since.get(name, clock)
             is_prompt = abs(clock - lead) <= IN_STEP + idle and not any(
-                self._has_old_events(each, clock) for each in (name, *timekeeper.peers(name))
+                self._has_old_events(each, clock) for each in (name, *generator.peers(name))
             )
             if is_prompt or clock - since >= PATIENCE * idle:
                 time = min(lead, clock - idle - self.pipeline.intakes[name].source.lateness)
@@ -245,11 +245,11 @@ class ShareServer(Server, ABC):
 
     def _has_old_events(self, stream: str, clock: int) -> bool:
         """Of a backlog, or of slow clocks that are not yet known as such. Their times would jump too."""
-        timekeeper = self.pipeline.timekeeper
-        fleet = timekeeper.fleets.get(stream)
+        generator = self.pipeline.generator
+        fleet = generator.fleets.get(stream)
         if fleet is None or fleet.live or not fleet.edges or not fleet.in_order:
             return False
-        age = clock - timekeeper.quiet(stream, clock) - max(fleet.edges.values())
+        age = clock - generator.quiet(stream, clock) - max(fleet.edges.values())
         return age > IN_STEP + self.pipeline.intakes[stream].source.lateness
 
 

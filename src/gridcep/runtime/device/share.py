@@ -59,7 +59,7 @@ class Share:
         self._results = self._to_consumers()
         between = self._between_units()
         flows = [*between, *self._results]
-        self.incarnation = _digest(placement_terms(saved) if saved.manifest is None else self._terms(flows))
+        self.epoch = _digest(placement_terms(saved) if saved.manifest is None else self._terms(flows))
         self.outgoing = [flow for flow in flows if flow.origin in here and flow.destination not in here]
         self.incoming = [flow for flow in flows if flow.destination in here and flow.origin not in here]
         # From a unit here to any other unit. Each stands after those that lead to its sender.

@@ -21,7 +21,7 @@ from gridcep.runtime.channels import Receipt, Receiver
 from gridcep.runtime.cluster.layout import lasting_name
 from gridcep.runtime.cluster.live.relay import Exit, RelayEngine
 from gridcep.runtime.cluster.names import result_channel
-from gridcep.runtime.cluster.worker import Fleet
+from gridcep.runtime.cluster.worker import WorkerPool
 from gridcep.runtime.device.ends import SIGN_OF_LIFE, Ends, Waiting
 from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.embedded import Changes
@@ -37,9 +37,9 @@ class _Gate(Receiver):
     """Its unit is too far away to lend room, so it lends that of the queue before the unit."""
 
     def __init__(
-        self, name: str, incarnation: int, hand_on: Callable[[Message], None], room: Callable[[], int]
+        self, name: str, epoch: int, hand_on: Callable[[Message], None], room: Callable[[], int]
     ) -> None:
-        super().__init__(name, incarnation, hand_on)
+        super().__init__(name, epoch, hand_on)
         self._room = room
         self._told = 0
 
@@ -54,7 +54,7 @@ class _Gate(Receiver):
 
 class GatewayEngine(Ends):
     def __init__(
-        self, share: Share, folder: Path, deliver: Deliver, fleet: Fleet, clock: Callable[[], int]
+        self, share: Share, folder: Path, deliver: Deliver, pool: WorkerPool, clock: Callable[[], int]
     ) -> None:
         super().__init__(share, folder, deliver, clock)
         # The workers never wait for a device, so it is their input that stops when the spools are full.
@@ -62,7 +62,7 @@ class GatewayEngine(Ends):
         self._names = {unit.name: lasting_name(unit) for unit in share.deployment.units}
         to_units = sum(flow.receiver is not None for flow in share.incoming)
         window = max(_SMALLEST_WINDOW, min(_LARGEST_WINDOW, _ALL_WINDOWS // max(1, to_units)))
-        self.cluster = RelayEngine(share.plan, fleet, SavedPlacer(share), self._exits(), window)
+        self.cluster = RelayEngine(share.plan, pool, SavedPlacer(share), self._exits(), window)
         self.watch = self.cluster.watch
         for flow in share.incoming:
             self._connect(flow, self._receiver(flow))
@@ -169,10 +169,10 @@ class GatewayEngine(Ends):
         if flow.receiver is None:
             # Its results reach the outputs by the channel to another consumer of the query.
             consumer = self._consumers.get(flow.name)
-            return Receiver(flow.name, self.share.incarnation, consumer.send if consumer else lambda _: None)
+            return Receiver(flow.name, self.share.epoch, consumer.send if consumer else lambda _: None)
         channel = self._channel(flow)
         relay, room = partial(self.cluster.relay, channel), partial(self._room, channel)
-        return _Gate(flow.name, self.share.incarnation, relay, room)
+        return _Gate(flow.name, self.share.epoch, relay, room)
 
     def _room(self, channel: str) -> int:
         return self.cluster.room(channel) if self.gives_credit else 0

@@ -9,15 +9,15 @@ from typing import Any, TypeAlias
 
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
-from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import LiveSource
 from gridcep.connectors.live.schemes import open_source
+from gridcep.connectors.live.wakeup import Wakeup
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.runtime.live.outputs import Route
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 
 _POLL_SECONDS = 0.01
 
@@ -62,7 +62,7 @@ def make_inputs(
     return inputs
 
 
-class Waiter(Bell):
+class Waiter(Wakeup):
     """Sleeps until a source has something, or another thread or a signal handler rings it."""
 
     def wait(self, inputs: Sequence[Input], seconds: float) -> None:

@@ -23,7 +23,7 @@ from gridcep.model.time import SECOND, format_duration
 from gridcep.model.types import TEXT, TIMESTAMP
 from gridcep.plan.basic import Source
 from gridcep.runtime.live.records import Arrival
-from gridcep.runtime.live.timekeeper import Timekeeper
+from gridcep.runtime.live.watermarks import WatermarkGenerator
 
 REMEMBERED_IDS = 100_000
 _RECENT_EVENTS, _RECENT_POLLS, _RECENT_BYTES = 20_000, 64, 4 << 20
@@ -156,13 +156,13 @@ class _Kept(NamedTuple):
 class Intake:
     """One stream's. It reads no clock, so recovery can repeat it."""
 
-    def __init__(self, source: Source, timezone: str, timekeeper: Timekeeper) -> None:
+    def __init__(self, source: Source, timezone: str, generator: WatermarkGenerator) -> None:
         self.counts = Counts()
         # While the columns are provisional, no event may pass.
         self.awaits_sample = False
         # Whether its events must come in order, as a table's rows always must.
         self.keeps_one_time = False
-        self._timekeeper = timekeeper
+        self._generator = generator
         self._next_seq = 0
         # The latest messages, each with the position of its first event, since a rule may yet find one late.
         self._recent: deque[_Kept] = deque()
@@ -258,11 +258,11 @@ class Intake:
         if (batch := self._plain.conform(decoded.rows, self._next_seq)) is not None:
             return _Events(batch, rows, messages, decoded)
         rejects: list[Reject] = []
-        timing = self._timekeeper.timing
+        timing = self._generator.timing
         spelling = {"epoch_unit": timing.epoch_unit, "date_order": timing.date_order}
 
         def second_pass(batch: Batch, again: NDArray[np.int64]) -> Any:
-            fleet = self._timekeeper.fleets.get(self.source.name.casefold())
+            fleet = self._generator.fleets.get(self.source.name.casefold())
             own = _Events(batch, np.asarray(batch.column(SEQ)) - self._next_seq, messages, decoded)
             return fleet and fleet.second_pass(_as_arrived(admission, own, batch), again, admission.clock)
 
@@ -295,12 +295,12 @@ class Intake:
         return events.without(~fresh)
 
     def _in_time(self, admission: Admission, events: _Events) -> Batch:
-        name, clock, timekeeper = self.source.name.casefold(), admission.clock, self._timekeeper
+        name, clock, generator = self.source.name.casefold(), admission.clock, self._generator
         if self.source.time_column is None:
-            moments = np.full(len(events.rows), max(clock, timekeeper.watermark(name)))
+            moments = np.full(len(events.rows), max(clock, generator.watermark(name)))
         else:
             moments = times(events.batch)
-        if (ahead := timekeeper.is_too_far_ahead(name, moments, clock)).any():
+        if (ahead := generator.is_too_far_ahead(name, moments, clock)).any():
             for at in np.flatnonzero(ahead).tolist():
                 origin, text = events.locate(at, admission)
                 admission.reject(origin, self._ahead_cause(moments[at] - clock), text)
@@ -310,12 +310,12 @@ class Intake:
             return self._rows_in_time(admission, events, moments)
         batch = self._complete(admission, events, moments)
         if batch.num_rows:
-            timekeeper.hear(name, _as_arrived(admission, events, batch), clock)
+            generator.hear(name, _as_arrived(admission, events, batch), clock)
         return batch
 
     def _rows_in_time(self, admission: Admission, events: _Events, moments: NDArray[np.int64]) -> Batch:
         lane = (admission.arrival.input, events.messages.partition)
-        verdict = self._timekeeper.judge(self.source.name.casefold(), lane, moments, admission.clock)
+        verdict = self._generator.judge(self.source.name.casefold(), lane, moments, admission.clock)
         for at in np.flatnonzero(verdict.late).tolist():
             origin, text = events.locate(at, admission)
             admission.set_late(origin, self._late_cause(verdict.limits[at] - moments[at]), text)
@@ -347,7 +347,7 @@ class Intake:
         return True
 
     def _ahead_cause(self, lead: int) -> str:
-        limit = format_duration(self._timekeeper.timing.max_skew)
+        limit = format_duration(self._generator.timing.max_skew)
         return f"its time is {lead / SECOND:,.0f} s ahead of the server's clock, and the limit is {limit}"
 
     def _late_cause(self, delay: int) -> str:

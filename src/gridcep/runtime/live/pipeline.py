@@ -30,8 +30,8 @@ from gridcep.runtime.live.plans import live_sources, output_schemas, stream_term
 from gridcep.runtime.live.recent import Recent
 from gridcep.runtime.live.records import Arrival, Change, Record, Step
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.timekeeper import Timekeeper, Timing
 from gridcep.runtime.live.watchman import Watchman
+from gridcep.runtime.live.watermarks import Timing, WatermarkGenerator
 
 _log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class Pipeline:
         self.rules = rules
         self.plan = rules.compile()
         self.engine = parts.make_engine(self.plan, self._deliver)
-        self.timekeeper = Timekeeper(timing)
+        self.generator = WatermarkGenerator(timing)
         self.intakes: dict[str, Intake] = {}
         self.positions: dict[str, Position] = {}
         # A checksum of each table that was loaded from a file.
@@ -76,7 +76,7 @@ class Pipeline:
         pipeline = cls(rules, timing, parts)
         for name in pipeline.engine.restore(state["engine"]).reset:
             _log.warning("This version of gridcep runs %s in another way, so its state is reset.", name)
-        pipeline.timekeeper.restore(state["time"])
+        pipeline.generator.restore(state["time"])
         pipeline.positions, pipeline.tables = state["positions"], state["tables"]
         pipeline._adopt_plan()
         if parts.recent is not None:
@@ -91,9 +91,9 @@ class Pipeline:
         supervisor = self._parts.supervisor
         return {
             "rules": msgspec.to_builtins(self.rules),
-            "timing": msgspec.to_builtins(self.timekeeper.timing),
+            "timing": msgspec.to_builtins(self.generator.timing),
             "engine": self.engine.snapshot(),
-            "time": self.timekeeper.snapshot(),
+            "time": self.generator.snapshot(),
             "intakes": {name: intake.snapshot() for name, intake in self.intakes.items()},
             "positions": self.positions,
             "tables": self.tables,
@@ -122,7 +122,7 @@ class Pipeline:
         self._is_live = True
         for intake in self.intakes.values():
             intake.keeps_one_time = False
-        self.timekeeper.resume()
+        self.generator.resume()
 
     def waiting(self, stream: str) -> int:
         return self.engine.backlog if self._paced is None else self._paced.waiting(stream)
@@ -136,8 +136,8 @@ class Pipeline:
     def follow_fleets(
         self, ticks: Mapping[str, Tick], arrivals: Sequence[Arrival], clock: int
     ) -> dict[str, Clocks]:
-        heard = {arrival.stream.casefold() for arrival in arrivals} & self.timekeeper.fleets.keys()
-        return self.timekeeper.follow_fleets({name: Tick() for name in sorted(heard)} | dict(ticks), clock)
+        heard = {arrival.stream.casefold() for arrival in arrivals} & self.generator.fleets.keys()
+        return self.generator.follow_fleets({name: Tick() for name in sorted(heard)} | dict(ticks), clock)
 
     def position_of(self, stream: str, seq: int) -> int | None:
         """An event's position among those that this process has read of its stream, if it has read it."""
@@ -167,11 +167,11 @@ class Pipeline:
             if self._parts.recent is not None:
                 self._parts.recent.tell(stream, told)
         for stream, watermark in step.watermarks.items():
-            self.timekeeper.advance(stream, watermark)
+            self.generator.advance(stream, watermark)
             self.engine.advance(stream, watermark)
             if self._parts.recent is not None:
                 self._parts.recent.advance(stream, watermark)
-        faults = [row for name in clocks for row in self.timekeeper.fleets[name].take_faults()]
+        faults = [row for name in clocks for row in self.generator.fleets[name].take_faults()]
         self.engine.report(CLOCK_FAULTS, faults)
         self.watchman.note_step(admissions, faults, step.clock)
         if supervisor is not None:
@@ -192,7 +192,7 @@ class Pipeline:
         revived = tuple(name for name in changes.kept if name in stopped)
         kept = tuple(name for name in changes.kept if name not in revived)
         changes = Changes(kept, changes.reset + revived, changes.added, changes.removed)
-        self.rules, self.plan, self.timekeeper.timing = change.rules, plan, change.timing
+        self.rules, self.plan, self.generator.timing = change.rules, plan, change.timing
         present = {source.name.casefold() for source in plan.sources}
         self.tables = {name: checksum for name, checksum in self.tables.items() if name in present}
         for name, rows in change.tables.items():
@@ -237,10 +237,10 @@ class Pipeline:
     def _adopt_plan(self) -> None:
         fed = self.fed_sources()
         sources = {name: source for name, source in fed.items() if name not in self.tables}
-        self.timekeeper.follow(stream_terms(self.plan, sources))
+        self.generator.follow(stream_terms(self.plan, sources))
         intakes = {}
         for name, source in sources.items():
-            intakes[name] = self.intakes.get(name) or Intake(source, self.plan.timezone, self.timekeeper)
+            intakes[name] = self.intakes.get(name) or Intake(source, self.plan.timezone, self.generator)
             intakes[name].declare(source, self.plan.timezone)
             intakes[name].awaits_sample = source is self.rules.awaited(self.plan)
         self.intakes = intakes

@@ -14,7 +14,7 @@ from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.intake import SIDE_SCHEMA
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.timekeeper import StreamTerms
+from gridcep.runtime.live.watermarks import StreamTerms
 from gridcep.runtime.reach import is_built_in
 
 # An urgent event may wait for one slice in its broker, and for the reading of the other inputs.

@@ -7,7 +7,7 @@ import msgspec
 from gridcep.connectors.live.contract import Messages, Position
 from gridcep.fleet.fleet import Tick
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 
 
 class Arrival(msgspec.Struct):

@@ -16,7 +16,7 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.runtime.live.records import Arrival
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 
 _MOST_FIELDS = 1_000
 # Each costs some compilations. Within one step, events of a shape that has failed are passed over.

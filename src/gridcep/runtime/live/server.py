@@ -38,7 +38,7 @@ from gridcep.plan.graph import Plan
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.embedded import Changes, Runtime
 from gridcep.runtime.live.allocators import return_free_memory
-from gridcep.runtime.live.brake import Brake
+from gridcep.runtime.live.backpressure import Backpressure
 from gridcep.runtime.live.contract import Engine, MakeEngine, Supervisor
 from gridcep.runtime.live.crashes import CrashGuard
 from gridcep.runtime.live.feed import Feed
@@ -166,9 +166,9 @@ class Server:
 
     def checkpoint(self) -> None:
         started = time.monotonic()
-        marks = self.insist(self._outputs.marks)
+        marks = self.retry(self._outputs.marks)
         saved = {"instance": self._instance, "marks": marks, "pipeline": self.pipeline.snapshot()}
-        self.insist(partial(self.store.save, state.encode(saved)))
+        self.retry(partial(self.store.save, state.encode(saved)))
         self._outputs.checkpointed(marks)
         self._checkpoints += 1
         return_free_memory()
@@ -230,10 +230,10 @@ class Server:
         pipeline = self.pipeline
         streams = {}
         for name, intake in pipeline.intakes.items():
-            watermark = pipeline.timekeeper.watermark(name)
+            watermark = pipeline.generator.watermark(name)
             seconds = watermark / SECOND if watermark > BEGINNING else None
             streams[intake.source.name] = {**intake.counts.status(), "watermark": seconds}
-        engine, fleets = pipeline.engine.status(), pipeline.timekeeper.fleets
+        engine, fleets = pipeline.engine.status(), pipeline.generator.fleets
         read, lost = pipeline.watchman.losses.last_minute(self._clock())
         return {
             "health": self.health,
@@ -276,10 +276,10 @@ class Server:
             self.pipeline.engine.guard(guard.before_step if guard.is_wary else None)
             for number, record in enumerate(records):
                 self.pipeline.replay(record, readable=guard.may_read(number))
-                self.insist(self._outputs.write)
+                self.retry(self._outputs.write)
             self.pipeline.go_live()
             self.pipeline.engine.guard(None)
-        self._brake = Brake(self.pipeline, self.inputs)
+        self._backpressure = Backpressure(self.pipeline, self.inputs)
         if saved is None:
             # The change below writes another, so that there is always one to fall back to.
             self.checkpoint()
@@ -315,14 +315,14 @@ class Server:
         change = Change(
             rules, self.settings.timing, dict(self._new_tables(plan, read_all=read_tables)), revive
         )
-        if (rules, change.timing) == (pipeline.rules, pipeline.timekeeper.timing) and not (
+        if (rules, change.timing) == (pipeline.rules, pipeline.generator.timing) and not (
             change.tables or revive
         ):
             changes = Changes(tuple(query.name for query in plan.queries), (), (), ())
         else:
             loaded = pipeline.tables.keys() & change.tables.keys()
             is_edited, changes = rules.text != pipeline.rules.text, pipeline.change(change, plan)
-            self.insist(partial(self.store.append, encode_record(change)))
+            self.retry(partial(self.store.append, encode_record(change)))
             for name in loaded:
                 _log.warning("The table %s has changed.", plan.source(name).name)
             if is_edited or changes.added or changes.removed or changes.reset:
@@ -340,7 +340,7 @@ class Server:
             report_assumptions(plan, rules)
             self._outputs.check(output_schemas(plan, rules))
             pipeline.change(change := Change(rules, timing), plan)
-            self.insist(partial(self.store.append, encode_record(change)))
+            self.retry(partial(self.store.append, encode_record(change)))
 
     def _new_tables(self, plan: Plan, *, read_all: bool) -> Iterator[tuple[str, bytes]]:
         known = {source.name.casefold(): (source.id, source.columns) for source in self.pipeline.plan.sources}
@@ -357,7 +357,7 @@ class Server:
     def _take_in(self) -> bool:
         polled = [(each, each.source.poll()) for each in self._unheld_inputs()]
         clock = self._clock()
-        self._brake.survey(clock)
+        self._backpressure.survey(clock)
         posts = list(self._take_posts())
         lanes = Counter(each.stream for each in self.inputs)
         arrivals = [arrival for arrival, _ in posts] + [
@@ -384,17 +384,17 @@ class Server:
         step = Step(clock, arrivals, self.watermarks(clock, is_tick=is_tick), ticks)
         due = None if self.supervisor is None else self.supervisor.due()
         if arrivals or ticks or step.watermarks or (due is not None and due <= clock):
-            self.insist(partial(self.store.append, encode_record(step)))
+            self.retry(partial(self.store.append, encode_record(step)))
             self.pipeline.note_positions(step)
             self.pipeline.process(step, admissions, clocks)
-            self.insist(self._outputs.write)
+            self.retry(self._outputs.write)
             for each, _ in polled:
                 each.source.acknowledge()
             for (_, future), admission in zip(posts, admissions, strict=False):
                 future.set_result(admission)
         elif self.pipeline.busy:
             self.pipeline.work()
-            self.insist(self._outputs.write)
+            self.retry(self._outputs.write)
         return self.pipeline.busy or any(got.more for _, got in polled)
 
     def _unheld_inputs(self) -> list[Input]:
@@ -402,7 +402,7 @@ class Server:
 
     def is_held(self, stream: str) -> bool:
         """Whether the stream is left unread in this step."""
-        return self._brake.holds(stream)
+        return self._backpressure.holds(stream)
 
     def _take_posts(self) -> Iterator[tuple[Arrival, Future[Admission]]]:
         for _ in range(len(self._posts)):
@@ -420,24 +420,22 @@ class Server:
 
     def watermarks(self, clock: int, *, is_tick: bool) -> dict[str, int]:
         """Those that move. Only at a tick does quiet move them."""
-        return self.pipeline.timekeeper.watermarks(
-            clock, self.pipeline.engine.deadline() if is_tick else None
-        )
+        return self.pipeline.generator.watermarks(clock, self.pipeline.engine.deadline() if is_tick else None)
 
     def _ticks(self, arrivals: list[Arrival], clock: int, *, is_tick: bool) -> dict[str, Tick]:
         """For the streams that have news, and those that they meet; for all if a rule waits for the clock."""
-        timekeeper = self.pipeline.timekeeper
-        ticks = timekeeper.ticks(clock)
-        if is_tick and timekeeper.needs_step(ticks, clock, self.pipeline.engine.wakeup()):
+        generator = self.pipeline.generator
+        ticks = generator.ticks(clock)
+        if is_tick and generator.needs_step(ticks, clock, self.pipeline.engine.wakeup()):
             return ticks
         heard = {arrival.stream.casefold() for arrival in arrivals} & ticks.keys()
-        wanted = heard.union(*map(timekeeper.peers, heard))
+        wanted = heard.union(*map(generator.peers, heard))
         return {name: tick for name, tick in ticks.items() if name in wanted}
 
     def _observe(self, polled: list[tuple[Input, Delivery]], clock: int) -> None:
-        timekeeper = self.pipeline.timekeeper
+        generator = self.pipeline.generator
         if not 0 <= clock - self._stepped_at <= _LONGEST_GAP:
-            timekeeper.interrupt()
+            generator.interrupt()
         self._stepped_at = clock
         deliveries = {each.key: got for each, got in polled}
         unfed = set(self.pipeline.intakes)
@@ -445,13 +443,13 @@ class Server:
             if not is_hidden(each.stream):
                 unfed.discard(each.stream.casefold())
                 got = deliveries.get(each.key) or Delivery()
-                timekeeper.observe(each.stream.casefold(), each.key, got.caught_up, clock, got.age)
+                generator.observe(each.stream.casefold(), each.key, got.caught_up, clock, got.age)
                 if not each.source.connected:
-                    timekeeper.lose_touch(each.stream.casefold())
+                    generator.lose_touch(each.stream.casefold())
         for stream in unfed:
-            timekeeper.observe(stream, _POSTED, {"": True}, clock)
+            generator.observe(stream, _POSTED, {"": True}, clock)
 
-    def insist(self, write: Callable[[], _T]) -> _T:
+    def retry(self, write: Callable[[], _T]) -> _T:
         """Tries a write until it succeeds, and answers questions meanwhile."""
         failed = False
         while True:
@@ -475,7 +473,7 @@ class Server:
             _log.error("Intake has stopped: %s.", cause)
         elif self.stalled and not cause:
             _log.info("Intake goes on.")
-            self.pipeline.timekeeper.interrupt()
+            self.pipeline.generator.interrupt()
         self.stalled = cause
 
 

@@ -15,7 +15,7 @@ from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.plans import live_sources
 from gridcep.runtime.live.recent import USUAL_BYTES
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.timekeeper import Timing
+from gridcep.runtime.live.watermarks import Timing
 from gridcep.runtime.reach import is_built_in
 from gridcep.sql.script import BARE_NAME
 

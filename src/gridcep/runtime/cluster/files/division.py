@@ -12,25 +12,27 @@ from gridcep.runtime.cluster.files.readers import Division, Files, Portion, stri
 from gridcep.runtime.cluster.files.stamps import Stamp
 from gridcep.runtime.cluster.origins import origins_in
 from gridcep.runtime.cluster.placers import Placer, TopologyPlacer, owners_of
-from gridcep.runtime.cluster.worker import Fleet, Worker
+from gridcep.runtime.cluster.worker import Worker, WorkerPool
 
 _SHOWN = 3
 # Without a topology each reader calls each replica, and the driver follows every call. More only slow it.
 _MOST_READERS = 8
 
 
-def divide(files: Files, fleet: Fleet, placer: Placer, saved: Division | None, *, spread: bool) -> Division:
+def divide(
+    files: Files, pool: WorkerPool, placer: Placer, saved: Division | None, *, spread: bool
+) -> Division:
     """`saved` stands if its files are still the input. Without a topology, `spread` allows many readers."""
-    owners = owners_of(fleet.workers)
+    owners = owners_of(pool.workers)
     request = repr((list(files.paths), list(files.nodes)))
     saved = saved if saved is not None and saved.request == request else None
-    view = _View(files, fleet, saved.files if saved else ())
-    entry = placer.entry(files.name, fleet.workers)
+    view = _View(files, pool, saved.files if saved else ())
+    entry = placer.entry(files.name, pool.workers)
     if isinstance(placer, TopologyPlacer):
         producers = origins_in(placer.topology, files.name)
         sought = [producers if node is None else [node] for node in files.pinned]
     else:
-        producers = fleet.workers[entry][:1]
+        producers = pool.workers[entry][:1]
         sought = [producers] * len(files.paths)
     lost = tuple(dict.fromkeys(node for nodes in sought for node in nodes if node not in owners))
     # A checkpoint of the first format names no files. Its fingerprint tells whether these are the ones.
@@ -52,7 +54,7 @@ def divide(files: Files, fleet: Fleet, placer: Placer, saved: Division | None, *
         seers = [[node for node in helpers if node in producers or view.has(owners[node], s)] for s in every]
         seers = [nodes[:_MOST_READERS] for nodes in seers]
         if len(every) == 1 and len(seers[0]) > 1:
-            count = fleet.ask({entry: partial(_count_stripes, files=files, stamp=every[0])})[entry]
+            count = pool.ask({entry: partial(_count_stripes, files=files, stamp=every[0])})[entry]
             nodes = seers[0][:count]
             return Division(
                 request, every, tuple(Portion(n, (0,), (i, len(nodes))) for i, n in enumerate(nodes))
@@ -110,10 +112,10 @@ def _still_stands(
 class _View:
     """What each worker has under the input's paths."""
 
-    def __init__(self, files: Files, fleet: Fleet, earlier: Sequence[Stamp]) -> None:
-        self._fleet = fleet
+    def __init__(self, files: Files, pool: WorkerPool, earlier: Sequence[Stamp]) -> None:
+        self._pool = pool
         question = partial(_look, patterns=list(files.paths), folder=str(Path.cwd()))
-        self._looks = fleet.ask(dict.fromkeys(fleet.workers, question))
+        self._looks = pool.ask(dict.fromkeys(pool.workers, question))
         self._stamps = {
             worker: {stamp.name: stamp for found in looks if isinstance(found, list) for stamp in found}
             for worker, looks in self._looks.items()
@@ -160,7 +162,7 @@ class _View:
             return stamp.has_content_of(other)
         # A file on a shared disk may have grown between two looks.
         holder, shorter = (worker, other) if stamp.size > other.size else (other_worker, stamp)
-        return self._fleet.ask({holder: partial(_is_here, stamp=shorter)})[holder]
+        return self._pool.ask({holder: partial(_is_here, stamp=shorter)})[holder]
 
     def _add_digests(self, earlier: Sequence[Stamp]) -> None:
         """Only the whole content tells a copy from a file that merely looks like one."""
@@ -171,7 +173,7 @@ class _View:
             ]
             for worker, own in self._stamps.items()
         }
-        answers = self._fleet.ask({w: partial(_digests, names=names) for w, names in wanted.items() if names})
+        answers = self._pool.ask({w: partial(_digests, names=names) for w, names in wanted.items() if names})
         for worker, digests in answers.items():
             own = self._stamps[worker]
             own |= {name: replace(own[name], digest=digest) for name, digest in digests.items()}

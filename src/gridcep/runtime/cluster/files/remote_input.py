@@ -24,7 +24,7 @@ from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.files.readers import Brief, Division, Doubt, Files, Reader
 from gridcep.runtime.cluster.files.stamps import Stamp, is_here
 from gridcep.runtime.cluster.placers import Placer, owners_of
-from gridcep.runtime.cluster.worker import Fleet, Worker
+from gridcep.runtime.cluster.worker import Worker, WorkerPool
 
 _log = logging.getLogger(__name__)
 
@@ -53,29 +53,29 @@ class RemoteInput(FileInput):
     def __init__(
         self,
         files: Files,
-        fleet: Fleet,
+        pool: WorkerPool,
         placer: Placer,
         ledger: Ledger | None = None,
         *,
         is_table: bool = False,
     ) -> None:
-        self.files, self._fleet = files, fleet
+        self.files, self._pool = files, pool
         checkpoint = None if ledger is None else ledger.peek()
         saved = (checkpoint or {}).get("inputs", {}).get(files.name.casefold())
         earlier = saved and msgspec.convert(saved["division"], Division)
         # A checkpoint of the first format had one reader for each input.
         spread = not is_table and (checkpoint is None or "inputs" in checkpoint)
-        self.division = divide(files, fleet, placer, earlier, spread=spread)
+        self.division = divide(files, pool, placer, earlier, spread=spread)
         self._prepare(files.name, files.options, sum(stamp.size for stamp in self.division.files))
         self._files = []
         self._fraction = 0.0
         # Of each file, by its label.
         self.numbers = {label: index for index, label in enumerate(self.division.labels())}
-        owners = owners_of(fleet.workers)
+        owners = owners_of(pool.workers)
         # The worker of each portion.
         self.workers = [""] * len(self.division.portions)
         self.follow(
-            [owners.get(p.node) or placer.entry(files.name, fleet.workers) for p in self.division.portions]
+            [owners.get(p.node) or placer.entry(files.name, pool.workers) for p in self.division.portions]
         )
         self._wanted: dict[int, _Names] | None = None
         self._copies = [RemoteSurvey(partial(self._want, index)) for index in range(len(self.division.files))]
@@ -111,14 +111,14 @@ class RemoteInput(FileInput):
         for number, portion in enumerate(self.division.portions):
             if (first := preferred[number]) is None:
                 continue
-            alive, before = self._fleet.workers, self.workers[number]
+            alive, before = self._pool.workers, self.workers[number]
             question = partial(
                 _open, files=self.files, division=self.division, number=number, folder=str(Path.cwd())
             )
             lacks = []
             for worker in dict.fromkeys(each for each in (first, before, *alive) if each in alive):
                 fresh = partial(question, anew=worker != before)
-                if (lacking := self._fleet.ask({worker: fresh})[worker]) is None:
+                if (lacking := self._pool.ask({worker: fresh})[worker]) is None:
                     break
                 lacks.append(lacking)
             else:
@@ -157,7 +157,7 @@ class RemoteInput(FileInput):
         while True:
             question = partial(_sample, brief=self.briefs(source)[0])
             try:
-                sample = self._fleet.ask({self.workers[0]: question})[self.workers[0]]
+                sample = self._pool.ask({self.workers[0]: question})[self.workers[0]]
             except Doubt as doubt:
                 self.resolve(doubt, source)
             else:
@@ -186,7 +186,7 @@ class RemoteInput(FileInput):
             own = {at: wanted[index] for at, index in enumerate(portion.files) if index in wanted}
             if own and not portion.stripe[0]:
                 requests.setdefault(self.workers[number], {})[number] = own
-        answers = self._fleet.ask(
+        answers = self._pool.ask(
             {w: partial(_survey, name=self.name, wanted=own) for w, own in requests.items()}
         )
         for number, known in (pair for answer in answers.values() for pair in answer.items()):

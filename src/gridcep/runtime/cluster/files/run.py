@@ -1,4 +1,4 @@
-"""A run to the end of its files on a fleet of workers.
+"""A run to the end of its files on a pool of workers.
 
 Results and rejects are handed on only together with a checkpoint. After a loss, what came since is dropped
 and made again, so nothing is lost and nothing comes twice.
@@ -105,7 +105,7 @@ class FileRun:
                 if doubt is not None:
                     self._supply.resolve(doubt)
                 doubt = None
-                return self._incarnation()
+                return self._epoch()
             except Doubt as raised:
                 doubt = raised
             except Reread:
@@ -117,18 +117,18 @@ class FileRun:
                 self.recoveries += 1
                 if self._losses > MOST_LOSSES:
                     raise DataError(f"Workers keep dying before a checkpoint. Last: {lost}") from None
-                self.coordinator.fleet.regroup()
+                self.coordinator.pool.regroup()
 
-    def _incarnation(self) -> dict[str, Any]:
+    def _epoch(self) -> dict[str, Any]:
         coordinator = self.coordinator
         before = self._layout or self._saved.layout
-        layout = self._placer.place(self.plan, coordinator.fleet.workers, before)
+        layout = self._placer.place(self.plan, coordinator.pool.workers, before)
         if before is not None:
             # A query that has missed some of the input cannot give its answer any more.
             missed = dict.fromkeys([*before.suspended, *layout.suspended])
             if missed.keys() != set(layout.suspended):
                 running = replace(layout, suspended=tuple(missed)).running(self.plan)
-                layout = self._placer.place(running, coordinator.fleet.workers, before)
+                layout = self._placer.place(running, coordinator.pool.workers, before)
             layout = replace(layout, suspended=tuple(dict.fromkeys([*missed, *layout.suspended])))
         self._supply.seat_readers(layout)
         report_change(before, layout)
@@ -157,7 +157,7 @@ class FileRun:
         while not supply.is_done:
             if not (due := self._is_checkpoint_due()):
                 supply.give_orders()
-            if coordinator.fleet.busy:
+            if coordinator.pool.busy:
                 for answer in coordinator.listen():
                     supply.note(answer)
                 if supply.rejects and self._arranged.strict:
@@ -166,7 +166,7 @@ class FileRun:
             elif due:
                 self._checkpoint()
             else:
-                coordinator.break_standstill()
+                coordinator.break_deadlock()
                 coordinator.settle()
 
     def _finish(self) -> None:
@@ -174,7 +174,7 @@ class FileRun:
         self._supply.end(self._arranged.until)
         coordinator.settle()
         while coordinator.stuck_at is not None:
-            coordinator.break_standstill()
+            coordinator.break_deadlock()
             coordinator.settle()
 
     def _is_checkpoint_due(self) -> bool:

@@ -73,7 +73,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Feeding:
-    """How one stream is read in this incarnation."""
+    """How one stream is read in this epoch."""
 
     # The worker of each portion.
     readers: Sequence[str]
@@ -193,7 +193,7 @@ class FileShare(Share):
             for unit in self._entrances.streams.get(stream, ()):
                 for origin in set(feeding.readers) - {self._worker}:
                     channel, target = _channel(origin, unit), partial(self._gates[unit].receive, origin)
-                    self._receivers[channel] = Receiver(channel, self.incarnation, target), origin
+                    self._receivers[channel] = Receiver(channel, self.epoch, target), origin
 
     def read(self, stream: str, number: int) -> Offer:
         portion = self._portions[stream, number]
@@ -238,7 +238,7 @@ class FileShare(Share):
             self._gates[unit].receive(self._worker, batch)
             return
         if (channel := _channel(self._worker, unit)) not in self._senders:
-            sender = Sender(channel, self.incarnation, credit=FOREVER)
+            sender = Sender(channel, self.epoch, credit=FOREVER)
             self._senders[channel] = sender, self._placed[unit].node, None
         self._senders[channel][0].send(batch)
 

@@ -45,7 +45,7 @@ class Supply:
         return self.progress != self._saved_progress()
 
     def save(self) -> State:
-        """At rest. The next incarnation begins here."""
+        """At rest. The next epoch begins here."""
         self._saved_portions |= {name: dealer.portions for name, dealer in self._dealers.items()}
         return {
             "portions": msgspec.to_builtins(self._saved_portions),
@@ -93,10 +93,10 @@ class Supply:
             )
 
     def begin(self, layout: Layout) -> None:
-        """Once the incarnation has started."""
+        """Once the epoch has started."""
         coordinator, wired = self.coordinator, layout.wired
         self.rejects, self._dealers = [], {}
-        feedings: dict[str, dict[str, Feeding]] = {worker: {} for worker in coordinator.fleet.workers}
+        feedings: dict[str, dict[str, Feeding]] = {worker: {} for worker in coordinator.pool.workers}
         for routing in wired.routings:
             stream, saved = routing.stream, self._saved_portions[routing.stream]
             units = {unit: wired.by_name[unit].node for unit in routing.units}
@@ -116,7 +116,7 @@ class Supply:
                 if unread:
                     # A reader's worker may have no unit.
                     coordinator.reports.setdefault(worker, Report())
-        coordinator.fleet.ask({worker: partial(_begin, feedings=own) for worker, own in feedings.items()})
+        coordinator.pool.ask({worker: partial(_begin, feedings=own) for worker, own in feedings.items()})
         self.progress = self._saved_progress()
         self._end_tables(name for name in self._tables if self.progress[name].done)
 

@@ -1,7 +1,7 @@
-"""The engine behind a live server, with its units on a fleet of workers.
+"""The engine behind a live server, with its units on a pool of workers.
 
 `run_for` gives the workers what has come in, and delivers the results that they have so far; `run` waits for
-all. If a worker is lost, a new incarnation starts from the last checkpoint and is given all input since then
+all. If a worker is lost, a new epoch starts from the last checkpoint and is given all input since then
 again; the results that were delivered before are known by their content, and left out.
 """
 
@@ -36,7 +36,7 @@ from gridcep.runtime.cluster.live.pace import Pace
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.share import Share
-from gridcep.runtime.cluster.worker import Fleet, WorkerLost
+from gridcep.runtime.cluster.worker import WorkerLost, WorkerPool
 from gridcep.runtime.reach import is_built_in, stages_fed_by, stages_on_tables
 from gridcep.state.changes import Changes
 from gridcep.state.manifest import Manifest
@@ -65,24 +65,24 @@ class ClusterEngine:
         self,
         plan: Plan,
         deliver: Deliver,
-        fleet: Fleet,
+        pool: WorkerPool,
         placer: Placer,
         coordinator: Coordinator | None = None,
     ) -> None:
         self.watch = Watch()
-        self.coordinator = coordinator or Coordinator(fleet, timed=True)
+        self.coordinator = coordinator or Coordinator(pool, timed=True)
         self.recoveries = 0
-        self._deliver, self._fleet, self._placer = deliver, fleet, placer
+        self._deliver, self._pool, self._placer = deliver, pool, placer
         self._history = History()
         self._streams: dict[str, _Stream] = {}
-        # What the next incarnation inherits from, and whether the present one is still good.
+        # What the next epoch inherits from, and whether the present one is still good.
         self._layout: Layout | None = None
         self._started = False
-        # How many of the history's inputs this incarnation has had.
+        # How many of the history's inputs this epoch has had.
         self._fed = 0
         self._replaying = False
         self._busy_since: int | None = None
-        # Why no incarnation can get through the history, until the rules or the workers change.
+        # Why no epoch can get through the history, until the rules or the workers change.
         self._failure: Error | None = None
         self._pace = Pace(self.coordinator, plan, self._awaits_input)
         self._adopt(plan, Manifest.of(plan), {})
@@ -208,7 +208,7 @@ class ClusterEngine:
                 raise
         return {
             "cluster": _FORMAT,
-            "incarnation": self.coordinator.incarnation,
+            "incarnation": self.coordinator.epoch,
             "history": self._history.to_state(),
             "streams": {key: [s.watermark, s.latest, s.events] for key, s in self._streams.items()},
             "manifest": self._manifest.to_state(),
@@ -222,7 +222,7 @@ class ClusterEngine:
         if state["cluster"] > _FORMAT:
             raise DataError(f"The state has format {state['cluster']}, and this gridcep reads {_FORMAT}.")
         state = cluster_state(state, self.plan)
-        self.coordinator.incarnation = state["incarnation"]
+        self.coordinator.epoch = state["incarnation"]
         history = History.from_state(state["history"])
         transfer = transfer_of(history.checkpoint, Manifest.from_state(state["manifest"]), self.plan)
         self._history = history.carried(transfer)
@@ -241,7 +241,7 @@ class ClusterEngine:
         self._deliver_ready()
         transfer = transfer_of(self._history.checkpoint, self._manifest, plan)
         history, previous = self._history.carried(transfer), carried_layout(self._layout, transfer)
-        layout = self._placer.place(plan, self._fleet.workers, previous)
+        layout = self._placer.place(plan, self._pool.workers, previous)
         already = self._layout.suspended if self._layout else ()
         if crowded := [name for name in layout.suspended if name not in already]:
             raise ProgramError(f"With nodes lost, these rules would leave no room for {', '.join(crowded)}.")
@@ -261,7 +261,7 @@ class ClusterEngine:
         own: dict[str, Any] = {"units": {}, "shed": 0, "hot_keys": [], "suspended": []}
         with suppress(Error):
             own = self._survive(self._ask_status, despite_failure=self._started)
-        received, workers = self.coordinator.received(), self._fleet.workers
+        received, workers = self.coordinator.received(), self._pool.workers
         alive = {node for nodes in workers.values() for node in nodes}
         return {
             **own,
@@ -276,14 +276,14 @@ class ClusterEngine:
     def look_after_workers(self) -> None:
         """Call often: notices a loss while nothing arrives, and makes use of a worker that has joined."""
         try:
-            joined = self._fleet.watch()
+            joined = self._pool.watch()
         except WorkerLost:
             self._lose()
             joined = False
         with suppress(Error):
             if joined and self._layout is not None:
-                _log.warning("The workers are now: %s.", ", ".join(self._fleet.workers))
-                self.move(self._placer.place(self.plan, self._fleet.workers, self._layout))
+                _log.warning("The workers are now: %s.", ", ".join(self._pool.workers))
+                self.move(self._placer.place(self.plan, self._pool.workers, self._layout))
             elif not self._started:
                 self._survive(self._catch_up)
 
@@ -291,13 +291,13 @@ class ClusterEngine:
         """Takes work from the busiest worker, if there is a way."""
         if self._layout is None or not self._started:
             return False
-        return self.move(self._placer.relieve(self.plan, self._fleet.workers, self._layout, busy))
+        return self.move(self._placer.relieve(self.plan, self._pool.workers, self._layout, busy))
 
     def resize(self, busy: Mapping[str, float]) -> bool:
         """Gives each stratum the workers that its measured work calls for."""
         if self._layout is None or not self._started:
             return False
-        return self.move(self._placer.resize(self.plan, self._fleet.workers, self._layout, busy))
+        return self.move(self._placer.resize(self.plan, self._pool.workers, self._layout, busy))
 
     def move(self, layout: Layout) -> bool:
         """Goes on with the units elsewhere. They take their state with them."""
@@ -350,18 +350,18 @@ class ClusterEngine:
             raise DataError("Workers keep dying. Their logs are in Ray's session folder.")
         except Error as error:
             self._failure = error
-            self._fleet.forget()
+            self._pool.forget()
             raise
 
     def _lose(self) -> None:
         self._started, self._failure = False, None
         self.recoveries += 1
-        self._fleet.regroup()
+        self._pool.regroup()
 
     def _start(self, layout: Layout | None = None) -> None:
         history, coordinator, plan = self._history, self.coordinator, self.plan
-        if layout is None or not {unit.node for unit in layout.wired.units} <= self._fleet.workers.keys():
-            layout = self._placer.place(plan, self._fleet.workers, layout or self._layout)
+        if layout is None or not {unit.node for unit in layout.wired.units} <= self._pool.workers.keys():
+            layout = self._placer.place(plan, self._pool.workers, layout or self._layout)
         report_change(self._layout, layout)
         self._layout, self._started = layout, False
         wanted = [query.name for query in plan.queries]

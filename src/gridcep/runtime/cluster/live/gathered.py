@@ -15,8 +15,8 @@ from threading import Event, Thread
 
 import msgspec
 
-from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import Delivery, LiveSource, Outage, Position
+from gridcep.connectors.live.wakeup import Wakeup
 from gridcep.model.errors import Error
 from gridcep.runtime.cluster.live.hosts import Reach, Subscription
 from gridcep.runtime.cluster.live.soundings import Sounding, means_this_machine
@@ -104,7 +104,7 @@ class Gathered:
     def open(self, position: Position) -> None:
         self._restore(position)
         self._hosts = self._reach.hosts()
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         if self._is_local:
             self._machines = self._reach.machines(sorted(set(self._hosts.values())))
         machines = {self._machines.get(self._hosts.get(member.node, "")) for member in self._members}
@@ -121,10 +121,10 @@ class Gathered:
         self._scouting.start()
 
     def fileno(self) -> int | None:
-        return self._bell.fileno()
+        return self._wakeup.fileno()
 
     def poll(self) -> Delivery:
-        self._bell.clear()
+        self._wakeup.clear()
         # Read first: the scout clears it only after it has chosen the member.
         caught_up = {member.partition(""): True for member in self._members if member.is_awaited}
         if time.monotonic() >= self._hosts_due:
@@ -165,7 +165,7 @@ class Gathered:
         for member in self._awake:
             assert member.source is not None
             member.source.close()
-        self._bell.close()
+        self._wakeup.close()
 
     def _restore(self, position: Position) -> None:
         members = {member.node: member for member in self._members}
@@ -191,7 +191,7 @@ class Gathered:
                 digest = hashlib.sha256(f"{wanted.client_id} {member.node}".encode()).hexdigest()
                 wanted = replace(wanted, client_id=f"gridcep{digest[:16]}")
             is_checked = checked and (member.is_required or not self._awake)
-            source = self._reach.subscribe(wanted, _home_of(member), self._bell, is_checked)
+            source = self._reach.subscribe(wanted, _home_of(member), self._wakeup, is_checked)
             source.open(member.position)
             member.source, member.grace_ends = source, time.monotonic() + _GRACE_SECONDS
             self._awake.append(member)

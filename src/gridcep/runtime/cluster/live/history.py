@@ -15,8 +15,8 @@ from gridcep.runtime.cluster.coordinator import Checkpoint
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.names import entry_key
 from gridcep.runtime.cluster.share import DRIVER
+from gridcep.runtime.deduplicator import Deduplicator, identifying
 from gridcep.runtime.reach import stages_on_tables
-from gridcep.runtime.repeats import Repeats, identifying
 from gridcep.state.transfer import Transfer
 
 _MARGIN = 10 * SECOND
@@ -31,25 +31,25 @@ class History:
     inputs: list[tuple[str, Message]] = field(default_factory=list)
     # The results that have been delivered since, with a label of their query. Several may share TIME and SEQ.
     delivered: list[tuple[str, Batch]] = field(default_factory=list)
-    # Results that no incarnation will make again, and that have yet to be handed on, by query.
+    # Results that no epoch will make again, and that have yet to be handed on, by query.
     ready: list[tuple[str, Batch]] = field(default_factory=list)
-    # The time on the server's clock by which an incarnation should have made `delivered` again.
+    # The time on the server's clock by which an epoch should have made `delivered` again.
     expected_until: int = BEGINNING
     # Places in `inputs` at which the workers were at rest, just before and after they found late events.
     # Given all at once, those events might not be late again, and would change results that have left.
     pauses: list[int] = field(default_factory=list)
     _rested_at: int = 0
-    # Those of `delivered` that this incarnation has yet to make again.
-    _repeats: dict[str, Repeats] = field(default_factory=dict)
+    # Those of `delivered` that this epoch has yet to make again.
+    _repeats: dict[str, Deduplicator] = field(default_factory=dict)
     # By label, the columns that `delivered` keeps.
     _known_by: dict[str, Sequence[str]] = field(default_factory=dict)
 
     def rewind(self) -> None:
-        """A new incarnation is about to be given the inputs again."""
+        """A new epoch is about to be given the inputs again."""
         by_label = defaultdict(list)
         for label, batch in self.delivered:
             by_label[label].append(batch)
-        self._repeats = {label: Repeats(batches) for label, batches in by_label.items()}
+        self._repeats = {label: Deduplicator(batches) for label, batches in by_label.items()}
         # Input that comes at once seems to have arrived at its end, so an event may wait that much longer.
         serials = [mark.serial for _, mark in self.inputs if isinstance(mark, Clocks) and mark.serial > 0]
         if serials:
@@ -67,7 +67,7 @@ class History:
         self._rested_at = place
 
     def take(self, query: Query, batch: Batch) -> None:
-        """Makes results ready, but for those that an earlier incarnation has made."""
+        """Makes results ready, but for those that an earlier epoch has made."""
         label = f"{query.stage.id} {query.name}"
         fresh = self._repeats[label].new_among(batch) if label in self._repeats else batch
         if fresh.num_rows:

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
-from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import LiveSource
+from gridcep.connectors.live.wakeup import Wakeup
 from gridcep.model.errors import Error
 from gridcep.plan.basic import Source
 from gridcep.runtime.cluster.live.soundings import Sounding
@@ -41,6 +41,6 @@ class Reach(Protocol):
         """What `soundings.sound` gives or raises on each."""
 
     def subscribe(
-        self, wanted: Subscription, home: Callable[[], str | None], bell: Bell, checked: bool
+        self, wanted: Subscription, home: Callable[[], str | None], wakeup: Wakeup, checked: bool
     ) -> LiveSource:
         """It follows its home, and waits while it has none. If `checked`, opening it raises what is wrong."""

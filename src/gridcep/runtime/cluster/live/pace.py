@@ -10,12 +10,12 @@ from gridcep.runtime.cluster.coordinator import Coordinator
 # A query that may shed holds the others up for this share of the tightest bound, or of the usual one.
 _PATIENCE_SHARE = 1 / 8
 _USUAL_BOUND_MS = 2_000.0
-# A standstill shows only at rest, which steady traffic may never allow. After this long, it is waited for.
+# A deadlock shows only at rest, which steady traffic may never allow. After this long, it is waited for.
 _SUSPICION_SECONDS = 1.0
 
 
 class Pace:
-    """For one incarnation. `awaits_input` says whether input to come may free the events of a given time."""
+    """For one epoch. `awaits_input` says whether input to come may free the events of a given time."""
 
     def __init__(self, coordinator: Coordinator, plan: Plan, awaits_input: Callable[[int], bool]) -> None:
         # Of a query that cannot keep its memory bound. Its events wait; those of the others do not.
@@ -30,7 +30,7 @@ class Pace:
 
     def settle(self, *, shedding: bool = True) -> None:
         """Until no unit can work."""
-        while self._coordinator.fleet.busy or self._stir():
+        while self._coordinator.pool.busy or self._stir():
             self._coordinator.listen()
             if shedding:
                 self._shed_if_due()
@@ -38,10 +38,10 @@ class Pace:
     def attend(self, seconds: float) -> bool:
         """For that long or until there are results, and for all supervised work. True if work may be left."""
         coordinator, until = self._coordinator, time.monotonic() + seconds
-        if self.broken is not None or self._suspects_standstill():
+        if self.broken is not None or self._suspects_deadlock():
             self.settle()
             return False
-        while coordinator.fleet.busy or self._stir():
+        while coordinator.pool.busy or self._stir():
             coordinator.listen(
                 seconds if coordinator.has_supervised_work else max(0.0, until - time.monotonic())
             )
@@ -69,7 +69,7 @@ class Pace:
             self._shed_at = now + self._patience
             self._coordinator.shed()
 
-    def _suspects_standstill(self) -> bool:
+    def _suspects_deadlock(self) -> bool:
         now, stuck_at = time.monotonic(), self._coordinator.stuck_at
         if stuck_at is None or stuck_at != self._stuck_at or self._awaits_input(stuck_at):
             self._stuck_at, self._stuck_since = stuck_at, now

@@ -1,7 +1,7 @@
 """An engine for part of a deployment. The driver relays between its workers and the units elsewhere.
 
-What comes in on a channel is input like any other, so the history has it for the next incarnation. What goes
-out passes an `Exit`, which leaves out what an earlier incarnation has sent.
+What comes in on a channel is input like any other, so the history has it for the next epoch. What goes
+out passes an `Exit`, which leaves out what an earlier epoch has sent.
 """
 
 from collections import defaultdict
@@ -20,8 +20,8 @@ from gridcep.runtime.channels import Receiver
 from gridcep.runtime.cluster.coordinator import Checkpoint, Coordinator
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.placers import Placer
-from gridcep.runtime.cluster.worker import Fleet
-from gridcep.runtime.repeats import Repeats, identifying
+from gridcep.runtime.cluster.worker import WorkerPool
+from gridcep.runtime.deduplicator import Deduplicator, identifying
 from gridcep.state.transfer import Transfer
 
 # While the workers are busy, a stage with this many events queued takes no more from elsewhere.
@@ -34,9 +34,9 @@ class Exit:
     def __init__(self, stage: Stage, hand_on: Callable[[Message], None]) -> None:
         self._columns, self._hand_on = identifying(stage), hand_on
         self._promised = BEGINNING
-        # What the next incarnation would make again.
+        # What the next epoch would make again.
         self._sent: list[Batch] = []
-        self._repeats = Repeats()
+        self._repeats = Deduplicator()
         self._ready: list[Message] = []
 
     def take(self, message: Message) -> None:
@@ -56,7 +56,7 @@ class Exit:
             self._hand_on(message)
 
     def rewind(self) -> None:
-        self._repeats = Repeats(self._sent)
+        self._repeats = Deduplicator(self._sent)
 
     def checkpointed(self) -> None:
         self._sent = self._repeats.expected()
@@ -72,8 +72,8 @@ class Exit:
 class _RelayCoordinator(Coordinator):
     """Results too go through exits, since their consumers may be elsewhere."""
 
-    def __init__(self, fleet: Fleet, exits: Mapping[str, Exit]) -> None:
-        super().__init__(fleet, timed=True)
+    def __init__(self, pool: WorkerPool, exits: Mapping[str, Exit]) -> None:
+        super().__init__(pool, timed=True)
         self.has_news = False
         self._exits = exits
 
@@ -85,7 +85,7 @@ class _RelayCoordinator(Coordinator):
         self._receivers = {}
         for channel, way_out in self._exits.items():
             way_out.rewind()
-            self._listen_to(Receiver(channel, self.incarnation, partial(self._take, way_out)))
+            self._listen_to(Receiver(channel, self.epoch, partial(self._take, way_out)))
 
     def _take(self, way_out: Exit, message: Message) -> None:
         way_out.take(message)
@@ -98,9 +98,9 @@ class RelayEngine(ClusterEngine):
     coordinator: _RelayCoordinator
 
     def __init__(
-        self, plan: Plan, fleet: Fleet, placer: Placer, exits: Mapping[str, Exit], window: int
+        self, plan: Plan, pool: WorkerPool, placer: Placer, exits: Mapping[str, Exit], window: int
     ) -> None:
-        super().__init__(plan, lambda *_: None, fleet, placer, _RelayCoordinator(fleet, exits))
+        super().__init__(plan, lambda *_: None, pool, placer, _RelayCoordinator(pool, exits))
         # The furthest that time has come elsewhere, as far as the driver has heard.
         self.lead = BEGINNING
         self._exits, self._window = exits, window
@@ -119,7 +119,7 @@ class RelayEngine(ClusterEngine):
         coordinator = self.coordinator
         if self._failure is not None or not self._started:
             return 0
-        if self._fleet.busy and coordinator.waiting([coordinator.relays[channel].stage]) >= _MOST_QUEUED:
+        if self._pool.busy and coordinator.waiting([coordinator.relays[channel].stage]) >= _MOST_QUEUED:
             return 0
         return max(0, self._window - coordinator.backlog(channel))
 

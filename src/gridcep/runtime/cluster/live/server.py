@@ -12,10 +12,10 @@ from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.control import Control
 from gridcep.runtime.cluster.live.engine import ClusterEngine
-from gridcep.runtime.cluster.live.strain import Strain
+from gridcep.runtime.cluster.live.overload import OverloadDetector
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import describe_hot_key, describe_layout
-from gridcep.runtime.cluster.worker import Fleet
+from gridcep.runtime.cluster.worker import WorkerPool
 from gridcep.runtime.live.contract import MakeEngine, Supervisor
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings
@@ -42,8 +42,8 @@ class Adaptation:
         sample: float = _FIRST_SAMPLE_SECONDS,
     ) -> None:
         self._engine = engine
-        self._strain = Strain(patience)
-        self._incarnation = self._results = self._overdue = 0
+        self._overload = OverloadDetector(patience)
+        self._epoch = self._results = self._overdue = 0
         self._at = 0.0
         self._busy: dict[str, float] = {}
         # Each unit's busy seconds when the strain began.
@@ -56,15 +56,15 @@ class Adaptation:
         if now < self._at + _SPELL_SECONDS:
             return
         engine = self._engine
-        if engine.coordinator.incarnation != self._incarnation:
-            self._incarnation = engine.coordinator.incarnation
+        if engine.coordinator.epoch != self._epoch:
+            self._epoch = engine.coordinator.epoch
             self._busy, self._units_busy, self._sampled = {}, {}, {}
         busy = {worker: report.busy_seconds for worker, report in engine.coordinator.reports.items()}
         results = sum(latencies.count for latencies in engine.watch.latencies.values())
         overdue = sum(engine.watch.overdue.values())
         loads = {worker: (busy[worker] - before) / (now - self._at) for worker, before in self._busy.items()}
-        had_begun = self._strain.begun
-        due = self._strain.note(
+        had_begun = self._overload.begun
+        due = self._overload.note(
             now, results=results - self._results, overdue=overdue - self._overdue, loads=loads
         )
         self._at, self._busy, self._results, self._overdue = now, busy, results, overdue
@@ -73,7 +73,7 @@ class Adaptation:
             recent = _since(self._units_busy, self._measure())
             if not (recent and engine.relieve(recent)):
                 _log.warning("No move of a unit would help.")
-        elif self._strain.begun and not had_begun:
+        elif self._overload.begun and not had_begun:
             self._units_busy = self._measure()
         elif sum(busy.values()) - sum(self._sampled.values()) >= self._sample:
             self._sample = min(2 * self._sample, _LARGEST_SAMPLE_SECONDS)
@@ -92,11 +92,11 @@ def _since(earlier: Mapping[str, float], totals: Mapping[str, float]) -> dict[st
 class EngineMaker:
     """Keeps the engine that it makes, which a supervisor may hide from the server."""
 
-    def __init__(self, fleet: Fleet, placer: Placer) -> None:
-        self._fleet, self._placer = fleet, placer
+    def __init__(self, pool: WorkerPool, placer: Placer) -> None:
+        self._pool, self._placer = pool, placer
 
     def __call__(self, plan: Plan, deliver: Deliver) -> ClusterEngine:
-        self.engine = ClusterEngine(plan, deliver, self._fleet, self._placer)
+        self.engine = ClusterEngine(plan, deliver, self._pool, self._placer)
         return self.engine
 
     def deployment(self) -> Deployment:
@@ -131,7 +131,7 @@ class ClusterServer(Server):
         coordinator, problems = self.engine.coordinator, super().problems()
         if suspended := coordinator.layout.suspended:
             problems.append(f"Suspended for lack of room: {listed(list(suspended))}.")
-        if silent := coordinator.fleet.silent:
+        if silent := coordinator.pool.silent:
             problems.append(f"Not answering: {listed(list(silent))}.")
         return problems
 

@@ -20,14 +20,14 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gridcep.connectors.live.address import Address
-from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import Delivery, Outage, Position
 from gridcep.connectors.live.schemes import open_source
+from gridcep.connectors.live.wakeup import Wakeup
 from gridcep.model.errors import DataError, Error
 from gridcep.runtime.cluster.live.hosts import Subscription
 from gridcep.runtime.cluster.live.soundings import Sounding, machine_id, sound
 from gridcep.runtime.cluster.placers import Placer, owners_of
-from gridcep.runtime.cluster.ray_fleet import RayFleet, start_actor
+from gridcep.runtime.cluster.ray_pool import RayPool, start_actor
 
 _log = logging.getLogger(__name__)
 
@@ -84,10 +84,10 @@ class RemoteSource:
     """`home` gives the Ray node that it belongs on now. Moving there is like a restart after a crash."""
 
     def __init__(
-        self, wanted: Subscription, home: Callable[[], str | None], bell: Bell, checked: bool
+        self, wanted: Subscription, home: Callable[[], str | None], wakeup: Wakeup, checked: bool
     ) -> None:
         self.connected = False
-        self._wanted, self._home, self._bell, self._checked = wanted, home, bell, checked
+        self._wanted, self._home, self._wakeup, self._checked = wanted, home, wakeup, checked
         self._actor: Any = None
         self._node = ""
         self._answer: Future[_Word] | None = None
@@ -104,7 +104,7 @@ class RemoteSource:
             raise error.cause from None
 
     def fileno(self) -> int | None:
-        return self._bell.fileno()
+        return self._wakeup.fileno()
 
     def poll(self) -> Delivery:
         if (home := self._home()) is None:
@@ -152,7 +152,7 @@ class RemoteSource:
 
     def _expect(self, call: Any) -> Future[_Word]:
         answer: Future[_Word] = call.future()
-        answer.add_done_callback(lambda _: self._bell.ring())
+        answer.add_done_callback(lambda _: self._wakeup.ring())
         self._answer = answer
         return answer
 
@@ -160,15 +160,15 @@ class RemoteSource:
 class RayReach:
     """The hosts are Ray nodes."""
 
-    def __init__(self, fleet: RayFleet, placer: Placer) -> None:
-        self._fleet, self._placer = fleet, placer
+    def __init__(self, pool: RayPool, placer: Placer) -> None:
+        self._pool, self._placer = pool, placer
 
     def hosts(self) -> Mapping[str, str]:
-        fleet = self._fleet
-        return {node: fleet.ray_node(worker) for node, worker in owners_of(fleet.workers).items()}
+        pool = self._pool
+        return {node: pool.ray_node(worker) for node, worker in owners_of(pool.workers).items()}
 
     def nearest(self, stream: str) -> str:
-        return self._fleet.ray_node(self._placer.entry(stream, self._fleet.workers))
+        return self._pool.ray_node(self._placer.entry(stream, self._pool.workers))
 
     def machines(self, hosts: Sequence[str]) -> dict[str, str]:
         found = zip(hosts, _call_on(hosts, machine_id), strict=True)
@@ -180,9 +180,9 @@ class RayReach:
         return _call_on(hosts, sound, address, token, leave, str(Path.cwd()))
 
     def subscribe(
-        self, wanted: Subscription, home: Callable[[], str | None], bell: Bell, checked: bool
+        self, wanted: Subscription, home: Callable[[], str | None], wakeup: Wakeup, checked: bool
     ) -> RemoteSource:
-        return RemoteSource(wanted, home, bell, checked)
+        return RemoteSource(wanted, home, wakeup, checked)
 
 
 def _call_on(hosts: Sequence[str], function: Callable[..., object], *arguments: object) -> list[Any]:

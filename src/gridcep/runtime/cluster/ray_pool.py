@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.runtime.channels import FORMAT_VERSION
-from gridcep.runtime.cluster.lookout import Lookout, ready_now
+from gridcep.runtime.cluster.heartbeats import HeartbeatMonitor, ready_now
 from gridcep.runtime.cluster.seats import RayNode, Seat
 from gridcep.runtime.cluster.share import Share
 from gridcep.runtime.cluster.worker import Order, Reply, Worker, WorkerLost
@@ -64,17 +64,17 @@ class Host:
     def ask(self, question: Callable[[Worker], _T]) -> _T:
         return question(self._worker)
 
-    def hear(self, incarnation: int, packet: bytes) -> tuple[Reply | None, list[_Call]]:
-        return self.obey(incarnation, partial(Share.hear, packet=packet))
+    def hear(self, epoch: int, packet: bytes) -> tuple[Reply | None, list[_Call]]:
+        return self.execute(epoch, partial(Share.hear, packet=packet))
 
-    def go_on(self, incarnation: int) -> tuple[Reply | None, list[_Call]]:
-        return self.obey(incarnation, Share.go_on)
+    def go_on(self, epoch: int) -> tuple[Reply | None, list[_Call]]:
+        return self.execute(epoch, Share.go_on)
 
-    def obey(self, incarnation: int, order: Order) -> tuple[Reply | None, list[_Call]]:
-        outcome, peers, name = self._worker.obey(incarnation, order), self._peers, self._worker.name
-        calls = [(peers[to].hear.remote(incarnation, packet), to) for to, packet in outcome.packets.items()]
+    def execute(self, epoch: int, order: Order) -> tuple[Reply | None, list[_Call]]:
+        outcome, peers, name = self._worker.execute(epoch, order), self._peers, self._worker.name
+        calls = [(peers[to].hear.remote(epoch, packet), to) for to, packet in outcome.packets.items()]
         if outcome.unfinished:
-            calls.append((peers[name].go_on.remote(incarnation), name))
+            calls.append((peers[name].go_on.remote(epoch), name))
         return outcome.reply, calls
 
 
@@ -103,7 +103,7 @@ def start_actor(kind: type, ray_node: str, *arguments: object) -> Any:
     return actor_class.options(**options).remote(*arguments)
 
 
-class RayFleet:
+class RayPool:
     """`seats` says, of the Ray nodes that are alive, where which worker belongs."""
 
     def __init__(self, seats: Callable[[Sequence[RayNode]], list[Seat]]) -> None:
@@ -115,7 +115,7 @@ class RayFleet:
         self._recruited_at = 0.0
         # When each was last turned away.
         self._refused: dict[Seat, float] = {}
-        self._lookout = Lookout(alive_nodes)
+        self._heartbeats = HeartbeatMonitor(alive_nodes)
         try:
             self._recruit()
             self._await_all()
@@ -133,13 +133,13 @@ class RayFleet:
 
     @property
     def silent(self) -> Sequence[str]:
-        return self._lookout.silent
+        return self._heartbeats.silent
 
     def ray_node(self, worker: str) -> str:
         return self._members[worker].seat.ray_node
 
-    def tell(self, worker: str, incarnation: int, order: Order) -> None:
-        self._calls[self._actor(worker).obey.remote(incarnation, order)] = worker
+    def tell(self, worker: str, epoch: int, order: Order) -> None:
+        self._calls[self._actor(worker).execute.remote(epoch, order)] = worker
 
     def replies(self, seconds: float) -> list[Reply]:
         ready = self._wait(list(self._calls), seconds)
@@ -183,18 +183,18 @@ class RayFleet:
         self._introduce()
 
     def watch(self) -> bool:
-        self._heed_lookout()
+        self._heed_heartbeats()
         if time.monotonic() < self._recruited_at + _SURVEY_SECONDS:
             return False
         # Only a live run gets here. Over files, one call may rightly take minutes.
-        self._lookout.actors = {name: member.actor for name, member in self._members.items()}
+        self._heartbeats.actors = {name: member.actor for name, member in self._members.items()}
         self._recruit()
         if joined := self._admit():
             self._introduce()
         return joined
 
     def close(self) -> None:
-        self._lookout.close()
+        self._heartbeats.close()
         for member in [*self._members.values(), *self._joining.values()]:
             ray.kill(member.actor)
         self._members, self._joining = {}, {}
@@ -208,7 +208,7 @@ class RayFleet:
         """A call to a node that is cut off never fails by itself, so Ray's own verdict is heeded too."""
         ready, rest = ray.wait(futures, timeout=seconds)
         if not ready:
-            self._heed_lookout()
+            self._heed_heartbeats()
         return [*ready, *ready_now(rest)]
 
     def _outcome(self, future: Any, worker: str) -> Any:
@@ -234,9 +234,9 @@ class RayFleet:
             return True
         return False
 
-    def _heed_lookout(self) -> None:
-        alive, members = {node.id for node in self._lookout.nodes}, self._members.items()
-        lost = {name: _GONE for name, member in members if member.actor in self._lookout.failed}
+    def _heed_heartbeats(self) -> None:
+        alive, members = {node.id for node in self._heartbeats.nodes}, self._members.items()
+        lost = {name: _GONE for name, member in members if member.actor in self._heartbeats.failed}
         lost |= {name: "Ray takes its node for dead" for name, m in members if m.seat.ray_node not in alive}
         for name, cause in lost.items():
             self._dismiss(name, cause)
@@ -245,7 +245,9 @@ class RayFleet:
 
     def _dismiss(self, worker: str, cause: str) -> None:
         _log.error("%s is lost: %s. Going back to the last checkpoint.", worker, cause)
-        self._lookout.actors = {name: actor for name, actor in self._lookout.actors.items() if name != worker}
+        self._heartbeats.actors = {
+            name: actor for name, actor in self._heartbeats.actors.items() if name != worker
+        }
         ray.kill(self._members.pop(worker).actor)
 
     def _recruit(self) -> None:
@@ -254,7 +256,7 @@ class RayFleet:
         passed_over += [
             seat for seat, refused_at in self._refused.items() if now < refused_at + _RETRY_SECONDS
         ]
-        for seat in self._seats(self._lookout.nodes):
+        for seat in self._seats(self._heartbeats.nodes):
             if seat.name not in self._members and seat not in passed_over:
                 actor = start_actor(Host, seat.ray_node, seat.name)
                 self._joining[actor.software.remote()] = _Member(seat, actor)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gridcep.model.time import BEGINNING, DAY, SECOND
-from gridcep.runtime.live.timekeeper import StreamTerms, Timekeeper, Timing
+from gridcep.runtime.live.watermarks import StreamTerms, Timing, WatermarkGenerator
 
 NOW, MONTHS_LATER = 0, 200 * DAY
 
@@ -16,24 +16,24 @@ class Scene:
 
     def __init__(self, clock, streams="a", lateness=0, **timing):
         self.clock = clock
-        self.timekeeper = Timekeeper(Timing(**timing))
+        self.generator = WatermarkGenerator(Timing(**timing))
         peers = {name: frozenset(streams) - {name} for name in streams}
-        self.timekeeper.follow({name: StreamTerms(lateness * SECOND, peers[name]) for name in streams})
+        self.generator.follow({name: StreamTerms(lateness * SECOND, peers[name]) for name in streams})
         self.caught_up = dict.fromkeys(streams, True)
         self.deadline = BEGINNING
         self.step()
 
     def send(self, stream, *seconds):
         times = np.array([round(second * SECOND) for second in seconds])
-        verdict = self.timekeeper.judge(stream, ("in", ""), times, self.clock)
+        verdict = self.generator.judge(stream, ("in", ""), times, self.clock)
         self.step()
         return verdict
 
     def step(self):
         for stream, caught_up in self.caught_up.items():
-            self.timekeeper.observe(stream, "in", {"": caught_up}, self.clock)
-        for stream, watermark in self.timekeeper.watermarks(self.clock, self.deadline).items():
-            self.timekeeper.advance(stream, watermark)
+            self.generator.observe(stream, "in", {"": caught_up}, self.clock)
+        for stream, watermark in self.generator.watermarks(self.clock, self.deadline).items():
+            self.generator.advance(stream, watermark)
 
     def wait(self, seconds):
         for _ in range(round(seconds * 10)):
@@ -41,7 +41,7 @@ class Scene:
             self.step()
 
     def time(self, stream="a"):
-        return self.timekeeper.watermark(stream) / SECOND
+        return self.generator.watermark(stream) / SECOND
 
 
 def test_a_current_stream_runs_on_with_the_clock_after_the_idle_limit():
@@ -60,7 +60,7 @@ def test_a_pause_in_old_data_makes_nothing_late():
         scene.wait(9)
         assert 100 < scene.time() < 100.001
         verdict = scene.send("a", 100)
-        assert not verdict.late.any() and verdict.times[0] >= scene.timekeeper.watermark("a")
+        assert not verdict.late.any() and verdict.times[0] >= scene.generator.watermark("a")
     assert not scene.send("a", 100.001).late.any()
     assert scene.send("a", 99.999).late.all()
 
@@ -96,7 +96,7 @@ def test_downtime_is_not_quiet():
     scene = Scene(NOW)
     scene.send("a", 0)
     restarted = Scene(DAY)
-    restarted.timekeeper.restore(scene.timekeeper.snapshot())
+    restarted.generator.restore(scene.generator.snapshot())
     restarted.wait(3.1)
     assert restarted.time() == 2
 
@@ -141,7 +141,7 @@ def test_without_an_idle_limit_only_events_move_time():
     scene = Scene(NOW, "ab", idle=None)
     scene.send("a", 0)
     scene.wait(60)
-    assert (scene.time("a"), scene.timekeeper.watermark("b")) == (0, BEGINNING)
+    assert (scene.time("a"), scene.generator.watermark("b")) == (0, BEGINNING)
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=20), st.integers(0, 5))
@@ -154,10 +154,10 @@ def test_lateness_does_not_depend_on_batches(seconds, lateness):
 def test_quiet_counts_only_until_the_source_last_made_sure_of_it():
     scene = Scene(NOW)
     scene.send("a", 0)
-    scene.timekeeper.observe("a", "in", {"": True}, 3 * SECOND, age=3 * SECOND)
-    assert scene.timekeeper.watermarks(3 * SECOND, BEGINNING) == {}
-    scene.timekeeper.observe("a", "in", {"": True}, 4 * SECOND, age=SECOND)
-    assert scene.timekeeper.watermarks(4 * SECOND, BEGINNING) == {"a": 2 * SECOND}
+    scene.generator.observe("a", "in", {"": True}, 3 * SECOND, age=3 * SECOND)
+    assert scene.generator.watermarks(3 * SECOND, BEGINNING) == {}
+    scene.generator.observe("a", "in", {"": True}, 4 * SECOND, age=SECOND)
+    assert scene.generator.watermarks(4 * SECOND, BEGINNING) == {"a": 2 * SECOND}
 
 
 def test_a_history_that_reaches_the_present_may_be_followed_by_another_streams():

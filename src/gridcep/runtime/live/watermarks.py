@@ -118,7 +118,7 @@ class _Stream:
         return self.lanes.get(name) or self.lanes.setdefault(name, _Lane())
 
 
-class Timekeeper:
+class WatermarkGenerator:
     def __init__(self, timing: Timing) -> None:
         self.timing = timing
         self._streams: dict[str, _Stream] = {}

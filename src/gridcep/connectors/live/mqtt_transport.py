@@ -16,9 +16,9 @@ from paho.mqtt import client as paho
 from paho.mqtt.reasoncodes import ReasonCode
 
 from gridcep.connectors.live.address import Address
-from gridcep.connectors.live.bell import Bell
 from gridcep.connectors.live.contract import Backoff
 from gridcep.connectors.live.mqtt_link import LINK_OPTIONS, Link
+from gridcep.connectors.live.wakeup import Wakeup
 from gridcep.model.errors import DataError, ProgramError
 
 _log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _DEFAULT_PREFIX = "gridcep"
 Parcel: TypeAlias = tuple[str, str, bytes]
 
 
-class _Queue(Bell):
+class _Queue(Wakeup):
     """Packets between two threads. Its descriptor is readable while there are some."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class _Queue(Bell):
         return packets
 
 
-class Carrier:
+class MqttTransport:
     """A thread of its own keeps the connection, so no call waits for the network."""
 
     def __init__(self, address: Address, nodes: Sequence[str]) -> None:
@@ -82,7 +82,7 @@ class Carrier:
         self._backoff = Backoff()
         self._refusal: str | None = None
         self._closing = Event()
-        self._thread = Thread(target=self._keep_connected, name="mqtt-carrier", daemon=True)
+        self._thread = Thread(target=self._keep_connected, name="mqtt-transport", daemon=True)
 
     def open(self) -> None:
         self._incoming, self._outgoing = _Queue(), _Queue()

@@ -18,7 +18,7 @@ MOST_HELD_IN_AN_OUTAGE = 1_000_000
 _SURVEY_EVERY = SECOND
 
 
-class Brake:
+class Backpressure:
     def __init__(self, pipeline: Pipeline, inputs: Sequence[Input]) -> None:
         self._pipeline = pipeline
         self._inputs = inputs
@@ -38,7 +38,7 @@ class Brake:
         return (
             pipeline.engine.backlog >= MOST_BLOCKED
             and pipeline.waiting(name) >= MOST_QUEUED
-            and pipeline.timekeeper.is_ahead_of_peers(name)
+            and pipeline.generator.is_ahead_of_peers(name)
         )
 
     def survey(self, clock: int) -> None:
@@ -46,7 +46,7 @@ class Brake:
         if 0 <= clock - self._surveyed_at < _SURVEY_EVERY:
             return
         self._surveyed_at = clock
-        timekeeper, awaiting = self._pipeline.timekeeper, set[str]()
+        generator, awaiting = self._pipeline.generator, set[str]()
         # One that is held is not polled, so it could not come back.
         streams = [
             (each.stream.casefold(), each.source) for each in self._inputs if not is_hidden(each.stream)
@@ -55,7 +55,7 @@ class Brake:
         if not away:
             self._memory_before_outage = None
         elif self._memory_gained() >= MOST_HELD_IN_AN_OUTAGE:
-            awaiting = awaiting.union(*map(timekeeper.peers, away)) - away
+            awaiting = awaiting.union(*map(generator.peers, away)) - away
         if awaiting and not self._awaiting_an_input:
             held, absent = (self._spelled(names) for names in (awaiting, away))
             _log.error("Too many events wait for %s. Until it is back, %s is not read.", absent, held)

@@ -4,7 +4,7 @@ import socket
 from contextlib import suppress
 
 
-class Bell:
+class Wakeup:
     """Its descriptor is readable from `ring` until `clear`. Any thread, or a signal handler, may ring it."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from gridcep.runtime.cluster.share import Share
 from gridcep.runtime.cluster.worker import Worker, WorkerLost
 
 
-class FakeFleet:
+class FakePool:
     def __init__(self, seats, seed=0):
         self._seats = dict(seats)
         self.workers = dict(seats)
@@ -39,16 +39,16 @@ class FakeFleet:
     def revive(self, worker):
         self.hosts[worker], self.workers[worker], self._joined = Worker(worker), self._seats[worker], True
 
-    def tell(self, worker, incarnation, order):
-        self._queues["driver", worker].append((incarnation, order))
+    def tell(self, worker, epoch, order):
+        self._queues["driver", worker].append((epoch, order))
 
     def replies(self, seconds):
         if self._stale:
-            worker, incarnation, order = self._stale.pop()
-            assert self.hosts[worker].obey(incarnation, order).reply is None
+            worker, epoch, order = self._stale.pop()
+            assert self.hosts[worker].execute(epoch, order).reply is None
         if ways := [way for way, queue in self._queues.items() if queue and way[1] not in self.slow]:
             way = ways[0] if self.in_turn else self._chance.choice(ways)
-            self._obey(way[1], *self._queues[way].popleft())
+            self._execute(way[1], *self._queues[way].popleft())
         self._chance.shuffle(self._replies)
         cut = len(self._replies) if self.in_turn else self._chance.randint(0, len(self._replies))
         ready, self._replies = self._replies[:cut], self._replies[cut:]
@@ -75,17 +75,17 @@ class FakeFleet:
         joined, self._joined = self._joined, False
         return joined
 
-    def _obey(self, worker, incarnation, order):
+    def _execute(self, worker, epoch, order):
         self.calls += 1
         if self.calls in self.doom:
             self.kill(self.doom[self.calls])
         self._check(worker)
-        outcome = self.hosts[worker].obey(incarnation, order)
+        outcome = self.hosts[worker].execute(epoch, order)
         self._replies.append(outcome.reply)
         for to, packet in outcome.packets.items():
-            self._queues[worker, to].append((incarnation, partial(Share.hear, packet=packet)))
+            self._queues[worker, to].append((epoch, partial(Share.hear, packet=packet)))
         if outcome.unfinished:
-            self._queues[worker, worker].append((incarnation, Share.go_on))
+            self._queues[worker, worker].append((epoch, Share.go_on))
 
     def _check(self, *workers):
         if lost := self._dead.intersection(workers) or set(workers) - self.workers.keys():

@@ -35,7 +35,7 @@ class CallCosts:
 
 
 def measure_calls(fleet: Fleet, worker: str) -> CallCosts:
-    """On a real fleet. No incarnation has the number 0, so the worker does nothing with these orders."""
+    """On a real fleet. No epoch has the number 0, so the worker does nothing with these orders."""
 
     def spend(calls: int, size: int) -> tuple[float, float, float]:
         clock, order = {worker: _process_time}, partial(Share.hear, packet=bytes(size))
@@ -57,7 +57,7 @@ def measure_calls(fleet: Fleet, worker: str) -> CallCosts:
     )
 
 
-class VirtualFleet:
+class VirtualPool:
     silent = ()
 
     def __init__(self, names: Sequence[str], costs: CallCosts) -> None:
@@ -86,16 +86,16 @@ class VirtualFleet:
     def busy(self) -> bool:
         return bool(self._calls or self._replies)
 
-    def tell(self, worker: str, incarnation: int, order: Order) -> None:
+    def tell(self, worker: str, epoch: int, order: Order) -> None:
         self._enter()
-        self._call(DRIVER, worker, incarnation, order, _size(order))
+        self._call(DRIVER, worker, epoch, order, _size(order))
         self._left_at = time.process_time()
 
     def replies(self, seconds: float) -> list[Reply]:
         self._enter()
         calls, replies, costs = self._calls, self._replies, self._costs
         while calls and (not replies or calls[0][0] <= max(replies[0][0], self._clocks[DRIVER])):
-            self._obey(*heapq.heappop(calls))
+            self._execute(*heapq.heappop(calls))
         now, ready = max(self._clocks[DRIVER], replies[0][0] if replies else 0.0), []
         self._clocks[DRIVER] = now
         while replies and replies[0][0] <= now:
@@ -140,24 +140,22 @@ class VirtualFleet:
         self._clocks[who] += seconds
         self.busy_seconds[who] += seconds
 
-    def _call(self, caller: str, worker: str, incarnation: int, order: Order, size: int) -> None:
+    def _call(self, caller: str, worker: str, epoch: int, order: Order, size: int) -> None:
         self._spend(caller, self._costs.caller + self._costs.caller_per_byte * size)
         arrival = self._clocks[caller] + self._costs.latency
         # Odd numbers are the calls of workers.
         number = 2 * next(self._numbers) + (caller != DRIVER)
-        heapq.heappush(self._calls, (arrival, number, worker, incarnation, order, size))
+        heapq.heappush(self._calls, (arrival, number, worker, epoch, order, size))
 
-    def _obey(
-        self, arrival: float, number: int, worker: str, incarnation: int, order: Order, size: int
-    ) -> None:
+    def _execute(self, arrival: float, number: int, worker: str, epoch: int, order: Order, size: int) -> None:
         costs, started = self._costs, time.process_time()
-        outcome = self._hosts[worker].obey(incarnation, order)
+        outcome = self._hosts[worker].execute(epoch, order)
         self._clocks[worker] = max(self._clocks[worker], arrival)
         self._spend(worker, time.process_time() - started + costs.callee + costs.callee_per_byte * size)
         for receiver, packet in outcome.packets.items():
-            self._call(worker, receiver, incarnation, partial(Share.hear, packet=packet), len(packet))
+            self._call(worker, receiver, epoch, partial(Share.hear, packet=packet), len(packet))
         if outcome.unfinished:
-            self._call(worker, worker, incarnation, Share.go_on, 0)
+            self._call(worker, worker, epoch, Share.go_on, 0)
         size = _size(outcome.reply)
         self._spend(worker, costs.caller_per_byte * size)
         back = self._clocks[worker] + costs.latency

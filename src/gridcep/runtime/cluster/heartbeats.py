@@ -25,7 +25,7 @@ _SILENT_ROUNDS = 10
 _CLOSE_SECONDS = 2.0
 
 
-class Lookout:
+class HeartbeatMonitor:
     """Its attributes are only ever replaced, so any thread may use them."""
 
     def __init__(self, survey: Callable[[], list[RayNode]]) -> None:

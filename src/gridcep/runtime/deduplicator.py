@@ -21,7 +21,7 @@ def identifying(stage: Stage) -> Sequence[str]:
     return POSITION if reads_clock else stage.schema.names
 
 
-class Repeats:
+class Deduplicator:
     """The events that were handed on before. Time does not tell, since a device may be far behind the others.
 
     They are known by the columns that all of them have, and identical ones by their number.

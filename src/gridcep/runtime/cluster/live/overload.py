@@ -8,7 +8,7 @@ _LEAST_BAD_SPELLS = 3
 _LONGEST_PATIENCE = 600.0
 
 
-class Strain:
+class OverloadDetector:
     """Is told of one spell of time after another. A spell without results or load changes nothing."""
 
     def __init__(self, patience: float) -> None:
