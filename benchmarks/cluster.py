@@ -26,8 +26,8 @@ import pyarrow.csv
 from benchmarks import device, workloads
 from benchmarks.virtual_pool import CallCosts, VirtualPool, measure_calls
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.topology.network import parse_topology
+from gridcep.formats.options import ReadOptions
 from gridcep.model.events import Batch, times, visible
 from gridcep.placement.deployment import Routing
 from gridcep.plan.graph import Plan, Query

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from gridcep.connectors.tables import conform
+from gridcep.formats.frames import conform
 from gridcep.model.events import times, visible
 from gridcep.runtime.embedded import Runtime
 from gridcep.sql.compile import compile_plan, parse

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.output.writers import in_zone, json_lines
 from gridcep.connectors.text import read_text
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.writers import in_zone, json_lines
 from gridcep.model import state
 from gridcep.model.errors import DataError, Place, ProgramError, suggestion
 from gridcep.model.events import Batch, Reject, is_hidden

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import gridcep
-from gridcep.connectors.output.text import plain_text
+from gridcep.formats.printing import plain_text
 
 ZONES = ["UTC", "Europe/Berlin", "America/New_York", "Pacific/Kiritimati", "Etc/GMT+12"]
 EVENT = [{"ts": datetime(2026, 1, 1, tzinfo=UTC), "meter": "m"}]

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gridcep.connectors.output.files import RejectWriter, atomic_file
-from gridcep.connectors.output.writers import csv_lines, format_of, json_lines, open_writer
+from gridcep.connectors.files.output import RejectWriter, atomic_file
+from gridcep.formats.writers import csv_lines, format_of, json_lines, open_writer
 from gridcep.model.errors import DataError, Place
 from gridcep.model.events import Reject
 from gridcep.model.types import TIMESTAMP

@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from gridcep.connectors.tables import conform, table_schema
+from gridcep.formats.frames import conform, table_schema
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import SEQ, TIME, visible
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, NULL, TEXT, TIMESTAMP

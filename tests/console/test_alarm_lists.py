@@ -2,8 +2,8 @@
 
 import pytest
 
-from gridcep.connectors.tables import conform
 from gridcep.console.readings import Reading
+from gridcep.formats.frames import conform
 from gridcep.runtime.embedded import Runtime
 from tests.sql.programs import METERS, at, plan
 

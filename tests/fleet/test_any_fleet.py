@@ -8,7 +8,7 @@ import pytest
 
 import gridcep
 from gridcep.cli.live_options import table_readers
-from gridcep.connectors.files.options import ReadOptions
+from gridcep.formats.options import ReadOptions
 from tests.fleet.fleets import ACROSS, END, PROMPT, RULES, WAITING, Fleet, program, random_fleet, rows
 from tests.runtime.live.rig import Rig, at
 from tests.services import read_lines

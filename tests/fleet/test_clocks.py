@@ -7,8 +7,8 @@ import pytest
 
 import gridcep
 from gridcep.cli.live_options import table_readers
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.fleet import devices
+from gridcep.formats.options import ReadOptions
 from gridcep.node import device_feeder
 from tests.fleet.fleets import RULES, TUMBLE, rows
 from tests.fleet.topics import Topics

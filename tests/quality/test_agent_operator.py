@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from gridcep.connectors.tables import conform
+from gridcep.formats.frames import conform
 from gridcep.model.time import SECOND, to_micros
 from gridcep.operators.build import build_operator
 from gridcep.quality.agents import with_agents

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from gridcep.connectors.sensors import read_sensors
-from gridcep.connectors.tables import conform
 from gridcep.connectors.topology.network import parse_topology
+from gridcep.formats.frames import conform
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import visible
 from gridcep.placement.application import place_application

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import gridcep
-from gridcep.connectors.tables import conform
+from gridcep.formats.frames import conform
 from gridcep.model.time import to_micros
 from gridcep.runtime.embedded import Runtime
 from gridcep.sql.compile import compile_plan, parse

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from gridcep.cli.live_options import table_readers
-from gridcep.connectors.files.options import ReadOptions
+from gridcep.formats.options import ReadOptions
 from gridcep.placement.deployment import Deployment
 from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
 from gridcep.runtime.live.rules import Rules

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gridcep.connectors.tables import conform
+from gridcep.formats.frames import conform
 from gridcep.model.state import decode, encode
 from gridcep.model.time import FOREVER, to_micros
 from gridcep.runtime.cluster.live.engine import ClusterEngine

@@ -13,9 +13,9 @@ import pyarrow.compute as pc
 import typer
 
 from gridcep.cli.tokens import TokenFile, read_token
-from gridcep.connectors.output.writers import open_writer
 from gridcep.connectors.topology.network import parse_topology
 from gridcep.demo.feeder import EVENING, METERS, feeder_day, packaged
+from gridcep.formats.writers import open_writer
 from gridcep.model.events import Batch
 from gridcep.placement.application import place_application
 from gridcep.placement.deployment import Deployment

@@ -11,7 +11,7 @@ import typer
 
 from gridcep.cli import file_options as files
 from gridcep.cli.job_options import App, Tables, Timezone, open_job
-from gridcep.connectors.output.files import atomic_file
+from gridcep.connectors.files.output import atomic_file
 from gridcep.matcher.program import compile_pattern
 from gridcep.model.errors import ProgramError
 from gridcep.plan.explain import Json, explain, notable, requirements

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from gridcep.connectors.files.options import MEGABYTE, ReadOptions
+from gridcep.formats.options import MEGABYTE, ReadOptions
 from gridcep.model.errors import ProgramError, suggestion
 
 _Values: TypeAlias = list[str] | None

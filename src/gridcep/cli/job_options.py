@@ -9,7 +9,7 @@ import typer
 
 from gridcep.cli.file_options import FileFlags
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.output.files import refuse_overwriting
+from gridcep.connectors.files.output import refuse_overwriting
 from gridcep.connectors.text import read_text
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import zone

@@ -13,8 +13,8 @@ import typer
 
 from gridcep.cli.job_options import named_values
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address, parse_address
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import Batch, Reject, concat
 from gridcep.model.time import DAY, SECOND

@@ -134,7 +134,7 @@ def _write(outcome: "Outcome", save: Path | None, picture: Path | None) -> None:
         drawing = draw_report(outcome.network, outcome.report)
         contents[picture] = drawing.png() if picture.suffix.casefold() == ".png" else drawing.svg().encode()
     for path, content in contents.items():
-        from gridcep.connectors.output.files import atomic_file
+        from gridcep.connectors.files.output import atomic_file
 
         with atomic_file(path) as stream:
             stream.write(content)

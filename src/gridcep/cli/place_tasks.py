@@ -42,7 +42,7 @@ class Outcome:
 def place_problem(path: Path, request: Request) -> Outcome:
     if any(request.written):
         # Its module loads Arrow, which solving does not need.
-        from gridcep.connectors.output.files import refuse_overwriting
+        from gridcep.connectors.files.output import refuse_overwriting
 
         refuse_overwriting([path], request.written)
     problem = load_problem(path)

@@ -9,7 +9,7 @@ import typer
 
 from gridcep.cli.client import Client, ServerAddress
 from gridcep.cli.tokens import TokenFile
-from gridcep.connectors.output.writers import printable
+from gridcep.formats.writers import printable
 
 commands = typer.Typer(
     help="Show a running server's sensors, and revise, accept or withdraw quality policies.",

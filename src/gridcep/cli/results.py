@@ -12,8 +12,8 @@ from types import TracebackType
 from typing import BinaryIO, Self, cast
 
 from gridcep.cli.job_options import OutputFormat, named_values
-from gridcep.connectors.output.files import RejectWriter, atomic_file
-from gridcep.connectors.output.writers import Writer, format_of, open_writer
+from gridcep.connectors.files.output import RejectWriter, atomic_file
+from gridcep.formats.writers import Writer, format_of, open_writer
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, Reject
 from gridcep.node.ends import result_schema

@@ -5,9 +5,9 @@ from gridcep.cli import live_options as live
 from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors, TopologyFile, read_topology
 from gridcep.cli.serving import Api, log_to_standard_error, serve
 from gridcep.cli.tokens import TokenFile, read_token
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import STANDARD_OUTPUT
 from gridcep.connectors.text import read_text
+from gridcep.formats.options import ReadOptions
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server

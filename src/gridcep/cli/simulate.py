@@ -12,7 +12,7 @@ from gridcep.cli import file_options as files
 from gridcep.cli import job_options as shared
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts, with_progress
-from gridcep.connectors.output.files import atomic_file
+from gridcep.connectors.files.output import atomic_file
 from gridcep.connectors.sensors import read_sensors
 from gridcep.connectors.text import read_text
 from gridcep.connectors.topology.network import load_topology

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from gridcep.cli.deploy_options import RunningState
-from gridcep.connectors.output.writers import printable
+from gridcep.formats.writers import printable
 from gridcep.model.time import SECOND, format_duration
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.reports import describe_hot_key

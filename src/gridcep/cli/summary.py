@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from time import monotonic
 
-from gridcep.connectors.output.writers import printable
+from gridcep.formats.writers import printable
 from gridcep.node.unit import Unit
 from gridcep.plan.graph import Query, upstream
 from gridcep.runtime.job import Job, Rounds

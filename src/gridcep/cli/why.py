@@ -11,7 +11,7 @@ import typer
 from gridcep.cli import file_options as files
 from gridcep.cli import job_options as shared
 from gridcep.cli.tokens import TokenFile
-from gridcep.connectors.output.writers import printable
+from gridcep.formats.writers import printable
 from gridcep.model.errors import ProgramError
 from gridcep.runtime.why import ask_files
 from gridcep.trace.answer import Question

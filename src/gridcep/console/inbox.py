@@ -8,7 +8,7 @@ from itertools import count
 import msgspec
 import pyarrow as pa
 
-from gridcep.connectors.output.writers import json_lines
+from gridcep.formats.writers import json_lines
 from gridcep.model.events import EVIDENCE, concat
 from gridcep.model.time import MILLISECOND
 from gridcep.plan.graph import Plan

@@ -11,8 +11,8 @@ import pyarrow as pa
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from gridcep.connectors.output.writers import json_lines
 from gridcep.console.calls import answer, json_response, require_intake
+from gridcep.formats.writers import json_lines
 from gridcep.model.events import EVIDENCE, is_hidden
 from gridcep.model.time import to_datetime
 from gridcep.runtime.live.contract import LATE, REJECTS

@@ -14,8 +14,8 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.output.writers import json_lines
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.writers import json_lines
 from gridcep.model.errors import DataError, Error
 from gridcep.model.events import EVIDENCE, Batch
 from gridcep.plan.graph import Plan, Query

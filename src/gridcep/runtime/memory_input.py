@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.tables import conform, table_schema, text_fallback
+from gridcep.formats.frames import conform, table_schema, text_fallback
+from gridcep.formats.options import ReadOptions
 from gridcep.model.events import Batch, Reject, times
 from gridcep.plan.basic import Source
 

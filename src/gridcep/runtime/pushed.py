@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gridcep.connectors.tables import conform
 from gridcep.fleet.fleet import Fleet, Tick
 from gridcep.fleet.identity import Events
+from gridcep.formats.frames import conform
 from gridcep.model.events import CLOCK_FAULTS, Batch, Reject, seqs, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING

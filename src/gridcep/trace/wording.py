@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from gridcep.connectors.output.writers import json_lines
+from gridcep.formats.writers import json_lines
 from gridcep.model.time import SECOND, format_duration, to_datetime
 
 MOST_ITEMS = 8

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from gridcep.connectors.files.input import FileInput, Reread
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.values.conversion import find_name
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.values.conversion import find_name
 from gridcep.model.events import SEQ, TIME
 from gridcep.plan.basic import Source
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from gridcep.connectors.files.lines import MAX_LINE_BYTES
+from gridcep.formats.lines import MAX_LINE_BYTES
 from gridcep.model.errors import DataError
 from gridcep.model.types import BIGINT, DOUBLE, TEXT, TIMESTAMP
 from tests.connectors.files.reading import read

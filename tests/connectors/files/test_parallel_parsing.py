@@ -1,6 +1,6 @@
 import gridcep
-from gridcep.connectors.files import delimited
 from gridcep.connectors.files import input as file_input
+from gridcep.formats import delimited
 
 
 def test_blocks_parsed_ahead_give_the_same_rows_and_rejects(tmp_path, monkeypatch, recwarn):

@@ -3,10 +3,10 @@ import threading
 
 import pytest
 
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import parse_address
 from gridcep.connectors.live.contract import Result
 from gridcep.connectors.live.schemes import open_sink, open_source
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError
 from gridcep.plan.basic import Source
 from tests.connectors.live.reading import Reading

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import parse_address
 from gridcep.connectors.live.contract import Outage, Result
 from gridcep.connectors.live.schemes import open_sink, open_source
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.plan.basic import Source
 from tests.connectors.live.reading import Reading

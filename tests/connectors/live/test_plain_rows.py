@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gridcep.connectors.live.plain import PlainRows
-from gridcep.connectors.tables import conform
+from gridcep.formats.frames import conform
+from gridcep.formats.plain import PlainRows
 from gridcep.runtime.live.rules import Rules
 
 SQL = """CREATE STREAM S (ts TIMESTAMP, k TEXT, n BIGINT, x DOUBLE, b BOOLEAN) TIME ts;

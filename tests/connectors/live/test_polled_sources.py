@@ -6,11 +6,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pyarrow as pa
 import pytest
 
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live import replay
 from gridcep.connectors.live.address import parse_address
 from gridcep.connectors.live.contract import LARGEST_MESSAGE, Outage, Result
 from gridcep.connectors.live.schemes import open_sink, open_source
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.plan.basic import Source

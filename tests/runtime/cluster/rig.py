@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.tables import conform
 from gridcep.connectors.topology.network import parse_topology
+from gridcep.formats.frames import conform
+from gridcep.formats.options import ReadOptions
 from gridcep.model.events import times, visible
 from gridcep.runtime.cluster.coordinator import Coordinator
 from gridcep.runtime.cluster.files.readers import Files

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from gridcep.cli.live_options import table_readers
-from gridcep.connectors.files.options import ReadOptions
+from gridcep.formats.options import ReadOptions
 from gridcep.operators.window import WindowOperator
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker

@@ -14,7 +14,7 @@ import pytest
 
 from gridcep.connectors.files import input as file_input
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.files.options import ReadOptions
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import visible
 from gridcep.node.terms import Terms

@@ -14,7 +14,7 @@ import pytest
 
 from gridcep.cli.live_options import table_readers
 from gridcep.connectors.files import input as file_input
-from gridcep.connectors.files.options import ReadOptions
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.files import readers

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 import gridcep
 from gridcep.cli.live_options import side_routes, table_readers
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
-from gridcep.connectors.output.writers import json_lines
 from gridcep.connectors.topology.network import parse_topology
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.writers import json_lines
 from gridcep.placement.application import place_application
 from gridcep.plan.basic import Source
 from gridcep.runtime.clock import wall_clock

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import gridcep
-from gridcep.connectors.output.writers import json_lines
+from gridcep.formats.writers import json_lines
 from gridcep.model.time import FOREVER
 from gridcep.node.messages import End
 from gridcep.runtime.live.rules import Rules

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pytest
 
 from gridcep.cli.live_options import table_readers
-from gridcep.connectors.files.options import ReadOptions
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.runtime.live import refusals
 from gridcep.runtime.live.rules import NoSuchRule, split

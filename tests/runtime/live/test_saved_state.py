@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from gridcep.cli.live_options import table_readers
-from gridcep.connectors.files.options import ReadOptions
+from gridcep.formats.options import ReadOptions
 from gridcep.runtime.live.store import VERSION
 from tests.runtime.live.rig import Rig, at
 from tests.services import read_lines

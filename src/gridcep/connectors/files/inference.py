@@ -1,4 +1,4 @@
-"""Decides the columns of an input from the surveys of its files, and the recipes for reading them."""
+"""Decides the columns of an input from the surveys of its files, and the converters for reading them."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -6,14 +6,14 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.files.profile import Kind, Profile, Sign, fallback_type, type_of
-from gridcep.connectors.files.recipes import Recipe
 from gridcep.connectors.files.survey import Survey
-from gridcep.connectors.values.arrays import as_text, cell
-from gridcep.connectors.values.conversion import Spelling, convert, find_name, language_type
-from gridcep.connectors.values.events import stored_fields
-from gridcep.connectors.values.times import JOINED_TIME
+from gridcep.formats.converters import Converter
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.profile import Kind, Profile, Sign, fallback_type, type_of
+from gridcep.formats.values.arrays import as_text, cell
+from gridcep.formats.values.conversion import ParseOptions, convert, find_name, language_type
+from gridcep.formats.values.events import stored_fields
+from gridcep.formats.values.times import JOINED_TIME
 from gridcep.model.errors import DataError, Place, suggestion
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, is_number
 from gridcep.plan.basic import Source
@@ -59,34 +59,36 @@ class Inference:
     def fallback(self, name: str) -> pa.DataType | None:
         return fallback_type(self._profiles(name))
 
-    def recipes(self, source: Source) -> list[list[Recipe]]:
+    def converters(self, source: Source) -> list[list[Converter]]:
         """For each file, one for each column."""
         return [
-            [self._recipe(survey, field, source) for field in stored_fields(source)]
+            [self._converter(survey, field, source) for field in stored_fields(source)]
             for survey in self._surveys
         ]
 
     def settle_doubts(self, source: Source) -> None:
         """Reads whole files where a sample leaves a spelling open."""
         for widely in (False, True):
-            for survey, recipes in zip(self._surveys, self.recipes(source), strict=True):
-                if unsure := [recipe.column for recipe in recipes if self._is_unsure(survey, recipe, source)]:
+            for survey, converters in zip(self._surveys, self.converters(source), strict=True):
+                if unsure := [
+                    converter.column for converter in converters if self._is_unsure(survey, converter, source)
+                ]:
                     self._cover(survey, None if widely else unsure)
             if all(survey.is_complete for survey in self._surveys):
                 break
 
     def check(self, source: Source) -> None:
         """Fails for a column that is absent, or whose spelling is still open."""
-        for survey, recipes in zip(self._surveys, self.recipes(source), strict=True):
-            for recipe in recipes:
-                if doubt := self._doubt(survey, recipe, source):
+        for survey, converters in zip(self._surveys, self.converters(source), strict=True):
+            for converter in converters:
+                if doubt := self._doubt(survey, converter, source):
                     raise doubt
 
     def cover(self, source: Source, shaken: Collection[str]) -> None:
         """Surveys every row of the columns in use, but for those that are plainly text."""
-        for survey, recipes in zip(self._surveys, self.recipes(source), strict=True):
-            doubtful = [each for each in recipes if each.target.type != TEXT or each.target.name in shaken]
-            self._cover(survey, [None, *(recipe.column for recipe in doubtful if recipe.tentative)])
+        for survey, converters in zip(self._surveys, self.converters(source), strict=True):
+            doubtful = [each for each in converters if each.target.type != TEXT or each.target.name in shaken]
+            self._cover(survey, [None, *(converter.column for converter in doubtful if converter.tentative)])
 
     def cover_all(self) -> None:
         for survey in self._surveys:
@@ -126,7 +128,7 @@ class Inference:
         if needs_real_time:
             return kind in (DOUBLE, TEXT)
         return any(
-            _reads_as_time(survey.profile(column), self._spelling(survey, column, False))
+            _reads_as_time(survey.profile(column), self._parsing(survey, column, False))
             for survey, column in self._holders(name)
         )
 
@@ -153,60 +155,60 @@ class Inference:
             self._agreements[key] = answers.pop() if len(answers) == 1 else None
         return self._agreements[key]
 
-    def _spelling(self, survey: Survey, column: str, exact: bool) -> Spelling:
+    def _parsing(self, survey: Survey, column: str, exact: bool) -> ParseOptions:
         options = self._options
         decimal, order = self._decimal(survey, column), self._date_order(survey, column)
-        return Spelling(options.timezone, decimal or ".", order, options.epoch_unit, exact)
+        return ParseOptions(options.timezone, decimal or ".", order, options.epoch_unit, exact)
 
-    def _recipe(self, survey: Survey, target: pa.Field, source: Source) -> Recipe:
+    def _converter(self, survey: Survey, target: pa.Field, source: Source) -> Converter:
         column, clock = survey.locate(target.name, self.declared), None
         if target.type == TIMESTAMP and (pair := survey.date_and_clock):
             is_time = target.name in (source.time_column, JOINED_TIME)
             if (is_time and column in (None, pair[0])) or column == pair[1]:
                 column, clock = pair
         if column is None:
-            return Recipe(target, None, tentative=not survey.covers(None))
+            return Converter(target, None, tentative=not survey.covers(None))
         profile, exact = survey.profile(column), not source.declared
         tentative = not survey.covers(column)
         if survey.format.has_types:
             tentative &= survey.own_types[column] == TEXT and target.type != TEXT
         if target.type == TEXT:
             has_ids = profile.count(Kind.DIGITS, Kind.CODE) > 0 or survey.format.quotes_text
-            return Recipe(
-                target, column, Spelling(exact=exact), tentative=tentative and exact, has_ids=has_ids
+            return Converter(
+                target, column, ParseOptions(exact=exact), tentative=tentative and exact, has_ids=has_ids
             )
-        spelling = self._spelling(survey, column, exact)
+        parsing = self._parsing(survey, column, exact)
         parse_as = TEXT
-        if target.type == DOUBLE and spelling.decimal == ".":
+        if target.type == DOUBLE and parsing.decimal == ".":
             parse_as = DOUBLE
         elif target.type == TIMESTAMP and not clock:
-            parse_as = profile.iso_type or _epoch_type(profile, spelling)
-        return Recipe(target, column, spelling, clock, parse_as, tentative)
+            parse_as = profile.iso_type or _epoch_type(profile, parsing)
+        return Converter(target, column, parsing, clock, parse_as, tentative)
 
-    def _is_unsure(self, survey: Survey, recipe: Recipe, source: Source) -> bool:
-        if recipe.column is None:
+    def _is_unsure(self, survey: Survey, converter: Converter, source: Source) -> bool:
+        if converter.column is None:
             return not survey.format.has_fixed_columns and source.declared
-        if recipe.target.type == DOUBLE and survey.format.separator == ";":
-            return survey.decimal(recipe.column) is None
-        return self._doubt(survey, recipe, source) is not None
+        if converter.target.type == DOUBLE and survey.format.separator == ";":
+            return survey.decimal(converter.column) is None
+        return self._doubt(survey, converter, source) is not None
 
-    def _doubt(self, survey: Survey, recipe: Recipe, source: Source) -> DataError | None:
-        if recipe.column is None:
-            name = recipe.target.name
+    def _doubt(self, survey: Survey, converter: Converter, source: Source) -> DataError | None:
+        if converter.column is None:
+            name = converter.target.name
             needed = name == source.time_column or (source.declared and survey.format.has_fixed_columns)
             absent = needed or (source.declared and not self._holders(name))
             return _lacks(survey, name) if absent and survey.names else None
-        kind, profile = recipe.target.type, survey.profile(recipe.column)
+        kind, profile = converter.target.type, survey.profile(converter.column)
         doubt = None
         if kind in (TIMESTAMP, DATE):
-            doubt = _time_doubt(profile, recipe)
-        elif (is_number(kind) or kind == INTERVAL) and self._decimal(survey, recipe.column) is None:
+            doubt = _time_doubt(profile, converter)
+        elif (is_number(kind) or kind == INTERVAL) and self._decimal(survey, converter.column) is None:
             doubt = _decimal_doubt(profile, survey.format.separator)
         if doubt is None:
             return None
         (value, line), problem = doubt
         return DataError(
-            f'"{value[:60]}" in column {recipe.column} {problem}', Place(survey.stored.label, line)
+            f'"{value[:60]}" in column {converter.column} {problem}', Place(survey.stored.label, line)
         )
 
 
@@ -219,31 +221,31 @@ def _decimal_doubt(profile: Profile, separator: str) -> _Doubt | None:
     return None
 
 
-def _time_doubt(profile: Profile, recipe: Recipe) -> _Doubt | None:
-    if recipe.spelling.date_order is None and Sign.EITHER_FIRST in profile.examples:
+def _time_doubt(profile: Profile, converter: Converter) -> _Doubt | None:
+    if converter.parsing.date_order is None and Sign.EITHER_FIRST in profile.examples:
         problem = f"may have the day or the month first, {_OPEN} --date-order dmy or --date-order mdy."
         return profile.examples[Sign.EITHER_FIRST], problem
-    if _reads_as_time(profile, recipe.spelling):
+    if _reads_as_time(profile, converter.parsing):
         return None
     example = as_text(cell(profile.leading, 0)), profile.first_line
-    if profile.is_numeric and not recipe.spelling.epoch_unit:
+    if profile.is_numeric and not converter.parsing.epoch_unit:
         return example, f"is a time in an unknown unit, {_OPEN} --epoch-unit s, ms, us or ns."
     if profile.kinds.total() >= _ENOUGH and not profile.count(Kind.DATE, Kind.TIME):
         return example, "is not a date and time, such as 2024-03-14 15:04:00, and neither are the others."
     return None
 
 
-def _reads_as_time(profile: Profile, spelling: Spelling) -> bool:
+def _reads_as_time(profile: Profile, parsing: ParseOptions) -> bool:
     if 2 * profile.count(Kind.DATE, Kind.TIME) >= profile.kinds.total():
         return True
-    return bool(2 * convert(profile.leading, TIMESTAMP, spelling).values.null_count <= len(profile.leading))
+    return bool(2 * convert(profile.leading, TIMESTAMP, parsing).values.null_count <= len(profile.leading))
 
 
-def _epoch_type(profile: Profile, spelling: Spelling) -> pa.DataType:
+def _epoch_type(profile: Profile, parsing: ParseOptions) -> pa.DataType:
     if profile.kinds.total() == profile.count(Kind.WHOLE):
         return BIGINT
     # A DOUBLE holds seconds and milliseconds to the microsecond.
-    return DOUBLE if profile.is_mostly(Kind.POINT) and spelling.decimal == "." else TEXT
+    return DOUBLE if profile.is_mostly(Kind.POINT) and parsing.decimal == "." else TEXT
 
 
 def _lacks(survey: Survey, name: str) -> DataError:

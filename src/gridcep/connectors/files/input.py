@@ -15,15 +15,15 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from gridcep.connectors.files.chunks import BLOCK_BYTES, Chunk, Fault
 from gridcep.connectors.files.inference import Inference
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.files.recipes import Recipe
 from gridcep.connectors.files.sorting import sort_by_time
 from gridcep.connectors.files.stored import StoredFile, expand
 from gridcep.connectors.files.survey import Survey
-from gridcep.connectors.values.events import Rows, duplicate_key, stored_fields
-from gridcep.connectors.values.folds import resolve_folds_in_stream
+from gridcep.formats.chunks import BLOCK_BYTES, Chunk, Fault
+from gridcep.formats.converters import Converter
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.values.events import Rows, duplicate_key, stored_fields
+from gridcep.formats.values.folds import resolve_folds_in_stream
 from gridcep.model.errors import DataError, Place
 from gridcep.model.events import SEQ, Batch, Reject, concat, seqs, times
 from gridcep.model.time import BEGINNING
@@ -110,26 +110,26 @@ class FileInput:
 
     def batches(self, source: Source, on_reject: OnReject) -> Generator[Batch, None, None]:
         position = 0
-        with contextlib.closing(self.in_order(source, self.recipes(source), on_reject)) as batches:
+        with contextlib.closing(self.in_order(source, self.converters(source), on_reject)) as batches:
             for batch in batches:
                 numbers = pa.array(np.arange(position, position + batch.num_rows))
                 position += batch.num_rows
                 yield batch.set_column(batch.schema.get_field_index(SEQ), SEQ, numbers)
 
-    def recipes(self, source: Source) -> list[list[Recipe]]:
+    def converters(self, source: Source) -> list[list[Converter]]:
         """How to read each file."""
         if source.declared and not self._inference.declared:
             self.declare([column.name for column in stored_fields(source)])
         self._inference.settle_doubts(source)
         self._require_same_types(source)
         self._inference.check(source)
-        return self._inference.recipes(source)
+        return self._inference.converters(source)
 
     def in_order(
-        self, source: Source, recipes: list[list[Recipe]], on_reject: OnReject
+        self, source: Source, converters: list[list[Converter]], on_reject: OnReject
     ) -> Generator[Batch, None, None]:
         """By time, then file, then line. SEQ still holds the file and the line."""
-        with contextlib.closing(self._in_file_order(source, recipes, on_reject)) as unordered:
+        with contextlib.closing(self._in_file_order(source, converters, on_reject)) as unordered:
             batches = self._with_unique_keys(unordered, source) if source.key else unordered
             if source.time_column is not None:
                 sort = self._must_sort or source.is_table
@@ -180,34 +180,36 @@ class FileInput:
         return Place(self._files[index].label, line)
 
     def _in_file_order(
-        self, source: Source, recipes: list[list[Recipe]], on_reject: OnReject
+        self, source: Source, converters: list[list[Converter]], on_reject: OnReject
     ) -> Generator[Batch, None, None]:
         self.accepted_from = set()
         for index, file in enumerate(self._files):
             self._files_done = index
-            with contextlib.closing(self._rows(index, recipes, source, on_reject)) as parts:
+            with contextlib.closing(self._rows(index, converters, source, on_reject)) as parts:
                 for rows in resolve_folds_in_stream(parts, source.time_column):
                     self.accepted_from.add(file.label)
                     yield rows.batch(source, file.stem, rows.lines + (index << LINE_BITS))
         self._files_done = len(self._files)
 
     def _rows(
-        self, index: int, recipes: list[list[Recipe]], source: Source, on_reject: OnReject
+        self, index: int, converters: list[list[Converter]], source: Source, on_reject: OnReject
     ) -> Generator[Rows, None, None]:
         survey = self._surveys[index]
         known_names = len(survey.names)
-        with contextlib.closing(survey.format.chunks(_wanted(recipes[index]), BLOCK_BYTES)) as chunks:
+        with contextlib.closing(survey.format.chunks(_wanted(converters[index]), BLOCK_BYTES)) as chunks:
             for chunk in chunks:
-                converted = [recipe.apply(chunk) for recipe in recipes[index]]
-                pairs = list(zip(recipes[index], converted, strict=True))
-                shaken = [recipe.target.name for recipe, column in pairs if recipe.is_shaken(chunk, column)]
+                converted = [converter.apply(chunk) for converter in converters[index]]
+                pairs = list(zip(converters[index], converted, strict=True))
+                shaken = [
+                    converter.target.name for converter, column in pairs if converter.is_shaken(chunk, column)
+                ]
                 if shaken or len(survey.names) > known_names:
-                    self._reconsider(recipes, source, shaken)
+                    self._reconsider(converters, source, shaken)
                     known_names = len(survey.names)
                 rows = Rows(chunk.lines)
-                for recipe, column in pairs:
-                    for row in rows.add(recipe.target.name, column):
-                        rows.causes[row] = recipe.complaint(chunk, row)
+                for converter, column in pairs:
+                    for row in rows.add(converter.target.name, column):
+                        rows.causes[row] = converter.complaint(chunk, row)
                 rows.require_time(source)
                 for fault in _faults(chunk, rows):
                     on_reject(
@@ -215,24 +217,24 @@ class FileInput:
                     )
                 yield rows.accepted()
 
-    def _reconsider(self, recipes: list[list[Recipe]], source: Source, shaken: list[str]) -> None:
-        """Surveys the whole input. Goes on, with recipes that are no longer tentative, if they hold."""
+    def _reconsider(self, converters: list[list[Converter]], source: Source, shaken: list[str]) -> None:
+        """Surveys the whole input. Goes on, with converters that are no longer tentative, if they hold."""
         self._inference.cover(source, shaken)
         self._inference.settle_doubts(source)
         self._require_same_types(source)
-        settled = self._inference.recipes(source)
-        if settled != recipes:
+        settled = self._inference.converters(source)
+        if settled != converters:
             raise Reread
         self._inference.check(source)
-        recipes[:] = settled
+        converters[:] = settled
 
 
-def _wanted(recipes: Sequence[Recipe]) -> dict[str, pa.DataType]:
+def _wanted(converters: Sequence[Converter]) -> dict[str, pa.DataType]:
     wanted: dict[str, pa.DataType] = {}
-    for recipe in recipes:
-        for column in filter(None, (recipe.column, recipe.clock)):
+    for converter in converters:
+        for column in filter(None, (converter.column, converter.clock)):
             wanted[column] = (
-                recipe.parse_as if wanted.get(column, recipe.parse_as) == recipe.parse_as else TEXT
+                converter.parse_as if wanted.get(column, converter.parse_as) == converter.parse_as else TEXT
             )
     return wanted
 

@@ -6,14 +6,14 @@ from collections.abc import Collection, Sequence
 
 import pyarrow as pa
 
-from gridcep.connectors.files.chunks import BLOCK_BYTES, SAMPLE_BYTES, Fault, Format
-from gridcep.connectors.files.delimited import Delimited
-from gridcep.connectors.files.json_records import JsonRecords, is_json
-from gridcep.connectors.files.lines import TextFile
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.files.profile import Kind, Profile, date_order_of, decimal_of
 from gridcep.connectors.files.stored import StoredFile
-from gridcep.connectors.values.conversion import find_name
+from gridcep.formats.chunks import BLOCK_BYTES, SAMPLE_BYTES, Fault, Format
+from gridcep.formats.delimited import Delimited
+from gridcep.formats.json_records import JsonRecords, is_json
+from gridcep.formats.lines import TextFile
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.profile import Kind, Profile, date_order_of, decimal_of
+from gridcep.formats.values.conversion import find_name
 from gridcep.model.errors import DataError, Place
 from gridcep.model.types import TEXT
 
@@ -123,7 +123,7 @@ def _open_format(stored: StoredFile, options: ReadOptions) -> Format:
     with stored.open() as stream:
         start = stream.read(4096)
     if start.startswith(b"PAR1") and not start[4:8].decode("latin-1").isprintable():
-        from gridcep.connectors.files.parquet import Parquet
+        from gridcep.formats.parquet import Parquet
 
         return Parquet(stored)
     file = TextFile(stored, start, options.encoding)

@@ -8,10 +8,10 @@ from contextlib import suppress
 import numpy as np
 
 from gridcep.connectors.files.input import FileInput, Reread
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import MESSAGES_PER_POLL, Delivery, Messages, PolledSource, Position
-from gridcep.connectors.output.writers import json_lines
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.writers import json_lines
 from gridcep.model.events import Batch, Reject, times
 from gridcep.model.time import SECOND
 from gridcep.plan.basic import Source
@@ -20,10 +20,10 @@ from gridcep.plan.basic import Source
 class ReplaySource(PolledSource):
     """A gap in the file is not silence: time follows the clock only after the last event."""
 
-    def __init__(self, address: Address, source: Source, spelling: ReadOptions) -> None:
+    def __init__(self, address: Address, source: Source, options: ReadOptions) -> None:
         address.allow(("speed",))
         self._speed = address.positive_number("speed", 1)
-        self._file = FileInput(source.name, [address.path], spelling)
+        self._file = FileInput(source.name, [address.path], options)
         self._source = source
         self._rejects: list[Reject] = []
         self._rejects_seen = 0

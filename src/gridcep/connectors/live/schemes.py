@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live import custom
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import LiveSink, LiveSource
 from gridcep.connectors.live.stdout import StandardOutputSink
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError, missing_extra, suggestion
 from gridcep.plan.basic import Source
 
@@ -15,7 +15,7 @@ _SOURCE_SCHEMES = ("mqtt", "mqtts", "kafka", "kafkas", "sqlite", "replay", "pyth
 _SINK_SCHEMES = ("mqtt", "mqtts", "kafka", "kafkas", "http", "https", "python")
 
 
-def open_source(address: Address, source: Source, spelling: ReadOptions, client_id: str) -> LiveSource:
+def open_source(address: Address, source: Source, options: ReadOptions, client_id: str) -> LiveSource:
     """`client_id` is the same each time that this input is read with this state folder."""
     match address.scheme:
         case "mqtt" | "mqtts":
@@ -37,7 +37,7 @@ def open_source(address: Address, source: Source, spelling: ReadOptions, client_
         case "replay":
             from gridcep.connectors.live.replay import ReplaySource
 
-            return ReplaySource(address, source, spelling)
+            return ReplaySource(address, source, options)
         case "python":
             return custom.ReaderSource(custom.load(address), str(address))
         case "http" | "https":

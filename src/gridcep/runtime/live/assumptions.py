@@ -10,8 +10,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from gridcep.connectors.tables import table_schema
-from gridcep.connectors.values.conversion import Spelling, convert, find_name
+from gridcep.formats.frames import table_schema
+from gridcep.formats.values.conversion import ParseOptions, convert, find_name
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, NULL, TEXT, TIMESTAMP, type_name
@@ -99,7 +99,7 @@ def _likely(name: str, shown: pa.DataType, value: Any, usage: Usage) -> pa.DataT
 
 
 def _reads_as(text: str, kind: pa.DataType) -> bool:
-    bad = convert(pa.array([text], TEXT), kind, Spelling()).bad
+    bad = convert(pa.array([text], TEXT), kind, ParseOptions()).bad
     return bad is None or not bad.any()
 
 

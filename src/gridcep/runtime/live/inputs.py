@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import LiveSource
 from gridcep.connectors.live.schemes import open_source
 from gridcep.connectors.live.wakeup import Wakeup
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.plan.basic import Source
@@ -41,7 +41,7 @@ def make_inputs(
 ) -> list[Input]:
     """They are not open yet."""
     inputs: list[Input] = []
-    spelling = ReadOptions(plan.timezone, timing.date_order, timing.epoch_unit)
+    options = ReadOptions(plan.timezone, timing.date_order, timing.epoch_unit)
     alike: Counter[str] = Counter()
     for index, route in enumerate(routes):
         address = route.address
@@ -57,7 +57,7 @@ def make_inputs(
         alike[identity] += 1
         key = hashlib.sha256(f"{instance} {identity} {alike[identity]}".encode()).hexdigest()[:16]
         # Every MQTT broker must take an id of up to 23 letters and digits.
-        opened = opener(address, source, spelling, f"gridcep{key}")
+        opened = opener(address, source, options, f"gridcep{key}")
         inputs.append(Input(source.name, key, str(address), opened))
     return inputs
 

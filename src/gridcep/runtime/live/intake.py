@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from gridcep.connectors.live.contract import Messages
 from gridcep.connectors.live.payloads import Decoded, decode
-from gridcep.connectors.live.plain import PlainRows
-from gridcep.connectors.tables import conform
-from gridcep.connectors.values.events import stored_fields
 from gridcep.fleet.identity import Events
+from gridcep.formats.frames import conform
+from gridcep.formats.plain import PlainRows
+from gridcep.formats.values.events import stored_fields
 from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, Reject, times
 from gridcep.model.state import State
 from gridcep.model.time import SECOND, format_duration

@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.schemes import open_sink
-from gridcep.connectors.output.writers import csv_header, csv_lines, json_lines
+from gridcep.formats.writers import csv_header, csv_lines, json_lines
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import Batch, is_hidden
 from gridcep.runtime.live.contract import EVERY_QUERY

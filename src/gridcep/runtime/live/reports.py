@@ -7,9 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from gridcep.connectors.output.writers import printable
-from gridcep.connectors.values.conversion import find_name
-from gridcep.connectors.values.events import stored_fields
+from gridcep.formats.values.conversion import find_name
+from gridcep.formats.values.events import stored_fields
+from gridcep.formats.writers import printable
 from gridcep.model.time import BEGINNING, SECOND
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from gridcep.connectors.live.payloads import decode
-from gridcep.connectors.tables import conform
-from gridcep.connectors.values.conversion import find_name
-from gridcep.connectors.values.events import stored_fields
+from gridcep.formats.frames import conform
+from gridcep.formats.values.conversion import find_name
+from gridcep.formats.values.events import stored_fields
 from gridcep.model.errors import Error
 from gridcep.model.events import Reject
 from gridcep.plan.basic import Source

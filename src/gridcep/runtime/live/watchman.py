@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gridcep.connectors.output.writers import json_lines
+from gridcep.formats.writers import json_lines
 from gridcep.model.events import seqs, times
 from gridcep.model.time import SECOND, format_duration
 from gridcep.node.incidents import Incidents

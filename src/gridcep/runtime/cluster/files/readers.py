@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gridcep.connectors.files.input import LINE_BITS, FileInput, Reread
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.files.parquet import Parquet
-from gridcep.connectors.files.recipes import Recipe
+from gridcep.formats.converters import Converter
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.parquet import Parquet
 from gridcep.model.events import Batch, Reject, concat, seqs, times
 from gridcep.model.state import batch_to_bytes
 from gridcep.model.time import BEGINNING
@@ -89,7 +89,7 @@ class Brief:
     """How a portion is to be read. The driver decides that, since it knows the files of all nodes."""
 
     source: Source
-    recipes: list[list[Recipe]]
+    recipes: list[list[Converter]]
     must_sort: bool
     # Whether every column that any file has is known.
     has_all_names: bool
@@ -207,7 +207,7 @@ class Reader(FileInput):
         self._pieces = np.arange(first, len(every), step, dtype=np.min_scalar_type(len(every)))
         return own
 
-    def _reconsider(self, recipes: list[list[Recipe]], source: Source, shaken: list[str]) -> None:
+    def _reconsider(self, recipes: list[list[Converter]], source: Source, shaken: list[str]) -> None:
         if shaken or not self._brief.has_all_names:
             raise Doubt(self.name, shaken)
 

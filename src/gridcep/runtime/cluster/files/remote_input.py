@@ -131,7 +131,7 @@ class RemoteInput(FileInput):
 
     def briefs(self, source: Source) -> list[Brief]:
         """For each portion."""
-        self._recipes = recipes = self.recipes(source)
+        self._recipes = recipes = self.converters(source)
         named = all(survey.covers(None) for survey in self._surveys)
         portions = self.division.portions
         return [Brief(source, [recipes[i] for i in each.files], self._must_sort, named) for each in portions]

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import LiveSource
 from gridcep.connectors.live.wakeup import Wakeup
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import Error
 from gridcep.plan.basic import Source
 from gridcep.runtime.cluster.live.soundings import Sounding

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from gridcep.connectors.files.options import ReadOptions
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import LiveSource
 from gridcep.connectors.live.schemes import open_source
+from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.plan.basic import Source

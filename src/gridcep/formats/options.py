@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 from typing import Any
 
-from gridcep.connectors.values.times import EPOCH_UNITS
+from gridcep.formats.values.times import EPOCH_UNITS
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import zone
 

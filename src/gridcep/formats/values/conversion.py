@@ -16,8 +16,8 @@ import pyarrow.compute as pc
 
 from gridcep.compute.calendar import in_range, occurrences, to_wall
 from gridcep.compute.columns import filled, flags, lists_like, present
-from gridcep.connectors.values import numbers, times
-from gridcep.connectors.values.arrays import (
+from gridcep.formats.values import numbers, times
+from gridcep.formats.values.arrays import (
     MIXED,
     WALL_TIME,
     Longs,
@@ -41,7 +41,7 @@ _SHOWN = 60
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ParseOptions:
     """How a column's values are written."""
 
     timezone: str = "UTC"
@@ -61,7 +61,7 @@ class Converted:
     again: Longs | None = None
 
 
-def convert(values: pa.Array, target: pa.DataType, spelling: Spelling) -> Converted:
+def convert(values: pa.Array, target: pa.DataType, parsing: ParseOptions) -> Converted:
     """`values` has one of the language's types, WALL_TIME or MIXED. NaN counts as missing."""
     if values.type == DOUBLE:
         values = numbers.without_nan(values)
@@ -72,15 +72,15 @@ def convert(values: pa.Array, target: pa.DataType, spelling: Spelling) -> Conver
     if target == TEXT:
         return Converted(_to_text(values))
     if values.type == TEXT and target == TIMESTAMP and (iso := times.read_iso(values)):
-        return to_instants(iso, values, spelling.timezone)
+        return to_instants(iso, values, parsing.timezone)
     if values.type in (TEXT, MIXED):
         values = without_marks(values)
     if pa.types.is_nested(target):
-        return _to_nested(values, target, spelling)
+        return _to_nested(values, target, parsing)
     if target == TIMESTAMP:
-        return to_instants(to_moments(values, spelling), values, spelling.timezone)
+        return to_instants(to_moments(values, parsing), values, parsing.timezone)
     reader = _READERS.get(target)
-    result = reader(values, spelling) if reader else None
+    result = reader(values, parsing) if reader else None
     return _judged(pa.nulls(len(values), target) if result is None else result, values)
 
 
@@ -92,7 +92,7 @@ def without_marks(text: pa.Array) -> pa.Array:
     return only(text, ~flags(pc.is_in(pc.ascii_lower(text), pa.array(MISSING_MARKS))))
 
 
-def to_moments(values: pa.Array, spelling: Spelling) -> times.Moments:
+def to_moments(values: pa.Array, parsing: ParseOptions) -> times.Moments:
     count, kind = len(values), values.type
     if kind in (TIMESTAMP, WALL_TIME, DATE):
         micros = filled(values) * DAY if kind == DATE else filled(values)
@@ -100,20 +100,20 @@ def to_moments(values: pa.Array, spelling: Spelling) -> times.Moments:
             micros, present(values), np.full(count, kind != TIMESTAMP), np.full(count, kind != DATE)
         )
     if kind == DOUBLE:
-        return times.from_epoch(values, spelling.epoch_unit)
+        return times.from_epoch(values, parsing.epoch_unit)
     if kind == BIGINT:
-        moments = times.from_epoch(values, spelling.epoch_unit)
-        if spelling.epoch_unit or moments.valid.all():
+        moments = times.from_epoch(values, parsing.epoch_unit)
+        if parsing.epoch_unit or moments.valid.all():
             return moments
         values = values.cast(TEXT)
     if values.type != TEXT or values.null_count == count:
         return times.from_epoch(pa.nulls(count, BIGINT), None)
-    moments = times.read_moments(values, spelling.date_order, compact=not spelling.epoch_unit)
+    moments = times.read_moments(values, parsing.date_order, compact=not parsing.epoch_unit)
     if (left := present(values) & ~moments.valid).any():
-        whole = numbers.read_integers(only(values, left), spelling.decimal, exact=False)
-        fractional = numbers.read_doubles(only(values, left & ~present(whole)), spelling.decimal)
+        whole = numbers.read_integers(only(values, left), parsing.decimal, exact=False)
+        fractional = numbers.read_doubles(only(values, left & ~present(whole)), parsing.decimal)
         for epochs in (whole, fractional):
-            moments = moments.or_else(times.from_epoch(epochs, spelling.epoch_unit))
+            moments = moments.or_else(times.from_epoch(epochs, parsing.epoch_unit))
     return moments
 
 
@@ -132,16 +132,16 @@ def to_instants(moments: times.Moments, original: pa.Array, timezone: str) -> Co
     return replace(_judged(instants, original), again=again)
 
 
-def complaint(column: str, value: object, target: pa.DataType, spelling: Spelling) -> str:
+def complaint(column: str, value: object, target: pa.DataType, parsing: ParseOptions) -> str:
     """Why a cell that `convert` called bad is so."""
     text = as_text(value)
     shown = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
     cause = f'{column}: "{shown}" is not a {type_name(target)}'
-    if target in (TIMESTAMP, DATE) and not spelling.date_order:
+    if target in (TIMESTAMP, DATE) and not parsing.date_order:
         start = re.match(r"\s*(\d\d?)[-/](\d\d?)[-/]\d\d", text)
         if start and start[1] != start[2] and all(1 <= int(number) <= 12 for number in start.groups()):
             return f'{column}: "{shown}" could have the day or the month first; set --date-order'
-    if target == TIMESTAMP and not spelling.epoch_unit and re.fullmatch(r"\s*-?\d+(\.\d*)?\s*", text):
+    if target == TIMESTAMP and not parsing.epoch_unit and re.fullmatch(r"\s*-?\d+(\.\d*)?\s*", text):
         return f"{cause} between 1990 and 2100 in any unit; set --epoch-unit"
     return cause
 
@@ -196,44 +196,44 @@ def _to_text(values: pa.Array) -> pa.Array:
     return pa.array([None if value is None else as_text(value) for value in values.to_pylist()], TEXT)
 
 
-def _to_double(values: pa.Array, spelling: Spelling) -> pa.Array | None:
+def _to_double(values: pa.Array, parsing: ParseOptions) -> pa.Array | None:
     if values.type == TEXT:
-        return numbers.read_doubles(values, spelling.decimal)
+        return numbers.read_doubles(values, parsing.decimal)
     return values.cast(DOUBLE, safe=False) if values.type in (BIGINT, DOUBLE) else None
 
 
-def _to_bigint(values: pa.Array, spelling: Spelling) -> pa.Array | None:
+def _to_bigint(values: pa.Array, parsing: ParseOptions) -> pa.Array | None:
     if values.type == TEXT:
-        return numbers.read_integers(values, spelling.decimal, spelling.exact)
-    return numbers.to_integers(values) if values.type == DOUBLE and not spelling.exact else None
+        return numbers.read_integers(values, parsing.decimal, parsing.exact)
+    return numbers.to_integers(values) if values.type == DOUBLE and not parsing.exact else None
 
 
-def _to_boolean(values: pa.Array, spelling: Spelling) -> pa.Array | None:
+def _to_boolean(values: pa.Array, parsing: ParseOptions) -> pa.Array | None:
     if values.type not in (TEXT, BIGINT, DOUBLE):
         return None
     words = pc.ascii_lower(_to_text(values) if values.type != TEXT else values)
     true, false = (
-        pc.is_in(words, pa.array(forms[:1] if spelling.exact else forms)) for forms in (_TRUE, _FALSE)
+        pc.is_in(words, pa.array(forms[:1] if parsing.exact else forms)) for forms in (_TRUE, _FALSE)
     )
     return only(true, flags(true) | flags(false))
 
 
-def _to_date(values: pa.Array, spelling: Spelling) -> pa.Array:
-    moments = to_moments(values, spelling)
-    valid = moments.valid & ~(moments.timed & spelling.exact)
+def _to_date(values: pa.Array, parsing: ParseOptions) -> pa.Array:
+    moments = to_moments(values, parsing)
+    valid = moments.valid & ~(moments.timed & parsing.exact)
     micros = np.where(valid, moments.micros, 0)
-    wall = np.where(moments.local, micros, to_wall(micros, spelling.timezone))
+    wall = np.where(moments.local, micros, to_wall(micros, parsing.timezone))
     return pa.array((wall // DAY).astype(np.int32), mask=~valid).view(DATE)
 
 
-def _to_interval(values: pa.Array, spelling: Spelling) -> pa.Array | None:
-    seconds = _to_double(values, spelling)
+def _to_interval(values: pa.Array, parsing: ParseOptions) -> pa.Array | None:
+    seconds = _to_double(values, parsing)
     if seconds is None:
         return None
     return numbers.to_integers(pc.round(pc.multiply(seconds, float(SECOND)))).view(INTERVAL)
 
 
-_READERS: dict[pa.DataType, Callable[[pa.Array, Spelling], pa.Array | None]] = {
+_READERS: dict[pa.DataType, Callable[[pa.Array, ParseOptions], pa.Array | None]] = {
     DOUBLE: _to_double,
     BIGINT: _to_bigint,
     BOOLEAN: _to_boolean,
@@ -242,7 +242,7 @@ _READERS: dict[pa.DataType, Callable[[pa.Array, Spelling], pa.Array | None]] = {
 }
 
 
-def _to_nested(values: pa.Array, target: pa.DataType, spelling: Spelling) -> Converted:
+def _to_nested(values: pa.Array, target: pa.DataType, parsing: ParseOptions) -> Converted:
     is_row = pa.types.is_struct(target)
     bad = np.zeros(len(values), np.bool_)
     if values.type == TEXT:
@@ -254,15 +254,15 @@ def _to_nested(values: pa.Array, target: pa.DataType, spelling: Spelling) -> Con
         result = pa.nulls(len(values), target)
     elif is_row:
         fields = dict(zip(values.type.names, values.flatten(), strict=True))
-        found = [name if spelling.exact else find_name(name, fields) for name in target.names]
+        found = [name if parsing.exact else find_name(name, fields) for name in target.names]
         parts = [
-            convert(fields.get(name, pa.nulls(len(values))), field.type, spelling)
+            convert(fields.get(name, pa.nulls(len(values))), field.type, parsing)
             for name, field in zip(found, target, strict=True)
         ]
         bad |= np.any([bad, *(part.bad for part in parts if part.bad is not None)], axis=0)
         result = structs(target.names, [part.values for part in parts], present(values))
     else:
-        items = convert(values.flatten(), target.value_type, spelling)
+        items = convert(values.flatten(), target.value_type, parsing)
         result = lists_like(values, items.values)
         if items.bad is not None:
             bad[np.asarray(result.value_parent_indices())[items.bad]] = True

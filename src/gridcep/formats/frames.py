@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gridcep.connectors.files.profile import Profile, fallback_type
-from gridcep.connectors.values.arrays import (
+from gridcep.formats.profile import Profile, fallback_type
+from gridcep.formats.values.arrays import (
     MIXED,
     WALL_TIME,
     as_text,
@@ -23,9 +23,9 @@ from gridcep.connectors.values.arrays import (
     row_text,
     try_cast,
 )
-from gridcep.connectors.values.conversion import (
+from gridcep.formats.values.conversion import (
     Converted,
-    Spelling,
+    ParseOptions,
     complaint,
     convert,
     find_name,
@@ -33,10 +33,10 @@ from gridcep.connectors.values.conversion import (
     unique_names,
     without_marks,
 )
-from gridcep.connectors.values.events import Rows, duplicate_key, stored_fields
-from gridcep.connectors.values.folds import resolve_folds
-from gridcep.connectors.values.numbers import read_doubles
-from gridcep.connectors.values.times import CLOCK, JOINED_TIME
+from gridcep.formats.values.events import Rows, duplicate_key, stored_fields
+from gridcep.formats.values.folds import resolve_folds
+from gridcep.formats.values.numbers import read_doubles
+from gridcep.formats.values.times import CLOCK, JOINED_TIME
 from gridcep.model.errors import DataError, Place, ProgramError, suggestion
 from gridcep.model.events import Batch, Reject
 from gridcep.model.types import BIGINT, DATE, DOUBLE, NULL, TEXT, TIMESTAMP, is_number
@@ -91,15 +91,15 @@ def conform(
     rejected rows too. `second_pass` is asked about local times that come twice, with how much later.
     """
     columns = _columns(data)
-    spelling = Spelling(timezone, date_order=date_order, epoch_unit=epoch_unit)
+    parsing = ParseOptions(timezone, date_order=date_order, epoch_unit=epoch_unit)
     rows = Rows(np.arange(1, columns.count + 1))
     for field in stored_fields(source):
         raw = columns.wanted(field, source)
-        converted = convert(raw, field.type, spelling)
+        converted = convert(raw, field.type, parsing)
         if converted.bad is not None and not date_order and isinstance(columns, _Frame):
-            converted = _in_either_order(raw, field.type, spelling) or converted
+            converted = _in_either_order(raw, field.type, parsing) or converted
         for row in rows.add(field.name, converted):
-            rows.causes[row] = complaint(field.name, cell(raw, row), field.type, spelling)
+            rows.causes[row] = complaint(field.name, cell(raw, row), field.type, parsing)
     rows.causes.update(columns.causes)
     rows.require_time(source)
     for row, cause in sorted(rows.causes.items()):
@@ -117,11 +117,11 @@ def conform(
     return batch
 
 
-def _in_either_order(raw: pa.Array, target: pa.DataType, spelling: Spelling) -> Converted | None:
+def _in_either_order(raw: pa.Array, target: pa.DataType, parsing: ParseOptions) -> Converted | None:
     """The column read with the day or with the month first, if one of the two reads more of it."""
     if target not in (TIMESTAMP, DATE):
         return None
-    readings = [convert(raw, target, replace(spelling, date_order=order)) for order in ("dmy", "mdy")]
+    readings = [convert(raw, target, replace(parsing, date_order=order)) for order in ("dmy", "mdy")]
     better, worse = sorted(readings, key=lambda reading: reading.values.null_count)
     return better if better.values.null_count < worse.values.null_count else None
 
@@ -281,5 +281,5 @@ def _holds_time(values: pa.Array, needs_real_time: bool) -> bool:
     if not (is_number(values.type) or values.type in (TEXT, MIXED)):
         return False
     sample = values.drop_null().slice(0, 1000)
-    parsed = convert(sample, TIMESTAMP, Spelling(date_order="dmy")).values
+    parsed = convert(sample, TIMESTAMP, ParseOptions(date_order="dmy")).values
     return needs_real_time or parsed.null_count * 2 <= len(sample)

@@ -2,18 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
 
-from gridcep.connectors.values.arrays import Longs
+from gridcep.formats.values.arrays import Longs
 
 BLOCK_BYTES = 2 << 20
 SAMPLE_BYTES = 64 << 10
+LARGEST_MESSAGE = 1 << 20
 
 # Columns to read, each with a type that it is likely to have. None: all the columns, as they are.
 Wanted: TypeAlias = Mapping[str, pa.DataType] | None
+
+
+class Content(Protocol):
+    """Bytes that can be read more than once, such as a file's."""
+
+    # Names it in messages.
+    label: str
+
+    def open(self) -> AbstractContextManager[Any]:
+        """A buffered binary stream, from the start."""
 
 
 @dataclass(frozen=True, order=True)

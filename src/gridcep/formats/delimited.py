@@ -18,8 +18,8 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from gridcep.compute.columns import flags, text_buffers
-from gridcep.connectors.files.chunks import SAMPLE_BYTES, Chunk, Fault, Format, Wanted
-from gridcep.connectors.files.dialect import (
+from gridcep.formats.chunks import SAMPLE_BYTES, Chunk, Fault, Format, Wanted
+from gridcep.formats.dialect import (
     DATE_LIKE,
     MAX_COLUMNS,
     SNIFFED_LINES,
@@ -27,10 +27,10 @@ from gridcep.connectors.files.dialect import (
     sniff,
     split_record,
 )
-from gridcep.connectors.files.lines import MAX_LINE_BYTES, Block, TextFile, shown
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.values.arrays import Longs, Mask, only
-from gridcep.connectors.values.conversion import MISSING_MARKS
+from gridcep.formats.lines import MAX_LINE_BYTES, Block, TextFile, shown
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.values.arrays import Longs, Mask, only
+from gridcep.formats.values.conversion import MISSING_MARKS
 from gridcep.model.errors import DataError, Place
 from gridcep.model.types import TEXT
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gridcep.connectors.files.chunks import BLOCK_BYTES, SAMPLE_BYTES, Fault
-from gridcep.connectors.files.stored import StoredFile
-from gridcep.connectors.values.arrays import Longs
+from gridcep.formats.chunks import BLOCK_BYTES, SAMPLE_BYTES, Content, Fault
+from gridcep.formats.values.arrays import Longs
 
 MAX_LINE_BYTES = 1 << 20
 
@@ -55,7 +54,7 @@ def shown(line: bytes) -> str:
 
 
 class TextFile:
-    def __init__(self, stored: StoredFile, start: bytes, encoding: str | None) -> None:
+    def __init__(self, stored: Content, start: bytes, encoding: str | None) -> None:
         self.stored = stored
         marked = next((name for bom, name in _BOMS if start.startswith(bom)), None)
         self._encoding = marked or encoding or _wide_encoding(start)

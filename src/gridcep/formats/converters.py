@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from gridcep.connectors.files.chunks import Chunk
-from gridcep.connectors.values.arrays import MIXED, as_text, cell
-from gridcep.connectors.values.conversion import (
+from gridcep.formats.chunks import Chunk
+from gridcep.formats.values.arrays import MIXED, as_text, cell
+from gridcep.formats.values.conversion import (
     Converted,
-    Spelling,
+    ParseOptions,
     complaint,
     convert,
     to_instants,
     to_moments,
     without_marks,
 )
-from gridcep.connectors.values.numbers import plain_integers
-from gridcep.connectors.values.times import add_clock
+from gridcep.formats.values.numbers import plain_integers
+from gridcep.formats.values.times import add_clock
 from gridcep.model.types import BIGINT, DOUBLE, NULL, TEXT
 
 _PROBES = 9
@@ -26,11 +26,11 @@ _TYPED = r"(?i)[-+]?\d[-+\d.,:/ tz]*|true|false"
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Converter:
     target: pa.Field
     # The file's name for the column; None if the file lacks it.
     column: str | None
-    spelling: Spelling = field(default_factory=Spelling)
+    parsing: ParseOptions = field(default_factory=ParseOptions)
     # The column with the time of day, if `column` has only the date.
     clock: str | None = None
     # The type in which Arrow's parser may deliver the column. It changes the speed, never the values.
@@ -43,12 +43,10 @@ class Recipe:
     def apply(self, chunk: Chunk) -> Converted:
         values = self.raw(chunk)
         if self.clock is None:
-            return convert(values, self.target.type, self.spelling)
+            return convert(values, self.target.type, self.parsing)
         values = without_marks(values) if values.type in (TEXT, MIXED) else values
-        clock = without_marks(convert(_column(chunk, self.clock), TEXT, self.spelling).values)
-        return to_instants(
-            add_clock(to_moments(values, self.spelling), clock), values, self.spelling.timezone
-        )
+        clock = without_marks(convert(_column(chunk, self.clock), TEXT, self.parsing).values)
+        return to_instants(add_clock(to_moments(values, self.parsing), clock), values, self.parsing.timezone)
 
     def raw(self, chunk: Chunk) -> pa.Array:
         return _column(chunk, self.column)
@@ -57,10 +55,10 @@ class Recipe:
         value = cell(self.raw(chunk), row)
         if self.clock:
             value = f"{as_text(value)} {_column(chunk, self.clock)[row].as_py() or ''}"
-        return complaint(self.target.name, value, self.target.type, self.spelling)
+        return complaint(self.target.name, value, self.target.type, self.parsing)
 
     def is_shaken(self, chunk: Chunk, converted: Converted) -> bool:
-        """Whether these rows suggest that the whole file would call for another recipe."""
+        """Whether these rows suggest that the whole file would call for another converter."""
         if not self.tentative:
             return False
         values, target = self.raw(chunk), self.target.type
@@ -69,7 +67,7 @@ class Recipe:
         if target == BIGINT and values.type == TEXT:
             # 1,234 is a whole number or not by the file's decimal mark.
             return plain_integers(values) is None and plain_integers(without_marks(values)) is None
-        if not self.spelling.exact:
+        if not self.parsing.exact:
             return False
         return _outgrows(values.type, target) or (
             target == TEXT and _looks_typed(converted.values, self.has_ids)

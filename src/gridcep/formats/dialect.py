@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from gridcep.connectors.files.options import ReadOptions
-from gridcep.connectors.values.conversion import MISSING_MARKS, find_name, unique_names
-from gridcep.connectors.values.times import ZONES
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.values.conversion import MISSING_MARKS, find_name, unique_names
+from gridcep.formats.values.times import ZONES
 
 SNIFFED_LINES = 200
 MAX_COLUMNS = 10_000

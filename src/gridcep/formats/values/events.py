@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from gridcep.compute.columns import filled, present
 from gridcep.compute.time_text import parse_times
-from gridcep.connectors.values.arrays import Longs, as_text
-from gridcep.connectors.values.conversion import Converted
+from gridcep.formats.values.arrays import Longs, as_text
+from gridcep.formats.values.conversion import Converted
 from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, is_hidden
 from gridcep.model.time import BEGINNING, DAY, FOREVER
 from gridcep.model.types import BIGINT, DATE, DOUBLE, TEXT, TIMESTAMP

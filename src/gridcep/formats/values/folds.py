@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute.columns import filled, present
-from gridcep.connectors.values.arrays import Longs, Mask
-from gridcep.connectors.values.events import Rows, group_codes, join_rows
+from gridcep.formats.values.arrays import Longs, Mask
+from gridcep.formats.values.events import Rows, group_codes, join_rows
 from gridcep.model.time import MINUTE
 from gridcep.model.types import BIGINT, TEXT, TIMESTAMP
 

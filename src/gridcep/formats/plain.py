@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute.columns import filled
-from gridcep.connectors.live.contract import LARGEST_MESSAGE
-from gridcep.connectors.values.arrays import WALL_TIME, try_cast
-from gridcep.connectors.values.events import Rows
-from gridcep.connectors.values.times import EARLIEST, LATEST
+from gridcep.formats.chunks import LARGEST_MESSAGE
+from gridcep.formats.values.arrays import WALL_TIME, try_cast
+from gridcep.formats.values.events import Rows
+from gridcep.formats.values.times import EARLIEST, LATEST
 from gridcep.model.events import Batch
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, TEXT, TIMESTAMP
 from gridcep.plan.basic import Source

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gridcep.compute.columns import flags, present, text_buffers
-from gridcep.connectors.values.arrays import Mask, matches, only, try_cast
+from gridcep.formats.values.arrays import Mask, matches, only, try_cast
 from gridcep.model.types import BIGINT, DOUBLE
 
 _SPACES = r" '\x{a0}\x{202f}\x{2009}\x{2019}"

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from gridcep.connectors.files.chunks import SAMPLE_BYTES, Chunk, Fault, Format, Wanted
-from gridcep.connectors.files.lines import MAX_LINE_BYTES, Block, TextFile, shown
-from gridcep.connectors.values.arrays import MAX_DEPTH, MIXED, Longs, from_python
+from gridcep.formats.chunks import SAMPLE_BYTES, Chunk, Fault, Format, Wanted
+from gridcep.formats.lines import MAX_LINE_BYTES, Block, TextFile, shown
+from gridcep.formats.values.arrays import MAX_DEPTH, MIXED, Longs, from_python
 from gridcep.model.errors import DataError, Place
 
 MAX_KEYS = 2_000

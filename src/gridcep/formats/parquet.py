@@ -9,10 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gridcep.connectors.files.chunks import Chunk, Format, Wanted
-from gridcep.connectors.files.stored import StoredFile
-from gridcep.connectors.values.arrays import normalise, row_text
-from gridcep.connectors.values.conversion import unique_names
+from gridcep.formats.chunks import Chunk, Content, Format, Wanted
+from gridcep.formats.values.arrays import normalise, row_text
+from gridcep.formats.values.conversion import unique_names
 from gridcep.model.errors import DataError, Place
 
 _BYTES_PER_ROW = 32
@@ -21,7 +20,7 @@ _BYTES_PER_ROW = 32
 class Parquet(Format):
     has_types = True
 
-    def __init__(self, stored: StoredFile) -> None:
+    def __init__(self, stored: Content) -> None:
         super().__init__()
         self._stored = stored
         with self._open() as file:

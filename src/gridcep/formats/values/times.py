@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from gridcep.compute import calendar
 from gridcep.compute.calendar import first_days
 from gridcep.compute.columns import filled, flags, present, text_buffers
-from gridcep.connectors.values.arrays import WALL_TIME, Longs, Mask, matches, only, try_cast
+from gridcep.formats.values.arrays import WALL_TIME, Longs, Mask, matches, only, try_cast
 from gridcep.model.time import DAY, HOUR, MINUTE, SECOND
 from gridcep.model.types import BIGINT, TIMESTAMP
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gridcep.compute.columns import flags, present
-from gridcep.connectors.values import numbers, times
-from gridcep.connectors.values.arrays import MIXED, WALL_TIME, Longs, Mask, matches, try_cast
-from gridcep.connectors.values.conversion import without_marks
+from gridcep.formats.values import numbers, times
+from gridcep.formats.values.arrays import MIXED, WALL_TIME, Longs, Mask, matches, try_cast
+from gridcep.formats.values.conversion import without_marks
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
 
 _KEPT_VALUES = 200

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from gridcep.compute.calendar import utc_offsets
 from gridcep.compute.columns import filled, flags, joined, lists_like, present, text_buffers
-from gridcep.connectors.values.arrays import Longs, only
-from gridcep.connectors.values.times import EARLIEST, LATEST
+from gridcep.formats.values.arrays import Longs, only
+from gridcep.formats.values.times import EARLIEST, LATEST
 from gridcep.model.time import MINUTE, SECOND
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 

@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gridcep.compute.columns import joined
-from gridcep.connectors.output.text import csv_text, json_objects, plain_text, text_bytes
-from gridcep.connectors.values.conversion import unique_names
+from gridcep.formats.printing import csv_text, json_objects, plain_text, text_bytes
+from gridcep.formats.values.conversion import unique_names
 from gridcep.model.events import Batch, concat, is_hidden, visible
 from gridcep.model.types import INTERVAL, TEXT, TIMESTAMP, is_number
 

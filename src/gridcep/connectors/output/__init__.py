@@ -1,1 +1,0 @@
-"""Results and rejected rows on their way out."""
