@@ -95,7 +95,7 @@ class Devices:
         self.fleet, self._patch = self.kind(folder), pytest.MonkeyPatch()
         self.fleet.on_ray = ("hub",)
         self._patch.setattr("gridcep.runtime.device.exchange.time", self.fleet)
-        self._patch.setattr("gridcep.runtime.live.disk.AppendFile.sync", lambda _: None)
+        self._patch.setattr("gridcep.state.disk.AppendFile.sync", lambda _: None)
         try:
             self.fleet.run(sql, Deployment.from_json(path.read_text()), {"Places": PLACES})
         except BaseException:

@@ -49,7 +49,7 @@ class Deployed(Rig):
 
 @pytest.fixture
 def deploy(tmp_path, monkeypatch):
-    monkeypatch.setattr("gridcep.runtime.live.disk.AppendFile.sync", lambda _: None)
+    monkeypatch.setattr("gridcep.state.disk.AppendFile.sync", lambda _: None)
     made = []
 
     def start(sql, topology=None, **settings):

@@ -241,6 +241,6 @@ def driven(fleet, monkeypatch):
     """The body of a fixture."""
     monkeypatch.setattr("gridcep.runtime.device.exchange.time", fleet)
     # No test with it loses power.
-    monkeypatch.setattr("gridcep.runtime.live.disk.AppendFile.sync", lambda _: None)
+    monkeypatch.setattr("gridcep.state.disk.AppendFile.sync", lambda _: None)
     yield fleet
     fleet.close()

@@ -18,9 +18,9 @@ from gridcep.model.state import encode
 from gridcep.model.time import FOREVER, MILLISECOND
 from gridcep.node.clocks import WIDTH, Clocks, DeviceTimes
 from gridcep.runtime.channels import Data, Receipt, Sender, _Clocks, pack, unpack
-from gridcep.runtime.device import spool
 from gridcep.runtime.device.packets import LARGEST_PACKET, Wait, pack_waits
 from gridcep.runtime.live.watermarks import Timing
+from gridcep.state import log
 from tests.runtime.device.fleet import STREAMS, TAMPER, TOPOLOGY, Load, at
 from tests.services import read_lines, wait_until
 
@@ -40,7 +40,7 @@ def hub_unit(fleet):
 
 @pytest.mark.parametrize(("seed", "limit"), [(0, None), (1, None), (2, 200), (3, 200), (4, 60)])
 def test_crashes_cuts_and_lost_packets_change_nothing(fleet, monkeypatch, seed, limit):
-    monkeypatch.setattr(spool, "_SEGMENT_BYTES", 4_000)
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 4_000)
     fleet.deploy(limit=limit)
     chance, load = random.Random(seed), Load(seed)
     fleet.loss = 0.1
@@ -90,7 +90,7 @@ def test_a_backlog_far_larger_than_the_receivers_memory_gets_through(fleet):
 
 
 def test_intake_stops_at_the_limit_and_the_disk_is_freed_afterwards(fleet, monkeypatch):
-    monkeypatch.setattr(spool, "_SEGMENT_BYTES", 2_000)
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 2_000)
     fleet.deploy(outbox_bytes=30_000)
     load, fleet.cut = Load(), {"east"}
     while fleet.servers["east"].health != "stalled":

@@ -11,7 +11,7 @@ from gridcep.model.time import FOREVER
 from gridcep.node.messages import Loss, Watermark
 from gridcep.runtime.channels import Receipt, Receiver, Sender
 from gridcep.runtime.device.outbound import LARGEST_EVENT, Outbound
-from gridcep.runtime.device.spool import Spool
+from gridcep.state.log import Log
 
 
 def events(numbers):
@@ -24,12 +24,12 @@ class Ends:
         self.folder = folder
         self.arrived = []
         self.receiver = Receiver("c", 1, self.arrived.append)
-        self.outbound = Outbound(Sender("c", 1), Spool(folder), (TIME, SEQ))
+        self.outbound = Outbound(Sender("c", 1), Log(folder), (TIME, SEQ))
         self.saved = encode(self.outbound.snapshot())
 
     def restart(self):
         self.outbound.spool.close()
-        self.outbound = Outbound(Sender("c", 1), Spool(self.folder), (TIME, SEQ))
+        self.outbound = Outbound(Sender("c", 1), Log(self.folder), (TIME, SEQ))
         self.outbound.restore(decode(self.saved))
 
     def carry(self, credit):
@@ -74,14 +74,14 @@ def test_work_that_is_repeated_in_another_order_and_other_batches_leaves_once(en
 
 
 def test_nothing_is_lost_or_doubled_by_a_full_disk(ends, monkeypatch):
-    append, calls = Spool.append, iter([False, True, False, True])
+    append, calls = Log.append, iter([False, True, False, True])
 
     def unreliably(*arguments, **options):
         if not next(calls):
             raise OSError(errno.ENOSPC, "No space left on device")
         append(*arguments, **options)
 
-    monkeypatch.setattr(Spool, "append", unreliably)
+    monkeypatch.setattr(Log, "append", unreliably)
     ends.outbound.send(events(range(20)))
     for _ in range(2):
         with pytest.raises(OSError, match="No space"):
@@ -107,5 +107,5 @@ def test_a_spool_that_lacks_what_a_checkpoint_counts_on_is_refused(ends):
     ends.saved = encode(ends.outbound.snapshot())
     (segment,) = ends.folder.iterdir()
     segment.write_bytes(segment.read_bytes()[:-1] + b"?")
-    with pytest.raises(DataError, match="damaged or missing"):
+    with pytest.raises(DataError, match=f"{segment} is damaged at byte 0"):
         ends.restart()

@@ -27,9 +27,9 @@ from gridcep.runtime.device.news import news_filters
 from gridcep.runtime.device.outbound import Outbound
 from gridcep.runtime.device.read_times import ReadTimes
 from gridcep.runtime.device.share import Flow, Share
-from gridcep.runtime.device.spool import Spool
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.contract import Engine
+from gridcep.state.log import Log
 from gridcep.state.manifest import Manifest
 
 UNCHANGEABLE = (
@@ -217,7 +217,7 @@ def _outbounds(share: Share, folder: Path) -> dict[str, Outbound]:
         else:
             sender = Sender(flow.name, share.epoch, lossy=terms[placed[flow.receiver].stage].lossy)
         sender.deflates = True
-        spool = Spool(folder / hashlib.sha256(flow.name.encode()).hexdigest()[:12])
+        spool = Log(folder / hashlib.sha256(flow.name.encode()).hexdigest()[:12])
         outbounds[flow.name] = Outbound(sender, spool, identifying(flow.stage))
     return outbounds
 

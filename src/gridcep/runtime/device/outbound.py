@@ -21,7 +21,7 @@ from gridcep.node.messages import End, Loss, Message, Watermark, from_state, to_
 from gridcep.runtime.channels import Data, Receipt, Sender
 from gridcep.runtime.deduplicator import Deduplicator
 from gridcep.runtime.device.news import NewsFilter
-from gridcep.runtime.device.spool import Spool
+from gridcep.state.log import Log
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class _Waiting:
 class Outbound:
     """A unit's channel. `send` only collects; `write` and `commit` may be repeated after an OSError."""
 
-    def __init__(self, sender: Sender, spool: Spool, known_by: Sequence[str]) -> None:
+    def __init__(self, sender: Sender, spool: Log, known_by: Sequence[str]) -> None:
         """An event that is made again has the same values in the columns `known_by`."""
         self.sender = sender
         self.lossy = sender.lossy

@@ -31,7 +31,6 @@ from gridcep.runtime.device.exchange import CHANNELS, Exchange
 from gridcep.runtime.device.settings import ShareSettings
 from gridcep.runtime.device.share import listed
 from gridcep.runtime.embedded import Changes
-from gridcep.runtime.live.disk import replace_durably
 from gridcep.runtime.live.inputs import Input
 from gridcep.runtime.live.intake import Admission
 from gridcep.runtime.live.pipeline import Pipeline
@@ -39,6 +38,7 @@ from gridcep.runtime.live.records import Arrival, Step
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import DRAIN_SECONDS, Server
 from gridcep.runtime.live.store import has_checkpoint
+from gridcep.state.disk import replace_durably
 
 if TYPE_CHECKING:
     from gridcep.connectors.live.mqtt_transport import MqttTransport

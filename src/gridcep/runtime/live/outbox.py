@@ -14,8 +14,8 @@ from typing import Any
 
 from gridcep.connectors.live.contract import Backoff, LiveSink, Refused, Result
 from gridcep.model.errors import DataError, Error
-from gridcep.runtime.live.disk import AppendFile
 from gridcep.runtime.live.refusals import Refusals
+from gridcep.state.disk import AppendFile
 
 _log = logging.getLogger(__name__)
 

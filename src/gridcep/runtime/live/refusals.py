@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from gridcep.connectors.live.contract import Outage, Result
-from gridcep.runtime.live.disk import AppendFile
+from gridcep.state.disk import AppendFile
 
 _log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gridcep.model.errors import ProgramError
-from gridcep.runtime.live.disk import AppendFile
+from gridcep.state.disk import AppendFile
 
 _UNAPPENDABLE = (".parquet", ".arrow", ".feather", ".gz", ".zst", ".bz2", ".tsv")
 _ROTATE_BYTES = 64 * 2**20

@@ -18,7 +18,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gridcep.model.errors import DataError, ProgramError
-from gridcep.runtime.live.disk import AppendFile, overwrite, replace_durably, sync_folder
+from gridcep.state.disk import AppendFile, overwrite, replace_durably, sync_folder
 
 _log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.state import State, seal, unseal
-from gridcep.runtime.live.disk import AppendFile, replace_durably
 from gridcep.runtime.live.store import Store
+from gridcep.state.disk import AppendFile, replace_durably
 
 _log = logging.getLogger(__name__)
 

@@ -60,6 +60,14 @@ class AppendFile:
         os.close(self._descriptor)
 
 
+def make_folder(folder: Path) -> None:
+    """With its parents, and durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
 def sync_folder(folder: Path) -> None:
     """Makes new and renamed entries durable."""
     descriptor = os.open(folder, os.O_RDONLY)
