@@ -11,7 +11,7 @@ import pytest
 from gridcep.connectors.topology.network import load_topology
 from gridcep.console import history, inbox, trial
 from gridcep.console.drafts import _within_reach
-from gridcep.console.history import History
+from gridcep.console.history import Sampler
 from gridcep.console.readings import Reading
 from gridcep.model.time import SECOND
 from gridcep.runtime.clock import wall_clock
@@ -138,7 +138,7 @@ def test_the_pulse_gives_each_result_once_with_alarms_and_losses(client):
 def test_samples_hold_rates_and_the_slowest_result_and_only_the_latest_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(history, "KEPT_SAMPLES", 3)
     with plain_server(tmp_path, EVERY) as server:
-        kept, start = History(server), wall_clock()
+        kept, start = Sampler(server), wall_clock()
 
         def sample(seconds):
             kept.record(Reading(start + seconds * SECOND, server.pipeline.plan, server.status_now()))

@@ -7,7 +7,8 @@ from gridcep.model.events import SEQ, TIME
 from gridcep.model.expr import Column, Literal, Named, Navigate
 from gridcep.model.types import BIGINT, TEXT
 from gridcep.plan.basic import Source
-from gridcep.plan.match import Concatenation, Match, Quantified, Variable
+from gridcep.plan.match import Match
+from gridcep.plan.pattern import Concatenation, Quantified, Variable
 
 SOURCE = Source(name="events", columns=(pa.field("key", TEXT), pa.field("v", BIGINT), pa.field("tag", TEXT)))
 V, TAG = Column(BIGINT, "v"), Column(TEXT, "tag")

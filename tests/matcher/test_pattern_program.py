@@ -2,7 +2,7 @@ import pytest
 
 from gridcep.matcher.program import ACCEPT, compile_pattern
 from gridcep.model.errors import Place, ProgramError
-from gridcep.plan.match import Concatenation, Permutation, Quantified, Variable
+from gridcep.plan.pattern import Concatenation, Permutation, Quantified, Variable
 from tests.matcher.builders import chain
 
 A = Variable("A")

@@ -11,15 +11,14 @@ from gridcep.model.errors import DataError
 from gridcep.model.expr import Classifier, MatchNumber
 from gridcep.model.types import BIGINT, TEXT
 from gridcep.operators.match import MatchOperator
-from gridcep.plan.match import (
+from gridcep.plan.match import RowsPerMatch, SkipTo
+from gridcep.plan.pattern import (
     Alternation,
     Anchor,
     Concatenation,
     Exclusion,
     Permutation,
     Quantified,
-    RowsPerMatch,
-    SkipTo,
     Variable,
 )
 from tests.harness import drive

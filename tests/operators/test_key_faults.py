@@ -15,7 +15,8 @@ from gridcep.model.events import TIME
 from gridcep.operators import key_faults, match
 from gridcep.operators.match import MatchOperator
 from gridcep.operators.situation import SituationOperator
-from gridcep.plan.match import Alternation, Concatenation, Quantified, SkipTo, Variable
+from gridcep.plan.match import SkipTo
+from gridcep.plan.pattern import Alternation, Concatenation, Quantified, Variable
 from gridcep.plan.situation import Pick, Step
 from tests.harness import drive
 from tests.matcher.builders import V, at, events, f, stage

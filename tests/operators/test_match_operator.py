@@ -15,7 +15,8 @@ from gridcep.model.expr import MatchNumber
 from gridcep.model.types import BIGINT
 from gridcep.operators import match
 from gridcep.operators.match import MatchOperator
-from gridcep.plan.match import Alternation, Anchor, Concatenation, Quantified, SkipTo, Variable
+from gridcep.plan.match import SkipTo
+from gridcep.plan.pattern import Alternation, Anchor, Concatenation, Quantified, Variable
 from tests.harness import drive
 from tests.matcher.builders import TAG, V, at, chain, events, f, stage
 

@@ -7,7 +7,7 @@ from gridcep.formats.frames import conform
 from gridcep.model.time import SECOND, to_micros
 from gridcep.operators.build import build_operator
 from gridcep.quality.agents import with_agents
-from gridcep.quality.gate import Lane, Turn, admit
+from gridcep.quality.gate import Turn, TurnSchedule, admit
 from tests.events import START, as_multiset, at, plan_of
 from tests.harness import drive
 
@@ -26,7 +26,7 @@ def event(second, sensor="s", who="a", x=0.0, y=0.0):
 
 
 def measure(rows, clock=0, **options):
-    lanes = {who: Lane([Turn("s", "on", SECOND)]) for who in "abc"}
+    lanes = {who: TurnSchedule([Turn("s", "on", SECOND)]) for who in "abc"}
     stamped = admit(batch_of(rows), PLAN.source("L"), "who", lanes, ORIGIN + clock * SECOND).batch
     return drive(lambda: build_operator(PLAN.queries[0].stage), stamped, **options)
 
@@ -83,7 +83,7 @@ def test_the_gate_admits_each_instant_once_across_a_handover(seed):
     chance = random.Random(seed)
     delay, starts = {"old": chance.uniform(0, 3), "new": chance.uniform(0, 3)}, chance.randint(5, 10)
     arrivals = sorted((t + delay[s], t, s) for s in delay for t in range(starts * (s == "new"), 30))
-    lane, admitted = Lane([Turn("old")], expected=Turn("new")), []
+    lane, admitted = TurnSchedule([Turn("old")], expected=Turn("new")), []
     while arrivals:
         count = chance.randint(1, 5)
         batch = batch_of([event(t, sensor) for _, t, sensor in arrivals[:count]])

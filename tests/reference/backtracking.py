@@ -6,16 +6,8 @@ import statistics
 
 from gridcep.model.events import SEQ, TIME
 from gridcep.model.expr import Aggregate, Classifier, Column, Literal, MatchNumber, Navigate
-from gridcep.plan.match import (
-    Alternation,
-    Anchor,
-    Concatenation,
-    Exclusion,
-    Permutation,
-    RowsPerMatch,
-    SkipTo,
-    Variable,
-)
+from gridcep.plan.match import RowsPerMatch, SkipTo
+from gridcep.plan.pattern import Alternation, Anchor, Concatenation, Exclusion, Permutation, Variable
 
 
 class CannotSkip(Exception):

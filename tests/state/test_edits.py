@@ -122,7 +122,7 @@ def test_state_outlives_other_ids_and_another_planner(monkeypatch, without):
 
 def test_a_raised_version_resets_that_operator_alone(monkeypatch):
     saved = snapshot_of(PLAIN)
-    monkeypatch.setattr("gridcep.state.manifest.VERSIONS", {"window": 2})
+    monkeypatch.setattr("gridcep.plan.window.Window.state_version", 2)
     with pytest.warns(UserWarning, match="Minutely, Sagging"):
         results = later_results(gridcep.Engine(PLAIN, snapshot=saved))
     # An alarm that was raised before the snapshot is still there to be cleared.

@@ -14,7 +14,7 @@ from gridcep.model.errors import ProgramError, RequirementError
 from gridcep.placement.options import Budget, Method, Objective
 
 if TYPE_CHECKING:
-    from gridcep.cli.place_tasks import Outcome
+    from gridcep.cli.place_tasks import PlaceResult
 
 _DEFAULT_SECONDS = {Method.AUTO: 10.0, Method.EXACT: 600.0, Method.GREEDY: 600.0}
 # Of a time limit, what starting Python and printing the answer take.
@@ -126,7 +126,7 @@ def _interruptible() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
 
 
-def _write(outcome: "Outcome", save: Path | None, picture: Path | None) -> None:
+def _write(outcome: "PlaceResult", save: Path | None, picture: Path | None) -> None:
     contents = {} if save is None else {save: outcome.saved.encode()}
     if picture is not None:
         from gridcep.placement.picture import draw_report

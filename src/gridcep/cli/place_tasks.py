@@ -32,14 +32,14 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PlaceResult:
     network: Network
     report: Json
     # What --save writes, and --previous reads.
     saved: str
 
 
-def place_problem(path: Path, request: Request) -> Outcome:
+def place_problem(path: Path, request: Request) -> PlaceResult:
     if any(request.written):
         # Its module loads Arrow, which solving does not need.
         from gridcep.connectors.files.output import refuse_overwriting
@@ -57,10 +57,12 @@ def place_problem(path: Path, request: Request) -> Outcome:
     if solution.placement is None:
         raise refusal(problem, solution, request.method, request.budget)
     result = report(problem, solution)
-    return Outcome(problem.network, result, json.dumps({"gridcep_solution": 1, **result}, indent=2) + "\n")
+    return PlaceResult(
+        problem.network, result, json.dumps({"gridcep_solution": 1, **result}, indent=2) + "\n"
+    )
 
 
-def place_program(path: Path, topology_path: Path, request: Request, sample: Sample) -> Outcome:
+def place_program(path: Path, topology_path: Path, request: Request, sample: Sample) -> PlaceResult:
     # A bare problem needs none of these, nor Arrow behind them.
     from gridcep.cli.file_options import FileFlags
     from gridcep.cli.job_options import open_job, spare_inputs
@@ -89,7 +91,7 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
         previous = relabelled(previous, transfer_from(previous, plan))
     setting = replace(make_setting(plan, topology, measured, request.without), objective=request.objective)
     placed = place_setting(setting, request.method, request.budget, previous)
-    return Outcome(setting.network, report(placed.problem, placed.solution), placed.deployment.to_json())
+    return PlaceResult(setting.network, report(placed.problem, placed.solution), placed.deployment.to_json())
 
 
 def _earlier_nodes(path: Path, problem: Problem) -> dict[int, int]:

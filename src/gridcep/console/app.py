@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 from gridcep.console import drafts, health, page, quality, queries, streams, views, why
 from gridcep.console.guard import Guard
-from gridcep.console.history import History
+from gridcep.console.history import Sampler
 from gridcep.console.network import Site
 from gridcep.model.errors import Error
 from gridcep.runtime.live.rules import NoSuchRule, RuleExists
@@ -25,7 +25,7 @@ _STATUSES: dict[type[Error], int] = {NoSuchRule: 404, TracingOff: 404, RuleExist
 @contextmanager
 def application(server: Server, token: str | None = None, site: Site | None = None) -> Iterator[FastAPI]:
     """The server is sampled for the console while this is open."""
-    history = History(server)
+    history = Sampler(server)
     # FastAPI's own documentation pages load their scripts from outside.
     app = FastAPI(title="gridcep", version="1", docs_url=None, redoc_url=None)
     for router in (

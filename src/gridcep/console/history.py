@@ -39,7 +39,7 @@ class Latest:
     samples: tuple[tuple[int, msgspec.Raw], ...] = ()
 
 
-class History:
+class Sampler:
     def __init__(self, server: Server) -> None:
         self.latest = Latest()
         self._server = server

@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 
 from gridcep.console.calls import json_response
-from gridcep.console.history import History
+from gridcep.console.history import Sampler
 from gridcep.console.inbox import Inbox
 from gridcep.console.network import NetworkMap, Site
 from gridcep.console.readings import Json
@@ -14,7 +14,7 @@ from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.live.server import Server
 
 
-def routes(server: Server, history: History, site: Site | None) -> APIRouter:
+def routes(server: Server, history: Sampler, site: Site | None) -> APIRouter:
     router = APIRouter(prefix="/console", include_in_schema=False)
     inbox, network = Inbox(server.feed), site and NetworkMap(site)
 

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from itertools import permutations
 
 from gridcep.model.errors import Place, ProgramError
-from gridcep.plan.match import (
+from gridcep.plan.pattern import (
     Alternation,
     Anchor,
     Concatenation,

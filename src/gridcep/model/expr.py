@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
@@ -68,6 +68,8 @@ class Call(_Applied):
 class Aggregate(_Applied):
     """An aggregate over a group or over the rows of a match. `count` without arguments counts rows."""
 
+    tag: ClassVar[str] = "aggregate"
+
     function: str
     distinct: bool = False
     # In a pattern: only the rows of these variables (subsets expanded); empty means every row.
@@ -84,6 +86,8 @@ class Navigate(_Applied):
     Classifier stands under a Navigate or an Aggregate, and those two never nest.
     """
 
+    tag: ClassVar[str] = "navigate"
+
     variables: tuple[str, ...] = ()
     first: bool = False
     logical: int = 0
@@ -99,6 +103,8 @@ class Classifier(Expr):
 @dataclass(frozen=True)
 class MatchNumber(Expr):
     """The match's number in its partition, from 1."""
+
+    tag: ClassVar[str] = "match number"
 
 
 @dataclass(frozen=True)

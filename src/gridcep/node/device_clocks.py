@@ -13,7 +13,7 @@ from gridcep.node.fleet_feeder import disorder_allowed
 from gridcep.node.ports import Ports
 from gridcep.node.sweeps import PORT, SINCE, TIME
 from gridcep.node.terms import Terms
-from gridcep.plan.devices import Timekeeping, waits_always
+from gridcep.plan.devices import Timekeeping
 from gridcep.plan.stage import Stage
 
 Longs = NDArray[np.int64]
@@ -58,7 +58,7 @@ class DeviceClocks:
         self._branches = timekeeping.branches
         self._tables = sorted(timekeeping.clockless)
         self._orders_ties = bool(stage.tie_keys)
-        self._waits_always = waits_always(stage)
+        self._waits_always = stage.waits_always
 
     def furthest(self) -> tuple[list[int], list[int]]:
         """For each port, the watermark and the clock of the lanes that are ahead."""

@@ -43,9 +43,8 @@ from gridcep.operators.ordering import tag
 from gridcep.operators.owners import Owners
 from gridcep.operators.silence import SilenceOperator
 from gridcep.operators.window import WindowOperator
-from gridcep.plan.devices import PASSED_ON, reports_absence, waits_always, waits_sometimes
+from gridcep.plan.devices import PASSED_ON
 from gridcep.plan.stage import Stage
-from gridcep.plan.window import Whole, Window
 
 HORIZON = DAY
 # Past this many devices, those that have nothing open are forgotten, the longest quiet first.
@@ -71,12 +70,12 @@ class DeviceFeeder(Feeder):
         self._roster = operator if isinstance(operator, SilenceOperator) and timekeeping.clockless else None
         self._distrusts = (
             told.UNLIKELY
-            if reports_absence(stage)
+            if stage.reports_absence
             else told.SUSPECT
-            if waits_always(stage)
+            if stage.waits_always
             else told.IMPOSSIBLE
         )
-        self._hold_slack = max(timekeeping.delivered) * waits_sometimes(stage)
+        self._hold_slack = max(timekeeping.delivered) * stage.waits_sometimes
         # The devices that the next step must look at.
         self._touched: list[Longs | Slots] = []
         self._event_alarms, self._deadline_alarms = Alarms(count), Alarms(count)
@@ -166,11 +165,9 @@ class DeviceFeeder(Feeder):
     def watermark(self) -> int:
         """The fleet's time, held back by the undecided results of devices that are in step with it."""
         stage, now = self._stage, self.operator.now
-        if isinstance(stage, Window) and isinstance(stage.shape, Whole):
+        if stage.answers_at_end:
             return self.operator.watermark()
-        if stage.kind == "context_aggregate":
-            # An instance may still close now, and its result is a microsecond earlier.
-            now = max(BEGINNING, now - 1)
+        now = max(BEGINNING, now - stage.result_lag)
         if self._roster is not None and (unheard := self._roster.unheard_deadline()) is not None:
             now = min(now, unheard + self._hold_slack)
         if now <= self._least_hold + self._hold_slack or not self._timekeeping.leads_to_order:
@@ -426,7 +423,7 @@ class DeviceFeeder(Feeder):
 
     def _in_order(self, results: list[Batch]) -> list[Batch]:
         """As they would leave if all devices kept one time. The rows of a match stay together."""
-        if not results or self._stage.kind == "match":
+        if not results or self._stage.backdates:
             return results
         batch = concat(results)
         moments = times(batch)
@@ -486,7 +483,7 @@ class DeviceFeeder(Feeder):
         was_quiet = len(timekeeping.branches) == 1 and bool((moments >= proven).all())
         if moments.max() < self._ports.clocks[port].promise:
             setting = PROMISED
-        elif was_quiet and waits_sometimes(self._stage):
+        elif was_quiet and self._stage.waits_sometimes:
             setting, behind = DELIVERED, behind + timekeeping.delivered[port]
         else:
             setting, behind = LATENESS, behind + timekeeping.lateness[port]

@@ -15,7 +15,6 @@ from gridcep.node.ports import Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
 from gridcep.operators.window import WindowOperator
-from gridcep.plan.devices import waits_always, waits_sometimes
 from gridcep.plan.stage import Stage
 
 # Quiet settles an event by putting time just past it. One more of the same time is not late for that.
@@ -38,10 +37,10 @@ class FleetFeeder(OrderedFeeder):
         self._windows = (
             operator if isinstance(operator, WindowOperator) and operator.takes_stragglers else None
         )
-        delivered, always = self._timekeeping.delivered, waits_always(stage)
+        delivered, always = self._timekeeping.delivered, stage.waits_always
         # Where every result needs time to pass, the events may as well wait for the batches too.
         self._events_wait = [each * always for each in delivered]
-        self._deadlines_wait = max(delivered) * (waits_sometimes(stage) and not always)
+        self._deadlines_wait = max(delivered) * (stage.waits_sometimes and not always)
 
     def add(self, port: int, batch: Batch, home: int) -> None:
         moments, promise = times(batch), self._ports.clocks[port].promise
@@ -92,7 +91,7 @@ class FleetFeeder(OrderedFeeder):
         deadline = self.operator.deadline()
         if self._deadlines_wait and deadline is not None and not self._ports.all_ended:
             sure = max(now - self._deadlines_wait, self._ports.common_clocks().promise, self._settled)
-            if self._stage.kind != "match" or self.operator.watermark() < self.operator.now:
+            if not self._stage.backdates or self.operator.watermark() < self.operator.now:
                 now = min(now, max(sure, deadline - 1))
         if deadline is not None and deadline <= now:
             self._settled = max(self._settled, now - TIE)
@@ -107,7 +106,7 @@ class FleetFeeder(OrderedFeeder):
         behind = ports.watermarks[port] - times(late)
         if times(late).max() < ports.clocks[port].promise:
             setting = PROMISED
-        elif waits_always(self._stage):
+        elif self._stage.waits_always:
             setting = DELIVERED
         else:
             setting, behind = LATENESS, behind + timekeeping.lateness[port]

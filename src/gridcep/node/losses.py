@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from gridcep.model.events import Batch, times
 from gridcep.model.time import BEGINNING, FOREVER, SECOND
 from gridcep.node.messages import Loss
-from gridcep.plan.match import Match
 from gridcep.plan.stage import Stage
 
 _KEPT_SPANS = 15
@@ -52,7 +51,7 @@ class Fallout:
         self._chains = stage.chains and stage.horizon is not None
         self._reach = FOREVER if stage.horizon is None else stage.horizon * (1 + stage.chains)
         # A row pattern's match bears the time of its last row, yet a later row could have made it longer.
-        self._reach_back = (stage.horizon or FOREVER) if isinstance(stage, Match) else 0
+        self._reach_back = (stage.horizon or FOREVER) if stage.backdates else 0
 
     def of_loss(self, loss: Loss) -> Loss:
         if not self._reach:

@@ -8,7 +8,6 @@ from gridcep.node.ports import Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.build import build_operator
 from gridcep.plan.basic import Source, Union
-from gridcep.plan.devices import looks_up_table
 from gridcep.plan.stage import Stage
 
 
@@ -30,7 +29,7 @@ def feeder_for(stage: Stage, terms: Terms, ports: Ports) -> Feeder:
 
     if not terms.sorted_input:
         operator.isolate_keys()
-    if looks_up_table(stage):
+    if stage.looks_up_table:
         return TableFeeder(stage, terms, operator, ports)
     return (DeviceFeeder if timekeeping.device else FleetFeeder)(stage, terms, operator, ports, ties)
 

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from gridcep.model.events import Batch, seqs, times
 from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.node.latency import Latencies
-from gridcep.plan.basic import Source, Union
-from gridcep.plan.devices import waits_sometimes
+from gridcep.plan.basic import Source
 from gridcep.plan.graph import Query, upstream
 
 # A storm of late results gives one violation in this time for each query, not a storm of its own.
@@ -140,10 +139,4 @@ def follows_one_event(query: Query) -> bool:
     """Whether each result has the SEQ of the event that made it possible."""
     stages = upstream([query.stage])
     streams = sum(isinstance(stage, Source) and not stage.is_table for stage in stages)
-    waits = (
-        isinstance(stage, Union)
-        or (waits_sometimes(stage) and stage.kind != "match")
-        or stage.kind in ("window", "context_aggregate", "sort")
-        for stage in stages
-    )
-    return streams == 1 and not any(waits)
+    return streams == 1 and all(stage.follows_one_event for stage in stages)

@@ -29,7 +29,7 @@ from gridcep.operators.key_faults import Isolating, KeyFaults
 from gridcep.operators.keyed import key_table, known_slots, slots_of
 from gridcep.operators.owners import Owners
 from gridcep.plan.match import Match
-from gridcep.plan.screens import gaps, relevance, screens
+from gridcep.plan.prefilters import gaps, prefilters
 
 MAX_THREADS = 250_000
 
@@ -65,8 +65,8 @@ class MatchOperator(Isolating):
         self._faults = KeyFaults(stage.input_schema, stage.partition_by, stage.place)
         self._keys = key_table(stage.input_schema, stage.partition_by)
         self._falls_back = tables.assembler.falls_back
-        self._relevance = relevance(stage)
-        self._screens = screens(stage)
+        self._relevance = stage.prefilter
+        self._prefilters = prefilters(stage.definitions)
         # The variables whose rows are dropped ahead of the machine, so that it cannot count them.
         self._gaps = set() if self._relevance is None else gaps(stage.pattern)
         self._needed = sorted(
@@ -173,13 +173,15 @@ class MatchOperator(Isolating):
         scores = np.where(awaited != 0, 0.1 * (self._relevance is None), 0.0)
         for label, depth in program.depths.items():
             name = program.variables[label]
-            screen = self._screens.get(name)
+            prefilter = self._prefilters.get(name)
             if name in self._gaps:
                 continue
             nearness = min(1.0, (depth + 1) / self._rules.shortest)
             is_awaited = awaited >> min(label, _COUNTED_LABELS) & 1
             score = np.where(is_awaited, 0.5 + nearness / 2, 0.4 * nearness * (label in starts))
-            scores = np.maximum(scores, score if screen is None else score * flags(holds(screen, batch)))
+            scores = np.maximum(
+                scores, score if prefilter is None else score * flags(holds(prefilter, batch))
+            )
         return scores
 
     def progress(self) -> list[tuple[str, int]]:

@@ -3,13 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gridcep.model.expr import Column
 from gridcep.model.topology import Producers
 from gridcep.plan.basic import Select, Source
 from gridcep.plan.graph import Plan
-from gridcep.plan.match import Match
 from gridcep.plan.stage import Stage
-from gridcep.plan.window import Window
 
 
 @dataclass(frozen=True)
@@ -45,10 +42,8 @@ def _at_source(source: Source, producers: Producers) -> _Split:
 def _through(stage: Stage, inputs: list[_Split]) -> _Split | None:
     first = inputs[0]
     if isinstance(stage, Select):
-        kept = (c.name for c in stage.columns if isinstance(c.expr, Column) and c.expr.name in first.keys)
-        return _Split(first.rule, first.producers, frozenset(kept))
+        return _Split(first.rule, first.producers, frozenset(stage.copies_of([set(first.keys)])))
     keys = frozenset(stage.split_keys).intersection(*(split.keys for split in inputs))
     if not keys or any(split.rule != first.rule for split in inputs):
         return None
-    # Only these are known to pass their keys on under the same names.
-    return _Split(first.rule, first.producers, keys if isinstance(stage, Match | Window) else frozenset())
+    return _Split(first.rule, first.producers, keys if stage.passes_keys else frozenset())

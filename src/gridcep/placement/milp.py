@@ -17,7 +17,7 @@ from gridcep.placement.program import Program
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class SolverResult:
     placement: Indices | None
     # On the placements that were allowed, with fines for moves; infinite if there is none.
     bound: float
@@ -34,14 +34,14 @@ def size(problem: Problem, allowed: Mask) -> int:
 
 def solve_program(
     costs: Costs, allowed: Mask, budget: Budget, start: Indices | None = None, branches: int | None = None
-) -> Outcome:
+) -> SolverResult:
     """The best placement among the `allowed`, as far as the budget and a number of `branches` reach."""
     model = _Model(costs, allowed)
     hint = None if start is None else model.choice[np.arange(len(start)), start]
     values, bound = model.program.minimise(budget, hint, branches)
     if values is None:
-        return Outcome(None, bound)
-    return Outcome(np.where(allowed, values[model.choice], -1).argmax(axis=1), bound)
+        return SolverResult(None, bound)
+    return SolverResult(np.where(allowed, values[model.choice], -1).argmax(axis=1), bound)
 
 
 def _routes_matter(problem: Problem) -> bool:

@@ -42,7 +42,9 @@ class Agent(Stage):
     """Knows nothing of the policies, so that revising one leaves its windows as they are."""
 
     kind = "agent"
+    operator = "agent.AgentOperator"
     needs_order = True
+    adapts_to_columns = True
 
     @cached_property
     def attributes(self) -> tuple[pa.Field, ...]:

@@ -42,7 +42,10 @@ class Alarm(Stage):
     """
 
     kind = "alarm"
+    operator = "alarm.AlarmOperator"
     needs_order = True
+    naming = ("keys", "member")
+    showing = ("carried", "measures")
 
     keys: tuple[str, ...]
     # What tells a key's members apart, such as the phases of a supply.
@@ -77,6 +80,22 @@ class Alarm(Stage):
         exprs = [self.raising.condition, self.clearing.condition, *(measure.expr for measure in measures)]
         reads = {*self.keys, *carried, *([self.member] if self.member else [])}
         return replace(self, carried=carried, measures=measures), reads | columns_of(exprs)
+
+    @property
+    def waits_sometimes(self) -> bool:
+        return bool(self.raising.hold or self.clearing.hold)
+
+    @property
+    def computed(self) -> tuple[Named, ...]:
+        return self.measures
+
+    @property
+    def accumulated(self) -> tuple[Expr, ...]:
+        return tuple(measure.expr for measure in self.measures)
+
+    @property
+    def retained(self) -> tuple[str, ...]:
+        return self.carried
 
     def describe(self) -> str:
         holds = (("raised", self.raising.hold), ("cleared", self.clearing.hold))

@@ -1,12 +1,13 @@
 """The stages that every plan is made of: sources, filters with projections, unions and sorts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import pyarrow as pa
 
 from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, event_schema, is_hidden
-from gridcep.model.expr import Expr, Named, SortKey, columns_of
+from gridcep.model.expr import Column, Expr, Named, SortKey, columns_of
 from gridcep.model.types import BIGINT
 from gridcep.plan.stage import Stage
 
@@ -19,6 +20,8 @@ class Source(Stage):
     """
 
     kind = "source"
+    operator = "basic.SourceOperator"
+    stateless = True
 
     name: str
     # May end with PRODUCER and RECEIVED, if a query reads them: the driver fills those in.
@@ -64,6 +67,8 @@ class Select(Stage):
     """Keeps the events for which `where` is true and computes `columns`. TIME and SEQ pass through."""
 
     kind = "select"
+    operator = "basic.SelectOperator"
+    stateless = True
 
     columns: tuple[Named, ...]
     where: Expr | None = None
@@ -83,6 +88,9 @@ class Select(Stage):
         stage = self if len(columns) == len(self.columns) else replace(self, columns=columns)
         return stage, columns_of(stage.expressions)
 
+    def copies_of(self, columns: Sequence[set[str]]) -> set[str]:
+        return {c.name for c in self.columns if isinstance(c.expr, Column) and c.expr.name in columns[0]}
+
     def describe(self) -> str:
         if self.where is not None:
             return f"filter {self.label}".rstrip()
@@ -94,6 +102,8 @@ class Union(Stage):
     """The events of all inputs, which have one schema. Equal times keep the order of the inputs."""
 
     kind = "union"
+    operator = "basic.UnionOperator"
+    stateless = True
 
     @property
     def schema(self) -> pa.Schema:
@@ -101,6 +111,13 @@ class Union(Stage):
 
     def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
         return self, wanted
+
+    @property
+    def follows_one_event(self) -> bool:
+        return False
+
+    def copies_of(self, columns: Sequence[set[str]]) -> set[str]:
+        return set.intersection(*columns)
 
     def describe(self) -> str:
         return f"union of {len(self.inputs)}"
@@ -115,6 +132,8 @@ class Sort(Stage):
     """
 
     kind = "sort"
+    operator = "basic.SortOperator"
+    naming = ("keys", "time_column")
 
     keys: tuple[SortKey, ...]
     time_column: str | None = None
@@ -134,6 +153,14 @@ class Sort(Stage):
 
     def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
         return self, wanted | columns_of(key.expr for key in self.keys)
+
+    @property
+    def answers_at_end(self) -> bool:
+        return True
+
+    @property
+    def follows_one_event(self) -> bool:
+        return False
 
     def describe(self) -> str:
         return "sort at the end of the input" + ("" if self.limit is None else f", first {self.limit}")

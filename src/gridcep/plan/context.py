@@ -9,7 +9,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from gridcep.model.events import SEQ, event_schema
-from gridcep.model.expr import Column, Named, SortKey
+from gridcep.model.expr import Column, Expr, Named, SortKey
 from gridcep.model.time import format_duration
 from gridcep.model.types import BIGINT, BOOLEAN, TIMESTAMP
 from gridcep.plan.stage import Stage, by_keys
@@ -33,7 +33,11 @@ class Context(Stage):
     """
 
     kind = "context"
+    operator = "context.ContextOperator"
     needs_order = True
+    naming = ("keys",)
+    showing = ("carried",)
+    purpose_column = CLOSES
 
     keys: tuple[str, ...]
     # The opening event's other columns.
@@ -72,6 +76,10 @@ class Context(Stage):
     def tie_keys(self) -> tuple[SortKey, ...]:
         return (SortKey(Column(BIGINT, SEQ)),) if self.one_stream else ()
 
+    @property
+    def waits_sometimes(self) -> bool:
+        return True
+
     def describe(self) -> str:
         limit = "" if self.duration is None else f" for {format_duration(self.duration)}"
         return f"context {self.name}{by_keys(self.keys)}{limit}{', overlapping' * self.overlapping}"
@@ -86,7 +94,12 @@ class ContextAggregate(Stage):
     """
 
     kind = "context_aggregate"
+    operator = "context.ContextAggregateOperator"
     needs_order = True
+    # An instance may still close now, and its result is a microsecond earlier.
+    result_lag = 1
+    naming = ("instance", "keys")
+    showing = ("aggregates",)
 
     instance: tuple[str, ...]
     keys: tuple[str, ...]
@@ -110,6 +123,26 @@ class ContextAggregate(Stage):
     def split_keys(self) -> tuple[str, ...]:
         return self.instance
 
+    @property
+    def follows_one_event(self) -> bool:
+        return False
+
+    @property
+    def computed(self) -> tuple[Named, ...]:
+        return self.aggregates
+
+    @property
+    def accumulated(self) -> tuple[Expr, ...]:
+        return tuple(aggregate.expr for aggregate in self.aggregates)
+
+    @property
+    def event_inputs(self) -> tuple[Stage, ...]:
+        return self.inputs[1:]
+
+    @property
+    def group_keys(self) -> tuple[str, ...]:
+        return (*self.instance, *self.keys)
+
     def describe(self) -> str:
         return f"aggregate each instance of {self.name}{by_keys(self.keys)}"
 
@@ -119,7 +152,9 @@ class Throttle(Stage):
     """Passes an event, then drops those of its key that come less than `pause` after it."""
 
     kind = "throttle"
+    operator = "context.ThrottleOperator"
     needs_order = True
+    naming = ("keys",)
 
     keys: tuple[str, ...]
     pause: int

@@ -13,15 +13,9 @@ from gridcep.compute.python_calls import calls_python
 from gridcep.model.events import is_hidden
 from gridcep.model.expr import Call, Column, Expr, columns_of
 from gridcep.model.types import BOOLEAN, DOUBLE, TIMESTAMP
-from gridcep.plan.agent import Agent
-from gridcep.plan.alarm import Alarm
 from gridcep.plan.basic import Select, Source, Union
 from gridcep.plan.graph import Plan
-from gridcep.plan.lookup import Lookup
-from gridcep.plan.silence import Silence
-from gridcep.plan.situation import Situation
 from gridcep.plan.stage import Stage
-from gridcep.plan.window import Hopping, Session, Whole, Window
 
 # The name under which a stage with state passes on the times of its own devices.
 PASSED_ON = ""
@@ -125,7 +119,7 @@ class _Way:
 
 
 def looks_up_table(stage: Stage) -> bool:
-    return isinstance(stage, Lookup) and not (stage.withdraws or stage.of_stream)
+    return stage.looks_up_table
 
 
 def map_devices(plan: Plan) -> DeviceMap:
@@ -158,7 +152,7 @@ def map_devices(plan: Plan) -> DeviceMap:
             frozenset(port for port, each in enumerate(ports) if not any(way.has_clocks for way in each)),
             tuple(frozenset(w.origin.name for w in each if isinstance(w.origin, Source)) for each in ports),
             one_stream=len({name for _, way in timed for name in way.streams}) == 1,
-            orders=stage.needs_order and not looks_up_table(stage),
+            orders=stage.needs_order and not stage.looks_up_table,
         )
         ways[stage.id] = [
             replace(way, stages=(*way.stages, stage.id)) for way in _onward(stage, ports, device)
@@ -201,12 +195,11 @@ def _onward(stage: Stage, ports: Sequence[list[_Way]], device: tuple[str, ...]) 
     before = [way for each in ports for way in each]
     if isinstance(stage, Union) and len(before) <= _MOST_BRANCHES:
         return before
-    if isinstance(stage, Lookup) and looks_up_table(stage):
-        return [replace(w, columns={n: e for n, e in w.columns.items() if n in stage.kept}) for w in ports[1]]
-    is_endless = isinstance(stage, Window) and isinstance(stage.shape, Whole)
-    shown = device if set(device) <= set(stage.schema.names) and not is_endless else ()
+    if stage.looks_up_table:
+        return [replace(way, columns=_looked_up(stage, way.columns)) for way in ports[1]]
+    shown = device if set(device) <= set(stage.schema.names) and not stage.answers_at_end else ()
     # A window or a silence that follows the fleet has waited for the batches, so nothing after it need.
-    has_waited = not device and waits_always(stage)
+    has_waited = not device and stage.waits_always
     return [
         _Way(
             stage,
@@ -221,24 +214,9 @@ def _onward(stage: Stage, ports: Sequence[list[_Way]], device: tuple[str, ...]) 
     ]
 
 
-def waits_always(stage: Stage) -> bool:
-    """Whether each of its results needs time to pass."""
-    return stage.kind == "silence" or (
-        isinstance(stage, Window) and isinstance(stage.shape, Hopping | Session)
-    )
-
-
-def waits_sometimes(stage: Stage) -> bool:
-    """Whether the passing of time may give a result."""
-    if isinstance(stage, Alarm):
-        return bool(stage.raising.hold or stage.clearing.hold)
-    if isinstance(stage, Situation):
-        return stage.waits
-    return stage.kind in ("match", "context") or waits_always(stage)
-
-
-def reports_absence(stage: Stage) -> bool:
-    return stage.kind == "silence" or (isinstance(stage, Situation) and any(s.absent for s in stage.steps))
+def _looked_up(stage: Stage, known: Mapping[str, Expr]) -> dict[str, Expr]:
+    kept = stage.copies_of([set(), set(known)])
+    return {name: expr for name, expr in known.items() if name in kept}
 
 
 def _selected(stage: Select, known: Mapping[str, Expr]) -> dict[str, Expr]:
@@ -256,13 +234,9 @@ def _is_large(expr: Expr, known: Mapping[str, Expr]) -> bool:
 
 
 def _device_of(stage: Stage, ways: Sequence[_Way]) -> tuple[str, ...]:
-    if not stage.needs_order or looks_up_table(stage) or isinstance(stage, Agent):
-        return ()
     if not ways or not all(way.has_clocks for way in ways):
         return ()
-    # A silence with a roster cannot be split, but each key still has a time of its own.
-    keys = stage.partition_by if isinstance(stage, Silence) else stage.split_keys
-    device = [name for name in keys if all(_may_name_device(way, name) for way in ways)]
+    device = [name for name in stage.device_keys if all(_may_name_device(way, name) for way in ways)]
     if any(not isinstance(way.origin, Source) and not _places(way, device) for way in ways):
         return ()
     return tuple(device)

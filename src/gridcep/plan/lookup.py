@@ -1,7 +1,9 @@
 """Looking up, for each event, what holds at its time: rows of a table, instances of a context, or events."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
@@ -19,7 +21,10 @@ class Lookup(Stage):
     """
 
     kind = "lookup"
+    operator = "lookup.LookupOperator"
     needs_order = True
+    naming = ("key", "on", "withdraws")
+    showing = ("kept", "found")
 
     key: tuple[str, ...]
     # Columns of both inputs that must be equal.
@@ -68,6 +73,36 @@ class Lookup(Stage):
         kept, found = (tuple(name for name in side if name in used) for side in (self.kept, self.found))
         reads = {*self.key, *self.on, *kept, *found, *([self.withdraws] if self.withdraws else [])}
         return replace(self, kept=kept, found=found, aggregates=aggregates), reads
+
+    @property
+    def looks_up_table(self) -> bool:
+        return not (self.withdraws or self.of_stream)
+
+    @property
+    def device_keys(self) -> tuple[str, ...]:
+        return () if self.looks_up_table else self.split_keys
+
+    @property
+    def computed(self) -> tuple[Named, ...]:
+        return self.aggregates
+
+    @property
+    def retained(self) -> tuple[str, ...]:
+        return self.found
+
+    @property
+    def refillable(self) -> bool:
+        return not self.withdraws
+
+    def copies_of(self, columns: Sequence[set[str]]) -> set[str]:
+        return columns[1].intersection(self.kept) if self.looks_up_table else super().copies_of(columns)
+
+    def meaning(self) -> dict[str, Any]:
+        return super().meaning() | ({"aggregates": "one result for each event"} if self.aggregates else {})
+
+    @property
+    def event_inputs(self) -> tuple[Stage, ...]:
+        return self.inputs[1:]
 
     def describe(self) -> str:
         if self.withdraws and not self.of_stream:

@@ -7,52 +7,11 @@ from functools import cached_property
 import pyarrow as pa
 
 from gridcep.model.events import event_schema
-from gridcep.model.expr import Named, SortKey, columns_of
+from gridcep.model.expr import Expr, Named, SortKey, columns_of
 from gridcep.model.time import format_duration
+from gridcep.plan.pattern import Pattern, variables_in
+from gridcep.plan.prefilters import relevance
 from gridcep.plan.stage import Stage, by_keys
-
-
-@dataclass(frozen=True)
-class Variable:
-    name: str
-
-
-@dataclass(frozen=True)
-class Anchor:
-    at_start: bool
-
-
-@dataclass(frozen=True)
-class Concatenation:
-    """Without parts it is the empty pattern."""
-
-    parts: tuple["Pattern", ...]
-
-
-@dataclass(frozen=True)
-class Alternation:
-    parts: tuple["Pattern", ...]
-
-
-@dataclass(frozen=True)
-class Permutation:
-    parts: tuple["Pattern", ...]
-
-
-@dataclass(frozen=True)
-class Exclusion:
-    part: "Pattern"
-
-
-@dataclass(frozen=True)
-class Quantified:
-    part: "Pattern"
-    least: int
-    most: int | None
-    greedy: bool = True
-
-
-Pattern = Variable | Anchor | Concatenation | Alternation | Permutation | Exclusion | Quantified
 
 
 class RowsPerMatch(Enum):
@@ -78,7 +37,12 @@ class Match(Stage):
     """
 
     kind = "match"
+    operator = "match.MatchOperator"
     needs_order = True
+    backdates = True
+    passes_keys = True
+    naming = ("partition_by",)
+    showing = ("measures", "carried")
 
     partition_by: tuple[str, ...]
     # The ORDER BY keys after the stream's time.
@@ -129,6 +93,24 @@ class Match(Stage):
         reads = columns_of(part.expr for part in (*measures, *self.definitions))
         reads |= {*self.partition_by, *carried, *columns_of(key.expr for key in self.then_by)}
         return replace(self, measures=measures, carried=carried), reads
+
+    @property
+    def waits_sometimes(self) -> bool:
+        return True
+
+    @property
+    def computed(self) -> tuple[Named, ...]:
+        return self.measures
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(variables_in(self.pattern)))
+
+    @property
+    def prefilter(self) -> Expr | None:
+        if self.rows is not RowsPerMatch.ONE:
+            return None
+        return relevance(self.pattern, self.definitions, self.measures, self.skip_variables)
 
     def describe(self) -> str:
         limit = "" if self.within is None else f" within {format_duration(self.within)}"

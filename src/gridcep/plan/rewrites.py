@@ -10,8 +10,6 @@ from gridcep.model.events import SEQ, TIME, is_hidden
 from gridcep.model.expr import Column, Expr, Literal, Named, columns_of
 from gridcep.plan.basic import Select, Source
 from gridcep.plan.graph import Plan
-from gridcep.plan.match import Match
-from gridcep.plan.screens import relevance
 from gridcep.plan.stage import Stage
 
 # The stages that a query reads but does not own: sources, and the results of other queries.
@@ -61,8 +59,8 @@ def _only(stage: Stage, names: set[str]) -> Select:
 def push_filters(root: Stage, settled: Settled) -> Stage:
     """Rows that cannot matter to a pattern are dropped before they are sent to it and put in order."""
 
-    def screened(stage: Stage) -> Stage:
-        test = relevance(stage) if isinstance(stage, Match) else None
+    def prefiltered(stage: Stage) -> Stage:
+        test = stage.prefilter
         # The operator tries the rows that are left once more, and a user's function may be costly.
         if test is None or calls_python(test):
             return stage
@@ -72,7 +70,7 @@ def push_filters(root: Stage, settled: Settled) -> Stage:
         )
         return replace(stage, inputs=(ahead,))
 
-    return _bottom_up(root, settled, screened)
+    return _bottom_up(root, settled, prefiltered)
 
 
 def fuse_selects(root: Stage, settled: Settled) -> Stage:

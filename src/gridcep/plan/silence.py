@@ -22,7 +22,10 @@ class Silence(Stage):
     """
 
     kind = "silence"
+    operator = "silence.SilenceOperator"
     needs_order = True
+    naming = ("partition_by",)
+    showing = ("measures",)
 
     partition_by: tuple[str, ...] = ()
     duration: int
@@ -62,6 +65,27 @@ class Silence(Stage):
         measures = tuple(measure for measure in self.measures if measure.name in wanted)
         reads = {*self.partition_by, *columns_of(measure.expr for measure in measures)}
         return replace(self, measures=measures), reads
+
+    @property
+    def device_keys(self) -> tuple[str, ...]:
+        # With a roster the work cannot be split, but each key still has a time of its own.
+        return self.partition_by
+
+    @property
+    def waits_always(self) -> bool:
+        return True
+
+    @property
+    def reports_absence(self) -> bool:
+        return True
+
+    @property
+    def computed(self) -> tuple[Named, ...]:
+        return self.measures
+
+    @property
+    def event_inputs(self) -> tuple[Stage, ...]:
+        return self.inputs[-1:]
 
     def describe(self) -> str:
         roster = ", expecting a roster" if self.has_roster else ""

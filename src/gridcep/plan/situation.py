@@ -62,7 +62,11 @@ class Situation(Stage):
     """
 
     kind = "situation"
+    operator = "situation.SituationOperator"
     needs_order = True
+    naming = ("partition_by", "distinct", "instance")
+    showing = ("measures",)
+    purpose_column = FITS
 
     form: Form
     steps: tuple[Step, ...]
@@ -140,6 +144,30 @@ class Situation(Stage):
     def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
         stage = replace(self, measures=tuple(measure for measure in self.measures if measure.name in wanted))
         return stage, stage.recalled | {FITS}
+
+    @property
+    def waits_sometimes(self) -> bool:
+        return self.waits
+
+    @property
+    def reports_absence(self) -> bool:
+        return any(step.absent for step in self.steps)
+
+    @property
+    def computed(self) -> tuple[Named, ...]:
+        return self.measures
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return tuple(step.name for step in self.steps)
+
+    @property
+    def shared_keys(self) -> tuple[str, ...]:
+        return self.partition_by
+
+    @property
+    def group_keys(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.instance, *self.partition_by)))
 
     def describe(self) -> str:
         words = [

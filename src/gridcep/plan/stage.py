@@ -2,26 +2,47 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from enum import Enum
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from gridcep.model.errors import Place
 from gridcep.model.events import PORT, is_hidden
-from gridcep.model.expr import SortKey
+from gridcep.model.expr import Expr, Named, SortKey
 from gridcep.model.types import BIGINT, type_name
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Stage(ABC):
-    """Subclasses are declared with the same dataclass options."""
+    """All that others must know of an operator. Subclasses use the same dataclass options."""
 
     kind: ClassVar[str]
+    # The module in `operators` and the class that run it. A run loads only those that it uses.
+    operator: ClassVar[str]
     # Whether the operator must see its inputs as one stream, in order of time.
     needs_order: ClassVar[bool] = False
+    # Whether it takes each event by itself, and holds none.
+    stateless: ClassVar[bool] = False
+    # Whether a result has the time of an earlier event, and leaves once later ones have decided it.
+    backdates: ClassVar[bool] = False
+    # How far a result may lie before the time that its inputs have reached, when an event sets it off.
+    result_lag: ClassVar[int] = 0
+    # Whether its results hold `split_keys` under the same names.
+    passes_keys: ClassVar[bool] = False
+
+    # The fields that name input columns, and those that only say what a result shows.
+    naming: ClassVar[tuple[str, ...]] = ()
+    showing: ClassVar[tuple[str, ...]] = ()
+    # Raise it when saved state is of no more use. That resets the operators of this kind, and no others.
+    state_version: ClassVar[int] = 1
+    # If the order of its inputs means nothing: the column that says what each is for.
+    purpose_column: ClassVar[str | None] = None
+    # Whether its saved state is good for an input with other columns.
+    adapts_to_columns: ClassVar[bool] = False
 
     inputs: tuple["Stage", ...] = ()
     place: Place | None = field(default=None, compare=False)
@@ -59,6 +80,94 @@ class Stage(ABC):
     def tie_keys(self) -> tuple[SortKey, ...]:
         """With `needs_order`: what orders events of equal time, before their port and position."""
         return ()
+
+    @property
+    def device_keys(self) -> tuple[str, ...]:
+        """The columns whose values can each have a time of their own."""
+        return self.split_keys
+
+    @property
+    def group_keys(self) -> tuple[str, ...]:
+        """The columns in which events must agree to affect each other."""
+        return self.device_keys
+
+    @property
+    def event_inputs(self) -> tuple["Stage", ...]:
+        """The inputs that bring events. One before them brings rows that events are held against."""
+        return self.inputs
+
+    @property
+    def looks_up_table(self) -> bool:
+        """Whether its first input is a table's rows, and the events of its second pass in any order."""
+        return False
+
+    @property
+    def waits_always(self) -> bool:
+        """Whether each of its results needs time to pass."""
+        return False
+
+    @property
+    def waits_sometimes(self) -> bool:
+        """Whether the passing of time may give a result."""
+        return self.waits_always
+
+    @property
+    def reports_absence(self) -> bool:
+        """Whether a result can say that an event did not come."""
+        return False
+
+    @property
+    def answers_at_end(self) -> bool:
+        """Whether all its results wait for the end of the input."""
+        return False
+
+    @property
+    def follows_one_event(self) -> bool:
+        """Whether each result has the SEQ of the event that made it possible."""
+        return self.backdates or not self.waits_sometimes
+
+    def copies_of(self, columns: Sequence[set[str]]) -> set[str]:
+        """The output columns that hold the very value of one of these, which are given for each input."""
+        return set(self.split_keys).intersection(self.schema.names, *columns)
+
+    @property
+    def computed(self) -> tuple[Named, ...]:
+        """The output columns that it works out from the events that it holds."""
+        return ()
+
+    @property
+    def accumulated(self) -> tuple[Expr, ...]:
+        """What its saved state lists by position."""
+        return ()
+
+    @property
+    def retained(self) -> tuple[str, ...]:
+        """The input columns that its saved state has by name, unless that has whole rows."""
+        return ()
+
+    @property
+    def refillable(self) -> bool:
+        """Whether all that it holds is rows of its first input, which a table can give again."""
+        return False
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """The names by which its expressions tell events apart."""
+        return ()
+
+    @property
+    def shared_keys(self) -> tuple[str, ...]:
+        """The columns that are equal in all events that its `conditions` relate."""
+        return ()
+
+    @property
+    def prefilter(self) -> Expr | None:
+        """A condition such that dropping the input rows that fail it changes no result."""
+        return None
+
+    def meaning(self) -> dict[str, Any]:
+        """The settings that give its state its meaning, by name. Signatures are made of them."""
+        return {name: value for name, value in settings(self) if name not in ("inputs", *self.showing)}
 
     @cached_property
     def input_schema(self) -> pa.Schema:
@@ -99,14 +208,16 @@ def by_keys(keys: tuple[str, ...]) -> str:
     return f" by {', '.join(shown)}" if shown else ""
 
 
+def settings(value: Any) -> Iterator[tuple[str, Any]]:
+    """A dataclass's fields. Those at their default stay out, so that a new one changes no digest."""
+    for spec in sorted(fields(value), key=lambda spec: spec.name):
+        given = getattr(value, spec.name)
+        if spec.compare and (spec.default is MISSING or given != spec.default):
+            yield spec.name, given
+
+
 def _spell_fields(value: object) -> str:
-    assert is_dataclass(value)
-    chosen = (
-        f"{spec.name}={_spell(getattr(value, spec.name))}"
-        for spec in sorted(fields(value), key=lambda spec: spec.name)
-        if spec.compare and (spec.default is MISSING or getattr(value, spec.name) != spec.default)
-    )
-    return f"({','.join(chosen)})"
+    return f"({','.join(f'{name}={_spell(given)}' for name, given in settings(value))})"
 
 
 def _spell(value: object) -> str:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import pyarrow as pa
 
 from gridcep.compute.aggregates import keeps_values
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import event_schema
-from gridcep.model.expr import Named, columns_of
+from gridcep.model.expr import Expr, Named, columns_of
 from gridcep.model.time import DAY, LONGEST_DURATION, Period, format_duration
 from gridcep.model.types import TIMESTAMP
 from gridcep.plan.stage import Stage, by_keys
@@ -39,6 +40,8 @@ def _nominal(period: Period) -> int:
 @dataclass(frozen=True)
 class Hopping:
     """Tumbling when `slide` equals `size`. Weeks start on Monday."""
+
+    tag: ClassVar[str] = "hopping"
 
     size: Period
     slide: Period
@@ -72,6 +75,8 @@ class Session:
 class Counted:
     """`size` events of a group, starting every `slide` events. Its bounds are its first and last times."""
 
+    tag: ClassVar[str] = "counted"
+
     size: int
     slide: int
 
@@ -100,7 +105,11 @@ class Window(Stage):
     """
 
     kind = "window"
+    operator = "window.WindowOperator"
     needs_order = True
+    passes_keys = True
+    naming = ("keys",)
+    showing = ("aggregates",)
 
     shape: Hopping | Session | Counted | Whole
     keys: tuple[str, ...]
@@ -134,6 +143,26 @@ class Window(Stage):
     def narrowed(self, wanted: set[str]) -> tuple[Stage, set[str]]:
         aggregates = tuple(aggregate for aggregate in self.aggregates if aggregate.name in wanted)
         return replace(self, aggregates=aggregates), {*self.keys, *columns_of(a.expr for a in aggregates)}
+
+    @property
+    def waits_always(self) -> bool:
+        return isinstance(self.shape, Hopping | Session)
+
+    @property
+    def answers_at_end(self) -> bool:
+        return isinstance(self.shape, Whole)
+
+    @property
+    def follows_one_event(self) -> bool:
+        return False
+
+    @property
+    def computed(self) -> tuple[Named, ...]:
+        return self.aggregates
+
+    @property
+    def accumulated(self) -> tuple[Expr, ...]:
+        return tuple(aggregate.expr for aggregate in self.aggregates)
 
     def describe(self) -> str:
         return f"aggregate {self.shape}{by_keys(self.keys)}"

@@ -31,8 +31,8 @@ class Turn:
 
 
 @dataclass
-class Lane:
-    """One target's way through the gate."""
+class TurnSchedule:
+    """Which sensor serves one target, and from when."""
 
     turns: list[Turn] = field(default_factory=lambda: [Turn(None)])
     expected: Turn | None = None
@@ -73,7 +73,9 @@ def find_column(stream: Source, name: str) -> str | None:
     return next((c.name for c in stream.columns if c.name.casefold() == name.casefold()), None)
 
 
-def admit(batch: Batch, stream: Source, key: str | None, lanes: Mapping[str, Lane], clock: int) -> Passage:
+def admit(
+    batch: Batch, stream: Source, key: str | None, lanes: Mapping[str, TurnSchedule], clock: int
+) -> Passage:
     """Events of a target without a lane pass as they are. `stream` has the stamps among its columns."""
     named_by = SENSOR if SENSOR in batch.schema.names else sensor_column(stream)
     stamps = {SENSOR: _text(batch, named_by), TARGET: _text(batch, key)}
@@ -122,7 +124,9 @@ def _text(batch: Batch, name: str | None) -> pa.Array:
     return values.fill_null("") if values.null_count else values
 
 
-def _turns_at(lanes: list[Lane | None], codes: Mapping[str, int], target: Vector, time: Vector) -> Vector:
+def _turns_at(
+    lanes: list[TurnSchedule | None], codes: Mapping[str, int], target: Vector, time: Vector
+) -> Vector:
     """For each event: the code of the source whose turn it falls in, the turn's start and its interval."""
     earliest = int(time.min())
     tables = []

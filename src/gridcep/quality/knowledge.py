@@ -10,7 +10,7 @@ from gridcep.model.time import BEGINNING, SECOND
 from gridcep.plan.agent import Agent
 from gridcep.plan.basic import Source
 from gridcep.quality.adverts import OFF, PRESUMED, Advert, Configuration, Order, Tuning
-from gridcep.quality.gate import Lane
+from gridcep.quality.gate import TurnSchedule
 from gridcep.quality.policies import Demand, Limits
 
 REMEMBERED = 200
@@ -134,7 +134,7 @@ class Feed:
 
     stream: str
     target: str
-    lane: Lane = field(default_factory=Lane)
+    lane: TurnSchedule = field(default_factory=TurnSchedule)
     # The source and configuration that it has or is about to get, and why.
     choice: tuple[str, str] | None = None
     reason: str = ""
@@ -195,7 +195,7 @@ class Stream:
     key: str | None = None
     sensors: dict[str, Sensor] = field(default_factory=dict)
     feeds: dict[str, Feed] = field(default_factory=dict)
-    lanes: dict[str, Lane] = field(default_factory=dict)
+    lanes: dict[str, TurnSchedule] = field(default_factory=dict)
     # The sources that name each target, and under None those that take any.
     observers: dict[str | None, dict[str, Sensor]] = field(default_factory=dict)
 

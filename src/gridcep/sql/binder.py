@@ -12,7 +12,8 @@ from gridcep.plan.basic import Source
 from gridcep.sql import event_model
 from gridcep.sql.names import new_name, refuse_repeats
 from gridcep.sql.relation import Attribute, Relation
-from gridcep.sql.scope import Environment, Scope
+from gridcep.sql.resolver import Environment
+from gridcep.sql.scope import Scope
 from gridcep.sql.script import InputNeed, Statement
 from gridcep.sql.syntax import Node
 

@@ -23,7 +23,7 @@ from gridcep.sql.names import unused
 from gridcep.sql.parser import parse_tree
 from gridcep.sql.relation import Relation
 from gridcep.sql.requirements import qos_of
-from gridcep.sql.scope import Environment, UserFunction
+from gridcep.sql.resolver import Environment, UserFunction
 from gridcep.sql.script import (
     BUILT_IN,
     InputNeed,

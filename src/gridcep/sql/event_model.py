@@ -3,12 +3,9 @@
 Nothing here reaches a plan unless a query asks for it.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from gridcep.compute.functions import call, cast
 from gridcep.model.events import CLOCK, EVIDENCE, PRIORITY, PRODUCER, RECEIVED, TIME
@@ -18,10 +15,8 @@ from gridcep.plan.basic import Source
 from gridcep.plan.stage import Stage
 from gridcep.sql.names import nearest
 from gridcep.sql.relation import CAUSES, Attribute, Relation
+from gridcep.sql.resolver import Resolver
 from gridcep.sql.syntax import Node
-
-if TYPE_CHECKING:
-    from gridcep.sql.scope import Scope
 
 # Each reads the hidden attribute named "$" and its name.
 FUNCTIONS = (
@@ -75,7 +70,7 @@ def as_read(relation: Relation, name: str, used: Collection[str], evidence: bool
     return replace(relation, attributes=(*relation.attributes, *added)) if added else relation
 
 
-def attribute(scope: Scope, function: str, node: Node) -> Expr:
+def attribute(scope: Resolver, function: str, node: Node) -> Expr:
     """Of the event at hand, or of the one that an alias names."""
     alias = event_alias(node)
     relation = scope.relation

@@ -1,27 +1,22 @@
 """SQL's operators and special forms, as calls of plain functions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from gridcep.model.expr import Expr, Literal
 from gridcep.model.time import Period
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, INTERVAL, NULL, TEXT, TIMESTAMP
 from gridcep.sql import limits, literals
+from gridcep.sql.resolver import Resolver
 from gridcep.sql.syntax import Node
 
-if TYPE_CHECKING:
-    from gridcep.sql.scope import Scope
-
-    Form = Callable[[Scope, Node], Expr]
+Form = Callable[[Resolver, Node], Expr]
 
 _CONSTANTS = {"NULL": Literal(NULL, None), "TRUE": Literal(BOOLEAN, True), "FALSE": Literal(BOOLEAN, False)}
 _TRIMS = {"BOTH": "trim", "LEADING": "ltrim", "TRAILING": "rtrim"}
 
 
-def shifted(scope: Scope, moment: Expr, period: Period, times: int = 1) -> Expr:
+def shifted(scope: Resolver, moment: Expr, period: Period, times: int = 1) -> Expr:
     """Days and months follow the calendar."""
     if period.days or period.months:
         steps = (Literal(BIGINT, period.months * times), Literal(BIGINT, period.days * times))
@@ -29,7 +24,7 @@ def shifted(scope: Scope, moment: Expr, period: Period, times: int = 1) -> Expr:
     return scope.call("+", moment, Literal(INTERVAL, period.micros * times))
 
 
-def _binary(scope: Scope, node: Node) -> Expr:
+def _binary(scope: Resolver, node: Node) -> Expr:
     left, sign, right = node
     operator = sign.words
     if operator == "+" and left.kind == "duration":
@@ -43,7 +38,7 @@ def _binary(scope: Scope, node: Node) -> Expr:
     return scope.call(operator, first, scope.bind(right))
 
 
-def _unary(scope: Scope, node: Node) -> Expr:
+def _unary(scope: Resolver, node: Node) -> Expr:
     sign, operand = node
     if operand.kind == "number":
         return literals.number(operand[0], -1 if sign.words == "-" else 1)
@@ -53,7 +48,7 @@ def _unary(scope: Scope, node: Node) -> Expr:
     return negated if sign.words == "-" else value
 
 
-def _repeated(scope: Scope, node: Node, times: int) -> Expr:
+def _repeated(scope: Resolver, node: Node, times: int) -> Expr:
     """An operand that is written once and used several times, which nesting would multiply."""
     expr = scope.bind(node)
     allowed = max(limits.EXPRESSION_SIZE // (times * max(1, node.depth)), 16)
@@ -62,20 +57,20 @@ def _repeated(scope: Scope, node: Node, times: int) -> Expr:
     return expr
 
 
-def _between(scope: Scope, node: Node) -> Expr:
+def _between(scope: Resolver, node: Node) -> Expr:
     value = _repeated(scope, node[0], 2)
     low, high = scope.bind(node[1]), scope.bind(node[2])
     return scope.call("and", scope.call(">=", value, low), scope.call("<=", value, high))
 
 
-def _is(scope: Scope, node: Node) -> Expr:
+def _is(scope: Resolver, node: Node) -> Expr:
     value, other = node
     if other.words == "NULL":
         return scope.call("is_null", scope.bind(value))
     return scope.call("not", scope.call("is_distinct", scope.condition(value), _CONSTANTS[other.words]))
 
 
-def _case(scope: Scope, node: Node) -> Expr:
+def _case(scope: Resolver, node: Node) -> Expr:
     branches = node.all("case_when")
     subject = None if node[0].kind == "case_when" else _repeated(scope, node[0], len(branches))
     args: list[Expr] = []
@@ -86,7 +81,7 @@ def _case(scope: Scope, node: Node) -> Expr:
     return scope.call("case", *args, scope.bind(otherwise[0]) if otherwise else _CONSTANTS["NULL"])
 
 
-def _cast(scope: Scope, node: Node) -> Expr:
+def _cast(scope: Resolver, node: Node) -> Expr:
     value, target = node
     expr = scope.cast(scope.bind(value), literals.data_type(target))
     if len(target.children) > 1 and target[0].text.upper() in ("DECIMAL", "NUMERIC"):
@@ -97,7 +92,7 @@ def _cast(scope: Scope, node: Node) -> Expr:
     return expr
 
 
-def _moment(scope: Scope, node: Node) -> Expr:
+def _moment(scope: Resolver, node: Node) -> Expr:
     is_date = node.kind == "date_literal"
     expr = scope.cast(Literal(TEXT, node[0].text), DATE if is_date else TIMESTAMP)
     if isinstance(expr, Literal) and expr.value is None:
@@ -106,12 +101,12 @@ def _moment(scope: Scope, node: Node) -> Expr:
     return expr
 
 
-def _trim(scope: Scope, node: Node) -> Expr:
+def _trim(scope: Resolver, node: Node) -> Expr:
     side, *characters, text = node
     return scope.call(_TRIMS[side.words], scope.bind(text), *map(scope.bind, characters))
 
 
-def _function_from(scope: Scope, node: Node) -> Expr:
+def _function_from(scope: Resolver, node: Node) -> Expr:
     name, first, *rest = node
     function = name.text.casefold()
     if function in ("substring", "substr"):
@@ -125,7 +120,7 @@ def _function_from(scope: Scope, node: Node) -> Expr:
     )
 
 
-def _function_to(scope: Scope, node: Node) -> Expr:
+def _function_to(scope: Resolver, node: Node) -> Expr:
     name, moment, unit = node
     if name.text.casefold() != "floor":
         raise name.error("Only FLOOR(time TO unit) takes TO.")
@@ -138,19 +133,19 @@ def _word(node: Node) -> Literal:
     return Literal(TEXT, node[0].text.casefold())
 
 
-def _timestamp_diff(scope: Scope, node: Node) -> Expr:
+def _timestamp_diff(scope: Resolver, node: Node) -> Expr:
     if len(node.children) != 4:
         raise node.error("Write TIMESTAMPDIFF(unit, earlier, later).")
     return scope.call("date_diff", _word(node[1]), scope.bind(node[2]), scope.bind(node[3]))
 
 
-def _timestamp_add(scope: Scope, node: Node) -> Expr:
+def _timestamp_add(scope: Resolver, node: Node) -> Expr:
     if len(node.children) != 4:
         raise node.error("Write TIMESTAMPADD(unit, count, time).")
     return scope.call("date_add", _word(node[1]), scope.bind(node[2]), scope.bind(node[3]))
 
 
-def _scalar_query(scope: Scope, node: Node) -> Expr:
+def _scalar_query(scope: Resolver, node: Node) -> Expr:
     select = node[0]
     items = select[0]
     if len(select.children) > 1 or len(items.children) > 1 or items[0].kind == "star":
@@ -158,7 +153,7 @@ def _scalar_query(scope: Scope, node: Node) -> Expr:
     return scope.bind(items[0][0])
 
 
-def _exists(scope: Scope, node: Node) -> Expr:
+def _exists(scope: Resolver, node: Node) -> Expr:
     _scalar_query(scope, node[0])
     return _CONSTANTS["TRUE"]
 

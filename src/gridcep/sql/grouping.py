@@ -14,7 +14,8 @@ from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Hopping, Sess
 from gridcep.sql import event_model
 from gridcep.sql.names import positions, unused
 from gridcep.sql.relation import CAUSES, Attribute, Bound, Edge, Relation
-from gridcep.sql.scope import Environment, Scope
+from gridcep.sql.resolver import Environment
+from gridcep.sql.scope import Scope
 from gridcep.sql.syntax import Node
 from gridcep.sql.windows import PENDING_BOUNDS, with_bounds
 

@@ -7,7 +7,7 @@ from gridcep.compute.aggregates import is_aggregate
 from gridcep.model.events import is_hidden
 from gridcep.model.expr import Aggregate, Classifier, Expr, MatchNumber, Navigate
 from gridcep.model.types import BIGINT, TEXT
-from gridcep.plan.match import (
+from gridcep.plan.pattern import (
     Alternation,
     Anchor,
     Concatenation,
@@ -20,7 +20,8 @@ from gridcep.plan.match import (
 from gridcep.sql import event_model, literals
 from gridcep.sql.names import nearest
 from gridcep.sql.relation import Attribute, Relation
-from gridcep.sql.scope import Environment, Scope, plain_arguments
+from gridcep.sql.resolver import Environment
+from gridcep.sql.scope import Scope, plain_arguments
 from gridcep.sql.syntax import Node, branch
 
 _NAVIGATIONS = ("prev", "next", "first", "last")

@@ -8,17 +8,8 @@ from gridcep.compute.functions import call
 from gridcep.model.events import PRIORITY
 from gridcep.model.expr import Column, Expr, Named, Navigate, SortKey
 from gridcep.model.types import DATE, TIMESTAMP
-from gridcep.plan.match import (
-    Alternation,
-    Anchor,
-    Concatenation,
-    Match,
-    Pattern,
-    Quantified,
-    RowsPerMatch,
-    SkipTo,
-    Variable,
-)
+from gridcep.plan.match import Match, RowsPerMatch, SkipTo
+from gridcep.plan.pattern import Alternation, Anchor, Concatenation, Pattern, Quantified, Variable
 from gridcep.sql import event_model, literals
 from gridcep.sql.binder import Binder, Extension
 from gridcep.sql.names import new_name, refuse_repeats, unused

@@ -9,7 +9,8 @@ from gridcep.model.expr import Column, Expr, Literal, Named, Navigate, SortKey
 from gridcep.model.time import DAY, HOUR, MINUTE, Period
 from gridcep.model.types import BIGINT, DATE, INTERVAL, TIMESTAMP, type_name
 from gridcep.plan.basic import Sort, Union
-from gridcep.plan.match import Concatenation, Match, Quantified, RowsPerMatch, Variable
+from gridcep.plan.match import Match, RowsPerMatch
+from gridcep.plan.pattern import Concatenation, Quantified, Variable
 from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Hopping, Session
 from gridcep.sql import event_model, limits, literals
 from gridcep.sql.binder import Binder, Extension

@@ -10,26 +10,15 @@ import msgspec
 from gridcep.model.events import PRIORITY, SEQ, TIME
 from gridcep.model.expr import columns_of
 from gridcep.model.types import type_name
-from gridcep.plan.basic import Select, Source
-from gridcep.plan.context import CLOSES, Context
+from gridcep.plan.basic import Select, Source, Union
 from gridcep.plan.graph import Plan
-from gridcep.plan.lookup import Lookup
-from gridcep.plan.match import Match
-from gridcep.plan.screens import relevance
 from gridcep.plan.sharing import SharedFilter
-from gridcep.plan.situation import FITS, Situation
 from gridcep.plan.stage import Stage
-from gridcep.state.contents import contents, variables_of
-from gridcep.state.spelling import Speller, digest, operands, settings
+from gridcep.state.contents import contents
+from gridcep.state.spelling import Speller, digest, operands
 
-# By kind of stage; 1 unless listed. Raise one when its saved state is of no more use: that resets the
-# operators of this kind, and no others.
-VERSIONS: dict[str, int] = {}
-STATELESS = ("source", "select", "union")
-
-# The settings that name input columns, and those that only say what a result shows.
-_NAMING = {"keys", "key", "on", "partition_by", "instance", "member", "distinct", "withdraws", "time_column"}
-_SHOWING = {"aggregates", "measures", "carried", "kept", "found"}
+# Saved manifests have roles, not stages.
+STATELESS = (Source.kind, Select.kind, Union.kind)
 _OF_EVERY_STAGE = (TIME, SEQ, PRIORITY)
 
 
@@ -70,10 +59,10 @@ class Manifest(msgspec.Struct, frozen=True):
         for stage in plan.stages:
             described[stage.id] = _describe(stage, [described[source.id] for source in stage.inputs])
         stages = {
-            label: msgspec.structs.replace(
-                each.entry, names=tuple(names[label]), version=VERSIONS.get(each.entry.role, 1)
+            stage.id: msgspec.structs.replace(
+                described[stage.id].entry, names=tuple(names[stage.id]), version=stage.state_version
             )
-            for label, each in described.items()
+            for stage in plan.stages
         }
         return Manifest(stages, {query.name: query.stage.id for query in plan.queries})
 
@@ -179,20 +168,17 @@ def _select(stage: Select, source: _Described) -> _Described:
 
 def _operator(stage: Stage, inputs: Sequence[_Described]) -> _Described:
     ports = tuple(map(str, range(len(inputs))))
-    if isinstance(stage, Situation | Context):
-        # Its inputs stand in the order of their declarations, and a column says what each is for.
-        purpose = FITS if isinstance(stage, Situation) else CLOSES
+    if purpose := stage.purpose_column:
         ports = tuple(digest(each.events, each.entry.columns.get(purpose)) for each in inputs)
     read = _merged([each.entry for each in inputs], ports)
-    speller = Speller(read, variables_of(stage))
-    if isinstance(stage, Match) and (screen := relevance(stage)) is not None:
-        # Whether the planner drops useless rows ahead of the pattern makes no difference.
-        inputs = [replace(inputs[0], filters=inputs[0].filters - set(map(speller.expr, operands(screen))))]
+    speller = Speller(read, stage.variables)
+    if (test := stage.prefilter) is not None:
+        # Whether the planner drops useless rows ahead of it makes no difference.
+        inputs = [replace(inputs[0], filters=inputs[0].filters - set(map(speller.expr, operands(test))))]
     fed_by = sorted(zip(ports, (each.events for each in inputs), strict=True))
     signature = digest(stage.kind, fed_by, list(_meaning(stage, speller)))
     slots, retained = contents(stage, speller)
-    # An agent copes with a stream that gains columns.
-    needs = tuple(sorted({*(() if stage.kind == "agent" else read.values()), *slots, *retained}))
+    needs = tuple(sorted({*(() if stage.adapts_to_columns else read.values()), *slots, *retained}))
     on_tables = all(each.on_tables for each in inputs)
     entry = Entry(
         stage.kind,
@@ -202,28 +188,24 @@ def _operator(stage: Stage, inputs: Sequence[_Described]) -> _Described:
         needs=needs,
         slots=slots,
         variables=speller.variables,
-        refills=isinstance(stage, Lookup) and not stage.withdraws and inputs[0].on_tables,
+        refills=stage.refillable and inputs[0].on_tables,
     )
     return _Described(entry, signature, on_tables=on_tables)
 
 
 def _meaning(stage: Stage, speller: Speller) -> Iterable[tuple[str, object]]:
-    for name, value in settings(stage):
-        if name in _NAMING:
+    for name, value in stage.meaning().items():
+        if name in stage.naming:
             parts = value if isinstance(value, tuple) else (value,)
             yield name, [speller.column(p) if isinstance(p, str) else speller.setting("", p) for p in parts]
-        elif name == "aggregates" and stage.kind == "lookup":
-            yield name, "one result for each event"
-        elif name == "conditions" and isinstance(stage, Situation):
-            yield name, replace(speller, keys=stage.partition_by).setting(name, value)
-        elif name != "inputs" and name not in _SHOWING:
+        elif name == "conditions":
+            yield name, replace(speller, keys=stage.shared_keys).setting(name, value)
+        else:
             yield name, speller.setting(name, value)
 
 
 def _outputs(stage: Stage, speller: Speller) -> dict[str, str]:
-    computed = {
-        named.name: named.expr for field in ("aggregates", "measures") for named in getattr(stage, field, ())
-    }
+    computed = {named.name: named.expr for named in stage.computed}
 
     def spelled(name: str) -> str:
         if name in _OF_EVERY_STAGE:

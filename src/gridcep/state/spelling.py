@@ -4,8 +4,8 @@ They are stored. Whoever changes one resets that state for every user, unless `c
 """
 
 import hashlib
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import MISSING, dataclass, fields, is_dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, is_dataclass
 from enum import Enum
 from typing import Any
 
@@ -13,45 +13,22 @@ import pyarrow as pa
 
 from gridcep.model.events import PRIORITY
 from gridcep.model.expr import (
-    Aggregate,
     Call,
     Classifier,
     Column,
     Expr,
     Literal,
-    MatchNumber,
     Named,
     Navigate,
 )
 from gridcep.model.types import type_name
-from gridcep.plan.match import Alternation, Concatenation, Exclusion, Permutation, Variable
+from gridcep.plan.pattern import Variable
 from gridcep.plan.situation import Step, steps_named
-from gridcep.plan.window import Counted, Hopping
-
-# For the classes that their fields do not tell apart.
-_TAGS: dict[type, str] = {
-    Aggregate: "aggregate",
-    Navigate: "navigate",
-    MatchNumber: "match number",
-    Concatenation: "concatenation",
-    Alternation: "alternation",
-    Permutation: "permutation",
-    Exclusion: "exclusion",
-    Hopping: "hopping",
-    Counted: "counted",
-}
+from gridcep.plan.stage import settings
 
 
 def digest(*parts: object) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
-
-
-def settings(value: Any) -> Iterator[tuple[str, Any]]:
-    """A dataclass's fields. Those at their default stay out, so that a new one changes no digest."""
-    for spec in sorted(fields(value), key=lambda spec: spec.name):
-        given = getattr(value, spec.name)
-        if spec.compare and (spec.default is MISSING or given != spec.default):
-            yield spec.name, given
 
 
 def operands(condition: Expr, connective: str = "and") -> list[Expr]:
@@ -122,7 +99,8 @@ class Speller:
         spelled = {name: self.setting(name, given) for name, given in settings(value)}
         if isinstance(value, Variable | Step):
             spelled["name"] = self._position(value.name)
-        return _TAGS.get(type(value), ""), spelled
+        # A class has a tag where its fields do not tell it from another.
+        return getattr(value, "tag", ""), spelled
 
     def _position(self, variable: str) -> int:
         return self.variables.index(variable) if variable in self.variables else -1

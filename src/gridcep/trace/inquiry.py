@@ -14,7 +14,6 @@ from gridcep.model.types import DATE, TIMESTAMP
 from gridcep.operators.contract import Operator
 from gridcep.plan.alarm import Alarm
 from gridcep.plan.basic import Sort, Source
-from gridcep.plan.devices import looks_up_table
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.plan.sharing import SharedFilter
 from gridcep.plan.stage import Stage
@@ -97,7 +96,7 @@ class Inquiry:
                 f"{self.style.moment(int(time[asked].min()))} on: they wait until all its inputs have "
                 "passed that time by their LATENESS."
                 + f" It keeps the time of {whose}."
-                * (recorder.is_live and not looks_up_table(stage))
+                * (recorder.is_live and not stage.looks_up_table)
             )
 
     def note_late(self, stage: Stage, batch: Batch, causes: Iterable[str]) -> None:

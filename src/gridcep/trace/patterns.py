@@ -15,7 +15,7 @@ from gridcep.model.time import FOREVER, format_duration
 from gridcep.model.types import BIGINT, TEXT
 from gridcep.plan.basic import Select
 from gridcep.plan.match import Match, RowsPerMatch, SkipTo
-from gridcep.plan.screens import screens
+from gridcep.plan.prefilters import prefilters
 from gridcep.trace.answer import Finding, Findings, Outcome, Progress
 from gridcep.trace.conditions import Mask, Rows, verdict
 from gridcep.trace.filters import Miss, Wanted, beneath, near_miss, refusals, with_miss
@@ -42,7 +42,7 @@ class _Tracer:
     def __init__(self, seen: Seen, stage: Match) -> None:
         self._seen, self._stage = seen, stage
         self._definitions = Definitions(stage, seen.speller, MOST_TRIES)
-        self._screens = screens(stage)
+        self._prefilters = prefilters(stage.definitions)
         self._program = self._definitions.program
         self._fewest = self._program.shortest
         self._matches = self._real_matches()
@@ -54,16 +54,18 @@ class _Tracer:
         skipped = np.zeros(len(seen.times), bool)
         for match in self._matches:
             skipped[self._skipped(match)] = True
-        screen = self._first_screen()
-        can_start = np.ones(len(seen.times), bool) if screen is None else flags(holds(screen, seen.rows))
+        prefilter = self._first_prefilter()
+        can_start = (
+            np.ones(len(seen.times), bool) if prefilter is None else flags(holds(prefilter, seen.rows))
+        )
         free = seen.asked & ~self._starts & ~skipped
         asked = [n for n, m in enumerate(self._matches) if seen.asked[m.rows or [m.start]].any()]
         matches, unshown = latest(np.array(asked, np.intp))
         starts, unfollowed = latest(np.flatnonzero(free & can_start))
         found = [finding for n in matches for finding in self._matched(self._matches[n], can_start)]
         found += self._attempts(starts)
-        if screen is not None:
-            for refusal in refusals(seen, screen, free, "start"):
+        if prefilter is not None:
+            for refusal in refusals(seen, prefilter, free, "start"):
                 text = f"No attempt could start. {refusal.text}"
                 found.append(replace(refusal, text=text, reached=Progress(0, self._fewest)))
         return Findings(found, unshown + unfollowed)
@@ -78,11 +80,11 @@ class _Tracer:
             for last, rows, labels in zip(*columns, strict=True)
         ]
 
-    def _first_screen(self) -> Expr | None:
+    def _first_prefilter(self) -> Expr | None:
         """What a row must fulfil by itself to start an attempt."""
         program = self._program
         first = dict.fromkeys(map(program.variable_of, program.start_of_partition + program.start))
-        tests = [self._screens[name] for name in first if name in self._screens]
+        tests = [self._prefilters[name] for name in first if name in self._prefilters]
         return connected("or", tests) if tests and len(tests) == len(first) else None
 
     def _skipped(self, match: _Match) -> list[int]:
@@ -219,11 +221,11 @@ class _Tracer:
         earlier = replace(best, thread=replace(best.thread, labels=labels[:-1]))
         if self._is_gap(best) and (checks := attempt.failures(earlier)):
             return Miss(seen.event(last, best.variable, taken=False), checks)
-        source, screen = self._stage.inputs[0], self._screens.get(best.variable)
+        source, prefilter = self._stage.inputs[0], self._prefilters.get(best.variable)
         if not isinstance(source, Select):
             return None
         wanted = Wanted(best.variable, last, int(seen.times[last]) + 1, deadline)
-        unfit = None if screen is None else near_miss(seen, wanted, source, beneath(screen, source))
+        unfit = None if prefilter is None else near_miss(seen, wanted, source, beneath(prefilter, source))
         return unfit or near_miss(seen, wanted, source)
 
     def _is_gap(self, offer: Offer) -> bool:

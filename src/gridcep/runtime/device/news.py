@@ -8,7 +8,7 @@ import numpy as np
 from gridcep.compute.hashing import hash_keys
 from gridcep.model.events import Batch, times
 from gridcep.node.clocks import DOUBT, PROVEN, Clocks, DeviceTimes
-from gridcep.plan.devices import Timekeeping, map_devices, waits_sometimes
+from gridcep.plan.devices import Timekeeping, map_devices
 from gridcep.runtime.device.share import Share
 
 # Past this many, the earliest are forgotten. Their events then wait as those of a quiet device do.
@@ -69,7 +69,7 @@ def news_filters(share: Share) -> dict[str, NewsFilter]:
         ways = [each for each in share.outgoing if each.receiver == flow.receiver]
         # Each branch must leave this node by a channel of its own.
         is_whole = len({ports[each.lane] for each in ways}) == len(ways) == len(own.branches)
-        is_prompt = own.one_stream and not (own.passes_on or waits_sometimes(stages[unit.stage]))
+        is_prompt = own.one_stream and not (own.passes_on or stages[unit.stage].waits_sometimes)
         filters[flow.name] = found = NewsFilter(own, ports[flow.lane], sparing=is_whole and is_prompt)
         found.siblings = by_unit[unit.name]
         by_unit[unit.name].append(found)

@@ -18,7 +18,7 @@ from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, NULL, TEXT, TIMESTAMP, 
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.sql.lexer import RESERVED
-from gridcep.sql.scope import NoSuchColumn
+from gridcep.sql.resolver import NoSuchColumn
 from gridcep.sql.script import InputNeed
 from gridcep.sql.usage import Usage
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 from gridcep.model.time import MILLISECOND
 from gridcep.model.types import TIMESTAMP
 from gridcep.node.ends import result_schema
-from gridcep.plan.basic import Select, Source, Union
+from gridcep.plan.basic import Source
 from gridcep.plan.devices import map_devices
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.live.contract import LATE, REJECTS
@@ -66,7 +66,7 @@ def _has_mixed_priorities(plan: Plan) -> bool:
 
 
 def _waits_for_time(query: Query) -> bool:
-    return not all(isinstance(stage, Source | Select | Union) for stage in upstream([query.stage]))
+    return not all(stage.stateless for stage in upstream([query.stage]))
 
 
 def stream_terms(plan: Plan, sources: Mapping[str, Source]) -> dict[str, StreamTerms]:

@@ -1,5 +1,7 @@
 """What a row says about a pattern's variables by itself, without any attempt."""
 
+from collections.abc import Sequence
+
 from gridcep.model.expr import (
     Aggregate,
     Call,
@@ -7,48 +9,51 @@ from gridcep.model.expr import (
     Expr,
     Literal,
     MatchNumber,
+    Named,
     Navigate,
     conjuncts,
     connected,
 )
 from gridcep.model.types import BOOLEAN
-from gridcep.plan.match import Alternation, Concatenation, Match, Pattern, Quantified, RowsPerMatch, Variable
+from gridcep.plan.pattern import Alternation, Concatenation, Pattern, Quantified, Variable
 
 
-def screens(stage: Match) -> dict[str, Expr]:
+def prefilters(definitions: Sequence[Named]) -> dict[str, Expr]:
     """For the variables that have one, a condition on input rows that every row they take fulfils."""
     found = {}
-    for named in stage.definitions:
+    for named in definitions:
         parts = [_on_own_row(part, named.name) for part in conjuncts(named.expr)]
         if local := [part for part in parts if part is not None]:
             found[named.name] = connected("and", local)
     return found
 
 
-def relevance(stage: Match) -> Expr | None:
+def relevance(
+    pattern: Pattern, definitions: Sequence[Named], measures: Sequence[Named], skip_to: Sequence[str]
+) -> Expr | None:
     """A condition on input rows such that dropping the rows that fail it changes no result, if there is one.
 
     That is so when the pattern's steps have a gap such as X*? between each two, and nothing looks at the
     gaps' rows: a row that fits no step, and does not break a gap, then only ever fills a gap.
     """
-    parts = _flattened(stage.pattern)
+    parts = _flattened(pattern)
     steps = [_choices(part) for part in parts[::2]]
-    between = gaps(stage.pattern)
+    between = gaps(pattern)
     names = {name for step in steps for name in step}
-    screen = screens(stage)
-    if stage.rows is not RowsPerMatch.ONE or len(parts) % 2 == 0 or not all(steps) or None in between:
+    tests = prefilters(definitions)
+    if len(parts) % 2 == 0 or not all(steps) or None in between:
         return None
-    if names & between or not names <= screen.keys() or not set(stage.skip_variables) <= names:
+    if names & between or not names <= tests.keys() or not set(skip_to) <= names:
         return None
-    fillers = [_on_own_row(named.expr, named.name) for named in stage.definitions if named.name in between]
-    looking = [*stage.measures, *(named for named in stage.definitions if named.name in names)]
+    fillers = [_on_own_row(named.expr, named.name) for named in definitions if named.name in between]
+    looking = [*measures, *(named for named in definitions if named.name in names)]
     if None in fillers or not all(
         _ignores_gaps(part, names) for named in looking for part in named.expr.walk()
     ):
         return None
     no, yes = Literal(BOOLEAN, False), Literal(BOOLEAN, True)
     breaks = [Call(BOOLEAN, (filler, no, yes), "case") for filler in fillers if filler is not None]
-    return connected("or", [*(screen[name] for name in sorted(names)), *breaks])
+    return connected("or", [*(tests[name] for name in sorted(names)), *breaks])
 
 
 def gaps(pattern: Pattern) -> set[str | None]:
