@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from gridcep.model.errors import DataError
 from gridcep.model.events import Batch
+from gridcep.model.tables import LazyTable
 
 # Values: None, bool, int, float, str, bytes, lists, dicts, numeric NumPy arrays, Arrow arrays and batches.
-# A tuple comes back as a list.
+# A tuple or a lazy table comes back as a list.
 State: TypeAlias = dict[str, Any]
 
 _NUMPY, _BATCH, _ARRAY = 1, 2, 3
@@ -74,6 +75,8 @@ def _to_extension(value: object) -> object:
         return msgspec.msgpack.Ext(_BATCH, batch_to_bytes(value))
     if isinstance(value, pa.Array):
         return msgspec.msgpack.Ext(_ARRAY, batch_to_bytes(pa.record_batch([value], names=["values"])))
+    if isinstance(value, LazyTable):
+        return list(value)
     raise TypeError(f"a snapshot cannot hold {type(value).__name__}")
 
 
