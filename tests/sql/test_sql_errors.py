@@ -140,8 +140,8 @@ def test_files_as_editors_save_them(encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("SELECT 'ä'".encode("latin-1"), "not valid UTF-8"),
-        ("SELECT 1".encode("utf-16-le"), "Save the file as UTF-8"),
+        (b"SELECT '\x81'", "not valid UTF-8"),
+        ("SELECT 1".encode("utf-16-le")[:-1], "Save the file as UTF-8"),
         ("-- nothing\n;", "empty"),
         (" " * (limits.PROGRAM_CHARACTERS + 1), "characters"),
         ("SELECT 1;" * (limits.STATEMENTS + 1), "statements"),

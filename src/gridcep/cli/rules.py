@@ -9,7 +9,8 @@ import typer
 
 from gridcep.cli.client import Client, ServerAddress
 from gridcep.cli.tokens import TokenFile
-from gridcep.connectors.text import decode_text, read_text
+from gridcep.connectors.text import read_text
+from gridcep.model.encodings import decode_text
 from gridcep.model.errors import ProgramError
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.reports import describe_changes
@@ -53,7 +54,7 @@ def remove(name: str, http: ServerAddress, token_file: TokenFile = None) -> None
 
 
 def _read(file: Path) -> str:
-    return decode_text(sys.stdin.buffer.read()) if str(file) == "-" else read_text(file)
+    return decode_text(sys.stdin.buffer.read(), "<stdin>") if str(file) == "-" else read_text(file)
 
 
 def _report(changes: dict[str, Any]) -> None:

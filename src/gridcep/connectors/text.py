@@ -1,9 +1,9 @@
 """Reads a file that a person wrote, such as an application or a topology, however an editor saved it."""
 
-import codecs
 import os
 from pathlib import Path
 
+from gridcep.model.encodings import decode_text
 from gridcep.model.errors import Place, ProgramError
 
 _MOST_BYTES = 32 * 2**20
@@ -18,13 +18,4 @@ def read_text(path: str | os.PathLike[str], named_at: Place | None = None) -> st
         raise ProgramError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.", named_at) from None
     if len(data) > _MOST_BYTES:
         raise ProgramError(f"{path} is larger than the limit of {_MOST_BYTES // 2**20} MB.", named_at)
-    return decode_text(data)
-
-
-def decode_text(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    return decode_text(data, str(path))

@@ -12,7 +12,6 @@ from gridcep.formats.values.arrays import Longs
 
 BLOCK_BYTES = 2 << 20
 SAMPLE_BYTES = 64 << 10
-LARGEST_MESSAGE = 1 << 20
 
 # Columns to read, each with a type that it is likely to have. None: all the columns, as they are.
 Wanted: TypeAlias = Mapping[str, pa.DataType] | None

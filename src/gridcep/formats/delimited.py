@@ -7,7 +7,7 @@ faulty rows are taken out, odd ones are written again in plain form, and each ro
 import contextlib
 import re
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from time import perf_counter, thread_time
@@ -23,6 +23,7 @@ from gridcep.formats.dialect import (
     DATE_LIKE,
     MAX_COLUMNS,
     SNIFFED_LINES,
+    Dialect,
     clean_name,
     sniff,
     split_record,
@@ -67,7 +68,7 @@ class Delimited(Format):
     def __init__(self, file: TextFile, options: ReadOptions) -> None:
         super().__init__()
         self._file = file
-        self._dialect = dialect = sniff(_first_lines(file), options)
+        self.dialect = dialect = sniff(_first_lines(file), options)
         if len(dialect.names) > MAX_COLUMNS:
             raise DataError(f"The file has more than {MAX_COLUMNS:,} columns.", Place(file.stored.label))
         self.names = list(dialect.names[: dialect.least_fields])
@@ -75,8 +76,7 @@ class Delimited(Format):
         if self.nameless:
             self.names = list(dialect.names)
         self.separator = dialect.separator
-        self._mark = f"\\x{ord(self.separator):02x}"
-        self._header = [clean_name(cell).casefold() for cell in dialect.header]
+        self._parser = BlockParser(dialect, file.stored.label)
 
     def chunks(self, wanted: Wanted, size: int) -> Generator[Chunk, None, None]:
         types = dict.fromkeys(self.names, TEXT) if wanted is None else dict(wanted)
@@ -90,7 +90,7 @@ class Delimited(Format):
                     chunk = self._read_whole(block, types)
                 used = block.line_count
                 if chunk is None:
-                    chunk, used = self._read_mended(block, types)
+                    chunk, used = self._parser.read_mended(block, types, self._totals(block))
                 carried_lines = block.line_count - used
                 carried = block.lines(used, block.line_count) if carried_lines else b""
                 yield chunk
@@ -99,7 +99,7 @@ class Delimited(Format):
         self, size: int, types: dict[str, pa.DataType]
     ) -> Generator[tuple[Block, Chunk | None], None, None]:
         """Goes over to parsing two blocks at once, which takes more memory, if the reader waits for them."""
-        with contextlib.closing(self._file.blocks(size, self._dialect.skip_lines)) as blocks:
+        with contextlib.closing(self._file.blocks(size, self.dialect.skip_lines)) as blocks:
             started, parsing = perf_counter(), 0.0
             for number, block in enumerate(blocks, 1):
                 before = thread_time()
@@ -110,7 +110,44 @@ class Delimited(Format):
                     yield from _mapped_ahead(lambda block: (block, self._read_whole(block, types)), blocks)
 
     def _read_whole(self, block: Block, types: dict[str, pa.DataType]) -> Chunk | None:
-        if not types or not self._has_plain_quotes(block.data) or (block.last and self._totals(block)):
+        return None if self._totals(block) else self._parser.read_whole(block, types)
+
+    def _totals(self, block: Block) -> list[int]:
+        """Lines at the end of the file that sum up the others."""
+        if not block.last:
+            return []
+        tail = block.data[-SAMPLE_BYTES:].rsplit(b"\n", _FOOTER_LINES + 1)[-_FOOTER_LINES - 1 : -1]
+        numbered = enumerate(tail, block.line_count - len(tail))
+        return [index for index, line in numbered if self._is_total(shown(line))]
+
+    def _is_total(self, line: str) -> bool:
+        cells = [cell.strip() for cell in split_record(line, self.separator) or ()]
+        label = next(filter(None, cells), "")
+        if not (label[:1].isalpha() and re.fullmatch(_TOTALS, label)):
+            return False
+        if cells.index(label) in self.dialect.value_fields:
+            return True
+        # "total" may also be an ordinary value: then its row has a time, or is not the only one.
+        if re.search(DATE_LIKE, line) or self._file.start.count(label.encode()) > 1:
+            return False
+        return "" in cells or not label.islower()
+
+
+class BlockParser:
+    """Reads blocks of lines in one dialect. Any thread may call it."""
+
+    def __init__(self, dialect: Dialect, label: str, lines_in_row: int = MAX_LINES_IN_ROW) -> None:
+        self._dialect, self._label, self._lines_in_row = dialect, label, lines_in_row
+        self.separator = dialect.separator
+        self._mark = f"\\x{ord(self.separator):02x}"
+        self._header = [clean_name(cell).casefold() for cell in dialect.header]
+
+    def read(self, block: Block, types: dict[str, pa.DataType]) -> Chunk:
+        """For a block that no other follows."""
+        return self.read_whole(block, types) or self.read_mended(block, types)[0]
+
+    def read_whole(self, block: Block, types: dict[str, pa.DataType]) -> Chunk | None:
+        if not types or not self._has_plain_quotes(block.data):
             return None
         columns = self._parse(block.data, types)
         if columns is None:
@@ -162,15 +199,15 @@ class Delimited(Format):
                 return {name: _tidy(table.column(name)) for name in types}
         return None
 
-    def _read_mended(self, block: Block, types: dict[str, pa.DataType]) -> tuple[Chunk, int]:
+    def read_mended(
+        self, block: Block, types: dict[str, pa.DataType], totals: Sequence[int] = ()
+    ) -> tuple[Chunk, int]:
         """Also returns how many lines it dealt with: an open quote near the end waits for the next block."""
-        mended, used = self._mend(block)
+        mended, used = self._mend(block, totals)
         starts = np.delete(np.arange(used), mended.dropped)
         columns = self._parse(b"".join(mended.pieces), types) if len(starts) else {}
         if columns is None or any(len(column) != len(starts) for column in columns.values()):
-            raise DataError(
-                "Cannot read the rows from here on.", Place(self._file.stored.label, block.first_line)
-            )
+            raise DataError("Cannot read the rows from here on.", Place(self._label, block.first_line))
 
         def text(row: int) -> str:
             start = int(starts[row])
@@ -178,9 +215,8 @@ class Delimited(Format):
 
         return Chunk(columns, starts + block.first_line, block.faults + mended.faults, text, block.last), used
 
-    def _mend(self, block: Block) -> tuple[_Mended, int]:
+    def _mend(self, block: Block, totals: Sequence[int]) -> tuple[_Mended, int]:
         mended, done = _Mended(), 0
-        totals = self._totals(block) if block.last else []
         for index in np.union1d(self._odd_lines(block), totals).astype(np.int64).tolist():
             if index < done:
                 continue
@@ -222,7 +258,7 @@ class Delimited(Format):
         fields = split_record(shown(block.lines(index, index + 1)), self.separator)
         if fields is not None:
             return fields, index + 1
-        for end in range(index + 2, index + MAX_LINES_IN_ROW + 1):
+        for end in range(index + 2, index + self._lines_in_row + 1):
             if end > block.line_count:
                 return None, index + 1 if block.last else end
             if block.bounds[end] - block.bounds[index] > MAX_LINE_BYTES:
@@ -255,24 +291,6 @@ class Delimited(Format):
             return "" if comment else f"expected {width} field{'s' * (width > 1)} but found {len(fields)}"
         quoted = ['"' + cell.replace('"', '""') + '"' for cell in fields[:width]]
         return self.separator.join(quoted + [""] * (width - len(fields))).encode() + b"\n"
-
-    def _totals(self, block: Block) -> list[int]:
-        """Lines at the end of the file that sum up the others."""
-        tail = block.data[-SAMPLE_BYTES:].rsplit(b"\n", _FOOTER_LINES + 1)[-_FOOTER_LINES - 1 : -1]
-        numbered = enumerate(tail, block.line_count - len(tail))
-        return [index for index, line in numbered if self._is_total(shown(line))]
-
-    def _is_total(self, line: str) -> bool:
-        cells = [cell.strip() for cell in split_record(line, self.separator) or ()]
-        label = next(filter(None, cells), "")
-        if not (label[:1].isalpha() and re.fullmatch(_TOTALS, label)):
-            return False
-        if cells.index(label) in self._dialect.value_fields:
-            return True
-        # "total" may also be an ordinary value: then its row has a time, or is not the only one.
-        if re.search(DATE_LIKE, line) or self._file.start.count(label.encode()) > 1:
-            return False
-        return "" in cells or not label.islower()
 
 
 def _is_worth_threads(blocks: int, parsing: float, elapsed: float) -> bool:

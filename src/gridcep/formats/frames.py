@@ -2,9 +2,9 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import pyarrow as pa
@@ -43,6 +43,28 @@ from gridcep.model.types import BIGINT, DATE, DOUBLE, NULL, TEXT, TIMESTAMP, is_
 from gridcep.plan.basic import Source
 
 _DATE_TYPES = (TEXT, DATE, WALL_TIME)
+
+
+@dataclass
+class Columns(Sequence[dict[str, Any]]):
+    """Live rows by column. A missing column is NULL, and no row says how to read another."""
+
+    arrays: dict[str, pa.Array]
+    decimal: str = "."
+    date_order: str | None = None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values()), ()))
+
+    @overload
+    def __getitem__(self, row: int) -> dict[str, Any]: ...
+    @overload
+    def __getitem__(self, row: slice) -> list[dict[str, Any]]: ...
+    def __getitem__(self, row: int | slice) -> Any:
+        at = range(len(self))[row]
+        if isinstance(at, range):
+            return [self[each] for each in at]
+        return {name: cell(values, at) for name, values in self.arrays.items()}
 
 
 def table_schema(
@@ -92,11 +114,13 @@ def conform(
     """
     columns = _columns(data)
     parsing = ParseOptions(timezone, date_order=date_order, epoch_unit=epoch_unit)
+    if is_live := isinstance(data, Columns):
+        parsing = replace(parsing, decimal=data.decimal, date_order=date_order or data.date_order)
     rows = Rows(np.arange(1, columns.count + 1))
     for field in stored_fields(source):
         raw = columns.wanted(field, source)
         converted = convert(raw, field.type, parsing)
-        if converted.bad is not None and not date_order and isinstance(columns, _Frame):
+        if converted.bad is not None and not (date_order or is_live) and isinstance(columns, _Frame):
             converted = _in_either_order(raw, field.type, parsing) or converted
         for row in rows.add(field.name, converted):
             rows.causes[row] = complaint(field.name, cell(raw, row), field.type, parsing)
@@ -168,6 +192,14 @@ class _Frame:
         return row_text({name: self.get(name) for name in self.names}, row)
 
 
+class _LiveFrame(_Frame):
+    def wanted(self, field: pa.Field, source: Source) -> pa.Array:
+        try:
+            return super().wanted(field, source)
+        except DataError:
+            return pa.nulls(self.count)
+
+
 class _Records:
     """Dicts, each with keys of its own."""
 
@@ -208,6 +240,8 @@ class _Records:
 
 
 def _columns(data: Any) -> _Frame | _Records:
+    if isinstance(data, Columns):
+        return _LiveFrame(list(data.arrays), len(data), list(data.arrays.values()).__getitem__)
     if isinstance(data, list | tuple):
         return _Records(data)
     if isinstance(data, Mapping):

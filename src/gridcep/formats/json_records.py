@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.formats.chunks import SAMPLE_BYTES, Chunk, Fault, Format, Wanted
-from gridcep.formats.lines import MAX_LINE_BYTES, Block, TextFile, shown
+from gridcep.formats.lines import MAX_LINE_BYTES, Block, TextFile, as_utf8, shown
 from gridcep.formats.values.arrays import MAX_DEPTH, MIXED, Longs, from_python
 from gridcep.model.errors import DataError, Place
 
@@ -145,7 +145,9 @@ class JsonRecords(Format):
                 return ""
             try:
                 # Unlike msgspec, this takes the NaN and Infinity that Python programs write.
-                record = json.loads((self._file.as_utf8(text) or text).removesuffix(b",").decode())
+                mended = as_utf8(text, self._file.encoding) or text
+                self._file.guessed |= mended != text
+                record = json.loads(mended.removesuffix(b",").decode())
             except UnicodeDecodeError:
                 return "the line has bytes that are not UTF-8; see --encoding"
             except (ValueError, RecursionError) as error:

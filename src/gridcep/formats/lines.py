@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import io
-import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,21 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from gridcep.formats.chunks import BLOCK_BYTES, SAMPLE_BYTES, Content, Fault
+from gridcep.formats.chunks import SAMPLE_BYTES, Content, Fault
 from gridcep.formats.values.arrays import Longs
+from gridcep.model.encodings import OR_WINDOWS, encoding_of
 
 MAX_LINE_BYTES = 1 << 20
 
 _KEPT_OF_LONG_LINE = 1000
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
-# Bytes that cp1252 lacks, or that are far likelier to be damage than to be its rarest letters.
-_NOT_CP1252 = rb"[\x81\x8d\x8f\x90\x9d\xfe\xff]|[\x80-\xff]{4}"
+_INVALID = "gridcep-invalid"
+codecs.register_error(_INVALID, lambda error: ("\udcff", getattr(error, "end", 0)))
 
 
 @dataclass(frozen=True)
@@ -37,6 +30,8 @@ class Block:
     line_count: int
     faults: list[Fault]
     last: bool
+    # Whether some bytes were not UTF-8, and were read as Windows-1252.
+    guessed: bool = False
 
     @cached_property
     def bounds(self) -> Longs:
@@ -56,8 +51,14 @@ def shown(line: bytes) -> str:
 class TextFile:
     def __init__(self, stored: Content, start: bytes, encoding: str | None) -> None:
         self.stored = stored
-        marked = next((name for bom, name in _BOMS if start.startswith(bom)), None)
-        self._encoding = marked or encoding or _wide_encoding(start)
+        is_marked = start.startswith((codecs.BOM_UTF8, codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE))
+        found = encoding_of(start) if start[:4].strip(b"\0") else "utf-8"
+        # None is UTF-8, with Windows-1252 for what is not.
+        self.encoding = (
+            found if is_marked or (found != "utf-8" and encoding in (None, found[:6])) else encoding
+        )
+        # Whether any of it has been read as Windows-1252.
+        self.guessed = False
         self._returns_only = False
         with self.open() as stream:
             self.start: bytes = stream.read(SAMPLE_BYTES)
@@ -68,8 +69,8 @@ class TextFile:
     def open(self) -> Iterator[Any]:
         """The content in UTF-8, which may be invalid, without a byte order mark."""
         with self.stored.open() as stream:
-            if self._encoding not in (None, "utf-8") or self._returns_only:
-                stream = io.BufferedReader(_Transcoder(stream, self._encoding or "utf-8", self._returns_only))
+            if self.encoding not in (None, "utf-8") or self._returns_only:
+                stream = io.BufferedReader(_Transcoder(stream, self.encoding or "utf-8", self._returns_only))
             if stream.peek(3).startswith(codecs.BOM_UTF8):
                 stream.read(3)
             yield stream
@@ -82,57 +83,53 @@ class TextFile:
             while data := stream.read(size):
                 if not data.endswith(b"\n"):
                     data += _read_line(stream)
-                faults: list[Fault] = []
-                if _may_hold_long_line(data) or not _is_utf8(data):
-                    data = b"\n".join(self._mend_lines(data, line, faults))
-                count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
-                yield Block(data, line, count, faults, not stream.peek(1))
-                line += count
+                block = _checked(data, line, self.encoding, not stream.peek(1))
+                self.guessed |= block.guessed
+                yield block
+                line += block.line_count
 
-    def as_utf8(self, line: bytes) -> bytes | None:
-        if _is_utf8(line):
-            return line
-        if self._is_cp1252 and not re.search(_NOT_CP1252, line):
-            return line.decode("cp1252").encode()
+
+def block_of(data: bytes, first_line: int, encoding: str | None) -> Block:
+    """Whole lines that came as messages."""
+    if encoding not in (None, "utf-8"):
+        data = data.decode(encoding or "", _INVALID).encode(errors="surrogateescape")
+    return _checked(data.removeprefix(codecs.BOM_UTF8), first_line, encoding, last=True)
+
+
+def as_utf8(line: bytes, encoding: str | None) -> bytes | None:
+    try:
+        return line if line.isascii() else line.decode(errors="strict" if encoding else OR_WINDOWS).encode()
+    except UnicodeDecodeError:
         return None
 
-    @cached_property
-    def _is_cp1252(self) -> bool:
-        """Whether bytes that are not UTF-8 far outnumber, in the whole file, the letters that are."""
-        if self._encoding:
-            return False
-        balance = 0
-        with self.open() as stream:
-            while data := stream.read(BLOCK_BYTES) + stream.readline(MAX_LINE_BYTES):
-                if not data.isascii():
-                    text = data.decode(errors="ignore")
-                    letters = len(text) - len(text.encode("ascii", errors="ignore"))
-                    balance += len(data) - len(text.encode()) - 2 * letters
-        return balance > 0
 
-    def _mend_lines(self, data: bytes, first_line: int, faults: list[Fault]) -> Iterator[bytes]:
-        for number, line in enumerate(data.split(b"\n"), first_line):
+def _checked(data: bytes, first_line: int, encoding: str | None, last: bool) -> Block:
+    faults: list[Fault] = []
+    guessed = False
+    if _may_hold_long_line(data) or not _is_utf8(data):
+        lines = data.split(b"\n")
+        for at, line in enumerate(lines):
             if len(line) > MAX_LINE_BYTES:
                 cause = f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes"
-                faults.append(Fault(number, cause, shown(line[:_KEPT_OF_LONG_LINE])))
-                yield b""
-            elif (mended := self.as_utf8(line)) is None:
-                cause = f"the line has bytes that are not {self._encoding or 'UTF-8'}; see --encoding"
-                faults.append(Fault(number, cause, shown(line)))
-                yield b""
+                faults.append(Fault(first_line + at, cause, shown(line[:_KEPT_OF_LONG_LINE])))
+                lines[at] = b""
+            elif (mended := as_utf8(line, encoding)) is None:
+                cause = f"the line has bytes that are not {encoding or 'UTF-8'}; see --encoding"
+                faults.append(Fault(first_line + at, cause, shown(line)))
+                lines[at] = b""
             else:
-                yield mended
+                lines[at], guessed = mended, guessed or mended != line
+        data = b"\n".join(lines)
+    count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+    return Block(data, first_line, count, faults, last, guessed)
 
 
 class _Transcoder(io.RawIOBase):
     """Undecodable bytes become invalid UTF-8, so that their line is rejected like any other."""
 
     def __init__(self, stream: Any, encoding: str, returns_only: bool) -> None:
-        codecs.register_error("gridcep-invalid", lambda error: ("\udcff", getattr(error, "end", 0)))
-        errors = "surrogateescape" if encoding == "utf-8" else "gridcep-invalid"
-        if encoding in ("utf-16", "utf-32") and not stream.peek(4).startswith(
-            tuple(bom for bom, _ in _BOMS[:4])
-        ):
+        errors = "surrogateescape" if encoding == "utf-8" else _INVALID
+        if encoding in ("utf-16", "utf-32") and encoding_of(stream.peek(4)) != encoding:
             encoding += "-le"
         decoder = codecs.getincrementaldecoder(encoding)(errors)
         self._decoder = io.IncrementalNewlineDecoder(decoder, translate=returns_only)
@@ -150,14 +147,6 @@ class _Transcoder(io.RawIOBase):
                 return 0
             self._ready = io.BytesIO(text.encode(errors="surrogateescape"))
         return count
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    """UTF-16 without a mark shows in every second byte being zero."""
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) * 3 < len(start) or min(even, odd) * 10 >= max(even, odd):
-        return None
-    return "utf-16-le" if odd > even else "utf-16-be"
 
 
 def _read_line(stream: Any) -> bytes:

@@ -8,9 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from gridcep.compute.columns import filled
-from gridcep.formats.chunks import LARGEST_MESSAGE
+from gridcep.compute.columns import filled, take
+from gridcep.formats import json_scanner
+from gridcep.formats.messages import LARGEST_MESSAGE
 from gridcep.formats.values.arrays import WALL_TIME, try_cast
 from gridcep.formats.values.events import Rows
 from gridcep.formats.values.times import EARLIEST, LATEST
@@ -25,6 +27,9 @@ _PLAIN_KINDS: dict[pa.DataType, Any] = {
     BOOLEAN: bool | None,
     TIMESTAMP: str,
 }
+_SCANNED_AS = {BIGINT: json_scanner.NUMBER, DOUBLE: json_scanner.NUMBER, BOOLEAN: json_scanner.BOOLEAN}
+# Fewer are read sooner as Python objects than Arrow's kernels are set up.
+_FEW = 100
 # What msgspec does not allow in the name of a field, and what marks a CloudEvent.
 _UNFIT_NAME = re.compile(r'["\\\x00-\x1f]|^specversion$')
 
@@ -42,11 +47,15 @@ class PlainRows:
             self._shape = msgspec.defstruct("Row", fields, rename=names, gc=False)
             exact = msgspec.defstruct("Exact", [], bases=(self._shape,), forbid_unknown_fields=True)
             self._decode = msgspec.json.Decoder(exact).decode
+            kinds = [_SCANNED_AS.get(c.type, json_scanner.QUOTED) for c in source.columns]
+            self._scanner = json_scanner.JsonScanner(list(names.values()), kinds)
 
-    def read(self, payloads: Sequence[bytes], first_seq: int) -> Batch | None:
+    def read(self, payloads: list[bytes], first_seq: int) -> Batch | None:
         """None unless each payload is one plain object with no other field."""
         if self._shape is None or not 0 < max(map(len, payloads), default=0) <= LARGEST_MESSAGE:
             return None
+        if len(payloads) >= _FEW and (batch := self._scan(payloads, first_seq)) is not None:
+            return batch
         try:
             rows = list(map(self._decode, payloads))
         except (msgspec.MsgspecError, ValueError):
@@ -62,24 +71,45 @@ class PlainRows:
         except msgspec.ValidationError:
             return None
 
+    def _scan(self, payloads: list[bytes], first_seq: int) -> Batch | None:
+        data = b"\0".join(payloads) + b"\0"
+        if len(data) >= 2**31 or (spans := self._scanner.scan(data, payloads)) is None:
+            return None
+        buffer, values, columns = pa.py_buffer(data), np.arange(0, 2 * len(payloads), 2), []
+        for bounds, declared in zip(spans, self._source.columns, strict=True):
+            # Every second piece of the data is a value of this column.
+            offsets = pa.py_buffer(np.maximum.accumulate(bounds).astype(np.int32))
+            pieces = pa.Array.from_buffers(pa.binary(), len(bounds) - 1, [None, offsets, buffer])
+            text = take(pieces, values, bounds[1::2] > 0)
+            text = text.view(TEXT) if data.isascii() else try_cast(text, TEXT)
+            if text is None:
+                return None
+            column = self._times(text) if declared.type == TIMESTAMP else try_cast(text, declared.type)
+            if column is None or (declared.type == DOUBLE and pc.is_inf(column).true_count):
+                return None
+            columns.append(column)
+        return self._events(columns, first_seq, len(payloads))
+
     def _batch(self, rows: Sequence[Any], first_seq: int) -> Batch | None:
-        columns = {}
+        columns = []
         for at, declared in enumerate(self._source.columns):
             values = list(map(attrgetter(f"c{at}"), rows))
             try:
-                column = (
-                    self._times(values) if declared.type == TIMESTAMP else pa.array(values, declared.type)
-                )
+                column = pa.array(values, TEXT if declared.type == TIMESTAMP else declared.type)
             except (OverflowError, pa.ArrowInvalid):
                 return None
-            if column is None:
+            if declared.type == TIMESTAMP and (column := self._times(column)) is None:
                 return None
-            columns[declared.name] = column
-        seqs = np.arange(first_seq, first_seq + len(rows))
-        return Rows(seqs, columns).batch(self._source, self._source.name, seqs)
+            columns.append(column)
+        return self._events(columns, first_seq, len(rows))
 
-    def _times(self, values: list[str]) -> pa.Array | None:
-        text = pa.array(values, TEXT)
+    def _events(self, columns: list[pa.Array], first_seq: int, count: int) -> Batch:
+        seqs, names = np.arange(first_seq, first_seq + count), [c.name for c in self._source.columns]
+        return Rows(seqs, dict(zip(names, columns, strict=True))).batch(self._source, self._source.name, seqs)
+
+    def _times(self, text: pa.Array) -> pa.Array | None:
+        if text.null_count:
+            return None
         moments = try_cast(text, TIMESTAMP)
         if moments is None and self._is_utc:
             moments = try_cast(text, WALL_TIME)

@@ -1,8 +1,8 @@
 """Text to tokens."""
 
-import codecs
 import re
 
+from gridcep.model.encodings import decode_text
 from gridcep.model.errors import Document, Place, ProgramError
 from gridcep.sql import limits
 from gridcep.sql.syntax import Node
@@ -48,8 +48,7 @@ _STRAYS = {
 
 
 def document(content: str | bytes, file: str) -> Document:
-    """Bytes are UTF-8, or UTF-16 with a byte order mark."""
-    text = content if isinstance(content, str) else _decode(content, file)
+    text = content if isinstance(content, str) else decode_text(content, file)
     if len(text) > limits.PROGRAM_CHARACTERS:
         raise ProgramError(
             f"A program may have {limits.PROGRAM_CHARACTERS:,} characters, and this one has more.",
@@ -58,15 +57,6 @@ def document(content: str | bytes, file: str) -> Document:
     if not text.isascii() and re.search("[\ud800-\udfff]", text):
         raise ProgramError("The program is not valid Unicode. Save it as UTF-8.", Place(file))
     return Document(file, text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
-
-
-def _decode(content: bytes, file: str) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8")
-    except UnicodeDecodeError as error:
-        place = Place(file, content.count(b"\n", 0, error.start) + 1)
-        raise ProgramError("This line is not valid UTF-8. Save the file as UTF-8.", place) from None
 
 
 def tokenize(source: Document) -> list[Node]:

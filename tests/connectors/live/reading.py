@@ -1,7 +1,6 @@
 """Drives a source as the server would."""
 
-import json
-
+from gridcep.formats.decoding import decode
 from tests.services import wait_until
 
 
@@ -30,8 +29,12 @@ class Reading:
         return self.until(lambda: self.source.connected)
 
     def take(self, count, acknowledge=True):
-        self.until(lambda: len(self.payloads) >= count, acknowledge)
-        return [json.loads(payload) for payload in self.payloads]
+        self.until(lambda: len(self.rows) >= count, acknowledge)
+        return self.rows
+
+    @property
+    def rows(self):
+        return [row for messages in self.messages for row in decode(messages, None).rows]
 
     @property
     def payloads(self):

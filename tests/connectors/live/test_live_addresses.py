@@ -3,9 +3,9 @@ import sys
 import pytest
 
 from gridcep.connectors.live.address import parse_address
-from gridcep.connectors.live.contract import LARGEST_MESSAGE, Messages
-from gridcep.connectors.live.payloads import decode
 from gridcep.connectors.live.schemes import open_sink
+from gridcep.formats.decoding import decode
+from gridcep.formats.messages import LARGEST_MESSAGE, Messages
 from gridcep.model.errors import ProgramError
 
 

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -35,3 +36,20 @@ def test_ordinary_messages_take_the_short_cut(time):
     batch = PlainRows(SOURCE, "UTC").conform([{**PLAIN, "ts": time, "k": None, "other": []}], 0)
     assert batch.num_rows == 1
     assert PlainRows(SOURCE, "UTC").read([json.dumps({**PLAIN, "ts": time}).encode()], 0).num_rows == 1
+
+
+def test_the_scanner_gives_what_decoding_gives_or_nothing():
+    chance, plain, scanned = random.Random(1), PlainRows(SOURCE, "UTC"), 0
+    pieces = [*b'{}[]",:\\ \n\0-+.0123456789eEtrufalsn\xc3\xa9\xff']
+    for _ in range(4_000):
+        row = PLAIN | {chance.choice("knxb"): chance.choice([*VALUES, -0.0, 1e-7, "\xe9"])}
+        pairs = chance.sample(list(row.items()), chance.choice([4, 5, 5]))
+        text = bytearray(json.dumps(dict(pairs), ensure_ascii=False).encode())
+        for _ in range(chance.randrange(3)):
+            at = chance.randrange(len(text))
+            text[at : at + chance.randrange(2)] = chance.choices(pieces, k=chance.randrange(2))
+        payloads = [json.dumps(PLAIN).encode(), bytes(text)][:: chance.choice([1, -1])]
+        if (batch := plain._scan(payloads, 5)) is not None:
+            scanned += 1
+            assert batch.equals(conform(list(map(json.loads, payloads)), SOURCE, "UTC", pytest.fail, 5))
+    assert scanned > 400

@@ -8,8 +8,10 @@ import pytest
 
 from gridcep.connectors.live import replay
 from gridcep.connectors.live.address import parse_address
-from gridcep.connectors.live.contract import LARGEST_MESSAGE, Outage, Result
+from gridcep.connectors.live.contract import Outage, Result
 from gridcep.connectors.live.schemes import open_sink, open_source
+from gridcep.formats.decoding import decode
+from gridcep.formats.messages import LARGEST_MESSAGE
 from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError
 from gridcep.model.types import BIGINT, TIMESTAMP
@@ -63,7 +65,7 @@ def test_an_overlong_line_is_one_message(tmp_path):
     assert [len(payload) for payload in reading.payloads] == [LARGEST_MESSAGE + 1, 7]
 
 
-def test_a_growing_csv_file_keeps_its_header_in_the_position(tmp_path):
+def test_a_growing_csv_file_is_read_under_its_header_after_a_restart(tmp_path):
     path = tmp_path / "in.csv"
     append(path, b"\xef\xbb\xbfts;n\r\n5;\r\n")
     first = read(path)
@@ -71,7 +73,8 @@ def test_a_growing_csv_file_keeps_its_header_in_the_position(tmp_path):
     append(path, b"6\r\n7;1\r\n")
     second = read(path, first.position)
     assert second.take(1) == [{"ts": "7", "n": "1"}]
-    assert [reject.place.line for reject in second.messages[0].unreadable] == [3]
+    lines = second.messages[0]
+    assert [lines.origins[index] for index, _, _ in decode(lines, None).faults] == [3]
 
 
 @pytest.mark.parametrize("cursor", ["", "&cursor=ts"])
@@ -116,7 +119,7 @@ def test_a_replay_keeps_the_pace_of_its_file(tmp_path, monkeypatch):
     reading = read(f"replay:{path}?speed=60")
     for clock.now, played in [(0, 1), (0.9, 1), (1.0, 2)]:
         assert reading.poll().caught_up == {"": False}
-        assert len(reading.payloads) == played
+        assert len(reading.rows) == played
     resumed = read(f"replay:{path}?speed=60", reading.position)
     assert [event["n"] for event in resumed.take(1)] == [3]
     assert resumed.poll().caught_up == {"": True}

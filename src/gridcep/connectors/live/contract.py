@@ -4,17 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import msgspec
-
+from gridcep.formats.messages import Messages as Messages
 from gridcep.model.errors import DataError
-from gridcep.model.events import Reject
 
 # How far a source has been read. The server stores it, and updates it with each delivery's `progress`.
 Position: TypeAlias = dict[str | int, Any]
 
 MESSAGES_PER_POLL = 5_000
 BYTES_PER_POLL = 2**20
-LARGEST_MESSAGE = 2**20
 
 
 class Outage(DataError):
@@ -23,21 +20,6 @@ class Outage(DataError):
 
 class Refused(DataError):
     """The other side will never take the one result that was sent, though it may take the next."""
-
-
-class Messages(msgspec.Struct, omit_defaults=True):
-    """Messages of one partition, in order. The journal stores them in this form."""
-
-    payloads: list[bytes]
-    partition: str = ""
-    # For each message, where it came from: a topic, an offset or a line.
-    origins: list[Any] = []
-    # For each message, columns that did not travel in its payload.
-    columns: list[dict[str, str]] = []
-    # What the source itself could not turn into a payload.
-    unreadable: list[Reject] = []
-    # For each message its Kafka key, if any has one.
-    keys: list[bytes] = []
 
 
 @dataclass(frozen=True)

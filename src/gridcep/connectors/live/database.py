@@ -5,10 +5,9 @@ import sqlite3
 import time
 from pathlib import Path
 
-import msgspec
-
 from gridcep.connectors.live.address import Address
-from gridcep.connectors.live.contract import MESSAGES_PER_POLL, Delivery, Messages, PolledSource, Position
+from gridcep.connectors.live.contract import MESSAGES_PER_POLL, Delivery, PolledSource, Position
+from gridcep.formats.decoding import from_rows
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import SECOND
 
@@ -72,8 +71,8 @@ class SqliteSource(PolledSource):
             self._next_poll = 0.0
         keys = self._key_count
         names = [column[0] for column in cursor.description[keys:]]
-        payloads = [msgspec.json.encode(dict(zip(names, row[keys:], strict=True))) for row in rows]
-        messages = Messages(payloads, origins=[row[0] for row in rows])
+        messages = from_rows(names, [row[keys:] for row in rows])
+        messages.origins = [row[0] for row in rows]
         progress: Position = {"last": list(rows[-1][:keys])}
         return Delivery([messages], progress, {"": self._caught_up}, more=not self._caught_up)
 

@@ -16,7 +16,6 @@ from paho.mqtt.reasoncodes import ReasonCode
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import (
     BYTES_PER_POLL,
-    LARGEST_MESSAGE,
     Backoff,
     Delivery,
     Messages,
@@ -26,6 +25,7 @@ from gridcep.connectors.live.contract import (
 )
 from gridcep.connectors.live.mqtt_link import LINK_OPTIONS, Link
 from gridcep.connectors.live.payloads import Envelope, folded_fields
+from gridcep.formats.messages import LARGEST_MESSAGE
 from gridcep.model.errors import DataError, ProgramError
 
 _log = logging.getLogger(__name__)

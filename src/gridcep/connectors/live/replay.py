@@ -10,9 +10,9 @@ import numpy as np
 from gridcep.connectors.files.input import FileInput, Reread
 from gridcep.connectors.live.address import Address
 from gridcep.connectors.live.contract import MESSAGES_PER_POLL, Delivery, Messages, PolledSource, Position
+from gridcep.formats.decoding import from_batch
 from gridcep.formats.options import ReadOptions
-from gridcep.formats.writers import json_lines
-from gridcep.model.events import Batch, Reject, times
+from gridcep.model.events import Batch, Reject, times, visible
 from gridcep.model.time import SECOND
 from gridcep.plan.basic import Source
 
@@ -37,30 +37,32 @@ class ReplaySource(PolledSource):
         self._batch = next(self._batches, None)
 
     def poll(self) -> Delivery:
-        payloads = [] if self._batch is None else self._take_due(self._batch)
+        due = None if self._batch is None else self._take_due(self._batch)
         rejects, self._rejects = self._rejects, []
         caught_up = {"": self._batch is None}
-        if not payloads and not rejects:
+        if due is None and not rejects:
             return Delivery(caught_up=caught_up)
         progress: Position = {
-            "rows": self._position.get("rows", 0) + len(payloads),
+            "rows": self._position.get("rows", 0) + (0 if due is None else due.num_rows),
             "rejects": max(self._rejects_seen, self._position.get("rejects", 0)),
         }
-        return Delivery([Messages(payloads, unreadable=rejects)], progress, caught_up, more=bool(payloads))
+        messages = Messages([]) if due is None else from_batch(visible(due))
+        messages.unreadable = rejects
+        return Delivery([messages], progress, caught_up, more=due is not None)
 
     def close(self) -> None:
         self._file.close()
 
-    def _take_due(self, batch: Batch) -> list[bytes]:
+    def _take_due(self, batch: Batch) -> Batch | None:
         event_times = times(batch)[:MESSAGES_PER_POLL]
         if self._origin is None:
             self._origin = (time.monotonic(), int(event_times[0]))
         elapsed = max(time.monotonic() - self._origin[0], 1e-9) * self._speed * SECOND
         due = int(np.searchsorted(event_times - self._origin[1], elapsed, side="right"))
         if not due:
-            return []
+            return None
         self._batch = batch.slice(due) if due < batch.num_rows else next(self._batches, None)
-        return json_lines(batch.slice(0, due))
+        return batch.slice(0, due)
 
     def _unplayed(self, played: int) -> Iterator[Batch]:
         self._rehearse()

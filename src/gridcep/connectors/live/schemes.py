@@ -29,7 +29,7 @@ def open_source(address: Address, source: Source, options: ReadOptions, client_i
         case "file":
             from gridcep.connectors.live.tail import TailSource
 
-            return TailSource(address, source.name)
+            return TailSource(address, source, options)
         case "sqlite":
             from gridcep.connectors.live.database import SqliteSource
 

@@ -1,33 +1,47 @@
-"""A file that grows by one event a line: JSON lines, or CSV under a header."""
+"""A file that grows by one event a line: JSON lines, or delimited text."""
 
-import csv
 import logging
 import os
 import zlib
+from codecs import BOM_UTF8
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from gridcep.connectors.live.address import Address
-from gridcep.connectors.live.contract import LARGEST_MESSAGE, Delivery, Messages, PolledSource, Position
-from gridcep.model.errors import Place, ProgramError
-from gridcep.model.events import Reject
+from gridcep.connectors.live.contract import Delivery, Messages, PolledSource, Position
+from gridcep.formats.chunks import SAMPLE_BYTES
+from gridcep.formats.csv_messages import layout_of
+from gridcep.formats.dialect import SNIFFED_LINES
+from gridcep.formats.json_records import is_json
+from gridcep.formats.messages import LARGEST_MESSAGE
+from gridcep.formats.options import ReadOptions
+from gridcep.formats.values.conversion import find_name
+from gridcep.formats.values.events import stored_fields
+from gridcep.model.errors import ProgramError
+from gridcep.plan.basic import Source
 
 _log = logging.getLogger(__name__)
 
 _CHUNK = 256 * 1024
 # A file is known by its first bytes, which outlast a copy or a move to another disk.
 _HEAD = 1024
+_JSON_ENDINGS = (".json", ".jsonl", ".ndjson")
+# So many lines without a table are taken as they are, and so rejected, instead of waited on.
+_TITLE_LINES = 20
 
 
 class TailSource(PolledSource):
     """Takes a line once its newline is written. A file that is replaced or cut is read from its start."""
 
-    def __init__(self, address: Address, stream: str) -> None:
+    def __init__(self, address: Address, source: Source, options: ReadOptions) -> None:
         address.allow(())
         self._path = Path(address.path)
-        self._stream = stream
-        self._is_csv = self._path.suffix.lower() in (".csv", ".tsv")
+        self._options = options
+        self._names = tuple(column.name for column in stored_fields(source))
+        self._is_declared = source.declared
+        self._forget_layout()
         self._descriptor: int | None = None
         if self._path.exists() and not self._path.is_file():
             raise ProgramError(f"{self._path} is not a regular file, so serve cannot follow it.")
@@ -57,10 +71,12 @@ class TailSource(PolledSource):
             self._descriptor = None
 
     def _read(self, descriptor: int) -> Delivery:
-        place: Position = {"offset": 0, "line": 0, "head": 0, "header": None, "skipping": False}
+        place: Position = {"offset": 0, "line": 0, "head": 0, "skipping": False}
         offset = self._position.get("offset", 0)
         if os.fstat(descriptor).st_size >= offset and _head(descriptor, offset) == self._position.get("head"):
             place.update(self._position)
+        if not place["offset"]:
+            self._forget_layout()
         # Asked before reading, so that what was written last to the old file is not missed.
         replaced = self._path.exists() and self._path.stat().st_ino != os.fstat(descriptor).st_ino
         chunk = os.pread(descriptor, _CHUNK, place["offset"])
@@ -77,6 +93,8 @@ class TailSource(PolledSource):
             return Delivery(caught_up={"": not replaced})
         if overlong:
             lines, rest = [rest], b""
+        if not self._learn_layout(descriptor, place["line"] + len(lines)) and not (replaced or overlong):
+            return Delivery(caught_up={"": True})
         if place["skipping"]:
             del lines[0]
         messages = self._gather(lines, place)
@@ -85,32 +103,41 @@ class TailSource(PolledSource):
         more = replaced or len(chunk) >= _CHUNK
         return Delivery([messages], place, {"": not more}, more=more)
 
+    def _forget_layout(self) -> None:
+        self._blank, self._skip_lines, self._lines_seen = Messages([]), 0, 0
+
+    def _learn_layout(self, descriptor: int, lines: int) -> bool:
+        """Looks at a young file's start again whenever it has doubled. False while it shows no row."""
+        if self._lines_seen and (lines < 2 * self._lines_seen or self._lines_seen >= SNIFFED_LINES):
+            return True
+        head = os.pread(descriptor, SAMPLE_BYTES, 0)
+        if b"\n" not in head:
+            head = os.pread(descriptor, LARGEST_MESSAGE, 0)
+        head = head[: head.rfind(b"\n") + 1]
+        is_csv = self._path.suffix.lower() not in _JSON_ENDINGS and not is_json(head.removeprefix(BOM_UTF8))
+        if is_csv and head:
+            layout, rows = layout_of(head, str(self._path), self._options)
+            dialect = layout.dialect
+            named = any(find_name(name, dialect.names) for name in self._names)
+            if not (rows and (named or len(dialect.names) > 1)) and lines < _TITLE_LINES:
+                return False
+            if not (dialect.header or self._options.columns) and self._is_declared:
+                layout, _ = layout_of(head, str(self._path), replace(self._options, columns=self._names))
+            if layout.dialect.names:
+                self._blank = Messages([], format="csv", schema=msgspec.msgpack.encode(layout))
+                self._skip_lines = layout.dialect.skip_lines
+        self._lines_seen = lines if head else 0
+        return True
+
     def _gather(self, lines: list[bytes], place: Position) -> Messages:
-        messages = Messages([])
-        for number, line in enumerate(lines, place["line"] + 1):
-            if not line.strip():
-                continue
-            if self._is_csv and place["header"] is None:
-                place["header"] = line.decode("utf-8-sig", "replace").strip()
-                continue
-            try:
-                messages.payloads.append(_csv_to_json(line, place["header"]) if self._is_csv else line)
-                messages.origins.append(number)
-            except (ValueError, csv.Error) as error:
-                text = line[:1000].decode(errors="replace")
-                messages.unreadable.append(
-                    Reject(self._stream, Place(str(self._path), number), str(error), text)
-                )
+        first = place["line"] + 1
         place["line"] += len(lines)
-        return messages
+        numbers = list(range(first, first + len(lines)))
+        if first <= self._skip_lines or not all(map(bytes.strip, lines)):
+            numbers = [n for n in numbers if n > self._skip_lines and lines[n - first].strip()]
+            lines = [lines[number - first] for number in numbers]
+        return msgspec.structs.replace(self._blank, payloads=lines, origins=numbers)
 
 
 def _head(descriptor: int, offset: int) -> int:
     return zlib.crc32(os.pread(descriptor, min(offset, _HEAD), 0))
-
-
-def _csv_to_json(line: bytes, header: str) -> bytes:
-    names, values = csv.reader([header, line.decode()], delimiter=max(",;\t", key=header.count), strict=True)
-    if len(names) != len(values):
-        raise ValueError(f"the line has {len(values)} fields, and the header {len(names)}")
-    return msgspec.json.encode({n.strip(): value or None for n, value in zip(names, values, strict=True)})

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.connectors.live.contract import Messages
-from gridcep.connectors.live.payloads import Decoded, decode
 from gridcep.fleet.identity import Events
+from gridcep.formats.decoding import decode, texts
 from gridcep.formats.frames import conform
+from gridcep.formats.messages import Decoded, Messages
 from gridcep.formats.plain import PlainRows
 from gridcep.formats.values.events import stored_fields
 from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, Reject, times
@@ -71,6 +71,11 @@ class Admission:
     def reject(self, origin: str, cause: str, text: bytes) -> None:
         self.counts.rejected += 1
         self.rejects.append(self._side_row("rejected", origin, cause, text))
+
+    def reject_unread(self, cause: str) -> None:
+        for messages in self.arrival.messages:
+            for index, text in enumerate(texts(messages)):
+                self.reject(self.origin(messages, index), cause, text)
 
     def set_late(self, origin: str, cause: str, text: bytes) -> None:
         self.counts.late += 1
@@ -248,18 +253,18 @@ class Intake:
         return found if found is not None and position < found.first + found.size else None
 
     def _conform(self, admission: Admission, messages: Messages) -> _Events | None:
-        is_bare = not (messages.columns or messages.unreadable)
+        is_bare = messages.format == "json" and not (messages.columns or messages.unreadable)
         if is_bare and (batch := self._plain.read(messages.payloads, self._next_seq)) is not None:
             return _Events(batch, np.arange(batch.num_rows), messages, None)
         decoded = admission.decode(messages, self.source.time_column)
         if not decoded.rows:
             return None
         rows = np.arange(len(decoded.rows))
-        if (batch := self._plain.conform(decoded.rows, self._next_seq)) is not None:
+        if isinstance(decoded.rows, list) and (batch := self._plain.conform(decoded.rows, self._next_seq)):
             return _Events(batch, rows, messages, decoded)
         rejects: list[Reject] = []
         timing = self._generator.timing
-        spelling = {"epoch_unit": timing.epoch_unit, "date_order": timing.date_order}
+        parsing = {"epoch_unit": timing.epoch_unit, "date_order": timing.date_order}
 
         def second_pass(batch: Batch, again: NDArray[np.int64]) -> Any:
             fleet = self._generator.fleets.get(self.source.name.casefold())
@@ -273,7 +278,7 @@ class Intake:
             rejects.append,
             self._next_seq,
             second_pass=second_pass,
-            **spelling,
+            **parsing,
         )
         events = _Events(batch, rows, messages, decoded)
         for reject in rejects:

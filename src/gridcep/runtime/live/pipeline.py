@@ -254,9 +254,7 @@ class Pipeline:
 
     def _reject_unseen(self, arrival: Arrival, clock: int) -> Admission:
         admission = Admission(arrival, clock)
-        for messages in arrival.messages:
-            for index, payload in enumerate(messages.payloads):
-                admission.reject(admission.origin(messages, index), _CRASHED, payload)
+        admission.reject_unread(_CRASHED)
         if (intake := self.intakes.get(arrival.stream.casefold())) is not None:
             intake.counts.add(admission.counts)
         return admission

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from gridcep.connectors.live.payloads import decode
+from gridcep.formats.decoding import decode
 from gridcep.formats.frames import conform
 from gridcep.formats.values.conversion import find_name
 from gridcep.formats.values.events import stored_fields
