@@ -124,8 +124,10 @@ def _earlier_groups(setting: Setting, previous: Deployment) -> Groups | None:
     for unit in previous.units:
         if unit.producers and unit.stage in possible:
             groups.setdefault(unit.stage, []).append(unit.producers)
+    for source in setting.plan.sources:
+        groups.setdefault(source.id, [(producer,) for producer in possible[source.id]])
     for stage in setting.plan.stages:
-        if stage.id in groups or not stage.inputs:
+        if stage.id in groups:
             served = sorted(producer for group in groups.get(stage.id, ()) for producer in group)
             if served != sorted(possible[stage.id]) or any(
                 source.id not in groups for source in stage.inputs
