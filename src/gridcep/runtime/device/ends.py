@@ -53,6 +53,9 @@ class Waiting(NamedTuple):
     def of(deadline: int | None, lead: int, wakeup: int | None) -> "Waiting":
         return Waiting(FOREVER if deadline is None else deadline, lead, FOREVER if wakeup is None else wakeup)
 
+    def after(self, time: int) -> "Waiting":
+        return self if self.deadline > time else self._replace(deadline=FOREVER)
+
     def joined(self, other: "Waiting") -> "Waiting":
         return Waiting(
             min(self.deadline, other.deadline), max(self.lead, other.lead), min(self.wakeup, other.wakeup)
@@ -130,11 +133,11 @@ class Ends(Engine):
         waits = (*self._own_waiting().values(), *self.waits.values())
         return min((each.wakeup for each in waits if each.wakeup < FOREVER), default=None)
 
-    def unit_waiting(self) -> dict[str, Waiting]:
-        """For each unit, what it and all that follow it wait for."""
-        found = dict(self._own_waiting())
+    def unit_waiting(self, after: int = BEGINNING - 1) -> dict[str, Waiting]:
+        """For each unit, what it and all that follow it wait for. Only deadlines `after` a time count."""
+        found = {name: own.after(after) for name, own in self._own_waiting().items()}
         for flow in reversed(self.share.onward):
-            further = found.get(flow.receiver or "") or self.waits.get(flow.name, Waiting())
+            further = found.get(flow.receiver or "") or self.waits.get(flow.name, Waiting()).after(after)
             found[flow.sender] = found[flow.sender].joined(further)
         return found
 

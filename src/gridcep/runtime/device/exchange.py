@@ -4,6 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -267,12 +268,13 @@ class Exchange:
 
     def _send_waits(self, now: float) -> None:
         flows = [flow for flow in self._incoming.values() if flow.receiver is not None]
-        waiting, due = self._engine.unit_waiting() if flows else {}, defaultdict(list)
+        # A deadline that a channel has passed must not hide a later one, which may be what holds it up.
+        waiting_after, due = cache(self._engine.unit_waiting), defaultdict(list)
         for flow in flows:
             assert flow.receiver is not None
-            deadline, lead, wakeup = waiting[flow.receiver]
+            deadline, lead, wakeup = waiting_after(self._engine.time_on(flow))[flow.receiver]
             wait = over = Wait(flow.name, self._engine.share.epoch, *Waiting())
-            if self._engine.time_on(flow) < deadline < FOREVER:
+            if deadline < FOREVER:
                 wait = Wait(flow.name, over.epoch, deadline, lead)
             wait = msgspec.structs.replace(wait, wakeup=wakeup)
             told, told_at = self._waits.get(flow.name, (over, now))

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pyarrow as pa
 
+from gridcep.fleet.fleet import Tick
 from gridcep.fleet.news import PATIENCE
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, is_hidden, visible
@@ -109,6 +110,8 @@ class ShareServer(Server, ABC):
         self._spooled_at_checkpoint = 0
         # For each stream that has fallen behind those it meets on other nodes, since when.
         self._behind_since: dict[str, int] = {}
+        # The streams whose time has moved in the last step, while they were quiet.
+        self._drifted: list[str] = []
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         super().run(on_ready)
@@ -241,7 +244,15 @@ class ShareServer(Server, ABC):
                 time = min(lead, clock - idle - self.pipeline.intakes[name].source.lateness)
                 if time >= deadline:
                     moved[name] = time
+        self._drifted = [name for name in moved if quiet[name] >= idle]
         return moved
+
+    def _ticks(self, arrivals: list[Arrival], clock: int, *, is_tick: bool) -> dict[str, Tick]:
+        """An event waits for news from every node that reads its stream, so a quiet one must send some."""
+        drifted, self._drifted = self._drifted, []
+        ticks = self.pipeline.generator.ticks(clock) if drifted else {}
+        due = {name: tick for name, tick in ticks.items() if name in drifted}
+        return due | super()._ticks(arrivals, clock, is_tick=is_tick)
 
     def _has_old_events(self, stream: str, clock: int) -> bool:
         """Of a backlog, or of slow clocks that are not yet known as such. Their times would jump too."""
