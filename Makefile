@@ -3,7 +3,7 @@ BIN := .venv/bin
 COMPILED := $(shell grep -rl --include='*.py' '^\# cython:' src) $(shell find src -name '*.pxd' -o -name '*.lark')
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-slow lint clean
+.PHONY: demo test test-slow scenarios lint clean
 
 demo: .venv/built
 	$(BIN)/gridcep demo
@@ -14,6 +14,10 @@ test: .venv/built .venv/tools
 # Real Ray clusters, the browser, and long runs of real processes.
 test-slow: .venv/built .venv/tools
 	$(BIN)/python -m pytest -n auto --dist loadgroup -m slow
+
+# 2,000 random runs of a cluster, each against the answer of `run`.
+scenarios: .venv/built .venv/tools
+	$(BIN)/python -m tests.scenarios.fuzz cluster --seeds 2000
 
 lint: .venv/built .venv/tools
 	$(BIN)/ruff check .

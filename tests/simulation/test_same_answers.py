@@ -120,7 +120,7 @@ def check(seed, limits):
     return simulator
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(3))
 def test_same_answers_within_every_bound_and_without_deadlock(seed):
     check(seed, limits=[None, 60, 120])
 

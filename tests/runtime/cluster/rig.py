@@ -83,7 +83,7 @@ def embedded(sql, paths):
     return Job(parse(sql), {name: FileInput(name, [path]) for name, path in paths.items()}).run(drive)
 
 
-def deployed(sql, paths, fleet, placer, **arrangements):
+def deployed(sql, paths, fleet, placer, collector=Collected, **arrangements):
     """The results, the rejects, the last status and the run."""
     inputs = {
         name: RemoteInput(Files(name, [str(path)], ReadOptions()), fleet, placer, arrangements.get("ledger"))
@@ -92,7 +92,7 @@ def deployed(sql, paths, fleet, placer, **arrangements):
     coordinator = Coordinator(fleet, timed=False)
 
     def drive(plan, sample):
-        results, rejects = Collected(), []
+        results, rejects = collector(), []
         arranged = Arrangements(
             results.deliver, rejects.append, [q.name for q in plan.queries], **arrangements
         )

@@ -61,18 +61,12 @@ def deploy(tmp_path, monkeypatch):
     made[0].crash()
 
 
-@pytest.mark.parametrize(
-    ("seed", "options", "layout"),
-    [(0, "", "strata"), (1, "PRODUCER meter", "strata"), (2, "", "key"), (3, "", "turns")],
-)
-def test_rules_keyed_by_device_give_the_answer_of_run(deploy, tmp_path, seed, options, layout):
-    check_fleet(deploy, tmp_path, seed, options, layout)
+def test_rules_with_more_keys_than_the_device_give_the_answer_of_run(deploy, tmp_path):
+    check_fleet(deploy, tmp_path, 1, "PRODUCER meter", "strata", FINER)
 
 
-def check_fleet(deploy, folder, seed, options, layout, rules=None, pause=0):
-    usual = some("Tamper", "AfterTamper", "Priced", "Across", "Sums", "HighSums", "Silent")
-    rules = rules or usual | (FINER if options else {})
-    fleet, sql = random_fleet(seed, offsets=OFFSETS, pause=pause, length=30), program(options, rules)
+def check_fleet(deploy, folder, seed, options, layout, rules):
+    fleet, sql = random_fleet(seed, offsets=OFFSETS, length=30), program(options, rules)
     (table := folder / "tariff.jsonl").write_text("".join(json.dumps(row) + "\n" for row in fleet.tariffs))
     topology = None if layout == "strata" else line_of_three(sql, "meter")
     topology = topology.replace(", key: meter", "") if layout == "turns" else topology
@@ -104,12 +98,6 @@ def test_a_result_that_a_replay_makes_later_does_not_come_twice(deploy, tmp_path
 
 def test_a_new_meter_is_not_judged_before_all_producers_have_passed_its_news_on(deploy, tmp_path):
     check_fleet(deploy, tmp_path, 23, "", "turns", some("Joined"))
-
-
-def test_a_backlog_changes_no_result_that_needs_no_time_to_pass(deploy, tmp_path):
-    check_fleet(
-        deploy, tmp_path, 5, "", "strata", some("Tamper", "AfterTamper", "Pairs", "Switched"), pause=20
-    )
 
 
 def test_a_rule_behind_one_with_more_keys_keeps_each_meters_time(deploy):

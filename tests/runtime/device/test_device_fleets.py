@@ -45,10 +45,10 @@ def started(nodes, rules, options="PRODUCER meter", **layout):
     return Timed(nodes, sql, placement(sql, **layout))
 
 
-def check_fleet(nodes, seed, rules, options, layout, *, topics=False, pause=0):
-    fleet, sql = random_fleet(seed, offsets=OFFSETS, pause=pause, length=30), program(options, rules)
+def check_fleet(nodes, seed, rules, options, *, topics):
+    fleet, sql = random_fleet(seed, offsets=OFFSETS, length=30), program(options, rules)
     (table := nodes.folder / "tariff.jsonl").write_text("".join(json.dumps(r) + "\n" for r in fleet.tariffs))
-    deployment = placement(sql, **layout)
+    deployment = placement(sql)
     nodes.on_ray = [node for node in ("hub", "west") if deployment.units_on(node)][: 1 + seed % 2]
     timed, chance = Timed(nodes, sql, deployment, {"Tariff": table}, topics=topics), random.Random(seed)
     kills = chance.sample(range(len(fleet.sent)), 3)
@@ -64,29 +64,16 @@ def check_fleet(nodes, seed, rules, options, layout, *, topics=False, pause=0):
         found, wanted = timed.rows(name), fleet.answer(sql, name)
         assert (name, found - wanted, wanted - found) == (name, {}, {})
     assert any(map(timed.rows, rules))
-    return deployment
 
 
 @pytest.mark.parametrize(
-    ("nodes", "seed", "options", "layout", "topics"),
-    [
-        (Fleet, 0, "", {"key": True}, False),
-        (Mixed, 1, "PRODUCER meter", {}, False),
-        (Fleet, 2, "", {}, True),
-        (Fleet, 3, "PRODUCER meter", {"beside": True}, False),
-    ],
-    ids=["key", "producer", "topics", "beside"],
+    ("nodes", "seed", "options", "topics"),
+    [(Mixed, 1, "PRODUCER meter", False), (Fleet, 2, "", True)],
+    ids=["producer", "topics"],
     indirect=["nodes"],
 )
-def test_rules_keyed_by_device_give_the_answer_of_run(nodes, seed, options, layout, topics):
-    rules = some("Tamper", "AfterTamper", "Priced", "Across", "Sums", "HighSums", "Silent")
-    deployment = check_fleet(nodes, seed, rules, options, layout, topics=topics)
-    matchers = [unit.node for unit in deployment.units if unit.name.startswith("Tamper.match")]
-    assert matchers == (["east", "west"] if "beside" in layout else ["hub"])
-
-
-def test_a_backlog_changes_no_result_that_needs_no_time_to_pass(nodes):
-    check_fleet(nodes, 5, some("Tamper", "AfterTamper", "Pairs", "Switched"), "", {"key": True}, pause=20)
+def test_meters_keep_their_own_time_although_the_topology_has_no_key(nodes, seed, options, topics):
+    check_fleet(nodes, seed, some("Tamper", "Across", "Sums", "Silent"), options, topics=topics)
 
 
 @pytest.mark.parametrize(

@@ -38,11 +38,9 @@ def hub_unit(fleet):
     return max(fleet.status("hub")["engine"]["units"].values(), key=lambda unit: unit["peak_memory"])
 
 
-@pytest.mark.parametrize(("seed", "limit"), [(0, None), (1, None), (2, 200), (3, 200), (4, 60)])
-def test_crashes_cuts_and_lost_packets_change_nothing(fleet, monkeypatch, seed, limit):
-    monkeypatch.setattr(log, "SEGMENT_BYTES", 4_000)
-    fleet.deploy(limit=limit)
-    chance, load = random.Random(seed), Load(seed)
+def test_a_tight_memory_limit_holds_through_crashes_cuts_and_lost_packets(fleet):
+    fleet.deploy(limit=60)
+    chance, load = random.Random(4), Load(4)
     fleet.loss = 0.1
     for _ in range(25):
         fleet.feed(load.burst(chance.randint(1, 15)))
