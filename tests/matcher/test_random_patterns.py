@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from gridcep.compute.aggregates import aggregate
+from gridcep.matcher.observer import Observer, Stop
 from gridcep.model.errors import DataError
 from gridcep.model.expr import Classifier, MatchNumber
 from gridcep.model.types import BIGINT, TEXT
@@ -177,3 +178,20 @@ def compare(make, seed):
 def test_agrees_with_backtracking(make, block):
     results = [compare(make, seed) for seed in range(100 * block, 100 * block + 100)]
     assert sum(map(bool, results)) > 25
+
+
+@pytest.mark.parametrize("make", [any_pattern, long_attempts, with_gaps])
+def test_an_observer_changes_no_result_and_hears_of_every_row(make):
+    for seed in range(40):
+        match, batch = make(Maker(seed))
+        match = replace(match, skip=SkipTo.NEXT_ROW, skip_variables=(), rows=RowsPerMatch.ONE, carried=())
+        plain, observed = MatchOperator(match), MatchOperator(match)
+        observed.observe(observer := Observer(range(batch.num_rows)))
+        expected, found = (
+            [row for result in each.push(batch) + each.finish() for row in result.to_pylist()]
+            for each in (plain, observed)
+        )
+        assert spelled(found) == spelled(expected), seed
+        assert len(observer.patterns) == batch.num_rows
+        if "MatchNumber" not in repr(match.definitions):
+            assert sum(each.stop is Stop.MATCHED for each in observer.patterns.values()) == len(found), seed

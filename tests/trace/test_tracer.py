@@ -3,6 +3,7 @@ import random
 import pytest
 
 import gridcep
+from gridcep.matcher import pattern_reporter
 from gridcep.runtime.job import Job
 from gridcep.runtime.memory_input import MemoryInput
 from gridcep.runtime.why import ask_files
@@ -60,6 +61,10 @@ def findings(answer):
         (PAIR.format("E b WHERE b.v > a.v + 5"), [(0, 1), (1, 3)], "waiting", "b.v > a.v + 5 was false"),
         (PAIR.format("NOT E b WHERE v = 2"), [(0, 1), (1, 2)], "forbidden", "NOT b"),
         (PAIR.format("E b WHERE v = 2") + " CONSUME", [(0, 1), (1, 1), (2, 2)], "consumed", "another match"),
+        (PAIR.format("NOT E n WHERE v = 0, E b WHERE v = 2"), [(0, 1), (1, 0)], "forbidden", "NOT n"),
+        (PAIR.format("E b WHERE v = 2") + " PICK LATEST", [(0, 1), (1, 1), (2, 2)], "not_picked", "LATEST"),
+        (RISE, [(0, 1), (1, 2), (2, 1), (3, 1), (4, 0)], "condition", "(v = 1, PREV(v) = 2)"),
+        (GAP, [(0, 1), (1, 1), (2, 2)], "skipped", "1 event from 2026-01-01T00:00:01Z on"),
         (ALARM, [(0, 2), (2, 0)], "hold_time", "lasted 2 s of the 3 s"),
         (ALARM, [(0, 2), (4, 2)], "already_raised", "has not cleared"),
         (SILENCE, [(0, 1), (3, 1)], "heard", "was 3 s"),
@@ -90,6 +95,12 @@ def test_an_anti_join_with_a_table_says_that_a_row_fitted():
 
 def test_a_mistyped_key_gets_a_suggestion():
     assert 'Did you mean "m-17"?' in ask(GAP, events((0, 1)), "m-71")["notes"][0]
+
+
+def test_a_long_attempt_is_cut(monkeypatch):
+    monkeypatch.setattr(pattern_reporter, "MOST_STEPS", 10)
+    found = findings(ask(RISE, events(*((second, 1 + second) for second in range(30)))))
+    assert [each["cause"] for each in found if each["outcome"] == "open"] == ["cut"]
 
 
 def test_too_many_events_are_refused(monkeypatch):
@@ -123,7 +134,7 @@ def test_verdicts_agree_with_the_real_run(sql, monkeypatch):
         real = gridcep.query(STREAM + sql, E=rows).column("k").to_pylist().count("x")
         answer = ask(sql, rows, "x")
         assert answer["fired"] == sum(each["outcome"] == "fired" for each in findings(answer)) == real
-        # These mean that the tracer's own walk completed an attempt that the operator did not.
+        # These mean that an attempt was reported complete, and yet gave no result.
         assert not {"undecided", "not_picked"} & {each["cause"] for each in findings(answer)}
         fired += real
     assert fired

@@ -90,6 +90,8 @@ class Machine:
     isolating = cython.declare(cython.bint, visibility="public")
     failures = cython.declare(list, visibility="public")
     dropped = cython.declare(Long, visibility="public")
+    # A PatternReporter while the machine is observed.
+    reporter = cython.declare(object, visibility="public")
 
     def __init__(
         self, rules: Rules, found: Found, skips: Bytes, skip_error: Callable[[bool], Exception]
@@ -176,6 +178,14 @@ class Machine:
         for index in range(slots.shape[0]):
             if self.keys[slots[index]].head != NONE:
                 self.run(slots[index], -_NEVER)
+
+    def report_open(self, slots: ConstInts) -> None:
+        index: Long
+        for index in range(slots.shape[0]):
+            row: Int = self.keys[slots[index]].head
+            while row != NONE:
+                self.reporter.left(row, self.keys[slots[index]].number + 1)
+                row = self.rows.links[row].next
 
     def next_deadline(self) -> int | None:
         return self.deadlines.entries[0, 0] if self.deadlines.count else None
@@ -604,6 +614,8 @@ class Machine:
     def move_head(self, slot: Int, skipped: Long) -> Int:
         """Closes the attempts at so many rows. A narrow key goes back to the row after them."""
         key: KeyRef = cython.address(self.keys[slot])
+        if self.reporter is not None and skipped > 1:
+            self.reporter.skipped(key.head, skipped - 1)
         for _ in range(skipped):
             if key.oldest != NONE and self.attempts.records[key.oldest].row == key.head:
                 self.attempts.close_oldest(key, self.threads)
@@ -627,6 +639,8 @@ class Machine:
     def pass_row(self, slot: Int) -> Int:
         key: KeyRef = cython.address(self.keys[slot])
         row: Int = key.head
+        if self.reporter is not None:
+            self.reporter.left(row, key.number + 1)
         if self.rules.shows_unmatched and not key.covered:
             self.found.add(slot, 0, row, EMPTY, NONE)
         key.head = self.rows.links[row].next

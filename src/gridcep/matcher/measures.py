@@ -70,7 +70,7 @@ class Measures:
         ]
         shown = [stage.input_schema.field(name) for name in (*stage.carried, TIME, SEQ)]
         self._shown = [layout.column(Column(field.type, field.name)) for field in shown]
-        self.time_column = self._shown[-2]
+        self.time_column, self.seq_column = self._shown[-2:]
         self._names = pa.array(program.variables, TEXT)
         self._marks = {term.variables: marks_of(program, term.variables) for term in self._terms}
 

@@ -12,8 +12,9 @@ from gridcep.compute.evaluate import evaluate
 from gridcep.compute.keys import KeyTable
 from gridcep.matcher.situation_machine import Machine
 from gridcep.matcher.situation_program import SET_ASIDE, Program
+from gridcep.matcher.situation_reporter import SituationReporter
 from gridcep.matcher.trails import Groups, appended
-from gridcep.model.events import Batch, times
+from gridcep.model.events import Batch, seqs, times
 from gridcep.model.time import FOREVER
 from gridcep.plan.situation import CLOSES, FITS, Form, Situation, first_fit
 
@@ -49,6 +50,7 @@ class Detector:
         self.untaken = 0
         # As in the machine. They hold from the next `reset` on.
         self.by_key = self.isolating = False
+        self.reporter: SituationReporter | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -64,6 +66,7 @@ class Detector:
         self._conditions = self._program.assemble()
         self.machine = Machine(self._program, self._conditions, self.counts)
         self.machine.by_key, self.machine.isolating = self.by_key, self.isolating
+        self.machine.search.reporter = self.reporter
 
     def load(self, rows: Batch, memberships: NDArray[np.int32]) -> None:
         """Takes back events that were on these trails."""
@@ -129,6 +132,8 @@ class Detector:
         stage, machine = self._stage, self.machine
         keys: NDArray[np.int32] = self.keys.slots(self._key_columns(batch), batch.num_rows)
         machine.reserve(batch.num_rows, self.keys.capacity)
+        if self.reporter is not None:
+            self.reporter.name(machine.trails.count, seqs(batch))
         if self._conditions is not None:
             machine.add_rows(self._conditions.layout.stage(batch))
             machine.search.add_marks(batch.num_rows)

@@ -201,8 +201,14 @@ class Machine:
     def drop(self, events: ConstLongs) -> None:
         index: Long
         for index in range(events.shape[0]):
+            self._report(cython.cast(Int, events[index]))
             self.trails.remove(cython.cast(Int, events[index]), -1)
             self._note(self.trails.keys[events[index]])
+
+    def report_open(self) -> None:
+        event: Int
+        for event in range(self.trails.count):
+            self._report(event)
 
     @cython.ccall
     def advance(self, now: Long) -> cython.bint:
@@ -278,6 +284,17 @@ class Machine:
                 self.flags[key] |= _CHANGED
                 self.changed[self.changed_count] = key
                 self.changed_count += 1
+        return 0
+
+    @cython.cfunc
+    @cython.inline
+    def _report(self, event: Int) -> Int:
+        """Tells an observer how far the attempt that starts here has got, if there is one."""
+        if self.search.reporter is None or not self.trails.members[event] >> self.starts & 1:
+            return 0
+        if self.search.reporter.watches(event):
+            closes: Long = self.expiries[event] if self.expires else _FOREVER
+            self.search.reporter.left(self.search.furthest(event), closes)
         return 0
 
     @cython.cfunc
@@ -383,6 +400,7 @@ class Machine:
     def _supersede(self, start: Int) -> Int:
         previous: Int = self.trails.before(start, self.starts)
         if previous >= 0 and self.trails.tail(self.trails.keys[start], self.step_at[1]) <= previous:
+            self._report(previous)
             self.trails.remove(previous, 1 << self.starts)
         return 0
 
@@ -437,6 +455,7 @@ class Machine:
     def _expire(self, event: Int) -> Int:
         if self.waits and self._is_in_time(event) and self.trails.members[event] >> self.starts & 1:
             self._conclude(event)
+        self._report(event)
         self.trails.remove(event, ~self.lingering)
         return self._prune(self.trails.keys[event])
 

@@ -19,6 +19,7 @@ cdef class Search:
     cdef Ints found_events, match_ends, match_causes
     cdef Bytes found_steps, match_waited
     cdef readonly Int found_count, match_count
+    cdef public object reporter
 
     cdef Int prepare(self, Int cause, bint at_deadline) except -1
     cdef Outcome run(self, Int first, Int last) except -1
@@ -26,6 +27,9 @@ cdef class Search:
     cdef Int give_up(self, Int matches) except -1
     cdef bint barred_from_start(self, Int event, Int steps) except -1
     cdef bint doomed(self, Int start, Int step, Int event) except -1
+    cdef list furthest(self, Int start)
+    cdef list bound(self)
+    cdef bint veto(self, Int step, Int event) except -1
     cdef Outcome run_in_order(self) except -1
     cdef Outcome pin(self, Int event, bint is_last) except -1
     cdef Outcome fill(self, Int position) except -1

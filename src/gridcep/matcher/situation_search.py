@@ -44,6 +44,8 @@ class Search:
         # For each attempt and position, the last event that `next_fit` looked at. They only save time.
         self.marks, self.marked = np.empty(0, np.int32), program.marked
         self.probing = False
+        # A SituationReporter while the search is observed.
+        self.reporter: Any = None
         self.start_collecting()
 
     def add_marks(self, events: int) -> None:
@@ -124,6 +126,8 @@ class Search:
                 other = self.trails.before(event, step)
                 while other >= 0 and not self.fits(step, other):
                     other = self.trails.before(other, step)
+                if other >= 0:
+                    self.veto(step, other)
         self.chosen[0] = -1
         return other >= 0
 
@@ -142,10 +146,45 @@ class Search:
             0 <= previous < event
             and self.fits(step, event)
             and (gap == self.positions or self.next_fit(gap) < 0)
+            and self.veto(step, event)
         )
         for position in range(filled):
             self.chosen[position] = -1
         return verdict
+
+    def furthest(self, start: Int) -> list:  # type: ignore[type-arg]
+        """What this attempt has of the retained events, if each position takes the first that fits."""
+        own: Int = 0
+        position: Int
+        self.prepare(start, False)
+        while not (self.ordered or self.trails.members[start] >> self.step_at[own] & 1):
+            own += 1
+        self.bind(own, start)
+        try:
+            for position in range(self.positions):
+                step: Int = self.step_at[position]
+                if position == own:
+                    continue
+                event: Int = self.trails.after(self.chosen[position - 1] if self.ordered else start, step)
+                while event >= 0 and (self.is_chosen(event) or not self.fits(step, event)):
+                    event = self.trails.after(event, step)
+                if event >= 0:
+                    self.bind(position, event)
+                elif self.ordered:
+                    break
+            return self.bound()
+        finally:
+            self.give_up(self.match_count)
+
+    def bound(self) -> list:  # type: ignore[type-arg]
+        """The chosen events, each with its step."""
+        return [(self.chosen[at], self.step_at[at]) for at in range(self.positions) if self.chosen[at] >= 0]
+
+    def veto(self, step: Int, event: Int) -> cython.bint:
+        """Reports that this event of an absent step rules the chosen ones out. Always true."""
+        if self.reporter is not None and not self.probing:
+            self.reporter.vetoed(self.bound(), step, event)
+        return True
 
     def run_in_order(self) -> Outcome:
         final: Int = self.positions - 1
@@ -341,12 +380,12 @@ class Search:
             event = self.trails.after(self.chosen[gap - 1], step)
             while 0 <= event < limit and not self.fits(step, event):
                 event = self.trails.after(event, step)
-            return 0 <= event < limit
+            return 0 <= event < limit and self.veto(step, event)
         too_early: Long = self.trails.times[latest] - self.within
         event = self.trails.tail(self.key, step)
         while event >= 0 and self.trails.times[event] > too_early:
             if not self.is_chosen(event) and self.fits(step, event):
-                return True
+                return self.veto(step, event)
             event = self.trails.before(event, step)
         return False
 

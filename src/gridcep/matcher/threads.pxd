@@ -41,6 +41,7 @@ cdef class Threads:
     cdef Int share(self) except -2
     cdef bint begin(self, bint at_start) except -1
     cdef bint step(self) except -1
+    cdef Int step_back(self, Int count) except -1
     cdef inline bint fits(self, StepRef step, Int thread) except -1
     cdef Int compute_registers(self, StepRef step, Int thread) except -1
     cdef inline bint branch(self, StepRef step, Int path) except -1
@@ -56,6 +57,7 @@ cdef class Threads:
     cdef bint waits_for_end(self, Int first) except -1
     cdef Hash awaited(self, Int first) except? 0
     cdef Int write_marks(self, Longs marks, Long start, bint at_end) except -1
+    cdef Int write_path(self, Int path, Int length, Longs marks, Long start) except -1
 
 
 cdef class Agenda:

@@ -249,6 +249,12 @@ class Threads:
             thread += 2
         return False
 
+    def step_back(self, count: Int) -> Int:
+        """Takes the list from before the last step in hand again. It had `count` threads."""
+        self.side ^= 1
+        self.count = count
+        return 0
+
     def fits(self, step: StepRef, thread: Int) -> cython.bint:
         register: Int
         for register in range(self.registers):
@@ -427,11 +433,16 @@ class Threads:
         for index in range(self.count if at_end else 0):
             if self.threads[self.side + 2 * index, STATE] == self.at_end:
                 path = self.threads[self.side + 2 * index, PATH]
-        for index in range(self.position - 1, -1, -1):
+        self.write_path(path, self.position, marks, start)
+        self.position = NONE
+        return 0
+
+    def write_path(self, path: Int, length: Int, marks: Longs, start: Long) -> Int:
+        index: Int
+        for index in range(length - 1, -1, -1):
             if index < self.runs[path].start:
                 path = self.runs[path].previous
             marks[start + index] = self.runs[path].mark
-        self.position = NONE
         return 0
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from gridcep.compute.accumulators import Accumulators
 from gridcep.compute.columns import flags
 from gridcep.compute.evaluate import holds
-from gridcep.model.events import SEQ, Batch, times
+from gridcep.model.events import SEQ, Batch, seqs, times
 from gridcep.model.state import State
 from gridcep.model.types import TIMESTAMP
 from gridcep.operators.contract import Operator, Outlook
@@ -70,6 +70,8 @@ class AlarmOperator(Operator):
             self._members.release(members[self._alarms.idle_members(members)])
         first_row = self._shelf.add(batch)
         episodes, sides = self._alarms.run(times(batch), keys, verdicts, first_row, self.owners is not None)
+        if self.observer is not None:
+            self.observer.readings.append((seqs(batch), sides, verdicts))
         if stage.measures:
             self._measure(batch, 2 * episodes, sides == _RAISING)
             self._measure(batch, 2 * episodes + 1, episodes != NONE)
@@ -115,10 +117,10 @@ class AlarmOperator(Operator):
             return []
         raises = sides == _RAISING
         self._raised += int(np.count_nonzero(raises))
-        *carried, seqs = self._shelf.take(rows).columns
+        *carried, causes = self._shelf.take(rows).columns
         cleared_at = pa.array(moments, TIMESTAMP, mask=raises)
         measures = self._measures.results((2 * episodes + sides).astype(np.int32))
-        columns = [*carried, raised_at, cleared_at, *measures, moments, seqs]
+        columns = [*carried, raised_at, cleared_at, *measures, moments, causes]
         return [pa.record_batch(columns, schema=self._stage.schema)]
 
     def raised(self) -> Batch:

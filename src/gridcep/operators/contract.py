@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from gridcep.model.events import Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.operators.owners import Owners
+
+if TYPE_CHECKING:
+    from gridcep.matcher.observer import Observer
 
 
 class Outlook(NamedTuple):
@@ -52,6 +55,7 @@ class Operator(ABC):
         # The input's watermark. `advance` keeps it, and a snapshot must hold it.
         self.now = BEGINNING
         self.owners: Owners | None = None
+        self.observer: Observer | None = None
 
     @abstractmethod
     def push(self, batch: Batch) -> list[Batch]:
@@ -115,6 +119,13 @@ class Operator(ABC):
     def progress(self) -> list[tuple[str, int]]:
         """How many events or attempts reached each step, to explain a run without results."""
         return []
+
+    def observe(self, observer: "Observer") -> None:
+        """From now on it reports what becomes of attempts. Called on a new operator, and changes no result."""
+        self.observer = observer
+
+    def report_open(self) -> None:  # noqa: B027
+        """Tells the observer, if there is one, how the attempts stand that are still open."""
 
     def status(self) -> dict[str, Any]:
         """What it adds to its unit's status, ready for JSON."""

@@ -16,6 +16,8 @@ from gridcep.matcher.failure import KeyFailure
 from gridcep.matcher.kernel import Rows
 from gridcep.matcher.machine import Machine
 from gridcep.matcher.measures import SLOT, Matches, Measures, marks_of
+from gridcep.matcher.observer import Observer
+from gridcep.matcher.pattern_reporter import PatternReporter
 from gridcep.matcher.program import ACCEPT, compile_pattern
 from gridcep.matcher.rules import choose_rules
 from gridcep.matcher.tables import Tables
@@ -144,6 +146,15 @@ class MatchOperator(Isolating):
 
     def isolate_keys(self) -> None:
         self._isolating = self._machine.isolating = True
+
+    def observe(self, observer: Observer) -> None:
+        self._machine.reporter = PatternReporter(self._found, observer, self._measures.seq_column)
+        # An observer wants to know of the rows in gaps too.
+        self._relevance = None
+
+    def report_open(self) -> None:
+        if self._machine.reporter is not None:
+            self._machine.report_open(self._keys.live())
 
     def held(self) -> int:
         """Every attempt holds the row that it starts at, and a key without rows counts as one."""

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from gridcep.compute.columns import take
 from gridcep.compute.evaluate import evaluate
 from gridcep.compute.ranges import aggregate_ranges
+from gridcep.matcher.observer import Observer
 from gridcep.matcher.situation_detector import Detector, Matches
 from gridcep.matcher.situation_program import MOST_MATCHES, MOST_TRIES, TooManyCombinations
+from gridcep.matcher.situation_reporter import SituationReporter
 from gridcep.model.errors import DataError
 from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.expr import Aggregate, Expr, Navigate
@@ -80,6 +82,13 @@ class SituationOperator(Isolating, Multiplier):
     def isolate_keys(self) -> None:
         self._detector.isolating = True
         self._detector.reset()
+
+    def observe(self, observer: Observer) -> None:
+        self._detector.reporter = SituationReporter(observer)
+        self._detector.reset()
+
+    def report_open(self) -> None:
+        self._detector.machine.report_open()
 
     def held(self) -> int:
         return int(self._detector.machine.trails.live)

@@ -1,6 +1,6 @@
 """What one operator saw of the key, and the means that the tracers of all stages share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute.keys import KeyTable
+from gridcep.matcher.observer import Observer
 from gridcep.model.events import SEQ, Batch, is_hidden, times
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.operators.build import build_operator
@@ -83,10 +84,20 @@ class Seen:
         chosen = [self.partition(row) for row in rows[np.sort(firsts)[:MOST_EXAMINED]]]
         return chosen, len(firsts) - len(chosen)
 
-    def rerun(self, stage: Stage | None = None, *, finish: bool | None = None) -> Batch:
+    def observe(self, watched: Container[int] = (), *, finish: bool | None = None) -> Observer:
+        """What the real operator reports of the attempts that start at these rows."""
+        observer = Observer(watched)
+        self.rerun(finish=finish, observer=observer)
+        return observer
+
+    def rerun(
+        self, stage: Stage | None = None, *, finish: bool | None = None, observer: Observer | None = None
+    ) -> Batch:
         """The results of the real operator, for this stage or a variant of it, in order of time."""
         stage = stage or self.stage
         operator = build_operator(stage)
+        if observer is not None:
+            operator.observe(observer)
         if self.recorder.is_live:
             operator.isolate_keys()
         if self.recorder.device_time is not None:
@@ -96,6 +107,7 @@ class Seen:
             results += operator.advance(self.now)
         if self.finished if finish is None else finish:
             results += operator.finish()
+        operator.report_open()
         batch = pa.concat_batches([pa.RecordBatch.from_pylist([], schema=stage.schema), *results])
         return batch.take(np.argsort(times(batch), kind="stable"))
 

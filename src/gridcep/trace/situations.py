@@ -1,7 +1,7 @@
-"""SEQUENCE, ALL OF and AT LEAST. The real operator says what matched; other attempts are followed here."""
+"""SEQUENCE, ALL OF and AT LEAST. Puts into words what the operator reports of its attempts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice, product
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from gridcep.compute.aggregates import aggregate
 from gridcep.compute.evaluate import evaluate
+from gridcep.matcher.observer import Observer, Taken, Veto
 from gridcep.model.events import SEQ, times
 from gridcep.model.expr import Call, Column, Expr, Literal, Named, Navigate
 from gridcep.model.time import BEGINNING, FOREVER, format_duration
@@ -27,20 +28,21 @@ _LOOK_AHEAD = 1_000
 _MOST_COMBINATIONS = 50
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Attempt:
-    first: int
-    # The events of its partition, and those after the first that come in time.
-    partition: Rows
-    later: Rows
+    # Its events, oldest first, each with its step.
+    taken: list[tuple[int, str]]
     # When it ends at the latest, and whether a context ends it then, or its WITHIN.
-    deadline: int
-    by_context: bool
-    taken: list[tuple[int, str]] = field(default_factory=list)
+    deadline: int = FOREVER
+    by_context: bool = False
+
+    @property
+    def first(self) -> int:
+        return self.taken[0][0]
 
     @property
     def last(self) -> int:
-        return max(row for row, _ in self.taken)
+        return self.taken[-1][0]
 
     def rows_of(self, step: str) -> list[int]:
         return [row for row, name in self.taken if name == step]
@@ -55,13 +57,13 @@ class _Tracer:
         self._seen, self._stage = seen, stage
         self._conditions = [Condition(condition, seen.speller) for condition in stage.conditions]
         bits = np.asarray(seen.rows.column(FITS))
-        self._closes = bits == CLOSES
-        self._fits = {step.name: (bits >> i & 1 == 1) & ~self._closes for i, step in enumerate(stage.steps)}
+        closes = bits == CLOSES
+        self._fits = {step.name: (bits >> i & 1 == 1) & ~closes for i, step in enumerate(stage.steps)}
         # The step that each required event belongs to.
         self._slots = [step.name for step in stage.steps for _ in range(step.required)]
         if stage.form is Form.AT_LEAST:
             self._slots = [" or ".join(self._fits)] * stage.count
-            self._fits[self._slots[0]] = (bits != 0) & ~self._closes
+            self._fits[self._slots[0]] = (bits != 0) & ~closes
         self._variety = self._distinct_values(bits)
         gathered = [
             replace(aggregate("array_agg", [Column(BIGINT, SEQ)]), variables=(s.name,)) for s in stage.steps
@@ -82,7 +84,10 @@ class _Tracer:
         settled = began if stage.form is Form.SEQUENCE else self._used
         matches, unshown = latest(np.flatnonzero(asked))
         starts, unfollowed = latest(np.flatnonzero(seen.asked & opens & ~settled))
-        found = [*map(self._matched, matches), *map(self._followed, starts), *self._strays(opens)]
+        # The end of the input would only give matches, and those are known.
+        observer = seen.observe(set(starts), finish=False) if starts else Observer()
+        ended = filter(None, (self._ended(row, observer) for row in starts))
+        found = [*map(self._matched, matches), *ended, *self._strays(opens)]
         return Findings(found, unshown + unfollowed)
 
     def _distinct_values(self, bits: Rows) -> Rows | None:
@@ -134,37 +139,25 @@ class _Tracer:
                 since = BEGINNING if stage.within is None else time - stage.within + 1
                 yield with_miss(finding, self._filtered(Wanted(first, row, since, time)))
 
-    def _followed(self, row: int) -> Finding:
-        attempt = self._begun(row)
-        if self._consumed[row]:
-            return self._finding(attempt, "consumed", "lost its first event, which another match consumed.")
-        if (ruled_out := self._ruled_out(attempt, leading=True)) is not None:
-            return ruled_out
-        while missing := self._missing(attempt):
-            options = [(int(rows[0]), name) for name in missing if len(rows := self._takeable(attempt, name))]
-            if not options:
-                return self._incomplete(attempt, missing)
-            attempt.taken.append(min(options, key=lambda option: option[0]))
-        return self._ruled_out(attempt, leading=False) or self._complete(attempt)
-
-    def _begun(self, row: int) -> _Attempt:
+    def _ended(self, row: int, observer: Observer) -> Finding | None:
+        """None for an attempt of a key that was set aside."""
         seen, stage = self._seen, self._stage
+        if self._consumed[row]:
+            attempt = _Attempt([(row, next(name for name in self._slots if self._fits[name][row]))])
+            return self._finding(attempt, "consumed", "lost its first event, which another match consumed.")
+        if row in observer.vetoes:
+            return self._ruled_out(observer.vetoes[row])
+        if (report := observer.situations.get(row)) is None:
+            return None
         limit = FOREVER if stage.within is None else int(seen.times[row]) + stage.within
-        closing = self._closing(row)
-        partition = seen.partition(row)
-        later = partition[(partition > row) & (seen.times[partition] < min(limit, closing))]
-        role = next(name for name in self._slots if self._fits[name][row])
-        return _Attempt(row, partition, later, min(limit, closing), closing < limit, [(row, role)])
+        attempt = _Attempt(self._named(report.taken), min(limit, report.closes), report.closes < limit)
+        missing = self._missing(attempt)
+        return self._incomplete(attempt, missing) if missing else self._complete(attempt)
 
-    def _closing(self, row: int) -> int:
-        """When the context of this event ends."""
-        seen, stage, ends = self._seen, self._stage, [FOREVER]
-        if stage.expiry is not None:
-            ends += evaluate(stage.expiry, seen.rows.slice(row, 1)).cast(BIGINT).drop_null().to_pylist()
-        if stage.instance:
-            instances = seen.slots_by(stage.instance)
-            ends += seen.times[self._closes & (instances == instances[row])].tolist()
-        return min(ends)
+    def _named(self, taken: Taken) -> list[tuple[int, str]]:
+        """To the machine, all operands of AT LEAST are one step."""
+        is_one = self._stage.form is Form.AT_LEAST
+        return [(row, self._slots[0] if is_one else self._stage.steps[step].name) for row, step in taken]
 
     def _missing(self, attempt: _Attempt) -> list[str]:
         """The steps that can take the next event."""
@@ -177,14 +170,13 @@ class _Tracer:
         ]
 
     def _offered(self, attempt: _Attempt, step: str) -> Rows:
-        rows = attempt.later[attempt.later > attempt.last]
+        """The step's events that came in time, after all that the attempt has."""
+        rows = self._seen.partition(attempt.first)
+        rows = rows[(rows > attempt.last) & (self._seen.times[rows] < attempt.deadline)]
         return rows.compress(self._fits[step][rows])
 
-    def _takeable(self, attempt: _Attempt, step: str) -> Rows:
-        rows = self._offered(attempt, step)
-        return self._allowed(attempt, step, rows[~self._consumed[rows]])
-
     def _allowed(self, attempt: _Attempt, step: str, rows: Rows) -> Rows:
+        """Those of the rows that neither DISTINCT nor a condition speaks against."""
         if self._variety is not None:
             rows = rows[~np.isin(self._variety[rows], self._variety[[row for row, _ in attempt.taken]])]
         for condition, chosen in self._tests(attempt, step):
@@ -209,33 +201,12 @@ class _Tracer:
 
         return read
 
-    def _ruled_out(self, attempt: _Attempt, *, leading: bool) -> Finding | None:
-        seen, required = self._seen, 0
-        for step in self._stage.steps:
-            required += step.required
-            if step.absent and leading == (self._stage.form is Form.SEQUENCE and not required):
-                suspects = self._suspects(attempt, required)
-                rows = self._allowed(attempt, step.name, suspects[self._fits[step.name][suspects]])
-                if len(rows):
-                    row = int(rows[0])
-                    text = f"was ruled out by NOT {step.name}, which came at {seen.at(row)}."
-                    finding = self._finding(
-                        attempt, "forbidden", text, int(seen.times[max(row, attempt.last)])
-                    )
-                    event = seen.event(row, f"NOT {step.name}", taken=False)
-                    return replace(finding, events=[*finding.events, event])
-        return None
-
-    def _suspects(self, attempt: _Attempt, required: int) -> Rows:
-        """The events that lie where a NOT stands, which comes after so many required ones."""
-        time, rows, taken = self._seen.times, attempt.partition, [row for row, _ in attempt.taken]
-        recent = time[rows] > time[attempt.last] - (self._stage.within or 0)
-        if self._stage.form is not Form.SEQUENCE:
-            return rows.compress(recent & (time[rows] < attempt.deadline) & ~np.isin(rows, taken))
-        if not required:
-            return rows.compress(recent & (rows < attempt.first))
-        rows = attempt.later
-        return rows[(taken[required - 1] < rows) & (rows < [*taken, len(time)][required])]
+    def _ruled_out(self, veto: Veto) -> Finding:
+        seen, attempt = self._seen, _Attempt(self._named(veto.taken))
+        role = f"NOT {self._stage.steps[veto.step].name}"
+        text = f"was ruled out by {role}, which came at {seen.at(veto.event)}."
+        finding = self._finding(attempt, "forbidden", text, int(seen.times[max(veto.event, attempt.last)]))
+        return replace(finding, events=[*finding.events, seen.event(veto.event, role, taken=False)])
 
     def _complete(self, attempt: _Attempt) -> Finding:
         seen, stage = self._seen, self._stage
@@ -246,12 +217,13 @@ class _Tracer:
             due = seen.style.moment(attempt.deadline)
             text = f"is complete, and fires at {due}; but {seen.deadlock(attempt.last)}."
             return replace(self._finding(attempt, "deadline", text), outcome=Outcome.OPEN)
-        time = int(seen.times[attempt.last])
-        if stage.pick is Pick.LATEST:
-            return self._finding(
-                attempt, "not_picked", "was passed over: PICK LATEST prefers later events.", time
-            )
-        return self._finding(attempt, "not_picked", "was passed over for another choice of events.", time)
+        return self._not_picked(attempt)
+
+    def _not_picked(self, attempt: _Attempt) -> Finding:
+        is_latest = self._stage.pick is Pick.LATEST
+        cause = ": PICK LATEST prefers later events" if is_latest else " for another choice of events"
+        time = int(self._seen.times[attempt.last])
+        return self._finding(attempt, "not_picked", f"was passed over{cause}.", time)
 
     def _incomplete(self, attempt: _Attempt, missing: list[str]) -> Finding:
         seen, stage = self._seen, self._stage
@@ -271,7 +243,8 @@ class _Tracer:
             text = f"{had}, but {limit} at {seen.style.moment(attempt.deadline)} before {awaited} came."
             cause = "context_ended" if attempt.by_context else "time_limit"
             finding = self._finding(attempt, cause, text, attempt.deadline)
-        return self._too_late(self._passed_over(finding, attempt, missing[0]), attempt, missing[0])
+        finding = self._passed_over(finding, attempt, missing[0])
+        return finding if finding.cause == "not_picked" else self._too_late(finding, attempt, missing[0])
 
     def _passed_over(self, finding: Finding, attempt: _Attempt, step: str) -> Finding:
         """Adds why the events that did come in time were not taken."""
@@ -280,6 +253,8 @@ class _Tracer:
             wanted = Wanted(step, attempt.first, int(seen.times[attempt.last]) + 1, attempt.deadline)
             return with_miss(finding, self._filtered(wanted))
         allowed = self._allowed(attempt, step, offered)
+        if len(free := allowed[~self._consumed[allowed]]):
+            return self._not_picked(_Attempt([*attempt.taken, (int(free[0]), step)]))
         row = int(allowed[0] if len(allowed) else offered[-1])
         event = seen.event(row, step, taken=False)
         if len(allowed):
@@ -294,8 +269,8 @@ class _Tracer:
         return replace(finding, text=text, events=[*finding.events, event])
 
     def _too_late(self, finding: Finding, attempt: _Attempt, step: str) -> Finding:
-        seen = self._seen
-        rows = attempt.partition[seen.times[attempt.partition] >= attempt.deadline][:_LOOK_AHEAD]
+        seen, rows = self._seen, self._seen.partition(attempt.first)
+        rows = rows[seen.times[rows] >= attempt.deadline][:_LOOK_AHEAD]
         if attempt.by_context or not len(rows := self._allowed(attempt, step, rows[self._fits[step][rows]])):
             return finding
         delay = int(seen.times[rows[0]]) - attempt.deadline

@@ -9,7 +9,7 @@ from gridcep.compute.columns import flags
 from gridcep.compute.evaluate import holds
 from gridcep.model.events import seqs, times
 from gridcep.model.time import FOREVER, format_duration
-from gridcep.plan.alarm import Alarm, Quorum, Trigger
+from gridcep.plan.alarm import Alarm
 from gridcep.plan.context import Throttle
 from gridcep.plan.silence import Silence
 from gridcep.trace.answer import Finding, Findings, Outcome
@@ -18,6 +18,9 @@ from gridcep.trace.filters import refusals
 from gridcep.trace.recording import from_table
 from gridcep.trace.seen import MOST_EXAMINED, Seen, latest
 from gridcep.trace.wording import counted, span
+
+# As the operator numbers an alarm's sides.
+_CLEARING = 1
 
 
 @dataclass(frozen=True)
@@ -34,22 +37,23 @@ class _Hold:
 def trace_alarm(seen: Seen, stage: Alarm) -> Findings:
     triggers = (stage.raising, stage.clearing)
     met = [flags(holds(trigger.condition, seen.rows)) for trigger in triggers]
-    members = seen.slots_by([stage.member] if stage.member else [])
+    # For each event: whether the alarm was raised when it came, and a bit for each side that it kept up.
+    raised, verdicts = np.zeros(len(seen.times), bool), np.zeros(len(seen.times), np.uint8)
+    for events, sides, bits in seen.observe().readings:
+        raised[events], verdicts[events] = sides == _CLEARING, bits
+    raising, changing = verdicts & 1 == 1, verdicts >> raised & 1 == 1
     scope = seen.scope
     partitions, omitted = seen.partitions(seen.asked)
     periods: list[_Hold] = []
     standing: list[Finding] = []
     unmet = np.zeros(len(seen.times), bool)
     for rows in partitions:
-        states = [
-            _polled(each[rows], members[rows], trigger) for each, trigger in zip(met, triggers, strict=True)
-        ]
-        own = list(_holds(seen, stage, rows, states))
+        own = list(_holds(seen, stage, rows, raised[rows], changing[rows]))
         asked = [h for h in own if seen.times[h.first] <= scope.end and _ended(seen, h) >= scope.decided]
         periods += asked
         changes = [hold for hold in own if hold.broken_by is None and hold.due <= seen.now_at(hold.first)]
-        standing += _already_raised(seen, changes, rows[states[0] & seen.asked[rows]])
-        if not asked and not states[0][seen.asked[rows]].any():
+        standing += _already_raised(seen, changes, rows[raising[rows] & seen.asked[rows]])
+        if not asked and not raising[rows][seen.asked[rows]].any():
             unmet[rows] = seen.asked[rows]
     periods.sort(key=lambda hold: hold.first)
     found = [_held(seen, stage, hold, met[hold.clears]) for hold in periods[-MOST_EXAMINED:]]
@@ -58,37 +62,15 @@ def trace_alarm(seen: Seen, stage: Alarm) -> Findings:
     return Findings(found + standing[-MOST_EXAMINED:], omitted + max(0, len(periods) - MOST_EXAMINED))
 
 
-def _polled(met: Mask, members: Rows, trigger: Trigger) -> Mask:
-    """After each event of a key, whether enough members' latest events satisfy the condition."""
-    if trigger.quorum is Quorum.LATEST:
-        return met
-    counted_value = met if trigger.quorum is Quorum.ANY else ~met
-    order = np.argsort(members, kind="stable")
-    values = counted_value[order].astype(np.intp)
-    follows_own = np.concatenate([[False], members[order][1:] == members[order][:-1]])
-    steps = np.empty(len(met), np.intp)
-    steps[order] = values - np.where(follows_own, np.roll(values, 1), 0)
-    return np.asarray((np.cumsum(steps) > 0) == (trigger.quorum is Quorum.ANY))
-
-
-def _holds(seen: Seen, stage: Alarm, rows: Rows, states: list[Mask]) -> Iterator[_Hold]:
-    time = seen.times[rows]
-    places = [(np.flatnonzero(state), np.flatnonzero(~state)) for state in states]
-    raised, at = False, 0
-    while (first := _next(places[raised][0], at)) is not None:
-        due = int(time[first]) + (stage.clearing if raised else stage.raising).hold
-        broken = _next(places[raised][1], first)
-        if broken is not None and time[broken] < due:
-            yield _Hold(raised, int(rows[first]), due, int(rows[broken]))
-            at = broken
-        else:
-            yield _Hold(raised, int(rows[first]), due)
-            raised, at = not raised, max(first + 1, int(time.searchsorted(due)))
-
-
-def _next(places: Rows, start: int) -> int | None:
-    index = places.searchsorted(start)
-    return int(places[index]) if index < len(places) else None
+def _holds(seen: Seen, stage: Alarm, rows: Rows, raised: Mask, changing: Mask) -> Iterator[_Hold]:
+    """A hold is a run of a key's events that found the alarm in one state, and all spoke for changing it."""
+    firsts = np.flatnonzero(np.diff(2 * raised + changing, prepend=-1)).tolist()
+    for first, after in zip(firsts, [*firsts[1:], None], strict=True):
+        if changing[first]:
+            clears = bool(raised[first])
+            due = int(seen.times[rows[first]]) + (stage.clearing if clears else stage.raising).hold
+            is_broken = after is not None and raised[after] == clears
+            yield _Hold(clears, int(rows[first]), due, int(rows[after]) if is_broken else None)
 
 
 def _ended(seen: Seen, hold: _Hold) -> int:
