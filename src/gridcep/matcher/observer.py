@@ -8,6 +8,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from gridcep.compute.columns import Vector
+
 # The events of a situation's attempt, each with the number of its step.
 Taken: TypeAlias = list[tuple[int, int]]
 
@@ -63,6 +65,4 @@ class Observer:
     situations: dict[int, SituationAttempt] = field(default_factory=dict)
     vetoes: dict[int, Veto] = field(default_factory=dict)
     # For batches of an alarm's events: SEQ, the side that it waited for, and a bit for each side that held.
-    readings: list[tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.uint8]]] = field(
-        default_factory=list
-    )
+    readings: list[tuple[Vector, Vector, Vector]] = field(default_factory=list)

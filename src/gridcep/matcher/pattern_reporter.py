@@ -2,8 +2,8 @@
 # mypy: warn-return-any=False
 """Tells an observer what became of a pattern's attempts.
 
-Threads keep no paths, so that cohorts can share them. As for a match, the paths of a watched attempt come from
-showing its rows to the machine's threads once more, while the machine still holds those rows.
+Threads keep no paths, so that cohorts can share them. As for a match, the paths of a watched attempt come
+from showing its rows to the machine's threads once more, while the machine still holds those rows.
 """
 
 from typing import Any

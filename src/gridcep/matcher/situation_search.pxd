@@ -44,6 +44,7 @@ cdef class Search:
     cdef bint holds(self, Int entry, Int others) except -1
     cdef Int next_fit(self, Int position) except -2
     cdef Outcome complete(self) except -1
+    cdef bint is_barred(self, Int latest) except -1
     cdef bint occurs(self, Int step, Int latest) except -1
     cdef bint gather(self) except -1
     cdef Int note(self, Int event, Int step) except -1

@@ -172,7 +172,11 @@ class Search:
                     self.bind(position, event)
                 elif self.ordered:
                     break
-            return self.bound()
+            taken = self.bound()
+            # An absence that is judged only at the deadline may be lost already.
+            if len(taken) == self.positions:
+                self.is_barred(max(taken)[0])
+            return taken
         finally:
             self.give_up(self.match_count)
 
@@ -348,7 +352,6 @@ class Search:
     def complete(self) -> Outcome:
         """Every position is filled: judges the absences, and adds what ranges take beyond their least."""
         position: Int
-        step: Int
         latest: Int = self.chosen[0]
         self.earliest = latest
         for position in range(1, self.positions):
@@ -356,10 +359,8 @@ class Search:
             latest = max(latest, self.chosen[position])
         if self.due >= 0 and self.earliest != self.due:
             return BARRED
-        for step in range(self.steps):
-            if self.judged >> step & 1 and self.occurs(step, latest):
-                self.barred_by = 1 << step
-                return BARRED
+        if self.judged and self.is_barred(latest):
+            return BARRED
         if self.probing:
             return FOUND
         begin: Int = self.found_count
@@ -370,6 +371,14 @@ class Search:
             return STUCK
         self.emit(begin)
         return FOUND
+
+    def is_barred(self, latest: Int) -> cython.bint:
+        step: Int
+        for step in range(self.steps):
+            if self.judged >> step & 1 and self.occurs(step, latest):
+                self.barred_by = 1 << step
+                return True
+        return False
 
     def occurs(self, step: Int, latest: Int) -> cython.bint:
         """Whether an event of this absent step rules the chosen ones out."""

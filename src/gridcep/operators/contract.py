@@ -121,7 +121,7 @@ class Operator(ABC):
         return []
 
     def observe(self, observer: "Observer") -> None:
-        """From now on it reports what becomes of attempts. Called on a new operator, and changes no result."""
+        """From now on it reports what becomes of attempts. Called on a new operator; no result changes."""
         self.observer = observer
 
     def report_open(self) -> None:  # noqa: B027

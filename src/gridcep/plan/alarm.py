@@ -71,6 +71,10 @@ class Alarm(Stage):
         return None
 
     @property
+    def look_back(self) -> int:
+        return max(self.raising.hold, self.clearing.hold)
+
+    @property
     def split_keys(self) -> tuple[str, ...]:
         return self.keys
 

@@ -69,6 +69,10 @@ class Context(Stage):
         return self.duration if self.overlapping else None
 
     @property
+    def look_back(self) -> int:
+        return self.duration or 0
+
+    @property
     def split_keys(self) -> tuple[str, ...]:
         return self.keys
 

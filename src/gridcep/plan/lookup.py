@@ -101,6 +101,10 @@ class Lookup(Stage):
         return super().meaning() | ({"aggregates": "one result for each event"} if self.aggregates else {})
 
     @property
+    def meeting_keys(self) -> tuple[str, ...]:
+        return self.on
+
+    @property
     def event_inputs(self) -> tuple[Stage, ...]:
         return self.inputs[1:]
 

@@ -80,6 +80,10 @@ class Match(Stage):
         return self.skip is not SkipTo.NEXT_ROW
 
     @property
+    def look_back(self) -> int | None:
+        return self.horizon
+
+    @property
     def split_keys(self) -> tuple[str, ...]:
         return self.partition_by
 

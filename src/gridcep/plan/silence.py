@@ -57,6 +57,10 @@ class Silence(Stage):
         return None if self.has_roster else self.duration
 
     @property
+    def look_back(self) -> int:
+        return self.duration
+
+    @property
     def split_keys(self) -> tuple[str, ...]:
         # A replica would not see the stream's first event.
         return () if self.has_roster and self.since is None else self.partition_by

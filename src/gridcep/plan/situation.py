@@ -132,6 +132,10 @@ class Situation(Stage):
         return self.consume
 
     @property
+    def look_back(self) -> int | None:
+        return self.horizon
+
+    @property
     def split_keys(self) -> tuple[str, ...]:
         return self.instance or self.partition_by
 

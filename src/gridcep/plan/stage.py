@@ -67,6 +67,11 @@ class Stage(ABC):
         return 0
 
     @property
+    def look_back(self) -> int | None:
+        """As `horizon`, but leaving out the past that only set the state in which those events found it."""
+        return self.horizon or 0
+
+    @property
     def chains(self) -> bool:
         """Whether a match keeps its events from later ones, and so bears on results beyond the horizon."""
         return False
@@ -90,6 +95,11 @@ class Stage(ABC):
     def group_keys(self) -> tuple[str, ...]:
         """The columns in which events must agree to affect each other."""
         return self.device_keys
+
+    @property
+    def meeting_keys(self) -> tuple[str, ...]:
+        """The columns by which events meet each other, or the rows that they are held against."""
+        return self.group_keys
 
     @property
     def event_inputs(self) -> tuple["Stage", ...]:

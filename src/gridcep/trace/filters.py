@@ -16,7 +16,6 @@ from gridcep.plan.lookup import Lookup
 from gridcep.plan.stage import Stage
 from gridcep.trace.answer import Check, Event, Finding, Findings, Outcome
 from gridcep.trace.conditions import Condition, Mask, nearest, verdict
-from gridcep.trace.keys import partition_of
 from gridcep.trace.seen import Seen
 from gridcep.trace.wording import counted
 
@@ -89,7 +88,7 @@ def near_miss(seen: Seen, wanted: Wanted, source: Stage, condition: Expr | None 
 
     `source` is one of the stage's inputs, and `condition` stands in for its filter.
     """
-    columns = {name: seen.rows.column(name) for name in partition_of(seen.stage)}
+    columns = {name: seen.rows.column(name) for name in seen.stage.group_keys}
     key: dict[Expr, pa.Scalar] = {Column(c.type, name): c[wanted.row] for name, c in columns.items()}
     while isinstance(source, Select):
         ahead = seen.others[source.id]

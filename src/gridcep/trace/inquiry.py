@@ -12,7 +12,6 @@ from gridcep.model.events import Batch, times, visible
 from gridcep.model.time import BEGINNING, FOREVER, parse_moment
 from gridcep.model.types import DATE, TIMESTAMP
 from gridcep.operators.contract import Operator
-from gridcep.plan.alarm import Alarm
 from gridcep.plan.basic import Sort, Source
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.plan.sharing import SharedFilter
@@ -218,6 +217,7 @@ class Inquiry:
 
 
 def _traced(seen: Seen) -> Findings:
+    """A kind of stage without a tracer is a step that only counts what entered and what passed."""
     tracer = _TRACERS.get(seen.stage.kind)
     if tracer is None or not seen.rows.num_rows or seen.recorder.has_failed:
         return Findings()
@@ -241,11 +241,7 @@ def _is_of_tables(stage: Stage) -> bool:
 
 
 def _look_back(stage: Stage) -> int:
-    if isinstance(stage, Alarm):
-        return max(stage.raising.hold, stage.clearing.hold)
-    if stage.kind in ("match", "situation") and stage.horizon is None:
-        return FOREVER - BEGINNING
-    return stage.horizon or getattr(stage, "duration", None) or 0
+    return FOREVER - BEGINNING if stage.look_back is None else stage.look_back
 
 
 def _has_clock(stages: tuple[Stage, ...], timed_on_arrival: bool) -> bool:

@@ -26,12 +26,6 @@ _Spot: TypeAlias = tuple[str, str]
 _MOST_KEYS = 8
 
 
-def partition_of(stage: Stage) -> tuple[str, ...]:
-    """The columns in which events must agree to affect each other."""
-    names = ("instance", "partition_by", "keys") if stage.needs_order else ()
-    return tuple(dict.fromkeys(column for name in names for column in getattr(stage, name, ())))
-
-
 @dataclass(frozen=True)
 class Key:
     name: str
@@ -78,7 +72,7 @@ class Lineage:
                 for source in stage.inputs:
                     if column in source.schema.names:
                         self._link((stage.id, output), (source.id, column))
-            for column in (*partition_of(stage), *getattr(stage, "on", ())):
+            for column in stage.meeting_keys:
                 for source in stage.inputs[1:]:
                     self._link((stage.inputs[0].id, column), (source.id, column))
 
@@ -86,9 +80,7 @@ class Lineage:
     def key_columns(self) -> list[str]:
         """The keys of the last stages first. A query without keys goes by a column that names something."""
         spots = [
-            (stage.inputs[-1].id, column)
-            for stage in reversed(self._stages)
-            for column in (*partition_of(stage), *getattr(stage, "on", ()))
+            (stage.inputs[-1].id, column) for stage in reversed(self._stages) for column in stage.meeting_keys
         ]
         spots = spots or [(s.id, name) for s in self._stages if isinstance(s, Source) for name in _labels(s)]
         found: dict[frozenset[_Spot], str | None] = {}
@@ -155,12 +147,12 @@ class Lineage:
 
 def _copies(stage: Stage) -> Iterator[tuple[str, str]]:
     """Each output column that has the value of an input column, with that column."""
-    computed = stage.columns if isinstance(stage, Select) else getattr(stage, "measures", ())
+    computed = stage.columns if isinstance(stage, Select) else stage.computed
     for named in computed:
         if isinstance(inner := _unwrapped(named.expr), Column):
             yield named.name, inner.name
     if not isinstance(stage, Select):
-        made = {named.name for named in (*computed, *getattr(stage, "aggregates", ()))}
+        made = {named.name for named in computed}
         yield from ((name, name) for name in stage.schema.names if name not in made)
 
 

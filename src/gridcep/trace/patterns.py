@@ -68,7 +68,9 @@ class _Tracer:
         for match in self._matches:
             skipped[self._skipped(match)] = True
         prefilter = self._first_prefilter()
-        can_start = np.ones(len(seen.times), bool) if prefilter is None else flags(holds(prefilter, seen.rows))
+        can_start = (
+            np.ones(len(seen.times), bool) if prefilter is None else flags(holds(prefilter, seen.rows))
+        )
         free = seen.asked & ~self._starts & ~skipped
         asked = [n for n, m in enumerate(self._matches) if seen.asked[m.rows or [m.start]].any()]
         matches, unshown = latest(np.array(asked, np.intp))

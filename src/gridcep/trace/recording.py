@@ -14,13 +14,12 @@ from gridcep.model.events import PORT, Batch, times
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.operators.contract import KeyFault, Operator, Outlook
 from gridcep.plan.basic import Source
-from gridcep.plan.context import ContextAggregate
 from gridcep.plan.lookup import Lookup
 from gridcep.plan.silence import Silence
 from gridcep.plan.situation import CLOSES, FITS, Situation
 from gridcep.plan.stage import Stage
 from gridcep.trace.conditions import Mask
-from gridcep.trace.keys import Key, partition_of
+from gridcep.trace.keys import Key
 
 # Both hold for each operator.
 MOST_IN_RANGE = 500_000
@@ -60,13 +59,13 @@ class DeviceTime:
 
 def from_table(stage: Stage, batch: Batch) -> Mask:
     """Rows that are no events: those of a table, a roster, or the instances of a context."""
-    if isinstance(stage, Lookup | ContextAggregate) or (isinstance(stage, Silence) and stage.has_roster):
+    if stage.event_inputs != stage.inputs:
         return np.asarray(np.asarray(batch.column(PORT)) == 0)
     return np.zeros(batch.num_rows, bool)
 
 
-def event_inputs(stage: Stage) -> tuple[Stage, ...]:
-    return stage.inputs[1:] if isinstance(stage, Lookup | ContextAggregate) else stage.inputs or (stage,)
+def event_producers(stage: Stage) -> tuple[Stage, ...]:
+    return stage.event_inputs or (stage,)
 
 
 class Recorder(Operator):
@@ -191,12 +190,12 @@ class Recorder(Operator):
         """An operator with state needs whole partitions."""
         stage = self.stage
         if not stage.needs_order:
-            return self.scope.of_key(batch, *event_inputs(stage))
+            return self.scope.of_key(batch, *event_producers(stage))
         needed = np.ones(batch.num_rows, bool)
         for key in self.scope.keys:
-            columns = key.columns(*event_inputs(stage))
+            columns = key.columns(*event_producers(stage))
             if not isinstance(stage, Lookup):
-                columns = [column for column in columns if column in partition_of(stage)]
+                columns = [column for column in columns if column in stage.group_keys]
             if columns:
                 needed &= key.matches(batch, columns) | self._keyless(batch, columns)
         return needed

@@ -18,8 +18,7 @@ from gridcep.operators.silence import SilenceOperator
 from gridcep.plan.stage import Stage
 from gridcep.trace.answer import Event
 from gridcep.trace.conditions import Mask, Rows
-from gridcep.trace.keys import partition_of
-from gridcep.trace.recording import DeviceTime, Recorder, event_inputs, from_table
+from gridcep.trace.recording import DeviceTime, Recorder, event_producers, from_table
 from gridcep.trace.spelling import Speller
 from gridcep.trace.wording import Style, listed
 
@@ -56,7 +55,7 @@ class Seen:
 
     @cached_property
     def of_key(self) -> Mask:
-        return self.scope.of_key(self.rows, *event_inputs(self.stage))
+        return self.scope.of_key(self.rows, *event_producers(self.stage))
 
     @cached_property
     def asked(self) -> Mask:
@@ -67,7 +66,7 @@ class Seen:
     @cached_property
     def slots(self) -> Rows:
         """For each row, the number of its partition."""
-        return self.slots_by(partition_of(self.stage))
+        return self.slots_by(self.stage.group_keys)
 
     def slots_by(self, names: Sequence[str]) -> Rows:
         columns = [self.rows.column(name) for name in names]
@@ -143,7 +142,7 @@ class Seen:
     def whose(self, row: int) -> str:
         """Starts a sentence with the parts of the row's key that the question left open."""
         given = {column for key in self.scope.keys for column in key.columns(*self.stage.inputs)}
-        names = [name for name in partition_of(self.stage) if _is_shown(name) and name not in given]
+        names = [name for name in self.stage.group_keys if _is_shown(name) and name not in given]
         return f"For {listed(self.values(row, names))}: " if names else ""
 
     def deadlock(self, row: int) -> str:
