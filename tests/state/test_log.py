@@ -89,7 +89,7 @@ def test_no_room_for_a_new_segment_fails_no_append(tmp_path, monkeypatch):
 
     with closing(Log(tmp_path)) as opened:
         opened.append([b"first"])
-        monkeypatch.setattr("gridcep.state.disk.sync_folder", refuse)
+        monkeypatch.setattr("gridcep.state.disk.sync_path", refuse)
         for _ in range(3):
             opened.append([bytes(50)], durably=True)
     assert len(list(Log(tmp_path).read(0))) == 4

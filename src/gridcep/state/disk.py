@@ -1,9 +1,12 @@
 """Durable writes: files that only grow and that a failed write leaves as they were, and small whole ones."""
 
 import errno
+import fcntl
 import os
 from contextlib import suppress
 from pathlib import Path
+
+from gridcep.model.errors import DataError, ProgramError
 
 _BLOCK = 65_536
 
@@ -12,7 +15,7 @@ class AppendFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
-        sync_folder(path.parent)
+        sync_path(path.parent)
 
     @property
     def size(self) -> int:
@@ -60,31 +63,48 @@ class AppendFile:
         os.close(self._descriptor)
 
 
+class FolderLock:
+    """Held until it is closed or the process ends."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise ProgramError(f"Cannot use {folder} as the state folder: {error.strerror}.") from None
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise DataError(f"The state folder {folder} is in use: another server holds its lock.") from None
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
 def make_folder(folder: Path) -> None:
     """With its parents, and durably."""
     if not folder.is_dir():
         make_folder(folder.parent)
         folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
+        sync_path(folder.parent)
 
 
-def sync_folder(folder: Path) -> None:
-    """Makes new and renamed entries durable."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync_path(path: Path) -> None:
+    """Makes a file durable, or a folder's new and renamed entries."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
-def overwrite(path: Path, data: bytes, *, durably: bool) -> None:
+def overwrite(path: Path, data: bytes) -> None:
     """Writes over the start of a small file. Unlike a rename, that adds nothing to another file's sync."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     try:
         if os.pwrite(descriptor, data, 0) < len(data):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        if durably:
-            os.fsync(descriptor)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
@@ -102,4 +122,4 @@ def replace_durably(path: Path, data: bytes) -> None:
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from None
-    sync_folder(path.parent)
+    sync_path(path.parent)

@@ -13,7 +13,7 @@ import pytest
 
 from gridcep.cli.live_options import table_readers
 from gridcep.formats.options import ReadOptions
-from gridcep.runtime.live.store import VERSION
+from gridcep.state.store import VERSION
 from tests.runtime.live.rig import Rig, at
 from tests.services import read_lines
 

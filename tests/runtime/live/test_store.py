@@ -7,32 +7,42 @@ from pathlib import Path
 import pytest
 
 from gridcep.model.errors import DataError
-from gridcep.runtime.live import outbox, store
-from gridcep.runtime.live.outbox import Outbox
+from gridcep.model.state import encode
+from gridcep.runtime.live import store
+from gridcep.runtime.live.outbox import Outbox, count_waiting
 from gridcep.runtime.live.refusals import Refusals
 from gridcep.runtime.live.store import Store
+from gridcep.state import log
+from gridcep.state import store as checkpoints
 from tests.runtime.live.rig import at
 from tests.services import wait_until
 
 
+def save(opened, name):
+    opened.save(encode({"name": name}), opened.position)
+
+
 @pytest.fixture
-def folder(tmp_path):
-    """Checkpoints "two" and "three", each followed by two entries."""
-    written = Store(tmp_path)
-    for name in (b"one", b"two", b"three"):
-        written.save(name)
-        written.append(name + b" a")
-        written.append(name + b" b")
-    written.close()
+def folder(tmp_path, monkeypatch):
+    """Checkpoints "two" and "three", each followed by a file of two entries."""
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 20)
+    with closing(Store(tmp_path)) as written:
+        for name in (b"one", b"two", b"three"):
+            save(written, name)
+            written.append(name + b" a")
+            if name == b"three":
+                monkeypatch.undo()
+            written.append(name + b" b")
     return tmp_path
 
 
+JOURNAL_2, JOURNAL_3 = (f"journal-{start:020}.log" for start in (26, 52))
+
+
 def recover(folder):
-    opened = Store(folder)
-    try:
-        return opened.load(), list(opened.entries())
-    finally:
-        opened.close()
+    with closing(Store(folder)) as opened:
+        saved = opened.load()
+        return saved and saved.get("name", "released"), list(opened.entries())
 
 
 def newest(folder, kind):
@@ -58,7 +68,7 @@ def test_the_sound_checkpoint_stays_the_fallback(folder):
     newest(folder, "checkpoint").write_bytes(b"")
     opened = Store(folder)
     opened.load()
-    opened.save(b"four")
+    save(opened, b"four")
     opened.close()
     newest(folder, "checkpoint").write_bytes(b"")
     assert recover(folder) == (b"two", [b"two a", b"two b", b"three a", b"three b"])
@@ -74,7 +84,7 @@ def test_with_no_sound_checkpoint_it_refuses_to_start_afresh(folder):
 def test_an_unfinished_entry_is_dropped_but_damage_before_a_sound_one_is_refused(folder):
     path = newest(folder, "journal")
     sound = path.read_bytes()
-    path.write_bytes(sound + sound[:20])
+    path.write_bytes(sound + sound[:12])
     assert recover(folder) == (b"three", [b"three a", b"three b"])
     path.write_bytes(sound.replace(b"three b", b"three B"))
     with pytest.raises(DataError, match=f"damaged at byte {len(sound) // 2}"):
@@ -85,12 +95,12 @@ def test_an_unfinished_entry_is_dropped_but_damage_before_a_sound_one_is_refused
 
 
 def test_a_later_format_is_refused_and_not_taken_for_damage(folder, monkeypatch):
-    monkeypatch.setattr(store, "VERSION", store.VERSION + 1)
+    monkeypatch.setattr(checkpoints, "VERSION", checkpoints.VERSION + 1)
     opened = Store(folder)
-    opened.save(b"four")
+    save(opened, b"four")
     opened.close()
     monkeypatch.undo()
-    with pytest.raises(DataError, match="format version"):
+    with pytest.raises(DataError, match="checkpoint-0000000004 has format version"):
         recover(folder)
 
 
@@ -116,11 +126,11 @@ TWO, THREE = [b"two a", b"two b"], [b"three a", b"three b"]
 @pytest.mark.parametrize(
     ("deleted", "cost", "left"),
     [
-        (["journal-0000000003"], "lose input", (b"three", [])),
-        (["journal-0000000002"], "hold all input", (b"three", THREE)),
+        ([JOURNAL_3], "lose input", (b"three", [])),
+        ([JOURNAL_2], "hold all input", (b"three", THREE)),
         (["checkpoint-0000000003"], "hold all input", (b"two", TWO + THREE)),
-        (["checkpoint-0000000003", "journal-0000000003"], "lose input", (b"two", TWO)),
-        (["checkpoint-0000000003", "journal-0000000002"], "lose input", (b"two", THREE)),
+        (["checkpoint-0000000003", JOURNAL_3], "lose input", (b"two", TWO)),
+        (["checkpoint-0000000003", JOURNAL_2], "lose input", (b"two", THREE)),
         (["acknowledged"], "without that check", (b"three", THREE)),
     ],
 )
@@ -147,7 +157,7 @@ def test_a_folder_without_its_checkpoints_is_not_taken_for_new(folder, pattern):
         recover(folder)
 
 
-@pytest.mark.parametrize("name", ["journal-0000000002", "journal-0000000003"])
+@pytest.mark.parametrize("name", [JOURNAL_2, JOURNAL_3])
 def test_a_journal_that_is_cut_anywhere_is_refused(folder, name):
     newest(folder, "checkpoint").write_bytes(b"")
     for size in reversed(range((folder / name).stat().st_size)):
@@ -178,11 +188,12 @@ def test_no_crash_while_writing_causes_a_refusal(tmp_path, monkeypatch, released
 
     with closing(Store(folder)) as opened, monkeypatch.context() as patch:
         opened.load()
+        patch.setattr(log, "SEGMENT_BYTES", 20)
         for name in ("write", "pwrite", "fsync", "replace", "unlink"):
             patch.setattr(os, name, with_image(getattr(os, name)))
         for step in [b"entry"] * released + [b"1", b"entry", b"2", b"3", b"entry", b"entry", b"4"]:
             before, after = after, (after[0], [*after[1], step]) if step == b"entry" else (step, [])
-            (opened.append if step == b"entry" else opened.save)(step)
+            opened.append(step) if step == b"entry" else save(opened, step)
     assert len(images) > 30
     for image, allowed in images:
         assert recover(image) in allowed
@@ -205,7 +216,7 @@ class FlakySink:
 
 
 def test_an_outbox_keeps_order_and_ids_over_segments_and_restarts(tmp_path, monkeypatch):
-    monkeypatch.setattr(outbox, "_SEGMENT_BYTES", 10)
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 40)
     sink = FlakySink(takes=0)
     for takes, numbers in [(0, range(20)), (7, range(20, 25)), (15, ()), (99, range(25, 30))]:
         sink.takes = takes
@@ -213,6 +224,7 @@ def test_an_outbox_keeps_order_and_ids_over_segments_and_restarts(tmp_path, monk
         box.start()
         for number in numbers:
             box.append(b"%d\n" % number)
+            box.sync()
         wait_until(lambda box=box: box.failure or not box.status()["waiting"])
         assert box.lines_since(18)[:2] == [b"18", b"19"]
         box.release(18)
@@ -221,4 +233,42 @@ def test_an_outbox_keeps_order_and_ids_over_segments_and_restarts(tmp_path, monk
         (f"id-{number + 1}", number) for number in range(30)
     ]
     assert box.waiting_bytes == 0
-    assert int(min(tmp_path.glob("id/*.jsonl")).stem) > 10
+    assert int(min(tmp_path.glob("id/*.log")).stem) > 200
+
+
+def sent_from(folder, more=b""):
+    sink = FlakySink(takes=99)
+    with closing(Outbox(folder, sink, "sink", Refusals(folder / "refused", "S", "sink"))) as box:
+        box.lines_since(9)
+        box.start()
+        box.append(more)
+        wait_until(lambda: not box.waiting_bytes)
+    return [(result.id, int(result.payload)) for result in sink.results]
+
+
+def test_a_released_outbox_keeps_its_ids_wherever_a_crash_ends_its_import(tmp_path, monkeypatch):
+    folder, images = tmp_path / "released/id", []
+    folder.mkdir(parents=True)
+    for first, lines in [(2, b"3\n4\n5\n"), (5, b"6\n7\n8\n9\n1"), (9, b"")]:
+        (folder / f"{first:020}.jsonl").write_bytes(lines)
+    (folder / "sent").write_bytes((3).to_bytes(8, "little"))
+
+    def with_image(act):
+        def acting(*args, **options):
+            images.append(shutil.copytree(folder, tmp_path / str(len(images)) / "id"))
+            return act(*args, **options)
+
+        return acting
+
+    with monkeypatch.context() as patch:
+        for name in ("write", "fdatasync", "unlink"):
+            patch.setattr(os, name, with_image(getattr(os, name)))
+        assert count_waiting(folder) == 6
+    assert len(images) >= 9 and not list(folder.glob("*.jsonl"))
+    for image in [*images, folder]:
+        assert sent_from(image, b"10\n") == [(f"id-{number}", number) for number in range(4, 11)]
+
+
+def test_the_ids_of_results_that_are_gone_are_not_used_again(tmp_path, caplog):
+    assert sent_from(tmp_path / "id", b"1\n") == [("id-10", 1)]
+    assert "Up to 9 results for sink are gone" in caplog.text

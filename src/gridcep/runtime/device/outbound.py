@@ -83,7 +83,7 @@ class Outbound:
 
     @property
     def waiting_bytes(self) -> int:
-        return self.spool.end - self._cursor
+        return self.spool.end - self.cursor
 
     @property
     def is_idle(self) -> bool:
@@ -161,14 +161,14 @@ class Outbound:
             "window": list(self._window),
             "counts": [self.events, self.too_large, self.numbered, self.acknowledged],
             "time": [self.promised, self._floor, self._ended],
-            "spool": [self._cursor, self._head[0].taken if self._head else 0, self.spool.end],
+            "spool": [self.cursor, self._head[0].taken if self._head else 0, self.spool.end],
         }
 
-    def checkpointed(self) -> bool:
+    def checkpointed(self, cursor: int) -> bool:
         """The checkpoint before this one must stay usable too. False if another would free more."""
-        self._needed_from.append(self._cursor)
+        self._needed_from.append(cursor)
         self.spool.release(self._needed_from[0])
-        return self._needed_from[0] == self._cursor
+        return self._needed_from[0] == cursor
 
     def restore(self, state: State) -> None:
         """Comes back to where the spool ends, which is after the snapshot."""
@@ -199,7 +199,7 @@ class Outbound:
         self._repeats, self.spilling = None, False
 
     @property
-    def _cursor(self) -> int:
+    def cursor(self) -> int:
         return self._head[0].start if self._head else self._read_to
 
     def _follow(self, mark: Watermark | End) -> bool:
@@ -233,12 +233,12 @@ class Outbound:
 
     def _read_ahead(self) -> bool:
         """Whether any message waits."""
-        if self._read_to - self._cursor < _READ_AHEAD_BYTES // 2:
+        if self._read_to - self.cursor < _READ_AHEAD_BYTES // 2:
             for end, record in self._records(self._read_to):
                 if "message" in record:
                     self._head.append(_Waiting(self._read_to, from_state(record["message"])))
                 self._read_to = end
-                if end - self._cursor >= _READ_AHEAD_BYTES:
+                if end - self.cursor >= _READ_AHEAD_BYTES:
                     break
         return bool(self._head)
 

@@ -39,6 +39,7 @@ from gridcep.runtime.live.records import Arrival, Step
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import DRAIN_SECONDS, Server
 from gridcep.runtime.live.store import has_checkpoint
+from gridcep.state.capture import Capture, Captured
 from gridcep.state.disk import replace_durably
 
 if TYPE_CHECKING:
@@ -48,8 +49,6 @@ _log = logging.getLogger(__name__)
 
 # Names the node and the placement that a state folder belongs to, and the format of its spools.
 _IDENTITY_FILE, _FORMAT_VERSION = "node.json", 1
-# Recovery holds the journal in memory.
-_LARGEST_JOURNAL = 4 * 2**20
 
 
 class _SharePipeline(Pipeline):
@@ -131,22 +130,27 @@ class ShareServer(Server, ABC):
         self._note_fullness()
         more = super().step()
         self.retry(self.exchange.commit)
-        more = (self.exchange.speak() and not self.stalled) or more
-        # Only a checkpoint frees the disk of what has left.
-        has_drained = (
-            self._spooled() != self._spooled_at_checkpoint and time.monotonic() >= self.checkpoint_due
-        )
-        if has_drained:
-            self.checkpoint()
-        return more
+        return (self.exchange.speak() and not self.stalled) or more
 
-    def checkpoint(self) -> None:
+    @property
+    def has_unsaved_work(self) -> bool:
+        """Only a checkpoint frees the disk of what has left."""
+        return super().has_unsaved_work or self._spooled() != self._spooled_at_checkpoint
+
+    def capture(self, capture: Capture, *, at_once: bool) -> Captured | None:
         self.retry(self.exchange.commit)
-        for outbound in self._engine.outbounds.values():
-            self.retry(outbound.spool.sync)
-        super().checkpoint()
-        freed = [outbound.checkpointed() for outbound in self._engine.outbounds.values()]
-        self._spooled_at_checkpoint = self._spooled() if all(freed) else -1
+        self._captured = [(each, each.cursor, each.spool.end) for each in self._engine.outbounds.values()]
+        return super().capture(capture, at_once=at_once)
+
+    def sync(self) -> None:
+        for outbound, _, _ in self._captured:
+            outbound.spool.sync()
+        super().sync()
+
+    def checkpointed(self) -> None:
+        super().checkpointed()
+        freed = [outbound.checkpointed(cursor) for outbound, cursor, _ in self._captured]
+        self._spooled_at_checkpoint = sum(end for _, _, end in self._captured) if all(freed) else -1
 
     @property
     def health(self) -> str:
@@ -267,11 +271,8 @@ class ShareServer(Server, ABC):
 class DeviceServer(ShareServer):
     """One node, whose units run in this process."""
 
-    def step(self) -> bool:
-        more = super().step()
-        if self.store.journal_bytes > _LARGEST_JOURNAL:
-            self.checkpoint()
-        return more
+    # A small device takes long to repeat a journal.
+    largest_journal = 4 * 2**20
 
     def status_now(self) -> dict[str, Any]:
         return super().status_now() | self._identity()

@@ -73,6 +73,17 @@ class Paced(Protocol):
     def waiting(self, source: str) -> int: ...
 
 
+@runtime_checkable
+class Deferring(Protocol):
+    """An engine whose state is complete only later, while the server goes on."""
+
+    def capture(self, *, wait: bool) -> State:
+        """As `snapshot`, but values may be futures. With `wait` they are done. The server may cancel one."""
+
+    def committed(self) -> None:
+        """That state is durable."""
+
+
 MakeEngine: TypeAlias = Callable[[Plan, Deliver], Engine]
 # Sends JSON objects to the outputs of a channel.
 Publish: TypeAlias = Callable[[str, Sequence[Mapping[str, Any]]], None]

@@ -7,94 +7,116 @@ result twice, so the id is the same however often the result is sent.
 import logging
 import os
 import time
-from contextlib import suppress
+from bisect import bisect_right
+from collections import deque
+from contextlib import closing, suppress
+from itertools import islice
 from pathlib import Path
 from threading import Condition, Event, Thread
 from typing import Any
 
+from gridcep.compat.folders import take_outbox
 from gridcep.connectors.live.contract import Backoff, LiveSink, Refused, Result
-from gridcep.model.errors import DataError, Error
+from gridcep.model.errors import Error
 from gridcep.runtime.live.refusals import Refusals
-from gridcep.state.disk import AppendFile
+from gridcep.state.disk import make_folder
+from gridcep.state.log import Log
 
 _log = logging.getLogger(__name__)
 
-_SEGMENT_BYTES = 4 * 2**20
 _COUNT_BYTES = 8
 
 
-class Outbox:
-    """A folder of segments, one result a line, each named by the number of its first."""
+class _Results(Log):
+    """A record has the count of the results before it, and then results, one a line."""
 
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.count = 0
+        for _, record in deque(self.read(self._filled()[-1]), maxlen=1):
+            self.count = _count(record) + record.count(b"\n", _COUNT_BYTES)
+        for first, lines in take_outbox(folder):
+            skipped = max(0, self.count - first)
+            self.add(b"\n".join([*lines[skipped:], b""]), first + skipped)
+            self.sync()
+
+    def add(self, lines: bytes, first: int) -> bytes:
+        self.append([record := first.to_bytes(_COUNT_BYTES, "little") + lines])
+        self.count = first + lines.count(b"\n")
+        return record
+
+    def segment_of(self, count: int) -> int:
+        """Where the segment starts that has the result after so many, or else the last record."""
+        starts = self._filled()
+        after = bisect_right(starts, count, lo=1, key=lambda start: _count(next(self.read(start))[1]))
+        return starts[after - 1]
+
+    def _filled(self) -> list[int]:
+        return [start for start in self.starts if start < self.end] or [self.end]
+
+
+class Outbox:
     def __init__(self, folder: Path, sink: LiveSink, label: str, refusals: Refusals) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         self.label = label
         self.failure: str | None = None
-        self._folder = folder
         self._sink = sink
         self._refusals = refusals
+        self._results = _Results(folder)
         self._cursor = os.open(folder / "sent", os.O_RDWR | os.O_CREAT, 0o666)
-        sent = _count_sent(folder)
-        self._segments = sorted(int(path.stem) for path in folder.glob("*.jsonl")) or [sent]
-        self._last = AppendFile(self._path(self._segments[-1]))
-        self._written = self._segments[-1] + len(self._last.whole_lines_from(0))
-        self._sent = max(self._segments[0], min(sent, self._written))
-        # Where the first unsent result lies.
-        self._segment = max(first for first in self._segments if first <= self._sent)
-        passed = self._lines(self._segment)[: self._sent - self._segment]
-        self._offset = sum(map(len, passed)) + len(passed)
-        unsent = (self._path(first).stat().st_size for first in self._segments if first >= self._segment)
-        self.waiting_bytes = sum(unsent) - self._offset
-        # The last lines appended, and how many came before them.
-        self._latest = (-1, b"")
+        self._sent = min(_count_sent(folder), self._results.count)
+        # The unsent results that have been read, each with its number, and where the others begin.
+        self._head: deque[tuple[int, bytes]] = deque()
+        self._head_bytes, self._read_to = 0, self._results.segment_of(self._sent)
+        # The last record appended, after its offset and its end.
+        self._latest = (-1, -1, b"")
+        self._read_ahead(1)
         self._changed = Condition()
         self._closing = Event()
         self._sender = Thread(target=self._send_all, name=f"send {label}", daemon=True)
+
+    @property
+    def waiting_bytes(self) -> int:
+        return self._results.end - self._read_to + self._head_bytes
 
     def start(self) -> None:
         self._sender.start()
 
     def append(self, lines: bytes) -> None:
-        if self._last.size >= _SEGMENT_BYTES:
-            self._last.sync()
-            full, self._last = self._last, AppendFile(self._path(self._written))
-            full.close()
-            with self._changed:
-                self._segments.append(self._written)
-        self._last.append(lines)
+        offset, record = self._results.end, self._results.add(lines, self._results.count)
         with self._changed:
-            self._latest = (self._written, lines)
-            self._written += lines.count(b"\n")
-            self.waiting_bytes += len(lines)
+            self._latest = (offset, self._results.end, record)
             self._changed.notify_all()
 
     def mark(self) -> int:
-        self._last.sync()
-        return self._written
+        return self._results.count
+
+    def sync(self) -> None:
+        self._results.sync()
 
     def lines_since(self, mark: int) -> list[bytes]:
-        ends = [*self._segments[1:], self._written]
-        kept = [first for first, end in zip(self._segments, ends, strict=True) if end > mark]
-        return [line for first in kept for line in self._lines(first)[max(0, mark - first) :]]
+        results = self._results
+        if results.count < mark:
+            if lost := mark - max(results.count, min(mark, _count_sent(results.folder))):
+                _log.error("Up to %d results for %s are gone from %s.", lost, self.label, results.folder)
+            # So that no other result gets one of their ids.
+            results.add(b"", mark)
+        records = (_split(record) for _, record in results.read(results.segment_of(mark)))
+        return [line for first, lines in records for line in lines[max(0, mark - first) :]]
 
     def release(self, mark: int) -> None:
         """Deletes what is sent and lies before `mark`, behind which no recovery will look."""
-        with self._changed:
-            while len(self._segments) > 1 and self._segments[1] <= min(mark, self._segment):
-                self._path(self._segments.pop(0)).unlink()
+        self._results.release(min(self._read_to, self._results.segment_of(min(mark, self._sent))))
 
     def drain(self, give_up_at: float) -> None:
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._sent == self._written or self.failure, give_up_at - time.monotonic()
-            )
-        if waiting := self._written - self._sent:
-            _log.warning("%d results for %s wait on disk for the next start.", waiting, self.label)
+            self._changed.wait_for(lambda: not self._waiting or self.failure, give_up_at - time.monotonic())
+        if self._waiting:
+            _log.warning("%d results for %s wait on disk for the next start.", self._waiting, self.label)
 
     def status(self) -> dict[str, Any]:
-        waiting = self._written - self._sent
-        counts = {"waiting": waiting, "waiting_bytes": self.waiting_bytes, "refused": self._refusals.count}
-        return {**counts, "failure": self.failure}
+        counts = {"waiting": self._waiting, "waiting_bytes": self.waiting_bytes}
+        return {**counts, "refused": self._refusals.count, "failure": self.failure}
 
     def close(self) -> None:
         self._closing.set()
@@ -102,15 +124,19 @@ class Outbox:
             self._changed.notify_all()
         if self._sender.is_alive():
             self._sender.join(1)
-        self._last.close()
+        self._results.close()
         if not self._sender.is_alive():
             os.close(self._cursor)
 
+    @property
+    def _waiting(self) -> int:
+        return self._results.count - self._sent
+
     def _send_all(self) -> None:
         backoff = Backoff()
-        while count := self._await_results():
+        while self._await_results():
             try:
-                self._send(min(count, self._sink.batch_size))
+                self._send()
             except Exception as error:
                 self._fail(str(error) if isinstance(error, Error | OSError) else repr(error))
                 self._closing.wait(backoff.next_wait())
@@ -119,46 +145,48 @@ class Outbox:
         with suppress(Exception):
             self._sink.close()
 
-    def _await_results(self) -> int:
+    def _await_results(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._sent < self._written or self._closing.is_set())
-            if self._sent in self._segments and self._sent != self._segment:
-                self._segment, self._offset = self._sent, 0
-            end = next((first for first in self._segments if first > self._sent), self._written)
-            return 0 if self._closing.is_set() else end - self._sent
+            self._changed.wait_for(lambda: self.waiting_bytes or self._closing.is_set())
+        return not self._closing.is_set()
 
-    def _send(self, count: int) -> None:
-        lines = self._unsent(count)
-        numbered = enumerate(lines, self._sent + 1)
-        results = [Result(f"{self._folder.name}-{number}", line) for number, line in numbered]
-        try:
-            self._sink.send(results)
-        except Refused as refusal:
-            self._refusals.keep(results, str(refusal))
-        count, size = len(lines), sum(map(len, lines)) + len(lines)
-        # If this is lost, results are only sent again.
-        with suppress(OSError):
-            os.pwrite(self._cursor, (self._sent + count).to_bytes(_COUNT_BYTES, "little"), 0)
+    def _send(self) -> None:
+        self._read_ahead(self._sink.batch_size)
+        if leaving := list(islice(self._head, self._sink.batch_size)):
+            results = [Result(f"{self._results.folder.name}-{number}", line) for number, line in leaving]
+            try:
+                self._sink.send(results)
+            except Refused as refusal:
+                self._refusals.keep(results, str(refusal))
+            # If this is lost, results are only sent again.
+            with suppress(OSError):
+                os.pwrite(self._cursor, leaving[-1][0].to_bytes(_COUNT_BYTES, "little"), 0)
         if self.failure is not None:
             _log.info("%s takes results again.", self.label)
         with self._changed:
-            self._sent += count
-            self._offset += size
-            self.waiting_bytes -= size
+            for number, line in leaving:
+                self._head.popleft()
+                self._head_bytes -= len(line) + 1
+                self._sent = number
             self.failure = None
             self._changed.notify_all()
 
-    def _unsent(self, count: int) -> list[bytes]:
+    def _read_ahead(self, count: int) -> None:
         """A sink that keeps up is served from memory, which spares an alert the file's system calls."""
-        first, lines = self._latest
-        if first == self._sent:
-            return lines.split(b"\n", count)[:-1]
-        with self._path(self._segment).open("rb") as stream:
-            stream.seek(self._offset)
-            read = [stream.readline() for _ in range(count)]
-        if not read[-1].endswith(b"\n"):
-            raise DataError(f"{self._path(self._segment)} has been cut short")
-        return [line[:-1] for line in read]
+        if len(self._head) >= count:
+            return
+        offset, until, latest = self._latest
+        records = [(until, latest)] if offset == self._read_to else self._results.read(self._read_to)
+        for end, record in records:
+            first, lines = _split(record)
+            if not self._head:
+                self._sent = max(self._sent, first)
+            skipped = max(0, self._sent - first)
+            self._head += enumerate(lines[skipped:], first + skipped + 1)
+            self._head_bytes += sum(len(line) + 1 for line in lines[skipped:])
+            self._read_to = end
+            if len(self._head) >= count:
+                return
 
     def _fail(self, cause: str) -> None:
         if self.failure is None:
@@ -167,18 +195,20 @@ class Outbox:
             self.failure = cause
             self._changed.notify_all()
 
-    def _lines(self, first: int) -> list[bytes]:
-        return self._path(first).read_bytes().split(b"\n")[:-1]
-
-    def _path(self, first: int) -> Path:
-        return self._folder / f"{first:020}.jsonl"
-
 
 def count_waiting(folder: Path) -> int:
     """Of an outbox that is not open."""
-    last = max(folder.glob("*.jsonl"), default=None)
-    return 0 if last is None else int(last.stem) + last.read_bytes().count(b"\n") - _count_sent(folder)
+    with closing(_Results(folder)) as results:
+        return max(0, results.count - _count_sent(folder))
 
 
 def _count_sent(folder: Path) -> int:
-    return int.from_bytes((folder / "sent").read_bytes()[:_COUNT_BYTES], "little")
+    return _count((folder / "sent").read_bytes()) if (folder / "sent").exists() else 0
+
+
+def _count(data: bytes) -> int:
+    return int.from_bytes(data[:_COUNT_BYTES], "little")
+
+
+def _split(record: bytes) -> tuple[int, list[bytes]]:
+    return _count(record), record[_COUNT_BYTES:].split(b"\n")[:-1]

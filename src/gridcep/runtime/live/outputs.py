@@ -141,9 +141,14 @@ class Outputs:
                 output.unwritten.clear()
 
     def marks(self) -> dict[str, int]:
-        """Makes all results so far durable."""
+        """The ends of all results so far, which `sync` then makes durable."""
         self.write()
         return {key: output.target.mark() for key, output in self._outputs.items()}
+
+    def sync(self) -> None:
+        """This and `checkpointed` may run on another thread."""
+        for output in self._outputs.values():
+            output.target.sync()
 
     def checkpointed(self, marks: Mapping[str, int]) -> None:
         for key, output in self._outputs.items():

@@ -87,12 +87,12 @@ class Pipeline:
             parts.supervisor.restore(state["supervisor"])
         return pipeline
 
-    def snapshot(self) -> State:
+    def snapshot(self, engine: State | None = None) -> State:
         supervisor = self._parts.supervisor
         return {
             "rules": msgspec.to_builtins(self.rules),
             "timing": msgspec.to_builtins(self.generator.timing),
-            "engine": self.engine.snapshot(),
+            "engine": self.engine.snapshot() if engine is None else engine,
             "time": self.generator.snapshot(),
             "intakes": {name: intake.snapshot() for name, intake in self.intakes.items()},
             "positions": self.positions,

@@ -42,6 +42,15 @@ class Change(msgspec.Struct, tag="change"):
     revive: bool = False
 
 
+class _Rules(msgspec.Struct):
+    rules: Rules | None = None
+
+
+def rules_in(entry: bytes) -> Rules | None:
+    """Those of a change. It does not decode the rest."""
+    return msgspec.msgpack.decode(entry, type=_Rules).rules
+
+
 Record: TypeAlias = Step | Change
 
 encode_record = msgspec.msgpack.Encoder().encode

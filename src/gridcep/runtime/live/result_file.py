@@ -23,6 +23,8 @@ class ResultFile:
         self.label = str(path)
         self.header = b""
         self._rotates = rotates
+        # Those that were moved away, until they are synced.
+        self._former: list[AppendFile] = []
 
     def check_header(self, header: bytes) -> None:
         found = self._file.first_line()
@@ -41,18 +43,25 @@ class ResultFile:
             self._file.append(b"\n")
 
     def mark(self) -> int:
-        self._file.sync()
         path = self._file.path
         if self._rotates and self._file.size > _ROTATE_BYTES:
             path.replace(path.with_suffix(f".1{path.suffix}"))
         if self._file.moved:
             old, self._file = self._file, AppendFile(path)
-            old.close()
+            self._former.append(old)
         self.append(b"")
         return self._file.size
+
+    def sync(self) -> None:
+        """On any thread, but not during `mark`."""
+        while self._former:
+            self._former[-1].sync()
+            self._former.pop().close()
+        self._file.sync()
 
     def lines_since(self, mark: int) -> list[bytes]:
         return self._file.whole_lines_from(mark if mark <= self._file.size else 0)
 
     def close(self) -> None:
-        self._file.close()
+        for file in (*self._former, self._file):
+            file.close()

@@ -6,10 +6,7 @@ The commit order of a step:
 3. Run the engine, and append its results to the output files and outboxes.
 4. Acknowledge to the sources.
 
-The commit order of a checkpoint, which is taken between steps:
-1. Sync the output files and outboxes, and mark their ends.
-2. Write state, positions and marks to a draft, sync it, rename it, and sync the folder.
-3. Delete what neither this checkpoint nor the one before it needs.
+Checkpoints are taken between steps, by `checkpointer.py`.
 
 When a write fails, the loop stays at that point and tries again, so nothing more is read or acknowledged.
 """
@@ -37,9 +34,9 @@ from gridcep.node.ends import Deliver
 from gridcep.plan.graph import Plan
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.embedded import Changes, Runtime
-from gridcep.runtime.live.allocators import return_free_memory
 from gridcep.runtime.live.backpressure import Backpressure
-from gridcep.runtime.live.contract import Engine, MakeEngine, Supervisor
+from gridcep.runtime.live.checkpointer import Checkpointer
+from gridcep.runtime.live.contract import Deferring, Engine, MakeEngine, Supervisor
 from gridcep.runtime.live.crashes import CrashGuard
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
@@ -48,7 +45,7 @@ from gridcep.runtime.live.outputs import Outputs
 from gridcep.runtime.live.pipeline import Parts, Pipeline
 from gridcep.runtime.live.plans import output_schemas
 from gridcep.runtime.live.recent import Recent
-from gridcep.runtime.live.records import Arrival, Change, Record, Step, decode_record, encode_record
+from gridcep.runtime.live.records import Arrival, Change, Step, decode_record, encode_record, rules_in
 from gridcep.runtime.live.reports import (
     describe_changes,
     report_assumptions,
@@ -59,6 +56,7 @@ from gridcep.runtime.live.rules import NoSuchRule, Rules
 from gridcep.runtime.live.sampling import sampled
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.store import Store
+from gridcep.state.capture import Capture, Captured
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -67,9 +65,6 @@ _POSTED = "http"
 _TICK = 50 * MILLISECOND
 # A longer gap between two steps means that the process was suspended or the clock was set.
 _LONGEST_GAP = 5 * SECOND
-_LARGEST_JOURNAL = 64 * 2**20
-# Checkpoints take at most this share of the time.
-_CHECKPOINT_SHARE = 0.05
 _RETRY_SECONDS = 0.5
 DRAIN_SECONDS = 3.0
 
@@ -81,10 +76,12 @@ def embedded_engine(plan: Plan, deliver: Deliver) -> Engine:
 class Server:
     """Entering it recovers the state and opens the sources. Only `run` and `step` read them.
 
-    A subclass may extend `recover`, `step`, `checkpoint`, `is_held`, `watermarks` and `status_now`.
+    A subclass may extend `recover`, `step`, `is_held`, `watermarks`, `status_now` and what checkpoints call.
     """
 
     pipeline_type = Pipeline
+    # A longer one brings a checkpoint early.
+    largest_journal = 64 * 2**20
 
     def __init__(
         self,
@@ -108,9 +105,7 @@ class Server:
         self._posts: deque[tuple[Arrival, Future[Admission]]] = deque()
         self._waiter = Waiter()
         self._started_at = self._stepped_at = self._ticked_at = clock()
-        self._checkpoints = 0
         self._idle_seconds = 0.0
-        self.checkpoint_due = 0.0
 
     def __enter__(self) -> Self:
         # Arrow's first array may import pandas, which would hold the first events up for half a second.
@@ -158,24 +153,41 @@ class Server:
         full = self._outputs.overfull(self.settings.outbox_bytes)
         self._note_stall(full and f"the results that wait for {full} have reached --outbox-limit")
         more = not self.stalled and self._take_in()
-        if self.store.journal_bytes and (
-            time.monotonic() >= self.checkpoint_due or self.store.journal_bytes > _LARGEST_JOURNAL
-        ):
-            self.checkpoint()
+        checkpointer = self.checkpointer
+        is_due = time.monotonic() >= checkpointer.due and self.has_unsaved_work
+        if is_due or checkpointer.journal_bytes > self.largest_journal:
+            checkpointer.begin()
+        checkpointer.advance()
         return more
 
     def checkpoint(self) -> None:
-        started = time.monotonic()
-        marks = self.retry(self._outputs.marks)
-        saved = {"instance": self._instance, "marks": marks, "pipeline": self.pipeline.snapshot()}
-        self.retry(partial(self.store.save, state.encode(saved)))
-        self._outputs.checkpointed(marks)
-        self._checkpoints += 1
-        return_free_memory()
-        took = time.monotonic() - started
-        self.checkpoint_due = started + max(
-            self.settings.checkpoint_seconds, min(took / _CHECKPOINT_SHARE, 60)
-        )
+        """Returns once the present state is durable."""
+        self.checkpointer.complete()
+
+    # What checkpoints call.
+
+    @property
+    def has_unsaved_work(self) -> bool:
+        return self.checkpointer.is_behind
+
+    @property
+    def deferring(self) -> Deferring | None:
+        return engine if isinstance(engine := self.pipeline.engine, Deferring) else None
+
+    def capture(self, capture: Capture, *, at_once: bool) -> Captured | None:
+        def snapshot(engine: state.State | None = None) -> state.State:
+            return {"instance": self._instance, "pipeline": self.pipeline.snapshot(engine)}
+
+        if (deferring := self.deferring) is None:
+            return capture.step(snapshot)
+        return capture.finish(partial(snapshot, deferring.capture(wait=at_once)))
+
+    def sync(self) -> None:
+        self._outputs.sync()
+
+    def checkpointed(self) -> None:
+        if (deferring := self.deferring) is not None:
+            deferring.committed()
 
     # These may be called from any thread, or from a signal handler.
 
@@ -196,6 +208,9 @@ class Server:
 
     def stop(self) -> None:
         self.stopping = True
+        self.wake()
+
+    def wake(self) -> None:
         self._waiter.ring()
 
     def ask(self, question: Callable[[], _T]) -> Future[_T]:
@@ -244,7 +259,7 @@ class Server:
             "uptime_seconds": (self._clock() - self._started_at) / SECOND,
             "idle_seconds": self._idle_seconds,
             "stalled": self.stalled or pipeline.trouble,
-            "checkpoints": self._checkpoints,
+            "checkpoints": self.checkpointer.count,
             "inputs": [each.status() for each in self.inputs],
             "outputs": self._outputs.status(),
             "events": streams,
@@ -254,8 +269,7 @@ class Server:
 
     def recover(self, stack: ExitStack) -> None:
         """Loads the checkpoint and repeats the journal. What it opens is closed with `stack`."""
-        settings, checkpoint = self.settings, self.store.load()
-        saved = None if checkpoint is None else state.decode(checkpoint)
+        settings, saved = self.settings, self.store.load()
         self._instance: str = secrets.token_hex(8) if saved is None else saved["instance"]
         self._outputs = stack.enter_context(closing(Outputs(settings.state, self._instance)))
         feed = self.feed if settings.has_api else None
@@ -264,8 +278,8 @@ class Server:
             self.pipeline = self.pipeline_type(settings.first_rules, settings.timing, parts)
         else:
             self.pipeline = self.pipeline_type.restore(saved["pipeline"], parts)
-        records = [decode_record(entry) for entry in self.store.entries()]
-        rules, plan = self._rules_after(records)
+        changes = list(map(rules_in, self.store.entries()))
+        rules, plan = self._rules_after(changes)
         self.inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance, settings.opener)
         self._outputs.open(settings.outputs, output_schemas(plan, rules))
         self._outputs.describe(output_schemas(self.pipeline.plan, self.pipeline.rules))
@@ -274,23 +288,25 @@ class Server:
             CrashGuard(settings.state) as guard,
         ):
             self.pipeline.engine.guard(guard.before_step if guard.is_wary else None)
-            for number, record in enumerate(records):
-                self.pipeline.replay(record, readable=guard.may_read(number))
+            for number, entry in enumerate(self.store.entries()):
+                self.pipeline.replay(decode_record(entry), readable=guard.may_read(number))
                 self.retry(self._outputs.write)
             self.pipeline.go_live()
             self.pipeline.engine.guard(None)
         self._backpressure = Backpressure(self.pipeline, self.inputs)
+        checkpointer = Checkpointer(self, self.store, self._outputs, settings.checkpoint_seconds)
+        self.checkpointer = stack.enter_context(closing(checkpointer))
         if saved is None:
             # The change below writes another, so that there is always one to fall back to.
             self.checkpoint()
         else:
-            report_recovery(settings.state, len(records), rules)
+            report_recovery(settings.state, len(changes), rules)
         self._change(rules, plan, read_tables=True)
         warn_of_unbounded_state(plan, [query.name for query in plan.queries])
 
-    def _rules_after(self, records: list[Record]) -> tuple[Rules, Plan]:
+    def _rules_after(self, changes: list[Rules | None]) -> tuple[Rules, Plan]:
         """What is to run once these are replayed. A mistake in it is found before anything is touched."""
-        changed = (record.rules for record in reversed(records) if isinstance(record, Change))
+        changed = (rules for rules in reversed(changes) if rules is not None)
         rules = self.settings.rules.after(next(changed, self.pipeline.rules))
         plan = self.pipeline.plan if rules == self.pipeline.rules else rules.compile()
         self.settings.check_routes(plan, rules)
@@ -320,6 +336,7 @@ class Server:
         ):
             changes = Changes(tuple(query.name for query in plan.queries), (), (), ())
         else:
+            self.checkpointer.give_up_waiting()
             loaded = pipeline.tables.keys() & change.tables.keys()
             is_edited, changes = rules.text != pipeline.rules.text, pipeline.change(change, plan)
             self.retry(partial(self.store.append, encode_record(change)))
@@ -339,6 +356,7 @@ class Server:
             rules, plan = found
             report_assumptions(plan, rules)
             self._outputs.check(output_schemas(plan, rules))
+            self.checkpointer.give_up_waiting()
             pipeline.change(change := Change(rules, timing), plan)
             self.retry(partial(self.store.append, encode_record(change)))
 

@@ -1,38 +1,36 @@
-"""The state folder: checkpoints, and the journal of what came after each.
+"""A server's state folder: its checkpoints, and the journal of what came after the older of them.
 
-Journal N holds every entry between checkpoints N and N + 1. Two checkpoints are kept with their journals,
-so the newer may be torn without loss.
-
-The file `acknowledged` names the newest checkpoint and the length of each journal, so that a start notices
+The file `acknowledged` names the newest checkpoint, and the journal's files and end, so that a start notices
 what is gone. It is written after what it names is durable, and before anything is deleted. So a crash can
 leave it behind the truth but never ahead, and it needs a sync only when it names a new file.
 """
 
-import fcntl
 import logging
-import os
-import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
+from threading import Lock
 
-from gridcep.model.errors import DataError, ProgramError
-from gridcep.state.disk import AppendFile, overwrite, replace_durably, sync_folder
+import msgspec
+
+from gridcep.compat import folders
+from gridcep.model.errors import DataError
+from gridcep.model.state import State
+from gridcep.state.disk import FolderLock, overwrite, sync_path
+from gridcep.state.log import Log
+from gridcep.state.store import Checkpoints
 
 _log = logging.getLogger(__name__)
 
-VERSION = 2
 _ACKNOWLEDGED = "acknowledged"
-# The first version whose folders have that file.
-_ACKNOWLEDGED_SINCE = 2
-# Its body: for each journal, its number and length; then the newest checkpoint's number, and 0.
-_PAIR = struct.Struct("<QQ")
-_MAGIC = b"GCEP"
-# Magic, version, length of the body; then a checksum of those and the body. Journal entries have it too.
-_HEADER = struct.Struct("<4sHQ")
-_CHECKSUM = struct.Struct("<I")
-_BODY_OFFSET = _HEADER.size + _CHECKSUM.size
+
+
+class _Acknowledged(msgspec.Struct):
+    checkpoint: int = 0
+    # Where each of the journal's files starts, and then where the last ends.
+    journal: list[int] = []
 
 
 def has_checkpoint(folder: Path) -> bool:
@@ -42,114 +40,120 @@ def has_checkpoint(folder: Path) -> bool:
 
 
 class Store:
-    """Holds the folder's lock until it is closed or the process ends."""
+    """Holds the folder's lock until it is closed. One thread may `append` while another is in `save`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._lock = _lock(folder)
-        self._journal: AppendFile | None = None
-        self.journal_bytes = 0
-        self._newest = max([*self._numbers("checkpoint"), *self._numbers("journal")], default=0)
-        self._newest_sound = 0
-        self._record = folder / _ACKNOWLEDGED
-        # By journal, how many of its bytes are known to be durable.
-        self._lengths: dict[int, int] = {}
+        self._lock = FolderLock(folder)
+        self.checkpoints = Checkpoints(folder, folders.checkpoint)
+        self._journal = Log(folder, "journal-")
+        self._record, self._recording = folder / _ACKNOWLEDGED, Lock()
+        # The journal must be whole from here on, and the start of the last file that is durably recorded.
+        self._floor, self._recorded_start = 0, -1
 
-    def load(self) -> bytes | None:
+    @property
+    def position(self) -> int:
+        return self._journal.end
+
+    def load(self) -> State | None:
         """The newest sound checkpoint; None in a new folder. Refuses a folder that has lost something."""
         recorded = self._read_record()
-        self._newest = max(self._newest, recorded)
-        if not self._newest:
-            return None
-        for number in range(self._newest, min(self._numbers("checkpoint"), default=self._newest) - 1, -1):
-            path = self._path("checkpoint", number)
-            data = path.read_bytes() if path.exists() else b""
-            if (body := _unframe(data, 0, path)) is not None:
-                self._newest_sound = number
-                self._refuse_gaps(recorded, version=_HEADER.unpack_from(data)[1])
-                self._lengths = dict.fromkeys(self._numbers("journal"), 0) | self._lengths
-                return body
-            if path.exists() or number != recorded:
-                _log.warning("%s is damaged. Falling back to the checkpoint before it and its journal.", path)
-        newest = self._path("checkpoint", self._newest)
-        raise DataError(
-            f"No checkpoint in {self.folder} is sound: {newest.name} is "
-            f"{'damaged' if newest.exists() else 'missing'}. Restore the folder, or use a new one."
-        )
+        has_journal = any(self.folder.glob("journal-*"))
+        if (saved := self.checkpoints.load(recorded.checkpoint or int(has_journal))) is not None:
+            self._refuse_gaps(recorded)
+            if self._journal.end < self._replay_from:
+                self._journal.move_end(self._replay_from)
+            self._floor = recorded.journal[0] if recorded.journal else self._journal.starts[-1]
+        return saved
 
     def entries(self) -> Iterator[bytes]:
         """What was journalled after the checkpoint that `load` gave."""
-        for number in self._numbers("journal"):
-            if number >= self._newest_sound:
-                yield from self._read_journal(number)
+        journal, newest, offset = self._journal, self.checkpoints.newest, self._replay_from
+        if newest.position is None:
+            yield from folders.journal(self.folder, newest.number)
+        # File by file, since the user may have chosen to go on without one.
+        for start in journal.starts:
+            end = journal.end if start == journal.starts[-1] else start + journal.path(start).stat().st_size
+            if start > offset:
+                _log.warning("Going on without the input that came before %s.", journal.path(start))
+            if end > offset:
+                try:
+                    yield from (entry for _, entry in journal.read(max(start, offset), end))
+                except DataError as error:
+                    raise self._damaged(str(error)) from None
+                offset = end
 
     def append(self, entry: bytes) -> None:
         """Returns once the entry is durable."""
-        if self._journal is None:
-            self._journal = AppendFile(self._path("journal", self._newest))
-        self._journal.append(_frame(entry), durably=True)
-        first, self.journal_bytes = not self.journal_bytes, self.journal_bytes + len(entry)
+        self._journal.append([entry], durably=True)
         # The entry is safe, and an error would have it written twice.
         with suppress(OSError):
-            self._lengths[self._newest] = self._journal.size
-            self._write_record(durably=first)
+            self._write_record(durably=self._journal.starts[-1] != self._recorded_start)
 
-    def save(self, checkpoint: bytes) -> None:
+    def save(
+        self, state: bytes, position: int, parts: Collection[int] = (), later: Sequence[bytes] = ()
+    ) -> None:
+        """A checkpoint that was taken when the journal had come to `position`."""
         if not self._record.exists():
             self._record.touch()
-            sync_folder(self.folder)
-        replace_durably(self._path("checkpoint", self._newest + 1), _frame(checkpoint))
-        self._close_journal()
-        fallback = self._newest_sound
-        self._newest = self._newest_sound = self._newest + 1
-        self._lengths = {number: length for number, length in self._lengths.items() if number >= fallback}
+            sync_path(self.folder)
+        self.checkpoints.commit(state, position, parts, later)
+        fallback = self.checkpoints.fallback.position
+        self._floor = max(self._floor, fallback or 0)
         self._write_record(durably=True)
-        for number in self._numbers("checkpoint"):
-            if number not in (fallback, self._newest):
-                self._path("checkpoint", number).unlink()
-        for number in self._numbers("journal"):
-            if number < fallback:
-                self._path("journal", number).unlink()
+        self.checkpoints.prune()
+        if fallback is not None:
+            self._journal.release(fallback)
+            folders.delete_journals(self.folder)
 
     def close(self) -> None:
-        self._close_journal()
-        os.close(self._lock)
+        self._journal.close()
+        self.checkpoints.close()
+        self._lock.close()
+
+    @property
+    def _replay_from(self) -> int:
+        return self.checkpoints.newest.position or 0
 
     def _write_record(self, *, durably: bool) -> None:
-        pairs = [*self._lengths.items(), (self._newest_sound, 0)]
-        overwrite(self._record, _frame(b"".join(_PAIR.pack(*pair) for pair in pairs)), durably=durably)
+        with self._recording:
+            bounds = [*self._journal.starts, self._journal.end]
+            needed = [start for start, end in pairwise(bounds) if end > self._floor]
+            text = msgspec.json.encode(_Acknowledged(self.checkpoints.newest.number, [*needed, bounds[-1]]))
+            overwrite(self._record, b"%08x%b\n" % (zlib.crc32(text), text))
+        if durably:
+            sync_path(self._record)
+            self._recorded_start = bounds[-2]
 
-    def _read_record(self) -> int:
-        """Gives the number of the newest checkpoint, or 0 if that is not known."""
-        data = self._record.read_bytes() if self._record.exists() else b""
-        if not (body := _unframe(data, 0, self._record)):
-            if data:
-                _log.warning(
-                    "%s is damaged, so this start cannot tell whether input is missing.", self._record
-                )
-            return 0
-        *journals, (newest, _) = _PAIR.iter_unpack(body)
-        self._lengths = dict(journals)
-        return int(newest)
+    def _read_record(self) -> _Acknowledged:
+        line = self._record.read_bytes().partition(b"\n")[0] if self._record.exists() else b""
+        if line[:8] == b"%08x" % zlib.crc32(line[8:]):
+            return msgspec.json.decode(line[8:], type=_Acknowledged)
+        if line:
+            _log.warning("%s is damaged, so this start cannot tell whether input is missing.", self._record)
+        return _Acknowledged()
 
-    def _refuse_gaps(self, recorded: int, version: int) -> None:
-        if version >= _ACKNOWLEDGED_SINCE and not self._record.exists():
+    def _refuse_gaps(self, recorded: _Acknowledged) -> None:
+        if self.checkpoints.newest.position is not None and not self._record.exists():
             raise DataError(
                 f"{self._record} is missing, so lost input would go unnoticed. Restore it. "
                 "To go on without that check, create it as an empty file."
             )
         faults, loses = [], False
-        if recorded and not (path := self._path("checkpoint", recorded)).exists():
+        if recorded.checkpoint and not (path := self.checkpoints.path(recorded.checkpoint)).exists():
             faults.append(f"{path} is missing.")
-        for number, length in sorted(self._lengths.items()):
-            path = self._path("journal", number)
-            if not path.exists():
+        for start, end in pairwise(recorded.journal):
+            if start == end:
+                continue
+            if not (path := self._journal.path(start)).exists():
                 faults.append(f"{path} is missing.")
-            elif (size := path.stat().st_size) < length:
-                faults.append(f"{path} is cut short: it has {size:,} of {length:,} bytes.")
+            elif (size := path.stat().st_size) < end - start:
+                faults.append(f"{path} is cut short: it has {size:,} of {end - start:,} bytes.")
+            elif start <= self._journal.end < end:
+                raise self._damaged(f"{path} is damaged at byte {self._journal.end - start}.")
             else:
                 continue
-            loses = loses or number >= self._newest_sound
+            loses = loses or end > self._replay_from
         if faults:
             cost = (
                 "and lose input that was acknowledged"
@@ -160,74 +164,8 @@ class Store:
                 f"{' '.join(faults)} Restore the folder. Or, to go on {cost}, empty the file {self._record}."
             )
 
-    def _read_journal(self, number: int) -> Iterator[bytes]:
-        path = self._path("journal", number)
-        data = path.read_bytes()
-        offset = 0
-        while (entry := _unframe(data, offset, path)) is not None:
-            yield entry
-            offset += _BODY_OFFSET + len(entry)
-        if offset == len(data):
-            return
-        if number < self._newest or offset < self._lengths.get(number, 0) or _has_entry_after(data, offset):
-            raise DataError(
-                f"{path} is damaged at byte {offset}, before input that was acknowledged. To go on without "
-                "the rest, cut the file to that length, delete the checkpoints and journals after it, and "
-                f"empty the file {self._record}."
-            )
-        _log.info("The last entry of %s was left unfinished, and so was never acknowledged.", path)
-        os.truncate(path, offset)
-
-    def _close_journal(self) -> None:
-        if self._journal is not None:
-            self._journal.close()
-        self._journal, self.journal_bytes = None, 0
-
-    def _path(self, kind: str, number: int) -> Path:
-        return self.folder / f"{kind}-{number:010}"
-
-    def _numbers(self, kind: str) -> list[int]:
-        suffixes = (path.name.removeprefix(f"{kind}-") for path in self.folder.glob(f"{kind}-*"))
-        return sorted(int(suffix) for suffix in suffixes if suffix.isdecimal() and len(suffix) == 10)
-
-
-def _lock(folder: Path) -> int:
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise ProgramError(f"Cannot use {folder} as the state folder: {error.strerror}.") from None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        raise DataError(f"The state folder {folder} is in use: another server holds its lock.") from None
-    return descriptor
-
-
-def _frame(body: bytes) -> bytes:
-    header = _HEADER.pack(_MAGIC, VERSION, len(body))
-    return b"".join([header, _CHECKSUM.pack(zlib.crc32(body, zlib.crc32(header))), body])
-
-
-def _unframe(data: bytes, offset: int, path: Path | None = None) -> bytes | None:
-    start = offset + _BODY_OFFSET
-    if len(data) < start:
-        return None
-    magic, version, length = _HEADER.unpack_from(data, offset)
-    if magic != _MAGIC or start + length > len(data):
-        return None
-    body = data[start : start + length]
-    (checksum,) = _CHECKSUM.unpack_from(data, offset + _HEADER.size)
-    if checksum != zlib.crc32(body, zlib.crc32(data[offset : offset + _HEADER.size])):
-        return None
-    if version > VERSION and path is not None:
-        raise DataError(f"{path} has format version {version}, and this gridcep reads up to {VERSION}.")
-    return body
-
-
-def _has_entry_after(data: bytes, offset: int) -> bool:
-    while (offset := data.find(_MAGIC, offset + 1)) >= 0:
-        if _unframe(data, offset) is not None:
-            return True
-    return False
+    def _damaged(self, fault: str) -> DataError:
+        return DataError(
+            f"{fault} Input after that place was acknowledged. To go on without the rest of that file, "
+            f"cut it to that length and empty the file {self._record}."
+        )
