@@ -7,10 +7,9 @@ The one before it is kept with its parts, so the newer may be torn without loss.
 
 import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from contextlib import suppress
-from gridcep.model.time import FOREVER
 
 from gridcep.model.errors import DataError
 from gridcep.model.events import Batch
@@ -22,6 +21,7 @@ from gridcep.model.state import (
     seal,
     unseal,
 )
+from gridcep.model.time import FOREVER
 from gridcep.state import log
 from gridcep.state.capture import attach
 from gridcep.state.disk import make_folder, replace_durably
@@ -135,7 +135,9 @@ class Checkpoints:
         if not data.startswith(f"gridcep {_KIND} {manifest.get('version')} ".encode()):
             raise DataError(f"{path} is damaged.")
         if (version := manifest["version"]) > VERSION:
-            raise _LaterFormat(f"{path} has format version {version}, and this gridcep reads up to {VERSION}.")
+            raise _LaterFormat(
+                f"{path} has format version {version}, and this gridcep reads up to {VERSION}."
+            )
         self._places = {name: (offset, end) for name, offset, end in manifest["parts"]}
         # Now, since a restore that has begun cannot fall back.
         for name in self._places:
@@ -152,7 +154,7 @@ class Checkpoints:
 
     def _append(self, name: int, record: bytes) -> None:
         offset = self._parts.end
-        # Little may be left unsynced, or the journal's next sync would wait for all of it.
+        # Little may be left unsynced, or the journal's next sync would wait for it.
         is_full = offset + len(record) - self._parts.starts[-1] >= log.SEGMENT_BYTES
         self._parts.append([record], durably=is_full)
         self._places[name] = (offset, offset + HEADER_BYTES + len(record))
