@@ -1,21 +1,33 @@
 """An input queue with its channel: the place where room is granted to a producer."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from gridcep.model.events import TIME
 from gridcep.model.time import BEGINNING
 from gridcep.node.clocks import UNHEARD
 from gridcep.node.messages import Message
 from gridcep.node.queues import EventQueue
+from gridcep.node.terms import Terms
 
-if TYPE_CHECKING:
-    from gridcep.node.unit import Unit
+
+class Owner(Protocol):
+    """The unit that a lane leads into."""
+
+    name: str
+    terms: Terms
+    lanes: list["Lane"]
+    # The room that it has promised to other nodes.
+    lent: int
+
+    def room(self, lane: "Lane", share: int = 1) -> int: ...
+
+    def receive(self, lane: "Lane", message: Message) -> None: ...
 
 
 class Lane:
     """The receiving end of one channel. Within a node it is the channel itself."""
 
-    def __init__(self, unit: "Unit", port: int) -> None:
+    def __init__(self, unit: Owner, port: int) -> None:
         self.unit = unit
         self.port = port
         self.queue = EventQueue(unit.terms)

@@ -3,7 +3,7 @@
 from gridcep.model.events import Batch
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.latency import Latencies
-from gridcep.node.messages import Channel, Mark, Watermark
+from gridcep.node.messages import Channel, Loss, Mark, Message, Watermark
 from gridcep.node.queues import EventQueue
 from gridcep.node.terms import Terms
 
@@ -22,6 +22,15 @@ class Outlet:
             self.channel.send(batch)
         else:
             self.queue.put(batch, now)
+
+    def feed(self, message: Message, now: int) -> None:
+        """Any message, from outside the plan."""
+        if isinstance(message, Mark):
+            self.put_mark(message)
+        elif isinstance(message, Loss):
+            self.channel.send(message)
+        else:
+            self.put(message, now)
 
     def put_mark(self, mark: Mark) -> None:
         if self.queue:

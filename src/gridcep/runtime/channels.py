@@ -12,7 +12,7 @@ The transport may lose, repeat and reorder frames. Invariants:
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import msgspec
 import pyarrow as pa
@@ -103,6 +103,8 @@ class Sender:
         self.lossy = lossy
         # Whether bytes on the link cost more than the time to compress the devices' times.
         self.deflates = False
+        # A transport within one process needs no bytes.
+        self.packs = True
         self.events = 0
         self._credit = credit
         self._kept: deque[_Packed] = deque()
@@ -127,7 +129,7 @@ class Sender:
     def send(self, message: Message) -> None:
         if isinstance(message, pa.RecordBatch):
             self.events += message.num_rows
-        self._kept.append(_packed(message, self.deflates))
+        self._kept.append(_packed(message, self.deflates) if self.packs else cast(_Packed, message))
 
     def frame(self, most: int = FOREVER) -> Data | None:
         """Up to `most` of the messages that have not left yet."""
@@ -199,7 +201,12 @@ class Receiver:
         self._window = 0
         # Credit that lies unused takes the unit's room, so a small unit gives it only when asked.
         unit = None if self._lane is None else self._lane.unit
-        self._lends_ahead = unit is not None and (unit.terms.memory or FOREVER) >= 8 * len(unit.lanes)
+        self.lends_ahead = unit is not None and (unit.terms.memory or FOREVER) >= 8 * len(unit.lanes)
+
+    @property
+    def owes_credit(self) -> bool:
+        lane = self._lane
+        return lane is not None and (self._wanted or (self.lends_ahead and 2 * lane.credit < self._window))
 
     def hear(self, frame: Data) -> None:
         if frame.epoch != self.epoch:
@@ -216,7 +223,7 @@ class Receiver:
     def receipt(self, every: int = 1) -> Receipt | None:
         """Call after the unit has worked. One is due with new credit, a repeat, or `every` new messages."""
         lane, granted = self._lane, 0
-        if lane is not None and (self._wanted or (self._lends_ahead and 2 * lane.credit < self._window)):
+        if lane is not None and self.owes_credit:
             granted = lane.grant()
             if granted:
                 self._wanted, self._window = False, lane.credit
@@ -230,7 +237,7 @@ class Receiver:
         """Takes unused credit back, and from now on gives it only when asked."""
         if self._lane is not None:
             self._lane.use_credit(self._lane.credit)
-        self._wanted = self._lends_ahead = False
+        self._wanted = self.lends_ahead = False
 
     def snapshot(self) -> State:
         return {"messages": self.messages, "events": self.events, "lent": self._lane and self._lane.credit}
@@ -280,6 +287,8 @@ def _unpacked(packed: _Packed) -> Message:
             return End(failure)
         case _Clocks(state, deflated):
             return Clocks.from_outside(_clocks_state(state, deflated).get("clocks"))
+    if not isinstance(packed, _Events):
+        return packed
     try:
         return batch_from_bytes(packed.arrow_ipc)
     except (pa.ArrowException, OSError, StopIteration) as error:

@@ -1,30 +1,28 @@
 """The embedded runtime: every unit on one node, in the caller's thread."""
 
+import pyarrow as pa
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from gridcep.model.errors import ProgramError, RequirementError
-from gridcep.model.events import VIOLATIONS, Batch, times
+from gridcep.model.events import VIOLATIONS, Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
-from gridcep.node.clocks import Clocks
-from gridcep.node.ends import Consumer, Deliver, admit, built_in_events
+from gridcep.node.ends import Consumer, Deliver, admit
 from gridcep.node.incidents import Incidents
 from gridcep.node.lane import Lane
-from gridcep.node.messages import End, Watermark
+from gridcep.node.messages import End, Message
 from gridcep.node.order import with_leads
 from gridcep.node.outlet import Outlet
-from gridcep.node.scheduler import Node
 from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
-from gridcep.node.watch import Detections, Watch, follows_one_event
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan, Query, upstream
-from gridcep.runtime.reach import is_built_in, stages_fed_by, stages_on_tables, supervised_stages
+from gridcep.plan.graph import Plan, Query
+from gridcep.runtime.reach import stages_fed_by, stages_on_tables, supervised_stages
+from gridcep.runtime.streams import Stream, Streams
+from gridcep.runtime.worker import Worker
 from gridcep.state.changes import Changes
 
 # A run over files saves no state, so these are loaded where they are used.
@@ -34,21 +32,7 @@ if TYPE_CHECKING:
 __all__ = ["Changes", "Runtime"]
 
 
-@dataclass
-class _Input:
-    source: Source
-    inlet: Outlet
-    arrivals: Detections
-    watermark: int = BEGINNING
-    latest: int = BEGINNING
-    events: int = 0
-    # A table's rows, kept for rules that are added later.
-    rows: list[Batch] = field(default_factory=list)
-    # The units that its events reach, once a server has asked.
-    reached: list[Unit] | None = None
-
-
-class Runtime:
+class Runtime(Streams):
     """`push` and `advance` only queue; `run` does the work and calls `deliver`.
 
     `clock` gives microseconds since 1970, and makes the run live. Without one, nothing is timed or late,
@@ -62,89 +46,55 @@ class Runtime:
         clock: Callable[[], int] | None = None,
         adjust: Callable[[Terms], Terms] = lambda terms: terms,
     ) -> None:
-        self.watch = Watch()
+        super().__init__(clock)
         self._deliver = deliver
-        self._clock = clock
         self._adjust = adjust
-        self._busy_since: int | None = None
         self._before_step: Callable[[Unit], None] | None = None
         self._build(plan)
 
-    def push(self, source: str, batch: Batch) -> None:
-        """Events in any order, but none before the source's watermark, and with SEQ ever rising."""
-        if not batch.num_rows:
-            return
-        entry = self._input(source)
-        now = self._tick()
-        entry.events += batch.num_rows
-        entry.latest = max(entry.latest, int(times(batch).max()))
-        if self._clock is not None:
-            entry.arrivals.note_events(batch, entry.source.lateness, now)
-        if entry.source.is_table:
-            entry.rows.append(batch)
-        entry.inlet.put(admit(entry.source, batch), now)
-
-    def advance(self, source: str, watermark: int) -> None:
-        entry = self._input(source)
-        if watermark > entry.watermark:
-            entry.watermark = watermark
-            if self._clock is not None:
-                entry.arrivals.note_watermark(watermark, self._tick())
-            entry.inlet.put_mark(Watermark(watermark))
-            if watermark == FOREVER:
-                entry.inlet.put_mark(End())
-
-    def tell(self, source: str, clocks: Clocks) -> None:
-        """After a step's events, and before its watermark."""
-        self._input(source).inlet.put_mark(clocks)
-
     def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        """Adds events, at the present event time, to a built-in stream if a rule reads it."""
-        entry = self._inputs.get(stream.casefold())
-        if entry is None or not rows or self._finished or not is_built_in(entry.source):
-            return
-        self.push(
-            stream, built_in_events(entry.source, rows, max(self.present, entry.watermark), entry.events)
-        )
+        if not self._finished:
+            super().report(stream, rows)
 
     def run(self, until: int | None = None) -> None:
         """Works until no unit can, or until the clock shows `until`."""
-        self._busy_since = self._busy_since or self._tick()
+        node = self.node
+        self._busy_since = self._busy_since or node.tick()
         self._advance_built_ins()
         self._work(until)
         if self.congested and self._clock is not None:
-            self.node.shed_backlog()
+            node.shed_backlog()
             self._work(until)
-        if until is None or self._tick() < until:
-            self._resolve_deadlock()
+        if until is None or node.tick() < until:
+            node.break_deadlock(self._stuck)
         if self.watch.violations and (new := self.watch.take_new()):
             self.report(VIOLATIONS, [vars(violation) for violation in new])
             self._work(until)
-        if until is None or self._tick() < until:
+        if until is None or node.tick() < until:
             self._busy_since = None
 
     def run_for(self, micros: int) -> bool:
         """Says whether time ran out, so that work may be left."""
-        until = self._tick() + micros
+        until = self.node.tick() + micros
         self.run(until)
         self._finish_supervised()
-        return self._tick() >= until
+        return self.node.tick() >= until
 
     def waiting(self, source: str) -> int:
         """The events of a source, and those made of them, that are queued where nothing will be shed."""
-        entry = self._input(source)
-        if entry.reached is None:
-            entry.reached = [self.node.units[stage] for stage in stages_fed_by(self.plan, entry.source)]
-        return entry.inlet.queue.rows + sum(unit.waiting for unit in entry.reached)
+        found = self.stream(source).source
+        if found.id not in self._reached:
+            self._reached[found.id] = [self.node.units[stage] for stage in stages_fed_by(self.plan, found)]
+        return self.node.inlets[found.id].queue.rows + sum(unit.waiting for unit in self._reached[found.id])
 
     def finish(self, until: int | None = None) -> None:
         """Ends every input. Time stops at the last event, or at `until` if that is later."""
         self.run()
         self._finished = True
         last = max(self.time, BEGINNING if until is None else until)
-        for entry in self._inputs.values():
-            self.advance(entry.source.name, FOREVER if entry.source.is_table else last)
-            entry.inlet.put_mark(End())
+        for source in self.plan.sources:
+            self.advance(source.name, FOREVER if source.is_table else last)
+            self._enter(source, End())
         self.run()
 
     def pause(self, query: str, *, paused: bool = True) -> None:
@@ -153,55 +103,33 @@ class Runtime:
         consumer.paused = paused
         self.node.resume(self.node.units[consumer.query.stage.id])
 
-    def watermark(self, source: str) -> int:
-        return self._input(source).watermark
-
-    @property
-    def time(self) -> int:
-        """The latest event time that any stream has reached."""
-        streams = (entry for entry in self._inputs.values() if not entry.source.is_table)
-        return max((max(entry.latest, entry.watermark) for entry in streams), default=BEGINNING)
-
-    @property
-    def present(self) -> int:
-        """The time of the built-in streams. In a live run, no single clock moves it."""
-        streams = (entry.watermark for entry in self._inputs.values() if not entry.source.is_table)
-        known = [watermark for watermark in streams if watermark > BEGINNING and self._clock is not None]
-        return max(known, default=self.time)
-
     @property
     def backlog(self) -> int:
-        """Events that were pushed and wait for room. A driver should stop reading while there are many."""
-        return sum(entry.inlet.queue.rows for entry in self._inputs.values())
+        return self.node.backlog
 
     @property
     def shed(self) -> int:
-        return sum(unit.counts.lost for unit in self.node.units.values())
+        return self.node.lost
 
     @property
     def congested(self) -> bool:
-        return bool(self.backlog) or any(unit.unsent for unit in self.node.units.values())
+        return any(self.node.blocked_queues())
 
     def deadline(self) -> int | None:
-        """The earliest event time at which moving time on may give a result."""
-        deadlines = (unit.deadline() for unit in self.node.units.values())
-        return min((deadline for deadline in deadlines if deadline is not None), default=None)
+        return self.node.deadline()
 
     def wakeup(self) -> int | None:
-        """The earliest time on the server's clock that may bring a result."""
-        wakeups = (unit.wakeup() for unit in self.node.units.values() if unit.stage.needs_order)
-        return min((wakeup for wakeup in wakeups if wakeup is not None), default=None)
+        return self.node.wakeup()
 
     def incidents(self) -> Incidents:
-        return Incidents.take(self.node.troubled)
+        return self.node.incidents()
 
     def guard(self, before_step: Callable[[Unit], None] | None) -> None:
         self.node.before_step = self._before_step = before_step
 
     def revive(self) -> None:
         """Stages that have stopped, and keys that are set aside, start afresh."""
-        for unit in self.node.troubled:
-            unit.operator.readmit_keys()
+        self.node.readmit_keys()
         if stopped := {unit.name for unit in self.node.troubled if unit.faults.failure is not None}:
             state = self.snapshot()
             state["units"] = {name: own for name, own in state["units"].items() if name not in stopped}
@@ -213,10 +141,10 @@ class Runtime:
             "manifest": self._described().to_state(),
             "units": {name: unit.snapshot() for name, unit in self.node.units.items()},
             "inputs": {
-                entry.source.id: [entry.watermark, entry.latest, entry.events, entry.inlet.queue.snapshot()]
-                for entry in self._inputs.values()
+                s.source.id: [s.watermark, s.latest, s.events, self.node.inlets[s.source.id].queue.snapshot()]
+                for s in self.streams.values()
             },
-            "tables": {entry.source.id: entry.rows for entry in self._inputs.values() if entry.rows},
+            "tables": dict(self._rows),
             "queries": {name: consumer.snapshot() for name, consumer in self.consumers.items()},
         }
 
@@ -230,7 +158,7 @@ class Runtime:
             raise ProgramError(
                 'The state folder was made by "gridcep deploy", or with --placement. Use one of its own.'
             )
-        now = self._tick()
+        now = self.node.tick()
         state = embedded_state(state, self.plan)
         transfer = Transfer(Manifest.from_state(state["manifest"]), self.plan, self._described())
         carried = transfer.units(state["units"])
@@ -239,16 +167,16 @@ class Runtime:
         muted = self._mute(refilled & carried.keys(), saved)
         for name, unit_state in saved.items():
             self.node.units[name].restore(unit_state)
-        for entry in self._inputs.values():
-            if (origin := transfer.origins.get(entry.source.id)) is not None:
-                entry.watermark, entry.latest, entry.events, queued = state["inputs"][origin]
-                entry.rows = state["tables"].get(origin, [])
-                if entry.source.id in saved:
-                    entry.inlet.queue.restore(queued, now)
+        for stream in self.streams.values():
+            if (origin := transfer.origins.get(label := stream.source.id)) is not None:
+                stream.watermark, stream.latest, stream.events, queued = state["inputs"][origin]
+                rows = state["tables"].get(origin, [])
+                if label in saved:
+                    self.node.inlets[label].queue.restore(queued, now)
+                    self._rows |= {label: rows} if rows else {}
                 else:
-                    self._replay_table(entry)
-        for unit in self.node.units.values():
-            self.node.resume(unit)
+                    self._replay_table(stream, rows)
+        self.node.resume_all()
         changes = transfer.changes()
         self._restore_consumers(state["queries"], changes.kept)
         if muted and self._refill(refilled, saved):
@@ -266,17 +194,15 @@ class Runtime:
                 "A rule that reads a table cannot be added while rows of a table wait for room. "
                 "Try again when they have left, or first remove the rule that they wait for."
             )
-        state, arrivals = self.snapshot(), {name: entry.arrivals for name, entry in self._inputs.items()}
+        state = self.snapshot()
         self._build(plan)
-        for name, entry in self._inputs.items():
-            entry.arrivals = arrivals.get(name, entry.arrivals)
         return self.restore(state)
 
     def status(self) -> dict[str, Any]:
         """Counts, queue depths and latencies, ready for JSON."""
         units = {name: unit.status() for name, unit in self.node.units.items()}
         return {
-            "sources": {entry.source.name: {"events": entry.events} for entry in self._inputs.values()},
+            "sources": self._source_status(),
             "streams": {
                 name: self.watch.status(name, consumer.events) for name, consumer in self.consumers.items()
             },
@@ -286,7 +212,7 @@ class Runtime:
         }
 
     def _build(self, plan: Plan) -> None:
-        node = Node("local")
+        node = Worker("local", self._clock)
         node.before_step = self._before_step
         terms = with_leads(
             {
@@ -296,95 +222,58 @@ class Runtime:
             {stage.id: stage for stage in plan.stages},
             {stage.id: [source.id for source in stage.inputs] for stage in plan.stages},
         )
-        inputs = {}
         for stage in plan.stages:
             unit = node.add(stage.id, stage, terms[stage.id], range(max(1, len(stage.inputs))))
             for lane, source in enumerate(stage.inputs):
                 node.join(node.units[source.id], unit, lane)
             if isinstance(stage, Source):
-                inputs[stage.name.casefold()] = _Input(stage, node.inlet(unit), Detections())
+                node.inlets[stage.id] = node.inlet(unit)
         consumers = {query.name: Consumer(query, self._receive) for query in plan.queries}
         for name, consumer in consumers.items():
             node.units[consumer.query.stage.id].connect(name, consumer)
-        self.plan, self.node, self.consumers, self._inputs = plan, node, consumers, inputs
-        self._built_ins = list(filter(is_built_in, plan.sources))
-        self._streams_of: dict[str, tuple[list[_Input], bool]] = {}
+        self.node, self.consumers = node, consumers
+        self._adopt(plan)
+        # By source: a table's rows, kept for rules that are added later; and the units that its events reach.
+        self._rows: dict[str, list[Batch]] = {}
+        self._reached: dict[str, list[Unit]] = {}
         self._manifest: Manifest | None = None
         self._finished = False
         supervised = supervised_stages(plan)
         self._supervised = [unit for name, unit in node.units.items() if name in supervised]
 
-    def _input(self, name: str) -> _Input:
-        return self._inputs.get(name.casefold()) or self._inputs[self.plan.source(name).name.casefold()]
-
-    def _tick(self) -> int:
-        if self._clock is not None:
-            self.node.now = self._clock()
-        return self.node.now or 0
+    def _enter(self, source: Source, message: Message) -> None:
+        if isinstance(message, pa.RecordBatch):
+            if source.is_table:
+                self._rows.setdefault(source.id, []).append(message)
+            message = admit(source, message)
+        self.node.inlets[source.id].feed(message, self.node.tick())
 
     def _work(self, until: int | None) -> None:
-        node = self.node
-        now = self._tick()
-        for entry in self._inputs.values():
-            if entry.inlet.queue:
-                entry.inlet.flush(now)
-        while (until is None or now < until) and (work := node.begin()) is not None:
-            started, now = now, self._tick()
-            node.complete(work, now - started)
-            now = self._tick()
+        if until is None:
+            self.node.work()
+        elif (left := until - self.node.tick()) > 0:
+            self.node.work(left)
 
     def _finish_supervised(self) -> None:
         """Other units work only if these wait for room in them."""
-        inlets = [e.inlet for e in self._inputs.values() if self.node.units[e.source.id] in self._supervised]
+        node = self.node
+        inlets = [node.inlets[unit.name] for unit in self._supervised if unit.name in node.inlets]
         while any(inlet.queue for inlet in inlets) or not all(unit.is_idle for unit in self._supervised):
-            started = self._tick()
-            if (work := self.node.begin(self._supervised)) is None:
-                self._resolve_deadlock()
+            if not node.step(self._supervised):
+                node.break_deadlock(self._stuck)
                 return
-            self.node.complete(work, self._tick() - started)
 
-    def _paused(self) -> bool:
-        return any(consumer.paused for consumer in self.consumers.values())
-
-    def _resolve_deadlock(self) -> None:
-        """Events wait and no unit can work: final, unless a consumer or a slower input can free them."""
-        if not self.congested or self._paused() or self._awaits_input():
-            return
-        self.node.stretch()
-        self._work(None)
-        self.node.relax()
-        if self.congested and not self._awaits_input() and (unit := self.node.fullest()) is not None:
-            raise unit.overflow()
-
-    def _awaits_input(self) -> bool:
-        if self._finished:
-            return False
-        units = self.node.units.values()
-        queues = [entry.inlet.queue for entry in self._inputs.values()]
-        queues += [outlet.queue for unit in units for outlet in unit.outlets.values()]
-        stuck_at = min(
-            (int(times(head.batch).min()) for queue in queues if (head := queue.head())), default=FOREVER
-        )
-        return any(not entry.inlet.queue and entry.watermark <= stuck_at for entry in self._inputs.values())
-
-    def _advance_built_ins(self) -> None:
-        for source in self._built_ins:
-            self.advance(source.name, self.present)
+    def _stuck(self) -> list[Unit]:
+        """At rest: the fullest unit, if events wait that neither a consumer nor a slower input can free."""
+        node = self.node
+        if (stuck_at := node.stuck_at) is None or any(each.paused for each in self.consumers.values()):
+            return []
+        behind = (stream.source for stream in self.streams.values() if stream.watermark <= stuck_at)
+        is_final = self._finished or all(node.inlets[source.id].queue for source in behind)
+        return [unit] if is_final and (unit := node.fullest()) else []
 
     def _receive(self, query: Query, batch: Batch) -> None:
-        if self._clock is not None:
-            if query.name not in self._streams_of:
-                sources = (stage for stage in upstream([query.stage]) if isinstance(stage, Source))
-                entries = [self._input(source.name) for source in sources if not source.is_table]
-                self._streams_of[query.name] = entries, follows_one_event(query)
-            now = self._clock()
-            detected = np.full(batch.num_rows, now)
-            entries, is_prompt = self._streams_of[query.name]
-            for entry in entries:
-                detected = np.minimum(
-                    detected, entry.arrivals.clocks(batch, None if is_prompt else self._busy_since or now)
-                )
-            self.watch.received(query, now - detected, now)
+        self._time_results(query, batch)
         self._deliver(query, batch)
 
     def _would_lose_rows(self, plan: Plan) -> bool:
@@ -392,7 +281,7 @@ class Runtime:
         from gridcep.state.transfer import Transfer
 
         on_tables = stages_on_tables(self.plan)
-        waiting = any(entry.inlet.queue for entry in self._inputs.values() if entry.source.id in on_tables)
+        waiting = any(inlet.queue for name, inlet in self.node.inlets.items() if name in on_tables)
         if not (waiting or any(not self.node.units[name].is_idle for name in on_tables)):
             return False
         kept, on_tables = Transfer(self._described(), plan).origins, stages_on_tables(plan)
@@ -418,23 +307,21 @@ class Runtime:
         """Takes the tables' rows to the new units. False if these have no room for them."""
         new = [unit for name, unit in self.node.units.items() if name not in saved]
         tables = [unit for unit in new if unit.name in refilled]
-        inlets = [entry.inlet for entry in self._inputs.values() if entry.source.id in refilled]
-        for inlet in inlets:
-            inlet.flush(self._tick())
+        inlets = [inlet for name, inlet in self.node.inlets.items() if name in refilled]
+        self.node.admit()
         # A broken bound shows again at the next `run`.
         with suppress(RequirementError):
             while any(inlet.queue for inlet in inlets) or not all(unit.is_idle for unit in tables):
-                if all(unit.urgency() is None for unit in new) or (work := self.node.begin(new)) is None:
+                if all(unit.urgency() is None for unit in new) or not self.node.step(new):
                     return False
-                self.node.complete(work)
             return True
         return False
 
-    def _replay_table(self, entry: _Input) -> None:
-        for batch in entry.rows:
-            entry.inlet.put(batch, self._tick())
-        watermark, entry.watermark = entry.watermark, BEGINNING
-        self.advance(entry.source.name, watermark)
+    def _replay_table(self, stream: Stream, rows: list[Batch]) -> None:
+        for batch in rows:
+            self._enter(stream.source, batch)
+        watermark, stream.watermark = stream.watermark, BEGINNING
+        self.advance(stream.source.name, watermark)
 
     def _restore_consumers(self, saved: Mapping[str, State], kept: Collection[str]) -> None:
         before = {name.casefold(): state for name, state in saved.items()}

@@ -1,4 +1,4 @@
-"""Builds the nodes of a deployment, and lists the channels that a driver must carry between them."""
+"""Builds the workers of a deployment, and lists the channels that a driver must carry between them."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 
 from gridcep.model.expr import Column
 from gridcep.node.order import with_leads
-from gridcep.node.outlet import Outlet
-from gridcep.node.scheduler import Node
 from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
@@ -15,6 +13,7 @@ from gridcep.plan.basic import Select, Source, Union
 from gridcep.plan.devices import Timekeeping, looks_up_table, map_devices
 from gridcep.plan.graph import Plan
 from gridcep.plan.lookup import Lookup
+from gridcep.runtime.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,8 @@ class Crossing:
 
 @dataclass
 class Wiring:
-    nodes: dict[str, Node] = field(default_factory=dict)
+    nodes: dict[str, Worker] = field(default_factory=dict)
     units: dict[str, Unit] = field(default_factory=dict)
-    # By the name of the source unit.
-    inlets: dict[str, Outlet] = field(default_factory=dict)
     crossings: list[Crossing] = field(default_factory=list)
 
 
@@ -48,6 +45,7 @@ def wire(
     adjust: Callable[[Terms], Terms] = lambda terms: terms,
     *,
     live: bool = False,
+    clock: Callable[[], int] | None = None,
     homes: Mapping[str, tuple[int, ...]] | None = None,
     by_device: Collection[str] = (),
 ) -> Wiring:
@@ -67,11 +65,11 @@ def wire(
         here = only is None or placed.node in only
         if here:
             own = terms[placed.name]
-            node = wiring.nodes.setdefault(placed.node, Node(placed.node))
+            node = wiring.nodes.setdefault(placed.node, Worker(placed.node, clock))
             ports = [port for port, _ in senders] or [0]
             unit = wiring.units[placed.name] = node.add(placed.name, stages[placed.stage], own, ports)
             if not senders:
-                wiring.inlets[placed.name] = node.inlet(unit)
+                node.inlets[placed.name] = node.inlet(unit)
         for lane, (_, sender) in enumerate(senders):
             origin = deployment.by_name[sender].node
             if origin == placed.node:

@@ -2,32 +2,31 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
-from gridcep.model.events import Batch, times
+from gridcep.model.events import Batch
 from gridcep.model.time import MILLISECOND
 from gridcep.node.ends import Consumer
-from gridcep.node.messages import Channel, Mark, Message
-from gridcep.node.queues import EventQueue
-from gridcep.node.scheduler import Node
+from gridcep.node.messages import Channel, Mark
 from gridcep.node.unit import Unit, Work
 from gridcep.placement.demands import has_state
 from gridcep.placement.deployment import Deployment
+from gridcep.runtime.channels import Data
 from gridcep.runtime.wiring import Wiring
+from gridcep.runtime.worker import DeadlockResolver, Worker, earliest
 from gridcep.simulation.links import CreditedWire, Links, Route, Wire
 
 
 @dataclass
 class Device:
-    node: Node
+    node: Worker
     cpu: float
     working: bool = False
     busy_micros: float = 0.0
     peak_memory: int = 0
     # The most events that have waited here since this was last set back.
     deepest_queue: int = 0
-    inlets: list[str] = field(default_factory=list)
 
 
 class Devices:
@@ -51,17 +50,14 @@ class Devices:
         # For each unit, the wires whose senders would like more credit.
         self._hungry: dict[Unit, dict[CreditedWire, None]] = {unit: {} for unit in wiring.units.values()}
         # Where events have had to wait for room.
-        self._held_up: dict[Unit, None] = {}
-        self._stretched_at: int | None = None
+        self._held_up: dict[Worker, None] = {}
+        self._deadlock = DeadlockResolver()
         self._true_peaks: dict[Unit, int] = {}
-        for name in wiring.inlets:
-            self._device_of[wiring.units[name]].inlets.append(name)
         for crossing in wiring.crossings:
             sender, receiver = wiring.units[crossing.sender], wiring.units[crossing.receiver]
             route = Route(links, crossing.origin, crossing.destination)
-            wire = CreditedWire(route, self._agenda, receiver.lanes[crossing.lane], slack)
-            wire.arrive = partial(self._arrive, wire)
-            wire.on_request = partial(self._request, wire)
+            wire = CreditedWire(route, self._agenda, receiver, crossing.lane, slack)
+            wire.on_frame = partial(self._arrive, wire)
             wire.on_room = partial(self._resume, sender)
             sender.connect(crossing.outlet, wire)
             self._wires.append(wire)
@@ -81,7 +77,7 @@ class Devices:
     @contextmanager
     def in_bulk(self) -> Iterator[None]:
         """Lifts the bounds of the filters at the producers. They hold no state, and must be left drained."""
-        fed_by_wire = {wire.lane.unit for wire in self._wires}
+        fed_by_wire = {wire.unit for wire in self._wires}
         filters = (unit for unit in self._device_of if not has_state(unit.stage) and unit not in fed_by_wire)
         bounded = {unit: unit.terms for unit in filters if unit.terms.memory is not None}
         for unit, terms in bounded.items():
@@ -105,86 +101,64 @@ class Devices:
 
     def produce(self, unit_name: str, batch: Batch | None, *marks: Mark) -> None:
         """What a producer hands to its source unit."""
-        unit, inlet = self.wiring.units[unit_name], self.wiring.inlets[unit_name]
-        device = self._enter(unit)
+        device = self._enter(self.wiring.units[unit_name])
+        inlet = device.node.inlets[unit_name]
         if batch is not None:
             inlet.put(batch, self._agenda.now)
         for mark in marks:
             inlet.put_mark(mark)
         if inlet.queue:
             inlet.flush(self._agenda.now, impatient=self._agenda.timed)
-            self._held_up[unit] = None
+            self._held_up[device.node] = None
         self._serve(device, measure=batch is not None)
 
     def longest_wait(self) -> float:
         """Of the events that are queued now."""
         queues = [lane.queue for unit in self.wiring.units.values() if unit.queued for lane in unit.lanes]
-        heads = (queue.head() for queue in [*queues, *self._blocked_queues()])
+        queues += [queue for worker in self._blocked() for queue in worker.blocked_queues()]
+        heads = (queue.head() for queue in queues)
         return max([self._links.backlog(), *(self._agenda.now - head.since for head in heads if head)])
 
     def stuck_at(self) -> int | None:
         """The earliest time of an event that waits for room."""
-        heads = (queue.head() for queue in self._blocked_queues())
-        earliest = min((int(times(head.batch).min()) for head in heads if head), default=None)
-        if earliest is None and self._stretched_at is not None:
-            self._stretched_at = None
+        stuck_at = earliest(worker.stuck_at for worker in self._blocked())
+        if stuck_at is None and self._deadlock.is_over():
             for device in self.by_name.values():
                 device.node.relax()
-        return earliest
+        return stuck_at
 
     def break_deadlock(self) -> None:
         """Frees what room there is. If that was tried and nothing has moved since, a bound cannot be kept."""
-        if self._stretched_at == self._moved():
+        if self._deadlock.has_failed(sum(device.node.moved for device in self.by_name.values())):
             fullest = [unit for device in self.by_name.values() if (unit := device.node.fullest())]
             raise max(fullest, key=Unit.pressure).overflow()
-        self._stretched_at = self._moved()
         for wire in self._wires:
             wire.revoke()
-            wire.lends_ahead = False
-            self._hungry[wire.lane.unit].clear()
         for device in self.by_name.values():
             device.node.now = self._agenda.now
             device.node.stretch()
-        for unit in list(self._held_up):
-            self._resume(unit)
         for device in self.by_name.values():
             self._serve(device)
 
-    def _moved(self) -> int:
-        return sum(unit.counts.received + unit.counts.processed for unit in self.wiring.units.values())
-
-    def _blocked_queues(self) -> list[EventQueue]:
-        blocked = []
-        for unit in list(self._held_up):
-            inlet = self.wiring.inlets.get(unit.name)
-            outlets = [*unit.outlets.values(), *([inlet] if inlet else [])]
-            if queues := [outlet.queue for outlet in outlets if outlet.queue.rows]:
-                blocked += queues
-            else:
-                del self._held_up[unit]
-        return blocked
+    def _blocked(self) -> list[Worker]:
+        self._held_up = {worker: None for worker in self._held_up if any(worker.blocked_queues())}
+        return list(self._held_up)
 
     def _enter(self, unit: Unit) -> Device:
         device = self._device_of[unit]
         device.node.now = self._agenda.now
         return device
 
-    def _arrive(self, wire: CreditedWire, message: Message) -> None:
-        unit = wire.lane.unit
-        device, credit = self._enter(unit), wire.lane.credit
-        received = unit.counts.received
-        wire.lane.send(message)
-        if wire.lends_ahead and wire.lane.credit < credit and 2 * wire.lane.credit < unit.terms.queue:
-            self._hungry[unit][wire] = None
+    def _arrive(self, wire: CreditedWire, frame: Data) -> None:
+        unit = wire.unit
+        device, received = self._enter(unit), unit.counts.received
+        wire.receiver.hear(frame)
+        self._hungry[unit][wire] = None
         self._serve(device, measure=unit.counts.received > received)
-
-    def _request(self, wire: CreditedWire) -> None:
-        if not wire.top_up():
-            self._hungry[wire.lane.unit][wire] = None
 
     def _resume(self, unit: Unit) -> None:
         device = self._enter(unit)
-        if unit.unsent or unit.name in self.wiring.inlets:
+        if unit.unsent or unit.name in device.node.inlets:
             device.node.resume(unit)
             self._serve(device)
 
@@ -202,7 +176,9 @@ class Devices:
                 self._complete(device, work, 0.0)
         for unit in device.node.units.values():
             if hungry := self._hungry[unit]:
-                self._hungry[unit] = {wire: None for wire in hungry if not wire.top_up()}
+                for wire in hungry:
+                    wire.answer()
+                self._hungry[unit] = {wire: None for wire in hungry if wire.receiver.owes_credit}
 
     def _finish(self, device: Device, work: Work, micros: float) -> None:
         device.working = False
@@ -213,7 +189,7 @@ class Devices:
     def _complete(self, device: Device, work: Work, micros: float) -> None:
         device.node.complete(work, micros)
         if work.unit.unsent:
-            self._held_up[work.unit] = None
+            self._held_up[device.node] = None
         if work.unit.stage.needs_order:
             self.on_step(work.unit)
         if work.events or work.results:
@@ -230,8 +206,7 @@ class Devices:
         units = device.node.units.values()
         if self._agenda.timed:
             queued = sum(unit.queued + unit.unsent for unit in units)
-            waiting = sum(self.wiring.inlets[name].queue.rows for name in device.inlets)
-            device.deepest_queue = max(device.deepest_queue, queued + waiting)
+            device.deepest_queue = max(device.deepest_queue, queued + device.node.backlog)
             memory = queued + sum(unit.state for unit in units)
         else:
             held = {unit: unit.operator.held() for unit in units}

@@ -8,9 +8,10 @@ import numpy as np
 
 from gridcep.model.events import LEAST_URGENT, PRIORITY, Batch, visible
 from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
-from gridcep.node.lane import Lane
 from gridcep.node.messages import Loss, Mark, Message
+from gridcep.node.unit import Unit
 from gridcep.placement.network import Network
+from gridcep.runtime.channels import Data, Receipt, Receiver, Sender
 from gridcep.simulation.agenda import Agenda
 from gridcep.simulation.faults import Fault
 
@@ -124,7 +125,10 @@ class Wire:
                 self._backed_up = True
                 self._agenda.at(cleared - self._slack / 2, self._clear)
         self._last_arrival = max(arrival, self._last_arrival)
-        self._agenda.at(self._last_arrival, partial(self.arrive, message))
+        self._agenda.at(self._last_arrival, self._delivery(message))
+
+    def _delivery(self, message: Message) -> Callable[[], None]:
+        return partial(self.arrive, message)
 
     def _clear(self) -> None:
         self._backed_up = False
@@ -137,46 +141,44 @@ class Wire:
 
 
 class CreditedWire(Wire):
-    """A wire into a lane, which sends only as many events as the receiver has promised room for."""
+    """A wire into a lane. It carries the frames and receipts of the real channel protocol."""
 
-    def __init__(self, route: Route, agenda: Agenda, lane: Lane, slack: int) -> None:
-        super().__init__(route, agenda, lane.unit.terms.priority, slack)
-        self.lane = lane
-        self.serves = lane.unit.stage.id
-        # Called at the receiver when the sender asks for credit.
-        self.on_request: Callable[[], None] = lambda: None
-        terms = lane.unit.terms
-        # Credit that lies unused takes the receiver's room, so a small unit gives it only when asked.
-        self.lends_ahead = terms.memory is None or terms.memory >= 8 * len(lane.unit.lanes)
-        self._credit = lane.grant() if self.lends_ahead else 0
-        self._asked = False
+    def __init__(self, route: Route, agenda: Agenda, unit: Unit, lane: int, slack: int) -> None:
+        super().__init__(route, agenda, unit.terms.priority, slack)
+        self.unit, self.serves = unit, unit.stage.id
+        self.on_frame: Callable[[Data], None] = lambda frame: None
+        self._sender, self.receiver = Sender("", 0), Receiver("", 0, unit.lanes[lane])
+        self._sender.packs = False
+        if self.receiver.lends_ahead:
+            # The channel was opened before the first event.
+            self.receiver.hear(Data("", 0, 0, [], wants_credit=True))
+            if (receipt := self.receiver.receipt()) is not None:
+                self._sender.hear(receipt)
 
     def room(self) -> int:
-        if self.lane.lossy and self._agenda.timed:
+        if self.unit.terms.lossy and self._agenda.timed:
             return super().room()
-        if self._credit <= 0 and not self._asked:
-            self._asked = True
-            self._agenda.at(self._route.carry()[1], self.on_request)
-        return max(0, min(self._credit, super().room()))
+        if not (credit := self._sender.room()) and (request := self._sender.frame()) is not None:
+            self._agenda.at(self._route.carry()[1], partial(self.on_frame, request))
+        return min(credit, super().room())
 
-    def send(self, message: Message) -> None:
-        if not isinstance(message, Mark | Loss):
-            self._credit = max(0, self._credit - message.num_rows)
-        super().send(message)
-
-    def top_up(self) -> bool:
-        """At the receiver: sends what credit it can. False if the sender is still left without any."""
-        if granted := self.lane.grant():
-            self._agenda.at(self._route.carry()[1], partial(self._credited, granted))
-        return bool(granted)
+    def answer(self) -> None:
+        """At the receiver: sends what credit it can."""
+        if (receipt := self.receiver.receipt(every=FOREVER)) is not None:
+            self._agenda.at(self._route.carry()[1], partial(self._credit, receipt))
 
     def revoke(self) -> None:
-        """Takes unused credit back. Only at a deadlock, when nothing is on its way."""
-        self.lane.use_credit(self.lane.credit)
-        self._credit = 0
-        self._asked = False
+        """Only at a deadlock, when nothing is on its way."""
+        self._sender.revoke()
+        self.receiver.revoke()
 
-    def _credited(self, events: int) -> None:
-        self._credit += events
-        self._asked = False
-        self.on_room()
+    def _delivery(self, message: Message) -> Callable[[], None]:
+        self._sender.send(message)
+        frame = self._sender.frame()
+        assert frame is not None
+        self._sender.forget()
+        return partial(self.on_frame, frame)
+
+    def _credit(self, receipt: Receipt) -> None:
+        if self._sender.hear(receipt):
+            self.on_room()

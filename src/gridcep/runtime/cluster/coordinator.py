@@ -30,6 +30,7 @@ from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
 from gridcep.runtime.cluster.tally import Tally, channels_of, is_balanced
 from gridcep.runtime.cluster.worker import Order, Worker, WorkerPool
 from gridcep.runtime.reach import supervised_stages
+from gridcep.runtime.worker import DeadlockResolver, earliest
 
 _T = TypeVar("_T")
 # More losses than this in a row suggest that the work itself kills the workers.
@@ -74,7 +75,7 @@ class Coordinator:
         # The state of the consumers whose queries are suspended, by query and channel.
         self._dormant: dict[tuple[str, str], State] = {}
         self._receivers: dict[str, Receiver] = {}
-        self._stretched_at: int | None = None
+        self._deadlock = DeadlockResolver()
         self._fed: Counter[str] = Counter()
         self._shed_at: dict[str, int] = {}
         # The channels of the supervised stages, and how often each worker has been fed.
@@ -93,7 +94,7 @@ class Coordinator:
         self.pool.forget()
         self.epoch += 1
         self.layout, self.results = layout, []
-        self._stretched_at, self._fed, self._shed_at = None, Counter(), {}
+        self._deadlock, self._fed, self._shed_at = DeadlockResolver(), Counter(), {}
         plan, wired = layout.running(plan), layout.wired
         self._tallied, self._feeds = channels_of(supervised_stages(plan), wired), Counter()
         wanted = [name for name in wanted if name in wired.outputs]
@@ -179,20 +180,17 @@ class Coordinator:
 
     def stretch(self) -> RequirementError | None:
         """At rest, with events that wait: frees what room there is. If that has failed, so has a bound."""
-        moved = sum(report.moved for report in self.reports.values())
-        if moved == self._stretched_at:
+        if self._deadlock.has_failed(sum(report.moved for report in self.reports.values())):
             blamed = filter(None, self._consult(Share.overflow).values())
             return max(blamed, key=lambda pair: pair[0])[1]
-        self._stretched_at = moved
         self._consult(Share.revoke)
         self.tell_all(Share.stretch)
         return None
 
     def relax(self) -> bool:
         """Undoes `stretch` once no event waits, and says whether it has."""
-        if self._stretched_at is None or self.stuck_at is not None:
+        if self.stuck_at is not None or not self._deadlock.is_over():
             return False
-        self._stretched_at = None
         self.tell_all(Share.relax)
         return True
 
@@ -214,15 +212,15 @@ class Coordinator:
 
     @property
     def stuck_at(self) -> int | None:
-        return _earliest(report.stuck_at for report in self.reports.values())
+        return earliest(report.stuck_at for report in self.reports.values())
 
     @property
     def deadline(self) -> int | None:
-        return _earliest(report.deadline for report in self.reports.values())
+        return earliest(report.deadline for report in self.reports.values())
 
     @property
     def wakeup(self) -> int | None:
-        return _earliest(report.wakeup for report in self.reports.values())
+        return earliest(report.wakeup for report in self.reports.values())
 
     def take_incidents(self) -> Incidents:
         found = Incidents()
@@ -328,7 +326,3 @@ class Coordinator:
 
     def _keep(self, query: Query, batch: Batch) -> None:
         self.results.append((query, batch))
-
-
-def _earliest(moments: Iterable[int | None]) -> int | None:
-    return min((each for each in moments if each is not None), default=None)

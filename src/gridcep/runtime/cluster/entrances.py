@@ -8,17 +8,18 @@ import pyarrow as pa
 from gridcep.model.state import decode, encode
 from gridcep.node.clocks import Clocks
 from gridcep.node.ends import admit
-from gridcep.node.messages import End, Loss, Message, Watermark
+from gridcep.node.messages import Message
 from gridcep.node.outlet import Outlet
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.names import entry_key
 from gridcep.runtime.routing import among_producers
+from gridcep.runtime.worker import Worker
 
 
 class Entrances:
-    def __init__(self, plan: Plan, deployment: Deployment) -> None:
-        self._plan, self._deployment = plan, deployment
+    def __init__(self, plan: Plan, deployment: Deployment, worker: Worker) -> None:
+        self._plan, self._deployment, self._worker = plan, deployment, worker
         # For each stream that enters here, the way to each of its source units.
         self.streams: dict[str, dict[str, Outlet]] = {}
         # By channel.
@@ -38,7 +39,7 @@ class Entrances:
     def feed(self, name: str, message: Message, now: int) -> None:
         self.fed[name] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
         if name in self.relayed:
-            _relay(self.relayed[name], message, now)
+            self.relayed[name].feed(message, now)
             return
         ways = self.streams[name]
         if isinstance(message, pa.RecordBatch):
@@ -48,31 +49,15 @@ class Entrances:
             routing = self._deployment.routing(name)
             for unit, own in zip(routing.units, among_producers(message, routing), strict=True):
                 ways[unit].put_mark(own)
-        for outlet in ways.values():
-            if isinstance(message, Watermark | End):
-                outlet.put_mark(message)
-            if outlet.queue:
-                outlet.flush(now)
-
-    def flush(self, now: int, *, impatient: bool = False) -> None:
-        for outlet in self.outlets().values():
-            outlet.flush(now, impatient=impatient)
+        else:
+            for outlet in ways.values():
+                outlet.feed(message, now)
 
     def snapshot(self) -> dict[str, bytes]:
         return {key: encode({"queue": outlet.queue.snapshot()}) for key, outlet in self.outlets().items()}
 
-    def restore(self, saved: Mapping[str, bytes], now: int) -> None:
+    def restore(self, saved: Mapping[str, bytes]) -> None:
         for key, outlet in self.outlets().items():
             if key in saved:
-                outlet.queue.restore(decode(saved[key])["queue"], now)
-                outlet.flush(now)
-
-
-def _relay(outlet: Outlet, message: Message, now: int) -> None:
-    if isinstance(message, pa.RecordBatch):
-        outlet.put(message, now)
-    elif isinstance(message, Loss):
-        outlet.channel.send(message)
-    else:
-        outlet.put_mark(message)
-    outlet.flush(now)
+                outlet.queue.restore(decode(saved[key])["queue"], self._worker.tick())
+        self._worker.admit()

@@ -1,20 +1,17 @@
 """One worker's share of one epoch of a deployment: its units, and its ends of the channels."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from gridcep.model.errors import RequirementError
-from gridcep.model.events import times
 from gridcep.model.state import decode, encode
 from gridcep.model.time import FOREVER, MILLISECOND
 from gridcep.node.incidents import Incidents
 from gridcep.node.latency import Latencies
 from gridcep.node.messages import from_state
 from gridcep.node.outlet import Outlet
-from gridcep.node.scheduler import Node
 from gridcep.node.terms import terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
@@ -27,6 +24,7 @@ from gridcep.runtime.cluster.split import Split
 from gridcep.runtime.cluster.tally import Tally, channels_of
 from gridcep.runtime.reach import supervised_stages
 from gridcep.runtime.wiring import wire
+from gridcep.runtime.worker import Worker
 
 # The process that runs `gridcep deploy`. As a unit's node: the unit runs elsewhere, and the driver relays.
 DRIVER = "$driver"
@@ -88,18 +86,23 @@ class Share:
         self._worker, self._assignment = worker, assignment
         self._placed = assignment.deployment.by_name
         self._terms = terms_by_stage(assignment.plan, live=assignment.timed)
+        clock = wall_clock if assignment.timed else None
         self._wiring = wire(
-            assignment.plan, assignment.deployment, [worker], live=assignment.timed, homes=assignment.homes
+            assignment.plan,
+            assignment.deployment,
+            [worker],
+            live=assignment.timed,
+            clock=clock,
+            homes=assignment.homes,
         )
         self._units = self._wiring.units
-        self._node = self._wiring.nodes.get(worker) or Node(worker)
+        self._node = self._wiring.nodes.get(worker) or Worker(worker, clock)
         # By channel. A sender has its destination and the unit that writes to it, a receiver its origin.
         self._senders: dict[str, tuple[Sender, str, Unit | Outlet | None]] = {}
         self._receivers: dict[str, tuple[Receiver, str]] = {}
-        self._entrances = Entrances(assignment.plan, assignment.deployment)
+        self._entrances = Entrances(assignment.plan, assignment.deployment, self._node)
         self._has_relays = any(unit.node == DRIVER for unit in assignment.deployment.units)
         self._splits: list[tuple[str, Split]] = []
-        self._busy: dict[str, float] = dict.fromkeys(self._units, 0.0)
         self._serial = self._feeds = 0
         supervised = supervised_stages(assignment.plan) if assignment.timed else set()
         # The driver waits for these units, so they go first.
@@ -107,8 +110,7 @@ class Share:
         self._tallied = channels_of(supervised, assignment.deployment)
         self._slice = _slice_of(assignment)
         self._paused = self._continuing = False
-        self._overflowed: set[Unit] = set()
-        self._tick()
+        self._node.tick()
         self._connect_crossings()
         self._connect_entries()
         self._connect_replicas()
@@ -128,7 +130,7 @@ class Share:
         self._paused = False
 
     def hear(self, packet: bytes) -> None:
-        now = self._tick()
+        now = self._node.tick()
         for frame in unpack(packet):
             if isinstance(frame, Data):
                 self._receivers[frame.channel][0].hear(frame)
@@ -144,22 +146,17 @@ class Share:
         """Messages, each with the name of a stream or of a relayed channel."""
         self._feeds += 1
         for name, saved in decode(encoded)["messages"]:
-            self._entrances.feed(name, from_state(saved), self._tick())
+            self._entrances.feed(name, from_state(saved), self._node.tick())
 
     def shed(self) -> None:
         """Lossy units get all that waits for them here, wherever they run."""
         self._node.shed_backlog()
-        self._entrances.flush(self._tick(), impatient=True)
 
     def stretch(self) -> None:
         self._node.stretch()
-        for unit in self._units.values():
-            self._node.resume(unit)
-        self._entrances.flush(self._tick())
 
     def readmit_keys(self) -> None:
-        for unit in self._node.troubled:
-            unit.operator.readmit_keys()
+        self._node.readmit_keys()
 
     def relax(self) -> None:
         self._node.relax()
@@ -171,24 +168,14 @@ class Share:
         """
         if self._paused or self._continuing:
             return False
-        node, started = self._node, _clock()
-        before = started
-        while before - started < self._slice:
-            self._tick()
-            if (work := node.begin(self._supervised)) is None:
-                return False
-            try:
-                node.complete(work, _clock() - before)
-            except RequirementError:
-                if not self._assignment.timed:
-                    raise
-                self._overflowed.add(work.unit)
-                node.resume(work.unit)
-            now = _clock()
-            self._busy[work.unit.name] += (now - before) / 1e6
-            before = now
-        self._continuing = True
-        return True
+        try:
+            self._continuing = self._node.work(self._slice, self._supervised)
+        except RequirementError:
+            # In a live run the report names the unit, and the others go on.
+            if not self._assignment.timed:
+                raise
+            self._continuing = True
+        return self._continuing
 
     def outgoing(self) -> dict[str, bytes]:
         """One packet for each destination."""
@@ -205,30 +192,23 @@ class Share:
 
     def report(self) -> Report:
         self._serial += 1
-        units = self._units.values()
-        outlets = [
-            *self._entrances.outlets().values(),
-            *(o for unit in units if unit.unsent for o in unit.outlets.values()),
-        ]
-        heads = (outlet.queue.head() for outlet in outlets)
-        deadlines = (unit.deadline() for unit in units if self._assignment.timed)
+        node, units = self._node, self._units.values()
         waiting: Counter[str] = Counter()
         for unit in units:
             if held := unit.waiting:
                 waiting[unit.stage.id] += held
-        self._overflowed = {unit for unit in self._overflowed if unit.memory > (unit.terms.memory or FOREVER)}
         return Report(
             self._serial,
             dict(self._entrances.fed),
             self._entrances.backlog(),
             waiting,
-            min((int(times(head.batch).min()) for head in heads if head), default=None),
-            sum(unit.counts.received + unit.counts.processed for unit in units),
-            min((deadline for deadline in deadlines if deadline is not None), default=None),
-            min((wakeup for unit in units if (wakeup := unit.wakeup()) is not None), default=None),
-            Incidents.take(self._node.troubled),
-            sum(self._busy.values()),
-            next((unit.overflow() for unit in self._overflowed), None),
+            node.stuck_at,
+            node.moved,
+            node.deadline() if self._assignment.timed else None,
+            node.wakeup(),
+            node.incidents(),
+            sum(node.busy_seconds.values()),
+            next((unit.overflow() for unit in units if unit.memory > (unit.terms.memory or FOREVER)), None),
             {
                 unit.name: (unit.deadline(), unit.furthest, unit.wakeup())
                 for unit in units
@@ -256,15 +236,10 @@ class Share:
 
     def status(self) -> dict[str, Any]:
         units = {
-            name: {**unit.status(), "lost": unit.counts.lost, "busy_seconds": self._busy[name]}
+            name: {**unit.status(), "lost": unit.counts.lost, "busy_seconds": self._node.busy_seconds[name]}
             for name, unit in self._units.items()
         }
         return {"units": units, "splits": [(s, each.events, each.frequent) for s, each in self._splits]}
-
-    def _tick(self) -> int:
-        if self._assignment.timed:
-            self._node.now = wall_clock()
-        return self._node.now or 0
 
     def _tally(self) -> Tally:
         tallied = self._tallied
@@ -290,9 +265,8 @@ class Share:
             if crossing.destination == DRIVER:
                 self._send_to_driver(self._units[crossing.sender], channel)
             elif crossing.origin == DRIVER:
-                self._entrances.relayed[channel] = self._node.inlet(
-                    self._units[crossing.receiver], crossing.lane
-                )
+                inlet = self._node.inlet(self._units[crossing.receiver], crossing.lane)
+                self._entrances.relayed[channel] = self._node.inlets[channel] = inlet
             elif crossing.origin == self._worker:
                 sender, unit = self._sender_to(channel, crossing.receiver), self._units[crossing.sender]
                 unit.connect(channel, sender)
@@ -312,10 +286,10 @@ class Share:
                     if placed.node == self._worker:
                         self._receive(channel, entry, name, 0)
                     continue
-                outlet = self._wiring.inlets.get(name)
+                outlet = self._node.inlets.get(name)
                 if outlet is None:
                     sender = self._sender_to(channel, name)
-                    outlet = Outlet(sender, self._terms[placed.stage], Latencies())
+                    outlet = self._node.inlets[name] = Outlet(sender, self._terms[placed.stage], Latencies())
                     self._senders[channel] = sender, placed.node, outlet
                 self._entrances.streams.setdefault(routing.stream, {})[name] = outlet
 
@@ -358,9 +332,8 @@ class Share:
         for name, unit in self._units.items():
             if name in saved:
                 unit.restore(decode(saved[name]))
-        self._entrances.restore(saved, self._tick())
-        for unit in self._units.values():
-            self._node.resume(unit)
+        self._entrances.restore(saved)
+        self._node.resume_all()
 
 
 def _slice_of(assignment: Assignment) -> int:
@@ -369,7 +342,3 @@ def _slice_of(assignment: Assignment) -> int:
     bounds = (query.qos.latency_ms for query in assignment.plan.queries)
     tightest = min((bound * MILLISECOND for bound in bounds if bound is not None), default=FOREVER)
     return round(min(max(tightest / _SLICES_PER_BOUND, _SHORTEST_SLICE), _LONGEST_SLICE))
-
-
-def _clock() -> int:
-    return time.perf_counter_ns() // 1_000

@@ -23,18 +23,14 @@ _USUAL_RATIO = 3
 def measure_loads(plan: Plan, sample: Iterable[list[Arrival]]) -> dict[str, float]:
     """By stage id, the processor seconds that the sample takes: a stage's rate times its cost per event."""
     runtime = Runtime(plan, lambda query, batch: None, adjust=lambda terms: replace(terms, memory=None))
-    loads = dict.fromkeys(runtime.node.units, 0.0)
+    runtime.node.stopwatch = time.thread_time
     for arrivals in sample:
         for arrival in arrivals:
             if arrival.batch is not None:
                 runtime.push(arrival.source.name, arrival.batch)
             runtime.advance(arrival.source.name, arrival.watermark)
-        started = time.thread_time()
-        while (work := runtime.node.begin()) is not None:
-            runtime.node.complete(work)
-            loads[work.unit.name] += time.thread_time() - started
-            started = time.thread_time()
-    return loads
+        runtime.node.work()
+    return {stage: runtime.node.busy_seconds[stage] for stage in runtime.node.units}
 
 
 def strata_of(plan: Plan) -> dict[str, int]:

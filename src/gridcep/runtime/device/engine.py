@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,8 @@ from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver, admit, built_in_events
 from gridcep.node.incidents import Incidents
-from gridcep.node.lane import Lane
+from gridcep.node.lane import Lane, Owner
 from gridcep.node.messages import End, Message, Watermark
-from gridcep.node.scheduler import Node
 from gridcep.node.unit import Unit
 from gridcep.runtime.channels import Receiver
 from gridcep.runtime.device.carry import carried_units
@@ -25,6 +25,7 @@ from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.reach import is_built_in
 from gridcep.runtime.wiring import wire
+from gridcep.runtime.worker import Worker
 
 _QUEUE_EVENTS = 32_768
 # With this many events waiting to get in, units that may shed do so, and then intake stops.
@@ -41,11 +42,10 @@ class DeviceEngine(Ends):
     def __init__(self, share: Share, folder: Path, deliver: Deliver, clock: Callable[[], int]) -> None:
         super().__init__(share, folder, deliver, clock)
         (name,) = share.here
-        wiring = wire(
-            share.plan, share.deployment, share.here, lambda t: replace(t, queue=_QUEUE_EVENTS), live=True
-        )
-        self.node = wiring.nodes.get(name) or Node(name)
-        self._inlets = wiring.inlets
+        adjust = partial(replace, queue=_QUEUE_EVENTS)
+        wiring = wire(share.plan, share.deployment, share.here, adjust, live=True, clock=clock)
+        self.node = wiring.nodes.get(name) or Worker(name, clock)
+        self._inlets = self.node.inlets
         self._inputs = {stream: _Input() for stream in share.entrances}
         self._restored = False
         for flow in share.incoming:
@@ -59,12 +59,12 @@ class DeviceEngine(Ends):
 
     @property
     def backlog(self) -> int:
-        return sum(inlet.queue.rows for inlet in self._inlets.values())
+        return self.node.backlog
 
     def push(self, source: str, batch: Batch) -> None:
         if not batch.num_rows:
             return
-        entrance, now = self.share.entrances[source.casefold()], self._tick()
+        entrance, now = self.share.entrances[source.casefold()], self.node.tick()
         self._inputs[source.casefold()].events += batch.num_rows
         self._read_times.note(source.casefold(), batch)
         owners = entrance.owners(batch) if len(entrance.here) > 1 else None
@@ -100,22 +100,21 @@ class DeviceEngine(Ends):
         self.node.before_step = before_step
 
     def run(self) -> None:
-        self._tick()
+        self.node.tick()
         if self._restored:
             self._restored = False
-            for unit in self.node.units.values():
-                self.node.resume(unit)
+            self.node.resume_all()
         self._take_frames()
         for flow in self.share.outgoing:
             if (outbound := self.outbounds[flow.name]).refused or self.node.units[flow.sender].unsent:
                 outbound.refused = False
                 self.node.resume(self.node.units[flow.sender])
-        self._work()
+        self.node.work()
         if self.backlog >= LARGEST_BACKLOG:
             self.node.shed_backlog()
-            self._work()
+            self.node.work()
         self._feed_built_ins()
-        self._resolve_deadlock()
+        self.node.break_deadlock(self._stuck)
         units = self.node.units
         self._read_times.rest(lambda flow: flow.sender in units and units[flow.sender].unsent > 0)
 
@@ -133,7 +132,7 @@ class DeviceEngine(Ends):
         }
 
     def restore(self, state: State) -> Changes:
-        now = self._tick()
+        now = self.node.tick()
         state = device_state(state, self.share.manifest, self._stages())
         self._restore_parts(state)
         for name, saved in carried_units(state, self.node.units, self.share).items():
@@ -152,7 +151,7 @@ class DeviceEngine(Ends):
             **self._result_status(),
             "sources": {sources[name]: {"events": entry.events} for name, entry in self._inputs.items()},
             "units": {name: unit.status() for name, unit in self.node.units.items()},
-            "shed": sum(unit.counts.lost for unit in self.node.units.values()),
+            "shed": self.node.lost,
         }
 
     def _own_waiting(self) -> dict[str, Waiting]:
@@ -162,10 +161,10 @@ class DeviceEngine(Ends):
         }
 
     def _own_incidents(self) -> Incidents:
-        return Incidents.take(self.node.troubled)
+        return self.node.incidents()
 
     def _revive(self, cause: str | None) -> None:
-        self._work()
+        self.node.work()
         failures = {
             unit: failure for unit in self.node.troubled if (failure := unit.faults.failure) is not None
         }
@@ -187,20 +186,6 @@ class DeviceEngine(Ends):
         assert flow.receiver is not None
         return self.node.units[flow.receiver].lanes[flow.lane]
 
-    def _tick(self) -> int:
-        self.node.now = self._clock()
-        return self.node.now
-
-    def _work(self) -> None:
-        now = self._tick()
-        for inlet in self._inlets.values():
-            if inlet.queue:
-                inlet.flush(now)
-        while (work := self.node.begin()) is not None:
-            started, now = now, self._tick()
-            self.node.complete(work, now - started)
-            now = self._tick()
-
     def _present(self) -> int:
         """The furthest that anything on this node has come, or that a rule waits for."""
         return max(waiting.lead for waiting in self.unit_waiting().values())
@@ -211,30 +196,24 @@ class DeviceEngine(Ends):
         for source in built_ins:
             self.advance(source.name, self._present())
         if built_ins:
-            self._work()
-
-    def _resolve_deadlock(self) -> None:
-        """Only where no other node and no slower input can be what a full unit waits for."""
-        if not self._stuck():
-            return
-        self.node.stretch()
-        self._work()
-        self.node.relax()
-        if stuck := [unit for unit in self._stuck() if not unit.terms.lossy]:
-            raise max(stuck, key=Unit.pressure).overflow()
+            self.node.work()
 
     def _stuck(self) -> list[Unit]:
-        """The units whose slowest lane has no room, or is fed by a unit that waits for this very one."""
+        """The units whose slowest lane has no room, or is fed by a unit that waits for this very one.
+
+        No other node and no slower input can then be what they wait for.
+        """
         stuck = []
         # For each lane, the units that something before it waits for.
-        awaited: dict[Lane, set[Unit]] = {}
+        awaited: dict[Lane, set[Owner]] = {}
         for unit in self.node.units.values():
             slowest = min(unit.lanes, key=lambda lane: (lane.watermark, lane.queue.rows))
             before = awaited.get(slowest, set())
             if unit.terms.memory is not None and not (unit.unsent or unit.queued or slowest.ended):
                 is_full = not (slowest.credit or slowest.room())
-                stuck += [unit] if is_full or unit in before else []
+                if is_full or unit in before:
+                    stuck.append(unit)
             lanes = {o.channel: o.queue.rows for o in unit.outlets.values() if isinstance(o.channel, Lane)}
             blocked = before | {lane.unit for lane, waiting in lanes.items() if waiting}
             awaited |= dict.fromkeys(lanes, blocked)
-        return stuck
+        return [unit for unit in stuck if not (unit.terms.lossy and unit.stretched)]

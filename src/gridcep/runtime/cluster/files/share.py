@@ -245,7 +245,7 @@ class FileShare(Share):
     def _connect_entries(self) -> None:
         for routing in self._assignment.deployment.routings:
             for unit in routing.units:
-                if (inlet := self._wiring.inlets.get(unit)) is not None:
+                if (inlet := self._node.inlets.get(unit)) is not None:
                     self._entrances.streams.setdefault(routing.stream, {})[unit] = inlet
                     self._gates[unit] = _Gate(inlet)
 
