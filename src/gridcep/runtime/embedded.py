@@ -1,10 +1,11 @@
 """The embedded runtime: every unit on one node, in the caller's thread."""
 
-import pyarrow as pa
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
 
 from gridcep.model.errors import ProgramError, RequirementError
 from gridcep.model.events import VIOLATIONS, Batch

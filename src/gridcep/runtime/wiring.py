@@ -4,15 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from gridcep.model.expr import Column
 from gridcep.node.order import with_leads
 from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
-from gridcep.plan.basic import Select, Source, Union
-from gridcep.plan.devices import Timekeeping, looks_up_table, map_devices
+from gridcep.plan.basic import Source
+from gridcep.plan.devices import Timekeeping, map_devices
 from gridcep.plan.graph import Plan
-from gridcep.plan.lookup import Lookup
 from gridcep.runtime.worker import Worker
 
 
@@ -166,13 +164,7 @@ def _routed_columns(plan: Plan, deployment: Deployment) -> dict[str, set[str]]:
         if isinstance(stage, Source):
             routing = deployment.routing(stage.name)
             own = {routing.key} if routing.key is not None and len(routing.units) > 1 else set()
-        elif isinstance(stage, Select):
-            own = {c.name for c in stage.columns if isinstance(c.expr, Column) and c.expr.name in before[0]}
-        elif isinstance(stage, Union):
-            own = set.intersection(*before)
-        elif isinstance(stage, Lookup) and looks_up_table(stage):
-            own = before[1].intersection(stage.kept)
         else:
-            own = set(stage.split_keys).intersection(stage.schema.names, *before)
+            own = stage.copies_of(before)
         found[stage.id] = own
     return found
