@@ -6,18 +6,16 @@ tamper pattern meanwhile. The bare MQTT client decodes nothing; the bare Kafka o
 
 import argparse
 import json
-import os
 import random
 import statistics
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 
 import numpy as np
 
 from benchmarks import servers
-from benchmarks.measure import BenchmarkError, Row
+from benchmarks.measure import BenchmarkError, Row, show_rows
 from tests.services import Kafka, Mosquitto, Serve, find_mosquitto, wait_until
 
 MQTT_MESSAGES, KAFKA_MESSAGES = 100_000, 800_000
@@ -208,17 +206,7 @@ def main() -> int:
     for name in arguments.only or measures:
         print(f"{name} ...", file=sys.stderr)
         rows.append(measures[name]())
-    if arguments.json:
-        print(
-            json.dumps(
-                {"cores": os.cpu_count(), "measures": [asdict(row) | {"met": row.met} for row in rows]}
-            )
-        )
-        return 0
-    for row in rows:
-        target = f"{'at least' if row.at_least else 'at most'} {row.limit}"
-        print(f"{row.name:<27}{row.value:>7.1f} {row.unit:<15}{target:<13}{'met' if row.met else 'MISSED'}")
-        print("    " + ", ".join(f"{key} {value:,}" for key, value in row.details.items()))
+    show_rows(rows, as_json=arguments.json)
     return 0
 
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -122,3 +122,14 @@ def _run_once(command: Command, environment: Mapping[str, str] | None) -> Usage:
             raise BenchmarkError(f"{shown} ended with status {done.returncode}:\n{done.stderr[-3000:]}")
         seconds, cpu_seconds, peak_mb = json.loads(report.read_text())
         return Usage(seconds, cpu_seconds, peak_mb, output.read_text())
+
+
+def show_rows(rows: list[Row], *, as_json: bool) -> None:
+    if as_json:
+        measures = [asdict(row) | {"met": row.met} for row in rows]
+        print(json.dumps({"cores": os.cpu_count(), "measures": measures}))
+        return
+    for row in rows:
+        target = f"{'at least' if row.at_least else 'at most'} {row.limit}"
+        print(f"{row.name:<27}{row.value:>7.2f} {row.unit:<15}{target:<13}{'met' if row.met else 'MISSED'}")
+        print("    " + ", ".join(f"{key} {value:,}" for key, value in row.details.items()))
