@@ -8,8 +8,8 @@ import pyarrow as pa
 import pytest
 
 from gridcep.compute.evaluate import evaluate
-from gridcep.compute.functions import call
-from gridcep.matcher.bytecode import Assembler, Slot
+from gridcep.compute.functions import call, cast
+from gridcep.matcher.bytecode import _REAL, Assembler, Slot
 from gridcep.matcher.cells import Layout, Pool
 from gridcep.matcher.kernel import Rows
 from gridcep.model.expr import Column, Literal
@@ -60,6 +60,53 @@ def test_operators(name, kind):
 @pytest.mark.parametrize("name", ["abs", "neg", "sqrt", "is_null"])
 def test_functions_of_one_argument(name, kind):
     check(lambda x, y: call(name, [call("case", [call("<", [x, y]), x, y])]), kind)
+
+
+@pytest.mark.parametrize("kind", [BIGINT, DOUBLE], ids=str)
+@pytest.mark.parametrize("name", ["floor", "ceil", "round", "truncate", "sign", "degrees", "radians"])
+def test_exact_functions_are_compiled(name, kind):
+    check(lambda x, y: call(name, [call("+", [x, y])]), kind, compiled=True)
+
+
+@pytest.mark.parametrize("name", [*_REAL[1:-2], "log"])
+def test_real_functions_are_compiled(name):
+    def digits(x, y):
+        # numpy's routines and the C library's may differ in the last place.
+        args = [x, y] if name in ("atan2", "power", "log") else [call("/", [x, y])]
+        return call("round", [call("atan", [call(name, args)]), Literal(BIGINT, 12)])
+
+    check(digits, DOUBLE, compiled=True)
+
+
+@pytest.mark.parametrize("name", ["round", "truncate"])
+@pytest.mark.parametrize("digits", [-400, -1, 0, 2, 400])
+def test_rounding_goes_by_what_was_written(name, digits, monkeypatch):
+    monkeypatch.setitem(VALUES, DOUBLE, [*VALUES[DOUBLE], 1.005, -2.675, 0.29, 25.0, -0.5, 2.0**52 + 1])
+    check(lambda x, y: call(name, [x, Literal(BIGINT, digits)]), DOUBLE, compiled=True)
+
+
+def test_conversions_and_scaled_intervals_are_compiled():
+    check(lambda x, y: cast(call("-", [x, y]), BIGINT), DOUBLE, compiled=True)
+    check(lambda x, y: call("/", [x, y]), INTERVAL, compiled=True)
+    for name in "*/":
+        check(lambda x, y, name=name: call(name, [Literal(INTERVAL, 7), x]), DOUBLE, compiled=True)
+
+
+@pytest.mark.parametrize("kind", VALUES, ids=str)
+def test_tests_for_equality_are_compiled(kind):
+    for name in ("nullif", "is_distinct"):
+        check(lambda x, y, name=name: call(name, [x, y]), kind, compiled=True)
+
+
+@pytest.mark.parametrize("kind", VALUES, ids=str)
+@pytest.mark.parametrize("start", range(3))
+def test_a_long_list_is_a_set(kind, start):
+    items = [Literal(kind, value) for value in VALUES[kind][start::2] * 5 if value == value]
+    check(lambda x, y: call("in", [x, *items]), kind, compiled=True)
+    check(lambda x, y: call("in", [x, *items, y]), kind, compiled=True)
+    assembler = Assembler(Layout(), 1)
+    assembler.add(call("in", [Slot(BIGINT, 0), *(Literal(BIGINT, value) for value in range(1000))]))
+    assert assembler.add(Slot(BIGINT, 0)) < 5
 
 
 def test_distance():

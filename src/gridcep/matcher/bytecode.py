@@ -1,5 +1,6 @@
 """Compiles scalar expressions for kernel.Evaluator, whose instructions work on numbered slots."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -35,11 +36,17 @@ class Op(IntEnum):
     """In the order of records.pxd."""
 
     MOVE, JUMP, JUMP_UNLESS, JUMP_IF_EQUAL, JUMP_IF_KNOWN, IS_NULL, NOT, AND, OR = range(9)
-    COMPARE_LONG, COMPARE_DOUBLE, COMPARE_TEXT, TO_DOUBLE, CALL = range(9, 14)
-    ADD_LONG, SUBTRACT_LONG, MULTIPLY_LONG, DIVIDE_LONG, MODULO_LONG, ABS_LONG = range(14, 20)
-    ADD_DOUBLE, SUBTRACT_DOUBLE, MULTIPLY_DOUBLE, DIVIDE_DOUBLE, MODULO_DOUBLE, ABS_DOUBLE = range(20, 26)
-    SQRT, POWER, HYPOT, SIN, COS, ASIN = range(26, 32)
+    COMPARE_LONG, COMPARE_DOUBLE, COMPARE_TEXT, TO_DOUBLE, TO_LONG, IN_SET, CALL = range(9, 16)
+    ADD_LONG, SUBTRACT_LONG, MULTIPLY_LONG, DIVIDE_LONG, MODULO_LONG, ABS_LONG = range(16, 22)
+    ADD_DOUBLE, SUBTRACT_DOUBLE, MULTIPLY_DOUBLE, DIVIDE_DOUBLE, MODULO_DOUBLE, ABS_DOUBLE = range(22, 28)
+    FLOOR, CEIL, ROUND, TRUNCATE, REAL = range(28, 33)
 
+
+# The functions of Op.REAL, in the order of records.pxd. A result that is not finite is NULL.
+_REAL = (
+    *("finite", "sqrt", "cbrt", "exp", "ln", "log2", "log10", "sin", "cos", "tan", "sinh", "cosh", "tanh"),
+    *("asin", "acos", "atan", "atan2", "power", "hypot", "log"),
+)
 
 _INSTRUCTION = np.dtype([(name, np.int32) for name in ("op", "target", "left", "right", "extra")])
 _LOAD = np.dtype([(name, np.int32) for name in ("slot", "column", "offset")])
@@ -55,6 +62,8 @@ CHEAP = frozenset((*_OUTCOMES, *_ARITHMETIC, "and", "or", "not", "is_null", "in"
 _MICROS = (BIGINT, TIMESTAMP, INTERVAL)
 _ORDERED = (*_MICROS, DOUBLE, TEXT, DATE, BOOLEAN)
 _REMEMBERED_CALLS = 4096
+# Up to this many constants, comparing with each is quicker than a search.
+_FEW = 4
 
 
 def hoist(expr: Expr, layout: Layout, locate: Callable[[Column], tuple[int, Expr]]) -> Expr:
@@ -128,7 +137,8 @@ class Assembler:
             self._loads.append((expr.slot, expr.column, max(-_FARTHEST, min(expr.offset, _FARTHEST))))
             return ~(len(self._loads) - 1)
         if not any(isinstance(part, Slot | Cell) for part in expr.walk()):
-            return self._constant(self._pool.constant(evaluate(expr, pa.record_batch({"": pa.nulls(1)}))))
+            (cell,) = self._pool.constants(evaluate(expr, pa.record_batch({"": pa.nulls(1)})))
+            return self._constant(cell)
         slot = self._control(expr) if isinstance(expr, Call) else None
         if slot is None and isinstance(expr, Call):
             slot = self._operation(expr)
@@ -142,8 +152,7 @@ class Assembler:
         if name in ("and", "or"):
             return self._connective(Op.AND if name == "and" else Op.OR, args)
         if name == "in" and all(item.type == args[0].type for item in args) and args[0].type in _ORDERED:
-            subject = Slot(args[0].type, self._value(args[0]))
-            return self._connective(Op.OR, tuple(Call(BOOLEAN, (subject, item), "=") for item in args[1:]))
+            return self._membership(Slot(args[0].type, self._value(args[0])), args[1:])
         if name == "case":
             return self._case(args)
         if name == "coalesce":
@@ -161,24 +170,49 @@ class Assembler:
             return self._emit(op, self._value(args[0]), self._value(args[1]), _OUTCOMES[name])
         if name == "cast" and (args[0].type, call.type) == (BIGINT, DOUBLE):
             return self._emit(Op.TO_DOUBLE, self._value(args[0]), self._constant(0))
+        if name == "cast" and (args[0].type, call.type) == (DOUBLE, BIGINT):
+            return self._emit(Op.TO_LONG, self._value(args[0]), self._constant(0))
         kinds.add(call.type)
-        if name in ("sqrt", "power", "sin", "cos", "asin"):
-            return self._emit(Op[name.upper()], self._value(args[0]), self._value(args[-1]))
-        if name == "distance":
-            x1, y1, x2, y2 = map(self._value, args)
-            return self._emit(
-                Op.HYPOT, *(self._emit(Op.SUBTRACT_DOUBLE, *pair) for pair in ((x2, x1), (y2, y1)))
-            )
+        if name in _REAL and (name != "log" or args[1:]):
+            right = self._value(args[1]) if args[1:] else self._constant(0)
+            return self._emit(Op.REAL, self._value(args[0]), right, _REAL.index(name))
+        if name in ("floor", "ceil", "round", "truncate"):
+            return self._rounding(Op[name.upper()], *args)
         if name == "neg" and call.type in (BIGINT, DOUBLE, INTERVAL):
             op, minus = (Op.MULTIPLY_LONG, -1)
             if call.type == DOUBLE:
-                op, minus = Op.MULTIPLY_DOUBLE, int(np.float64(-1).view(np.int64))
+                op, minus = Op.MULTIPLY_DOUBLE, _bits(-1.0)
             return self._emit(op, self._value(args[0]), self._constant(minus))
         if name in _ARITHMETIC and (kinds == {DOUBLE} or kinds <= set(_MICROS)):
             first = Op.ADD_DOUBLE if DOUBLE in kinds else Op.ADD_LONG
             right = self._value(args[1]) if args[1:] else self._constant(0)
             return self._emit(Op(first + _ARITHMETIC.index(name)), self._value(args[0]), right)
         return None
+
+    def _rounding(self, op: Op, value: Expr, digits: Expr | None = None) -> int | None:
+        places = 0 if digits is None else digits.value if isinstance(digits, Literal) else None
+        if not isinstance(places, int) or (value.type == BIGINT and places < 0):
+            return None
+        if value.type == BIGINT:
+            return self._value(value)
+        return self._emit(
+            op, self._value(value), self._constant(_bits(10.0 ** min(abs(places), 308))), places >= 0
+        )
+
+    def _membership(self, subject: Slot, items: tuple[Expr, ...]) -> int:
+        """A long list of constants is a set: a run of slots with their cells in order."""
+        values = [item.value for item in items if isinstance(item, Literal) and item.value is not None]
+        tests: list[Expr] = []
+        if len(values) > _FEW:
+            items = tuple(item for item in items if not isinstance(item, Literal) or item.value is None)
+            if subject.type == DOUBLE:
+                # Zero has two cells, and NaN equals nothing.
+                values = [v for v in values if not math.isnan(v)] + [0.0, -0.0] * (0 in values)
+            cells = sorted({NULL_CELL, *self._pool.constants(pa.array(values, subject.type))})
+            first = self._new_slot(len(self._slots) + 1)
+            self._slots += cells
+            tests.append(Slot(BOOLEAN, self._emit(Op.IN_SET, subject.index, first, len(cells))))
+        return self._connective(Op.OR, (*tests, *(Call(BOOLEAN, (subject, item), "=") for item in items)))
 
     def _connective(self, op: Op, args: tuple[Expr, ...]) -> int:
         result = self._emit(Op.MOVE, self._value(args[0]))
@@ -243,3 +277,7 @@ class Assembler:
     def _new_slot(self, cell: int = NULL_CELL) -> int:
         self._slots.append(cell)
         return len(self._slots) - 1
+
+
+def _bits(value: float) -> int:
+    return int(np.float64(value).view(np.int64))

@@ -68,12 +68,12 @@ class Pool:
             texts = take(texts, np.cumsum(valid) - 1, valid)
         return texts if data_type == TEXT else _from_json(texts, data_type)
 
-    def constant(self, value: pa.Array) -> int:
-        """The cell of a single value, which stays good for ever."""
-        cell = int(self.encode(value)[0])
-        if is_pooled(value.type) and cell != NULL_CELL:
-            self._pinned.append(cell)
-        return cell
+    def constants(self, values: pa.Array) -> list[int]:
+        """Cells that stay good for ever."""
+        cells: list[int] = self.encode(values).tolist()
+        if is_pooled(values.type):
+            self._pinned += cells
+        return cells
 
     def compare(self, left: int, right: int) -> int:
         """Below, at or above 0, as the left text sorts before, with or after the right one."""

@@ -24,4 +24,5 @@ cdef class Evaluator:
 
     cpdef Long run(self, Int entry) except? -1
     cdef inline Long read(self, Int operand) except? -1
+    cdef bint contains(self, Long first, Int count, Long cell) except -1
     cdef inline Long compute(self, InstructionRef step, Long left, Long right) except? -1

@@ -18,7 +18,7 @@ from cython.cimports.gridcep.matcher.records import (
     Number,
 )
 from cython.cimports.gridcep.model.native import Int, Long, LongTable
-from cython.cimports.libc.math import asin, cos, fabs, fmod, hypot, isfinite, pow, sin, sqrt
+from cython.cimports.libc import math
 from cython.cimports.libc.stdint import INT64_MAX, INT64_MIN
 
 _LINK = np.dtype([("previous", np.int32), ("next", np.int32), ("mark", np.int32)])
@@ -147,9 +147,26 @@ class Evaluator:
             return _compare_longs(self.compare_text(left, right), 0) & step.extra != 0
         if step.op == records.TO_DOUBLE:
             return _to_cell(cython.cast(cython.double, left))
+        if step.op == records.TO_LONG:
+            return _to_long(_to_double(left))
+        if step.op == records.IN_SET:
+            return self.contains(right, step.extra, left)
         if step.op <= records.ABS_LONG:
             return _long_arithmetic(step.op, left, right)
+        if step.op == records.REAL:
+            value: cython.double = _real_function(step.extra, _to_double(left), _to_double(right))
+            return _to_cell(value) if math.isfinite(value) else NULL_CELL
+        if step.op >= records.ROUND:
+            return _to_cell(_round(step.op, _to_double(left), _to_double(right), step.extra))
         return _double_arithmetic(step.op, _to_double(left), _to_double(right))
+
+    def contains(self, first: Long, count: Int, cell: Long) -> cython.bint:
+        """Searches so many slots, whose cells ascend."""
+        while count > 1:
+            half: Int = count // 2
+            first += half * (self.slots[first + half] <= cell)
+            count -= half
+        return self.slots[first] == cell
 
 
 @cython.cfunc
@@ -256,24 +273,73 @@ def _double_arithmetic(op: Int, left: cython.double, right: cython.double) -> Lo
     if op == records.MULTIPLY_DOUBLE:
         return _to_cell(left * right)
     if op == records.ABS_DOUBLE:
-        return _to_cell(fabs(left))
-    if op >= records.SQRT:
-        value: cython.double = _real_function(op, left, right)
-        return _to_cell(value) if isfinite(value) else NULL_CELL
+        return _to_cell(math.fabs(left))
+    if op >= records.FLOOR:
+        return _to_cell(math.floor(left) if op == records.FLOOR else math.ceil(left))
     if right == 0:
         return NULL_CELL
-    return _to_cell(left / right if op == records.DIVIDE_DOUBLE else fmod(left, right))
+    return _to_cell(left / right if op == records.DIVIDE_DOUBLE else math.fmod(left, right))
 
 
 @cython.cfunc
 @cython.exceptval(check=False)
-def _real_function(op: Int, left: cython.double, right: cython.double) -> cython.double:
-    if op == records.SQRT:
-        return sqrt(left)
-    if op == records.POWER:
-        return pow(left, right)
-    if op == records.HYPOT:
-        return hypot(left, right)
-    if op == records.SIN:
-        return sin(left)
-    return cos(left) if op == records.COS else asin(left)
+def _to_long(value: cython.double) -> Long:
+    return cython.cast(Long, math.round(value)) if -(2.0**63) <= value < 2.0**63 else NULL_CELL
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _round(op: Int, given: cython.double, scale: cython.double, to_decimals: cython.bint) -> cython.double:
+    """As in compute/arithmetic.py: by the number as it was written, not as it is stored."""
+    scaled: cython.double = given * scale if to_decimals else given / scale
+    halves: cython.double = math.rint(scaled * 2) / 2
+    if (halves / scale if to_decimals else halves * scale) == given:
+        scaled = halves
+    whole: cython.double = math.round(scaled) if op == records.ROUND else math.trunc(scaled)
+    if math.fabs(scaled) < 2.0**52:
+        return (whole / scale if to_decimals else whole * scale) + 0.0
+    return given
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _real_function(function: Int, left: cython.double, right: cython.double) -> cython.double:
+    if function == records.SQRT:
+        return math.sqrt(left)
+    if function == records.CBRT:
+        return math.cbrt(left)
+    if function == records.EXP:
+        return math.exp(left)
+    if function == records.LN:
+        return math.log(left)
+    if function == records.LOG2:
+        return math.log2(left)
+    if function == records.LOG10:
+        return math.log10(left)
+    if function == records.SIN:
+        return math.sin(left)
+    if function == records.COS:
+        return math.cos(left)
+    if function == records.TAN:
+        return math.tan(left)
+    if function == records.SINH:
+        return math.sinh(left)
+    if function == records.COSH:
+        return math.cosh(left)
+    if function == records.TANH:
+        return math.tanh(left)
+    if function == records.ASIN:
+        return math.asin(left)
+    if function == records.ACOS:
+        return math.acos(left)
+    if function == records.ATAN:
+        return math.atan(left)
+    if function == records.ATAN2:
+        return math.atan2(left, right)
+    if function == records.POWER:
+        return math.pow(left, right)
+    if function == records.HYPOT:
+        return math.hypot(left, right)
+    if function == records.LOG:
+        return math.log(right) / math.log(left if left > 0 else 1)
+    return left

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import pyarrow as pa
+
 from gridcep.compute.arithmetic import EARTH_RADIUS
 from gridcep.compute.dates import unit_period
 from gridcep.model.expr import Call, Expr, Literal
 from gridcep.model.time import DAY, SECOND
-from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE
+from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, INTERVAL
 
 # Gives a stand-in that computes an expression once, however often it is used.
 Once = Callable[[Expr], Expr]
@@ -20,15 +22,65 @@ def lowered(call: Call, once: Once) -> Expr | None:
             sign = ">" if call.function == "greatest" else "<"
             return reduce(lambda best, other: _better(once(best), once(other), sign), args)
         case "seconds" | "to_unixtime", (micros,):
-            as_double = Call(DOUBLE, (Call(BIGINT, (micros, Literal(BIGINT, 0)), "+"),), "cast")
-            return _real("/", as_double, SECOND)
+            return _real("/", _as_double(micros), SECOND)
         case "date_diff", (Literal(value=str(unit)), since, until, Literal(value=zone)):
             period = unit_period(unit)
             if size := period.micros or (zone == "UTC") * period.days * DAY:
                 return Call(BIGINT, (Call(BIGINT, (until, since), "-"), Literal(BIGINT, size)), "/")
         case "geo_distance", degrees:
             return _geo_distance(*map(once, degrees))
+        case "nullif" | "is_distinct", (left, right) if not pa.types.is_nested(left.type):
+            return (_null_if if call.function == "nullif" else _is_distinct)(once(left), once(right))
+    return _numeric(call, once)
+
+
+def _numeric(call: Call, once: Once) -> Expr | None:
+    match call.function, call.args:
+        case "log", (value,):
+            return _real("ln", value)
+        case "degrees" | "radians", (angle,):
+            return _real(
+                "finite", _real("*", angle, 180 / math.pi if call.function == "degrees" else math.pi / 180)
+            )
+        case "distance", (x1, y1, x2, y2):
+            return _real("hypot", _real("-", x2, x1), _real("-", y2, y1))
+        case "sign", (value,):
+            return _sign(once(value))
+        case "*" | "/", (left, right) if INTERVAL in (left.type, right.type):
+            result = _real(call.function, _as_double(left), _as_double(right))
+            return _real("finite", result) if call.type == DOUBLE else Call(BIGINT, (result,), "cast")
     return None
+
+
+def _as_double(value: Expr) -> Expr:
+    """A number, or the microseconds of a time."""
+    if value.type == DOUBLE:
+        return value
+    if isinstance(value, Literal):
+        return Literal(DOUBLE, None if value.value is None else float(value.value))
+    return Call(DOUBLE, (Call(BIGINT, (value, Literal(BIGINT, 0)), "+"),), "cast")
+
+
+def _null_if(left: Expr, right: Expr) -> Expr:
+    return Call(left.type, (Call(BOOLEAN, (left, right), "="), Literal(left.type, None), left), "case")
+
+
+def _is_distinct(left: Expr, right: Expr) -> Expr:
+    nulls = tuple(Call(BOOLEAN, (side,), "is_null") for side in (left, right))
+    return Call(BOOLEAN, (Call(BOOLEAN, (left, right), "<>"), Call(BOOLEAN, nulls, "<>")), "coalesce")
+
+
+def _sign(value: Expr) -> Expr:
+    number = float if value.type == DOUBLE else int
+    branches = (
+        part
+        for sign, result in ((">", 1), ("<", -1), ("=", 0))
+        for part in (
+            Call(BOOLEAN, (value, Literal(value.type, number(0))), sign),
+            Literal(value.type, number(result)),
+        )
+    )
+    return Call(value.type, (*branches, value), "case")
 
 
 def _better(best: Expr, other: Expr, sign: str) -> Expr:
