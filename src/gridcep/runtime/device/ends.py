@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from gridcep.runtime.device.read_times import ReadTimes
 from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.contract import Engine
+from gridcep.runtime.live.reader import Waiting
 from gridcep.state.log import Log
 from gridcep.state.manifest import Manifest
 
@@ -39,27 +40,6 @@ UNCHANGEABLE = (
 
 # It says nothing, but shows another node that a unit which had stopped goes on.
 SIGN_OF_LIFE = UNHEARD
-
-
-class Waiting(NamedTuple):
-    """The earliest time that a rule further on waits for, and the furthest that others have brought it."""
-
-    deadline: int = FOREVER
-    lead: int = BEGINNING
-    # The earliest time on the server's clock that it waits for.
-    wakeup: int = FOREVER
-
-    @staticmethod
-    def of(deadline: int | None, lead: int, wakeup: int | None) -> "Waiting":
-        return Waiting(FOREVER if deadline is None else deadline, lead, FOREVER if wakeup is None else wakeup)
-
-    def after(self, time: int) -> "Waiting":
-        return self if self.deadline > time else self._replace(deadline=FOREVER)
-
-    def joined(self, other: "Waiting") -> "Waiting":
-        return Waiting(
-            min(self.deadline, other.deadline), max(self.lead, other.lead), min(self.wakeup, other.wakeup)
-        )
 
 
 class Ends(Engine):

@@ -20,9 +20,10 @@ from gridcep.node.messages import End, Message, Watermark
 from gridcep.node.unit import Unit
 from gridcep.runtime.channels import Receiver
 from gridcep.runtime.device.carry import carried_units
-from gridcep.runtime.device.ends import SIGN_OF_LIFE, Ends, Waiting
+from gridcep.runtime.device.ends import SIGN_OF_LIFE, Ends
 from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.embedded import Changes
+from gridcep.runtime.live.reader import Waiting
 from gridcep.runtime.reach import is_built_in
 from gridcep.runtime.wiring import wire
 from gridcep.runtime.worker import Worker

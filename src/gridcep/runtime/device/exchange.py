@@ -14,10 +14,11 @@ from gridcep.model.errors import DataError, Place
 from gridcep.model.events import Reject
 from gridcep.model.time import FOREVER
 from gridcep.runtime.channels import Data, Receipt, pack
-from gridcep.runtime.device.ends import Ends, Waiting
+from gridcep.runtime.device.ends import Ends
 from gridcep.runtime.device.outbound import Outbound
 from gridcep.runtime.device.packets import Inspector, Wait, pack_waits
 from gridcep.runtime.device.share import Flow
+from gridcep.runtime.live.reader import Waiting
 
 if TYPE_CHECKING:
     from gridcep.connectors.live.mqtt_transport import MqttTransport

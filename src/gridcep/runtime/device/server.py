@@ -16,11 +16,9 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pyarrow as pa
 
-from gridcep.fleet.fleet import Tick
-from gridcep.fleet.news import PATIENCE
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import Batch, is_hidden, visible
-from gridcep.node.clocks import IN_STEP, Clocks
+from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
@@ -107,10 +105,6 @@ class ShareServer(Server, ABC):
         self.share, self._transport = settings.share, transport
         self._full = self._draining = False
         self._spooled_at_checkpoint = 0
-        # For each stream that has fallen behind those it meets on other nodes, since when.
-        self._behind_since: dict[str, int] = {}
-        # The streams whose time has moved in the last step, while they were quiet.
-        self._drifted: list[str] = []
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         super().run(on_ready)
@@ -179,6 +173,7 @@ class ShareServer(Server, ABC):
         self._opened = stack
         self._claim_folder()
         super().recover(stack)
+        self.pipeline.waits = self._engine.stream_waiting
         # After a failure some of the journal's work is still to be repeated.
         for outbound in () if self.pipeline.trouble else self._engine.outbounds.values():
             outbound.recovered()
@@ -227,45 +222,6 @@ class ShareServer(Server, ABC):
         is_ahead = self.pipeline.generator.is_ahead_of_peers(stream.casefold())
         must_wait = is_ahead and self.pipeline.waiting(stream) >= LARGEST_BACKLOG
         return self._full or self._draining or must_wait or super().is_held(stream)
-
-    def watermarks(self, clock: int, *, is_tick: bool) -> dict[str, int]:
-        """A quiet stream also follows those that it meets on other nodes, or it would hold them back."""
-        moved, generator = super().watermarks(clock, is_tick=is_tick), self.pipeline.generator
-        idle = generator.timing.idle
-        quiet = {name: generator.quiet(name, clock) for name in self.pipeline.intakes}
-        behind_since, self._behind_since = self._behind_since, {}
-        if idle is None or all(micros < idle for micros in quiet.values()):
-            return moved
-        for name, (deadline, lead, _) in self._engine.stream_waiting().items():
-            own = moved.get(name, generator.watermark(name)) if quiet.get(name, 0) >= idle else lead
-            if not own < deadline <= lead:
-                continue
-            since = self._behind_since[name] = behind_since.get(name, clock)
-            is_prompt = abs(clock - lead) <= IN_STEP + idle and not any(
-                self._has_old_events(each, clock) for each in (name, *generator.peers(name))
-            )
-            if is_prompt or clock - since >= PATIENCE * idle:
-                time = min(lead, clock - idle - self.pipeline.intakes[name].source.lateness)
-                if time >= deadline:
-                    moved[name] = time
-        self._drifted = [name for name in moved if quiet[name] >= idle]
-        return moved
-
-    def _ticks(self, arrivals: list[Arrival], clock: int, *, is_tick: bool) -> dict[str, Tick]:
-        """An event waits for news from every node that reads its stream, so a quiet one must send some."""
-        drifted, self._drifted = self._drifted, []
-        ticks = self.pipeline.generator.ticks(clock) if drifted else {}
-        due = {name: tick for name, tick in ticks.items() if name in drifted}
-        return due | super()._ticks(arrivals, clock, is_tick=is_tick)
-
-    def _has_old_events(self, stream: str, clock: int) -> bool:
-        """Of a backlog, or of slow clocks that are not yet known as such. Their times would jump too."""
-        generator = self.pipeline.generator
-        fleet = generator.fleets.get(stream)
-        if fleet is None or fleet.live or not fleet.edges or not fleet.in_order:
-            return False
-        age = clock - generator.quiet(stream, clock) - max(fleet.edges.values())
-        return age > IN_STEP + self.pipeline.intakes[stream].source.lateness
 
 
 class DeviceServer(ShareServer):

@@ -22,10 +22,11 @@ from gridcep.runtime.cluster.layout import lasting_name
 from gridcep.runtime.cluster.live.relay import Exit, RelayEngine
 from gridcep.runtime.cluster.names import result_channel
 from gridcep.runtime.cluster.worker import WorkerPool
-from gridcep.runtime.device.ends import SIGN_OF_LIFE, Ends, Waiting
+from gridcep.runtime.device.ends import SIGN_OF_LIFE, Ends
 from gridcep.runtime.device.share import Flow, Share
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.gateway.placer import SavedPlacer
+from gridcep.runtime.live.reader import Waiting
 from gridcep.runtime.reach import stages_on_tables
 
 # The events that may wait in front of a full unit: for each channel, and within those limits for all.

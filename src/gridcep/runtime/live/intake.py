@@ -4,6 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from typing import Any, NamedTuple
 
 import msgspec
@@ -67,6 +68,9 @@ class Admission:
     late: list[dict[str, Any]] = field(default_factory=list)
     # Of the rejected events, those whose time was too far ahead.
     ahead: int = 0
+    # The batches as the fleet heard them, and the ids that were new.
+    heard: list[Events] = field(default_factory=list)
+    ids: list[str | None] = field(default_factory=list)
 
     def reject(self, origin: str, cause: str, text: bytes) -> None:
         self.counts.rejected += 1
@@ -168,7 +172,7 @@ class Intake:
         # Whether its events must come in order, as a table's rows always must.
         self.keeps_one_time = False
         self._generator = generator
-        self._next_seq = 0
+        self.next_seq = 0
         # The latest messages, each with the position of its first event, since a rule may yet find one late.
         self._recent: deque[_Kept] = deque()
         self._recent_bytes = 0
@@ -191,7 +195,7 @@ class Intake:
             if (events := self._conform(admission, messages)) is None:
                 continue
             self._keep(admission, events)
-            self._next_seq += events.size
+            self.next_seq += events.size
             if self.awaits_sample:
                 for event in range(len(events.rows)):
                     origin, text = events.locate(event, admission)
@@ -226,11 +230,11 @@ class Intake:
         return kept.admission.origin(messages, decoded.owners[row]), msgspec.json.encode(decoded.rows[row])
 
     def snapshot(self) -> State:
-        return {"counts": asdict(self.counts), "next_seq": self._next_seq, "ids": list(self._ids_by_age)}
+        return {"counts": asdict(self.counts), "next_seq": self.next_seq, "ids": list(self._ids_by_age)}
 
     def restore(self, state: State) -> None:
         self.counts = Counts(**state["counts"])
-        self._next_seq = state["next_seq"]
+        self.next_seq = state["next_seq"]
         self._ids, self._ids_by_age = set(state["ids"]), deque(state["ids"])
 
     def _keep(self, admission: Admission, events: _Events) -> None:
@@ -239,12 +243,12 @@ class Intake:
         arrival = msgspec.structs.replace(admission.arrival, messages=[], progress={})
         brief = Admission(arrival, admission.clock, counts=admission.counts)
         packed = msgspec.msgpack.encode(events.messages)
-        recent.append(_Kept(self._next_seq, events.size, times(events.batch), brief, packed))
+        recent.append(_Kept(self.next_seq, events.size, times(events.batch), brief, packed))
         self._recent_bytes += len(packed)
         while len(recent) > 1 and (
             len(recent) > _RECENT_POLLS
             or self._recent_bytes > _RECENT_BYTES
-            or self._next_seq - recent[0].first > _RECENT_EVENTS
+            or self.next_seq - recent[0].first > _RECENT_EVENTS
         ):
             self._recent_bytes -= len(recent.popleft().messages)
 
@@ -254,13 +258,13 @@ class Intake:
 
     def _conform(self, admission: Admission, messages: Messages) -> _Events | None:
         is_bare = messages.format == "json" and not (messages.columns or messages.unreadable)
-        if is_bare and (batch := self._plain.read(messages.payloads, self._next_seq)) is not None:
+        if is_bare and (batch := self._plain.read(messages.payloads, self.next_seq)) is not None:
             return _Events(batch, np.arange(batch.num_rows), messages, None)
         decoded = admission.decode(messages, self.source.time_column)
         if not decoded.rows:
             return None
         rows = np.arange(len(decoded.rows))
-        if isinstance(decoded.rows, list) and (batch := self._plain.conform(decoded.rows, self._next_seq)):
+        if isinstance(decoded.rows, list) and (batch := self._plain.conform(decoded.rows, self.next_seq)):
             return _Events(batch, rows, messages, decoded)
         rejects: list[Reject] = []
         timing = self._generator.timing
@@ -268,7 +272,7 @@ class Intake:
 
         def second_pass(batch: Batch, again: NDArray[np.int64]) -> Any:
             fleet = self._generator.fleets.get(self.source.name.casefold())
-            own = _Events(batch, np.asarray(batch.column(SEQ)) - self._next_seq, messages, decoded)
+            own = _Events(batch, np.asarray(batch.column(SEQ)) - self.next_seq, messages, decoded)
             return fleet and fleet.second_pass(_as_arrived(admission, own, batch), again, admission.clock)
 
         batch = conform(
@@ -276,7 +280,7 @@ class Intake:
             self._in_payload,
             self._timezone,
             rejects.append,
-            self._next_seq,
+            self.next_seq,
             second_pass=second_pass,
             **parsing,
         )
@@ -295,7 +299,8 @@ class Intake:
             ids = list(map(events.decoded.ids.get, events.rows.tolist()))
         else:
             return events
-        fresh = np.fromiter(map(self._is_fresh, ids), np.bool_, len(ids))
+        fresh = np.fromiter(map(self.is_fresh, ids), np.bool_, len(ids))
+        admission.ids += compress(ids, fresh)
         admission.counts.duplicate += len(ids) - int(fresh.sum())
         return events.without(~fresh)
 
@@ -315,7 +320,8 @@ class Intake:
             return self._rows_in_time(admission, events, moments)
         batch = self._complete(admission, events, moments)
         if batch.num_rows:
-            generator.hear(name, _as_arrived(admission, events, batch), clock)
+            admission.heard.append(_as_arrived(admission, events, batch))
+            generator.hear(name, admission.heard[-1], clock)
         return batch
 
     def _rows_in_time(self, admission: Admission, events: _Events, moments: NDArray[np.int64]) -> Batch:
@@ -339,7 +345,8 @@ class Intake:
         columns = [added[name] if name in added else batch.column(name) for name in schema.names]
         return pa.RecordBatch.from_arrays(columns, schema=schema)
 
-    def _is_fresh(self, event_id: str | None) -> bool:
+    def is_fresh(self, event_id: str | None) -> bool:
+        """From now on it is not."""
         if event_id is None:
             return True
         key = event_id if len(event_id) <= _LONGEST_ID else hashlib.sha256(event_id.encode()).digest()

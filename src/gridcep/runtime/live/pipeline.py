@@ -12,8 +12,6 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from gridcep.connectors.live.contract import Position
-from gridcep.fleet.fleet import Tick
 from gridcep.model.errors import Error
 from gridcep.model.events import CLOCK_FAULTS, Batch, is_hidden
 from gridcep.model.state import State, batch_from_bytes
@@ -24,14 +22,15 @@ from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.contract import LATE, REJECTS, MakeEngine, Paced, Supervisor
 from gridcep.runtime.live.feed import Feed
-from gridcep.runtime.live.intake import SIDE_SCHEMA, Admission, Intake
+from gridcep.runtime.live.intake import SIDE_SCHEMA, Admission
 from gridcep.runtime.live.outputs import Outputs
-from gridcep.runtime.live.plans import live_sources, output_schemas, stream_terms, time_slice, without_tables
+from gridcep.runtime.live.plans import live_sources, output_schemas, time_slice, without_tables
+from gridcep.runtime.live.reader import Reader
 from gridcep.runtime.live.recent import Recent
 from gridcep.runtime.live.records import Arrival, Change, Record, Step
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.watchman import Watchman
-from gridcep.runtime.live.watermarks import Timing, WatermarkGenerator
+from gridcep.runtime.live.watermarks import Timing
 
 _log = logging.getLogger(__name__)
 
@@ -49,14 +48,12 @@ class Parts:
     recent: Recent | None = None
 
 
-class Pipeline:
+class Pipeline(Reader):
     def __init__(self, rules: Rules, timing: Timing, parts: Parts) -> None:
+        super().__init__(timing)
         self.rules = rules
         self.plan = rules.compile()
         self.engine = parts.make_engine(self.plan, self._deliver)
-        self.generator = WatermarkGenerator(timing)
-        self.intakes: dict[str, Intake] = {}
-        self.positions: dict[str, Position] = {}
         # A checksum of each table that was loaded from a file.
         self.tables: dict[str, int] = {}
         # Why the engine cannot go on, while that is so.
@@ -127,25 +124,9 @@ class Pipeline:
     def waiting(self, stream: str) -> int:
         return self.engine.backlog if self._paced is None else self._paced.waiting(stream)
 
-    def admit(self, arrival: Arrival, clock: int) -> Admission:
-        """The first half of a step, which decides its watermarks. Nothing leaves the process yet."""
-        if is_hidden(arrival.stream):
-            return Admission(arrival, clock)
-        return self.intakes[arrival.stream.casefold()].admit(arrival, clock)
-
-    def follow_fleets(
-        self, ticks: Mapping[str, Tick], arrivals: Sequence[Arrival], clock: int
-    ) -> dict[str, Clocks]:
-        heard = {arrival.stream.casefold() for arrival in arrivals} & self.generator.fleets.keys()
-        return self.generator.follow_fleets({name: Tick() for name in sorted(heard)} | dict(ticks), clock)
-
     def position_of(self, stream: str, seq: int) -> int | None:
         """An event's position among those that this process has read of its stream, if it has read it."""
         return seq
-
-    def note_positions(self, step: Step) -> None:
-        for arrival in step.arrivals:
-            self.positions.setdefault(arrival.input, {}).update(arrival.progress)
 
     def process(self, step: Step, admissions: Sequence[Admission], clocks: Mapping[str, Clocks]) -> None:
         """The second half, once the step is durable."""
@@ -236,14 +217,9 @@ class Pipeline:
 
     def _adopt_plan(self) -> None:
         fed = self.fed_sources()
-        sources = {name: source for name, source in fed.items() if name not in self.tables}
-        self.generator.follow(stream_terms(self.plan, sources))
-        intakes = {}
-        for name, source in sources.items():
-            intakes[name] = self.intakes.get(name) or Intake(source, self.plan.timezone, self.generator)
-            intakes[name].declare(source, self.plan.timezone)
-            intakes[name].awaits_sample = source is self.rules.awaited(self.plan)
-        self.intakes = intakes
+        self.declare(self.plan, {name: source for name, source in fed.items() if name not in self.tables})
+        for intake in self.intakes.values():
+            intake.awaits_sample = intake.source is self.rules.awaited(self.plan)
         self.watchman.adopt(self.plan)
         if self._parts.recent is not None:
             self._parts.recent.adopt(self.plan)

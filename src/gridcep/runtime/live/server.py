@@ -15,7 +15,7 @@ import logging
 import secrets
 import time
 import zlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
@@ -24,12 +24,11 @@ from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
-from gridcep.connectors.live.contract import Delivery, Messages, Outage
-from gridcep.fleet.fleet import Tick
+from gridcep.connectors.live.contract import Messages, Outage
 from gridcep.model import state
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import is_hidden
-from gridcep.model.time import BEGINNING, MILLISECOND, SECOND
+from gridcep.model.time import BEGINNING, SECOND
 from gridcep.node.ends import Deliver
 from gridcep.plan.graph import Plan
 from gridcep.runtime.clock import wall_clock
@@ -44,8 +43,9 @@ from gridcep.runtime.live.intake import Admission
 from gridcep.runtime.live.outputs import Outputs
 from gridcep.runtime.live.pipeline import Parts, Pipeline
 from gridcep.runtime.live.plans import output_schemas
+from gridcep.runtime.live.reader import POSTED, TICK, arrivals_of
 from gridcep.runtime.live.recent import Recent
-from gridcep.runtime.live.records import Arrival, Change, Step, decode_record, encode_record, rules_in
+from gridcep.runtime.live.records import Arrival, Change, decode_record, encode_record, rules_in
 from gridcep.runtime.live.reports import (
     describe_changes,
     report_assumptions,
@@ -61,10 +61,6 @@ from gridcep.state.capture import Capture, Captured
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-_POSTED = "http"
-_TICK = 50 * MILLISECOND
-# A longer gap between two steps means that the process was suspended or the clock was set.
-_LONGEST_GAP = 5 * SECOND
 _RETRY_SECONDS = 0.5
 DRAIN_SECONDS = 3.0
 
@@ -76,7 +72,7 @@ def embedded_engine(plan: Plan, deliver: Deliver) -> Engine:
 class Server:
     """Entering it recovers the state and opens the sources. Only `run` and `step` read them.
 
-    A subclass may extend `recover`, `step`, `is_held`, `watermarks`, `status_now` and what checkpoints call.
+    A subclass may extend `recover`, `step`, `is_held`, `status_now` and what checkpoints call.
     """
 
     pipeline_type = Pipeline
@@ -104,7 +100,7 @@ class Server:
         self._orders: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._posts: deque[tuple[Arrival, Future[Admission]]] = deque()
         self._waiter = Waiter()
-        self._started_at = self._stepped_at = self._ticked_at = clock()
+        self._started_at = clock()
         self._idle_seconds = 0.0
 
     def __enter__(self) -> Self:
@@ -138,7 +134,7 @@ class Server:
                 on_ready()
             if not more:
                 began = time.monotonic()
-                self._waiter.wait(() if self.stalled else self._unheld_inputs(), _TICK / SECOND)
+                self._waiter.wait(() if self.stalled else self._unheld_inputs(), TICK / SECOND)
                 self._idle_seconds += time.monotonic() - began
         give_up_at = time.monotonic() + DRAIN_SECONDS
         while self.step() and time.monotonic() < give_up_at:
@@ -230,7 +226,7 @@ class Server:
 
     def post(self, stream: str, payloads: list[bytes]) -> Future[Admission]:
         """Done once the events are durable."""
-        return self._request(self._posts, Arrival(stream, _POSTED, _POSTED, [Messages(payloads)]))
+        return self._request(self._posts, Arrival(stream, POSTED, POSTED, [Messages(payloads)]))
 
     def _request(self, queue: deque[Any], request: object) -> Future[Any]:
         future: Future[Any] = Future()
@@ -377,31 +373,14 @@ class Server:
         clock = self._clock()
         self._backpressure.survey(clock)
         posts = list(self._take_posts())
-        lanes = Counter(each.stream for each in self.inputs)
-        arrivals = [arrival for arrival, _ in posts] + [
-            Arrival(
-                each.stream,
-                each.key,
-                each.label,
-                list(got.messages),
-                got.progress,
-                got.redelivered,
-                spread=lanes[each.stream] > 1 or len(got.caught_up) > 1,
-            )
-            for each, got in polled
-            if got.is_eventful
-        ]
+        arrivals = [arrival for arrival, _ in posts] + arrivals_of(self.inputs, polled)
         if arrivals:
             self._sample(arrivals)
-        admissions = [self.pipeline.admit(arrival, clock) for arrival in arrivals]
-        self._observe(polled, clock)
-        is_tick = not 0 <= clock - self._ticked_at < _TICK
-        self._ticked_at = clock if is_tick else self._ticked_at
-        ticks = self._ticks(arrivals, clock, is_tick=is_tick)
-        clocks = self.pipeline.follow_fleets(ticks, arrivals, clock)
-        step = Step(clock, arrivals, self.watermarks(clock, is_tick=is_tick), ticks)
+        step, admissions, clocks = self.pipeline.decide(
+            self.inputs, polled, arrivals, clock, self.pipeline.engine
+        )
         due = None if self.supervisor is None else self.supervisor.due()
-        if arrivals or ticks or step.watermarks or (due is not None and due <= clock):
+        if arrivals or step.ticks or step.watermarks or (due is not None and due <= clock):
             self.retry(partial(self.store.append, encode_record(step)))
             self.pipeline.note_positions(step)
             self.pipeline.process(step, admissions, clocks)
@@ -435,37 +414,6 @@ class Server:
             else:
                 arrival.stream = arrival.stream if intake is None else intake.source.name
                 yield arrival, future
-
-    def watermarks(self, clock: int, *, is_tick: bool) -> dict[str, int]:
-        """Those that move. Only at a tick does quiet move them."""
-        return self.pipeline.generator.watermarks(clock, self.pipeline.engine.deadline() if is_tick else None)
-
-    def _ticks(self, arrivals: list[Arrival], clock: int, *, is_tick: bool) -> dict[str, Tick]:
-        """For the streams that have news, and those that they meet; for all if a rule waits for the clock."""
-        generator = self.pipeline.generator
-        ticks = generator.ticks(clock)
-        if is_tick and generator.needs_step(ticks, clock, self.pipeline.engine.wakeup()):
-            return ticks
-        heard = {arrival.stream.casefold() for arrival in arrivals} & ticks.keys()
-        wanted = heard.union(*map(generator.peers, heard))
-        return {name: tick for name, tick in ticks.items() if name in wanted}
-
-    def _observe(self, polled: list[tuple[Input, Delivery]], clock: int) -> None:
-        generator = self.pipeline.generator
-        if not 0 <= clock - self._stepped_at <= _LONGEST_GAP:
-            generator.interrupt()
-        self._stepped_at = clock
-        deliveries = {each.key: got for each, got in polled}
-        unfed = set(self.pipeline.intakes)
-        for each in self.inputs:
-            if not is_hidden(each.stream):
-                unfed.discard(each.stream.casefold())
-                got = deliveries.get(each.key) or Delivery()
-                generator.observe(each.stream.casefold(), each.key, got.caught_up, clock, got.age)
-                if not each.source.connected:
-                    generator.lose_touch(each.stream.casefold())
-        for stream in unfed:
-            generator.observe(stream, _POSTED, {"": True}, clock)
 
     def retry(self, write: Callable[[], _T]) -> _T:
         """Tries a write until it succeeds, and answers questions meanwhile."""
