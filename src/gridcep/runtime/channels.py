@@ -66,6 +66,9 @@ class Data(msgspec.Struct, tag="data", array_like=True):
     messages: list[_Packed]
     wants_credit: bool = False
 
+    def contents(self) -> list[Message]:
+        return list(map(_unpacked, self.messages))
+
 
 class Receipt(msgspec.Struct, tag="receipt", array_like=True):
     """The receiver has this many messages, and room until the sender has sent `credit` events in all."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from gridcep.model.events import CLOCK, SEQ, TIME, Batch
+from gridcep.model.events import CLOCK, PRIORITY, SEQ, TIME, Batch
 from gridcep.plan.basic import Select
 from gridcep.plan.graph import upstream
 from gridcep.plan.stage import Stage
@@ -15,10 +15,13 @@ POSITION = (TIME, SEQ)
 
 
 def identifying(stage: Stage) -> Sequence[str]:
-    """The columns by which its events are known again: all, unless some may differ with the clock."""
+    """The columns by which its events are known again: all, unless some may differ with the clock.
+
+    Not the priority, which an edit of the rules may change.
+    """
     selects = (each for each in upstream([stage]) if isinstance(each, Select))
     reads_clock = any(CLOCK in column.expr.columns() for each in selects for column in each.columns)
-    return POSITION if reads_clock else stage.schema.names
+    return POSITION if reads_clock else [name for name in stage.schema.names if name != PRIORITY]
 
 
 class Deduplicator:

@@ -3,9 +3,9 @@
 import pickle
 import random
 from collections import defaultdict, deque
-from functools import partial
 
-from gridcep.runtime.cluster.share import Share
+from gridcep.runtime.cluster.outbox import Outbox
+from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.cluster.worker import Worker, WorkerLost
 
 
@@ -14,24 +14,23 @@ class FakePool:
         self._seats = dict(seats)
         self.workers = dict(seats)
         self.hosts = {name: Worker(name) for name in seats}
-        self.calls = 0
+        self.calls = self.polls = 0
+        self.on_reply = None
         self.silent = ()
         # By the number of the call at which it happens, the worker that dies.
         self.doom = {}
-        # Workers that take no order for now.
+        # Workers that take no call for now, and those of them that have been noticed.
         self.slow = set()
+        self.late = set()
         # Whether the driver's orders come before any other, and replies at once.
         self.in_turn = False
         self._chance = random.Random(seed)
         self._dead = set()
         self._queues = defaultdict(deque)
-        self._stale = []
-        self._replies = []
+        self._outboxes = defaultdict(Outbox)
+        # A call takes a millisecond.
+        self._now = 0.0
         self._joined = False
-
-    @property
-    def busy(self):
-        return bool(self._replies or any(self._queues.values()))
 
     def kill(self, worker):
         self._dead.add(worker)
@@ -39,35 +38,35 @@ class FakePool:
     def revive(self, worker):
         self.hosts[worker], self.workers[worker], self._joined = Worker(worker), self._seats[worker], True
 
-    def tell(self, worker, epoch, order):
-        self._queues["driver", worker].append((epoch, order))
+    def tell(self, worker, call):
+        self._queues[DRIVER, worker].append(call)
 
     def replies(self, seconds):
-        if self._stale:
-            worker, epoch, order = self._stale.pop()
-            assert self.hosts[worker].execute(epoch, order).reply is None
-        if ways := [way for way, queue in self._queues.items() if queue and way[1] not in self.slow]:
-            way = ways[0] if self.in_turn else self._chance.choice(ways)
-            self._execute(way[1], *self._queues[way].popleft())
-        self._chance.shuffle(self._replies)
-        cut = len(self._replies) if self.in_turn else self._chance.randint(0, len(self._replies))
-        ready, self._replies = self._replies[:cut], self._replies[cut:]
-        return ready
+        ways = [way for way, queue in self._queues.items() if queue and way[1] not in self.slow]
+        if ways:
+            way = min(ways, key=lambda way: way[0] != DRIVER) if self.in_turn else self._chance.choice(ways)
+            self._execute(way[1], self._queues[way].popleft())
+        waiting = [
+            box for name, box in self._outboxes.items() if box.due_at is not None and name not in self.slow
+        ]
+        self._now += 0.001
+        if waiting and not ways:
+            self._now = max(self._now, min(box.due_at for box in waiting))
+        due = [box for box in waiting if box.due_at <= self._now]
+        self._chance.shuffle(due)
+        fetched = due if self.in_turn else due[: self._chance.randint(0, len(due))]
+        self.polls += len(fetched)
+        return [box.take(self._now) for box in fetched]
 
-    def ask(self, questions):
+    def ask(self, questions, patient=True):
         self._check(*questions)
-        return {name: _copied(_copied(question)(self.hosts[name])) for name, question in questions.items()}
-
-    def forget(self):
-        """What was on its way still arrives, later."""
-        self._stale += [(to, *call) for (_, to), queue in self._queues.items() for call in queue]
-        self._queues.clear()
-        self._replies = []
+        assert not (patient and self.late & questions.keys()), "This would wait for ever."
+        asked = (name for name in questions if name not in self.late)
+        return {name: _copied(_copied(questions[name])(self.hosts[name])) for name in asked}
 
     def regroup(self):
-        self.forget()
+        """What was on its way between the others still arrives, later."""
         self.workers = {name: nodes for name, nodes in self.workers.items() if name not in self._dead}
-        self._stale = [call for call in self._stale if call[0] not in self._dead]
         self._dead.clear()
 
     def watch(self):
@@ -75,17 +74,18 @@ class FakePool:
         joined, self._joined = self._joined, False
         return joined
 
-    def _execute(self, worker, epoch, order):
+    def _execute(self, worker, call):
+        if worker not in self.workers:
+            return
         self.calls += 1
         if self.calls in self.doom:
             self.kill(self.doom[self.calls])
         self._check(worker)
-        outcome = self.hosts[worker].execute(epoch, order)
-        self._replies.append(outcome.reply)
-        for to, packet in outcome.packets.items():
-            self._queues[worker, to].append((epoch, partial(Share.hear, packet=packet)))
-        if outcome.unfinished:
-            self._queues[worker, worker].append((epoch, Share.go_on))
+        reply, calls = self.hosts[worker].execute(call)
+        if reply is not None:
+            self._outboxes[worker].put(reply)
+        for to, onward in calls:
+            self._queues[worker, to].append(onward)
 
     def _check(self, *workers):
         if lost := self._dead.intersection(workers) or set(workers) - self.workers.keys():

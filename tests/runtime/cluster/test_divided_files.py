@@ -52,7 +52,7 @@ class Machines(FakePool):
         super().__init__(seats, seed)
         self._folder = folder
 
-    def ask(self, questions):
+    def ask(self, questions, patient=True):
         self._check(*questions)
         answers = {}
         for name, question in questions.items():

@@ -23,11 +23,11 @@ def events(*numbers):
 def test_an_event_like_one_before_the_checkpoint_is_no_repeat():
     way_out = exit_of("n", sent := [])
     way_out.take(events(1))
-    way_out.checkpointed()
+    way_out.checkpointed(())
     way_out.take(events(2, 3))
     way_out.rewind()
     way_out.take(events(3))
-    way_out.checkpointed()
+    way_out.checkpointed(())
     way_out.rewind()
     way_out.take(events(3, 1, 2))
     way_out.flush()

@@ -122,7 +122,7 @@ def test_a_device_is_held_back_while_a_worker_is_behind(mixed, monkeypatch):
     load, coordinator = Load(), mixed.servers[GATEWAY].engine.coordinator
     coordinator.tell("hub", share.Share.pause)
     with monkeypatch.context() as slow:
-        slow.setattr(type(mixed.ray), "busy", True)
+        slow.setattr(type(coordinator), "busy", True)
         mixed.feed(load.burst(1_500))
         mixed.round(200)
         assert 300 <= matcher(mixed)["queued"] <= 300 + 2 * 256

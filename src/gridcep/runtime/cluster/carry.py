@@ -5,7 +5,7 @@ from dataclasses import replace
 from gridcep.model.state import State, decode, encode
 from gridcep.placement.fitting import relabelled
 from gridcep.plan.graph import Plan
-from gridcep.runtime.cluster.coordinator import Checkpoint
+from gridcep.runtime.cluster.checkpoint import Checkpoint
 from gridcep.runtime.cluster.layout import Layout, lasting_name
 from gridcep.runtime.cluster.names import entry_key, result_channel
 from gridcep.state.manifest import Manifest
@@ -36,10 +36,13 @@ def carried_layout(layout: Layout | None, transfer: Transfer) -> Layout | None:
 def carried_checkpoint(checkpoint: Checkpoint, transfer: Transfer) -> Checkpoint:
     if transfer.is_identity:
         return checkpoint
+    checkpoint = checkpoint.delivered()
     units: dict[str, State] = {}
     entering: dict[str, bytes] = {}
     for name, saved in checkpoint.units.items():
-        if (unit := name.removeprefix(entry_key(""))) == name:
+        if name.startswith("$"):
+            entering[name] = saved
+        elif (unit := name.removeprefix(entry_key(""))) == name:
             units[name] = decode(saved)
         else:
             entering |= {entry_key(heir): saved for heir in transfer.names(unit)}
@@ -51,4 +54,5 @@ def carried_checkpoint(checkpoint: Checkpoint, transfer: Transfer) -> Checkpoint
         if (query := transfer.query(earlier)) is not None and query in kept:
             heirs = (heir for heir in transfer.names(unit) if label_of(heir) == transfer.new.queries[query])
             consumers |= {result_channel(query, heir): state for heir in heirs}
-    return Checkpoint(carried_layout(checkpoint.layout, transfer), carried | entering, consumers)
+    layout = carried_layout(checkpoint.layout, transfer)
+    return Checkpoint(layout, carried | entering, consumers, checkpoint.in_flight)

@@ -1,16 +1,18 @@
 """The driver's side of a deployment: starts an epoch, brings it to rest, and saves its state.
 
-A checkpoint is consistent because it is taken at rest: intake and the units have paused, and no frame is
-on its way. Recovery, a move and a change of rules are all the same: a new epoch from a checkpoint.
+Recovery, a move and a change of rules are all the same: a new epoch from a checkpoint.
+
+It sees no call between workers. Each reports how many it has made to each other and taken from it, so all is
+at rest when these numbers agree.
 """
 
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -24,11 +26,20 @@ from gridcep.node.messages import Message, to_state
 from gridcep.placement.deployment import PlacedUnit
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.channels import Data, Receiver, unpack
+from gridcep.runtime.cluster.checkpoint import Checkpoint, Cut
 from gridcep.runtime.cluster.layout import NOTHING, Layout, lasting_name
-from gridcep.runtime.cluster.names import entry_key, feed_channel, lane_channels, result_channel
+from gridcep.runtime.cluster.names import (
+    call_channel,
+    entry_key,
+    feed_channel,
+    lane_channels,
+    result_channel,
+    sender_of,
+)
+from gridcep.runtime.cluster.outbox import Answer, InFlight, Reply, Snapshot
 from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
 from gridcep.runtime.cluster.tally import Tally, channels_of, is_balanced
-from gridcep.runtime.cluster.worker import Order, Worker, WorkerPool
+from gridcep.runtime.cluster.worker import Call, Order, Worker, WorkerPool
 from gridcep.runtime.reach import supervised_stages
 from gridcep.runtime.worker import DeadlockResolver, earliest
 
@@ -38,22 +49,7 @@ MOST_LOSSES = 5
 # Fewer events than this say little about a key's share.
 _LEAST_EVENTS_FOR_HOT_KEY = 1_000
 _LISTEN_SECONDS = 0.25
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    layout: Layout | None = None
-    # By the lasting names of the units, and by their entry keys.
-    units: dict[str, bytes] = field(default_factory=dict)
-    # By channel.
-    consumers: dict[str, State] = field(default_factory=dict)
-
-    def to_state(self) -> State:
-        return {"layout": msgspec.to_builtins(self.layout), "units": self.units, "consumers": self.consumers}
-
-    @staticmethod
-    def from_state(state: State) -> "Checkpoint":
-        return Checkpoint(msgspec.convert(state["layout"], Layout | None), state["units"], state["consumers"])
+_HURRY_SECONDS = 1.0
 
 
 class Coordinator:
@@ -81,6 +77,15 @@ class Coordinator:
         # The channels of the supervised stages, and how often each worker has been fed.
         self._tallied: set[str] = set()
         self._feeds: Counter[str] = Counter()
+        # The calls that have been made and taken, as far as the driver knows.
+        self._sent: dict[str, int] = {}
+        self._heard: dict[str, int] = {}
+        self._hurried_until: float | None = None
+        self._answers: list[object] = []
+        self._barrier = 0
+        self._cut: Cut | None = None
+        # By worker, its last answer to `Share.status`.
+        self._statuses: dict[str, dict[str, Any]] = {}
 
     def start(
         self,
@@ -91,9 +96,10 @@ class Coordinator:
         muted: Collection[tuple[str, str]] = (),
     ) -> None:
         """Ends the epoch before. Units that `saved` does not have start afresh."""
-        self.pool.forget()
         self.epoch += 1
-        self.layout, self.results = layout, []
+        self._sent, self._heard, self._statuses, self._barrier, self._cut = {}, {}, {}, 0, None
+        saved = saved.delivered()
+        self.layout, self.results, self._answers = layout, [], []
         self._deadlock, self._fed, self._shed_at = DeadlockResolver(), Counter(), {}
         plan, wired = layout.running(plan), layout.wired
         self._tallied, self._feeds = channels_of(supervised_stages(plan), wired), Counter()
@@ -120,18 +126,30 @@ class Coordinator:
         held |= {(entry_key(channel), unit.node) for channel, unit in self.relays.items()}
         starts = {}
         for worker in self.pool.workers:
-            own = {name: state for name, state in saved.units.items() if (name, worker) in held}
+            own = {
+                name: state for name, state in saved.units.items() if (name, worker) in held or name[0] == "$"
+            }
             starts[worker] = partial(Worker.start, assignment=replace(common, saved=own))
         self.pool.ask(starts)
         self.reports = {unit.node: Report() for unit in hosted}
         self.tell_all(Share.go_on)
 
     def tell(self, worker: str, order: Order) -> None:
-        self.pool.tell(worker, self.epoch, order)
+        channel = call_channel(DRIVER, worker)
+        self._sent[channel] = self._sent.get(channel, 0) + 1
+        self.pool.tell(
+            worker, Call(self.epoch, DRIVER, order, self._barrier, self._hurried_until is not None)
+        )
 
     def tell_all(self, order: Order) -> None:
         for worker in self.reports:
             self.tell(worker, order)
+
+    def hurry(self) -> None:
+        """For a while the workers report whenever they fall idle, so that rest is known at once."""
+        was_calm, self._hurried_until = self._hurried_until is None, time.monotonic() + _HURRY_SECONDS
+        if was_calm:
+            self.tell_all(_nothing)
 
     def feed(self, messages: Iterable[tuple[str, Message]]) -> None:
         """Each goes into the stream, or the relayed channel, of that name."""
@@ -141,32 +159,32 @@ class Coordinator:
             if worker is not None:
                 self._fed[stream] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
                 parcels.setdefault(worker, []).append([stream, to_state(message)])
+        if any(saved[0] == "events" for parcel in parcels.values() for _, saved in parcel):
+            self.hurry()
         for worker, parcel in parcels.items():
             self._feeds[worker] += 1
             self.tell(worker, partial(Share.feed, encoded=encode({"messages": parcel})))
 
     def listen(self, seconds: float = _LISTEN_SECONDS) -> list[object]:
         """Takes in the replies that come soon, and gives the answers among them."""
-        answers = []
-        for reply in self.pool.replies(seconds):
-            if reply.epoch != self.epoch:
-                continue
-            if reply.report.incidents.late and not self.is_repeating:
-                self._new_incidents.late += reply.report.incidents.late
-                self.found_late = True
-            self._new_incidents.errors |= reply.report.incidents.errors
-            if reply.report.serial > self.reports[reply.worker].serial:
-                self.reports[reply.worker] = reply.report
-            for frame in unpack(reply.results) if reply.results else ():
-                assert isinstance(frame, Data)
-                self._receivers[frame.channel].hear(frame)
-            if reply.answer is not None:
-                answers.append(reply.answer)
+        if self._hurried_until is not None and time.monotonic() > self._hurried_until:
+            self._hurried_until = None
+            self.tell_all(_nothing)
+        for reply in self.pool.replies(0 if self._answers else seconds):
+            if reply.epoch == self.epoch:
+                self._receive(reply)
+        answers, self._answers = self._answers, []
         return answers
+
+    @property
+    def busy(self) -> bool:
+        """False once every order, and all that it caused between the workers, has been carried out."""
+        return bool(self._answers) or self._sent != self._heard
 
     def settle(self) -> None:
         """Until all is at rest."""
-        while self.pool.busy or self.relax():
+        while self.busy or self.relax():
+            self.hurry()
             self.listen()
 
     def shed(self) -> None:
@@ -243,19 +261,36 @@ class Coordinator:
     def overflow(self) -> RequirementError | None:
         return next((report.overflow for report in self.reports.values() if report.overflow), None)
 
+    @property
+    def is_checkpointing(self) -> bool:
+        return self._cut is not None
+
+    def begin_checkpoint(self) -> None:
+        """It will cover all orders so far. The one before must have been taken."""
+        assert self._cut is None
+        self._cut = Cut(self.layout, self.reports)
+        self._cut.checkpoint.consumers.update({channel: own for (_, channel), own in self._dormant.items()})
+        self._barrier += 1
+        self.tell_all(_nothing)
+
+    def take_checkpoint(self) -> Cut | None:
+        """The one that was begun, once `listen` has brought all of it."""
+        if (cut := self._cut) is None or not cut.is_complete:
+            return None
+        self._cut = None
+        if not self._timed:
+            cut.results, self._answers = self.take_results(), cut.later_answers
+            for packet in cut.beyond:
+                self._hear(packet)
+        return cut
+
     def checkpoint(self) -> Checkpoint:
-        """It covers all of `results`. Work that is left stays in the units' queues, and then goes on."""
-        if working := self.pool.busy:
-            self.tell_all(Share.pause)
-            self.settle()
-        parts = self._consult(Share.snapshot).values()
-        if working:
-            self.tell_all(Share.resume)
-        consumers = {name: consumer.snapshot() for name, consumer in self._consumers.items()}
-        consumers |= {channel: state for (_, channel), state in self._dormant.items()}
-        return Checkpoint(
-            self.layout, {name: state for part in parts for name, state in part.items()}, consumers
-        )
+        """At rest, where it covers all of `results`."""
+        self.begin_checkpoint()
+        while (cut := self.take_checkpoint()) is None:
+            self.listen()
+        self.results += cut.results
+        return cut.checkpoint
 
     def take_results(self) -> list[tuple[Query, Batch]]:
         """One batch for each query, in order of time, whatever the order in which they reached the driver."""
@@ -276,8 +311,13 @@ class Coordinator:
         return counts
 
     def status(self) -> dict[str, Any]:
-        """A unit's `node` is where the placement put it, and its `worker` the one that answered for it."""
-        answers = self._consult(Share.status)
+        """A unit's `node` is where the placement put it, and its `worker` the one that answered for it.
+
+        A worker that is late is shown as it last was.
+        """
+        question = partial(Worker.consult, question=Share.status)
+        self._statuses |= self.pool.ask(dict.fromkeys(self.reports, question), patient=False)
+        answers = self._statuses
         placed = {lasting_name(unit): unit for unit in self.layout.deployment.units}
         found = {
             name: {**status, "node": placed[name].node, "worker": worker}
@@ -307,6 +347,47 @@ class Coordinator:
                     )
         return hot
 
+    def _receive(self, reply: Reply) -> None:
+        worker, cut = reply.worker, self._cut
+        for news in reply.news:
+            if isinstance(news, Exception):
+                raise news
+            if isinstance(news, Snapshot | InFlight):
+                assert cut is not None
+                cut.add(worker, news)
+                if isinstance(news, Snapshot):
+                    cut.checkpoint.consumers.update(self._consumers_of(worker))
+                continue
+            if cut is not None and worker not in cut.awaited:
+                if isinstance(news, bytes):
+                    cut.beyond.append(news)
+                # Over files, nothing leaves before a checkpoint covers it.
+                if not self._timed:
+                    cut.later_answers += [news.value] if isinstance(news, Answer) else []
+                    continue
+            if isinstance(news, bytes):
+                self._hear(news)
+            else:
+                self._answers.append(news.value)
+        incidents = reply.report.incidents
+        if incidents.late and not self.is_repeating:
+            self._new_incidents.late += incidents.late
+            self.found_late = True
+        self._new_incidents.errors |= incidents.errors
+        self.reports[worker] = reply.report
+        self._sent |= reply.calls.sent
+        self._heard |= reply.calls.heard
+
+    def _hear(self, packet: bytes) -> None:
+        for frame in unpack(packet):
+            assert isinstance(frame, Data)
+            self._receivers[frame.channel].hear(frame)
+
+    def _consumers_of(self, worker: str) -> dict[str, State]:
+        placed = self.layout.wired.by_name
+        consumers = self._consumers.items()
+        return {name: each.snapshot() for name, each in consumers if placed[sender_of(name)].node == worker}
+
     def _consult(self, question: Callable[[Share], _T]) -> Mapping[str, _T]:
         return self.pool.ask(dict.fromkeys(self.reports, partial(Worker.consult, question=question)))
 
@@ -326,3 +407,7 @@ class Coordinator:
 
     def _keep(self, query: Query, batch: Batch) -> None:
         self.results.append((query, batch))
+
+
+def _nothing(share: Share) -> None:
+    """For a call that only brings a barrier, or says whether the driver is in a hurry."""

@@ -7,9 +7,27 @@ def result_channel(query: str, unit: str) -> str:
     return f"{unit}>{query}"
 
 
+def sender_of(results: str) -> str:
+    """The unit of a channel of results."""
+    return results.partition(">")[0]
+
+
 def entry_key(source_unit: str) -> str:
     """Names the events that wait to enter a source unit, as a channel and in a snapshot."""
     return f">{source_unit}"
+
+
+def call_channel(origin: str, destination: str) -> str:
+    """Stands for all calls from one worker, or the driver, to another."""
+    return f"{origin}>>{destination}"
+
+
+def lane_of(channel: str) -> tuple[str, int]:
+    """The unit to which a channel between workers leads, and its lane."""
+    unit, _, lane = channel.rpartition("/")
+    if channel.startswith(entry_key("")) or not lane.isdecimal():
+        return channel.removeprefix(entry_key("")), 0
+    return unit, int(lane)
 
 
 def feed_channel(worker: str) -> str:

@@ -1,39 +1,49 @@
 """Workers as Ray actors: one for each node, synchronous, and with retries off.
 
-A worker sends its packets straight to its peers, and returns the futures of those calls with its reply.
-The driver follows that tree of futures, so it knows without polling when all is at rest, or one has died.
+A worker sends its packets straight to its peers. The driver keeps one long poll open to each, which brings
+its replies and is its heartbeat.
 """
 
 import logging
+import sys
+import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from gridcep.model.errors import DataError, ProgramError
+from gridcep.model.errors import DataError, Error, ProgramError
 from gridcep.runtime.channels import FORMAT_VERSION
-from gridcep.runtime.cluster.heartbeats import HeartbeatMonitor, ready_now
+from gridcep.runtime.cluster.heartbeats import (
+    HEARTBEAT_SECONDS,
+    LATE_SECONDS,
+    Calls,
+    HeartbeatMonitor,
+    ready_now,
+)
+from gridcep.runtime.cluster.outbox import Outbox, Reply
 from gridcep.runtime.cluster.seats import RayNode, Seat
-from gridcep.runtime.cluster.share import Share
-from gridcep.runtime.cluster.worker import Order, Reply, Worker, WorkerLost
+from gridcep.runtime.cluster.worker import Call, Worker, WorkerLost
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
-# A future, and the worker that is to fulfil it.
-_Call: TypeAlias = tuple[Any, str]
 
 _WAIT_SECONDS = 0.25
 _SURVEY_SECONDS = 1.0
 _START_SECONDS = 120.0
 # Each try starts a process on the node, whose gridcep may have been replaced meanwhile.
 _RETRY_SECONDS = 15.0
+# How long the poll's thread may have to wait for the worker's, each time that it needs the interpreter.
+_SWITCH_SECONDS = 0.001
+# It doubles with each worker that is replaced, in case the work itself takes that long.
+_HUNG_SECONDS = 20.0
 _GONE = "its process or its node is gone"
 
 
@@ -47,13 +57,18 @@ def software() -> str:
 
 
 class Host:
-    """The actor."""
+    """The actor. `poll` has a thread of its own, so it answers while the worker is at work."""
 
     def __init__(self, name: str) -> None:
         self._worker = Worker(name)
         # Arrow's first array imports pandas where it is installed. No event should have to wait for that.
         pa.array([0])
+        sys.setswitchinterval(_SWITCH_SECONDS)
         self._peers: Mapping[str, Any] = {}
+        self._calls = Calls()
+        self._outbox = Outbox()
+        self._has_news = threading.Condition()
+        self._working_since: float | None = None
 
     def software(self) -> str:
         return software()
@@ -64,18 +79,37 @@ class Host:
     def ask(self, question: Callable[[Worker], _T]) -> _T:
         return question(self._worker)
 
-    def hear(self, epoch: int, packet: bytes) -> tuple[Reply | None, list[_Call]]:
-        return self.execute(epoch, partial(Share.hear, packet=packet))
+    def execute(self, call: Call) -> None:
+        self._working_since = time.monotonic()
+        try:
+            reply, calls = self._worker.execute(call)
+        except Exception as error:
+            if not isinstance(error, Error):
+                error.add_note(f"On {self._worker.name}: {traceback.format_exc()}")
+            reply, calls = Reply(self._worker.name, call.epoch, [error]), ()
+        self._working_since = None
+        for to, onward in calls:
+            self._calls.make(to, self._peers[to], onward)
+        if reply is not None:
+            with self._has_news:
+                before = self._outbox.due_at
+                self._outbox.put(reply)
+                if self._outbox.due_at != before:
+                    self._has_news.notify()
 
-    def go_on(self, epoch: int) -> tuple[Reply | None, list[_Call]]:
-        return self.execute(epoch, Share.go_on)
-
-    def execute(self, epoch: int, order: Order) -> tuple[Reply | None, list[_Call]]:
-        outcome, peers, name = self._worker.execute(epoch, order), self._peers, self._worker.name
-        calls = [(peers[to].hear.remote(epoch, packet), to) for to, packet in outcome.packets.items()]
-        if outcome.unfinished:
-            calls.append((peers[name].go_on.remote(epoch), name))
-        return outcome.reply, calls
+    @ray.method(concurrency_group="poll")
+    def poll(self) -> tuple[list[Reply], float]:
+        """Also says for how many seconds the worker has been within one call."""
+        until = time.monotonic() + HEARTBEAT_SECONDS
+        with self._has_news:
+            while True:
+                now, due_at = time.monotonic(), self._outbox.due_at
+                if (left := (until if due_at is None else min(until, due_at)) - now) <= 0:
+                    break
+                self._has_news.wait(left)
+            reply = self._outbox.take(now)
+        replies = [*filter(None, [reply]), *self._calls.failures()]
+        return replies, now - (self._working_since or now)
 
 
 @dataclass(frozen=True)
@@ -95,12 +129,12 @@ def alive_nodes() -> list[RayNode]:
     return sorted(found, key=lambda node: (node.id != own, node.id))
 
 
-def start_actor(kind: type, ray_node: str, *arguments: object) -> Any:
+def start_actor(kind: type, ray_node: str, *arguments: object, **options: object) -> Any:
     """It reserves no processor: a reservation that cannot be met would wait for ever, without a word."""
     pinned = NodeAffinitySchedulingStrategy(ray_node, soft=False)
-    options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "scheduling_strategy": pinned}
-    actor_class: Any = ray.remote(kind)
-    return actor_class.options(**options).remote(*arguments)
+    options |= {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "scheduling_strategy": pinned}
+    remote: Any = ray.remote
+    return remote(**options)(kind).remote(*arguments)
 
 
 class RayPool:
@@ -111,11 +145,12 @@ class RayPool:
         self._members: dict[str, _Member] = {}
         # By the future of their first answer.
         self._joining: dict[Any, _Member] = {}
-        self._calls: dict[Any, str] = {}
+        self._hung_seconds = _HUNG_SECONDS
+        self.on_reply: Callable[[], None] = lambda: None
         self._recruited_at = 0.0
         # When each was last turned away.
         self._refused: dict[Seat, float] = {}
-        self._heartbeats = HeartbeatMonitor(alive_nodes)
+        self._heartbeats = HeartbeatMonitor(alive_nodes, lambda: self.on_reply())
         try:
             self._recruit()
             self._await_all()
@@ -128,8 +163,8 @@ class RayPool:
         return {name: member.seat.nodes for name, member in sorted(self._members.items())}
 
     @property
-    def busy(self) -> bool:
-        return bool(self._calls)
+    def late(self) -> Collection[str]:
+        return [name for name, seconds in self._heartbeats.quiet.items() if seconds >= LATE_SECONDS]
 
     @property
     def silent(self) -> Sequence[str]:
@@ -138,33 +173,29 @@ class RayPool:
     def ray_node(self, worker: str) -> str:
         return self._members[worker].seat.ray_node
 
-    def tell(self, worker: str, epoch: int, order: Order) -> None:
-        self._calls[self._actor(worker).execute.remote(epoch, order)] = worker
+    def actor(self, worker: str) -> Any:
+        if worker not in self._members:
+            raise WorkerLost(f"{worker} is lost.")
+        return self._members[worker].actor
+
+    def tell(self, worker: str, call: Call) -> None:
+        self._heartbeats.calls.make(worker, self.actor(worker), call)
 
     def replies(self, seconds: float) -> list[Reply]:
-        ready = self._wait(list(self._calls), seconds)
-        replies = []
-        for future in ready:
-            reply, calls = self._outcome(future, self._calls.pop(future))
-            self._calls.update(calls)
-            if reply is not None:
-                replies.append(reply)
-        return replies
+        self._heed_heartbeats()
+        return self._heartbeats.replies(seconds)
 
-    def ask(self, questions: Mapping[str, Callable[[Worker], _T]]) -> dict[str, _T]:
-        futures = {self._actor(worker).ask.remote(question): worker for worker, question in questions.items()}
+    def ask(self, questions: Mapping[str, Callable[[Worker], _T]], *, patient: bool = True) -> dict[str, _T]:
+        asked = questions.keys() - (() if patient else self.late)
+        futures = {self.actor(worker).ask.remote(questions[worker]): worker for worker in asked}
         answers = {}
-        while futures:
+        while set(futures.values()).difference(() if patient else self.late):
             for future in self._wait(list(futures)):
                 worker = futures.pop(future)
                 answers[worker] = self._outcome(future, worker)
-        return {worker: answers[worker] for worker in questions}
-
-    def forget(self) -> None:
-        self._calls.clear()
+        return {worker: answers[worker] for worker in questions if worker in answers}
 
     def regroup(self) -> None:
-        self._calls.clear()
         pings = {member.actor.software.remote(): name for name, member in self._members.items()}
         while pings:
             try:
@@ -187,7 +218,7 @@ class RayPool:
         if time.monotonic() < self._recruited_at + _SURVEY_SECONDS:
             return False
         # Only a live run gets here. Over files, one call may rightly take minutes.
-        self._heartbeats.actors = {name: member.actor for name, member in self._members.items()}
+        self._heartbeats.minds_long_calls = True
         self._recruit()
         if joined := self._admit():
             self._introduce()
@@ -198,11 +229,6 @@ class RayPool:
         for member in [*self._members.values(), *self._joining.values()]:
             ray.kill(member.actor)
         self._members, self._joining = {}, {}
-
-    def _actor(self, worker: str) -> Any:
-        if worker not in self._members:
-            raise WorkerLost(f"{worker} is lost.")
-        return self._members[worker].actor
 
     def _wait(self, futures: list[Any], seconds: float = _WAIT_SECONDS) -> list[Any]:
         """A call to a node that is cut off never fails by itself, so Ray's own verdict is heeded too."""
@@ -219,7 +245,6 @@ class RayPool:
                 raise error.cause from None
         except RayError:
             pass
-        # The future may have been lost with the worker that made the call.
         if worker in self._members and self._is_dead(worker):
             self._dismiss(worker, _GONE)
         raise WorkerLost(f"A call to {worker} has failed.")
@@ -238,10 +263,28 @@ class RayPool:
         alive, members = {node.id for node in self._heartbeats.nodes}, self._members.items()
         lost = {name: _GONE for name, member in members if member.actor in self._heartbeats.failed}
         lost |= {name: "Ray takes its node for dead" for name, m in members if m.seat.ray_node not in alive}
+        lost |= dict.fromkeys(self._hung() - lost.keys(), "it hangs on a healthy node, and is replaced")
         for name, cause in lost.items():
             self._dismiss(name, cause)
         if lost:
             raise WorkerLost(f"{min(lost)} is lost.")
+
+    def _hung(self) -> set[str]:
+        """A node is healthy if another worker can be started on it. One that is not is left to Ray."""
+        quiet, spares = (
+            self._heartbeats.quiet,
+            {m.seat.name: greeting for greeting, m in self._joining.items()},
+        )
+        suspects = {name for name in self._members if quiet.get(name, 0) >= self._hung_seconds}
+        for name in suspects - spares.keys():
+            self._start(self._members[name].seat)
+        hung = {
+            name
+            for name in suspects & spares.keys()
+            if ready_now([spares[name]]) and not _fault(spares[name])
+        }
+        self._hung_seconds *= 2 if hung else 1
+        return hung
 
     def _dismiss(self, worker: str, cause: str) -> None:
         _log.error("%s is lost: %s. Going back to the last checkpoint.", worker, cause)
@@ -258,13 +301,19 @@ class RayPool:
         ]
         for seat in self._seats(self._heartbeats.nodes):
             if seat.name not in self._members and seat not in passed_over:
-                actor = start_actor(Host, seat.ray_node, seat.name)
-                self._joining[actor.software.remote()] = _Member(seat, actor)
+                self._start(seat)
+
+    def _start(self, seat: Seat) -> None:
+        actor = start_actor(Host, seat.ray_node, seat.name, concurrency_groups={"poll": 1})
+        self._joining[actor.software.remote()] = _Member(seat, actor)
 
     def _admit(self, *, strictly: bool = False) -> bool:
         """Takes in the workers that have started. One that has failed to is tried again later."""
         before = len(self._members)
         for future in ready_now(list(self._joining)):
+            if self._joining[future].seat.name in self._members.keys() & self.silent:
+                # It is there to replace one that hangs.
+                continue
             member = self._joining.pop(future)
             if (fault := _fault(future)) is None and member.seat.name not in self._members:
                 self._members[member.seat.name] = member
@@ -304,6 +353,7 @@ class RayPool:
     def _introduce(self) -> None:
         """No one waits for this: each actor serves the driver's calls in turn."""
         peers = {name: member.actor for name, member in self._members.items()}
+        self._heartbeats.actors = peers
         for actor in peers.values():
             actor.meet.remote(peers)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gridcep.model.errors import RequirementError
 from gridcep.model.state import decode, encode
-from gridcep.model.time import FOREVER, MILLISECOND
+from gridcep.model.time import FOREVER, MILLISECOND, SECOND
 from gridcep.node.incidents import Incidents
 from gridcep.node.latency import Latencies
 from gridcep.node.messages import from_state
@@ -33,6 +33,7 @@ _SHORTEST_SLICE, _LONGEST_SLICE = 4 * MILLISECOND, 20 * MILLISECOND
 _SLICES_PER_BOUND = 16
 # A call costs about a millisecond, so over files, where nobody is in a hurry, there are fewer.
 _UNTIMED_SLICE = 200 * MILLISECOND
+_USUAL_RESULT_GAP = 50 * MILLISECOND
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Report:
-    # Rises with each report of this share, since they may reach the driver in any order.
-    serial: int = 0
+    # The events that it has sent to the driver.
+    results: int = 0
     # By stream or relayed channel: the events that the driver has fed, and those that wait to enter.
     fed: Mapping[str, int] = field(default_factory=dict)
     backlog: Mapping[str, int] = field(default_factory=dict)
@@ -103,12 +104,17 @@ class Share:
         self._entrances = Entrances(assignment.plan, assignment.deployment, self._node)
         self._has_relays = any(unit.node == DRIVER for unit in assignment.deployment.units)
         self._splits: list[tuple[str, Split]] = []
-        self._serial = self._feeds = 0
+        self._feeds = 0
         supervised = supervised_stages(assignment.plan) if assignment.timed else set()
         # The driver waits for these units, so they go first.
         self._supervised = [unit for unit in self._units.values() if unit.stage.id in supervised]
         self._tallied = channels_of(supervised, assignment.deployment)
         self._slice = _slice_of(assignment)
+        # The least time between two replies that bring results.
+        self.result_gap_seconds = _result_gap(assignment) / SECOND
+        # For the driver, which gets them as it does answers, but in no hurry.
+        self.notes: list[object] = []
+        self._to_driver: list[Sender] = []
         self._paused = self._continuing = False
         self._node.tick()
         self._connect_crossings()
@@ -191,14 +197,13 @@ class Share:
         return {destination: pack(packet) for destination, packet in frames.items()}
 
     def report(self) -> Report:
-        self._serial += 1
         node, units = self._node, self._units.values()
         waiting: Counter[str] = Counter()
         for unit in units:
             if held := unit.waiting:
                 waiting[unit.stage.id] += held
         return Report(
-            self._serial,
+            sum(sender.events for sender in self._to_driver),
             dict(self._entrances.fed),
             self._entrances.backlog(),
             waiting,
@@ -217,7 +222,7 @@ class Share:
             self._tally() if self._tallied else None,
         )
 
-    # Questions, which cause no work. All but `status` need the deployment to be at rest.
+    # Questions, which cause no work. All but `status` and `snapshot` need the deployment to be at rest.
 
     def revoke(self) -> None:
         for sender, destination, _ in self._senders.values():
@@ -327,13 +332,22 @@ class Share:
         sender = Sender(channel, self.epoch, credit=FOREVER)
         unit.connect(channel, sender)
         self._senders[channel] = sender, DRIVER, unit
+        self._to_driver.append(sender)
 
     def _restore(self, saved: Mapping[str, bytes]) -> None:
         for name, unit in self._units.items():
             if name in saved:
-                unit.restore(decode(saved[name]))
+                unit.restore(state := decode(saved[name]))
+                for loss in state.get("losses", ()):
+                    unit.lanes[0].send(from_state(loss))
         self._entrances.restore(saved)
         self._node.resume_all()
+
+
+def _result_gap(assignment: Assignment) -> int:
+    wishes = {(query.qos.latency_ms, query.qos.priority) for query in assignment.plan.queries}
+    is_urgent = len(wishes) > 1 or any(bound is not None for bound, _ in wishes)
+    return _slice_of(assignment) if is_urgent or not assignment.timed else _USUAL_RESULT_GAP
 
 
 def _slice_of(assignment: Assignment) -> int:

@@ -1,42 +1,47 @@
 """What runs on each node, and what the driver needs of whatever connects it with them."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 from gridcep.model.errors import DataError
 from gridcep.runtime.cluster.files.readers import Reader
 from gridcep.runtime.cluster.files.share import FileShare
-from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
+from gridcep.runtime.cluster.names import call_channel
+from gridcep.runtime.cluster.outbox import Answer, InFlight, Reply, Snapshot
+from gridcep.runtime.cluster.share import DRIVER, Assignment, Share
+from gridcep.runtime.cluster.tally import Tally
 
 _T = TypeVar("_T")
 Order: TypeAlias = Callable[[Share], object]
+
+# As the origin of a call: a reader of a live source, which is outside barriers and the count of calls.
+OUTSIDE = "$outside"
+# The driver hears from a worker at least this often while anything changes.
+_REPORT_SECONDS = 0.25
 
 
 class WorkerLost(DataError):
     """A worker has died or cannot be reached."""
 
 
-@dataclass(frozen=True)
-class Reply:
-    """What the driver learns of one order."""
-
-    worker: str
+class Call(NamedTuple):
     epoch: int
-    report: Report
-    answer: object = None
-    results: bytes | None = None
+    origin: str
+    # Bytes are a packet from another worker.
+    order: Order | bytes
+    # The number of the last barrier that its origin has sent or passed.
+    barrier: int = 0
+    # From the driver: whether it waits for the workers, which should then report whenever they fall idle.
+    hurried: bool = False
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     reply: Reply | None = None
-    # Packets for other workers, each to be heard by the share of the same epoch.
-    packets: Mapping[str, bytes] = field(default_factory=dict)
-    # Whether the worker must be told to go on, once it has seen what has arrived meanwhile.
-    unfinished: bool = False
+    # Each with its destination. A worker with work left calls itself, behind what has arrived meanwhile.
+    calls: Sequence[tuple[str, Call]] = ()
 
 
 class Worker:
@@ -53,6 +58,12 @@ class Worker:
 
     def start(self, assignment: Assignment) -> None:
         self.share = None
+        self._sent: Counter[str] = Counter()
+        self._heard: Counter[str] = Counter()
+        self._barrier = self._surplus = self._results = 0
+        self._hurried = False
+        # Packets from behind a barrier that has not come here yet.
+        self._early: list[Call] = []
         for reader in self.readers.values():
             reader.rewind()
         self.share = (
@@ -61,48 +72,95 @@ class Worker:
             else FileShare(self.name, assignment, self.readers)
         )
 
-    def execute(self, epoch: int, order: Order) -> Outcome:
+    def execute(self, call: Call) -> Outcome:
         """A worker that was taken for dead may still be sending. What it sends is of an old epoch."""
         share = self.share
-        if share is None or share.epoch != epoch:
+        if share is None or share.epoch != call.epoch:
             return Outcome()
-        answer = order(share)
-        unfinished = share.work()
-        packets = share.outgoing()
-        results = packets.pop(DRIVER, None)
-        return Outcome(Reply(self.name, epoch, share.report(), answer, results), packets, unfinished)
+        reply, taken = Reply(self.name, share.epoch, []), [call]
+        if call.barrier > self._barrier:
+            if call.origin != DRIVER:
+                self._early.append(call)
+                return Outcome()
+            reply.news.append(Snapshot(share.snapshot(), self._surplus))
+            self._barrier, taken, self._early = call.barrier, [call, *self._early], []
+        for each in taken:
+            self._take(share, each, reply)
+        is_awaited = bool(reply.news)
+        calls = self._work(share, reply)
+        is_idle = self._sent[own := call_channel(self.name, self.name)] == self._heard[own]
+        if not (is_idle or reply.news or call.origin == self.name):
+            # The end of the next slice will tell.
+            return Outcome(None, calls)
+        return Outcome(
+            self._completed(share, reply, at_once=is_awaited or (is_idle and self._hurried)), calls
+        )
 
     def consult(self, question: Callable[[Share], _T]) -> _T:
         assert self.share is not None
         return question(self.share)
 
+    def _take(self, share: Share, call: Call, reply: Reply) -> None:
+        if call.origin != OUTSIDE:
+            self._heard[call_channel(call.origin, self.name)] += 1
+        if call.origin == DRIVER:
+            self._hurried = call.hurried
+        if isinstance(call.order, bytes):
+            self._surplus -= 1
+            if call.barrier < self._barrier:
+                reply.news.append(InFlight(call.order))
+            share.hear(call.order)
+        elif (answer := call.order(share)) is not None:
+            reply.news.append(Answer(answer))
+
+    def _work(self, share: Share, reply: Reply) -> list[tuple[str, Call]]:
+        unfinished = share.work()
+        orders: dict[str, Order | bytes] = dict(packets := share.outgoing())
+        if orders.pop(DRIVER, None) is not None:
+            reply.news.append(packets[DRIVER])
+        reply.news.extend(map(Answer, share.notes))
+        share.notes.clear()
+        self._surplus += len(orders)
+        if unfinished:
+            orders[self.name] = Share.go_on
+        self._sent.update(call_channel(self.name, to) for to in orders)
+        return [(to, Call(share.epoch, self.name, order, self._barrier)) for to, order in orders.items()]
+
+    def _completed(self, share: Share, reply: Reply, *, at_once: bool) -> Reply:
+        report = share.report()
+        is_wanted = self._hurried or report.results > self._results or report.incidents.late
+        gap = 0.0 if at_once else share.result_gap_seconds if is_wanted else _REPORT_SECONDS
+        self._results = report.results
+        calls = Tally(True, dict(self._sent), dict(self._heard))
+        return Reply(self.name, share.epoch, reply.news, gap, report, calls)
+
 
 class WorkerPool(Protocol):
     """All but `regroup` may raise WorkerLost, and whatever an order or a question raises."""
+
+    # Called on any thread when there is a reply to fetch.
+    on_reply: Callable[[], None]
 
     @property
     def workers(self) -> Mapping[str, tuple[str, ...]]:
         """Those that are alive, each with the nodes that it stands for."""
 
     @property
-    def busy(self) -> bool:
-        """False once every order, and all that it caused between the workers, has been replied to."""
+    def late(self) -> Collection[str]:
+        """Those that have not answered for about a second, and are not worth waiting for."""
 
     @property
     def silent(self) -> Sequence[str]:
         """Those, or their supervisor, that have not answered for some seconds. Any thread may ask."""
 
-    def tell(self, worker: str, epoch: int, order: Order) -> None:
-        """Does not wait. One worker executes the driver's orders in turn."""
+    def tell(self, worker: str, call: Call) -> None:
+        """Does not wait. Calls between any two parties keep their order."""
 
     def replies(self, seconds: float) -> list[Reply]:
-        """Waits that long at most for some. They may come in any order."""
+        """Waits that long at most for some. Those of one worker keep their order."""
 
-    def ask(self, questions: Mapping[str, Callable[[Worker], _T]]) -> dict[str, _T]:
-        """Waits for the answer of each of these workers."""
-
-    def forget(self) -> None:
-        """Stops waiting for the replies to all orders so far."""
+    def ask(self, questions: Mapping[str, Callable[[Worker], _T]], *, patient: bool = True) -> dict[str, _T]:
+        """Waits for each worker's answer. Unless `patient`, it leaves out those that are late."""
 
     def regroup(self) -> None:
         """Finds out who is alive. Waits for one worker at least."""

@@ -22,7 +22,8 @@ from gridcep.model.state import State
 from gridcep.node.ends import Deliver
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.carry import carried_checkpoint, transfer_of
-from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Checkpoint, Coordinator
+from gridcep.runtime.cluster.checkpoint import Checkpoint
+from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
 from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.files.readers import Doubt, Progress
 from gridcep.runtime.cluster.files.remote_input import RemoteInput
@@ -157,7 +158,8 @@ class FileRun:
         while not supply.is_done:
             if not (due := self._is_checkpoint_due()):
                 supply.give_orders()
-            if coordinator.pool.busy:
+            if coordinator.busy:
+                coordinator.hurry()
                 for answer in coordinator.listen():
                     supply.note(answer)
                 if supply.rejects and self._arranged.strict:

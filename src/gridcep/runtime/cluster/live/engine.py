@@ -29,6 +29,7 @@ from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.carry import carried_layout, transfer_of
+from gridcep.runtime.cluster.checkpoint import Cut
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.live.history import History
@@ -80,6 +81,8 @@ class ClusterEngine:
         self._started = False
         # How many of the history's inputs this epoch has had.
         self._fed = 0
+        # And how many the checkpoint in the making covers.
+        self._covered = 0
         self._replaying = False
         self._busy_since: int | None = None
         # Why no epoch can get through the history, until the rules or the workers change.
@@ -350,7 +353,6 @@ class ClusterEngine:
             raise DataError("Workers keep dying. Their logs are in Ray's session folder.")
         except Error as error:
             self._failure = error
-            self._pool.forget()
             raise
 
     def _lose(self) -> None:
@@ -425,6 +427,12 @@ class ClusterEngine:
     def _collect(self) -> None:
         for query, batch in self.coordinator.take_results():
             self._history.take(query, batch)
+        if (cut := self.coordinator.take_checkpoint()) is not None:
+            self._advance_to(cut)
+
+    def _advance_to(self, cut: Cut) -> None:
+        self._history.advance_to(cut, self.plan, self._covered)
+        self._fed -= self._covered
 
     def _step(self, seconds: float | None) -> bool:
         working = self._survive(partial(self._catch_up, seconds))
@@ -450,12 +458,24 @@ class ClusterEngine:
             detected = np.minimum(detected, self._streams[key].arrivals.clocks(batch, busy_since))
         self.watch.received(query, now - detected, now)
 
-    def _checkpoint(self) -> None:
+    def _begin_checkpoint(self) -> None:
         self._feed()
-        checkpoint = self.coordinator.checkpoint()
+        if not self.coordinator.is_checkpointing:
+            self._covered = self._fed
+            self.coordinator.begin_checkpoint()
+
+    def _await_checkpoint(self) -> None:
         self._collect()
-        self._history.advance_to(checkpoint, self.plan)
-        self._fed = 0
+        while self.coordinator.is_checkpointing:
+            self.coordinator.listen()
+            self._collect()
+
+    def _checkpoint(self) -> None:
+        """Of all input so far."""
+        self._feed()
+        self._await_checkpoint()
+        self._begin_checkpoint()
+        self._await_checkpoint()
 
     def _ask_status(self) -> dict[str, Any]:
         if not self._started:

@@ -1,8 +1,10 @@
 """A live deployment's last checkpoint and all that has happened since, from which it can be rebuilt."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+
+import pyarrow as pa
 
 from gridcep.model.events import Batch
 from gridcep.model.state import State
@@ -11,7 +13,7 @@ from gridcep.node.clocks import Clocks
 from gridcep.node.messages import Message, Watermark, from_state, to_state
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.carry import carried_checkpoint
-from gridcep.runtime.cluster.coordinator import Checkpoint
+from gridcep.runtime.cluster.checkpoint import Checkpoint, Cut, messages_in
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.names import entry_key
 from gridcep.runtime.cluster.share import DRIVER
@@ -68,7 +70,7 @@ class History:
 
     def take(self, query: Query, batch: Batch) -> None:
         """Makes results ready, but for those that an earlier epoch has made."""
-        label = f"{query.stage.id} {query.name}"
+        label = _label(query)
         fresh = self._repeats[label].new_among(batch) if label in self._repeats else batch
         if fresh.num_rows:
             if label not in self._known_by:
@@ -76,22 +78,34 @@ class History:
             self.delivered.append((label, fresh.select(self._known_by[label])))
             self.ready.append((query.name, fresh))
 
-    def rebase(self, checkpoint: Checkpoint) -> None:
-        """The checkpoint must cover all results so far. Those that are still expected lie beyond it."""
+    def rebase(self, checkpoint: Checkpoint, beyond: Iterable[tuple[Query, Batch]] = ()) -> None:
+        """The checkpoint must cover all other results so far, but for those that are still expected."""
         self.checkpoint = checkpoint
         self.delivered = [(label, b) for label, repeats in self._repeats.items() for b in repeats.expected()]
+        self.delivered += [(_label(query), batch.select(identifying(query.stage))) for query, batch in beyond]
 
-    def advance_to(self, checkpoint: Checkpoint, plan: Plan) -> None:
-        """The checkpoint must cover all the inputs so far."""
+    def advance_to(self, cut: Cut, plan: Plan, place: int) -> None:
+        """The cut must cover the inputs before that place."""
         self.tables = {s.id: self.tables.get(s.id, []) for s in plan.sources if s.is_table}
-        for source, message in self.inputs:
+        for source, message in self.inputs[:place]:
             if (given := self.tables.get(source)) is not None:
                 # Only the last watermark matters.
                 if isinstance(message, Watermark):
                     given[:] = [each for each in given if not isinstance(each, Watermark)]
                 given.append(message)
-        self.inputs, self.pauses, self._rested_at, self._known_by = [], [], 0, {}
-        self.rebase(checkpoint)
+        self.inputs, self._rested_at, self._known_by = (
+            self.inputs[place:],
+            max(0, self._rested_at - place),
+            {},
+        )
+        self.pauses = [pause - place for pause in self.pauses if pause > place]
+        beyond = (
+            (plan.query(channel.partition(">")[2]), message)
+            for channel, messages in messages_in(cut.beyond).items()
+            for message in messages
+            if channel in cut.checkpoint.consumers and isinstance(message, pa.RecordBatch)
+        )
+        self.rebase(cut.checkpoint, beyond)
 
     def without_tables(self, plan: Plan, layout: Layout) -> tuple[Checkpoint, set[tuple[str, str]]] | None:
         """If a new unit needs a table's rows, all that works on tables alone must be given them again.
@@ -105,7 +119,9 @@ class History:
         if not any(self.tables.values()) or {name for pair in pairs for name in pair} | again <= saved.keys():
             return None
         dropped = again | set(map(entry_key, again))
-        kept = {name: state for name, state in saved.items() if name not in dropped}
+        kept = {
+            name: state for name, state in self.checkpoint.delivered().units.items() if name not in dropped
+        }
         return Checkpoint(layout, kept, self.checkpoint.consumers), {p for p in pairs if p[1] in kept}
 
     def carried(self, transfer: Transfer) -> "History":
@@ -148,3 +164,7 @@ class History:
             [(name, batch) for name, batch in state["ready"]],
             state.get("expected_until", BEGINNING),
         )
+
+
+def _label(query: Query) -> str:
+    return f"{query.stage.id} {query.name}"

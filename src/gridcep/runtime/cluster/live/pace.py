@@ -30,7 +30,8 @@ class Pace:
 
     def settle(self, *, shedding: bool = True) -> None:
         """Until no unit can work."""
-        while self._coordinator.pool.busy or self._stir():
+        while self._coordinator.busy or self._stir():
+            self._coordinator.hurry()
             self._coordinator.listen()
             if shedding:
                 self._shed_if_due()
@@ -41,7 +42,9 @@ class Pace:
         if self.broken is not None or self._suspects_deadlock():
             self.settle()
             return False
-        while coordinator.pool.busy or self._stir():
+        while coordinator.busy or self._stir():
+            if coordinator.has_supervised_work:
+                coordinator.hurry()
             coordinator.listen(
                 seconds if coordinator.has_supervised_work else max(0.0, until - time.monotonic())
             )

@@ -5,7 +5,7 @@ out passes an `Exit`, which leaves out what an earlier epoch has sent.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import pyarrow as pa
@@ -17,7 +17,8 @@ from gridcep.node.messages import Message, Watermark, from_state, to_state
 from gridcep.plan.graph import Plan, Query
 from gridcep.plan.stage import Stage
 from gridcep.runtime.channels import Receiver
-from gridcep.runtime.cluster.coordinator import Checkpoint, Coordinator
+from gridcep.runtime.cluster.checkpoint import Checkpoint, Cut, messages_in
+from gridcep.runtime.cluster.coordinator import Coordinator
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.worker import WorkerPool
@@ -58,8 +59,9 @@ class Exit:
     def rewind(self) -> None:
         self._repeats = Deduplicator(self._sent)
 
-    def checkpointed(self) -> None:
-        self._sent = self._repeats.expected()
+    def checkpointed(self, beyond: Iterable[Message]) -> None:
+        later = [each.select(self._columns) for each in beyond if isinstance(each, pa.RecordBatch)]
+        self._sent = self._repeats.expected() + later
 
     def snapshot(self) -> State:
         return {"promised": self._promised, "sent": self._sent, "ready": list(map(to_state, self._ready))}
@@ -119,7 +121,7 @@ class RelayEngine(ClusterEngine):
         coordinator = self.coordinator
         if self._failure is not None or not self._started:
             return 0
-        if self._pool.busy and coordinator.waiting([coordinator.relays[channel].stage]) >= _MOST_QUEUED:
+        if coordinator.busy and coordinator.waiting([coordinator.relays[channel].stage]) >= _MOST_QUEUED:
             return 0
         return max(0, self._window - coordinator.backlog(channel))
 
@@ -138,10 +140,11 @@ class RelayEngine(ClusterEngine):
         for channel, way_out in self._exits.items():
             way_out.restore(exits[channel])
 
-    def _checkpoint(self) -> None:
-        super()._checkpoint()
-        for way_out in self._exits.values():
-            way_out.checkpointed()
+    def _advance_to(self, cut: Cut) -> None:
+        super()._advance_to(cut)
+        beyond = messages_in(cut.beyond)
+        for channel, way_out in self._exits.items():
+            way_out.checkpointed(beyond.get(channel, ()))
 
     def _deliver_ready(self) -> None:
         self.coordinator.has_news = False
