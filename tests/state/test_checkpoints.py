@@ -43,7 +43,8 @@ def test_a_part_is_shared_by_later_checkpoints_and_dead_ones_leave_the_disk(tmp_
         # The first part never changes, which must not keep all that follows it.
         before, kept = names, [0, *chance.sample(names[1:], 8)]
         save(checkpoints, kept, [name])
-        assert loaded(tmp_path) == (names := [*kept, name])
+        names = [*kept, name]
+        assert loaded(tmp_path) == names
         assert sum(path.stat().st_size for path in tmp_path.glob("parts-*")) < 4 * size
         if name % 10 == 0:
             checkpoints.close()

@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -16,10 +17,12 @@ from gridcep.cli.live_options import table_readers
 from gridcep.connectors.files import input as file_input
 from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError
+from gridcep.model.state import encode
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.files import readers
 from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
+from tests.crashes import crash_images
 from tests.runtime.cluster import rig
 from tests.runtime.live import test_saved_state as served
 from tests.runtime.live.rig import Rig
@@ -52,6 +55,7 @@ class Deployed(Rig):
 def test_a_saved_live_deployment_goes_on_as_under_the_version_that_saved_it(
     tmp_path, caplog, version, workers, fall_back
 ):
+    caplog.set_level("INFO")
     # Those of the first release go on as its server did.
     results = SAVED / version / "live.txt" if version == "version-3" else served.SAVED / "version-1.txt"
     expected = results.read_text().splitlines()
@@ -66,6 +70,7 @@ def test_a_saved_live_deployment_goes_on_as_under_the_version_that_saved_it(
     assert len([name for name, unit in units.items() if name.startswith("Suspected") and "#" in name]) > 1
     assert served.second_part(restored) == expected
     assert "afresh" not in caplog.text and "reset" not in caplog.text
+    assert re.search("Journal entries after its checkpoint: [1-9]", caplog.text)
 
 
 @pytest.mark.parametrize("made", ["cluster/saved/version-1/live", "device/saved/version-1/hub"])
@@ -95,6 +100,17 @@ def test_a_saved_run_over_files_goes_on_from_its_checkpoint(tmp_path, monkeypatc
     assert results == rig.embedded((SAVED / "app.sql").read_text(), {"Trade": TRADES})
     assert {query for query, _ in results} == {"Speculation", "SpeculativeCustomer"}
     assert ([reject.place.line for reject in rejects], run.rows) == ([52, 352], 398)
+
+
+def test_a_crash_anywhere_in_the_import_of_a_run_over_files_loses_nothing(tmp_path):
+    def contents(folder):
+        with closing(Ledger(folder)) as ledger:
+            return encode(ledger.peek()), list(ledger.commits())
+
+    with crash_images(shutil.copytree(SAVED / "version-1/files", tmp_path / "state")) as images:
+        whole = contents(tmp_path / "state")
+    assert len(whole[1]) > 1 and len(images) > 5 and not list(tmp_path.glob("state/run-*"))
+    assert all(contents(image) == whole for image in images)
 
 
 def save(target):

@@ -3,6 +3,7 @@
 `python -m tests.runtime.device.test_saved_device_state FOLDER` writes those of the running version.
 """
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -42,6 +43,7 @@ def first_part(fleet):
 @pytest.mark.parametrize("version", ["version-1", "version-2"])
 @pytest.mark.parametrize("fall_back", [False, True])
 def test_saved_folders_go_on_like_nodes_that_never_stopped(fleet, caplog, version, fall_back):
+    caplog.set_level("INFO")
     shutil.copytree(SAVED / version, fleet.folder, dirs_exist_ok=True)
     if fall_back:
         max(fleet.folder.glob("hub/checkpoint-*")).write_bytes(b"")
@@ -58,6 +60,7 @@ def test_saved_folders_go_on_like_nodes_that_never_stopped(fleet, caplog, versio
     for query in ("Low", "Suspected"):
         assert fleet.results(query) == load.expected(SQL, query) != []
     assert "afresh" not in caplog.text and "forgotten" not in caplog.text
+    assert re.search("Journal entries after its checkpoint: [1-9]", caplog.text)
 
 
 if __name__ == "__main__":

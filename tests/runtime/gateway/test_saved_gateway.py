@@ -3,6 +3,7 @@
 `python -m tests.runtime.gateway.test_saved_gateway FOLDER` writes those of the running version.
 """
 
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -37,6 +38,7 @@ def with_the_hub_on_ray(mixed):
 @pytest.mark.parametrize("version", ["version-1", "version-2"])
 @pytest.mark.parametrize("fall_back", [False, True])
 def test_saved_folders_go_on_like_nodes_that_never_stopped(mixed, caplog, version, fall_back):
+    caplog.set_level("INFO")
     shutil.copytree(SAVED / version, mixed.folder, dirs_exist_ok=True)
     if fall_back:
         max(mixed.folder.glob(f"{GATEWAY}/checkpoint-*")).write_bytes(b"")
@@ -50,6 +52,7 @@ def test_saved_folders_go_on_like_nodes_that_never_stopped(mixed, caplog, versio
     mixed.feed(load.burst(15))
     assert_same_as_run(mixed, load, SQL)
     assert "afresh" not in caplog.text and "forgotten" not in caplog.text
+    assert re.search("Journal entries after its checkpoint: [1-9]", caplog.text)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,10 @@ import pytest
 from gridcep.cli.live_options import table_readers
 from gridcep.formats.options import ReadOptions
 from gridcep.state.store import VERSION
-from tests.runtime.live.rig import Rig, at
-from tests.services import read_lines
+from tests.crashes import crash_images
+from tests.runtime.live.rig import Rig, at, route
+from tests.runtime.live.test_live_server import COPY, take, taken
+from tests.services import read_lines, wait_until
 
 SAVED = Path(__file__).parent / "saved"
 
@@ -56,6 +58,7 @@ def second_part(rig):
 def test_a_saved_state_folder_goes_on_as_under_the_version_that_saved_it(
     tmp_path, caplog, version, fall_back
 ):
+    caplog.set_level("INFO")
     expected = (SAVED / f"version-{version}.txt").read_text().splitlines()
     for name in re.findall(r"CREATE STREAM (\w+) AS", (SAVED / "app.sql").read_text()):
         assert any(f"'{name}'" in row for row in expected), name
@@ -65,6 +68,33 @@ def test_a_saved_state_folder_goes_on_as_under_the_version_that_saved_it(
         max(tmp_path.glob("restored/state/checkpoint-*")).write_bytes(b"")
     assert second_part(open_rig(tmp_path / "restored")) == expected
     assert "afresh" not in caplog.text and "reset" not in caplog.text
+    assert re.search("Journal entries after its checkpoint: [1-9]", caplog.text)
+
+
+def test_released_results_that_wait_keep_their_ids_wherever_a_crash_ends_the_first_start(tmp_path, caplog):
+    """The first release wrote the folder, with three results in its journal, and then sent these."""
+    expected = read_lines(SAVED / "version-1-outbox.jsonl")
+
+    def start(folder):
+        return Rig(folder, COPY, outputs=[route("Copy", f"python:{take.__module__}:take")]).start()
+
+    taken[:] = ["away"]
+    with crash_images(shutil.copytree(SAVED / "version-1-outbox", tmp_path / "state")) as images:
+        rig = start(tmp_path)
+        rig.server.checkpoint()
+    rig.crash()
+    assert len(images) > 8 and not [
+        *tmp_path.glob("state/journal-??????????"),
+        *tmp_path.glob("state/*/*/*.jsonl"),
+    ]
+    for image in [*images, tmp_path / "state"]:
+        taken.clear()
+        rig = start(image.parent)
+        rig.send("S", {"ts": at(4), "v": 7})
+        wait_until(lambda: len(taken) >= len(expected), step=0.002)
+        rig.crash()
+        assert taken == expected
+    assert "damaged" not in caplog.text
 
 
 def save():

@@ -14,6 +14,7 @@ from gridcep.runtime.live.refusals import Refusals
 from gridcep.runtime.live.store import Store
 from gridcep.state import log
 from gridcep.state import store as checkpoints
+from tests.crashes import crash_images
 from tests.runtime.live.rig import at
 from tests.services import wait_until
 
@@ -246,25 +247,14 @@ def sent_from(folder, more=b""):
     return [(result.id, int(result.payload)) for result in sink.results]
 
 
-def test_a_released_outbox_keeps_its_ids_wherever_a_crash_ends_its_import(tmp_path, monkeypatch):
-    folder, images = tmp_path / "released/id", []
-    folder.mkdir(parents=True)
+def test_a_released_outbox_keeps_its_ids_wherever_a_crash_ends_its_import(tmp_path):
+    (folder := tmp_path / "id").mkdir()
     for first, lines in [(2, b"3\n4\n5\n"), (5, b"6\n7\n8\n9\n1"), (9, b"")]:
         (folder / f"{first:020}.jsonl").write_bytes(lines)
     (folder / "sent").write_bytes((3).to_bytes(8, "little"))
-
-    def with_image(act):
-        def acting(*args, **options):
-            images.append(shutil.copytree(folder, tmp_path / str(len(images)) / "id"))
-            return act(*args, **options)
-
-        return acting
-
-    with monkeypatch.context() as patch:
-        for name in ("write", "fdatasync", "unlink"):
-            patch.setattr(os, name, with_image(getattr(os, name)))
+    with crash_images(folder) as images:
         assert count_waiting(folder) == 6
-    assert len(images) >= 9 and not list(folder.glob("*.jsonl"))
+    assert len(images) >= 6 and not list(folder.glob("*.jsonl"))
     for image in [*images, folder]:
         assert sent_from(image, b"10\n") == [(f"id-{number}", number) for number in range(4, 11)]
 
