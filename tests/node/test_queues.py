@@ -35,7 +35,7 @@ def test_a_watermark_does_not_overtake_the_events_before_it():
     queue.put(events(1, [1]), 0)
     assert queue.take(9).batch[SEQ].to_pylist() == [1]
     assert list(queue.take_marks()) == []
-    assert queue.floor() == 0
+    assert queue.early_marks() == [Watermark(0)]
     queue.take(9)
     assert list(queue.take_marks()) == [Watermark(1)]
 
@@ -79,10 +79,10 @@ def test_at_most_twice_the_lead_overtake_an_event_and_the_floor_is_the_earliest_
         queue.put_mark(Watermark(0))
         total += len(priorities)
         taken += queue.take(2).batch[SEQ].to_pylist()
-        queue.floor()
+        queue.early_marks()
     queue.put_mark(Watermark(total))
     while queue.rows:
-        assert queue.floor() == min(set(range(total)) - set(taken))
+        assert queue.early_marks() == [Watermark(min(set(range(total)) - set(taken)))]
         taken += queue.take(3).batch[SEQ].to_pylist()
     assert sorted(taken) == list(range(total))
     assert all(sum(other > seq for other in taken[:at]) <= 2 * lead for at, seq in enumerate(taken))

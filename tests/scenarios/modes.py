@@ -216,7 +216,7 @@ class Served(Mode):
             while rig.server.step():
                 pass
         status = self._wait_for(rig.server.status())
-        assert (status["stalled"], rig.set_aside) == (None, [])
+        assert status["stalled"] is None and not rig.set_aside, (status["stalled"], rig.set_aside)
         for row in read_lines(self.folder / "out.jsonl"):
             self.results.add(row.pop("_stream"), [_without_evidence(row)])
 

@@ -9,3 +9,16 @@ from tests.scenarios.modes import MODES, check
 @pytest.mark.parametrize("mode", MODES)
 def test_a_scenario_gives_the_answer_of_run(mode, seed):
     check(mode, seed)
+
+
+ONCE_WRONG = {
+    "a backlog that two producers took in turns": 24,
+    "a watermark that overtook the first clocks": 36,
+    "a fast clock while a table was loading": 75,
+    "ties on two lanes of a bounded unit": 120,
+}
+
+
+@pytest.mark.parametrize("case", ONCE_WRONG)
+def test_a_scenario_that_once_differed_on_a_cluster(case):
+    check("cluster", ONCE_WRONG[case])

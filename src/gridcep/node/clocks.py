@@ -85,6 +85,10 @@ class Clocks(NamedTuple):
     replay: bool = True
     devices: tuple[DeviceTimes, ...] = ()
 
+    @property
+    def only_announce(self) -> bool:
+        return self.serial == BEGINNING and self.wait > 0
+
     def to_state(self) -> list[Any]:
         return [*self[:-1], [[getattr(each, f.name) for f in fields(each)] for each in self.devices]]
 
@@ -116,6 +120,8 @@ class Clocks(NamedTuple):
 
 
 UNHEARD = Clocks()
+# Clocks will follow. Until a unit knows that, it takes a watermark to hold for every device.
+ANNOUNCED = Clocks(wait=1)
 
 _Time = Annotated[int, msgspec.Meta(ge=BEGINNING, le=FOREVER)]
 _Span = Annotated[int, msgspec.Meta(ge=0, le=NEVER)]

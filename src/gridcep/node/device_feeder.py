@@ -356,7 +356,7 @@ class DeviceFeeder(Feeder):
         records = self._table.records.take(events[buffered.DEVICE], axis=0)
         waits = list(self._clocks.event_waits(events, records, edges))
         held = np.logical_or.reduce([wait.waits for wait in waits])
-        if self._terms.lead is None:
+        if self._terms.lead is None or edges is None:
             # Until the news that follows it has come, an event could be judged by an outdated time.
             is_certain = np.array([self._ports.is_certain(port) for port in range(len(self._edges))])
             held |= (events[buffered.SINCE] == FOREVER) & ~is_certain[events[buffered.PORT]]

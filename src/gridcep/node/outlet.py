@@ -50,8 +50,8 @@ class Outlet:
         for mark in queue.take_marks():
             self._send_mark(mark)
         # A full receiver can often make room once it learns how far time has come.
-        if queue.rows and (floor := queue.floor()) is not None:
-            self._send_mark(Watermark(floor))
+        for mark in queue.early_marks() if queue.rows else ():
+            self._send_mark(mark)
 
     def _send_mark(self, mark: Mark) -> None:
         if isinstance(mark, Watermark):

@@ -78,7 +78,7 @@ class Ports:
         port, siblings = lane.port, self.lanes[lane.port]
         lane.clocks = clocks._replace(devices=()) if clocks.devices else clocks
         self._told[port] = min(clocks.serial, self._told.get(port, clocks.serial))
-        if clocks.serial > BEGINNING:
+        if _is_clocked(lane):
             self._clocked.add(port)
         for times in clocks.devices:
             if not times.aligned:
@@ -102,7 +102,7 @@ class Ports:
         for port, serial in self._told.items():
             before = self.clocks[port].serial
             clocks = self.clocks[port] = slowest(lane.clocks for lane in self.lanes[port])
-            if clocks.serial > before or clocks.serial >= serial:
+            if clocks.serial > before or (clocks.serial >= serial and not clocks.only_announce):
                 self._caught_up.add(port)
             waiting = self._unaligned[port]
             while waiting and waiting[0][0] <= clocks.serial:
@@ -150,7 +150,7 @@ class Ports:
             waiting.extend(
                 (each.serial, each.devices[0]) for each in map(Clocks.from_state, saved["unaligned"])
             )
-        told = (lane for lanes in self.lanes for lane in lanes if lane.clocks.serial > BEGINNING)
+        told = (lane for lanes in self.lanes for lane in lanes if _is_clocked(lane))
         self._clocked = {lane.port for lane in told}
         self.ended = {port for port, lanes in enumerate(self.lanes) if all(lane.ended for lane in lanes)}
         self._moved, self._told = (
@@ -159,6 +159,10 @@ class Ports:
         )
         self.update()
         self._caught_up.clear()
+
+
+def _is_clocked(lane: Way) -> bool:
+    return lane.clocks.serial > BEGINNING or lane.clocks.only_announce
 
 
 def _unproven(times: DeviceTimes) -> DeviceTimes:

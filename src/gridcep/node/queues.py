@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, TIME, Batch, concat, seqs, times
 from gridcep.model.time import BEGINNING, FOREVER
-from gridcep.node.clocks import Clocks
+from gridcep.node.clocks import ANNOUNCED, Clocks
 from gridcep.node.messages import End, Mark, Watermark, from_state, to_state
 from gridcep.node.terms import Terms
 
@@ -57,6 +57,7 @@ class EventQueue:
         self._indexed = 0
         # TIME, SEQ and the level of the last event that had a priority of its own.
         self._last = (BEGINNING, BEGINNING, 0)
+        self._has_announced = False
         self.rows = 0
 
     def __bool__(self) -> bool:
@@ -129,10 +130,17 @@ class EventQueue:
         while self._marks and self._marks[0][0] < first:
             yield self._marks.popleft()[1]
 
-    def floor(self) -> int | None:
-        """A watermark that can go ahead of the waiting events, because none of them is earlier."""
+    def early_marks(self) -> list[Mark]:
+        """What can go ahead of the waiting events: a watermark, because none of them is earlier."""
         promise = next((mark for _, mark in reversed(self._marks) if isinstance(mark, Watermark)), None)
-        return None if promise is None else min(promise.time, self._earliest())
+        # A live look-up would take a table that is still being loaded for one whose rows are yet to come.
+        if promise is None or (promise.time == FOREVER and self._terms.timekeeping is not None):
+            return []
+        floor = Watermark(min(promise.time, self._earliest()))
+        if self._has_announced or not any(isinstance(mark, Clocks) for _, mark in self._marks):
+            return [floor]
+        self._has_announced = True
+        return [ANNOUNCED, floor]
 
     def least_urgent(self) -> int:
         return max(self._levels, default=0)

@@ -379,8 +379,8 @@ class Unit:
         """Gives the cause if a sender has failed."""
         marks = [(lane, mark) for lane in self._busy for mark in lane.queue.take_marks()]
         # A bounded unit further on needs to hear of time before a long queue has drained into it.
-        if served is not None and self.terms.lead is not None and (floor := served.queue.floor()) is not None:
-            marks.append((served, Watermark(floor)))
+        if served is not None and self.terms.lead is not None:
+            marks += ((served, mark) for mark in served.queue.early_marks())
         ports, failure = self._ports, None
         for lane, mark in marks:
             if isinstance(mark, Watermark):

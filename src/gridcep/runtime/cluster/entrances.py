@@ -41,12 +41,14 @@ class Entrances:
         if name in self.relayed:
             self.relayed[name].feed(message, now)
             return
-        ways = self.streams[name]
+        ways, routing = self.streams[name], self._deployment.routing(name)
         if isinstance(message, pa.RecordBatch):
-            for unit, part in self._deployment.routing(name).split(admit(self._plan.source(name), message)):
+            events = admit(self._plan.source(name), message)
+            # If producers took turns in a live run, a device's events could overtake each other.
+            is_whole = routing.key is None and self._worker.clock is not None
+            for unit, part in [(routing.units[0], events)] if is_whole else routing.split(events):
                 ways[unit].put(part, now)
         elif isinstance(message, Clocks):
-            routing = self._deployment.routing(name)
             for unit, own in zip(routing.units, among_producers(message, routing), strict=True):
                 ways[unit].put_mark(own)
         else:

@@ -16,7 +16,7 @@ import pyarrow as pa
 from gridcep.model.events import Batch, times
 from gridcep.model.state import State, decode, encode
 from gridcep.model.time import BEGINNING, FOREVER
-from gridcep.node.clocks import Clocks
+from gridcep.node.clocks import ANNOUNCED, Clocks
 from gridcep.node.messages import End, Loss, Message, Watermark, from_state, to_state
 from gridcep.runtime.channels import Data, Receipt, Sender
 from gridcep.runtime.deduplicator import Deduplicator
@@ -64,7 +64,7 @@ class Outbound:
         self.promised = BEGINNING
         # Messages that the sender has been given, and those that a receipt has covered.
         self.numbered = self.acknowledged = 0
-        self._ended = False
+        self._ended = self._has_announced = False
         self._unwritten: list[Message] = []
         # What a write that failed has left.
         self._records_due: list[bytes] = []
@@ -249,8 +249,12 @@ class Outbound:
             return 0
         if rows := min(head.message.num_rows - head.taken, FOREVER if beyond_credit else self.sender.room()):
             return rows
-        floor = self._waiting_floor()
-        return to_state(Watermark(floor)) if floor > self._floor else None
+        if (floor := self._waiting_floor()) <= self._floor:
+            return None
+        if self._has_announced or not any(isinstance(each.message, Clocks) for each in self._head):
+            return to_state(Watermark(floor))
+        self._has_announced = True
+        return to_state(ANNOUNCED)
 
     def _waiting_floor(self) -> int:
         """A full receiver can often make room once it learns how far time has come."""
@@ -258,7 +262,9 @@ class Outbound:
         for waiting in self._head:
             if isinstance(waiting.message, pa.RecordBatch):
                 earliest = min(earliest, int(times(waiting.message)[waiting.taken :].min()))
-            elif isinstance(waiting.message, Watermark) and floor < earliest:
+            elif (
+                isinstance(waiting.message, Watermark) and floor < earliest and waiting.message.time < FOREVER
+            ):
                 floor = min(earliest, waiting.message.time)
             elif not isinstance(waiting.message, Clocks):
                 break
