@@ -87,7 +87,7 @@ def query(
     for name in (inputs.keys() & _OPTIONS) - {need.name.casefold() for need in script.inputs()}:
         raise ProgramError(f'Give this file option as options={{"{name}": ...}}.')
     opened = {name: _open(name, data, read_options) for name, data in inputs.items()}
-    job = Job(script, opened, _settings(timezone, functions), strict)
+    job = Job(script, opened, _settings(timezone, functions), strict, prefilters=True)
     table = job.run(drive)
     if job.tally.rejected:
         first = job.tally.first_rejects[0]

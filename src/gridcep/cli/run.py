@@ -1,6 +1,10 @@
 """`gridcep run`."""
 
 from time import monotonic
+from typing import Annotated
+
+import pyarrow as pa
+import typer
 
 from gridcep.cli import file_options as files
 from gridcep.cli import job_options as shared
@@ -10,6 +14,10 @@ from gridcep.model.time import parse_moment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Rounds, run_embedded
+
+Threads = Annotated[
+    int | None, typer.Option("--threads", min=1, max=1024, help="Default: one for each core.")
+]
 
 
 def command(
@@ -23,6 +31,7 @@ def command(
     until: shared.Until = None,
     rejects: shared.Rejects = None,
     strict: shared.Strict = False,
+    threads: Threads = None,
     date_order: files.DateOrder = None,
     epoch_unit: files.EpochUnit = None,
     columns: files.Columns = None,
@@ -33,10 +42,12 @@ def command(
 ) -> None:
     """Run an application to the end of its files."""
     started = monotonic()
+    if threads is not None:
+        pa.set_cpu_count(threads)
     flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
     job = shared.open_job(app, inputs, tables, flags, timezone)
     shared.spare_inputs(app, job, outputs, rejects)
-    job.strict = strict
+    job.strict, job.prefilters = strict, True
     end = None if until is None else parse_moment(until, timezone)
 
     def drive(plan: Plan, arrivals: Rounds) -> Runtime:
@@ -48,5 +59,5 @@ def command(
     selected = runtime.plan.selected(select)
     matched = runtime.consumers[selected.name].events
     if not matched:
-        report_funnel(selected, runtime.node.units)
+        report_funnel(selected, runtime.node.units, job.tally.filtered_out)
     report_counts(job, matched, monotonic() - started, shed=runtime.shed, kept_rejects=rejects is not None)

@@ -6,6 +6,7 @@ from time import monotonic
 
 from gridcep.formats.writers import printable
 from gridcep.node.unit import Unit
+from gridcep.plan.basic import Source
 from gridcep.plan.graph import Query, upstream
 from gridcep.runtime.job import Job, Rounds
 from gridcep.runtime.timeline import Arrival
@@ -54,15 +55,19 @@ def report_counts(
     note(f"{counts}{matched:,} matched in {seconds:.2f} s ({tally.read / max(seconds, 1e-6):,.0f} events/s)")
 
 
-def report_funnel(query: Query, units: Mapping[str, Unit]) -> None:
+def report_funnel(
+    query: Query, units: Mapping[str, Unit], filtered_out: Mapping[str, int] | None = None
+) -> None:
     """Shows at which step the events of a query without results were left behind."""
     note(f"Nothing matched {query.name}. How far the events got:")
     for stage in upstream([query.stage]):
         unit = units[stage.id]
         counts, steps = unit.counts, unit.operator.progress()
+        sources = [each.name for each in (stage, *stage.inputs) if isinstance(each, Source)]
+        early = sum((filtered_out or {}).get(name, 0) for name in sources)
         if not stage.inputs:
-            note(f"  {counts.emitted:>12,}  {stage.describe()}")
-        elif steps or counts.received != counts.emitted:
-            note(f"  {counts.emitted:>12,}  out of {stage.describe()}, which got {counts.received:,}")
+            note(f"  {counts.emitted + early:>12,}  {stage.describe()}")
+        elif steps or counts.received + early != counts.emitted:
+            note(f"  {counts.emitted:>12,}  out of {stage.describe()}, which got {counts.received + early:,}")
             for label, count in steps:
                 note(f"  {count:>12,}    {label}")

@@ -12,6 +12,10 @@ from gridcep.formats.values.arrays import Longs
 
 BLOCK_BYTES = 2 << 20
 SAMPLE_BYTES = 64 << 10
+# Asks for BIGINT where no value is written as an id would be, and else for TEXT.
+PLAIN_WHOLE = pa.uint64()
+# Asks for TEXT, or for its dictionary and indices if the file has it so.
+CODED_TEXT = pa.dictionary(pa.int32(), pa.string())
 
 # Columns to read, each with a type that it is likely to have. None: all the columns, as they are.
 Wanted: TypeAlias = Mapping[str, pa.DataType] | None

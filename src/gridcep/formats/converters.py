@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from gridcep.formats.chunks import Chunk
+from gridcep.formats.chunks import CODED_TEXT, Chunk
 from gridcep.formats.values.arrays import MIXED, as_text, cell
 from gridcep.formats.values.conversion import (
     Converted,
@@ -33,7 +33,7 @@ class Converter:
     parsing: ParseOptions = field(default_factory=ParseOptions)
     # The column with the time of day, if `column` has only the date.
     clock: str | None = None
-    # The type in which Arrow's parser may deliver the column. It changes the speed, never the values.
+    # The type in which the format may deliver the column. It changes the speed, never the values.
     parse_as: pa.DataType = field(default=TEXT, compare=False)
     # Whether it rests on a sample, so that later rows may overturn it.
     tentative: bool = field(default=False, compare=False)
@@ -42,6 +42,8 @@ class Converter:
 
     def apply(self, chunk: Chunk) -> Converted:
         values = self.raw(chunk)
+        if values.type == CODED_TEXT:
+            return Converted(values)
         if self.clock is None:
             return convert(values, self.target.type, self.parsing)
         values = without_marks(values) if values.type in (TEXT, MIXED) else values

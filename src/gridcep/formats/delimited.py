@@ -6,19 +6,18 @@ faulty rows are taken out, odd ones are written again in plain form, and each ro
 
 import contextlib
 import re
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from time import perf_counter, thread_time
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from gridcep.compute.columns import flags, text_buffers
-from gridcep.formats.chunks import SAMPLE_BYTES, Chunk, Fault, Format, Wanted
+from gridcep.compute.columns import as_array, column, flags, text_buffers
+from gridcep.formats import csv_scanner
+from gridcep.formats.chunks import PLAIN_WHOLE, SAMPLE_BYTES, Chunk, Fault, Format, Wanted
 from gridcep.formats.dialect import (
     DATE_LIKE,
     MAX_COLUMNS,
@@ -30,10 +29,11 @@ from gridcep.formats.dialect import (
 )
 from gridcep.formats.lines import MAX_LINE_BYTES, Block, TextFile, shown
 from gridcep.formats.options import ReadOptions
-from gridcep.formats.values.arrays import Longs, Mask, only
+from gridcep.formats.parallel import mapped_ahead
+from gridcep.formats.values.arrays import WALL_TIME, Longs, Mask, only
 from gridcep.formats.values.conversion import MISSING_MARKS
 from gridcep.model.errors import DataError, Place
-from gridcep.model.types import TEXT
+from gridcep.model.types import BIGINT, DOUBLE, TEXT, TIMESTAMP
 
 MAX_LINES_IN_ROW = 100
 
@@ -45,9 +45,15 @@ _NULL_VALUES = sorted(
 _PADDING = " \t\r\u00a0"
 _TOTALS = r"(?i)(grand |sub)?totals?:?|sum(me)?:?|gesamt(summe)?:?|totaal:?|totale:?|average:?|mean:?"
 _FOOTER_LINES = 5
-# A shorter file is read in under a second anyway, which is not worth the parsers' 40 MB.
-_TRIAL_BLOCKS = 32
-_PARSERS = 2
+_NARROW, _BYTES_PER_COLUMN = 100, 1024
+_SCANNED_AS = {
+    TEXT: csv_scanner.TEXT,
+    DOUBLE: csv_scanner.DOUBLE,
+    BIGINT: csv_scanner.WHOLE,
+    PLAIN_WHOLE: csv_scanner.WHOLE,
+    WALL_TIME: csv_scanner.LOCAL_TIME,
+    TIMESTAMP: csv_scanner.ZONED_TIME,
+}
 
 
 @dataclass
@@ -98,16 +104,13 @@ class Delimited(Format):
     def _parsed_blocks(
         self, size: int, types: dict[str, pa.DataType]
     ) -> Generator[tuple[Block, Chunk | None], None, None]:
-        """Goes over to parsing two blocks at once, which takes more memory, if the reader waits for them."""
-        with contextlib.closing(self._file.blocks(size, self.dialect.skip_lines)) as blocks:
-            started, parsing = perf_counter(), 0.0
-            for number, block in enumerate(blocks, 1):
-                before = thread_time()
-                chunk = self._read_whole(block, types)
-                parsing += thread_time() - before
-                yield block, chunk
-                if size > SAMPLE_BYTES and _is_worth_threads(number, parsing, perf_counter() - started):
-                    yield from _mapped_ahead(lambda block: (block, self._read_whole(block, types)), blocks)
+        def parsed(block: Block) -> tuple[Block, Chunk | None]:
+            return block, self._read_whole(block, types)
+
+        # Each column of a block has a fixed cost, so a wide file needs large blocks.
+        enough = max(size, _BYTES_PER_COLUMN * (len(self.names) - _NARROW))
+        with contextlib.closing(self._file.blocks(enough, self.dialect.skip_lines)) as blocks:
+            yield from map(parsed, blocks) if size == SAMPLE_BYTES else mapped_ahead(parsed, blocks)
 
     def _read_whole(self, block: Block, types: dict[str, pa.DataType]) -> Chunk | None:
         return None if self._totals(block) else self._parser.read_whole(block, types)
@@ -121,6 +124,8 @@ class Delimited(Format):
         return [index for index, line in numbered if self._is_total(shown(line))]
 
     def _is_total(self, line: str) -> bool:
+        if not re.search(_TOTALS, line):
+            return False
         cells = [cell.strip() for cell in split_record(line, self.separator) or ()]
         label = next(filter(None, cells), "")
         if not (label[:1].isalpha() and re.fullmatch(_TOTALS, label)):
@@ -141,15 +146,17 @@ class BlockParser:
         self.separator = dialect.separator
         self._mark = f"\\x{ord(self.separator):02x}"
         self._header = [clean_name(cell).casefold() for cell in dialect.header]
+        word = re.search(r"(?a)[a-z]\w*", " ".join(self._header))
+        self._header_word = word[0] if word else ""
 
     def read(self, block: Block, types: dict[str, pa.DataType]) -> Chunk:
         """For a block that no other follows."""
         return self.read_whole(block, types) or self.read_mended(block, types)[0]
 
     def read_whole(self, block: Block, types: dict[str, pa.DataType]) -> Chunk | None:
-        if not types or not self._has_plain_quotes(block.data):
-            return None
-        columns = self._parse(block.data, types)
+        columns = self._scan(block, types) if types else None
+        if columns is None and types and self._has_plain_quotes(block.data):
+            columns = self._parse(block.data, types)
         if columns is None:
             return None
         if len(next(iter(columns.values()))) != block.line_count:
@@ -157,13 +164,28 @@ class BlockParser:
         # A blank row or a second header passes for a row, unless a column shows that there is none.
         if all(column.null_count for column in columns.values()) and self._blank(_as_lines(block)).any():
             return None
-        if (
-            all(column.type == TEXT for column in columns.values())
-            and self._like_header(_as_lines(block)).any()
-        ):
+        if all(column.type == TEXT for column in columns.values()) and self._may_repeat_header(block):
             return None
         lines = np.arange(block.first_line, block.first_line + block.line_count)
         return Chunk(columns, lines, block.faults, lambda row: shown(block.lines(row, row + 1)), block.last)
+
+    def _may_repeat_header(self, block: Block) -> bool:
+        if not self._header_word:
+            return False
+        if block.data.isascii() and self._header_word.encode() not in block.data.lower():
+            return False
+        return bool(self._like_header(_as_lines(block)).any())
+
+    def _scan(self, block: Block, types: dict[str, pa.DataType]) -> dict[str, pa.Array] | None:
+        names = self._dialect.names
+        kinds = np.array(
+            [_SCANNED_AS[types[name]] if name in types else csv_scanner.SKIPPED for name in names]
+        )
+        table = csv_scanner.scan(block.data, block.line_count, ord(self.separator), kinds)
+        if table is None:
+            return None
+        cells = dict(zip((name for name in names if name in types), table, strict=True))
+        return {name: _scanned(block.data, cells[name], kind) for name, kind in types.items()}
 
     def _has_plain_quotes(self, data: bytes) -> bool:
         """Rules out what Arrow would misread without the number of rows giving it away."""
@@ -177,6 +199,8 @@ class BlockParser:
 
     def _parse(self, data: bytes, types: dict[str, pa.DataType]) -> dict[str, pa.Array] | None:
         as_text = dict.fromkeys(types, TEXT)
+        # Arrow would read 007 as a number.
+        types = {name: TEXT if kind == PLAIN_WHOLE else kind for name, kind in types.items()}
         for attempt in (types,) if types == as_text else (types, as_text):
             try:
                 table = csv.read_csv(
@@ -196,7 +220,7 @@ class BlockParser:
                 if "CSV parse error" in str(error):
                     return None
             else:
-                return {name: _tidy(table.column(name)) for name in types}
+                return {name: _tidy(as_array(table.column(name))) for name in types}
         return None
 
     def read_mended(
@@ -248,10 +272,9 @@ class BlockParser:
         return flags(pc.match_substring_regex(lines, rf'^[{self._mark}\s"\x00\x1a\x{{a0}}]*$'))
 
     def _like_header(self, lines: pa.Array) -> Mask:
-        word = re.search(r"(?a)[a-z]\w*", " ".join(self._header))
-        if not word:
+        if not self._header_word:
             return np.full(len(lines), False)
-        return flags(pc.match_substring_regex(lines, rf"(?i)^[^a-z]*{word[0]}\b"))
+        return flags(pc.match_substring_regex(lines, rf"(?i)^[^a-z]*{self._header_word}\b"))
 
     def _record(self, block: Block, index: int) -> tuple[list[str] | None, int]:
         """The fields of the row that begins on a line, and the line after it."""
@@ -293,24 +316,6 @@ class BlockParser:
         return self.separator.join(quoted + [""] * (width - len(fields))).encode() + b"\n"
 
 
-def _is_worth_threads(blocks: int, parsing: float, elapsed: float) -> bool:
-    return blocks >= _TRIAL_BLOCKS and 5 * parsing > 2 * elapsed
-
-
-def _mapped_ahead(
-    parse: Callable[[Block], tuple[Block, Chunk | None]], blocks: Iterator[Block]
-) -> Iterator[tuple[Block, Chunk | None]]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(_PARSERS, "gridcep-parser") as parsers:
-        ahead = deque(parsers.submit(parse, block) for block in islice(blocks, _PARSERS))
-        for block in blocks:
-            ahead.append(parsers.submit(parse, block))
-            yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
-
-
 def _first_lines(file: TextFile) -> list[str]:
     def read() -> Iterator[str]:
         with contextlib.closing(file.blocks(SAMPLE_BYTES)) as blocks:
@@ -325,9 +330,19 @@ def _as_lines(block: Block) -> pa.Array:
     return pa.StringArray.from_buffers(block.line_count, offsets, pa.py_buffer(block.data))
 
 
-def _tidy(column: pa.ChunkedArray) -> pa.Array:
+def _scanned(data: bytes, cells: Longs, kind: pa.DataType) -> pa.Array:
+    if kind == TEXT:
+        offsets, letters, doubtful = csv_scanner.gather(data, cells)
+        text = pa.StringArray.from_buffers(len(cells), pa.py_buffer(offsets), pa.py_buffer(letters))
+        return _tidy(text) if doubtful else text
+    if kind in (TIMESTAMP, WALL_TIME):
+        return column(cells, kind)
+    values = cells.view(np.float64) if kind == DOUBLE else cells
+    return column(values, DOUBLE if kind == DOUBLE else BIGINT, cells != csv_scanner.EMPTY)
+
+
+def _tidy(text: pa.Array) -> pa.Array:
     """Text without its padding, and NULL where it is empty."""
-    text = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if text.type != TEXT or not len(text):
         return text
     bounds, data = text_buffers(text)

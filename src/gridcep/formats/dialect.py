@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import pairwise
 
 from gridcep.formats.options import ReadOptions
@@ -15,7 +16,7 @@ MAX_COLUMNS = 10_000
 
 # In order of preference: a comma is the likeliest to turn up inside a value.
 _SEPARATORS = "\t;|,"
-_VALUE = (
+_VALUE = re.compile(
     rf"(?i)[-+(\u2212]?[.,]?\d[-+\d\s.,:/'_tze)]*(?:[ap]m ?)?(?:{ZONES})?"
     r"|(?:\d\d?[- ][a-z]{3,9}[- ]|[a-z]{3,9} \d\d?,? )\d\d.*|true|false"
 )
@@ -110,23 +111,28 @@ def _rows(lines: Sequence[str], separator: str) -> list[_Row]:
                 cells = split_record("\n".join(lines[index:end]), separator, strict=True)
         if cells is None:
             end = index + 1
-        elif any(cells := [cell.strip() for cell in cells]):
+        elif any(cells := list(map(str.strip, cells))):
             rows.append(_Row(index, end, cells))
         index = end
     return rows
 
 
+@lru_cache(maxsize=4096)
 def _is_value(cell: str) -> bool:
-    return len(cell) < 60 and re.fullmatch(_VALUE, cell) is not None
+    return len(cell) < 60 and _VALUE.fullmatch(cell) is not None
 
 
+@lru_cache(maxsize=4096)
 def _is_word(cell: str) -> bool:
     return cell.lower() not in MISSING_MARKS and not _is_value(cell)
 
 
 def _filled(cells: Sequence[str]) -> int:
     """The number of cells up to the last that holds something."""
-    return max((position for position, cell in enumerate(cells, 1) if cell), default=0)
+    count = len(cells)
+    while count and not cells[count - 1]:
+        count -= 1
+    return count
 
 
 class _Table:
@@ -175,7 +181,8 @@ class _Table:
         return frozenset(
             position
             for position, cells in enumerate(zip(*(row.cells for row in recent), strict=True))
-            if sum(map(_is_value, cells)) >= max(1, sum(map(_is_word, cells)))
+            if (values := sum(map(_is_value, cells)))
+            and (2 * values >= len(cells) or values >= sum(map(_is_word, cells)))
         )
 
     def _fits(self, row: _Row) -> bool:

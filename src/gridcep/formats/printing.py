@@ -1,8 +1,5 @@
 """Whole columns as text: plain, for CSV, and as JSON."""
 
-from collections.abc import Callable
-from datetime import datetime, timedelta
-
 import msgspec
 import numpy as np
 import pyarrow as pa
@@ -10,13 +7,12 @@ import pyarrow.compute as pc
 
 from gridcep.compute.calendar import utc_offsets
 from gridcep.compute.columns import filled, flags, joined, lists_like, present, text_buffers
-from gridcep.formats.values.arrays import Longs, only
+from gridcep.formats import digits
+from gridcep.formats.values.arrays import only
 from gridcep.formats.values.times import EARLIEST, LATEST
-from gridcep.model.time import MINUTE, SECOND
+from gridcep.model.time import DAY, MINUTE, SECOND
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 
-# Up to this many values, as in live use, Python is quicker than setting up Arrow's kernels.
-_FEW = 32
 # What a spreadsheet would run, unless it is only a number.
 _FORMULA = r"^(?:\s*[=+@-]|[\t\r])"
 _NUMBER = r"^[+-](?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)?$"
@@ -104,63 +100,38 @@ def json_objects(
 
 def _doubles(values: pa.Array) -> pa.Array:
     """Arrow writes 230.0 as 230, which would be read back as a BIGINT."""
+    if (short := digits.short_decimals(filled(values))) is not None:
+        return _text_like(values, *short)
     text = values.cast(TEXT)
-    if len(values) <= _FEW:
-        pairs = zip(values.to_pylist(), text.to_pylist(), strict=True)
-        return pa.array(
-            [f"{int(n)}.0" if s and n.is_integer() and abs(n) < 1e15 else s for n, s in pairs], TEXT
-        )
     whole = pc.and_(pc.equal(pc.floor(values), values), pc.less(pc.abs(values), 1e15))
     if not whole.true_count:
         return text
-    digits = pc.if_else(whole, values, 0.0).cast(BIGINT, safe=False).cast(TEXT)
-    return pc.if_else(whole, joined(digits, ".0"), text)
+    before = pc.if_else(whole, values, 0.0).cast(BIGINT, safe=False).cast(TEXT)
+    return pc.if_else(whole, joined(before, ".0"), text)
 
 
 def _seconds(intervals: pa.Array) -> pa.Array:
     micros = filled(intervals)
     whole, fraction = np.divmod(np.abs(micros), SECOND)
-    digits = pc.utf8_rtrim(joined(".", pc.utf8_lpad(pa.array(fraction).cast(TEXT), 6, "0")), ".0")
+    after = pc.utf8_rtrim(joined(".", pc.utf8_lpad(pa.array(fraction).cast(TEXT), 6, "0")), ".0")
     sign = pc.if_else(pa.array(micros < 0), "-", "")
-    return only(joined(sign, pa.array(whole).cast(TEXT), digits), present(intervals))
+    return only(joined(sign, pa.array(whole).cast(TEXT), after), present(intervals))
 
 
 def _times(values: pa.Array, timezone: str) -> pa.Array:
     instants = filled(values)
     # Whole minutes, as ISO 8601 wants: the local mean times of long ago have seconds too.
     offsets = utc_offsets(instants, timezone) // MINUTE * MINUTE
-    if (
-        len(values) <= _FEW
-        and not values.null_count
-        and all(EARLIEST <= n < LATEST for n in (instants + offsets).tolist())
-    ):
-        return pa.array(list(map(_time, instants.tolist(), offsets.tolist())), TEXT)
-    seconds, fraction = np.divmod(instants + offsets, SECOND)
-    days, clock = np.divmod(seconds, 86_400)
-    minutes, second = np.divmod(clock, 60)
-    parts = [
-        _by_value(days, lambda day: f"{np.datetime64(day, 'D')}T"),
-        _by_value(minutes, lambda minute: f"{minute // 60:02}:{minute % 60:02}:"),
-        _by_value(second, "{:02}".format),
-    ]
-    if fraction.any():
-        millis, micros = np.divmod(fraction, 1000)
-        parts.append(_by_value(np.where(fraction > 0, millis, -1), lambda n: f".{n:03}" if n >= 0 else ""))
-        parts.append(_by_value(micros, lambda number: f"{number:03}" if number else ""))
-    parts.append(_by_value(offsets // MINUTE, _offset))
-    return only(joined(*parts), present(values))
+    walls = instants + offsets
+    inside = (walls >= EARLIEST) & (walls < LATEST)
+    if inside.all():
+        return _text_like(values, *digits.iso_times(walls, offsets))
+    # Another year has more or fewer digits, which NumPy knows how to write.
+    days, clock = np.divmod(walls, DAY)
+    clocks = pc.utf8_slice_codeunits(_text_like(values, *digits.iso_times(clock, offsets)), len("1970-01-01"))
+    return joined(pa.array(np.datetime_as_string(days.astype("datetime64[D]")), TEXT), clocks)
 
 
-def _time(instant: int, offset: int) -> str:
-    wall = datetime(1970, 1, 1) + timedelta(microseconds=instant + offset)
-    return wall.isoformat().removesuffix("000") + _offset(offset // MINUTE)
-
-
-def _offset(minutes: int) -> str:
-    return f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}"
-
-
-def _by_value(numbers: Longs, spell: Callable[[int], str]) -> pa.Array:
-    """Spells each distinct number once."""
-    coded = pa.array(numbers).dictionary_encode()
-    return pa.array(map(spell, coded.dictionary.to_pylist()), TEXT).take(coded.indices)
+def _text_like(values: pa.Array, offsets: np.ndarray, letters: np.ndarray) -> pa.Array:
+    text = pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(letters))
+    return only(text, present(values)) if values.null_count else text

@@ -1,23 +1,30 @@
 """Counts the kinds of values in a column, and decides its type from the counts alone."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute.columns import flags, present
+from gridcep.compute.columns import flags, present, text_buffers
+from gridcep.formats import shapes
 from gridcep.formats.values import numbers, times
 from gridcep.formats.values.arrays import MIXED, WALL_TIME, Longs, Mask, matches, try_cast
-from gridcep.formats.values.conversion import without_marks
+from gridcep.formats.values.conversion import MISSING_MARKS, without_marks
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
 
 _KEPT_VALUES = 200
 
 
-class Kind(Enum):
+class _Label(Enum):
+    # Enum's own is written in Python, and counting is most of the work for a small file.
+    __hash__ = object.__hash__
+
+
+class Kind(_Label):
     WHOLE = auto()
     # Numbers only if others in the column have fractions: 007, 1e5, or more digits than BIGINT holds.
     DIGITS = auto()
@@ -42,7 +49,7 @@ class Kind(Enum):
     TEXT = auto()
 
 
-class Sign(Enum):
+class Sign(_Label):
     """What some values show, beside their kind."""
 
     DAY_FIRST = auto()
@@ -64,6 +71,8 @@ _KIND_OF_TYPE = {
     WALL_TIME: Kind.TIME,
     INTERVAL: Kind.INTERVAL,
 }
+_KIND_OF_SHAPE = (Kind.WHOLE, Kind.POINT, Kind.POINT_AND_THREE, Kind.CODE, Kind.TEXT)
+_RESERVED = frozenset(word.encode() for word in (*MISSING_MARKS, "true", "false", "inf", "infinity"))
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d)"
 # The first that fits decides.
 _PATTERNS = (
@@ -102,6 +111,8 @@ class Profile:
         kind = values.type
         if kind in (BIGINT, DOUBLE, BOOLEAN, MIXED):
             self.signs[Sign.UNQUOTED] += 1
+        if kind == TEXT and (self._add_plain(values, lines) or self._add_iso(values, lines)):
+            return
         if kind in (TEXT, MIXED):
             written, values = values, without_marks(values)
             if values.null_count == len(values) and matches(written, "(?i)none|nil|missing").any():
@@ -110,9 +121,7 @@ class Profile:
             values, lines = values.drop_null(), lines[present(values)]
         if not len(values):
             return
-        if not len(self.leading):
-            self.leading = values.take(np.arange(min(len(values), _KEPT_VALUES)))
-            self.first_line = int(lines[0])
+        self._keep_leading(values, lines)
         if pa.types.is_struct(kind):
             self.kinds[Kind.ROW] += len(values)
             for name, column in zip(kind.names, values.flatten(), strict=True):
@@ -123,31 +132,56 @@ class Profile:
             self.items.add(values.flatten(), lines[np.asarray(values.value_parent_indices())])
         elif kind in _KIND_OF_TYPE:
             self.kinds[_KIND_OF_TYPE[kind]] += len(values)
-        elif not self._add_uniform(values):
+        elif not self._add_uniform(values, lines):
             self._add_each(values, lines)
 
     def count(self, *kinds: Kind) -> int:
-        return sum(self.kinds[kind] for kind in kinds)
+        return sum([count for kind, count in self.kinds.items() if kind in kinds])
 
     def is_mostly(self, *kinds: Kind) -> bool:
-        return 3 * self.count(*kinds) >= 2 * self.kinds.total() > 0
+        return 3 * self.count(*kinds) >= 2 * sum(self.kinds.values()) > 0
 
     @property
     def is_numeric(self) -> bool:
         return self.is_mostly(*_NUMBERS)
 
-    def _add_uniform(self, text: pa.Array) -> bool:
+    def _keep_leading(self, values: pa.Array, lines: Longs) -> None:
+        if not len(self.leading):
+            # A copy, or it would keep its whole block alive.
+            self.leading = pa.concat_arrays([values.slice(0, _KEPT_VALUES)])
+            self.first_line = int(lines[0])
+
+    def _add_plain(self, text: pa.Array, lines: Longs) -> bool:
+        if text.null_count:
+            text, lines = text.drop_null(), lines[present(text)]
+        if not len(text) or (found := shapes.shapes_of(*text_buffers(text), _RESERVED)) is None:
+            return False
+        self._keep_leading(text, lines)
+        for kind, count in zip(_KIND_OF_SHAPE, np.bincount(found).tolist(), strict=False):
+            if count:
+                self.kinds[kind] += count
+            if count and kind == Kind.POINT_AND_THREE and kind not in self.examples:
+                row = int(np.argmax(found == shapes.POINT_AND_THREE))
+                self.examples[kind] = text[row].as_py(), int(lines[row])
+        return True
+
+    def _add_uniform(self, text: pa.Array, lines: Longs) -> bool:
         """Spares a clean column the patterns."""
         if numbers.plain_integers(text) is not None:
             self.kinds[Kind.WHOLE] += len(text)
         elif self.kinds[Kind.POINT] > self.kinds[Kind.DIGITS] and try_cast(text, DOUBLE) is not None:
             self.kinds[Kind.POINT] += len(text)
-        elif (iso := times.read_iso(text)) is not None:
-            self.iso_type = WALL_TIME if iso.local[0] else TIMESTAMP
-            timed = int(iso.timed.sum())
-            self.kinds += Counter({Kind.TIME: timed, Kind.DATE: len(text) - timed})
         else:
+            return self._add_iso(text, lines)
+        return True
+
+    def _add_iso(self, text: pa.Array, lines: Longs) -> bool:
+        if text.null_count or not len(text) or (iso := times.read_iso(text)) is None:
             return False
+        self._keep_leading(text, lines)
+        self.iso_type = WALL_TIME if iso.local[0] else TIMESTAMP
+        timed = int(iso.timed.sum())
+        self.kinds.update({k: n for k, n in ((Kind.TIME, timed), (Kind.DATE, len(text) - timed)) if n})
         return True
 
     def _add_each(self, text: pa.Array, lines: Longs) -> None:
@@ -171,6 +205,7 @@ _NUMBERS = (
     *(Kind.WHOLE, Kind.DIGITS, Kind.POINT, Kind.COMMA, Kind.POINT_WHOLE, Kind.COMMA_WHOLE),
     *(Kind.POINT_AND_THREE, Kind.COMMA_AND_THREE, Kind.FRACTION),
 )
+_MARKED = frozenset({Kind.POINT, Kind.POINT_WHOLE, Kind.COMMA, Kind.COMMA_WHOLE})
 
 
 def _classify(distinct: pa.Array) -> Iterator[tuple[Kind | Sign, Longs]]:
@@ -206,14 +241,16 @@ def _classify_times(text: pa.Array) -> Iterator[tuple[Kind | Sign, Mask]]:
 
 
 def decimal_of(profiles: Sequence[Profile]) -> str | None:
-    numeric = [profile for profile in profiles if profile.is_numeric]
+    numeric = [
+        profile for profile in profiles if not _MARKED.isdisjoint(profile.kinds) and profile.is_numeric
+    ]
     points = sum(profile.count(Kind.POINT, Kind.POINT_WHOLE) for profile in numeric)
     commas = sum(profile.count(Kind.COMMA, Kind.COMMA_WHOLE) for profile in numeric)
     return None if not (points or commas) else "." if points >= commas else ","
 
 
 def date_order_of(profiles: Sequence[Profile]) -> str | None:
-    signs = sum((profile.signs for profile in profiles if profile.is_mostly(Kind.DATE, Kind.TIME)), Counter())
+    signs = _total(each.signs for each in profiles if each.signs and each.is_mostly(Kind.DATE, Kind.TIME))
     if signs[Sign.MONTH_FIRST] > signs[Sign.DAY_FIRST]:
         return "mdy"
     return "dmy" if signs[Sign.DAY_FIRST] or signs[Sign.DOTTED_DATE] else None
@@ -224,8 +261,8 @@ def type_of(parts: Sequence[tuple[Profile, str]], quoted: bool, nested: bool = F
 
     `quoted`: the files tell text from numbers themselves.
     """
-    kinds: Counter[Kind] = sum((_settled(profile, decimal) for profile, decimal in parts), Counter())
-    signs: Counter[Sign] = sum((profile.signs for profile, _ in parts), Counter())
+    kinds: Counter[Kind] = _total(_settled(profile, decimal) for profile, decimal in parts)
+    signs: Counter[Sign] = _total(profile.signs for profile, _ in parts)
     total = kinds.total()
 
     def most(count: int) -> bool:
@@ -255,13 +292,21 @@ def type_of(parts: Sequence[tuple[Profile, str]], quoted: bool, nested: bool = F
 
 def fallback_type(parts: Sequence[tuple[Profile, str]]) -> pa.DataType | None:
     """What half or more of a text column's values are. Ids with leading zeros are never numbers."""
-    kinds: Counter[Kind] = sum((_settled(profile, decimal) for profile, decimal in parts), Counter())
+    kinds: Counter[Kind] = _total(_settled(profile, decimal) for profile, decimal in parts)
     half = max(1, kinds.total() / 2)
     if kinds[Kind.DATE] + kinds[Kind.TIME] >= half:
         return TIMESTAMP if kinds[Kind.TIME] else DATE
     if kinds[Kind.WHOLE] + kinds[Kind.FRACTION] < half:
         return None
     return DOUBLE if kinds[Kind.FRACTION] else None if kinds[Kind.DIGITS] else BIGINT
+
+
+def _total(counters: Iterable[Mapping[Any, int]]) -> Counter[Any]:
+    total: Counter[Any] = Counter()
+    for counter in counters:
+        for label, count in counter.items():
+            total[label] = total.get(label, 0) + count
+    return total
 
 
 def _row_type(profiles: Sequence[Profile]) -> pa.DataType:
@@ -272,13 +317,14 @@ def _row_type(profiles: Sequence[Profile]) -> pa.DataType:
     return pa.struct([(name, type_of(parts, True, nested=True)) for name, parts in fields.items()])
 
 
-def _settled(profile: Profile, decimal: str) -> Counter[Kind]:
+def _settled(profile: Profile, decimal: str) -> dict[Kind, int]:
     """The counts, with each spelling of a number taken as whole, as a fraction or as unreadable."""
     if decimal == ".":
         fractions, wholes = (Kind.POINT, Kind.POINT_AND_THREE), (Kind.POINT_WHOLE, Kind.COMMA_AND_THREE)
     else:
         fractions, wholes = (Kind.COMMA, Kind.COMMA_AND_THREE), (Kind.COMMA_WHOLE, Kind.POINT_AND_THREE)
-    settled: Counter[Kind] = Counter()
+    settled: dict[Kind, int] = {}
     for kind, count in profile.kinds.items():
-        settled[Kind.FRACTION if kind in fractions else Kind.WHOLE if kind in wholes else kind] += count
+        taken = Kind.FRACTION if kind in fractions else Kind.WHOLE if kind in wholes else kind
+        settled[taken] = settled.get(taken, 0) + count
     return settled

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gridcep.compute.columns import joined
+from gridcep.formats.parallel import OrderedPool
 from gridcep.formats.printing import csv_text, json_objects, plain_text, text_bytes
 from gridcep.formats.values.conversion import unique_names
 from gridcep.model.events import Batch, concat, is_hidden, visible
@@ -129,18 +130,43 @@ def _csv_rows(batch: Batch, timezone: str) -> pa.Array:
     return joined(*fields, separator=",")
 
 
-class _CsvWriter(Writer):
+class _LineWriter(Writer):
+    """Formats batches on other threads, and writes their lines in order."""
+
+    def __init__(self, stream: BinaryIO, schema: pa.Schema, timezone: str) -> None:
+        super().__init__(stream, schema, timezone)
+        self._formatting = OrderedPool(self._lines)
+
+    @abstractmethod
+    def _lines(self, batch: Batch) -> pa.Array: ...
+
+    def _emit(self, batch: Batch) -> None:
+        for lines in self._formatting.add(batch):
+            self._put(lines)
+
+    def close(self) -> None:
+        self._release()
+        for lines in self._formatting.rest():
+            self._put(lines)
+        self.abandon()
+        super().close()
+
+    def abandon(self) -> None:
+        self._formatting.close()
+
+
+class _CsvWriter(_LineWriter):
     def __init__(self, stream: BinaryIO, schema: pa.Schema, timezone: str) -> None:
         super().__init__(stream, schema, timezone)
         self._stream.write(csv_header(self._schema) + b"\n")
 
-    def _emit(self, batch: Batch) -> None:
-        self._put(joined(_csv_rows(batch, self._timezone), "\n"))
+    def _lines(self, batch: Batch) -> pa.Array:
+        return joined(_csv_rows(batch, self._timezone), "\n")
 
 
-class _JsonWriter(Writer):
-    def _emit(self, batch: Batch) -> None:
-        self._put(_json_rows(batch, self._timezone, "\n"))
+class _JsonWriter(_LineWriter):
+    def _lines(self, batch: Batch) -> pa.Array:
+        return _json_rows(batch, self._timezone, "\n")
 
 
 class _TableWriter(Writer):

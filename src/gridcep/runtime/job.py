@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import pyarrow as pa
 
 from gridcep.connectors.files.input import FileInput, Reread
+from gridcep.connectors.files.prefilter import prefilter_of
 from gridcep.model.errors import DataError, ProgramError, suggestion
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, Reject
 from gridcep.model.types import TEXT
@@ -67,6 +68,10 @@ class _Reading:
             self._has_rows |= batch.num_rows > 0
             yield batch
 
+    @property
+    def filtered_out(self) -> int:
+        return self._opened.filtered_out if isinstance(self._opened, FileInput) else 0
+
     def _reject(self, reject: Reject) -> None:
         self._counts[reject.place.file] += 1
         self._firsts.setdefault(reject.place.file, reject)
@@ -89,6 +94,8 @@ class Tally:
     accepted: int = 0
     rejected: int = 0
     first_rejects: list[Reject] = field(default_factory=list)
+    # Of the accepted rows, those that the reader left out, by the name of their input.
+    filtered_out: Counter[str] = field(default_factory=Counter)
 
     @property
     def read(self) -> int:
@@ -104,6 +111,8 @@ class Job:
     strict: bool = False
     on_reject: Callable[[Reject], None] = lambda reject: None
     tally: Tally = field(default_factory=Tally)
+    # Whether readers may leave out the rows that no query would get past its first filter.
+    prefilters: bool = False
 
     def __post_init__(self) -> None:
         self.script = self.script.given(self.inputs)
@@ -192,6 +201,8 @@ class Job:
         readings = {}
         for source in plan.sources:
             if (opened := self._input(source.name)) is not None:
+                if self.prefilters and isinstance(opened, FileInput):
+                    opened.prefilter = prefilter_of(plan, source)
                 readings[source] = _Reading(opened, source, self.reject)
             elif source.id in used and not (source.built_in or source.name in (VIOLATIONS, QUALITY_EVENTS)):
                 kind, flag = ("table", "--table") if source.is_table else ("stream", "--input")
@@ -201,13 +212,17 @@ class Job:
         return self._read(readings)
 
     def _read(self, readings: Mapping[Source, _Reading]) -> Generator[list[Arrival], None, None]:
-        yield from rounds({source: self._counted(reading.batches()) for source, reading in readings.items()})
+        yield from rounds(
+            {source: self._counted(source.name, reading) for source, reading in readings.items()}
+        )
         for reading in readings.values():
             reading.require_rows()
 
-    def _counted(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            self.tally.accepted += batch.num_rows
+    def _counted(self, name: str, reading: _Reading) -> Iterator[Batch]:
+        tally = self.tally
+        for batch in reading.batches():
+            tally.accepted += batch.num_rows + reading.filtered_out - tally.filtered_out[name]
+            tally.filtered_out[name] = reading.filtered_out
             yield batch
 
     def reject(self, reject: Reject) -> None:

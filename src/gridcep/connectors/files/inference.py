@@ -7,6 +7,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from gridcep.connectors.files.survey import Survey
+from gridcep.formats.chunks import PLAIN_WHOLE
 from gridcep.formats.converters import Converter
 from gridcep.formats.options import ReadOptions
 from gridcep.formats.profile import Kind, Profile, Sign, fallback_type, type_of
@@ -34,11 +35,15 @@ class Inference:
         self._surveys = surveys
         self._options = options
         self.declared: Sequence[str] = ()
-        # What the files of one layout agree on for a column. Cleared whenever more has been surveyed.
+        # These are cleared whenever more has been surveyed.
+        self._types: dict[str, pa.DataType] = {}
+        self._converters: tuple[object, list[list[Converter]]] | None = None
+        # What the files of one layout agree on for a column.
         self._agreements: dict[tuple[object, ...], str | None] = {}
 
     def schema(self, time_column: str | None, needs_real_time: bool) -> pa.Schema:
-        types = {name: self._type(name) for name in self._names()}
+        self._types = self._types or {name: self._type(name) for name in self._names()}
+        types = dict(self._types)
         pair = next(filter(None, (survey.date_and_clock for survey in self._surveys)), None)
         if pair and find_name(JOINED_TIME, types) is None:
             types[JOINED_TIME] = TIMESTAMP
@@ -61,10 +66,12 @@ class Inference:
 
     def converters(self, source: Source) -> list[list[Converter]]:
         """For each file, one for each column."""
-        return [
-            [self._converter(survey, field, source) for field in stored_fields(source)]
-            for survey in self._surveys
-        ]
+        fields = stored_fields(source)
+        question = (fields, source.time_column, source.declared, self.declared)
+        if self._converters is None or self._converters[0] != question:
+            found = [[self._converter(survey, field, source) for field in fields] for survey in self._surveys]
+            self._converters = question, found
+        return list(self._converters[1])
 
     def settle_doubts(self, source: Source) -> None:
         """Reads whole files where a sample leaves a spelling open."""
@@ -97,12 +104,12 @@ class Inference:
 
     def _cover(self, survey: Survey, names: Collection[str | None] | None) -> None:
         survey.cover(names)
-        self._agreements.clear()
+        self._types, self._converters, self._agreements = {}, None, {}
 
     def _names(self) -> list[str]:
         names: list[str] = []
         for survey in self._surveys:
-            earlier = list(names)
+            earlier = dict.fromkeys(names)
             names += [name for name in survey.names if find_name(name, earlier) is None]
         return names
 
@@ -181,6 +188,8 @@ class Inference:
         parse_as = TEXT
         if target.type == DOUBLE and parsing.decimal == ".":
             parse_as = DOUBLE
+        elif target.type == BIGINT:
+            parse_as = PLAIN_WHOLE
         elif target.type == TIMESTAMP and not clock:
             parse_as = profile.iso_type or _epoch_type(profile, parsing)
         return Converter(target, column, parsing, clock, parse_as, tentative)

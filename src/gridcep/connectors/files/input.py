@@ -16,16 +16,19 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.connectors.files.inference import Inference
+from gridcep.connectors.files.prefilter import passing, pruned_chunks
 from gridcep.connectors.files.sorting import sort_by_time
 from gridcep.connectors.files.stored import StoredFile, expand
 from gridcep.connectors.files.survey import Survey
 from gridcep.formats.chunks import BLOCK_BYTES, Chunk, Fault
 from gridcep.formats.converters import Converter
 from gridcep.formats.options import ReadOptions
+from gridcep.formats.values.arrays import Longs
 from gridcep.formats.values.events import Rows, duplicate_key, stored_fields
 from gridcep.formats.values.folds import resolve_folds_in_stream
 from gridcep.model.errors import DataError, Place
 from gridcep.model.events import SEQ, Batch, Reject, concat, seqs, times
+from gridcep.model.expr import Expr
 from gridcep.model.time import BEGINNING
 from gridcep.model.types import TEXT
 from gridcep.plan.basic import Source
@@ -58,6 +61,9 @@ class FileInput:
         self._files_done = 0
         # The labels of the files from which the latest pass has accepted a row.
         self.accepted_from: set[str] = set()
+        # If set, `batches` may leave out the rows that fail it. It counts those of the latest pass.
+        self.prefilter: Expr | None = None
+        self.filtered_out = 0
 
     @property
     def paths(self) -> list[Path]:
@@ -109,8 +115,12 @@ class FileInput:
         self._inference.declared = list(names)
 
     def batches(self, source: Source, on_reject: OnReject) -> Generator[Batch, None, None]:
-        position = 0
-        with contextlib.closing(self.in_order(source, self.converters(source), on_reject)) as batches:
+        position = self.filtered_out = 0
+        converters = self.converters(source)
+        if self.prefilter is not None and not self._must_sort:
+            yield from self._prefiltered(source, converters, self.prefilter, on_reject)
+            return
+        with contextlib.closing(self.in_order(source, converters, on_reject)) as batches:
             for batch in batches:
                 numbers = pa.array(np.arange(position, position + batch.num_rows))
                 position += batch.num_rows
@@ -158,12 +168,50 @@ class FileInput:
     def _if_sorted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         latest = BEGINNING
         for batch in batches:
-            moments = times(batch)
-            if moments[0] < latest or (moments[1:] < moments[:-1]).any():
-                self._must_sort = True
-                raise Reread
-            latest = moments[-1]
+            latest = self._require_order(times(batch), latest)
             yield batch
+
+    def _require_order(self, moments: Longs, latest: int) -> int:
+        if moments[0] < latest or (moments[1:] < moments[:-1]).any():
+            self._must_sort = True
+            raise Reread
+        return int(moments[-1])
+
+    def _prefiltered(
+        self, source: Source, converters: list[list[Converter]], condition: Expr, on_reject: OnReject
+    ) -> Generator[Batch, None, None]:
+        """The rows that are left have the positions, and move time on as far, as if none had been dropped."""
+        self.accepted_from = set()
+        position, latest = 0, BEGINNING
+
+        def pass_over(count: int) -> None:
+            nonlocal position
+            position, self.filtered_out = position + count, self.filtered_out + count
+
+        for index, file in enumerate(self._files):
+            self._files_done, survey = index, self._surveys[index]
+            wanted = _wanted(converters[index])
+            if survey.format.has_types:
+                chunks = pruned_chunks(
+                    survey, source, converters[index], wanted, condition, BLOCK_BYTES, pass_over
+                )
+            else:
+                chunks = survey.format.chunks(wanted, BLOCK_BYTES)
+            with contextlib.closing(self._rows(index, converters, source, on_reject, chunks)) as parts:
+                for rows in resolve_folds_in_stream(parts, source.time_column):
+                    self.accepted_from.add(file.label)
+                    latest, count = self._require_order(rows.event_times(source), latest), len(rows)
+                    keep = passing(condition, rows.columns).copy()
+                    keep[0] = keep[-1] = True
+                    if 2 * len(kept := np.flatnonzero(keep)) < count:
+                        rows = rows.take(kept)
+                    else:
+                        kept = np.arange(count)
+                    batch = rows.batch(source, file.stem, kept + position)
+                    position += len(kept)
+                    pass_over(count - len(kept))
+                    yield batch
+        self._files_done = len(self._files)
 
     def _with_unique_keys(self, batches: Iterable[Batch], source: Source) -> Iterator[Batch]:
         if not (parts := list(batches)):
@@ -192,11 +240,17 @@ class FileInput:
         self._files_done = len(self._files)
 
     def _rows(
-        self, index: int, converters: list[list[Converter]], source: Source, on_reject: OnReject
+        self,
+        index: int,
+        converters: list[list[Converter]],
+        source: Source,
+        on_reject: OnReject,
+        chunks: Generator[Chunk, None, None] | None = None,
     ) -> Generator[Rows, None, None]:
         survey = self._surveys[index]
         known_names = len(survey.names)
-        with contextlib.closing(survey.format.chunks(_wanted(converters[index]), BLOCK_BYTES)) as chunks:
+        chunks = chunks or survey.format.chunks(_wanted(converters[index]), BLOCK_BYTES)
+        with contextlib.closing(chunks):
             for chunk in chunks:
                 converted = [converter.apply(chunk) for converter in converters[index]]
                 pairs = list(zip(converters[index], converted, strict=True))

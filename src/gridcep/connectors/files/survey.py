@@ -75,7 +75,7 @@ class Survey:
         if self.format.nameless and name in declared:
             position = declared.index(name)
             return self.names[position] if position < len(self.names) else None
-        return find_name(name, self.names)
+        return name if name in self._profiles else find_name(name, self.names)
 
     def decimal(self, name: str) -> str | None:
         """As the user says, or else as the column shows, or else as the file's other columns do."""
@@ -109,7 +109,8 @@ class Survey:
         with contextlib.closing(self.format.chunks(None, SAMPLE_BYTES)) as chunks:
             for chunk in chunks:
                 for name, column in chunk.columns.items():
-                    self._profiles.setdefault(name, Profile()).add(column, chunk.lines)
+                    self._profiles[name] = profile = self.profile(name)
+                    profile.add(column, chunk.lines)
                     if self.format.has_types:
                         self.own_types[name] = column.type
                 self.first_fault = self.first_fault or min(chunk.faults, default=None)

@@ -67,6 +67,8 @@ def convert(values: pa.Array, target: pa.DataType, parsing: ParseOptions) -> Con
         values = numbers.without_nan(values)
     if values.null_count == len(values):
         return Converted(pa.nulls(len(values), target))
+    if target == TIMESTAMP and _are_instants(values, parsing.timezone):
+        return Converted(values.view(TIMESTAMP))
     if values.type == target and target != TIMESTAMP and not pa.types.is_nested(target):
         return Converted(values)
     if target == TEXT:
@@ -175,6 +177,13 @@ def unique_names(names: Iterable[str], fold: Callable[[str], str] = str.casefold
         result.append(next(choice for choice in choices if fold(choice) not in taken))
         taken.add(fold(result[-1]))
     return result
+
+
+def _are_instants(values: pa.Array, timezone: str) -> bool:
+    if not (values.type == TIMESTAMP or (values.type == WALL_TIME and timezone == "UTC")):
+        return False
+    micros = filled(values)
+    return bool(micros.min() >= times.EARLIEST and micros.max() < times.LATEST)
 
 
 def _letters(name: str) -> str:

@@ -57,9 +57,9 @@ class Rows:
                 self.causes.setdefault(row, f"{source.time_column}: the time is missing")
 
     def accepted(self) -> "Rows":
-        if not self.causes:
-            return self
-        kept = np.delete(np.arange(len(self)), list(self.causes))
+        return self.take(np.delete(np.arange(len(self)), list(self.causes))) if self.causes else self
+
+    def take(self, kept: Longs) -> "Rows":
         return Rows(
             self.lines[kept],
             {name: column.take(kept) for name, column in self.columns.items()},
@@ -67,8 +67,11 @@ class Rows:
         )
 
     def batch(self, source: Source, producer: str, seqs: Longs) -> Batch:
-        columns = dict(self.columns)
-        columns[TIME] = pa.array(self._event_times(source))
+        columns = {
+            name: values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+            for name, values in self.columns.items()
+        }
+        columns[TIME] = pa.array(self.event_times(source))
         columns[SEQ] = pa.array(seqs)
         schema = source.input_schema
         if PRODUCER in schema.names:
@@ -77,7 +80,7 @@ class Rows:
         columns[RECEIVED] = columns[TIME].view(TIMESTAMP)
         return pa.RecordBatch.from_arrays([columns[name] for name in schema.names], schema=schema)
 
-    def _event_times(self, source: Source) -> Longs:
+    def event_times(self, source: Source) -> Longs:
         column = self.columns.get(source.time_column or "")
         if column is not None and column.type == TEXT and source.only_orders:
             column = parse_times(column, zone="UTC")

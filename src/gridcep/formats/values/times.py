@@ -11,7 +11,7 @@ from gridcep.compute.calendar import first_days
 from gridcep.compute.columns import filled, flags, present, text_buffers
 from gridcep.formats.values.arrays import WALL_TIME, Longs, Mask, matches, only, try_cast
 from gridcep.model.time import DAY, HOUR, MINUTE, SECOND
-from gridcep.model.types import BIGINT, TIMESTAMP
+from gridcep.model.types import BIGINT, TEXT, TIMESTAMP
 
 # Nanoseconds in each unit of an epoch number.
 EPOCH_UNITS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -142,7 +142,12 @@ def spell_out(text: pa.Array) -> pa.Array:
 
 def read_iso(text: pa.Array) -> Moments | None:
     """The quick way, for a column that is all ISO 8601: either all with a zone or all without."""
-    for kind in (TIMESTAMP, WALL_TIME):
+    # A cast that fails is slow, so the first value says which to try.
+    first = text[0].as_py() if len(text) and text.type == TEXT else None
+    if first is not None and first[4:5] != "-":
+        return None
+    is_local = first is not None and not any(mark in first[10:] for mark in "Z+-")
+    for kind in (WALL_TIME,) if is_local else (TIMESTAMP, WALL_TIME):
         if (parsed := try_cast(text, kind)) is not None:
             timed = np.diff(text_buffers(text)[0]) > len("2024-01-01")
             return Moments(filled(parsed), present(parsed), np.full(len(text), kind == WALL_TIME), timed)
