@@ -10,14 +10,19 @@ import pytest
 import gridcep
 from gridcep.sql import lexer, limits
 
-PAGE = (Path(__file__).resolve().parents[2] / "docs" / "language.md").read_text()
-INPUT = re.search(r"```csv\n(.*?)```", PAGE, re.DOTALL)[1]
-EXAMPLES = re.findall(r"```sql\n(.*?)```(?:\n```csv\n(.*?)```)?", PAGE, re.DOTALL)
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+PAGE = (DOCS / "language.md").read_text()
+EXAMPLES = {
+    f"{name}-{number}": (re.search(r"```csv\n(.*?)```", page, re.DOTALL)[1], *example)
+    for name in ("language", "over")
+    for page in [(DOCS / f"{name}.md").read_text()]
+    for number, example in enumerate(re.findall(r"```sql\n(.*?)```(?:\n```csv\n(.*?)```)?", page, re.DOTALL))
+}
 
 
-@pytest.mark.parametrize(("sql", "shown"), EXAMPLES, ids=range(len(EXAMPLES)))
-def test_example(sql, shown, tmp_path):
-    (tmp_path / "readings.csv").write_text(INPUT)
+@pytest.mark.parametrize(("given", "sql", "shown"), EXAMPLES.values(), ids=EXAMPLES)
+def test_example(given, sql, shown, tmp_path):
+    (tmp_path / "readings.csv").write_text(given)
     result = gridcep.query(sql, readings=tmp_path / "readings.csv")
     assert result.num_rows
     if shown:

@@ -11,6 +11,9 @@ from gridcep.model.types import BIGINT, DOUBLE, INTERVAL, TEXT
 MOMENTS = ("stddev_samp", "stddev_pop", "var_samp", "var_pop")
 LEAST = ("min", "min_by", "bool_and")
 GREATEST = ("max", "max_by", "bool_or")
+PAIRED = ("corr", "covar_pop", "covar_samp", "regr_slope", "regr_intercept", "regr_r2")
+# These go from each row to the next.
+STEPPING = ("counter_increase", "integral", "time_weighted_avg", "ema")
 # These need all the values at the end.
 COLLECTING = ("array_agg", "listagg", "median", "percentile")
 
@@ -21,6 +24,8 @@ def counted_rows(agg: Aggregate, arrays: list[pa.Array]) -> Vector | None:
         return flags(arrays[0])
     if not arrays or agg.function == "array_agg":
         return None
+    if agg.function in (*PAIRED, *STEPPING):
+        return present(*arrays) if any(array.null_count for array in arrays) else None
     deciding = arrays[1 if agg.function in ("min_by", "max_by") else 0]
     return present(deciding) if deciding.null_count else None
 
@@ -81,5 +86,11 @@ def _percentiles(values: Vector, counts: Vector, fraction: float) -> pa.Array:
     position = np.maximum(counts - 1, 0) * fraction
     starts = np.cumsum(counts) - counts
     low, high = (ordered[starts + whole(position).astype(np.int64)] for whole in (np.floor, np.ceil))
+    return between(low, high, counts, fraction)
+
+
+def between(low: Vector, high: Vector, counts: Vector, fraction: float) -> pa.Array:
+    """The percentile of `counts` values, given the two nearest."""
+    share = np.maximum(counts - 1, 0) * fraction % 1
     with np.errstate(all="ignore"):
-        return column(np.where(low == high, low, low + (high - low) * (position % 1)), DOUBLE, counts > 0)
+        return column(np.where(low == high, low, low + (high - low) * share), DOUBLE, counts > 0)

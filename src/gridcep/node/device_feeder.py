@@ -111,7 +111,9 @@ class DeviceFeeder(Feeder):
         devices, moments = self._identify(batch), times(batch)
         records = self._table.records
         if port not in self._timekeeping.clockless:
-            floor = max(self._settled_for_all, self._ports.clocks[port].promise)
+            # A promise binds a stream's own events, and not the results that an earlier stage holds back.
+            is_raw = all(b.key != PASSED_ON for b in self._timekeeping.branches if b.port == port)
+            floor = max(self._settled_for_all, self._ports.clocks[port].promise if is_raw else BEGINNING)
             if (late := moments < np.maximum(records[devices, SETTLED], floor)).any():
                 self._note_late(port, batch.filter(pa.array(late)), devices[late])
                 batch, devices = batch.filter(pa.array(~late)), devices[~late]

@@ -39,7 +39,6 @@ class Match(Stage):
     kind = "match"
     operator = "match.MatchOperator"
     needs_order = True
-    backdates = True
     passes_keys = True
     naming = ("partition_by",)
     showing = ("measures", "carried")
@@ -97,6 +96,10 @@ class Match(Stage):
         reads = columns_of(part.expr for part in (*measures, *self.definitions))
         reads |= {*self.partition_by, *carried, *columns_of(key.expr for key in self.then_by)}
         return replace(self, measures=measures, carried=carried), reads
+
+    @property
+    def backdates(self) -> bool:
+        return True
 
     @property
     def waits_sometimes(self) -> bool:

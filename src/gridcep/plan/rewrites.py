@@ -132,7 +132,18 @@ def drop_identities(root: Stage, settled: Settled) -> Stage:
     return _bottom_up(root, settled, dropped)
 
 
-PASSES = (prune_columns, push_filters, fuse_selects, drop_identities)
+def tell_filters(root: Stage, settled: Settled) -> Stage:
+    """A stage may need less state once it knows which of its results are dropped."""
+
+    def told(stage: Stage) -> Stage:
+        if not isinstance(stage, Select) or stage.where is None or stage.inputs[0] in settled:
+            return stage
+        return _with_inputs(stage, (stage.inputs[0].before_filter(stage.where),))
+
+    return _bottom_up(root, settled, told)
+
+
+PASSES = (prune_columns, push_filters, fuse_selects, drop_identities, tell_filters)
 
 
 def narrow_sources(plan: Plan) -> Plan:

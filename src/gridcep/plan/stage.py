@@ -27,8 +27,6 @@ class Stage(ABC):
     needs_order: ClassVar[bool] = False
     # Whether it takes each event by itself, and holds none.
     stateless: ClassVar[bool] = False
-    # Whether a result has the time of an earlier event, and leaves once later ones have decided it.
-    backdates: ClassVar[bool] = False
     # How far a result may lie before the time that its inputs have reached, when an event sets it off.
     result_lag: ClassVar[int] = 0
     # Whether its results hold `split_keys` under the same names.
@@ -132,6 +130,11 @@ class Stage(ABC):
         return False
 
     @property
+    def backdates(self) -> bool:
+        """Whether a result has the time of an earlier event, and leaves once later ones have decided it."""
+        return False
+
+    @property
     def follows_one_event(self) -> bool:
         """Whether each result has the SEQ of the event that made it possible."""
         return self.backdates or not self.waits_sometimes
@@ -200,6 +203,10 @@ class Stage(ABC):
     def narrowed(self, wanted: set[str]) -> tuple["Stage", set[str] | None]:
         """Without the outputs that nothing wants, and the columns that it then reads; None for all."""
         return self, None
+
+    def before_filter(self, where: Expr) -> "Stage":
+        """A stage that may leave out results for which `where` is not true, if that is cheaper."""
+        return self
 
     def behind_filters(self) -> "Stage":
         """The nearest stage, this one included, that does more than look at each event by itself."""

@@ -110,6 +110,8 @@ def _as_trigger(attribute: Attribute, taken: set[str]) -> Attribute:
         qualifier=attribute.qualifier or ("event" if shadowed else None),
         starred=attribute.starred and not shadowed,
         bound=None,
+        in_step=False,
+        of_time=None,
     )
 
 

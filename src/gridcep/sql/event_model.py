@@ -8,13 +8,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from gridcep.compute.functions import call, cast
-from gridcep.model.events import CLOCK, EVIDENCE, PRIORITY, PRODUCER, RECEIVED, TIME
+from gridcep.model.events import CLOCK, EVIDENCE, PRIORITY, PRODUCER, RECEIVED
 from gridcep.model.expr import Column, Expr, Literal, Named
 from gridcep.model.types import BIGINT, TEXT, TIMESTAMP
 from gridcep.plan.basic import Source
 from gridcep.plan.stage import Stage
 from gridcep.sql.names import nearest
-from gridcep.sql.relation import CAUSES, Attribute, Relation
+from gridcep.sql.relation import CAUSES, EVENT_TIME, Attribute, Relation
 from gridcep.sql.resolver import Resolver
 from gridcep.sql.syntax import Node
 
@@ -35,7 +35,7 @@ _CLOCK = Column(TIMESTAMP, CLOCK)
 
 
 def event_time() -> Expr:
-    return call("from_micros", [Column(BIGINT, TIME)])
+    return EVENT_TIME
 
 
 def priority_of(relation: Relation) -> Expr:

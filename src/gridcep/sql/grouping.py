@@ -1,6 +1,7 @@
 """GROUP BY and aggregates."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from gridcep.compute.aggregates import aggregate
 from gridcep.model.errors import ProgramError
@@ -11,8 +12,9 @@ from gridcep.model.types import DATE, INTERVAL, NULL, TIMESTAMP
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Hopping, Session, Whole, Window
-from gridcep.sql import event_model
+from gridcep.sql import event_model, limits
 from gridcep.sql.names import positions, unused
+from gridcep.sql.over_calls import OverCall, bind_over
 from gridcep.sql.relation import CAUSES, Attribute, Bound, Edge, Relation
 from gridcep.sql.resolver import Environment
 from gridcep.sql.scope import Scope
@@ -36,6 +38,7 @@ class GroupScope(Scope):
         self.aggregates: dict[Aggregate, None] = {}
         # The output columns, which later clauses may name where no input column has that name.
         self.aliases: Sequence[Attribute] = ()
+        self.windows: Sequence[Node] = ()
         # Where each column was first read, for the message if it is not grouped.
         self.readers: dict[str, tuple[Attribute, Node]] = {}
 
@@ -46,7 +49,15 @@ class GroupScope(Scope):
 
     def column(self, node: Node) -> Expr:
         found = positions(node[0], [alias.name for alias in self.aliases])
-        return self.aliases[found[0]].expr if found and not self.find(node[0]) else super().column(node)
+        if not found or self.find(node[0]):
+            return super().column(node)
+        # Aliases that each use the one before twice would otherwise grow without end.
+        if any(islice(self.aliases[found[0]].expr.walk(), limits.EXPRESSION_SIZE // 10, None)):
+            raise node.error("This expression is too large to repeat. Give it a name in a subquery.")
+        return self.aliases[found[0]].expr
+
+    def over(self, node: Node) -> Expr:
+        return bind_over(self, node, self.windows)
 
     def aggregate(self, node: Node) -> Expr:
         call = Scope(self.environment, self.relation).aggregate_call(node)
@@ -55,7 +66,7 @@ class GroupScope(Scope):
 
     def group_key(self, node: Node, expr: Expr | None) -> Expr:
         key = self.key(node, expr)
-        if any(isinstance(part, Aggregate) for part in key.walk()):
+        if any(isinstance(part, Aggregate | OverCall) for part in key.walk()):
             raise node.error("GROUP BY cannot use an aggregate.")
         return key
 

@@ -42,6 +42,11 @@ def undeclared_inputs(
             for key, name in _origins(source, column, statement, declared):
                 if key in needs and needs[key].time_column is None:
                     needs[key] = replace(needs[key], time_column=name.text, needs_time=True)
+    for statement in statements:
+        for source, column in _window_orders(statement):
+            for key, name in _origins(source, column, statement, declared):
+                if key in needs:
+                    needs[key] = replace(needs[key], ordered_by=(*needs[key].ordered_by, name.text))
     real = read_by(ordered, timed, _NEED_TIME)
     for key in (real | read_by(ordered, ("join",), _SHOW_TIME)) & needs.keys():
         if not needs[key].is_table:
@@ -54,13 +59,18 @@ def undeclared_inputs(
 def time_column(need: InputNeed, schema: pa.Schema) -> str | None:
     """A named column that cannot be the time leaves none: its query sorts by it instead."""
     if need.time_column is not None:
-        found = positions(Node("NAME", Document("", ""), 0, 0, need.time_column), schema.names)
-        usable = (TIMESTAMP,) if need.real_time else (TIMESTAMP, BIGINT)
-        if len(found) == 1 and schema.field(found[0]).type in usable:
-            return str(schema.names[found[0]])
+        if found := _named(need.time_column, schema, (TIMESTAMP,) if need.real_time else (TIMESTAMP, BIGINT)):
+            return found
+    elif found := next(filter(None, (_named(name, schema, (TIMESTAMP,)) for name in need.ordered_by)), None):
+        return found
     if need.real_time or (need.needs_time and need.time_column is None):
         return next((column.name for column in schema if column.type == TIMESTAMP), None)
     return None
+
+
+def _named(name: str, schema: pa.Schema, usable: Collection[pa.DataType]) -> str | None:
+    found = positions(Node("NAME", Document("", ""), 0, 0, name), schema.names)
+    return str(schema.names[found[0]]) if len(found) == 1 and schema.field(found[0]).type in usable else None
 
 
 def order_column(schema: pa.Schema) -> str | None:
@@ -108,6 +118,8 @@ def _aggregated_in_order(statements: Sequence[Statement], declared: Mapping[str,
 def _aggregates_in_order(node: Node) -> bool:
     if node.kind == "function" and depends_on_order(node[0].text):
         return True
+    if node.kind == "over":
+        return any(map(_aggregates_in_order, [*node[0], *node.children[1:]]))
     return any(_aggregates_in_order(child) for child in node if child.kind != "from")
 
 
@@ -124,6 +136,17 @@ def _orderings(statement: Statement, surely_time: bool) -> Iterator[tuple[Node, 
         for key in recognize.inside("order_by")[:1]:
             if len(key.children) == 1 and (name := _column_name(key[0])):
                 yield clause[0], name
+
+
+def _window_orders(statement: Statement) -> Iterator[tuple[Node, Node]]:
+    """What OVER reads in ascending order of a column, and that column's name."""
+    for select in statement.nodes.get("select", ()) if "window_spec" in statement.nodes else ():
+        specs = (
+            p for clause in select if clause.kind != "from" for p in clause.walk() if p.kind == "window_spec"
+        )
+        for key in (key for spec in specs for key in spec.inside("order_by")[:1]):
+            if len(key.children) == 1 and (name := _column_name(key[0])) and (source := select.find("from")):
+                yield source[0], name
 
 
 def _column_name(expr: Node) -> Node | None:

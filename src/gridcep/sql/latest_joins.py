@@ -26,7 +26,7 @@ class AsofJoin:
             claim(f"$right.{a.name}", self._taken): Named(a.name, a.expr) for a in right.attributes
         }
         pairs = list(zip(self._offered, right.attributes, strict=True))
-        own = [replace(a, expr=Column(a.expr.type, name), is_time=False, bound=None) for name, a in pairs]
+        own = [replace(a.untimed, expr=Column(a.expr.type, name)) for name, a in pairs]
         self._attributes, self._terms = join_condition(
             binder, left, replace(right, attributes=tuple(own)), node
         )

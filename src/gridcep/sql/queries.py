@@ -13,6 +13,8 @@ from gridcep.sql import event_model, limits, literals
 from gridcep.sql.binder import Binder, Extension, renamed
 from gridcep.sql.grouping import GroupScope, distinct, group
 from gridcep.sql.names import nearest, new_name, positions
+from gridcep.sql.over import first_of_each, has_over, with_over
+from gridcep.sql.over_calls import check_windows
 from gridcep.sql.relation import CAUSES, Attribute, Relation
 from gridcep.sql.scope import Scope
 from gridcep.sql.syntax import Node
@@ -61,37 +63,66 @@ def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Rel
         first, node = binder.language.selects[source[0].kind](binder, node)
     relation = _from(binder, source, first)
     where = next((binder.scope(relation).condition(test) for test in node.inside("where")), None)
-    label = "".join(test.label for test in node.inside("where"))
     scope = GroupScope(binder.environment, relation)
+    scope.windows = node.inside("windows")
+    check_windows(scope.windows)
     outputs = _select_list(scope, node.child("select_items"))
     scope.aliases = outputs[:]
     keys = [scope.sort_key(key, _output(key[0], outputs)) for key in order]
-    having = next((scope.condition(test) for test in node.inside("having")), None)
-    group_keys = [scope.group_key(key, _position(key, outputs)) for key in node.inside("group_by")]
-    is_distinct = node.find("distinct") is not None
+    firsts = [scope.key(key, _output(key, outputs)) for key in node.inside("distinct_on")]
     for key, written in zip(keys, order, strict=True):
-        if all(output.expr != key.expr for output in outputs):
-            if is_distinct:
-                raise written.error("With DISTINCT, ORDER BY can only use what is selected.")
-            outputs.append(Attribute(_SORT_KEY, key.expr))
-    places = [[output.expr for output in outputs].index(key.expr) for key in keys]
+        if node.find("distinct") and all(output.expr != key.expr for output in outputs):
+            raise written.error("With DISTINCT, ORDER BY can only use what is selected.")
+    places = [_place(expr, outputs) for expr in (*(key.expr for key in keys), *firsts)]
+    result = _rows(binder, scope, node, outputs, where)
+    if node.find("distinct"):
+        result = distinct(binder.environment, result, node)
+    placed = [result.attributes[at].expr for at in places]
+    keys = [replace(key, expr=expr) for key, expr in zip(keys, placed, strict=False)]
+    if clause := node.find("distinct_on"):
+        result = first_of_each(binder, result, placed[len(keys) :], keys, clause)
+    return result, keys
+
+
+def _place(expr: Expr, outputs: list[Attribute]) -> int:
+    """Where it stands among the outputs, to which it is added as a hidden one if need be."""
+    if all(output.expr != expr for output in outputs):
+        outputs.append(Attribute(_SORT_KEY, expr))
+    return [output.expr for output in outputs].index(expr)
+
+
+def _rows(
+    binder: Binder, scope: GroupScope, node: Node, outputs: list[Attribute], where: Expr | None
+) -> Relation:
+    """After WHERE, GROUP BY, HAVING, OVER and QUALIFY."""
+    having, qualify = (next(map(scope.condition, node.inside(kind)), None) for kind in ("having", "qualify"))
+    if having is not None and has_over(having):
+        raise node.child("having").error("HAVING comes before OVER. Filter by a window's value with QUALIFY.")
+    group_keys = [scope.group_key(key, _position(key, scope.aliases)) for key in node.inside("group_by")]
+    exprs, last_filter = [*(output.expr for output in outputs), *filter(None, [qualify])], "where"
     if group_keys or scope.aggregates or having is not None:
         relation, lift = group(scope, group_keys, where, node)
-        outputs = [replace(output, expr=lift(output.expr)) for output in outputs]
-        where, label = having and lift(having), "".join(test.label for test in node.inside("having"))
+        exprs, where, last_filter = list(map(lift, exprs)), having and lift(having), "having"
+        hidden = []
     else:
-        relation = with_bounds(scope, relation)
-        outputs += [attribute for attribute in relation.attributes if is_hidden(attribute.name)]
-    result = relation.projected([relation.describing(a.name, a.expr) for a in outputs], where, label)
-    if is_distinct:
-        result = distinct(binder.environment, result, node)
-    return result, [
-        replace(key, expr=result.attributes[at].expr) for key, at in zip(keys, places, strict=True)
+        relation = with_bounds(scope, scope.relation)
+        hidden = [attribute for attribute in relation.attributes if is_hidden(attribute.name)]
+    if qualify is not None or any(map(has_over, exprs)):
+        if where is not None:
+            relation = relation.extended(where=where, label=node.child(last_filter)[0].label)
+        relation, exprs = with_over(binder, relation, exprs)
+        where, last_filter = qualify and exprs.pop(), "qualify"
+    named = [
+        *zip((output.name for output in outputs), exprs, strict=True),
+        *((a.name, a.expr) for a in hidden),
     ]
+    label = "".join(test.label for test in node.inside(last_filter))
+    return relation.projected([relation.describing(*each) for each in named], where, label)
 
 
 def _select_list(scope: GroupScope, items: Node) -> list[Attribute]:
     outputs: list[Attribute] = []
+    scope.aliases = outputs
     for item in items:
         outputs += _outputs(scope, item)
         if len(outputs) > limits.COLUMNS:
@@ -173,6 +204,8 @@ def _all_of(binder: Binder, parts: Sequence[tuple[Relation, Node]]) -> Relation:
             same[0],
             is_time=all(a.is_time for a in same),
             bound=same[0].bound if len({a.bound for a in same}) == 1 else None,
+            in_step=False,
+            of_time=same[0].of_time if len({a.of_time for a in same}) == 1 else None,
         )
         for same in zip(*(select.attributes for select in selects), strict=True)
     ]

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import islice
 
 from gridcep.model.errors import Place
 from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, SEQ, TIME, is_hidden
-from gridcep.model.expr import Column, Expr, Named
+from gridcep.model.expr import Call, Column, Expr, Named
+from gridcep.model.types import BIGINT, DATE, TIMESTAMP
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import Counted, Hopping, Session
@@ -14,6 +16,9 @@ from gridcep.sql.names import unused
 
 # Inside a query, its evidence: JSON objects with commas between them, so that joining two is cheap.
 CAUSES = "$causes"
+EVENT_TIME = Call(TIMESTAMP, (Column(BIGINT, TIME),), "from_micros")
+# Subqueries that each compute on the time of the one before must not make this grow without end.
+_LARGEST_OF_TIME = 60
 
 
 class Edge(Enum):
@@ -33,6 +38,13 @@ class Bound:
 
 
 @dataclass(frozen=True)
+class Moment(Expr):
+    """Stands for the event's time, or for an edge of its window."""
+
+    bound: Bound | None = None
+
+
+@dataclass(frozen=True)
 class Attribute:
     """A column as a query sees it. Those whose names start with "$" belong to the event model."""
 
@@ -44,6 +56,15 @@ class Attribute:
     # Whether it always equals the event's TIME.
     is_time: bool = False
     bound: Bound | None = None
+    # Whether it rises with TIME, and is equal only where that is.
+    in_step: bool = False
+    # If it is a time that is worked out from the event's alone: how, from a Moment.
+    of_time: Expr | None = None
+
+    @property
+    def untimed(self) -> "Attribute":
+        """For a relation whose events have other times."""
+        return replace(self, is_time=False, bound=None, in_step=False, of_time=None)
 
 
 @dataclass(frozen=True)
@@ -107,15 +128,24 @@ class Relation:
     def describing(self, name: str, expr: Expr) -> Attribute:
         """An attribute for this expression, with what is known of its link to the event's time."""
         for known in self.attributes:
-            if (known.is_time or known.bound) and known.expr == expr:
-                return Attribute(name, expr, is_time=known.is_time, bound=known.bound)
-        return Attribute(name, expr)
+            if (known.is_time or known.bound or known.in_step) and known.expr == expr:
+                return replace(known, name=name, qualifier=None, starred=True)
+        return Attribute(name, expr, of_time=self.of_time(expr))
+
+    def of_time(self, expr: Expr) -> Expr | None:
+        if expr.type not in (TIMESTAMP, DATE) or any(islice(expr.walk(), _LARGEST_OF_TIME, None)):
+            return None
+        known: dict[Expr, Expr] = {EVENT_TIME: Moment(TIMESTAMP)}
+        for each in self.attributes:
+            if each.expr.type == TIMESTAMP and (each.is_time or each.bound):
+                known[each.expr] = Moment(TIMESTAMP, None if each.is_time else each.bound)
+            elif each.of_time:
+                known[each.expr] = each.of_time
+        found = expr.rewrite(known.get)
+        return None if found.columns() or any(islice(found.walk(), _LARGEST_OF_TIME, None)) else found
 
     def qualified(self, qualifier: str) -> "Relation":
-        renamed = (
-            Attribute(old.name, old.expr, qualifier, old.starred, old.is_time, old.bound)
-            for old in self.attributes
-        )
+        renamed = (replace(old, qualifier=qualifier) for old in self.attributes)
         return replace(self, attributes=tuple(renamed))
 
     def extended(
@@ -168,7 +198,7 @@ class Relation:
             taken.add(name)
             columns.append(Named(name, old.expr))
             column = Column(old.expr.type, name)
-            outputs.append(Attribute(old.name, column, old.qualifier, old.starred, old.is_time, old.bound))
+            outputs.append(replace(old, expr=column))
         stage = Select(inputs=(self.stage,), columns=(*columns, *hidden), where=where, label=label)
         return Relation(stage, tuple(outputs), self.timed, self.priority)
 

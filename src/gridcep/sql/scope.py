@@ -12,6 +12,18 @@ from gridcep.sql.syntax import Node
 
 _FUNCTIONS = frozenset(functions.function_names())
 _PATTERN_FUNCTIONS = ("prev", "next", "classifier", "match_number", "match_rowtime")
+# These need OVER.
+WINDOW_FUNCTIONS = (
+    "lag",
+    "lead",
+    "nth_value",
+    "row_number",
+    "rank",
+    "dense_rank",
+    "percent_rank",
+    "cume_dist",
+    "ntile",
+)
 # What other dialects have.
 _ADVICE = {
     **dict.fromkeys(
@@ -20,7 +32,6 @@ _ADVICE = {
     **dict.fromkeys(
         ("tumble_start", "tumble_end"), " Read window_start and window_end of TABLE(TUMBLE(...))."
     ),
-    **dict.fromkeys(("lag", "lead"), " Use PREV or NEXT in MATCH_RECOGNIZE."),
     **dict.fromkeys(
         ("json_value", "json_extract", "json_extract_scalar"), " Read a nested field as column.field."
     ),
@@ -43,6 +54,8 @@ class Scope(Resolver):
                 return self.dot(node)
             if node.kind in ("function", "running", "final"):
                 return self.function(node)
+            if node.kind == "over":
+                return self.over(node)
             return FORMS[node.kind](self, node)
         except ProgramError as error:
             if error.place is None:
@@ -63,11 +76,15 @@ class Scope(Resolver):
             return self.event_attribute(name, node)
         if name in _PATTERN_FUNCTIONS:
             raise node.error(f"{name.upper()} belongs in the MEASURES or DEFINE of MATCH_RECOGNIZE.")
+        if name in WINDOW_FUNCTIONS:
+            raise node.error(f"{name}() needs a window, such as OVER (PARTITION BY meter ORDER BY ts).")
         if f"{name}()" in FORMS:
             return FORMS[f"{name}()"](self, node)
         if name not in _FUNCTIONS:
             known = [*_FUNCTIONS, *self.environment.functions, *event_model.FUNCTIONS, *aggregate_names()]
-            hint = _ADVICE.get(name) or suggestion(name, sorted([*known, *_PATTERN_FUNCTIONS]))
+            hint = _ADVICE.get(name) or suggestion(
+                name, sorted([*known, *_PATTERN_FUNCTIONS, *WINDOW_FUNCTIONS])
+            )
             raise node[0].error(f'There is no function "{node[0].text}".{hint}')
         return self.call(name, *map(self.bind, args))
 
@@ -78,6 +95,11 @@ class Scope(Resolver):
         raise node.error(
             f"{node[0].text}() sums up many rows, so it cannot stand here. "
             "Use it in SELECT, HAVING or MEASURES."
+        )
+
+    def over(self, node: Node) -> Expr:
+        raise node.error(
+            "OVER looks at other rows, so it cannot stand here. Use it in SELECT, or filter with QUALIFY."
         )
 
     def aggregate_call(self, node: Node) -> Aggregate:

@@ -39,6 +39,8 @@ class InputNeed:
     real_time: bool = False
     # Whether an aggregate such as last() takes its events in order of time, if they have one.
     wants_order: bool = False
+    # The columns by which OVER orders it. With no other time, the first that is a TIMESTAMP is taken.
+    ordered_by: tuple[str, ...] = ()
     is_table: bool = False
     place: Place | None = None
 

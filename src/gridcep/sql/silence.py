@@ -40,9 +40,7 @@ def _silence(binder: Binder, node: Node) -> Relation:
             places[expr] = Column(expr.type, heard[-1].name)
         return places[expr]
 
-    attributes = tuple(
-        replace(a, expr=last_heard(a.expr), is_time=False, bound=None) for a in events.attributes
-    )
+    attributes = tuple(replace(a.untimed, expr=last_heard(a.expr)) for a in events.attributes)
     carried = []
     if events.has(PRIORITY):
         carried.append(Named(PRIORITY, priority_or(last_heard(events.column(PRIORITY)), events.priority)))

@@ -72,7 +72,15 @@ class Draft:
                 if old.is_time and old.expr.type == TIMESTAMP
                 else self._supplied(operand.port, old)
             )
-            found.append(replace(old, expr=Navigate(value.type, (value,), (operand.step.name,)), bound=None))
+            found.append(
+                replace(
+                    old,
+                    expr=Navigate(value.type, (value,), (operand.step.name,)),
+                    bound=None,
+                    in_step=False,
+                    of_time=None,
+                )
+            )
         return found
 
     def _supplied(self, port: Port, attribute: Attribute) -> Column:

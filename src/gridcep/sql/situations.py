@@ -117,6 +117,12 @@ class _SituationSelect:
             return self._column(node, self._timed(Attribute(node.label, measure)))
         if not node.children or node.kind == "scalar_query":
             return node
+        if node.kind == "over":
+            # The function itself goes over matches. Its arguments may be measures of one.
+            call = branch(node[0], node[0].kind, [self._lift(child, aggregates) for child in node[0]])
+            return branch(
+                node, "over", [call, *(self._lift(child, aggregates) for child in node.children[1:])]
+            )
         return branch(node, node.kind, [self._lift(child, aggregates) for child in node])
 
     def _column(self, node: Node, attribute: Attribute) -> Node:

@@ -19,7 +19,20 @@ _NOUNS = {
 }
 _UNITS = ("MILLISECONDS", "SECONDS", "MINUTES", "HOURS", "DAYS", "WEEKS", "MONTHS", "YEARS")
 _OPERATORS = {"+", "-", "*", "/", "%", "||", "=", "<>", "!=", "<", "<=", ">", ">=", ".", "["}
-_OPERATORS |= {"AND", "OR", "NOT", "IS", "IN", "LIKE", "BETWEEN", "FILTER", "ESCAPE"}
+_OPERATORS |= {
+    "AND",
+    "OR",
+    "NOT",
+    "IS",
+    "IN",
+    "LIKE",
+    "BETWEEN",
+    "FILTER",
+    "ESCAPE",
+    "OVER",
+    "IGNORE",
+    "RESPECT",
+}
 _LIKELIEST = (
     ",",
     ")",
@@ -45,7 +58,6 @@ _PHRASES = {
 _PATTERN_CLAUSES = ("PARTITION", "ORDER", "MEASURES", "ONE", "AFTER", "PATTERN", "WITHIN", "SUBSET", "DEFINE")
 # What other dialects have.
 ADVICE = {
-    "OVER": "There are no OVER windows. Use TUMBLE or HOP, or MATCH_RECOGNIZE with PREV.",
     "WATERMARK": "After the columns, write TIME ts LATENESS 5 SECONDS.",
     "INSERT": "Write CREATE STREAM name AS SELECT.",
     "VIEW": "Write CREATE STREAM name AS SELECT.",
@@ -53,11 +65,10 @@ ADVICE = {
     "INTERSECT": "Queries are combined only by UNION.",
     "EMIT": "A result comes out as soon as it is final. There is no EMIT.",
     "FILL": "A window without events gives no row. There is no FILL.",
-    "QUALIFY": "There are no OVER windows to filter by. Use WHERE or HAVING.",
-    "WINDOW": "There are no OVER windows. Use TUMBLE or HOP, or MATCH_RECOGNIZE with PREV.",
+    "QUALIFY": "Write QUALIFY and a condition, after HAVING and before ORDER BY.",
     "TABLESAMPLE": "Every event is read. Choose some with WHERE or LIMIT.",
     "LATERAL": "A query in FROM cannot read the columns beside it. Put the condition in ON.",
-    **dict.fromkeys(("IGNORE", "RESPECT"), "Aggregates skip NULLs, and a pattern's navigation does not."),
+    **dict.fromkeys(("IGNORE", "RESPECT"), "This goes with OVER, as in lag(x) IGNORE NULLS OVER (...)."),
     "VALUES": "Rows come only from inputs.",
     "TOP": "Write LIMIT at the end of the query.",
     "ILIKE": "Write lower(x) LIKE.",

@@ -136,7 +136,7 @@ def resorted(relation: Relation, keys: Sequence[SortKey], node: Node) -> Relatio
     stage = Sort(
         inputs=(relation.stage,), keys=plain, time_column=names[0] if timed else None, place=node.place
     )
-    attributes = (replace(a, is_time=timed and a.expr == first.expr, bound=None) for a in relation.attributes)
+    attributes = (replace(a.untimed, is_time=timed and a.expr == first.expr) for a in relation.attributes)
     return replace(relation, stage=stage, attributes=tuple(attributes), timed=timed)
 
 

@@ -1,0 +1,71 @@
+"""Keys that rise with the events' time. A group or partition with such a key closes while the stream runs."""
+
+from collections.abc import Iterable
+from dataclasses import astuple
+
+from gridcep.model.expr import Call, Expr, Literal
+from gridcep.model.time import DAY, HOUR, UNITS, Period
+from gridcep.model.types import BIGINT, DATE, INTERVAL, TIMESTAMP
+from gridcep.sql.event_model import event_time
+from gridcep.sql.relation import Edge, Moment
+from gridcep.sql.resolver import Resolver
+
+
+def closing_time(scope: Resolver, keys: Iterable[Expr]) -> Expr | None:
+    """The time from which no event has the same keys as the one at hand; None if that may never come."""
+    lasts = []
+    for key in keys:
+        known = scope.relation.describing("", key)
+        if known.is_time or known.in_step or (known.bound and known.bound.closed):
+            return _moved(scope, event_time(), 1)
+        if (made := scope.relation.of_time(key)) and (
+            last := _last_time(scope, made, scope.cast(key, TIMESTAMP))
+        ):
+            lasts.append(last)
+    return _moved(scope, scope.call("least", *lasts) if lasts[1:] else lasts[0], 1) if lasts else None
+
+
+def _last_time(scope: Resolver, expr: Expr, most: Expr) -> Expr | None:
+    """No event after this time has a value of `expr` that is `most` or less."""
+    if isinstance(expr, Moment):
+        if expr.bound is None or expr.bound.edge is not Edge.START:
+            return _moved(scope, most, -(expr.bound is not None and expr.bound.edge is Edge.END))
+        shape = expr.bound.shape
+        settings = (*astuple(shape.slide), shape.offset, 0, *astuple(shape.size))
+        return _moved(scope, scope.call("hop_bound", most, *(Literal(BIGINT, n) for n in settings)), -1)
+    match expr:
+        case Call(function="+", args=(Literal(value=int(shift)), inner) | (inner, Literal(value=int(shift)))):
+            last = _moved(scope, most, -shift)
+        case Call(function="-", args=(inner, Literal(value=int(shift)) as other)) if other.type == INTERVAL:
+            last = _moved(scope, most, shift)
+        case Call(function="add_period", args=(inner, Literal(value=0), Literal(value=int(days)), *_)):
+            # The clocks may change in between.
+            last = _moved(scope, most, 2 * HOUR * (scope.environment.timezone != "UTC") - days * DAY)
+        case Call(function="date_trunc", args=(Literal(value=str(unit)), inner, *_)) if (
+            unit.casefold() in UNITS
+        ):
+            period = UNITS[unit.casefold()]
+            start = scope.call("date_trunc", expr.args[0], most)
+            last = (
+                _moved(scope, start, period.micros - 1)
+                if period.micros
+                else _period_last(scope, most, period)
+            )
+        case Call(function="period_start", args=(inner, *period_settings, _)):
+            last = _moved(scope, scope.call("period_end", most, *period_settings), -1)
+        case Call(function="cast", args=(inner, *_)) if {expr.type, inner.type} == {DATE, TIMESTAMP}:
+            last = _period_last(scope, most, Period(days=1)) if expr.type == DATE else most
+        case _:
+            return None
+    return _last_time(scope, inner, last)
+
+
+def _period_last(scope: Resolver, moment: Expr, period: Period) -> Expr:
+    return _moved(scope, scope.call("period_end", moment, *(Literal(BIGINT, n) for n in astuple(period))), -1)
+
+
+def _moved(scope: Resolver, moment: Expr, micros: int) -> Expr:
+    match moment:
+        case Call(function="+", args=(inner, Literal(value=int(more)))):
+            moment, micros = inner, micros + more
+    return scope.call("+", moment, Literal(INTERVAL, micros)) if micros else moment
