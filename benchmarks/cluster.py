@@ -12,9 +12,9 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from benchmarks import device, workloads
+from benchmarks import cluster_live, device, workloads
 from benchmarks.virtual_pool import CallCosts, VirtualPool, measure_calls
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.topology.network import parse_topology
@@ -32,18 +32,20 @@ from gridcep.model.events import Batch, times, visible
 from gridcep.placement.deployment import Routing
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.coordinator import Coordinator
+from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.files.readers import Files
 from gridcep.runtime.cluster.files.remote_input import RemoteInput
 from gridcep.runtime.cluster.files.run import Arrangements, FileRun
+from gridcep.runtime.cluster.files.share import KeyOwners, by_owner
 from gridcep.runtime.cluster.isolation import isolate_this_process
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.local import LocalCluster, connection
-from gridcep.runtime.cluster.placers import StrataPlacer, TopologyPlacer, Workers
+from gridcep.runtime.cluster.placers import Placer, StrataPlacer, TopologyPlacer, Workers
 from gridcep.runtime.cluster.seats import spread_seats
 from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.cluster.strata import measure_loads
-from gridcep.runtime.cluster.worker import Fleet
+from gridcep.runtime.cluster.worker import WorkerPool
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Job, Rounds, run_embedded
 from gridcep.sql.compile import parse
@@ -61,6 +63,9 @@ SAGS = """SELECT * FROM events MATCH_RECOGNIZE (
 _SIMULATED_NODES = (4, 8, 16, 32, 64)
 _MEASURED, _OWN_FILES, _GLOB = "measured", "simulated, divided input", "simulated, no topology"
 _MOST_WORKERS = 8
+_MANY_NODES, _ROWS_PER_NODE = 64, 2_000_000
+# A tenth of the default, since a modelled run is over in a few seconds.
+_CHECKPOINT_SECONDS = 0.5
 _STEP_ROWS = 5_000
 _PAPER = {"raw_percent": 288.0, "derived_percent": 328.5}
 
@@ -76,22 +81,20 @@ def readings(rows: int, meters: int = 1_000) -> Path:
     return workloads.cached_csv(f"readings-{meters}-{rows}.csv", tables())
 
 
-def trades(rows: int) -> Path:
+def trade_tables(rows: int) -> Iterator[pa.Table]:
     """About one speculation for nine trades, as in the paper."""
+    chance = np.random.default_rng(2)
+    customers = pa.array([f"c{number:05}" for number in range(max(1, rows // 400))])
+    securities, sides = pa.array([f"s{number}" for number in range(10)]), pa.array(["buy", "sell"])
+    for numbers in workloads.chunks(rows):
+        columns = {"customer": customers, "security": securities, "side": sides}
+        drawn = {name: of.take(chance.integers(len(of), size=len(numbers))) for name, of in columns.items()}
+        value = chance.integers(1_000, 1_430_000, len(numbers))
+        yield pa.table({"ts": workloads.times(numbers), **drawn, "value": value})
 
-    def tables() -> Iterator[pa.Table]:
-        chance = np.random.default_rng(2)
-        customers = pa.array([f"c{number:05}" for number in range(max(1, rows // 400))])
-        securities, sides = pa.array([f"s{number}" for number in range(10)]), pa.array(["buy", "sell"])
-        for numbers in workloads.chunks(rows):
-            columns = {"customer": customers, "security": securities, "side": sides}
-            drawn = {
-                name: of.take(chance.integers(len(of), size=len(numbers))) for name, of in columns.items()
-            }
-            value = chance.integers(1_000, 1_430_000, len(numbers))
-            yield pa.table({"ts": workloads.times(numbers), **drawn, "value": value})
 
-    return workloads.cached_csv(f"cluster-trades-{rows}.csv", tables())
+def trades(rows: int) -> Path:
+    return workloads.cached_csv(f"cluster-trades-{rows}.csv", trade_tables(rows))
 
 
 class Answer(list[Batch]):
@@ -128,6 +131,7 @@ class Timing:
     units: dict[str, Any]
     # In a simulated run, the share of the time for which the driver and each worker were busy.
     loads: dict[str, float]
+    checkpoints: int
 
 
 class _PlacedOnce(TopologyPlacer):
@@ -146,16 +150,20 @@ def hold_to(cores: set[int], worker: object) -> None:
             os.sched_setaffinity(int(thread.name), cores)
 
 
-def time_run(
-    fleet: Fleet, sql: str, files: Files, placer: StrataPlacer | TopologyPlacer, repeats: int
-) -> Timing:
+def time_run(pool: WorkerPool, sql: str, files: Files, placer: Placer, repeats: int) -> Timing:
     """The quickest of some runs, from the start of the units to the last result, with no checkpoint."""
-    return min((_time_once(fleet, sql, files, placer) for _ in range(repeats)), key=lambda run: run.seconds)
+    return min((_time_once(pool, sql, files, placer) for _ in range(repeats)), key=lambda run: run.seconds)
 
 
-def _time_once(fleet: Fleet, sql: str, files: Files, placer: StrataPlacer | TopologyPlacer) -> Timing:
-    inputs, coordinator = {files.name: RemoteInput(files, fleet, placer)}, Coordinator(fleet, timed=False)
-    virtual = fleet if isinstance(fleet, VirtualPool) else None
+def _time_once(
+    pool: WorkerPool,
+    sql: str,
+    files: Files,
+    placer: Placer,
+    ledger: Ledger | None = None,
+) -> Timing:
+    inputs, coordinator = {files.name: RemoteInput(files, pool, placer)}, Coordinator(pool, timed=False)
+    virtual = pool if isinstance(pool, VirtualPool) else None
     clock = time.perf_counter if virtual is None else virtual.now
     started = None
 
@@ -166,28 +174,29 @@ def _time_once(fleet: Fleet, sql: str, files: Files, placer: StrataPlacer | Topo
             if isinstance(placer, StrataPlacer):
                 placer.loads = measure_loads(plan, sample)
             else:
-                placer.place(plan, fleet.workers)
+                placer.place(plan, pool.workers)
             if virtual is not None:
                 virtual.reset()
             started = clock()
         answer, last = Answer(), plan.queries[-1].name
-        arranged = Arrangements(partial(answer.deliver, last), print, [last], checkpoint_seconds=math.inf)
-        status = FileRun(plan, inputs, coordinator, placer, arranged).run()
+        interval = math.inf if ledger is None else _CHECKPOINT_SECONDS
+        arranged = Arrangements(partial(answer.deliver, last), print, [last], ledger=ledger, clock=clock)
+        run = FileRun(plan, inputs, coordinator, placer, replace(arranged, checkpoint_seconds=interval))
+        status = run.run()
         seconds, busy = clock() - started, {} if virtual is None else virtual.busy_seconds
-        return Timing(seconds, answer, status["units"], {name: own / seconds for name, own in busy.items()})
+        loads = {name: own / seconds for name, own in busy.items()}
+        return Timing(seconds, answer, status["units"], loads, run.checkpoints)
 
     return Job(parse(sql), inputs).run(drive)
 
 
-def replicas(fleet: Fleet, workload: Workload, repeats: int) -> dict[str, Any]:
+def replicas(pool: WorkerPool, workload: Workload, repeats: int) -> dict[str, Any]:
     """Each replica is held to one core. The reader may use any, so a lone replica has its core to itself."""
-    names, cores = list(fleet.workers), sorted(os.sched_getaffinity(0))
+    names, cores = list(pool.workers), sorted(os.sched_getaffinity(0))
     held = {names[0]: set(cores), names[1]: {cores[0]}, names[2]: {cores[1 % len(cores)]}}
-    fleet.ask({name: partial(hold_to, allowed) for name, allowed in held.items()})
+    pool.ask({name: partial(hold_to, allowed) for name, allowed in held.items()})
     files = Files(workload.stream, [str(workload.path)], ReadOptions())
-    one, two = (
-        time_run(fleet, workload.sql, files, StrataPlacer(names[:count]), repeats) for count in (2, 3)
-    )
+    one, two = (time_run(pool, workload.sql, files, StrataPlacer(names[:count]), repeats) for count in (2, 3))
     expected = workload.embedded().rows()
     matching = sum(unit["busy_seconds"] for unit in one.units.values() if unit["stage"].startswith("match"))
     return {
@@ -199,21 +208,26 @@ def replicas(fleet: Fleet, workload: Workload, repeats: int) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def by_customer(workload: Workload, producers: Sequence[str]) -> Iterator[list[str]]:
-    """The workload's very rows, in one file for each producer with the customers that belong to it."""
-    names = pyarrow.csv.open_csv(workload.path).schema.names
+def batches_of(path: Path) -> Iterator[Batch]:
+    """Each value as it is written."""
+    names = pyarrow.csv.open_csv(path).schema.names
     as_written = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    yield from pyarrow.csv.open_csv(path, convert_options=as_written)
+
+
+@contextmanager
+def by_customer(batches: Iterable[Batch], producers: Sequence[str]) -> Iterator[list[str]]:
+    """These very rows, in one file for each producer with the customers that belong to it."""
     plain = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         paths = [str(Path(folder, f"{node}.csv")) for node in producers]
         streams = {path: stack.enter_context(Path(path).open("wb")) for path in paths}
-        routing = Routing(workload.stream, tuple(producers), tuple(paths), "customer")
-        for stream in streams.values():
-            stream.write(",".join(names).encode() + b"\n")
-        for batch in pyarrow.csv.open_csv(workload.path, convert_options=as_written):
-            for path, own in routing.split(batch):
-                pyarrow.csv.write_csv(own, streams[path], plain)
+        keys = KeyOwners(Routing("Trade", tuple(producers), tuple(paths), "customer"))
+        for number, batch in enumerate(batches):
+            for stream in () if number else streams.values():
+                stream.write(",".join(batch.schema.names).encode() + b"\n")
+            for place, own in by_owner(batch, keys.owners(batch)).items():
+                pyarrow.csv.write_csv(own, streams[paths[place]], plain)
         stack.close()
         yield paths
 
@@ -230,15 +244,15 @@ def as_in_the_paper(names: Sequence[str], producers: Sequence[str]) -> TopologyP
 
 
 def strata_runs(
-    fleet: Fleet, workload: Workload, nodes: int, costs: CallCosts, repeats: int
+    pool: WorkerPool, workload: Workload, nodes: int, costs: CallCosts, repeats: int
 ) -> Iterator[tuple[str, Timing]]:
     """From four nodes on, the second stratum has one to itself, as in the paper."""
     names = [f"worker-{number + 1}" for number in range(nodes)]
     producers = names[:-1] if nodes >= _SIMULATED_NODES[0] else names
-    with by_customer(workload, producers) as paths:
+    with by_customer(batches_of(workload.path), producers) as paths:
         own, placer = Files("Trade", paths, ReadOptions(), producers), as_in_the_paper(names, producers)
-        if nodes <= min(len(os.sched_getaffinity(0)), len(fleet.workers)):
-            yield _MEASURED, time_run(fleet, workload.sql, own, placer, repeats)
+        if nodes <= min(len(os.sched_getaffinity(0)), len(pool.workers)):
+            yield _MEASURED, time_run(pool, workload.sql, own, placer, repeats)
             placer = as_in_the_paper(names, producers)
         yield _OWN_FILES, time_run(VirtualPool(names, costs), workload.sql, own, placer, repeats)
         if nodes > 1:
@@ -249,13 +263,12 @@ def strata_runs(
             )
 
 
-def strata_table(fleet: Fleet, workload: Workload, repeats: int) -> dict[str, Any]:
+def strata_table(pool: WorkerPool, workload: Workload, costs: CallCosts, repeats: int) -> dict[str, Any]:
     """A node is a worker that is held to one core."""
-    names, cores = list(fleet.workers), sorted(os.sched_getaffinity(0))
-    fleet.ask({name: partial(hold_to, {cores[number % len(cores)]}) for number, name in enumerate(names)})
-    costs = measure_calls(fleet, names[1])
+    names, cores = list(pool.workers), sorted(os.sched_getaffinity(0))
+    pool.ask({name: partial(hold_to, {cores[number % len(cores)]}) for number, name in enumerate(names)})
     counts = sorted({*range(1, min(len(cores), len(names)) + 1), *_SIMULATED_NODES})
-    runs = {(kind, n): run for n in counts for kind, run in strata_runs(fleet, workload, n, costs, repeats)}
+    runs = {(kind, n): run for n in counts for kind, run in strata_runs(pool, workload, n, costs, repeats)}
     derived = runs[_MEASURED, 1].units["Speculation.situation"]["emitted"]
 
     def row(kind: str, nodes: int, run: Timing) -> dict[str, Any]:
@@ -279,7 +292,35 @@ def strata_table(fleet: Fleet, workload: Workload, repeats: int) -> dict[str, An
     }
 
 
-def failover(cluster: LocalCluster, fleet: Any, workload: Workload) -> dict[str, Any]:
+def modelled_run(rows: int, nodes: int, costs: CallCosts, repeats: int) -> Timing:
+    """Every node reads about this many trades of its own customers. Checkpoints are written to disk."""
+    names = [f"worker-{number + 1}" for number in range(nodes)]
+    batches = (batch for table in trade_tables(rows * nodes) for batch in table.to_batches())
+    with by_customer(batches, names) as paths:
+        files, runs = Files("Trade", paths, ReadOptions(), names), []
+        for _ in range(repeats):
+            with tempfile.TemporaryDirectory() as folder, closing(Ledger(Path(folder))) as ledger:
+                placer = as_in_the_paper(names, names)
+                runs.append(_time_once(VirtualPool(names, costs), SPECULATORS, files, placer, ledger))
+    return min(runs, key=lambda run: run.seconds)
+
+
+def modelled_efficiency(rows: int, costs: CallCosts, repeats: int, nodes: int) -> dict[str, Any]:
+    """The one node's run is the best of several, and that of the many is made once."""
+    one, many = modelled_run(rows, 1, costs, repeats), modelled_run(rows, nodes, costs, 1)
+    return {
+        f"modelled_efficiency_{nodes}": one.seconds / many.seconds,
+        "modelled": {
+            "rows_per_node": rows,
+            "events_per_s_1": rows / one.seconds,
+            f"events_per_s_{nodes}": rows * nodes / many.seconds,
+            "checkpoints": many.checkpoints,
+            "driver_load": many.loads[DRIVER],
+        },
+    }
+
+
+def failover(cluster: LocalCluster, pool: Any, workload: Workload) -> dict[str, Any]:
     """A live run. Recovery lasts from the kill until all input since the checkpoint is done again."""
     opened = FileInput(workload.stream, [workload.path])
     plan = Job(parse(workload.sql), {workload.stream: opened}).plan()
@@ -287,8 +328,8 @@ def failover(cluster: LocalCluster, fleet: Any, workload: Workload) -> dict[str,
     steps = [whole.slice(start, _STEP_ROWS) for start in range(0, whole.num_rows, _STEP_ROWS)]
     expected, got, last = Answer(), Answer(), plan.queries[-1].name
     reference = Runtime(plan, partial(expected.deliver, last))
-    engine = ClusterEngine(plan, partial(got.deliver, last), fleet, StrataPlacer(list(fleet.workers)))
-    victim = [node.node_id for node in cluster.nodes].index(fleet.ray_node("worker-2"))
+    engine = ClusterEngine(plan, partial(got.deliver, last), pool, StrataPlacer(list(pool.workers)))
+    victim = [node.node_id for node in cluster.nodes].index(pool.ray_node("worker-2"))
     killed_at = recovery = None
     for number, batch in enumerate(steps):
         if number == len(steps) // 3:
@@ -313,15 +354,20 @@ def measure(scale: float, repeats: int) -> dict[str, Any]:
     live = Workload(SPECULATORS, "Trade", trades(live_rows), live_rows)
     cores = len(os.sched_getaffinity(0))
     names = [f"worker-{number + 1}" for number in range(max(3, min(cores, _MOST_WORKERS)))]
-    with LocalCluster([{}] * 3) as cluster, connection(cluster.address):
+    with cluster_live.three_nodes() as cluster, ExitStack() as stack:
+        figures = cluster_live.measure(cluster, round(cluster_live.ROWS * scale))
+        stack.enter_context(connection(cluster.address))
         from gridcep.runtime.cluster.ray_pool import RayPool
 
-        with closing(RayPool(partial(spread_seats, names))) as fleet:
-            figures = replicas(fleet, sags, repeats)
-            table = strata_table(fleet, trading, repeats)
-            fleet.ask(dict.fromkeys(names, partial(hold_to, os.sched_getaffinity(0))))
-            figures |= failover(cluster, fleet, live)
-    figures |= table | {"same_results": figures["same_results"] and table["same_results"]}
+        with closing(RayPool(partial(spread_seats, names))) as pool:
+            figures |= replicas(pool, sags, repeats)
+            costs = measure_calls(pool, names[1])
+            table = strata_table(pool, trading, costs, repeats)
+            pool.ask(dict.fromkeys(names, partial(hold_to, os.sched_getaffinity(0))))
+            figures |= failover(cluster, pool, live)
+    same = figures["same_results"] and figures["live_same_results"] and table["same_results"]
+    figures |= table | {"same_results": same}
+    figures |= modelled_efficiency(round(_ROWS_PER_NODE * scale), costs, repeats, _MANY_NODES)
     figures["device_peak_mb"] = device.measure()["device_peak_mb"] if find_mosquitto() else None
     return {**figures, "cores": cores, "paper_at_4_nodes": _PAPER}
 
@@ -332,6 +378,13 @@ def show(figures: Mapping[str, Any]) -> None:
     print(f"Same results after a kill   {figures['same_results_after_kill']}")
     print(f"Recovery                    {figures['recovery_s'] or float('nan'):.1f} s (target: at most 15)")
     print(f"Two replicas against one    {figures['speedup_2_replicas']:.2f}x (target: at least 1.6; {rates})")
+    cluster_live.show(figures)
+    modelled = figures["modelled"]
+    print(
+        f"64 nodes, modelled          {figures['modelled_efficiency_64']:.0%} of 64 times one node's "
+        f"throughput (target: at least 60%;\n{'':<28}{modelled['rows_per_node']:,} trades for each node, "
+        f"{modelled['checkpoints']} checkpoints)"
+    )
     peak = figures["device_peak_mb"]
     print(
         f"A small device's process    {f'{peak:.0f} MB (target: at most 150)' if peak else 'needs Mosquitto'}"

@@ -8,6 +8,7 @@ import msgspec
 
 from gridcep.compat.ids import released_ids
 from gridcep.model.state import State
+from gridcep.model.time import FOREVER
 from gridcep.plan.graph import Plan
 from gridcep.state.manifest import STATELESS, Entry, Manifest
 
@@ -62,9 +63,6 @@ def run_checkpoint(
     state: State, plan: Plan, files: Sequence[object], wanted: Collection[str], fingerprint: str
 ) -> State:
     """Of `deploy` over files, in formats 1 and 2. It gets `fingerprint` if it is of this very run."""
-    if "portions" not in state:
-        # In format 1 every input was one portion.
-        state = state | {"portions": {name: [at] for name, at in state["progress"].items()}}
     if "manifest" in state:
         return state
     ids = released_ids(plan)
@@ -80,6 +78,29 @@ def run_checkpoint(
         "fingerprint": fingerprint,
         "manifest": released_manifest(plan, set(ids.values()), queries).to_state(),
     }
+
+
+def reading_state(state: State, labels: Mapping[str, Sequence[Sequence[str]]]) -> State:
+    """How far such a run had read. `labels` has, by stream, those of each portion's files.
+
+    It counted each portion's events, and SEQ was an event's number in its stream. That numbering goes on.
+    """
+    if "streams" in state:
+        return state
+    # In format 1 every input was one portion.
+    saved = state.get("portions") or {name: [at] for name, at in state["progress"].items()}
+    streams = {}
+    for name, portions in saved.items():
+        rows = sum(at["rows"] for at in portions)
+        time = min((at["watermark"] for at in portions if not at["done"]), default=FOREVER)
+        # It knew only which portions had a good row, and not which of their files.
+        known = [
+            at | {"time": at["watermark"], "skipped": at["rows"], "accepted_from": own if at["rows"] else []}
+            for at, own in zip(portions, labels.get(name, ()), strict=False)
+        ]
+        cuts = [{"position": [time, 0], "number": rows}]
+        streams[name] = {"portions": known, "numbered": len(known) > 1, "cuts": cuts, "rows": rows}
+    return state | {"streams": streams}
 
 
 def placement_terms(deployment: Any) -> list[object]:

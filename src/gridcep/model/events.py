@@ -40,6 +40,11 @@ VIOLATIONS = "Violations"
 QUALITY_EVENTS = "QualityEvents"
 CLOCK_FAULTS = "ClockFaults"
 
+# More events than a source will ever have, and few enough to leave room for unions of unions.
+SOURCE_POSITIONS = 2**44
+# Until a file's rows are counted, SEQ holds the file's number above these bits and the line below them.
+LINE_BITS = 40
+
 MOST_URGENT = 1
 DEFAULT_PRIORITY = 5
 LEAST_URGENT = 9
@@ -78,6 +83,19 @@ def times(batch: Batch) -> NDArray[np.int64]:
 def seqs(batch: Batch) -> NDArray[np.int64]:
     """A read-only view, not a copy."""
     return np.asarray(batch.column(SEQ))
+
+
+def with_seqs(batch: Batch, values: NDArray[np.int64]) -> Batch:
+    return batch.set_column(batch.schema.get_field_index(SEQ), SEQ, pa.array(values))
+
+
+def in_order(batch: Batch) -> Batch:
+    """By TIME and then SEQ. Quick if it is made of a few parts that are in order."""
+    order = np.argsort(times(batch), kind="stable")
+    time, seq = times(batch)[order], seqs(batch)[order]
+    if ((time[1:] == time[:-1]) & (seq[1:] < seq[:-1])).any():
+        order = order[np.lexsort((seq, time))]
+    return batch.take(order)
 
 
 def concat(batches: Sequence[Batch]) -> Batch:

@@ -5,16 +5,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gridcep.compute.evaluate import evaluate, holds
-from gridcep.model.events import PORT, SEQ, TIME, Batch, concat, seqs
+from gridcep.model.events import PORT, SEQ, SOURCE_POSITIONS, TIME, Batch, concat, seqs
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.operators.contract import Operator
 from gridcep.operators.ordering import sort_order
 from gridcep.plan.basic import Select, Sort, Source, Union
 from gridcep.plan.graph import upstream
-
-# More events than a source will ever have, and few enough to leave room for unions of unions.
-SOURCE_POSITIONS = 2**44
 
 
 class SourceOperator(Operator):

@@ -181,5 +181,9 @@ class Throttle(Stage):
     def split_keys(self) -> tuple[str, ...]:
         return self.keys
 
+    @property
+    def keeps_position(self) -> bool:
+        return True
+
     def describe(self) -> str:
         return f"throttle to one in {format_duration(self.pause)}{by_keys(self.keys)}"

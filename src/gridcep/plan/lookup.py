@@ -75,6 +75,10 @@ class Lookup(Stage):
         return replace(self, kept=kept, found=found, aggregates=aggregates), reads
 
     @property
+    def keeps_position(self) -> bool:
+        return True
+
+    @property
     def looks_up_table(self) -> bool:
         return not (self.withdraws or self.of_stream)
 

@@ -102,6 +102,10 @@ class Match(Stage):
         return True
 
     @property
+    def keeps_position(self) -> bool:
+        return True
+
+    @property
     def waits_sometimes(self) -> bool:
         return True
 

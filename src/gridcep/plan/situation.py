@@ -150,6 +150,10 @@ class Situation(Stage):
         return stage, stage.recalled | {FITS}
 
     @property
+    def keeps_position(self) -> bool:
+        return not self.waits
+
+    @property
     def waits_sometimes(self) -> bool:
         return self.waits
 

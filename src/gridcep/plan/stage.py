@@ -139,6 +139,11 @@ class Stage(ABC):
         """Whether each result has the SEQ of the event that made it possible."""
         return self.backdates or not self.waits_sometimes
 
+    @property
+    def keeps_position(self) -> bool:
+        """Whether each result has both the TIME and the SEQ of one of its events."""
+        return self.stateless
+
     def copies_of(self, columns: Sequence[set[str]]) -> set[str]:
         """The output columns that hold the very value of one of these, which are given for each input."""
         return set(self.split_keys).intersection(self.schema.names, *columns)

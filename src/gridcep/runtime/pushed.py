@@ -9,11 +9,10 @@ import numpy as np
 from gridcep.fleet.fleet import Fleet, Tick
 from gridcep.fleet.identity import Events
 from gridcep.formats.frames import conform
-from gridcep.model.events import CLOCK_FAULTS, Batch, Reject, seqs, times
+from gridcep.model.events import CLOCK_FAULTS, SOURCE_POSITIONS, Batch, Reject, seqs, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
 from gridcep.node.lateness import Late
-from gridcep.operators.basic import SOURCE_POSITIONS
 from gridcep.plan.basic import Source
 from gridcep.plan.devices import DeviceKey
 from gridcep.runtime.embedded import Runtime

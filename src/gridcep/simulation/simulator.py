@@ -21,7 +21,7 @@ from gridcep.placement.deployment import Deployment
 from gridcep.placement.network import Network
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
-from gridcep.runtime.cluster.ties import divisible_stages
+from gridcep.plan.ties import divisible_stages
 from gridcep.runtime.timeline import Arrival
 from gridcep.runtime.wiring import wire
 from gridcep.simulation.agenda import Agenda

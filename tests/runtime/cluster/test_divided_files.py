@@ -276,8 +276,8 @@ def test_events_that_wait_for_room_are_in_the_checkpoint(grid):
     job = Job(parse(sql), inputs)
 
     class Interrupted(FileRun):
-        def _checkpoint(self):
-            super()._checkpoint()
+        def _commit(self, cut):
+            super()._commit(cut)
             if not waited and self.coordinator.reports["d"].backlog["Trade"]:
                 waited.append(fleet.kill("c"))
 
@@ -327,7 +327,7 @@ def test_a_lost_node_s_own_file_is_never_replaced_and_the_checkpoint_is_kept(gri
 def test_a_checkpoint_of_the_first_format_goes_on_without_its_reader_only_with_the_same_file(
     grid, monkeypatch, caplog, is_shared
 ):
-    path = grid.write("a", trades(2_000))
+    path, topology = grid.write("a", trades(2_000)), substations().replace("[a, b, d]", "[a]")
     if is_shared:
         (grid.folder / "c").symlink_to(path.parent)
     else:
@@ -337,11 +337,13 @@ def test_a_checkpoint_of_the_first_format_goes_on_without_its_reader_only_with_t
         monkeypatch.setattr(stamps, "_stamp", lambda name, f=stamps._stamp: replace(f(name), path=name))
         with pytest.raises(KeyboardInterrupt):
             arranged = {"ledger": ledger, "checkpoint_seconds": 0, "on_progress": stop_midway}
-            grid.deploy(SPECULATORS, ["~/today.csv"], *grid.site(substations()), **arranged)
-        saved = {key: value for key, value in ledger.peek().items() if key not in ("inputs", "portions")}
-        saved["progress"] = {name: only for name, (only,) in ledger.peek()["portions"].items()}
+            grid.deploy(SPECULATORS, ["~/today.csv"], *grid.site(topology), **arranged)
+        saved = {key: value for key, value in ledger.peek().items() if key not in ("inputs", "streams")}
+        now = ledger.peek()["streams"]["Trade"]
+        at = {"rows": now["rows"], "rejects": 0, "watermark": now["cuts"][0]["position"][0], "done": False}
+        saved["progress"] = {"Trade": at}
         ledger.commit(saved["fingerprint"], saved, {"results": {}, "rejects": []})
-        again = [SPECULATORS, ["~/today.csv"], *grid.site(substations(), without=["a"])]
+        again = [SPECULATORS, ["~/today.csv"], *grid.site(topology, without=["a"])]
         if is_shared:
             assert grid.deploy(*again, ledger=ledger) == embedded(SPECULATORS, [path])
             assert "Going on from the checkpoint" in caplog.text

@@ -91,7 +91,7 @@ def run_over_files(state, **arrangements):
         return rig.deployed(sql, {"Trade": TRADES}, *rig.site(topology), ledger=ledger, **arrangements)
 
 
-@pytest.mark.parametrize(("version", "done"), [("version-1", 197), ("version-2", 131), ("version-3", 131)])
+@pytest.mark.parametrize(("version", "done"), [("version-1", 197), ("version-2", 131), ("version-3", 225)])
 def test_a_saved_run_over_files_goes_on_from_its_checkpoint(tmp_path, monkeypatch, caplog, version, done):
     salt_ids(monkeypatch)
     monkeypatch.chdir(tmp_path)
@@ -111,6 +111,22 @@ def test_a_crash_anywhere_in_the_import_of_a_run_over_files_loses_nothing(tmp_pa
         whole = contents(tmp_path / "state")
     assert len(whole[1]) > 1 and len(images) > 5 and not list(tmp_path.glob("state/run-*"))
     assert all(contents(image) == whole for image in images)
+
+
+@pytest.mark.parametrize("victim", [None, "worker-2"])
+def test_a_released_run_with_several_readers_keeps_its_numbering(tmp_path, monkeypatch, caplog, victim):
+    monkeypatch.chdir(tmp_path)
+    head, *lines = (SAVED / TRADES).read_text().splitlines(keepends=True)
+    for number in range(3):
+        Path(f"{number}.csv").write_text(head + "".join(lines[number::3]))
+        os.utime(f"{number}.csv", (CHANGED_AT, CHANGED_AT))
+    sql, paths, (pool, placer) = (SAVED / "divided.sql").read_text(), {"Trade": "*.csv"}, rig.site()
+    pool.doom |= {40: victim} if victim else {}
+    with closing(Ledger(shutil.copytree(SAVED / "version-2/divided", tmp_path / "state"))) as ledger:
+        results, rejects, _, run = rig.deployed(sql, paths, pool, placer, ledger=ledger, checkpoint_seconds=0)
+    assert "Going on from the checkpoint" in caplog.text
+    assert results == rig.embedded(sql, paths)
+    assert (len(rejects), run.rows, run.recoveries) == (2, 398, bool(victim))
 
 
 def save(target):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gridcep.runtime.cluster.ties import divisible_stages
+from gridcep.plan.ties import divisible_stages
 from tests.runtime.cluster.rig import NAMES, TRADE, example, live_reference, plan_of, play, trades
 from tests.runtime.cluster.test_cluster_engine import engine_for
 

@@ -27,7 +27,7 @@ from gridcep.formats.values.arrays import Longs
 from gridcep.formats.values.events import Rows, duplicate_key, stored_fields
 from gridcep.formats.values.folds import resolve_folds_in_stream
 from gridcep.model.errors import DataError, Place
-from gridcep.model.events import SEQ, Batch, Reject, concat, seqs, times
+from gridcep.model.events import LINE_BITS, SEQ, Batch, Reject, concat, seqs, times
 from gridcep.model.expr import Expr
 from gridcep.model.time import BEGINNING
 from gridcep.model.types import TEXT
@@ -37,8 +37,6 @@ OnReject: TypeAlias = Callable[[Reject], None]
 
 # Input this small is sorted without asking, which is cheaper than the risk of a second pass.
 _SMALL_BYTES = 4 << 20
-# Until the rows are in order, SEQ holds the file's number above these bits and the line below them.
-LINE_BITS = 40
 
 
 class Reread(Exception):

@@ -13,11 +13,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
 from gridcep.model.errors import RequirementError
-from gridcep.model.events import Batch, concat, seqs, times
+from gridcep.model.events import Batch, concat, in_order
 from gridcep.model.state import State, encode
 from gridcep.model.time import FOREVER
 from gridcep.node.ends import Consumer
@@ -299,7 +298,7 @@ class Coordinator:
             parts.setdefault(query.name, []).append(batch)
         self.results = []
         merged = ((query, concat(parts[query.name])) for query in self._queries if query.name in parts)
-        return [(query, batch.take(np.lexsort((seqs(batch), times(batch))))) for query, batch in merged]
+        return [(query, in_order(batch)) for query, batch in merged]
 
     def received(self) -> Counter[str]:
         """The results of each query so far."""

@@ -17,15 +17,13 @@ import ray
 from ray.exceptions import RayError
 
 from gridcep.model.errors import DataError
-from gridcep.runtime.cluster.outbox import Reply
+from gridcep.runtime.cluster.outbox import HEARTBEAT_SECONDS, Reply
 from gridcep.runtime.cluster.seats import RayNode
 from gridcep.runtime.cluster.worker import Call, WorkerLost
 
 _log = logging.getLogger(__name__)
 
 _HEAD = "Ray's head"
-# A poll that has nothing to bring ends after this long.
-HEARTBEAT_SECONDS = 0.5
 LATE_SECONDS = 1.0
 _SILENT_SECONDS = 5.0
 _ROUND_SECONDS = 0.1

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from gridcep.runtime.cluster.share import Report
 from gridcep.runtime.cluster.tally import Tally
 
+# A poll that has nothing to bring ends after this long.
+HEARTBEAT_SECONDS = 0.5
+
 
 @dataclass(frozen=True)
 class Answer:

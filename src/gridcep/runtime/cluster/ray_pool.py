@@ -22,13 +22,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from gridcep.model.errors import DataError, Error, ProgramError
 from gridcep.runtime.channels import FORMAT_VERSION
 from gridcep.runtime.cluster.heartbeats import (
-    HEARTBEAT_SECONDS,
     LATE_SECONDS,
     Calls,
     HeartbeatMonitor,
     ready_now,
 )
-from gridcep.runtime.cluster.outbox import Outbox, Reply
+from gridcep.runtime.cluster.outbox import HEARTBEAT_SECONDS, Outbox, Reply
 from gridcep.runtime.cluster.seats import RayNode, Seat
 from gridcep.runtime.cluster.worker import Call, Worker, WorkerLost
 

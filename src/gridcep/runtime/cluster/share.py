@@ -1,7 +1,7 @@
 """One worker's share of one epoch of a deployment: its units, and its ends of the channels."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -195,6 +195,15 @@ class Share:
             if (receipt := receiver.receipt(every=FOREVER)) is not None:
                 frames[origin].append(receipt)
         return {destination: pack(packet) for destination, packet in frames.items()}
+
+    def orders(self) -> Mapping[str, Callable[..., object]]:
+        """For other workers. Unlike a packet, one that is on its way is no part of a checkpoint."""
+        return {}
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether its input has ended, and it has given all its results."""
+        return False
 
     def report(self) -> Report:
         node, units = self._node, self._units.values()

@@ -11,8 +11,8 @@ from gridcep.plan.basic import Select, Source
 from gridcep.plan.devices import PASSED_ON, map_devices
 from gridcep.plan.graph import Plan
 from gridcep.plan.stage import Stage
+from gridcep.plan.ties import divisible_stages
 from gridcep.runtime.cluster.layout import Layout
-from gridcep.runtime.cluster.ties import divisible_stages
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.timeline import Arrival
 

@@ -92,9 +92,8 @@ class Worker:
         if not (is_idle or reply.news or call.origin == self.name):
             # The end of the next slice will tell.
             return Outcome(None, calls)
-        return Outcome(
-            self._completed(share, reply, at_once=is_awaited or (is_idle and self._hurried)), calls
-        )
+        at_once = is_awaited or (is_idle and (self._hurried or share.is_finished))
+        return Outcome(self._completed(share, reply, at_once=at_once), calls)
 
     def consult(self, question: Callable[[Share], _T]) -> _T:
         assert self.share is not None
@@ -123,8 +122,9 @@ class Worker:
         self._surplus += len(orders)
         if unfinished:
             orders[self.name] = Share.go_on
-        self._sent.update(call_channel(self.name, to) for to in orders)
-        return [(to, Call(share.epoch, self.name, order, self._barrier)) for to, order in orders.items()]
+        calls = [*share.orders().items(), *orders.items()]
+        self._sent.update(call_channel(self.name, to) for to, _ in calls)
+        return [(to, Call(share.epoch, self.name, order, self._barrier)) for to, order in calls]
 
     def _completed(self, share: Share, reply: Reply, *, at_once: bool) -> Reply:
         report = share.report()

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from gridcep.formats.writers import json_lines
-from gridcep.model.events import seqs, times
+from gridcep.model.events import SOURCE_POSITIONS, seqs, times
 from gridcep.model.time import SECOND, format_duration
 from gridcep.node.incidents import Incidents
 from gridcep.node.lateness import Late
-from gridcep.operators.basic import SOURCE_POSITIONS
 from gridcep.plan.graph import Plan
 from gridcep.runtime.live.intake import Admission, Intake, side_row
 from gridcep.runtime.live.losses import Losses

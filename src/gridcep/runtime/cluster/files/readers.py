@@ -4,21 +4,20 @@ from collections import Counter
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from gridcep.connectors.files.input import LINE_BITS, FileInput, Reread
+from gridcep.connectors.files.input import FileInput, Reread
 from gridcep.formats.converters import Converter
 from gridcep.formats.options import ReadOptions
 from gridcep.formats.parquet import Parquet
-from gridcep.model.events import Batch, Reject, concat, seqs, times
+from gridcep.model.events import LINE_BITS, SEQ, TIME, Batch, Reject, concat, seqs, times, with_seqs
 from gridcep.model.state import batch_to_bytes
-from gridcep.model.time import BEGINNING
+from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.plan.basic import Source
 from gridcep.runtime.cluster.files.stamps import Stamp
 
@@ -26,6 +25,11 @@ from gridcep.runtime.cluster.files.stamps import Stamp
 _ROWS_PER_READ = 100_000
 # What inference asks of a file's format.
 _FORMAT_FACTS = ("names", "nameless", "has_types", "has_fixed_columns", "quotes_text", "separator")
+
+# An event's TIME and SEQ.
+Position: TypeAlias = tuple[int, int]
+START: Position = (BEGINNING, 0)
+END: Position = (FOREVER, 0)
 
 
 @dataclass(frozen=True)
@@ -74,14 +78,17 @@ class Division:
 
 @dataclass(frozen=True)
 class Progress:
-    """How far an input, or a portion of it, has been read. A checkpoint holds it."""
+    """What is known of a portion from reading it. A checkpoint holds it."""
 
-    rows: int = 0
-    rejects: int = 0
     # The time of the next event, or of the last one once there is no more.
-    watermark: int = BEGINNING
+    time: int = BEGINNING
     done: bool = False
     fraction: float = 0.0
+    rejects: int = 0
+    # Once it is done: the labels of the files that had a good row.
+    accepted_from: tuple[str, ...] = ()
+    # Its first events that are left out, whatever their position. Only an older checkpoint has any.
+    skipped: int = 0
 
 
 @dataclass(frozen=True)
@@ -93,19 +100,9 @@ class Brief:
     must_sort: bool
     # Whether every column that any file has is known.
     has_all_names: bool
+    # Rejects that are known from before, and events before `start`, are left out.
     after: Progress = field(default_factory=Progress)
-
-
-@dataclass(frozen=True)
-class Reading:
-    batch: Batch | None
-    # For each event, the number of its file or stripe in the whole input.
-    pieces: NDArray[np.unsignedinteger[Any]]
-    # The time and the piece of the next event, if there is one.
-    following: tuple[int, int] | None
-    rejects: list[Reject]
-    # With the last events: the labels of the files that had a good row.
-    accepted_from: frozenset[str]
+    start: Position = START
 
 
 class Doubt(Exception):
@@ -117,19 +114,22 @@ class Doubt(Exception):
 
 
 class Reader(FileInput):
+    """An event's SEQ is its file and line in the whole input, or its number if there is no other reader."""
+
     def __init__(self, files: Files, division: Division, number: int) -> None:
         portion, labels = division.portions[number], division.labels()
         super().__init__(files.name, [division.files[index].name for index in portion.files], files.options)
         for stored, index in zip(self._files, portion.files, strict=True):
             stored.label = labels[index]
         self._stripe = portion.stripe
-        # Where each piece begins, as a SEQ of `in_order`, and its number.
-        self._bounds = np.arange(len(portion.files)) << LINE_BITS
-        self._pieces = np.array(portion.files, np.min_scalar_type(len(division.files)))
+        # What turns the number of a file in the portion into that in the input.
+        self._shifts = (np.array(portion.files) - np.arange(len(portion.files))) << LINE_BITS
+        self._is_alone = len(division.portions) == 1
+        self.progress = Progress()
         self._batches: Generator[Batch, None, None] | None = None
         self._next: Batch | None = None
         self._rejects: list[Reject] = []
-        self._position = self._rejects_seen = 0
+        self._rejects_seen = 0
 
     def survey(self, covering: Mapping[int, Collection[str | None] | None]) -> dict[int, dict[str, Any]]:
         """Surveys these columns of these files. Gives what is then known of each, for `RemoteSurvey`."""
@@ -147,40 +147,42 @@ class Reader(FileInput):
     def sample(self, brief: Brief, rows: int) -> list[bytes]:
         self.begin(brief)
         sample = []
-        while rows > 0 and (batch := self.read().batch) is not None:
+        while rows > 0 and (batch := self.read()[0]) is not None:
             sample.append(batch_to_bytes(batch.slice(0, rows)))
             rows -= batch.num_rows
         self.rewind()
         return sample
 
     def begin(self, brief: Brief) -> None:
-        """What the brief says is done is read again, and left out."""
         self.rewind()
-        self._brief, self._must_sort = brief, brief.must_sort
+        self._brief, self._must_sort, self.progress = brief, brief.must_sort, brief.after
 
     def rewind(self) -> None:
         if self._batches is not None:
             self._batches.close()
-        self._batches, self._rejects = None, []
-        self._position = self._rejects_seen = 0
+        self._batches, self._rejects, self._rejects_seen = None, [], 0
 
-    def read(self) -> Reading:
+    def read(self, size: int = 1) -> tuple[Batch | None, Position, list[Reject]]:
+        """So many times the usual number of events, the position of the next, and the new rejects."""
         if self._batches is None:
             self._batches = self._events()
-            self._pull()
-        done, parts = self._brief.after.rows, []
-        enough = max(done, self._position) + _ROWS_PER_READ
-        while self._next is not None and self._position < enough:
-            if (known := done - self._position) < self._next.num_rows:
-                parts.append(self._next.slice(max(0, known)))
-            self._position += self._next.num_rows
-            self._pull()
-        batch, following = concat(parts) if parts else None, None
-        if self._next is not None:
-            following = int(times(self._next)[0]), int(self._pieces_of(self._next.slice(0, 1))[0])
+            self._next = next(self._batches, None)
+        parts, rows = [], 0
+        while self._next is not None and rows < size * _ROWS_PER_READ:
+            parts.append(self._next)
+            rows += self._next.num_rows
+            self._next = next(self._batches, None)
+        following = END if self._next is None else first_position(self._next)
+        self.progress = replace(
+            self.progress,
+            time=self._latest if following == END else following[0],
+            done=following == END,
+            fraction=self.fraction_read,
+            rejects=max(self.progress.rejects, self._rejects_seen),
+            accepted_from=tuple(self.accepted_from if following == END else ()),
+        )
         rejects, self._rejects = self._rejects, []
-        pieces = self._pieces[:0] if batch is None else self._pieces_of(batch)
-        return Reading(batch, pieces, following, rejects, frozenset(() if following else self.accepted_from))
+        return concat(parts) if parts else None, following, rejects
 
     def close(self) -> None:
         self.rewind()
@@ -188,9 +190,18 @@ class Reader(FileInput):
 
     def _events(self) -> Generator[Batch, None, None]:
         brief, own = self._brief, self._striped() if self._stripe[1] > 1 else self
+        count, self._latest = 0, BEGINNING
         try:
             with closing(own.in_order(brief.source, brief.recipes, self._reject)) as batches:
-                yield from batches
+                for read in filter(len, batches):
+                    if self._is_alone:
+                        batch = with_seqs(read, np.arange(count, count + read.num_rows))
+                    else:
+                        batch = with_seqs(read, seqs(read) + self._shifts[seqs(read) >> LINE_BITS])
+                    known = max(brief.after.skipped - count, count_before(batch, brief.start))
+                    count, self._latest = count + batch.num_rows, int(times(batch)[-1])
+                    if known < batch.num_rows:
+                        yield batch.slice(known)
             self.accepted_from = own.accepted_from
         except Reread:
             raise Doubt(self.name, None) from None
@@ -200,11 +211,8 @@ class Reader(FileInput):
         own, survey = copy(self), copy(self._surveys[0])
         survey.format = parquet = copy(survey.format)
         assert isinstance(parquet, Parquet)
-        every, (first, step) = _stripes(parquet), self._stripe
-        parquet.stretches = every[first::step]
+        parquet.stretches = _stripes(parquet)[self._stripe[0] :: self._stripe[1]]
         own._surveys = [survey]
-        self._bounds = np.array([parquet.starts[groups.start] + 1 for groups in parquet.stretches])
-        self._pieces = np.arange(first, len(every), step, dtype=np.min_scalar_type(len(every)))
         return own
 
     def _reconsider(self, recipes: list[list[Converter]], source: Source, shaken: list[str]) -> None:
@@ -216,13 +224,16 @@ class Reader(FileInput):
         if self._rejects_seen > self._brief.after.rejects:
             self._rejects.append(rejected)
 
-    def _pieces_of(self, batch: Batch) -> NDArray[np.unsignedinteger[Any]]:
-        if len(self._pieces) == 1:
-            return np.repeat(self._pieces, batch.num_rows)
-        return np.take(self._pieces, self._bounds.searchsorted(seqs(batch), side="right") - 1)
 
-    def _pull(self) -> None:
-        self._next = next((batch for batch in self._batches or () if batch.num_rows), None)
+def first_position(batch: Batch) -> Position:
+    return batch.column(TIME)[0].as_py(), batch.column(SEQ)[0].as_py()
+
+
+def count_before(batch: Batch, position: Position) -> int:
+    """In a batch that is in order."""
+    moments = times(batch)
+    tied, later = moments.searchsorted(position[0]), moments.searchsorted(position[0], side="right")
+    return int(tied + seqs(batch)[tied:later].searchsorted(position[1]))
 
 
 def stripes_of(files: Files, stamp: Stamp) -> int:

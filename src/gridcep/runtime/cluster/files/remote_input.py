@@ -68,7 +68,6 @@ class RemoteInput(FileInput):
         self.division = divide(files, pool, placer, earlier, spread=spread)
         self._prepare(files.name, files.options, sum(stamp.size for stamp in self.division.files))
         self._files = []
-        self._fraction = 0.0
         # Of each file, by its label.
         self.numbers = {label: index for index, label in enumerate(self.division.labels())}
         owners = owners_of(pool.workers)
@@ -86,12 +85,10 @@ class RemoteInput(FileInput):
             dict(enumerate(saved["covered"] if self.division is earlier else [()] * len(self._copies)))
         )
 
-    @property
-    def fraction_read(self) -> float:
-        return self._fraction
-
-    def note_fraction(self, fraction: float) -> None:
-        self._fraction = fraction
+    def labels(self) -> list[list[str]]:
+        """Of each portion's files."""
+        labels = self.division.labels()
+        return [[labels[index] for index in portion.files] for portion in self.division.portions]
 
     def to_state(self) -> State:
         division = msgspec.to_builtins(self.division)

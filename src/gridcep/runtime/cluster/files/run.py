@@ -8,25 +8,26 @@ import hashlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from gridcep.compat.formats import run_checkpoint
 from gridcep.connectors.files.input import Reread
 from gridcep.model.errors import DataError
-from gridcep.model.events import Reject
+from gridcep.model.events import Batch, Reject
 from gridcep.model.state import State
 from gridcep.node.ends import Deliver
-from gridcep.plan.graph import Plan
+from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.cluster.carry import carried_checkpoint, transfer_of
-from gridcep.runtime.cluster.checkpoint import Checkpoint
+from gridcep.runtime.cluster.checkpoint import Checkpoint, Cut
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
 from gridcep.runtime.cluster.files.ledger import Ledger
-from gridcep.runtime.cluster.files.readers import Doubt, Progress
+from gridcep.runtime.cluster.files.readers import Doubt
 from gridcep.runtime.cluster.files.remote_input import RemoteInput
+from gridcep.runtime.cluster.files.share import READING, Reading
 from gridcep.runtime.cluster.files.supply import Supply
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer
@@ -37,7 +38,8 @@ from gridcep.state.manifest import Manifest
 
 _log = logging.getLogger(__name__)
 
-_MOST_HELD_ROWS = 1_000_000
+# Results and rejects that wait for a checkpoint, for each worker.
+_MOST_HELD_ROWS = 250_000
 _CHECKPOINT_SHARE = 0.05
 
 
@@ -51,6 +53,7 @@ class Arrangements:
     strict: bool = False
     checkpoint_seconds: float = 5.0
     ledger: Ledger | None = None
+    clock: Callable[[], float] = time.monotonic
     # Called between any two replies of the workers.
     on_progress: Callable[["FileRun"], None] = lambda run: None
 
@@ -69,10 +72,12 @@ class FileRun:
         self._inputs = {plan.source(name).name: opened for name, opened in inputs.items()}
         self._placer, self._arranged = placer, arrangements
         self._saved = Checkpoint()
-        self._supply = Supply(plan, self._inputs, coordinator)
+        self.supply = Supply(plan, self._inputs, coordinator)
         self._layout: Layout | None = None
         self._losses = 0
-        self._checkpoint_due = 0.0
+        self._checkpoint_due = self._checkpoint_began = 0.0
+        # Those that no checkpoint covers yet.
+        self._rejects: list[Reject] = []
         self._fingerprint = ""
         self._manifest: State = {}
         # By stream and file.
@@ -83,12 +88,8 @@ class FileRun:
             placer.readers = {name: [p.node for p in each.portions] for name, each in divisions.items()}
 
     @property
-    def progress(self) -> Mapping[str, Progress]:
-        return self._supply.progress
-
-    @property
     def rows(self) -> int:
-        return sum(progress.rows for progress in self.progress.values())
+        return self.supply.rows(self.supply.readings).total()
 
     def run(self) -> dict[str, Any]:
         """Gives the deployment's last status."""
@@ -104,7 +105,7 @@ class FileRun:
         while True:
             try:
                 if doubt is not None:
-                    self._supply.resolve(doubt)
+                    self.supply.resolve(doubt)
                 doubt = None
                 return self._epoch()
             except Doubt as raised:
@@ -131,76 +132,74 @@ class FileRun:
                 running = replace(layout, suspended=tuple(missed)).running(self.plan)
                 layout = self._placer.place(running, coordinator.pool.workers, before)
             layout = replace(layout, suspended=tuple(dict.fromkeys([*missed, *layout.suspended])))
-        self._supply.seat_readers(layout)
+        self.supply.seat_readers(layout)
         report_change(before, layout)
         self._layout = layout
         coordinator.start(self.plan, layout, self._saved, self._arranged.wanted)
-        self._supply.begin(layout)
-        self._checkpoint_due = time.monotonic() + self._arranged.checkpoint_seconds
+        self.supply.begin(layout, self._arranged.until)
+        self._rejects = []
+        self._checkpoint_due = self._arranged.clock() + self._arranged.checkpoint_seconds
         self._read_all()
-        self._finish()
         status = coordinator.status()
-        self._hand_on(self._take_output())
+        self.supply.note(self.supply.readings)
+        self._hand_on(self._take_output(coordinator.take_results()))
         self._require_rows()
         return status
 
     def _require_rows(self) -> None:
         """As in a run on one machine. The checkpoint goes, since the same files would end the same way."""
         for (stream, file), first in self._first_rejects.items():
-            if file not in self._supply.accepted_from[stream]:
+            if not any(file in at.accepted_from for at in self.supply.saved[stream].portions):
                 if self._arranged.ledger is not None:
                     self._arranged.ledger.clear()
                 lost = f"Every row of this file was rejected, {self._rejected[stream, file]:,} in all."
                 raise AllRejected(f"{lost} The first: {first.cause}", first.place)
 
     def _read_all(self) -> None:
-        coordinator, supply = self.coordinator, self._supply
-        while not supply.is_done:
-            if not (due := self._is_checkpoint_due()):
-                supply.give_orders()
-            if coordinator.busy:
-                coordinator.hurry()
-                for answer in coordinator.listen():
-                    supply.note(answer)
-                if supply.rejects and self._arranged.strict:
-                    self._arranged.reject(supply.rejects[0])
-                self._arranged.on_progress(self)
-            elif due:
-                self._checkpoint()
-            else:
+        """The workers read by themselves. The driver takes their results, and steps in at a deadlock."""
+        coordinator, arranged = self.coordinator, self._arranged
+        while coordinator.busy or coordinator.relax() or coordinator.stuck_at is not None:
+            if not coordinator.busy:
                 coordinator.break_deadlock()
-                coordinator.settle()
-
-    def _finish(self) -> None:
-        coordinator = self.coordinator
-        self._supply.end(self._arranged.until)
-        coordinator.settle()
-        while coordinator.stuck_at is not None:
-            coordinator.break_deadlock()
-            coordinator.settle()
+            if coordinator.stuck_at is not None:
+                coordinator.hurry()
+            self._rejects += cast(list[Reject], coordinator.listen())
+            if self._rejects and arranged.strict:
+                arranged.reject(self._rejects[0])
+            if (cut := coordinator.take_checkpoint()) is not None:
+                self._commit(cut)
+            elif coordinator.busy and not coordinator.is_checkpointing and self._is_checkpoint_due():
+                self._checkpoint_began = self._arranged.clock()
+                coordinator.begin_checkpoint()
+            arranged.on_progress(self)
 
     def _is_checkpoint_due(self) -> bool:
-        held = len(self._supply.rejects) + sum(batch.num_rows for _, batch in self.coordinator.results)
-        due = time.monotonic() >= self._checkpoint_due or held > _MOST_HELD_ROWS
-        return due and self._supply.has_moved
+        coordinator = self.coordinator
+        held = len(self._rejects) + sum(batch.num_rows for _, batch in coordinator.results)
+        return self._arranged.clock() >= self._checkpoint_due or held > _MOST_HELD_ROWS * len(
+            coordinator.reports
+        )
 
-    def _checkpoint(self) -> None:
-        started = time.monotonic()
-        self._saved, reading = self.coordinator.checkpoint(), self._supply.save()
-        output = self._take_output()
+    def _commit(self, cut: Cut) -> None:
+        self._saved, units = cut.checkpoint, cut.checkpoint.units
+        readings = [units.pop(key) for key in list(units) if key.startswith(READING)]
+        if self.supply.note([msgspec.msgpack.decode(data, type=Reading) for data in readings]):
+            self._losses = 0
+        output = self._take_output(cut.results)
         if (ledger := self._arranged.ledger) is not None:
-            saved = {"deployment": self._saved.to_state(), "manifest": self._manifest, **reading}
-            ledger.commit(self._fingerprint, saved, output)
+            saved = {"deployment": self._saved.to_state(), "manifest": self._manifest}
+            ledger.commit(self._fingerprint, saved | self.supply.to_state(), output)
         self._hand_on(output)
         self.checkpoints += 1
-        self._losses = 0
-        pause = (time.monotonic() - started) / _CHECKPOINT_SHARE
+        pause = (self._arranged.clock() - self._checkpoint_began) / _CHECKPOINT_SHARE
         seconds = self._arranged.checkpoint_seconds
-        self._checkpoint_due = time.monotonic() + max(seconds, min(pause, 10 * seconds))
+        self._checkpoint_due = self._arranged.clock() + max(seconds, min(pause, 10 * seconds))
 
-    def _take_output(self) -> State:
-        results = {query.name: batch for query, batch in self.coordinator.take_results()}
-        return {"results": results, "rejects": msgspec.to_builtins(self._supply.take_rejects())}
+    def _take_output(self, results: Iterable[tuple[Query, Batch]]) -> State:
+        """Rejects go by file and line, since readers report in any order."""
+        rejects, self._rejects = self._rejects, []
+        rejects.sort(key=lambda r: (r.stream, self._inputs[r.stream].numbers[r.place.file], r.place.line))
+        return {"results": {q.name: batch for q, batch in results}, "rejects": msgspec.to_builtins(rejects)}
 
     def _hand_on(self, output: State) -> None:
         for reject in msgspec.convert(output["rejects"], list[Reject]):
@@ -215,7 +214,7 @@ class FileRun:
         manifest, files = Manifest.of(plan), [opened.identity() for opened in self._inputs.values()]
         sources = sorted((source.name, str(source.schema)) for source in plan.sources)
         described = sources, sorted(manifest.outline().items()), files, sorted(arranged.wanted)
-        self._fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()
+        self._fingerprint = hashlib.sha256(repr((*described, arranged.until)).encode()).hexdigest()
         self._manifest = manifest.to_state()
         if (saved := ledger.peek()) is not None:
             saved = run_checkpoint(saved, plan, files, arranged.wanted, self._fingerprint)
@@ -235,7 +234,7 @@ class FileRun:
             ledger.clear()
             return
         self._saved = checkpoint
-        self._supply.restore(saved)
+        self.supply.restore(saved)
         _log.warning("Going on from the checkpoint, after %s events.", f"{self.rows:,}")
         for output in ledger.commits():
             self._hand_on(output)

@@ -1,80 +1,100 @@
-"""The driver's side of reading in a run over files: who reads on, and whose events go in next."""
+"""The driver's side of reading in a run over files: who reads what, and from where after a checkpoint."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from statistics import fmean
 
 import msgspec
 
-from gridcep.model.events import Reject
+from gridcep.compat.formats import reading_state
 from gridcep.model.state import State
-from gridcep.model.time import BEGINNING, FOREVER
-from gridcep.node.messages import End, Mark, Watermark
+from gridcep.model.time import BEGINNING
 from gridcep.plan.graph import Plan
+from gridcep.plan.ties import needs_numbers
 from gridcep.runtime.cluster.coordinator import Coordinator
-from gridcep.runtime.cluster.files.dealer import Dealer, total
-from gridcep.runtime.cluster.files.readers import Doubt, Progress
+from gridcep.runtime.cluster.files.gate import Cut
+from gridcep.runtime.cluster.files.readers import Doubt, Position, Progress
 from gridcep.runtime.cluster.files.remote_input import RemoteInput
-from gridcep.runtime.cluster.files.share import Feeding, FileShare, Offer, Turn
+from gridcep.runtime.cluster.files.share import Feeding, FileReport, FileShare, Reading
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.share import Report, Share
-from gridcep.runtime.cluster.worker import Worker
+
+
+@dataclass
+class Saved:
+    """How far a stream had come at the last checkpoint."""
+
+    portions: list[Progress] = field(default_factory=list)
+    numbered: bool = False
+    # By place in the routing. At first one stands for all.
+    cuts: list[Cut] = field(default_factory=lambda: [Cut()])
+    rows: int = 0
+
+    @property
+    def start(self) -> Position:
+        return min(cut.position for cut in self.cuts)
+
+    def unread(self) -> list[int]:
+        """The portions that may still have an event for some gate."""
+        start = self.start[0]
+        return [number for number, at in enumerate(self.portions) if not at.done or at.time >= start]
 
 
 class Supply:
     def __init__(self, plan: Plan, inputs: Mapping[str, RemoteInput], coordinator: Coordinator) -> None:
-        self.plan, self.coordinator, self._inputs = plan, coordinator, inputs
-        # By stream, how far each portion had come at the last checkpoint.
-        self._saved_portions = {source.name: [Progress(done=True)] for source in plan.sources}
-        for name, opened in self._inputs.items():
-            self._saved_portions[name] = [Progress()] * len(opened.division.portions)
-        self.progress = self._saved_progress()
-        self._tables = {source.name for source in plan.sources if source.is_table}
-        self._dealers: dict[str, Dealer] = {}
-        self.rejects: list[Reject] = []
-        # By stream, the labels of the files that had a good row. Those of a portion come once it is read.
-        self.accepted_from: dict[str, set[str]] = {name: set() for name in inputs}
+        self._plan, self._coordinator, self._inputs = plan, coordinator, inputs
+        self.saved = {source.name: Saved() for source in plan.sources}
+        for name, opened in inputs.items():
+            count, files = len(opened.division.portions), len(opened.division.files)
+            numbered = count > 1 and needs_numbers(plan, plan.source(name), files)
+            self.saved[name] = Saved([Progress()] * count, numbered)
+        self._rows_before = Counter[str]()
 
     @property
-    def is_done(self) -> bool:
-        return all(self.progress[name].done for name in self._dealers)
+    def readings(self) -> list[Reading]:
+        """As the workers last reported."""
+        return [each.reading for each in self._coordinator.reports.values() if isinstance(each, FileReport)]
+
+    def rows(self, readings: Iterable[Reading]) -> Counter[str]:
+        """By stream, the events that have gone in."""
+        rows = self._rows_before.copy()
+        for reading in readings:
+            rows.update(reading.entered)
+        return rows
 
     @property
-    def has_moved(self) -> bool:
-        """Since it was last saved."""
-        return self.progress != self._saved_progress()
+    def fraction_read(self) -> float:
+        now = {name: dict(enumerate(self.saved[name].portions)) for name in self._inputs}
+        for name, portions in (pair for reading in self.readings for pair in reading.portions.items()):
+            now[name] |= portions
+        return min((fmean(at.fraction for at in own.values()) for own in now.values()), default=1.0)
 
-    def save(self) -> State:
-        """At rest. The next epoch begins here."""
-        self._saved_portions |= {name: dealer.portions for name, dealer in self._dealers.items()}
-        return {
-            "portions": msgspec.to_builtins(self._saved_portions),
-            "inputs": {name.casefold(): opened.to_state() for name, opened in self._inputs.items()},
-            "accepted_from": {name: sorted(labels) for name, labels in self.accepted_from.items()},
-        }
+    def note(self, readings: Sequence[Reading]) -> bool:
+        """Takes each worker's part in a checkpoint, where the next epoch begins. True if it is further on."""
+        before = sum(saved.rows for saved in self.saved.values())
+        for name, rows in self.rows(readings).items():
+            saved = self.saved[name]
+            saved.rows = rows
+            for reading in readings:
+                for number, progress in reading.portions.get(name, {}).items():
+                    saved.portions[number] = progress
+                for place, cut in reading.cuts.get(name, {}).items():
+                    saved.cuts[place] = cut
+        return sum(saved.rows for saved in self.saved.values()) > before
 
-    def restore(self, saved: State) -> None:
-        self._saved_portions = msgspec.convert(saved["portions"], dict[str, list[Progress]])
-        for name, opened in self._inputs.items():
-            # An older checkpoint knows only which portions had one.
-            labels, portions = opened.division.labels(), opened.division.portions
-            read = (each for each, at in zip(portions, self._saved_portions[name], strict=True) if at.rows)
-            guess = (labels[index] for portion in read for index in portion.files)
-            self.accepted_from[name] = set(saved.get("accepted_from", {}).get(name, guess))
-        self.progress = self._saved_progress()
+    def to_state(self) -> State:
+        inputs = {name.casefold(): opened.to_state() for name, opened in self._inputs.items()}
+        return {"streams": msgspec.to_builtins(self.saved), "inputs": inputs}
 
-    def take_rejects(self) -> list[Reject]:
-        """By file and line, since readers report in any order."""
-        rejects, self.rejects = sorted(self.rejects, key=self._origin), []
-        return rejects
-
-    def end(self, until: int | None) -> None:
-        """Time stops at the last event, or at `until` if that is later."""
-        last = Watermark(max(self._latest(), BEGINNING if until is None else until))
-        self._mark((name for name in self.progress if name not in self._tables), [last, End()])
+    def restore(self, state: State) -> None:
+        labels = {name: opened.labels() for name, opened in self._inputs.items()}
+        self.saved = msgspec.convert(reading_state(state, labels)["streams"], dict[str, Saved])
+        self._rows_before = Counter({name: saved.rows for name, saved in self.saved.items()})
 
     def resolve(self, doubt: Doubt) -> None:
-        source = self.plan.source(doubt.stream)
+        source = self._plan.source(doubt.stream)
         opened = self._inputs[source.name]
         opened.follow(opened.workers)
         opened.resolve(doubt, source)
@@ -83,121 +103,49 @@ class Supply:
         """Each goes beside its producer's source unit, if its files can be seen from there."""
         wired = layout.wired
         for routing in (routing for routing in wired.routings if routing.stream in self._inputs):
-            opened, saved = self._inputs[routing.stream], self._saved_portions[routing.stream]
+            opened, unread = self._inputs[routing.stream], set(self.saved[routing.stream].unread())
             beside = {
                 node: wired.by_name[u].node for node, u in zip(routing.producers, routing.units, strict=True)
             }
-            portions = zip(opened.division.portions, opened.workers, saved, strict=True)
-            opened.follow(
-                [None if at.done else beside.get(each.node, worker) for each, worker, at in portions]
-            )
+            nodes = (portion.node for portion in opened.division.portions)
+            preferred = map(beside.get, nodes, opened.workers)
+            opened.follow([worker if number in unread else None for number, worker in enumerate(preferred)])
 
-    def begin(self, layout: Layout) -> None:
-        """Once the epoch has started."""
-        coordinator, wired = self.coordinator, layout.wired
-        self.rejects, self._dealers = [], {}
-        feedings: dict[str, dict[str, Feeding]] = {worker: {} for worker in coordinator.pool.workers}
-        for routing in wired.routings:
-            stream, saved = routing.stream, self._saved_portions[routing.stream]
-            units = {unit: wired.by_name[unit].node for unit in routing.units}
-            opened = self._inputs.get(stream)
-            # Each source unit passes a watermark on to every replica, which takes a call.
-            readers, sparing = opened.workers if opened else [""], bool(layout.keyed)
-            self._dealers[stream] = Dealer(stream, readers, units, saved, sparing=sparing)
-            if opened is None or total(saved).done:
-                continue
-            briefs, division = opened.briefs(self.plan.source(stream)), opened.division
-            homes = [portion.node if division.is_own else None for portion in division.portions]
-            for worker, own in feedings.items():
-                unread = [n for n, at in enumerate(saved) if opened.workers[n] == worker and not at.done]
-                own[stream] = Feeding(
-                    opened.workers, {n: replace(briefs[n], after=saved[n]) for n in unread}, homes
-                )
-                if unread:
-                    # A reader's worker may have no unit.
-                    coordinator.reports.setdefault(worker, Report())
-        coordinator.pool.ask({worker: partial(_begin, feedings=own) for worker, own in feedings.items()})
-        self.progress = self._saved_progress()
-        self._end_tables(name for name in self._tables if self.progress[name].done)
-
-    def _saved_progress(self) -> dict[str, Progress]:
-        return {name: total(portions) for name, portions in self._saved_portions.items()}
-
-    def give_orders(self) -> None:
-        for stream in self._streams_to_deal():
-            if turns := self._dealers[stream].deal():
-                self._play(turns)
-                self._note_progress(stream)
-                self._keep_pace(stream)
-        for stream, dealer in self._dealers.items():
-            for worker, number in dealer.reads():
-                self.coordinator.tell(worker, partial(_read, stream=stream, number=number))
-
-    def _streams_to_deal(self) -> list[str]:
-        """Tables first, and then only the streams that are furthest behind, so that none waits long."""
-        waiting = {
-            name: self.progress[name].watermark for name in self._dealers if not self.progress[name].done
+    def begin(self, layout: Layout, until: int | None) -> None:
+        """Once the epoch has started. From then on the workers need no word from the driver."""
+        self._rows_before = Counter({name: saved.rows for name, saved in self.saved.items()})
+        wired = layout.wired
+        feedings = {
+            routing.stream: self._feedings(routing.stream, [wired.by_name[u].node for u in routing.units])
+            for routing in wired.routings
         }
-        if tables := self._tables & waiting.keys():
-            return sorted(tables)
-        behind = min(waiting.values())
-        return [
-            name for name, mark in waiting.items() if mark == behind and not self.coordinator.backlog(name)
-        ]
+        for worker in self._coordinator.pool.workers:
+            own = {name: by_worker[worker] for name, by_worker in feedings.items()}
+            if any(feeding.briefs or feeding.cuts for feeding in own.values()):
+                # A reader's worker may have no unit.
+                self._coordinator.reports.setdefault(worker, Report())
+                order = partial(_begin, feedings=own, until=until)
+                self._coordinator.tell(worker, order)
 
-    def note(self, answer: object) -> None:
-        if isinstance(answer, str):
-            self._dealers[answer].note_answer()
-            return
-        assert isinstance(answer, Offer)
-        self.accepted_from[answer.stream] |= answer.accepted_from
-        self.rejects += self._dealers[answer.stream].hear(answer)
-        self._note_progress(answer.stream)
-
-    def _note_progress(self, stream: str) -> None:
-        self.progress[stream] = total(self._dealers[stream].portions)
-        self._inputs[stream].note_fraction(self.progress[stream].fraction)
-
-    def _keep_pace(self, stream: str) -> None:
-        """A stream that has ended keeps pace with the others."""
-        if stream in self._tables:
-            self._end_tables([stream] if self.progress[stream].done else [])
-            return
-        ended = [name for name, each in self.progress.items() if each.done and name not in self._tables]
-        self._mark(ended, [Watermark(self._latest())])
-
-    def _mark(self, streams: Iterable[str], marks: list[Mark]) -> None:
-        for stream in streams:
-            if stream in self._dealers:
-                self._play(self._dealers[stream].mark(marks))
-
-    def _play(self, turns: Mapping[str, Turn]) -> None:
-        for worker, turn in turns.items():
-            self.coordinator.tell(worker, partial(_play, turn=turn))
-
-    def _latest(self) -> int:
-        streams = (each for name, each in self.progress.items() if name not in self._tables)
-        return max((progress.watermark for progress in streams), default=BEGINNING)
-
-    def _end_tables(self, names: Iterable[str]) -> None:
-        self._mark(names, [Watermark(FOREVER), End()])
-
-    def _origin(self, reject: Reject) -> tuple[str, int, int]:
-        return reject.stream, self._inputs[reject.stream].numbers[reject.place.file], reject.place.line
+    def _feedings(self, name: str, hosts: Sequence[str]) -> dict[str, Feeding]:
+        """By worker. `hosts` has that of each source unit."""
+        saved, opened = self.saved[name], self._inputs.get(name)
+        saved.cuts = saved.cuts if saved.cuts[1:] else saved.cuts * len(hosts)
+        readers = {} if opened is None else {number: opened.workers[number] for number in saved.unread()}
+        latest = max((at.time for at in saved.portions if at.done), default=BEGINNING)
+        workers = self._coordinator.pool.workers
+        feedings = {worker: Feeding(readers, {}, {}, latest, saved.numbered) for worker in workers}
+        for place, host in enumerate(hosts):
+            feedings[host].cuts[place] = saved.cuts[place]
+        if opened is not None and readers:
+            briefs, division, start = opened.briefs(self._plan.source(name)), opened.division, saved.start
+            for number, worker in readers.items():
+                brief = replace(briefs[number], after=saved.portions[number], start=start)
+                home = division.portions[number].node if division.is_own else None
+                feedings[worker].briefs[number] = brief, home
+        return feedings
 
 
-def _begin(worker: Worker, feedings: Mapping[str, Feeding]) -> None:
-    _of_files(worker.share).begin(feedings)
-
-
-def _read(share: Share, stream: str, number: int) -> Offer:
-    return _of_files(share).read(stream, number)
-
-
-def _play(share: Share, turn: Turn) -> str:
-    return _of_files(share).play(turn)
-
-
-def _of_files(share: Share | None) -> FileShare:
+def _begin(share: Share, feedings: Mapping[str, Feeding], until: int | None) -> None:
     assert isinstance(share, FileShare)
-    return share
+    share.begin(feedings, until)

@@ -4,6 +4,7 @@ Events are put in order by TIME and SEQ. Results that share both, such as the ma
 completes, stay in the order in which they were made. That order is lost if different replicas make them.
 """
 
+from gridcep.model.events import LINE_BITS, SOURCE_POSITIONS
 from gridcep.model.expr import Aggregate, Column
 from gridcep.plan.basic import Select, Source, Union
 from gridcep.plan.context import ContextAggregate, Throttle
@@ -26,6 +27,25 @@ def divisible_stages(plan: Plan) -> set[str]:
         if (keys := set(stage.split_keys))
         and (keys <= _alike_in_causes(stage, alike) or keys <= compared.get(stage.id, keys))
     }
+
+
+def needs_numbers(plan: Plan, source: Source, files: int) -> bool:
+    """Whether SEQ must count the source's events. Otherwise an event's file and line will do for it.
+
+    Those are in the same order among the stream's events of one time, but not across times or streams.
+    """
+    # By stage id, the sources whose SEQ its results bear.
+    origins: dict[str, set[str]] = {}
+    for stage in plan.stages:
+        own = origins[stage.id] = set[str]().union(*(origins[each.id] for each in stage.event_inputs))
+        own.update([stage.id] if isinstance(stage, Source) else [])
+        if isinstance(stage, Union):
+            is_fit = files << LINE_BITS <= SOURCE_POSITIONS
+        else:
+            is_fit = stage.keeps_position and (len(stage.event_inputs) < 2 or not own - {source.id})
+        if source.id in own and not (is_fit or (stage.keeps_position and _has_one_cause(stage))):
+            return True
+    return False
 
 
 def _alike_in_ties(plan: Plan) -> dict[str, set[str]]:

@@ -1,0 +1,104 @@
+"""Merges what all readers have for one source unit into the order of `run`: by time, file and line.
+
+A gate's events are in no checkpoint. It saves how far it has let them in, and the rest is read again.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gridcep.model.events import Batch, concat, in_order, seqs, times, with_seqs
+from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.node.messages import End, Mark, Watermark
+from gridcep.node.outlet import Outlet
+from gridcep.runtime.cluster.files.ranks import add_earlier
+from gridcep.runtime.cluster.files.readers import START, Position, count_before, first_position
+
+# Few enough that little is queued in the units when a checkpoint comes.
+_ROWS_PER_STEP = 1 << 17
+
+
+@dataclass(frozen=True)
+class Cut:
+    """All events before `position` have gone in."""
+
+    position: Position = START
+    # Where a gate numbers events: how many of the whole stream lie before.
+    number: int = 0
+
+
+class Gate:
+    def __init__(self, inlet: Outlet, cut: Cut, *, numbers: bool) -> None:
+        """If it `numbers` events, their SEQ becomes their place in the whole stream."""
+        self.inlet, self.cut, self._numbers = inlet, cut, numbers
+        self.entered = 0
+        self._watermark, self._has_ended = BEGINNING, False
+        # Each batch is in order. The second list has the positions of all events of the stream, if needed.
+        self._events: list[Batch] = []
+        self._positions: list[Batch] = []
+        # Merged events that wait for room, their numbers, and the cut behind them.
+        self._ready: Batch | None = None
+        self._ready_numbers = np.zeros(0, np.int64)
+        self._after = cut
+
+    def receive(self, batch: Batch, *, only_positions: bool = False) -> None:
+        """Readers go on from the gate that was furthest behind, so another may get events twice."""
+        if (known := count_before(batch, self.cut.position)) < batch.num_rows:
+            (self._positions if only_positions else self._events).append(batch.slice(known))
+
+    def let_in(self, limit: Position, watermark: int) -> bool:
+        """Some events before `limit`. No reader will send one before `watermark`. True if there is news."""
+        if self._has_ended:
+            return False
+        if self._ready is None and limit > self.cut.position:
+            self._merge(limit)
+        ready, before = self._ready, (self.entered, self._watermark)
+        if ready is not None and not self.inlet.queue.rows:
+            batch, rest = ready.slice(0, _ROWS_PER_STEP), ready.slice(min(_ROWS_PER_STEP, ready.num_rows))
+            numbers, self._ready_numbers = np.split(self._ready_numbers, [_ROWS_PER_STEP])
+            self.inlet.put(with_seqs(batch, numbers) if self._numbers else batch, 0)
+            self.entered += batch.num_rows
+            self._ready = rest if rest.num_rows else None
+        if self._ready is None:
+            self.cut = self._after
+        else:
+            self.cut = Cut(first_position(self._ready), int(self._ready_numbers[:1].sum()))
+        held = self._events if self._ready is None else [self._ready]
+        waiting = min((first_position(batch)[0] for batch in held), default=FOREVER)
+        self._watermark = max(self._watermark, min(watermark, waiting))
+        self._mark(Watermark(self._watermark))
+        return (self.entered, self._watermark) != before
+
+    def end(self, time: int) -> bool:
+        """Once no reader has more. True if this has ended it, which takes until it is empty."""
+        if self._has_ended or self._ready is not None or self._events:
+            return False
+        self._mark(Watermark(time))
+        self._mark(End())
+        self._has_ended = True
+        return True
+
+    def _mark(self, mark: Mark) -> None:
+        self.inlet.put_mark(mark)
+        if self.inlet.queue:
+            self.inlet.flush(0)
+
+    def _merge(self, limit: Position) -> None:
+        events, positions = _take_before(self._events, limit), _take_before(self._positions, limit)
+        count = sum(batch.num_rows for batch in positions or events)
+        if events:
+            ready = self._ready = in_order(concat(events)) if events[1:] else events[0]
+            if self._numbers:
+                # The only gate of a stream gets all of its events, and no positions beside them.
+                ranks = np.zeros(ready.num_rows, np.int64) if positions else np.arange(ready.num_rows)
+                for others in positions:
+                    add_earlier(times(ready), seqs(ready), times(others), seqs(others), ranks)
+                self._ready_numbers = ranks + self.cut.number
+        self._after = Cut(limit, self.cut.number + count)
+
+
+def _take_before(batches: list[Batch], limit: Position) -> list[Batch]:
+    counts = [count_before(batch, limit) for batch in batches]
+    taken = [batch.slice(0, count) for batch, count in zip(batches, counts, strict=True) if count]
+    batches[:] = [each.slice(n) for each, n in zip(batches, counts, strict=True) if n < each.num_rows]
+    return taken
