@@ -57,8 +57,10 @@ def test_running_groups_agree_with_the_reference(seed):
         for slot, row in zip(slots, rows, strict=True):
             groups[slot].append(row)
         if chance.random() < 0.4:
-            saved, running = state.encode(running.snapshot()), Accumulators(aggregates)
-            running.restore(state.decode(saved))
+            saved = state.encode({"values": running.save(np.array(list(groups)))})
+            running, moved = Accumulators(aggregates), chance.sample(list(groups), len(groups))
+            running.load(np.array(moved), state.decode(saved)["values"])
+            groups = dict(zip(moved, groups.values(), strict=True))
         asked = chance.sample(list(groups), 3)
         for spec, result in zip(AGGREGATES, running.results(np.array(asked)), strict=True):
             assert result.to_pylist() == [about(reference.aggregate(*spec, groups[s])) for s in asked], spec

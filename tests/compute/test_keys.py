@@ -5,7 +5,6 @@ import pyarrow as pa
 import pytest
 
 from gridcep.compute.keys import KeyTable
-from gridcep.model import state
 from gridcep.model.errors import ProgramError
 from gridcep.model.types import BIGINT, DOUBLE, NULL, TEXT
 from tests.compute.samples import VALUES, as_batch, random_rows
@@ -27,10 +26,8 @@ def test_the_table_behaves_as_a_dict(seed):
         read_back = (array.to_pylist() for array in table.keys(list(known.values())))
         assert list(zip(*read_back, strict=True)) == list(known)
         table.release([known.pop(key) for key in list(known) if chance.random() < 0.3] * 2)
-        if chance.random() < 0.3:
-            saved, table = state.encode(table.snapshot()), KeyTable(types)
-            table.restore(state.decode(saved))
         assert table.live().tolist() == sorted(known.values())
+        assert table.in_use(np.arange(table.capacity)).nonzero()[0].tolist() == sorted(known.values())
 
 
 def test_spellings_do_not_run_together():
@@ -62,7 +59,6 @@ def test_ever_new_keys_leave_memory_flat():
         table.release(slots)
         sizes.append(table.nbytes)
     assert max(sizes) < 100 * 5000
-    assert len(state.encode(table.snapshot())) < 400
 
 
 def test_nested_keys_are_refused():

@@ -94,7 +94,7 @@ def test_a_version_that_is_sent_again_and_again_is_kept_once():
     operator = reopened(stage)
     for n in range(50):
         operator.push(ordered(stage, [{"t": 5, "n": n, "id": 1, "key": f"k{n}"}]))
-    saved = operator.snapshot()
-    assert saved["rows"].num_rows == 1 and len(saved["buckets"]["slots"]) <= 3
+    assert sum(rows.num_rows for rows in operator.snapshot()["tables"]["rows"]) == 1
+    assert len(operator._buckets) <= 3
     events = [{"t": 5, "n": n, "key": f"k{n}"} for n in range(50)]
     assert [row[SEQ] for row in rows_of(operator.push(ordered(stage, [], events)))] == [49]

@@ -41,5 +41,6 @@ def test_a_pattern_that_has_failed_still_gives_its_snapshot(monkeypatch):
     operator = MatchOperator(stage("A B", STEPS, skip=SkipTo.FIRST, skip_variables=("A",)))
     with pytest.raises(DataError, match="first row of the match"):
         operator.push(events([1, 2]))
-    assert operator.snapshot()["unsettled"].tolist() == [2]
+    (key,) = [row for rows in operator.snapshot()["tables"]["keys"] for row in rows.to_pylist()]
+    assert (key["settled"], len(key["values"]["0"])) == (0, 2)
     assert operator.held() == 2

@@ -7,12 +7,21 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute import folds, summaries
-from gridcep.compute.columns import Vector, column, concatenated, grown, numbers, present, take
+from gridcep.compute.columns import (
+    Vector,
+    column,
+    concatenated,
+    grown,
+    list_lengths,
+    lists,
+    numbers,
+    present,
+    take,
+)
 from gridcep.compute.evaluate import prepare
 from gridcep.compute.keys import KeyTable
 from gridcep.model.events import Batch
 from gridcep.model.expr import Aggregate, Expr
-from gridcep.model.state import State
 from gridcep.model.types import BIGINT, DOUBLE, TEXT
 
 
@@ -46,13 +55,17 @@ class Accumulators:
         """The values kept one by one, for DISTINCT and for aggregates that collect; not the groups."""
         return sum(fold.held() for fold in self._folds)
 
-    def snapshot(self) -> State:
-        return {"folds": [fold.snapshot() for fold in self._folds], "capacity": self._capacity}
+    def save(self, slots: Vector) -> list[pa.Array]:
+        """For each aggregate, a struct of its state in each of these groups."""
+        slots = self._admit(slots)
+        saved = (fold.save(slots) for fold in self._folds)
+        return [pa.StructArray.from_arrays(list(fields.values()), list(fields)) for fields in saved]
 
-    def restore(self, state: State) -> None:
-        self._reserve(state["capacity"])
-        for fold, saved in zip(self._folds, state["folds"], strict=True):
-            fold.restore(saved)
+    def load(self, slots: Vector, saved: Sequence[pa.Array]) -> None:
+        """Puts what `save` gave into distinct groups that are empty."""
+        slots = self._admit(slots)
+        for fold, struct in zip(self._folds, saved, strict=True):
+            fold.load(slots, struct.flatten())
 
     def _admit(self, slots: Vector) -> Vector:
         slots = np.ascontiguousarray(slots, np.int32)
@@ -69,9 +82,10 @@ class Accumulators:
 class _Fold(ABC):
     """One aggregate. Its state is a count for each slot, and the arrays in `self.state` beside it."""
 
-    def __init__(self, agg: Aggregate, *dtypes: type) -> None:
+    def __init__(self, agg: Aggregate, **dtypes: type) -> None:
         self.agg = agg
-        self.state: list[Vector] = [np.zeros(0, dtype) for dtype in (np.int64, *dtypes)]
+        self._names = ("count", *dtypes)
+        self.state: list[Vector] = [np.zeros(0, dtype) for dtype in (np.int64, *dtypes.values())]
 
     @abstractmethod
     def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
@@ -98,13 +112,12 @@ class _Fold(ABC):
     def held(self) -> int:
         return 0
 
-    def snapshot(self) -> State:
-        live = np.flatnonzero(self.state[0])
-        return {"slots": live, "state": [array[live] for array in self.state]}
+    def save(self, slots: Vector) -> dict[str, pa.Array]:
+        return {name: pa.array(array[slots]) for name, array in zip(self._names, self.state, strict=True)}
 
-    def restore(self, state: State) -> None:
-        for array, saved in zip(self.state, state["state"], strict=True):
-            array[state["slots"]] = saved
+    def load(self, slots: Vector, fields: list[pa.Array]) -> None:
+        for array, saved in zip(self.state, fields, strict=False):
+            array[slots] = numbers(saved)
 
 
 class _Count(_Fold):
@@ -174,7 +187,7 @@ class _Pick(_Fold):
     """Keeps the value of one row: the first, the last, or the earliest with the least or greatest rank."""
 
     def __init__(self, agg: Aggregate) -> None:
-        super().__init__(agg, np.int64)
+        super().__init__(agg, rank=np.int64)
         self._greatest = agg.function in summaries.GREATEST
         self._by_text = agg.function not in ("first", "last") and agg.args[-1].type == TEXT
         self._chosen = _Cells(agg.type)
@@ -211,14 +224,14 @@ class _Pick(_Fold):
         for cells in self._cells:
             cells.clear(slots)
 
-    def snapshot(self) -> State:
-        state = super().snapshot()
-        return state | {"cells": [cells.get(state["slots"]) for cells in self._cells]}
+    def save(self, slots: Vector) -> dict[str, pa.Array]:
+        own = {name: cells.get(slots) for name, cells in zip(("value", "text"), self._cells, strict=False)}
+        return super().save(slots) | own
 
-    def restore(self, state: State) -> None:
-        super().restore(state)
-        for cells, saved in zip(self._cells, state["cells"], strict=True):
-            cells.put(state["slots"], saved)
+    def load(self, slots: Vector, fields: list[pa.Array]) -> None:
+        super().load(slots, fields)
+        for cells, saved in zip(self._cells, fields[len(self.state) :], strict=True):
+            cells.put(slots, saved)
 
 
 class _Lists:
@@ -235,8 +248,11 @@ class _Lists:
         self._previous = grown(self._previous, int(items.max(initial=0)) + 1)
         folds.link_items(slots, np.ascontiguousarray(items, np.int32), self._lists, self._previous)
 
+    def lengths(self, slots: Vector) -> Vector:
+        return np.asarray(self._lists[slots, 0])
+
     def count(self, slots: Vector) -> int:
-        return int(self._lists[slots, 0].sum())
+        return int(self.lengths(slots).sum())
 
     def items(self, slots: Vector) -> Vector:
         items = np.empty(self.count(slots), np.int32)
@@ -273,19 +289,19 @@ class _Collect(_Fold):
         self._positions.clear(slots)
         # Compacting also looks at every slot, which the last term pays for.
         if self._size > 2 * self._held + len(self.state[0]) // 8:
-            kept = self.snapshot()
+            live = np.flatnonzero(self.state[0]).astype(np.int32)
+            values = self._values_of(live)
             self._start_log()
-            self._log(kept["owners"], kept["values"])
+            self._log(np.repeat(live, self.state[0][live]), values)
 
     def held(self) -> int:
         return self._held
 
-    def snapshot(self) -> State:
-        live = np.flatnonzero(self.state[0]).astype(np.int32)
-        return {"owners": np.repeat(live, self.state[0][live]), "values": self._values_of(live)}
+    def save(self, slots: Vector) -> dict[str, pa.Array]:
+        return {"all": lists(self.state[0][slots], self._values_of(slots))}
 
-    def restore(self, state: State) -> None:
-        self.add(state["owners"], [state["values"]])
+    def load(self, slots: Vector, fields: list[pa.Array]) -> None:
+        self.add(np.repeat(slots, list_lengths(fields[0])), [fields[0].flatten()])
 
     def _start_log(self) -> None:
         self._pieces: list[pa.Array] = []
@@ -320,21 +336,14 @@ class _Distinct(_Fold):
     """Passes on the first row of each value in a group. Its own slots are those of (group, value) pairs."""
 
     def __init__(self, inner: _Fold) -> None:
-        super().__init__(inner.agg, np.int32)
+        super().__init__(inner.agg, owner=np.int32)
         self._inner = inner
         self._pairs = KeyTable([BIGINT, inner.agg.args[0].type])
         self._by_group = _Lists()
         self._winners: Vector = np.zeros(0, np.int64)
 
     def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
-        pairs = self._pairs.slots([column(slots, BIGINT), arrays[0]])
-        self._reserve_pairs()
-        counts, owners = self.state
-        folds.pick_end(pairs, False, counts, self._winners)
-        rows = _winning_rows(pairs, self._winners)
-        if len(rows):
-            owners[pairs[rows]] = slots[rows]
-            self._by_group.append(slots[rows], pairs[rows])
+        if len(rows := self._first_rows(slots, arrays[0])):
             self._inner.add(slots[rows], [take(array, rows) for array in arrays])
 
     def results(self, slots: Vector) -> pa.Array:
@@ -361,19 +370,27 @@ class _Distinct(_Fold):
     def held(self) -> int:
         return len(self._pairs) + self._inner.held()
 
-    def snapshot(self) -> State:
-        return super().snapshot() | {"pairs": self._pairs.snapshot(), "inner": self._inner.snapshot()}
+    def save(self, slots: Vector) -> dict[str, pa.Array]:
+        _, values = self._pairs.keys(self._by_group.items(slots))
+        return self._inner.save(slots) | {"seen": lists(self._by_group.lengths(slots), values)}
 
-    def restore(self, state: State) -> None:
-        self._pairs.restore(state["pairs"])
-        self._reserve_pairs()
-        super().restore(state)
-        self._by_group.append(self.state[1][state["slots"]], state["slots"])
-        self._inner.restore(state["inner"])
+    def load(self, slots: Vector, fields: list[pa.Array]) -> None:
+        *inner, seen = fields
+        self._first_rows(np.repeat(slots, list_lengths(seen)), seen.flatten())
+        self._inner.load(slots, inner)
 
-    def _reserve_pairs(self) -> None:
+    def _first_rows(self, slots: Vector, values: pa.Array) -> Vector:
+        """Notes the values, and gives the rows of those that are new to their groups."""
+        pairs = self._pairs.slots([column(slots, BIGINT), values])
         super().reserve(self._pairs.capacity)
         self._winners = grown(self._winners, self._pairs.capacity, -1)
+        counts, owners = self.state
+        folds.pick_end(pairs, False, counts, self._winners)
+        rows = _winning_rows(pairs, self._winners)
+        if len(rows):
+            owners[pairs[rows]] = slots[rows]
+            self._by_group.append(slots[rows], pairs[rows])
+        return rows
 
 
 def _winning_rows(slots: Vector, winners: Vector) -> Vector:
@@ -386,12 +403,12 @@ def _fold_for(agg: Expr) -> _Fold:
     fold: _Fold
     if agg.function in ("count", "count_if"):
         fold = _Count(agg)
+    elif agg.function in ("sum", "avg") and agg.args[0].type == DOUBLE:
+        fold = _DoubleSum(agg, sum=np.float64)
     elif agg.function in ("sum", "avg"):
-        fold = (
-            _DoubleSum(agg, np.float64) if agg.args[0].type == DOUBLE else _WholeSum(agg, np.int64, np.int64)
-        )
+        fold = _WholeSum(agg, high=np.int64, low=np.int64)
     elif agg.function in summaries.MOMENTS:
-        fold = _Moments(agg, np.float64, np.float64)
+        fold = _Moments(agg, mean=np.float64, squares=np.float64)
     else:
         fold = _Collect(agg) if agg.function in summaries.COLLECTING else _Pick(agg)
     return _Distinct(fold) if agg.distinct else fold

@@ -176,7 +176,11 @@ class KeyTable:
             check_key_type(data_type)
         self._types = list(types)
         self._kinds = [(data_type == TEXT, data_type == DOUBLE) for data_type in types]
-        self._empty(_SMALLEST)
+        self._count = self._arena_used = self._arena_live = 0
+        self._starts = np.empty(0, np.int64)
+        self._sizes = self._hashes = np.empty(0, np.int32)
+        self._arena = np.empty(_SMALLEST, np.int64)
+        self._grow(_SMALLEST)
 
     def __len__(self) -> Long:
         return self._count
@@ -202,6 +206,9 @@ class KeyTable:
         """The slots in use, rising."""
         return np.flatnonzero(np.asarray(self._sizes) != _FREE).astype(np.int32)
 
+    def in_use(self, slots: Any) -> Any:
+        return np.asarray(self._sizes)[slots] != _FREE
+
     def keys(self, slots: Any) -> list[Any]:
         """An array for each column."""
         chosen = np.asarray(slots, np.int64)
@@ -224,30 +231,6 @@ class KeyTable:
                 self._count -= 1
                 self._arena_live -= self._sizes[slot]
                 self._sizes[slot], self._starts[slot], self._next_free = _FREE, self._next_free, slot
-
-    def snapshot(self) -> dict[str, Any]:
-        live = self.live()
-        return {"capacity": self.capacity, "slots": live, "keys": self.keys(live)}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        """Each key gets back its slot."""
-        self._empty(state["capacity"])
-        slots = np.asarray(state["slots"], np.int64)
-        # With those slots first in the list of free ones, adding the keys in order hands them out.
-        unused = np.ones(self.capacity, bool)
-        unused[slots] = False
-        order = np.concatenate([slots, np.flatnonzero(unused)])
-        np.asarray(self._starts)[order] = np.append(order[1:], _FREE)
-        self._next_free = order[0]
-        self._look_up(state["keys"], len(slots), True)
-
-    @cython.cfunc
-    def _empty(self, capacity: Long) -> cython.void:
-        self._count = self._arena_used = self._arena_live = 0
-        self._starts = np.empty(0, np.int64)
-        self._sizes = self._hashes = np.empty(0, np.int32)
-        self._arena = np.empty(_SMALLEST, np.int64)
-        self._grow(capacity)
 
     @cython.cfunc
     def _look_up(self, arrays: Any, rows: Long, add: cython.bint) -> Any:

@@ -92,6 +92,8 @@ class Machine:
     dropped = cython.declare(Long, visibility="public")
     # A PatternReporter while the machine is observed.
     reporter = cython.declare(object, visibility="public")
+    # Once it is a list, it gets the slot of each key that runs.
+    changed = cython.declare(list, visibility="public")
 
     def __init__(
         self, rules: Rules, found: Found, skips: Bytes, skip_error: Callable[[bool], Exception]
@@ -330,6 +332,8 @@ class Machine:
     @cython.cfunc
     @cython.inline
     def run(self, slot: Int, now: Long) -> Int:
+        if self.changed is not None:
+            self.changed.append(slot)
         return self.run_isolated(slot, now) if self.isolating else self.run_key(slot, now)
 
     @cython.cfunc

@@ -6,6 +6,7 @@ from gridcep.model.native cimport Int, Ints, Long, Longs
 @cython.final
 cdef class Trails:
     cdef readonly Int width, count, live, key_count
+    cdef public list changed
     cdef Longs times
     cdef Ints keys, members, earlier, later, heads, tails
 

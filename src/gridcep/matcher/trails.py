@@ -76,6 +76,8 @@ class Trails:
     def __init__(self, width: Int) -> None:
         self.width = width
         self.count = self.live = self.key_count = 0
+        # Once it is a list, it gets each event that leaves a trail.
+        self.changed: list[int] | None = None
         self.times = np.empty(0, np.int64)
         self.keys = self.members = self.earlier = self.later = self.heads = self.tails = np.empty(0, np.int32)
 
@@ -138,6 +140,8 @@ class Trails:
         trails &= self.members[event]
         if trails == 0:
             return 0
+        if self.changed is not None:
+            self.changed.append(event)
         ends: Int = self.keys[event] * self.width
         for trail in range(self.width):
             if trails >> trail & 1:

@@ -51,6 +51,8 @@ HORIZON = DAY
 MOST_DEVICES = 130_000
 # A device meets this many deadlines one by one, so that what it has settled is known exactly.
 _EXACT_ROUNDS = 3
+# After a restore, a step looks at this many devices.
+_RESUMED_AT_ONCE = 1 << 15
 
 
 class DeviceFeeder(Feeder):
@@ -78,6 +80,8 @@ class DeviceFeeder(Feeder):
         self._hold_slack = max(timekeeping.delivered) * stage.waits_sometimes
         # The devices that the next step must look at.
         self._touched: list[Longs | Slots] = []
+        # Those that have been restored, and whose alarms are not set yet.
+        self._unchecked: Slots = np.zeros(0, np.int32)
         self._event_alarms, self._deadline_alarms = Alarms(count), Alarms(count)
         # For each port: its last promise, and the time of its latest event.
         self._promises, self._edges = [BEGINNING] * count, [BEGINNING] * count
@@ -122,13 +126,17 @@ class DeviceFeeder(Feeder):
                 records[devices, HOME] = home
         if batch.num_rows:
             records[devices, HEARD] = self._ports.clocks[port].serial + 1
+            self._table.tracker.touch(devices)
             self._buffer.add(tag(self._stage, port, batch), devices, port)
             self._touched.append(devices)
             if self._ties_in_order[port] and self._terms.memory is not None:
                 self._edges[port] = max(self._edges[port], int(moments.max()))
 
     def follow(self, most: int, output: Output) -> None:
-        self.behind = False
+        if len(self._unchecked):
+            self._touched.append(self._unchecked[:_RESUMED_AT_ONCE])
+            self._unchecked = self._unchecked[_RESUMED_AT_ONCE:]
+        self.behind = len(self._unchecked) > 0
         self.operator.now = max(self.operator.now, min(self._ports.watermarks))
         if self._roster is not None:
             clocks = self._ports.common_clocks()
@@ -149,7 +157,7 @@ class DeviceFeeder(Feeder):
         if self._roster is not None and not self.behind:
             output.results += self._roster.advance_unheard(self._fleet_time())
         output.has_clocks = bool(output.results)
-        if len(self._table) > self._most_devices:
+        if len(self._table) > self._most_devices and not len(self._unchecked):
             self._forget_quiet_devices()
 
     def flush(self, output: Output) -> None:
@@ -233,31 +241,34 @@ class DeviceFeeder(Feeder):
             for own, source in zip(by_port, self._stage.inputs, strict=True)
         )
         own = {
-            "table": self._table.snapshot(),
-            "since": records[buffered.SINCE, np.concatenate(by_port)],
+            "since": [records[buffered.SINCE, each] for each in by_port],
             "first": self._first_time,
             "settled": self._settled_for_all,
         }
-        return {"reorder": {"ports": list(events)}, "devices": own}
+        return {"reorder": {"ports": list(events)}, "devices": self._table.snapshot() | own}
 
     def restore(self, state: State) -> None:
         own = state.get("devices")
-        if own is not None and [column.type for column in own["table"]["keys"]] != self._table.types:
+        if own is not None and own["types"] != list(map(str, self._table.types)):
             own = None
         if own is not None:
-            self._table.restore(own["table"])
+            self._table.restore(own)
             self._first_time = own["first"]
         super().restore(state)
         self._settled_for_all = self.operator.now - TIE if own is None else own["settled"]
         for port, batches in enumerate(state["reorder"]["ports"]):
             for batch in batches:
                 self._buffer.add(tag(self._stage, port, batch), self._identify(batch), port)
-        if own is not None and len(own["since"]) == self._buffer.rows:
-            self._buffer.records[buffered.SINCE] = own["since"]
-        self._touched.append(self._table.keys.live())
+        self._unchecked = self._table.keys.live()
         if own is None:
-            # Until the first step has found their holds, the watermark must promise nothing.
-            self._table.records[self._table.keys.live(), HOLD] = BEGINNING
+            # Until the first steps have found their holds, the watermark must promise nothing.
+            self._table.records[self._unchecked, HOLD] = BEGINNING
+        else:
+            self._buffer.records[buffered.SINCE] = np.concatenate(own["since"])
+        self._promises, self._ended = (
+            [clocks.promise for clocks in self._ports.clocks],
+            len(self._ports.ended),
+        )
         self._least_hold = BEGINNING
         self.behind = bool(len(self._table))
 
@@ -294,6 +305,7 @@ class DeviceFeeder(Feeder):
         records[devices, HEARD], records[devices, HOME] = news.serial, news.home
         self._table.prove(devices, number, values[:, told.PROVEN])
         records[devices, BRANCHES + 2 * number + 1] = values[:, told.CAP]
+        self._table.tracker.touch(devices)
         self._touched.append(devices)
         if self._buffer.rows and (values[:, told.OFFSET] == told.UNTOLD).any():
             self._buffer.clear_alarms()
@@ -383,6 +395,7 @@ class DeviceFeeder(Feeder):
         if not self._takes_stragglers:
             # Where a device comes twice, its last event is assigned last.
             self._table.records[devices[:count], SETTLED] = times(batch)[:count]
+            self._table.tracker.touch(devices[:count])
         left = buffer.records[:, positions[count:]]
         if count < len(positions):
             self.behind = True
@@ -415,6 +428,9 @@ class DeviceFeeder(Feeder):
         earliest_result = np.minimum(outlook.due, waiting)
         records[:, DEADLINE] = deadlines
         records[:, HOLD] = np.minimum(earliest_result - (earliest_result < FOREVER), outlook.floor)
+        if self._table.tracker.is_on:
+            before = self._table.records.take(devices, axis=0)
+            self._table.tracker.touch(devices[(records != before).any(axis=1)])
         self._table.records[devices] = records
         self._least_hold = min(self._least_hold, int(records[:, HOLD].min(initial=FOREVER)))
         if (deadlines < FOREVER).any():
@@ -473,6 +489,7 @@ class DeviceFeeder(Feeder):
             self._touched.append(devices[expiring])
             self.operator.advance_devices(devices[expiring], presumed[expiring])
             table.records[devices[expiring], SETTLED] = presumed[expiring]
+            table.tracker.touch(devices[expiring])
         gone = devices[oldest][~self._owners.have_state(devices[oldest])]
         table.forget(gone, self.operator.now)
         self._touched = [np.setdiff1d(each, gone) for each in self._touched]

@@ -12,6 +12,8 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import UNTOLD
 from gridcep.node.ports import ANYWHERE
+from gridcep.state.tables import Columns, by_key, keys_in, number_columns, numbers_in
+from gridcep.state.tracking import Tracker
 
 Slots = NDArray[np.int32]
 
@@ -20,6 +22,7 @@ Slots = NDArray[np.int32]
 LAG, OFFSET, SETTLED, DEADLINE, HOLD, HEARD, HOME = range(7)
 # Then, for each branch, the time that the device has proven and the cap on its time.
 BRANCHES = 7
+_OWN = ("lag", "offset", "settled", "deadline", "hold", "heard", "home")
 _BUCKETS = 1 << 16
 
 
@@ -34,6 +37,12 @@ class DeviceTable:
         self._forgotten: NDArray[np.int64] | None = None
         # For devices whose time has gone back, where it had been. Only the advice on late events needs it.
         self._peaks = np.empty(0, np.int64)
+        self._names = (
+            *_OWN,
+            *(f"{name}{branch}" for branch in range(branches) for name in ("proven", "cap")),
+        )
+        # Whoever writes to `records` tells it.
+        self.tracker = Tracker()
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -48,6 +57,7 @@ class DeviceTable:
         slots: Slots = self.keys.slots(columns)
         if len(self.keys) == before:
             return slots
+        self.tracker.touch(slots)
         if (size := int(slots.max()) + 1) > (old := len(self.records)):
             added = np.tile(self._blank, (max(size - old, old // 8, 8), 1))
             self.records = np.concatenate([self.records, added])
@@ -87,19 +97,33 @@ class DeviceTable:
         settled = np.minimum(self.records[slots, SETTLED], fleet_time)
         np.maximum.at(self._forgotten, _buckets(self.keys.keys(slots)), settled)
         self.keys.release(slots)
+        self.tracker.touch(slots)
         self.records[slots] = self._blank
         self._peaks[slots[slots < len(self._peaks)]] = BEGINNING
 
     def snapshot(self) -> State:
-        slots = self.keys.live()
-        return {"keys": self.keys.keys(slots), "records": self.records[slots], "forgotten": self._forgotten}
+        def columns(slots: Slots) -> Columns:
+            return number_columns(self._names, self.records.take(slots, axis=0))
+
+        return {
+            "types": list(map(str, self.types)),
+            "table": by_key(self.tracker, self.keys, columns),
+            "forgotten": self._forgotten,
+        }
 
     def restore(self, state: State) -> None:
-        if len(state["records"]):
-            slots = self.enter(state["keys"])
-            width = len(self._blank) if state["records"].shape[1] == len(self._blank) else BRANCHES
-            self.records[slots, :width] = state["records"][:, :width]
-        self._forgotten = state["forgotten"]
+        """A device comes several times if replicas that each had some of its keys were merged."""
+        for rows in state["table"]:
+            slots = self.enter(keys_in(rows))
+            has_branches = rows.num_columns == len(self.types) + len(self._names)
+            saved, known = numbers_in(rows, self._names if has_branches else _OWN), self.records[slots]
+            records = known.copy()
+            is_newer = saved[:, HEARD] >= known[:, HEARD]
+            records[is_newer, : saved.shape[1]] = saved[is_newer]
+            for place, merged in ((SETTLED, np.maximum), (DEADLINE, np.minimum), (HOLD, np.minimum)):
+                records[:, place] = merged(saved[:, place], known[:, place])
+            self.records[slots] = records
+        self._forgotten = None if state["forgotten"] is None else state["forgotten"].copy()
 
     def _cover_peaks(self) -> None:
         if (more := len(self.records) - len(self._peaks)) > 0:

@@ -327,6 +327,7 @@ class Unit:
             },
             "counts": vars(self.counts),
             "finished": self.finished,
+            "behind": self.feeder.behind,
             "doubts": self._fallout.doubts.spans,
             "ports": self._ports.snapshot() if self._heeds_clocks else [],
             "late": self.feeder.late.snapshot(),
@@ -335,9 +336,10 @@ class Unit:
 
     def restore(self, state: State) -> None:
         """On a new unit, once it is connected."""
+        from gridcep.compat.units import upgraded
+
         now = self._host.now or 0
-        self.feeder.restore(state)
-        self.feeder.late = LateLog(**state.get("late", {}))
+        state = upgraded(state)
         self.faults = Faults(**state.get("faults", {}))
         for lane, (watermark, ended, queued) in zip(self.lanes, state["lanes"], strict=True):
             lane.watermark, lane.ended = watermark, ended
@@ -345,6 +347,8 @@ class Unit:
         self._busy = dict.fromkeys(lane for lane in self.lanes if lane.queue)
         self.queued = sum(lane.queue.rows for lane in self.lanes)
         self._ports.restore(state.get("ports", []))
+        self.feeder.restore(state)
+        self.feeder.late = LateLog(**state.get("late", {}))
         for name, outlet in self.outlets.items():
             outlet.queue.restore(state["outlets"].get(name, []), now)
             # A receiver that is new has yet to learn the time.

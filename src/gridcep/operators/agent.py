@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from gridcep.compute.columns import Vector, column, grown, numbers, present, take
+from gridcep.compute.columns import Vector, column, grown, lists, numbers, present, take
 from gridcep.compute.keys import KeyTable
 from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.state import State
@@ -12,6 +12,8 @@ from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, TEXT
 from gridcep.operators.contract import Operator
 from gridcep.plan import agent
 from gridcep.plan.agent import ARRIVED, PROMISED, SENSOR, SILENT, TARGET, TURN, WINDOW_EVENTS, Agent
+from gridcep.state.tables import Columns, by_key, enter
+from gridcep.state.tracking import Tracker
 
 # A target is measured at its first event of each hop, so however fast a sensor is, the controller has time.
 _HOP = 250 * MILLISECOND
@@ -41,6 +43,7 @@ class AgentOperator(Operator):
         self._windows = np.full((0, WINDOW_EVENTS, len(self._names)), np.nan)
         self._sensors = np.empty(0, object)
         self._deadlines = np.empty(0, np.int64)
+        self._tracker = Tracker()
 
     def push(self, batch: Batch) -> list[Batch]:
         end = int(times(batch)[-1])
@@ -63,23 +66,34 @@ class AgentOperator(Operator):
         return len(self._targets)
 
     def snapshot(self) -> State:
-        return super().snapshot() | {
-            "targets": self._targets.snapshot(),
-            "names": list(self._names),
-            "windows": self._windows,
-            "sensors": self._sensors.tolist(),
-            "deadlines": self._deadlines,
-        }
+        targets = by_key(self._tracker, self._targets, self._saved, WINDOW_EVENTS * self.held())
+        return super().snapshot() | {"tables": {"targets": targets}}
 
     def restore(self, state: State) -> None:
         """The stream may have gained or lost columns."""
         super().restore(state)
-        self._targets.restore(state["targets"])
-        self._sensors, self._deadlines = np.array(state["sensors"], object), state["deadlines"].copy()
-        self._windows = np.full((len(self._deadlines), WINDOW_EVENTS, len(self._names)), np.nan)
-        for index, name in enumerate(self._names):
-            if name in state["names"]:
-                self._windows[:, :, index] = state["windows"][:, :, state["names"].index(name)]
+        for rows in state["tables"]["targets"]:
+            slots, window = (
+                enter(self._targets, rows),
+                pa.RecordBatch.from_struct_array(rows.column("window")),
+            )
+            self._make_room()
+            self._sensors[slots] = rows.column("sensor").to_numpy(zero_copy_only=False)
+            self._deadlines[slots] = numbers(rows.column("deadline"))
+            for index, name in enumerate(self._names):
+                if name in window.schema.names:
+                    self._windows[slots, :, index] = numbers(window.column(name).flatten()).reshape(
+                        len(slots), -1
+                    )
+
+    def _saved(self, slots: Vector) -> Columns:
+        lengths, windows = np.full(len(slots), WINDOW_EVENTS), self._windows[slots]
+        values = [lists(lengths, pa.array(windows[:, :, index].ravel())) for index in range(len(self._names))]
+        return {
+            "sensor": pa.array(self._sensors[slots], TEXT),
+            "deadline": pa.array(self._deadlines[slots]),
+            "window": pa.StructArray.from_arrays(values, self._names),
+        }
 
     def _take(self, batch: Batch) -> list[Batch]:
         """Lays each target's window and new events end to end, so that any window is a run of rows."""
@@ -110,6 +124,7 @@ class AgentOperator(Operator):
         lasts = firsts + counts - 1
         self._windows[touched] = line[rows[lasts, None] + back]
         self._sensors[touched] = sensors[lasts]
+        self._tracker.touch(touched)
         self._deadlines[touched] = _silent_at(after[lasts])
         return results
 
@@ -126,6 +141,7 @@ class AgentOperator(Operator):
         result = self._silences(slots, self._sensors[slots], self._windows[slots, -1])
         self._windows[slots], self._sensors[slots], self._deadlines[slots] = np.nan, None, FOREVER
         self._targets.release(slots)
+        self._tracker.touch(slots)
         return [result]
 
     def _silences(self, slots: Vector, sensors: Vector, last_events: Vector) -> Batch:

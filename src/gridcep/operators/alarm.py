@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.compute.accumulators import Accumulators
-from gridcep.compute.columns import flags
+from gridcep.compute.columns import flags, take
 from gridcep.compute.evaluate import holds
 from gridcep.model.events import SEQ, Batch, seqs, times
 from gridcep.model.state import State
@@ -16,25 +16,39 @@ from gridcep.operators.contract import Operator, Outlook
 from gridcep.operators.keyed import (
     NONE,
     Numbers,
-    assign_all,
     distinct,
+    enter_owned,
     key_table,
-    load,
     owned,
     release,
-    save,
     slots_of,
 )
 from gridcep.operators.owners import earliest
 from gridcep.operators.rule_loops import Alarms
 from gridcep.operators.shelf import RowShelf
 from gridcep.plan.alarm import Alarm, Quorum
+from gridcep.state.tables import (
+    Columns,
+    by_key,
+    enter,
+    event_column,
+    events_in,
+    number_columns,
+    numbers_in,
+    value_columns,
+    values_in,
+)
+from gridcep.state.tracking import Slots, Tracker
 
 # As rule_loops numbers them.
 _RAISING = 0
 _QUORUMS = {Quorum.LATEST: 0, Quorum.ANY: 1, Quorum.EVERY: 2}
 # How many of the raised alarms a status lists.
 _LISTED = 100
+# What is saved of a key, and of a member. `side` is the one that the alarm waits for, or NONE.
+_KEY = ("side", "due", "raised_at", "raising_votes", "clearing_votes")
+_MEMBER = ("raising_vote", "clearing_vote")
+_MEASURES = ("raising_values", "clearing_values")
 
 
 class AlarmOperator(Operator):
@@ -51,6 +65,8 @@ class AlarmOperator(Operator):
         self._shelf = RowShelf(pa.schema(map(schema.field, (*stage.carried, SEQ))))
         self._measures = Accumulators([measure.expr for measure in stage.measures])
         self._events = self._triggering = self._raised = 0
+        self._key_tracker, self._member_tracker = Tracker(), Tracker()
+        self.key_names = stage.keys
 
     def push(self, batch: Batch) -> list[Batch]:
         stage = self._stage
@@ -67,6 +83,7 @@ class AlarmOperator(Operator):
             members = slots_of(self._members, batch, self._member_names)
             verdicts = self._alarms.poll(keys, members, verdicts)
             members = distinct(members)
+            self._member_tracker.touch(members)
             self._members.release(members[self._alarms.idle_members(members)])
         first_row = self._shelf.add(batch)
         episodes, sides = self._alarms.run(times(batch), keys, verdicts, first_row, self.owners is not None)
@@ -107,14 +124,16 @@ class AlarmOperator(Operator):
         if len(episodes) and self._stage.measures:
             self._measures.clear(np.concatenate([2 * episodes, 2 * episodes + 1]).astype(np.int32))
         keys = distinct(np.concatenate([ended_keys, *touched]))
+        self._key_tracker.touch(keys)
         release(self.owners, self._keys, keys[self._alarms.idle_keys(keys)])
         self._shelf.tidy(self._alarms.positions())
         return results
 
     def _changes(self) -> list[Batch]:
-        _, sides, moments, rows, raised_at, episodes = self._alarms.drain_changes()
+        keys, sides, moments, rows, raised_at, episodes = self._alarms.drain_changes()
         if not len(sides):
             return []
+        self._key_tracker.touch(keys)
         raises = sides == _RAISING
         self._raised += int(np.count_nonzero(raises))
         *carried, causes = self._shelf.take(rows).columns
@@ -156,28 +175,45 @@ class AlarmOperator(Operator):
         return [("events", self._events), ("met RAISE WHEN", self._triggering), ("raised", self._raised)]
 
     def snapshot(self) -> State:
-        if not self.held():
-            return super().snapshot()
-        return super().snapshot() | {
-            "rows": self._shelf.compact(self._alarms.positions()),
-            "alarms": save(self._alarms),
-            "keys": self._keys.snapshot(),
-            "members": self._members.snapshot(),
-            "measures": self._measures.snapshot(),
-            **({} if self.owners is None else {"by_device": True}),
-        }
+        keys = by_key(self._key_tracker, self._keys, self._saved_keys, self.held() - len(self._members))
+        members = by_key(self._member_tracker, self._members, self._saved_members)
+        return super().snapshot() | {"tables": {"keys": keys, "members": members}}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        if "alarms" in state:
-            self._shelf.add(state["rows"])
-            load(self._alarms, state["alarms"])
-            self._keys.restore(state["keys"])
-            self._members.restore(state["members"])
-            self._measures.restore(state["measures"])
-            assign_all(self.owners, self._keys, self._stage.keys)
-            if self.owners is None and "by_device" in state:
-                self._alarms.sort_timers()
+        for rows in state["tables"]["members"]:
+            members = enter(self._members, rows)
+            self._alarms.votes(len(self._members))[members] = numbers_in(rows, _MEMBER)
+        starters = [self._load_keys(rows) for rows in state["tables"]["keys"]]
+        self._alarms.sort_timers(np.concatenate([np.zeros(0, np.int64), *starters]), self.owners is not None)
+
+    def _saved_members(self, members: Slots) -> Columns:
+        return number_columns(_MEMBER, self._alarms.votes(0)[members])
+
+    def _saved_keys(self, keys: Slots) -> Columns:
+        """The event is the one that started the timer. It is all NULL while none runs."""
+        records, episodes, positions = self._alarms.listed(keys)
+        columns = number_columns(_KEY, records) | event_column(self._shelf.take(positions))
+        is_open = episodes != NONE
+        for side, name in enumerate(_MEASURES):
+            values = self._measures.save(2 * episodes[is_open] + side)
+            if not is_open.all():
+                values = [take(each, np.cumsum(is_open) - 1, is_open) for each in values]
+            columns |= value_columns(values, name)
+        return columns
+
+    def _load_keys(self, rows: Batch) -> Numbers:
+        """Gives the SEQ of the events that started timers."""
+        keys, events = enter_owned(self.owners, self._keys, rows, self._stage.keys), events_in(rows)
+        is_timed = flags(events.column(SEQ).is_valid())
+        events = events.filter(is_timed)
+        positions = np.where(is_timed, self._shelf.add(events) + np.cumsum(is_timed) - 1, NONE)
+        episodes = self._alarms.load(keys, numbers_in(rows, _KEY), positions)
+        is_open = episodes != NONE
+        for side, name in enumerate(_MEASURES):
+            values = [each.filter(is_open) for each in values_in(rows, name)]
+            self._measures.load(2 * episodes[is_open] + side, values)
+        return seqs(events)
 
 
 def _spelt(key: pa.Scalar) -> str | None:

@@ -12,6 +12,7 @@ from gridcep.operators.contract import Operator
 from gridcep.operators.ordering import sort_order
 from gridcep.plan.basic import Select, Sort, Source, Union
 from gridcep.plan.graph import upstream
+from gridcep.state.tables import event_table, events_in
 
 
 class SourceOperator(Operator):
@@ -100,11 +101,11 @@ class SortOperator(Operator):
         return self._rows
 
     def snapshot(self) -> State:
-        return super().snapshot() | {"batches": self._batches}
+        return super().snapshot() | {"tables": {"events": event_table(self._batches)}}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._batches = state["batches"]
+        self._batches = list(map(events_in, state["tables"]["events"]))
         self._rows = sum(batch.num_rows for batch in self._batches)
 
     def _sorted(self) -> Batch:

@@ -5,7 +5,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.compute.accumulators import Accumulators
-from gridcep.compute.columns import Vector, flags, grown
+from gridcep.compute.columns import Vector, column, flags, grown
 from gridcep.model.events import PORT, Batch, seqs, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
@@ -14,19 +14,33 @@ from gridcep.operators.contract import Operator, Outlook
 from gridcep.operators.keyed import (
     NONE,
     Numbers,
-    assign_all,
     distinct,
+    enter_owned,
     key_table,
     known_slots,
-    load,
     owned,
     release,
-    save,
     slots_of,
 )
 from gridcep.operators.owners import earliest
-from gridcep.operators.rule_loops import Instances, RowIndex, Table
+from gridcep.operators.rule_loops import Instances, RowIndex
 from gridcep.plan.context import CLOSES, END, START, Context, ContextAggregate, Throttle
+from gridcep.state.tables import (
+    Columns,
+    by_key,
+    enter,
+    key_columns,
+    keys_in,
+    number_columns,
+    numbers_in,
+    value_columns,
+    values_in,
+)
+from gridcep.state.tracking import Slots, Table, Tracker
+
+_INSTANCE = ("start", "number", "seq", "arrival")
+# Of a group: how many came before it, its first event's SEQ, and its planned end or BEGINNING.
+_GROUP = ("order", "first_seq", "end")
 
 
 class _InstanceOperator(Operator):
@@ -34,13 +48,15 @@ class _InstanceOperator(Operator):
 
     def __init__(self, stage: Context | Throttle, instances: Instances) -> None:
         super().__init__()
-        self._key_names = stage.keys
+        self.key_names = stage.keys
+        self._tracker = Tracker()
         self._keys = key_table(stage.input_schema, stage.keys)
         self._instances = instances
 
     def _run(self, batch: Batch, closes: Numbers) -> tuple[Numbers, Numbers, Numbers]:
         """Gives the events' keys, the events that opened an instance, and the numbers of those."""
-        keys = slots_of(self._keys, batch, self._key_names)
+        keys = slots_of(self._keys, batch, self.key_names)
+        self._tracker.touch(keys)
         opened, numbers = self._instances.run(
             times(batch), seqs(batch), keys, closes, self.owners is not None
         )
@@ -50,6 +66,7 @@ class _InstanceOperator(Operator):
 
     def _free(self, *touched: Numbers) -> None:
         keys = distinct(np.concatenate(touched))
+        self._tracker.touch(keys)
         release(self.owners, self._keys, keys[self._instances.idle(keys)])
 
     def _first_ends(self, devices: NDArray[np.int32]) -> NDArray[np.int64]:
@@ -63,19 +80,27 @@ class _InstanceOperator(Operator):
         return len(self._instances)
 
     def snapshot(self) -> State:
-        if not self.held():
-            return super().snapshot()
-        state = super().snapshot() | {"instances": save(self._instances), "keys": self._keys.snapshot()}
-        return state if self.owners is None else state | {"by_device": True}
+        keys = self._keys
+        table = Table(
+            self._tracker, lambda: keys.capacity, self._instances.counts, self._saved, len(keys), self.held()
+        )
+        return super().snapshot() | {"tables": {"instances": table}}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        if "instances" in state:
-            load(self._instances, state["instances"])
-            self._keys.restore(state["keys"])
-            assign_all(self.owners, self._keys, self._key_names)
-            if self.owners is None and "by_device" in state:
-                self._instances.sort_timers()
+        for rows in state["tables"]["instances"]:
+            self._load(enter_owned(self.owners, self._keys, rows, self.key_names), rows)
+        self._instances.sort_timers(self.owners is not None)
+
+    def _saved(self, slots: Slots) -> Batch:
+        return pa.record_batch(self._columns_of(np.repeat(slots, self._instances.counts(slots)), slots))
+
+    def _columns_of(self, keys: Slots, slots: Slots) -> dict[str, pa.Array]:
+        """`keys` has each of `slots` once for each of its instances."""
+        return key_columns(self._keys.keys(keys)) | number_columns(_INSTANCE, self._instances.listed(slots))
+
+    def _load(self, keys: Slots, rows: Batch) -> None:
+        self._instances.load(keys, numbers_in(rows, _INSTANCE))
 
 
 class ThrottleOperator(_InstanceOperator):
@@ -146,6 +171,7 @@ class ContextOperator(_InstanceOperator):
         keys, places = owned(self.owners, devices)
         self._instances.expire_keys(keys, times[places])
         self._reached[keys] = np.maximum(self._reached[keys], times[places])
+        self._tracker.touch(keys)
         return [*self._send_unsent(), *self._closings()]
 
     def outlook(self, devices: NDArray[np.int32]) -> Outlook:
@@ -169,15 +195,24 @@ class ContextOperator(_InstanceOperator):
         return [(f"instances of {self._stage.name} opened", self._opened)]
 
     def snapshot(self) -> State:
-        state = super().snapshot() | {"latest": self._latest, "unsent": self._unsent}
-        return state if self.owners is None else state | {"reached": self._reached[self._keys.live()]}
+        return super().snapshot() | {"latest": self._latest, "results": self._unsent}
 
     def restore(self, state: State) -> None:
+        self._latest, self._unsent = state["latest"], list(state["results"])
         super().restore(state)
-        self._latest, self._unsent = state["latest"], state["unsent"]
+
+    def _columns_of(self, keys: Slots, slots: Slots) -> dict[str, pa.Array]:
+        reached = {} if self.owners is None else {"reached": column(self._reached[keys], BIGINT)}
+        return super()._columns_of(keys, slots) | reached
+
+    def _load(self, keys: Slots, rows: Batch) -> None:
+        super()._load(keys, rows)
         if self.owners is not None:
             self._reached = grown(self._reached, self._keys.capacity)
-            self._reached[self._keys.live()] = state.get("reached", max(self.now, self._latest))
+            is_known = "reached" in rows.schema.names
+            self._reached[keys] = (
+                np.asarray(rows.column("reached")) if is_known else max(self.now, self._latest)
+            )
 
     def _send_unsent(self) -> list[Batch]:
         unsent, self._unsent = self._unsent, []
@@ -215,8 +250,9 @@ class ContextAggregateOperator(Operator):
         self._instances = key_table(stage.input_schema, stage.instance)
         self._index = RowIndex()
         self._accumulators = Accumulators([named.expr for named in stage.aggregates])
-        # For each group: how many came before it, its first event's SEQ, and its planned end or BEGINNING.
-        self._facts = Table(3)
+        self._facts: Vector = np.zeros((0, len(_GROUP)), np.int64)
+        self._tracker = Tracker()
+        self.key_names = stage.instance
         self._started = 0
         self._latest = BEGINNING
 
@@ -239,8 +275,8 @@ class ContextAggregateOperator(Operator):
     def _take_in(self, events: Batch) -> None:
         groups = slots_of(self._groups, events, (*self._stage.instance, *self._stage.keys))
         self._accumulators.update(groups, events)
-        self._facts.reserve(self._groups.capacity)
-        facts = self._facts.view()
+        self._tracker.touch(groups)
+        facts = self._facts = grown(self._facts, self._groups.capacity, NONE)
         unknown = np.flatnonzero(facts[groups, 0] == NONE)
         if not len(unknown):
             return
@@ -255,13 +291,13 @@ class ContextAggregateOperator(Operator):
 
     def finish(self) -> list[Batch]:
         groups = self._oldest_first()
-        ends = self._facts.view()[groups, 2]
+        ends = self._facts[groups, 2]
         unknown = ends == BEGINNING
         moments = np.where(unknown, max(self.now, self._latest), ends - 1)
         return self._emit(groups, pa.array(ends, TIMESTAMP, mask=unknown), moments)
 
     def _oldest_first(self) -> Numbers:
-        order = self._facts.view()[:, 0]
+        order = self._facts[:, 0]
         groups = np.flatnonzero(order != NONE)
         return groups[np.argsort(order[groups])]
 
@@ -270,7 +306,7 @@ class ContextAggregateOperator(Operator):
             return []
         slots = groups.astype(np.int32)
         values = [*self._groups.keys(slots), ends, *self._accumulators.results(slots)]
-        result = pa.record_batch([*values, moments, self._facts.view()[groups, 1]], schema=self._stage.schema)
+        result = pa.record_batch([*values, moments, self._facts[groups, 1]], schema=self._stage.schema)
         self._drop(groups)
         return [result]
 
@@ -278,7 +314,8 @@ class ContextAggregateOperator(Operator):
         slots = groups.astype(np.int32)
         self._accumulators.clear(slots)
         self._groups.release(slots)
-        self._facts.view()[groups] = NONE
+        self._facts[groups] = NONE
+        self._tracker.touch(slots)
         nothing = np.full(len(groups), NONE, np.int32)
         self._index.run(nothing.astype(np.int64), slots, nothing, 0, 1)
         instances = distinct(self._index.drain_vacated())
@@ -297,26 +334,25 @@ class ContextAggregateOperator(Operator):
         return before - self.held()
 
     def snapshot(self) -> State:
-        state = super().snapshot() | {"latest": self._latest, "started": self._started}
-        if not self.held():
-            return state
-        return state | {
-            "groups": self._groups.snapshot(),
-            "instances": self._instances.snapshot(),
-            "index": save(self._index),
-            "accumulators": self._accumulators.snapshot(),
-            "facts": self._facts.view(),
-        }
+        tables = {"groups": by_key(self._tracker, self._groups, self._saved, self.held())}
+        return super().snapshot() | {"tables": tables, "latest": self._latest, "started": self._started}
 
     def restore(self, state: State) -> None:
         super().restore(state)
         self._latest, self._started = state["latest"], state["started"]
-        if "groups" in state:
-            self._groups.restore(state["groups"])
-            self._instances.restore(state["instances"])
-            load(self._index, state["index"])
-            self._accumulators.restore(state["accumulators"])
-            self._facts.load(state["facts"])
+        # A new key table hands out its slots in order, so these are by group.
+        instances = [np.zeros(0, np.int32)]
+        for rows in state["tables"]["groups"]:
+            groups = enter(self._groups, rows)
+            self._facts = grown(self._facts, self._groups.capacity, NONE)
+            self._facts[groups] = numbers_in(rows, _GROUP)
+            self._accumulators.load(groups, values_in(rows))
+            instances.append(self._instances.slots(keys_in(rows)[: len(self.key_names)], rows.num_rows))
+        order = self._oldest_first()
+        self._index.run(order, order.astype(np.int32), np.concatenate(instances)[order], 0, 1)
+
+    def _saved(self, slots: Slots) -> Columns:
+        return number_columns(_GROUP, self._facts[slots]) | value_columns(self._accumulators.save(slots))
 
 
 def _latest_of(operator: Operator, batch: Batch, before: int) -> int:

@@ -1,12 +1,14 @@
 """The one contract that all operators share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gridcep.model.errors import DataError
 from gridcep.model.events import Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
@@ -50,6 +52,11 @@ class Operator(ABC):
     a device, and an event proves the time of its own key alone. `advance_devices` and `outlook` stand in for
     `advance`, `deadline` and `watermark`, and the unit sets `now` to the fleet's time, which moves nothing.
     """
+
+    # Of its saved state; the first release's was 1. When it rises, compat/ must bring the earlier one up.
+    version: ClassVar[int] = 2
+    # The input columns that `key0`, `key1` and so on hold in its saved tables.
+    key_names: Sequence[str] = ()
 
     def __init__(self) -> None:
         # The input's watermark. `advance` keeps it, and a snapshot must hold it.
@@ -132,11 +139,20 @@ class Operator(ABC):
         return {}
 
     def snapshot(self) -> State:
-        """May share memory with the operator: encode it before the next call."""
-        return {"now": self.now}
+        """Must be cheap. It may be a view of the operator: encode it before the next call.
+
+        All that belongs to a key goes under "tables", as rows with the columns of `state/tables.py`. They
+        come back in any order and any batches. Numbers under "counts" are added up when replicas merge,
+        and "results" are batches that have yet to leave. Of any other entry, a merge keeps the greatest.
+        """
+        return {"version": self.version, "now": self.now, "tables": {}, "counts": {}}
 
     def restore(self, state: State) -> None:
-        """Called on a new operator of the same stage."""
+        """Called on a new operator of the same stage. It reads each table once, batch by batch."""
+        if state["version"] != self.version:
+            raise DataError(
+                f"An operator's saved state is from another version: {state['version']}, not {self.version}."
+            )
         self.now = state["now"]
 
 

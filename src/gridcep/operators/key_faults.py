@@ -1,6 +1,6 @@
 """The keys that an operator has set aside because they failed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from gridcep.model.errors import DataError, Place
 from gridcep.model.events import Batch
 from gridcep.model.state import State
+from gridcep.model.types import TEXT
 from gridcep.operators.contract import KeyFault, Operator
 from gridcep.operators.keyed import key_table, known_slots
+from gridcep.state.tables import key_columns, keys_in
 
 MOST_FAILED_KEYS = 10_000
 _SHOWN = 100
@@ -58,18 +60,17 @@ class KeyFaults:
             status["set_aside"] = self.dropped
         return status
 
-    def snapshot(self) -> State:
-        """To be merged into the operator's. Empty until a key has failed."""
-        if not (self.listed or self.dropped):
-            return {}
-        keys, causes = self._keys.keys(self._keys.live()), [fault.cause for fault in self.listed]
-        return {"key_faults": {"keys": keys, "causes": causes, "dropped": self.dropped}}
+    def save(self) -> list[Batch]:
+        if not self.listed:
+            return []
+        causes = pa.array([fault.cause for fault in self.listed], TEXT)
+        return [pa.record_batch({**key_columns(self._keys.keys(self._keys.live())), "cause": causes})]
 
-    def restore(self, state: State) -> None:
-        self.clear()
-        if saved := state.get("key_faults"):
-            self.dropped = saved["dropped"]
-            self.add(saved["keys"], saved["causes"])
+    def load(self, table: Iterable[Batch]) -> None:
+        for rows in table:
+            # Replicas that were divided by other columns may each have set the same key aside.
+            new = rows.filter(self._keys.find(keys_in(rows), rows.num_rows) < 0)
+            self.add(keys_in(new), new.column("cause").to_pylist())
 
 
 class Isolating(Operator):
@@ -85,6 +86,16 @@ class Isolating(Operator):
 
     def status(self) -> dict[str, Any]:
         return self._faults.status()
+
+    def snapshot(self) -> State:
+        state = super().snapshot()
+        state["tables"]["failed"], state["counts"]["set_aside"] = self._faults.save(), self._faults.dropped
+        return state
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._faults.dropped = state["counts"]["set_aside"]
+        self._faults.load(state["tables"]["failed"])
 
 
 def _as_text(values: pa.Array) -> list[str | None]:

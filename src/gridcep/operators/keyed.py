@@ -1,7 +1,7 @@
-"""What operators with state for each key share: from columns to slots, and the tables of rule_loops."""
+"""What operators with state for each key share: from columns to slots."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from gridcep.compute.keys import KeyTable
 from gridcep.model.events import Batch
 from gridcep.operators.owners import Owners
+from gridcep.state.tables import enter, keys_in
 
 Numbers: TypeAlias = NDArray[np.integer[Any]]
 
@@ -30,11 +31,14 @@ def key_table(schema: pa.Schema, names: Sequence[str]) -> KeyTable:
     return KeyTable([schema.field(name).type for name in names])
 
 
-def assign_all(owners: Owners | None, table: KeyTable, names: Sequence[str]) -> None:
-    """After a restore, tells `owners` of every slot. `names` are those of the table's first columns."""
+def enter_owned(
+    owners: Owners | None, table: KeyTable, rows: Batch, names: Sequence[str]
+) -> NDArray[np.int32]:
+    """The slots of saved rows, of which it tells `owners`. `names` are those of the first key columns."""
+    slots = enter(table, rows)
     if owners is not None:
-        live = table.live()
-        owners.assign(live, pa.record_batch(table.keys(live)[: len(names)], names=list(names)))
+        owners.assign(slots, pa.record_batch(keys_in(rows)[: len(names)], names=list(names)))
+    return slots
 
 
 def release(owners: Owners | None, table: KeyTable, slots: Numbers) -> None:
@@ -54,16 +58,3 @@ def distinct(slots: Numbers) -> NDArray[np.int32]:
     """Each slot once. Counting beats sorting unless the slots are sparse."""
     dense = len(slots) > 64 and slots.max() < 8 * len(slots)
     return (np.flatnonzero(np.bincount(slots)) if dense else np.unique(slots)).astype(np.int32)
-
-
-class _Loop(Protocol):
-    def tables(self) -> list[Any]: ...
-
-
-def save(loop: _Loop) -> list[Numbers]:
-    return [table.view() for table in loop.tables()]
-
-
-def load(loop: _Loop, saved: list[Numbers]) -> None:
-    for table, rows in zip(loop.tables(), saved, strict=True):
-        table.load(rows)

@@ -4,19 +4,22 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.compute.columns import grown
+from gridcep.compute.columns import column, grown, numbers, present, take
 from gridcep.compute.evaluate import evaluate, holds
 from gridcep.compute.ranges import aggregate_ranges
 from gridcep.model.events import PORT, SEQ, TIME, Batch, times
 from gridcep.model.expr import Aggregate
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
+from gridcep.model.types import BIGINT
 from gridcep.operators.contract import Multiplier
-from gridcep.operators.keyed import NONE, Numbers, distinct, key_table, known_slots, load, save, slots_of
+from gridcep.operators.keyed import NONE, Numbers, distinct, key_table, known_slots, slots_of
 from gridcep.operators.rule_loops import RowIndex
 from gridcep.operators.shelf import RowShelf
 from gridcep.operators.versions import Versions
 from gridcep.plan.lookup import Lookup
+from gridcep.state.tables import enter, event_column, events_in, key_columns, keys_in
+from gridcep.state.tracking import Slots, Table, Tracker
 
 # Events that each find many rows are answered in pieces of about this many pairs.
 _PAIRS_AT_ONCE = 1 << 17
@@ -40,6 +43,8 @@ class LookupOperator(Multiplier):
         self._any_order = False
         # Takes the place of the index once events may come in any order and a row has a time.
         self._versions: Versions | None = None
+        self._tracker = Tracker()
+        self.key_names = stage.key
 
     def take_any_order(self) -> None:
         """For a table, before `restore`. An event may then be of any age, if it comes after its rows."""
@@ -54,6 +59,7 @@ class LookupOperator(Multiplier):
             changes = batch.take(changed)
             self._keep_versions_if_dated(changes)
             keys[changed] = slots_of(self._keys, changes, self._stage.key)
+            self._tracker.touch(keys[changed])
             steps[changed] = self._shelve(changes)
             touched = slots_of(self._buckets, changes, self._stage.on)
         buckets = self._find_buckets(batch)
@@ -74,22 +80,26 @@ class LookupOperator(Multiplier):
             start = stop
         if self._versions is not None:
             if self._shelf.is_wasteful(len(self._versions)):
-                self._rebuild_versions(*self._versions.listed())
+                self._rebuild_versions(*self._listed(self._keys.live()))
         elif len(changed):
             self._free(distinct(keys[changed]), touched)
         return [result for result in results if result.num_rows], start
 
     def _keep_versions_if_dated(self, rows: Batch) -> None:
         if self._any_order and self._versions is None and (times(rows) != BEGINNING).any():
-            self._rebuild_versions(*self._index.listed())
+            self._rebuild_versions(*self._listed(self._keys.live()))
             self._index = RowIndex()
 
-    def _rebuild_versions(self, keys: Numbers, buckets: Numbers, positions: Numbers) -> None:
+    def _rebuild_versions(
+        self, keys: Numbers, buckets: Numbers, positions: Numbers, arrivals: Numbers
+    ) -> None:
         """Keeps only these rows, and the buckets that they are in."""
-        rows = self._shelf.compact(positions)
+        order = np.argsort(arrivals, kind="stable")
+        rows = self._shelf.compact(positions[order])
+        self._tracker.reset()
         self._buckets.release(np.setdiff1d(self._buckets.live(), buckets))
         self._versions = Versions()
-        self._versions.add(keys.astype(np.int32), buckets.astype(np.int32), times(rows), 0)
+        self._versions.add(keys[order].astype(np.int32), buckets[order].astype(np.int32), times(rows), 0)
 
     def _shelve(self, changes: Batch) -> Numbers:
         positions = self._shelf.add(changes) + np.arange(changes.num_rows)
@@ -99,9 +109,11 @@ class LookupOperator(Multiplier):
 
     def _find_buckets(self, batch: Batch) -> NDArray[np.int32]:
         buckets = known_slots(self._buckets, batch, self._stage.on)
-        for column in map(batch.column, self._stage.on):
-            if column.null_count and not self._stage.withdraws:
-                buckets[np.asarray(column.is_null())] = NONE
+        return self._unless_null(buckets, list(map(batch.column, self._stage.on)))
+
+    def _unless_null(self, buckets: NDArray[np.int32], columns: list[pa.Array]) -> NDArray[np.int32]:
+        if not self._stage.withdraws and any(values.null_count for values in columns):
+            buckets[~present(*columns)] = NONE
         return buckets
 
     def _sift(self, batch: Batch, events: Numbers, rows: Numbers) -> tuple[Numbers, Numbers]:
@@ -165,27 +177,44 @@ class LookupOperator(Multiplier):
         return [("events", self._events), (f"{verb} {self._stage.name}", self._answered)]
 
     def snapshot(self) -> State:
-        if not self.held():
-            return super().snapshot()
-        rows: State
-        if self._versions is None:
-            rows = {"rows": self._shelf.compact(self._index.positions()), "index": save(self._index)}
-        else:
-            keys, buckets, positions = self._versions.listed()
-            rows = {"rows": self._shelf.take(positions), "versions": np.stack([keys, buckets])}
-        return (
-            super().snapshot() | rows | {"keys": self._keys.snapshot(), "buckets": self._buckets.snapshot()}
+        weight = 0 if self._versions is None else len(self._versions)
+        rows = Table(
+            self._tracker, lambda: self._keys.capacity, self._sizes, self._saved, self.held(), weight
         )
+        return super().snapshot() | {"tables": {"rows": rows}, "has_versions": self._versions is not None}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        if "rows" in state:
-            self._shelf.add(state["rows"])
-            self._keys.restore(state["keys"])
-            self._buckets.restore(state["buckets"])
-            if "versions" in state:
-                keys, buckets = state["versions"]
-                self._rebuild_versions(keys, buckets, np.arange(len(keys)))
-            else:
-                load(self._index, state["index"])
-                self._keep_versions_if_dated(state["rows"])
+        loaded, has_versions = [], state["has_versions"]
+        for rows in state["tables"]["rows"]:
+            events, on = events_in(rows), keys_in(rows, "on")
+            has_versions |= self._any_order and bool((times(events) != BEGINNING).any())
+            buckets = self._unless_null(self._buckets.slots(on, rows.num_rows), on)
+            positions = self._shelf.add(events) + np.arange(rows.num_rows)
+            loaded.append(
+                (enter(self._keys, rows), buckets, positions, numbers(rows.column("arrival")).copy())
+            )
+        if not loaded:
+            return
+        keys, buckets, positions, arrivals = map(np.concatenate, zip(*loaded, strict=True))
+        del loaded
+        if has_versions:
+            self._rebuild_versions(keys, buckets, positions, arrivals)
+        else:
+            order = np.argsort(arrivals, kind="stable")
+            self._index.run(positions[order], keys[order], buckets[order], 0, 1)
+
+    def _sizes(self, keys: Slots) -> Numbers:
+        sizes: Numbers = self._keys.in_use(keys) if self._versions is None else self._versions.counts(keys)
+        return sizes
+
+    def _listed(self, keys: Slots) -> tuple[Numbers, ...]:
+        return tuple((self._index if self._versions is None else self._versions).listed(keys))
+
+    def _saved(self, slots: Slots) -> Batch:
+        keys, buckets, positions, arrivals = self._listed(slots)
+        found = buckets != NONE
+        on = [take(values, np.cumsum(found) - 1, found) for values in self._buckets.keys(buckets[found])]
+        columns = key_columns(self._keys.keys(keys)) | key_columns(on, "on")
+        columns |= event_column(self._shelf.take(positions))
+        return pa.record_batch(columns | {"arrival": column(arrivals, BIGINT)})

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.compute.columns import Vector, flags
+from gridcep.compute.columns import Vector, flags, list_lengths, lists
 from gridcep.compute.evaluate import holds
 from gridcep.matcher.attempts import Found
 from gridcep.matcher.bytecode import Cell
@@ -22,7 +22,6 @@ from gridcep.matcher.program import ACCEPT, compile_pattern
 from gridcep.matcher.rules import choose_rules
 from gridcep.matcher.tables import Tables
 from gridcep.matcher.threads import Threads
-from gridcep.model.errors import DataError
 from gridcep.model.events import Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
@@ -32,16 +31,20 @@ from gridcep.operators.keyed import key_table, known_slots, slots_of
 from gridcep.operators.owners import Owners
 from gridcep.plan.match import Match
 from gridcep.plan.prefilters import gaps, prefilters
+from gridcep.state.tables import Columns, by_key, enter, number_columns, numbers_in, value_columns, values_in
+from gridcep.state.tracking import PART_SLOTS, Slots, Tracker
 
 MAX_THREADS = 250_000
 
-_SNAPSHOT_VERSION = 1
 # A condition that is not compiled may make a text or a list for each row, and only a push's end frees them.
 _ROWS_PER_SLOW_PUSH = 1024
 # The machine tells this many labels apart when it counts progress.
 _COUNTED_LABELS = 63
 # Room for this many rows is not worth giving back.
 _SPARE_ROWS = 16_384
+# What is saved of a key, by the machine's names for it: its rows before the oldest attempt, how many of the
+# others lie in a match, how many matches it has had, and whether it runs wide.
+_KEY = {"behind": "settled", "covered": "covered", "number": "matches", "wide": "wide"}
 
 
 class MatchOperator(Isolating):
@@ -49,6 +52,7 @@ class MatchOperator(Isolating):
         super().__init__()
         self._stage = stage
         self._isolating = False
+        self.key_names = stage.partition_by
         self._start_empty()
 
     def _start_empty(self) -> None:
@@ -83,6 +87,7 @@ class MatchOperator(Isolating):
         self._fitted = dict.fromkeys(self._verdicts, 0)
         self._ready: list[Batch] = []
         self._promised = BEGINNING
+        self._tracker = Tracker()
 
     @property
     def work(self) -> int:
@@ -207,56 +212,57 @@ class MatchOperator(Isolating):
 
     def snapshot(self) -> State:
         """Holds no threads: they follow from the rows, and `restore` runs each key's attempts again."""
-        slots = self._keys.live()
-        keys = self._machine.key_array[slots]
-        state = {
-            "version": _SNAPSHOT_VERSION,
-            "now": self.now,
-            "promised": self._promised,
-            # An array for each PARTITION BY column. The next five have an entry for each key.
-            "keys": self._keys.keys(slots),
-            # Rows before the oldest attempt, and rows from it on.
-            "settled": keys["behind"].copy(),
-            "unsettled": keys["scanned"] + keys["ahead"],
-            # How many of the latter lie in a match, how many matches there were, and whether it ran wide.
-            "covered": keys["covered"].copy(),
-            "matches": keys["number"].copy(),
-            "wide": keys["wide"].copy(),
-            # An array for each column of the layout: all rows in order, key after key.
-            "rows": self._layout.save(self._rows.cell_array[self._machine.chains(slots)]),
-            "ready": self._ready,
-            "fitted": self._fitted,
-            "reached": self._machine.reach_array[: len(self._program.variables)].tolist(),
-            **self._faults.snapshot(),
-        }
         # Arrays grow by an eighth and never shrink, so room for twice the state is what a past burst left.
         if len(self._rows.cell_array) > max(2 * self.held(), _SPARE_ROWS):
-            self._shrink_to(state)
-        return state
+            self._shrink()
+        return self._state()
 
     def restore(self, state: State) -> None:
-        kinds = [expr.type for expr in self._layout.columns]
-        if state.get("version") != _SNAPSHOT_VERSION or [rows.type for rows in state["rows"]] != kinds:
-            raise DataError("The saved state of this pattern is from another version.", self._stage.place)
-        self.now, self._promised = state["now"], state["promised"]
-        self._ready, self._fitted = state["ready"], state["fitted"]
-        self._faults.restore(state)
-        if len(state["settled"]):
-            slots = self._reserved(self._keys.slots(state["keys"], len(state["settled"])))
-            for field, name in (("covered", "covered"), ("number", "matches"), ("wide", "wide")):
-                self._machine.key_array[field][slots] = state[name]
-            counts = np.column_stack([state["settled"], state["unsettled"]]).astype(np.int64)
-            self._machine.restore(slots, self._layout.load(state["rows"]), counts)
-        self._machine.reach_array[: len(state["reached"])] = state["reached"]
+        super().restore(state)
+        counts, machine = state["counts"], self._machine
+        self._promised, self._ready, self._fitted = (
+            state["promised"],
+            list(state["results"]),
+            dict(counts["fitted"]),
+        )
+        for rows in state["tables"]["keys"]:
+            slots, values = self._reserved(enter(self._keys, rows)), values_in(rows)
+            settled, *others = numbers_in(rows, list(_KEY.values())).T
+            for field, saved in zip(list(_KEY)[1:], others, strict=True):
+                machine.key_array[field][slots] = saved
+            sizes = np.column_stack([settled, list_lengths(values[0]) - settled])
+            machine.restore(slots, self._layout.load([each.flatten() for each in values]), sizes)
+        machine.reach_array[: len(counts["reached"])] = counts["reached"]
         if self.owners is not None:
             self.owners.clear()
-            self._name_owners(self._keys.live())
-        if self._machine.failures:
+            live = self._keys.live()
+            for first in range(0, len(live), PART_SLOTS):
+                self._name_owners(live[first : first + PART_SLOTS])
+        if machine.failures:
             self._tidy()
 
-    def _shrink_to(self, state: State) -> None:
+    def _state(self) -> State:
+        state: State = super().snapshot() | {"promised": self._promised, "results": self._ready}
+        state["tables"]["keys"] = by_key(self._tracker, self._keys, self._saved, self.held())
+        reached = self._machine.reach_array[: len(self._program.variables)].tolist()
+        state["counts"] |= {"fitted": self._fitted, "reached": reached}
+        return state
+
+    def _saved(self, slots: Slots) -> Columns:
+        """The values are lists of the key's rows, one for each column of the layout."""
+        machine = self._machine
+        if machine.changed is None:
+            machine.changed = []
+        keys = machine.key_array.take(slots)
+        sizes = keys["behind"] + keys["scanned"] + keys["ahead"]
+        cells = self._rows.cell_array.take(machine.chains(slots)[: sizes.sum()], axis=0)
+        records = number_columns(list(_KEY.values()), np.column_stack([keys[field] for field in _KEY]))
+        return records | value_columns([lists(sizes, values) for values in self._layout.save(cells)])
+
+    def _shrink(self) -> None:
         """Moves to arrays of the state's own size, by the way of a recovery."""
-        before = dict(vars(self))
+        before, state = dict(vars(self)), self._state()
+        state["tables"]["keys"] = list(state["tables"]["keys"])
         try:
             self._start_empty()
             self.restore(state)
@@ -286,6 +292,9 @@ class MatchOperator(Isolating):
 
     def _tidy(self) -> None:
         self._found.flush()
+        if changed := self._machine.changed:
+            self._tracker.touch(np.array(changed))
+            changed.clear()
         if self._machine.failures:
             self._note_failures()
         if len(idle := self._machine.take_idle()):

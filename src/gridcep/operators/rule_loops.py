@@ -2,8 +2,7 @@
 # mypy: warn-return-any=False
 """The per-event loops of lookups, contexts, throttles and alarms.
 
-They see only numbers: keys are slots of a KeyTable, and rows are positions in a RowShelf. All their
-state lies in Tables, which makes a snapshot a list of arrays.
+They see only numbers: keys are slots of a KeyTable, and rows are positions in a RowShelf.
 """
 
 from typing import Any
@@ -59,10 +58,6 @@ class Table:
         columns = self.view().T.copy()
         self.size = 0
         return columns
-
-    def load(self, rows: Any) -> None:
-        self.reserve(len(rows))
-        self.view()[:] = rows
 
 
 @cython.final
@@ -124,22 +119,28 @@ class Chains:
             self.links.cells[after, 0] = before
         self.links.cells[item, 2] = NONE
 
-    def sort(self, ranks: Any) -> None:
-        """Orders each chain by `ranks`, which has a number for each item."""
-        items = np.flatnonzero(self.links.view()[:, 2] != NONE)
-        item: Long
-        for item in items[np.argsort(ranks[items], kind="stable")]:
-            chain: Long = self.chain_of(item)
-            self.remove(item)
-            self.append(chain, item)
+    def reorder(self, items: ConstLongs) -> None:
+        """Moves each to the end of its chain."""
+        at: Long
+        for at in range(items.shape[0]):
+            chain: Long = self.chain_of(items[at])
+            self.remove(items[at])
+            self.append(chain, items[at])
+
+    def lengths(self, chains: ConstInts) -> Any:
+        counts: Longs = np.zeros(chains.shape[0], np.int64)
+        at: Long
+        for at in range(chains.shape[0]):
+            item: Long = self.first(chains[at])
+            while item != NONE:
+                counts[at] += 1
+                item = self.after(item)
+        return np.asarray(counts)
 
     def empty(self, chains: Any) -> Any:
         """A mask of those among `chains` that have no item."""
         self.ends.reserve(int(chains.max(initial=NONE)) + 1)
         return self.ends.view()[chains, 0] == NONE
-
-    def tables(self) -> list[Table]:
-        return [self.links, self.ends]
 
 
 @cython.final
@@ -148,20 +149,19 @@ class Pool:
     """Hands out small numbers, and takes them back."""
 
     spare: Table
-    count: Table  # one cell: the highest number handed out so far
+    count: Long  # of the numbers handed out so far
 
     def __init__(self) -> None:
         self.spare = Table(1)
-        self.count = Table(1)
-        self.count.reserve(1)
+        self.count = 0
 
     @cython.cfunc
     def take(self) -> Long:
         if self.spare.size:
             self.spare.size -= 1
             return self.spare.cells[self.spare.size, 0]
-        self.count.cells[0, 0] += 1
-        return self.count.cells[0, 0]
+        self.count += 1
+        return self.count - 1
 
     @cython.cfunc
     def give(self, number: Long) -> cython.void:
@@ -170,10 +170,7 @@ class Pool:
 
     @cython.cfunc
     def in_use(self) -> Long:
-        return self.count.cells[0, 0] + 1 - self.spare.size
-
-    def tables(self) -> list[Table]:
-        return [self.spare, self.count]
+        return self.count - self.spare.size
 
 
 @cython.final
@@ -181,13 +178,15 @@ class Pool:
 class RowIndex:
     """The current row of each key, chained by the bucket under which events look for it."""
 
-    rows: Table  # for each key: its row's position
+    rows: Table  # for each key: its row's position, and how many changes came before it
+    changes: Long
     buckets: Chains
     pairs: Table
     vacated: Table
 
     def __init__(self) -> None:
-        self.rows = Table(1)
+        self.rows = Table(2)
+        self.changes = 0
         self.buckets = Chains()
         self.pairs = Table(2)
         self.vacated = Table(1)
@@ -210,7 +209,8 @@ class RowIndex:
     @cython.cfunc
     def _put(self, key: Long, bucket: Long, position: Long) -> cython.void:
         self.rows.reserve(key + 1)
-        self.rows.cells[key, 0] = position
+        self.rows.cells[key, 0], self.rows.cells[key, 1] = position, self.changes
+        self.changes += 1
         if self.buckets.chain_of(key) != NONE:
             row: Long = self.vacated.add()
             self.vacated.cells[row, 0] = self.buckets.chain_of(key)
@@ -231,22 +231,11 @@ class RowIndex:
         """A view, by key."""
         return self.rows.view()[:, 0]
 
-    def listed(self) -> Any:
-        """The keys, buckets and positions of all rows. Those of a bucket are in its order."""
-        listing: Table = Table(3)
-        key: Long
-        for key in range(self.rows.size):
-            bucket: Long = self.buckets.chain_of(key)
-            if self.rows.cells[key, 0] == NONE or (bucket != NONE and self.buckets.first(bucket) != key):
-                continue
-            member: Long = key
-            while member != NONE:
-                row: Long = listing.add()
-                listing.cells[row, 0] = member
-                listing.cells[row, 1] = bucket
-                listing.cells[row, 2] = self.rows.cells[member, 0]
-                member = NONE if bucket == NONE else self.buckets.after(member)
-        return listing.drain()
+    def listed(self, keys: Any) -> Any:
+        """The keys, buckets, positions and order of arrival of these keys' rows."""
+        self.buckets.links.reserve(self.rows.size)
+        positions, arrivals = self.rows.view()[keys].T
+        return keys, self.buckets.links.view()[keys, 2], positions, arrivals
 
     def drain_vacated(self) -> Any:
         """The buckets that have lost a row."""
@@ -254,9 +243,6 @@ class RowIndex:
 
     def empty(self, buckets: Any) -> Any:
         return self.buckets.empty(buckets)
-
-    def tables(self) -> list[Table]:
-        return [self.rows, *self.buckets.tables()]
 
 
 @cython.final
@@ -270,7 +256,8 @@ class Instances:
     duration: Long  # 0 for no limit
     overlapping: cython.bint
     pool: Pool
-    facts: Table  # for each instance: start, number, seq
+    facts: Table  # for each instance: start, number, seq, how many opened before it
+    arrivals: Long
     by_key: Chains
     by_age: Chains
     opened: Table  # event, number
@@ -280,7 +267,8 @@ class Instances:
         self.duration = duration
         self.overlapping = overlapping
         self.pool = Pool()
-        self.facts = Table(3)
+        self.facts = Table(4)
+        self.arrivals = 0
         self.by_key = Chains()
         self.by_age = Chains()
         self.opened = Table(2)
@@ -327,9 +315,37 @@ class Instances:
             ends[at] = self._first_end(keys[at])
         return np.asarray(ends)
 
-    def sort_timers(self) -> None:
-        """For going from time by key to one time."""
-        self.by_age.sort(self.facts.view()[:, 0])
+    def counts(self, keys: Any) -> Any:
+        return self.by_key.lengths(keys)
+
+    def listed(self, keys: ConstInts) -> Any:
+        """The facts of these keys' instances, key after key."""
+        instances: Table = Table(1)
+        at: Long
+        for at in range(keys.shape[0]):
+            instance: Long = self.by_key.first(keys[at])
+            while instance != NONE:
+                row: Long = instances.add()
+                instances.cells[row, 0] = instance
+                instance = self.by_key.after(instance)
+        return self.facts.view()[instances.view()[:, 0]]
+
+    def load(self, keys: ConstInts, facts: Any) -> None:
+        """Takes back what `listed` gave, before any event. Then `sort_timers`."""
+        first: Long = self.facts.size
+        self.facts.reserve(first + keys.shape[0])
+        self.facts.view()[first:] = facts
+        at: Long
+        for at in range(keys.shape[0]):
+            instance: Long = self.pool.take()
+            self.by_key.append(keys[at], instance)
+            self.by_age.append(0, instance)
+
+    def sort_timers(self, by_key: bool) -> None:
+        """Where time goes by key, the order serves only shedding, which takes the first to have come."""
+        starts, _, _, arrivals = self.facts.view().T
+        self.by_age.reorder(np.lexsort((arrivals,) if by_key else (arrivals, starts)))
+        self.arrivals = arrivals.max(initial=NONE) + 1
 
     @cython.cfunc
     def _first_end(self, key: Long) -> Long:
@@ -360,6 +376,8 @@ class Instances:
         self.facts.cells[instance, 0] = time
         self.facts.cells[instance, 1] = number
         self.facts.cells[instance, 2] = seq
+        self.facts.cells[instance, 3] = self.arrivals
+        self.arrivals += 1
         self.by_key.append(key, instance)
         self.by_age.append(0, instance)
         row: Long = self.opened.add()
@@ -384,9 +402,6 @@ class Instances:
 
     def idle(self, keys: Any) -> Any:
         return self.by_key.empty(keys)
-
-    def tables(self) -> list[Table]:
-        return [self.facts, *self.pool.tables(), *self.by_key.tables(), *self.by_age.tables()]
 
 
 # The two sides of an alarm, which number its timer chains and the bits of a reading.
@@ -550,9 +565,37 @@ class Alarms:
         cells = self.keys.view()
         return np.where(cells[keys, ROW] == NONE, NEVER, cells[keys, DUE])
 
-    def sort_timers(self) -> None:
-        """For going from time by key to one time."""
-        self.timers.sort(self.keys.view()[:, DUE])
+    def listed(self, keys: Any) -> Any:
+        """For each key: side, due time, time of raising and two numbers of votes. Then episodes and rows."""
+        cells = self.keys.view().take(keys, axis=0)
+        records = cells[:, [SIDE, DUE, RAISED, VOTES, VOTES + 1]]
+        records[:, 3:] += 1
+        return records, cells[:, EPISODE], cells[:, ROW]
+
+    def load(self, keys: Any, records: Any, rows: Any) -> Any:
+        """Takes back what `listed` gave, before any event. Gives new episodes. Then `sort_timers`."""
+        self.keys.reserve(int(keys.max()) + 1)
+        cells = self.keys.view()
+        cells[keys[:, None], [SIDE, DUE, RAISED, VOTES, VOTES + 1]] = records - [0, 0, 0, 1, 1]
+        cells[keys, ROW] = rows
+        own: ConstInts = keys
+        at: Long
+        for at in range(own.shape[0]):
+            if self.keys.cells[own[at], SIDE] != NONE:
+                self.keys.cells[own[at], EPISODE] = self.episodes.take()
+            if self.keys.cells[own[at], ROW] != NONE:
+                self.timers.append(self.keys.cells[own[at], SIDE], own[at])
+        return cells[keys, EPISODE]
+
+    def sort_timers(self, seqs: Any, by_key: bool) -> None:
+        """As for Instances. `seqs` are those of the rows that started them, in the order of the keys."""
+        timed = np.flatnonzero(self.positions() != NONE)
+        self.timers.reorder(timed[np.lexsort((seqs,) if by_key else (seqs, self.keys.view()[timed, DUE]))])
+
+    def votes(self, count: Long) -> Any:
+        """A view of what the first `count` members count for on each side."""
+        self.members.reserve(count)
+        return self.members.view()
 
     @cython.cfunc
     def _expire_key(self, key: Long, now: Long) -> cython.void:
@@ -592,6 +635,3 @@ class Alarms:
 
     def idle_members(self, members: Any) -> Any:
         return (self.members.view()[members] != 1).all(axis=1)
-
-    def tables(self) -> list[Table]:
-        return [self.keys, self.members, *self.timers.tables(), *self.episodes.tables()]

@@ -17,6 +17,8 @@ from gridcep.operators.stand_ins import StandIns
 from gridcep.plan.basic import Source
 from gridcep.plan.silence import ROSTER_PORT, Silence
 from gridcep.plan.situation import FITS, Form, Situation, Step
+from gridcep.state.tables import by_key, enter, event_table, events_in
+from gridcep.state.tracking import Tracker
 
 _BOTH_STEPS = 0b11
 
@@ -33,6 +35,8 @@ class SilenceOperator(Operator):
         self._stage = stage
         self._timers = SituationOperator(_as_sequence(stage))
         self._roster = key_table(stage.input_schema, stage.partition_by)
+        self._tracker = Tracker()
+        self.key_names = stage.partition_by
         self._started = not stage.has_roster
         # The stand-ins from before the start.
         self._waiting: list[Batch] = []
@@ -131,33 +135,33 @@ class SilenceOperator(Operator):
         return [*roster, ("heard", self._heard), ("fell silent", silent)]
 
     def snapshot(self) -> State:
-        state = {
-            **super().snapshot(),
-            "timers": self._timers.snapshot(),
-            "roster": self._roster.snapshot(),
-            "started": self._started,
-            "waiting": self._waiting,
-            "heard": self._heard,
-        }
+        state: State = self._timers.snapshot() | {"now": self.now, "started": self._started}
+        state["counts"] |= {"heard": self._heard, "never_heard": self._never_heard}
+        state["tables"]["roster"] = by_key(self._tracker, self._roster, lambda slots: {})
+        state["tables"]["waiting"] = event_table(self._waiting)
         if self.owners is not None and self._stage.has_roster:
             start = self._unheard.start
-            state["started"], state["waiting"] = start is not None and not self._unheard, self._unheard.rows()
-            state["unheard"] = [start, self._start_is_final, self._strict, self._never_heard]
+            state["tables"]["waiting"] = self._unheard.save()
+            state |= {"started": start is not None, "unheard": [start, self._start_is_final, self._strict]}
         return state
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._timers.restore(state["timers"])
-        self._roster.restore(state["roster"])
-        self._started, self._waiting, self._heard = state["started"], state["waiting"], state["heard"]
+        self._timers.restore(state)
+        self._started = state["started"]
+        self._heard, self._never_heard = state["counts"]["heard"], state["counts"]["never_heard"]
+        for rows in state["tables"]["roster"]:
+            enter(self._roster, rows)
+        waiting = map(events_in, state["tables"]["waiting"])
         if self.owners is None:
+            self._waiting = list(waiting)
+            self._started &= not self._waiting
             return
         if "unheard" in state:
-            self._unheard.start, self._start_is_final, self._strict, self._never_heard = state["unheard"]
+            self._unheard.start, self._start_is_final, self._strict = state["unheard"]
         elif self._started and self._stage.since is None:
             # The start is past, so a key that joins counts from its own row.
             self._unheard.start, self._start_is_final = BEGINNING, True
-        waiting, self._waiting = self._waiting, []
         for rows in waiting:
             self._unheard.add(self._find(rows), rows)
 
@@ -200,6 +204,7 @@ class SilenceOperator(Operator):
         if not len(joining):
             return counts
         slots = slots_of(self._roster, batch.take(joining), self._stage.partition_by)
+        self._tracker.touch(slots)
         new, firsts = np.unique(slots, return_index=True)
         found = self._find(batch)
         places = np.minimum(np.searchsorted(new, found), len(new) - 1)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.compute.columns import take
+from gridcep.compute.columns import column, numbers, take
 from gridcep.compute.evaluate import evaluate
 from gridcep.compute.ranges import aggregate_ranges
 from gridcep.matcher.observer import Observer
@@ -18,11 +18,14 @@ from gridcep.model.events import SEQ, TIME, Batch, times
 from gridcep.model.expr import Aggregate, Expr, Navigate
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
+from gridcep.model.types import BIGINT
 from gridcep.operators.contract import Multiplier, Outlook
 from gridcep.operators.key_faults import Isolating, KeyFaults
 from gridcep.operators.owners import Owners
 from gridcep.operators.shelf import RowShelf
 from gridcep.plan.situation import FITS, Form, Situation, first_fit
+from gridcep.state.tables import event_column, events_in
+from gridcep.state.tracking import PART_SLOTS, Slots, Table, Tracker
 
 # So many events beyond the live ones may be dead before their memory is taken back.
 _SLACK = 1024
@@ -41,6 +44,8 @@ class SituationOperator(Isolating, Multiplier):
         self._detector = Detector(stage)
         self._faults = KeyFaults(stage.input_schema, stage.partition_by, stage.place)
         self._matched = 0
+        self._tracker = Tracker()
+        self.key_names = stage.partition_by
 
     def push_some(self, batch: Batch) -> tuple[list[Batch], int]:
         self._shelf.add(batch)
@@ -111,24 +116,50 @@ class SituationOperator(Isolating, Multiplier):
         return [*zip(names, fitted, strict=True), *barred, ("matched", self._matched)]
 
     def snapshot(self) -> State:
-        state = {**super().snapshot(), "counts": self._detector.counts.tolist(), "matched": self._matched}
-        if self.held():
-            state["rows"], state["trails"] = self._live_events()
-        return state | self._faults.snapshot()
+        state = super().snapshot()
+        state["counts"] |= {"fitted": self._detector.counts.tolist(), "matched": self._matched}
+        state["tables"]["events"] = Table(
+            self._tracker,
+            lambda: len(self._memberships()),
+            lambda events: self._memberships()[events] != 0,
+            self._saved,
+            self.held(),
+        )
+        return state
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._detector.counts[:] = state["counts"]
-        self._matched = state["matched"]
-        self._faults.restore(state)
-        if "rows" in state:
-            rows, memberships = state["rows"], state["trails"]
-            if self.owners is None and (np.diff(times(rows)) < 0).any():
-                # They were saved while each device kept its own time.
-                order = np.argsort(times(rows), kind="stable")
-                rows, memberships = rows.take(order), memberships[order]
-            self._load(rows, memberships)
+        self._detector.counts[:], self._matched = state["counts"]["fitted"], state["counts"]["matched"]
+        # Events must be numbered in order of time, so all are read before the first is given a number.
+        shelf, facts = RowShelf(self._kept), []
+        for rows in state["tables"]["events"]:
+            shelf.add(events := events_in(rows))
+            facts.append(
+                np.stack([*(numbers(rows.column(name)) for name in ("steps", "arrival")), times(events)])
+            )
+        if not facts:
+            return
+        memberships, *ranks = np.concatenate(facts, axis=1)
+        order = np.lexsort(ranks)
+        memberships = memberships[order].astype(np.int32)
+        del facts, ranks
+        events = shelf.take(order)
+        del shelf, order
+        self._shelf.add(events)
+        for first in range(0, events.num_rows, PART_SLOTS):
+            self._detector.load(events.slice(first, PART_SLOTS), memberships[first : first + PART_SLOTS])
             self._name_owners()
+
+    def _memberships(self) -> NDArray[np.int32]:
+        return np.asarray(self._detector.machine.trails.memberships())
+
+    def _saved(self, events: Slots) -> Batch:
+        """`steps` has a bit for each trail that the event is on."""
+        trails = self._detector.machine.trails
+        if trails.changed is None:
+            trails.changed = []
+        own = {"steps": column(self._memberships()[events], BIGINT), "arrival": column(events, BIGINT)}
+        return pa.record_batch(event_column(self._shelf.take(events)) | own)
 
     def _results(self, run: Iterator[Matches]) -> list[Batch]:
         shelf = self._shelf
@@ -172,28 +203,25 @@ class SituationOperator(Isolating, Multiplier):
 
     def _tidy(self) -> None:
         """Starts afresh once dead events outnumber the live, or the shelf has rows that were not taken."""
+        if changed := self._detector.machine.trails.changed:
+            self._tracker.touch(np.array(changed))
+            changed.clear()
         if not len(self._shelf) == self._detector.machine.trails.count <= 2 * self.held() + _SLACK:
             self._start_afresh()
         self._name_owners()
 
     def _start_afresh(self) -> None:
         """Keeps only the live events, which also frees keys."""
-        live = self._live_events() if self.held() else None
+        live = np.flatnonzero(self._memberships())
+        rows, memberships = self._shelf.take(live), self._memberships()[live]
         self._shelf = RowShelf(self._kept)
         self._detector.reset()
+        self._tracker.reset()
         if self.owners is not None:
             self.owners.clear()
-        if live is not None:
-            self._load(*live)
-
-    def _live_events(self) -> tuple[Batch, NDArray[np.int32]]:
-        memberships = self._detector.machine.trails.memberships()
-        events = np.flatnonzero(memberships)
-        return self._shelf.take(events), memberships[events]
-
-    def _load(self, rows: Batch, memberships: NDArray[np.int32]) -> None:
-        self._shelf.add(rows)
-        self._detector.load(rows, memberships)
+        if rows.num_rows:
+            self._shelf.add(rows)
+            self._detector.load(rows, memberships)
 
 
 class _Measurer:
@@ -260,4 +288,4 @@ def _has_operands(stage: Situation) -> bool:
 
 def _kept_columns(stage: Situation) -> pa.Schema:
     wanted = {TIME, SEQ, *stage.recalled, *([FITS] if _has_operands(stage) else [])}
-    return pa.schema([column for column in stage.input_schema if column.name in wanted])
+    return pa.schema([field for field in stage.input_schema if field.name in wanted])

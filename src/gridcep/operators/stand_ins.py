@@ -11,6 +11,8 @@ from gridcep.model.events import TIME, Batch, times
 from gridcep.model.time import BEGINNING
 from gridcep.operators.keyed import NONE
 from gridcep.operators.shelf import RowShelf
+from gridcep.state.tables import event_column
+from gridcep.state.tracking import Table, Tracker
 
 
 class StandIns:
@@ -29,6 +31,7 @@ class StandIns:
         self._known = 0
         # A heap of (when they joined, a tie-breaker, slots). Those heard since are passed over.
         self._queue: list[tuple[int, int, NDArray[np.int32]]] = []
+        self._tracker = Tracker()
 
     def __len__(self) -> int:
         return self._count
@@ -40,6 +43,7 @@ class StandIns:
             self._known += more
         self._positions[slots] = self._shelf.add(rows) + np.arange(len(slots))
         self._count += len(slots)
+        self._tracker.touch(slots)
         order = np.argsort(times(rows), kind="stable")
         moments, firsts = np.unique(times(rows)[order], return_index=True)
         for moment, group in zip(moments.tolist(), np.split(slots[order], firsts[1:]), strict=True):
@@ -59,6 +63,7 @@ class StandIns:
         rows = self._shelf.take(self._positions[slots])
         self._positions[slots] = NONE
         self._count -= len(slots)
+        self._tracker.touch(slots)
         if not self._count:
             # The positions stay, or each key that joins later would pay for a new array.
             self._shelf, self._queue = RowShelf(self._schema), []
@@ -79,9 +84,13 @@ class StandIns:
         self.take(slots)
         return len(slots)
 
-    def rows(self) -> list[Batch]:
-        """As they were added."""
-        return [self._shelf.take(self._positions[self._oldest_first()])] if self._count else []
+    def save(self) -> Table:
+        """The rows as they were added."""
+
+        def rows(slots: NDArray[np.int32]) -> Batch:
+            return pa.record_batch(event_column(self._shelf.take(self._positions[slots])))
+
+        return Table(self._tracker, lambda: self._known, self.waiting, rows, self._count)
 
     def _oldest_first(self) -> NDArray[np.int32]:
         slots = np.flatnonzero(self._positions[: self._known] != NONE).astype(np.int32)

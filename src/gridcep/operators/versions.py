@@ -8,7 +8,7 @@ import cython
 import numpy as np
 from cython.cimports.gridcep.model.native import ConstInts, ConstLongs, Long, LongTable
 
-from gridcep.compute.columns import column, grown
+from gridcep.compute.columns import column, grown, spread
 from gridcep.compute.keys import KeyTable
 from gridcep.model.types import BIGINT
 
@@ -87,12 +87,14 @@ class Versions:
         events, since, positions = np.asarray(self._pairs)[:count].T.copy()
         return event, events, positions if in_order else positions[np.lexsort((positions, since, events))]
 
-    def listed(self) -> Any:
-        """The keys, buckets and positions of all versions, in the order of arrival."""
-        versions = np.asarray(self._versions)[: self._used]
-        versions = versions[versions[:, _POSITION] != _NONE]
-        versions = versions[np.argsort(versions[:, _POSITION])]
-        return versions[:, _KEY], versions[:, _BUCKET], versions[:, _POSITION]
+    def counts(self, keys: Any) -> Any:
+        self._blocks = grown(np.asarray(self._blocks), int(keys.max(initial=0)) + 1)
+        return np.asarray(self._blocks)[keys, 1]
+
+    def listed(self, keys: Any) -> Any:
+        """The keys, buckets, positions and order of arrival of these keys' versions, key after key."""
+        versions = np.asarray(self._versions)[spread(*np.asarray(self._blocks)[keys].T)]
+        return versions[:, _KEY], versions[:, _BUCKET], versions[:, _POSITION].copy(), versions[:, _POSITION]
 
     @cython.cfunc
     def _after(self, key: Long, time: Long) -> Long:

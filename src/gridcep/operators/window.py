@@ -15,10 +15,20 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.operators.contract import Operator, Outlook
-from gridcep.operators.keyed import assign_all, owned, release
+from gridcep.operators.keyed import enter_owned, owned, release
 from gridcep.operators.owners import Owners, earliest
-from gridcep.operators.window_shapes import DUE, FIRST_SEQ, FIRST_TIME, LAST_SEQ, LAST_TIME, shape_of
+from gridcep.operators.window_shapes import (
+    DUE,
+    FIRST_SEQ,
+    FIRST_TIME,
+    GROUP_RECORD,
+    LAST_SEQ,
+    LAST_TIME,
+    shape_of,
+)
 from gridcep.plan.window import Counted, Hopping, Whole, Window
+from gridcep.state.tables import Columns, by_key, number_columns, numbers_in, value_columns, values_in
+from gridcep.state.tracking import Tracker
 
 # Pairs of an event and a window handled at a time, and rows in a batch of results.
 _MOST_AT_ONCE = 1 << 17
@@ -41,6 +51,8 @@ class WindowOperator(Operator):
         # No group is due before this.
         self._next_due = FOREVER
         self._finished = False
+        self._tracker = Tracker()
+        self.key_names = stage.keys
 
     @property
     def takes_stragglers(self) -> bool:
@@ -112,28 +124,31 @@ class WindowOperator(Operator):
         return len(self._table) + self._accumulators.held() + self._shape.held()
 
     def snapshot(self) -> State:
-        return super().snapshot() | {
-            "table": self._table.snapshot(),
-            "groups": self._groups[self._table.live()],
-            "accumulators": self._accumulators.snapshot(),
-            "shape": self._shape.snapshot(),
-            "finished": self._finished,
-        }
+        """The last column of a group's key is the number of its window."""
+        groups = by_key(self._tracker, self._table, self._saved, self.held())
+        tables = {"groups": groups, "keys": self._shape.save()}
+        return super().snapshot() | {"tables": tables, "finished": self._finished}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._table.restore(state["table"])
-        self._groups = grown(self._groups, self._table.capacity)
-        self._groups[self._table.live()] = state["groups"]
-        self._accumulators.restore(state["accumulators"])
-        self._shape.restore(state["shape"])
-        self._next_due = int(state["groups"][:, DUE].min(initial=FOREVER))
         self._finished = state["finished"]
-        assign_all(self.owners, self._table, self._stage.keys)
+        for rows in state["tables"]["keys"]:
+            self._shape.load(rows)
+        for rows in state["tables"]["groups"]:
+            slots = enter_owned(self.owners, self._table, rows, self._stage.keys)
+            self._groups = grown(self._groups, self._table.capacity)
+            self._groups[slots] = numbers_in(rows, GROUP_RECORD)
+            self._accumulators.load(slots, values_in(rows))
+            self._next_due = int(self._groups[slots, DUE].min(initial=self._next_due))
+
+    def _saved(self, slots: Vector) -> Columns:
+        records = number_columns(GROUP_RECORD, self._groups.take(slots, axis=0))
+        return records | value_columns(self._accumulators.save(slots))
 
     def _slots(self, keys: list[pa.Array], windows: Vector) -> Vector:
         slots: Vector = self._table.slots([*keys, column(windows, BIGINT)])
         self._groups = grown(self._groups, self._table.capacity)
+        self._tracker.touch(slots)
         return slots
 
     def _add(self, batch: Batch, moments: Vector) -> Vector:
@@ -169,6 +184,7 @@ class WindowOperator(Operator):
         self._accumulators.clear(slots)
         release(self.owners, self._table, slots)
         self._groups[slots] = 0
+        self._tracker.touch(slots)
         return results
 
     def _in_order(self, slots: Vector) -> Vector:

@@ -4,6 +4,7 @@ Windows have numbers, which need only differ among the open windows of one key.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,17 @@ from gridcep.compute import folds
 from gridcep.compute.calendar import Periods
 from gridcep.compute.columns import Vector, grown, spread
 from gridcep.compute.keys import KeyTable
-from gridcep.model.state import State
+from gridcep.model.events import Batch
 from gridcep.model.time import DAY, FOREVER
 from gridcep.plan.window import Counted, Hopping, Session, Window
+from gridcep.state.tables import by_key, keys_in, number_columns, numbers_in
+from gridcep.state.tracking import Tracker
 
 # The columns of a group's record. `folds.track_groups` keeps all but the last.
 COUNT, FIRST_TIME, FIRST_SEQ, LAST_TIME, LAST_SEQ, DUE = range(6)
+GROUP_RECORD = ("count", "first_time", "first_seq", "last_time", "last_seq", "due")
+# Those of a key's: the number of its session or of its rows, and for a session its last time.
+KEY_RECORD = ("number", "last_time")
 
 
 class Memberships(NamedTuple):
@@ -56,11 +62,12 @@ class Shape(ABC):
         """Keys that are remembered although they may have no open window."""
         return 0
 
-    def snapshot(self) -> State:
-        return {}
+    def save(self) -> Iterable[Batch]:
+        """What it keeps for each key."""
+        return []
 
-    def restore(self, state: State) -> None:  # noqa: B027
-        pass
+    def load(self, rows: Batch) -> None:
+        raise NotImplementedError
 
 
 class _Hopping(Shape):
@@ -121,23 +128,27 @@ class _Keyed(Shape):
     def __init__(self, types: list[pa.DataType]) -> None:
         self._keys = KeyTable(types)
         self._records: Vector = np.zeros((0, 2), np.int64)
+        self._tracker = Tracker()
 
-    def snapshot(self) -> State:
-        return {"keys": self._keys.snapshot(), "records": self._records[self._keys.live()]}
+    def save(self) -> Iterable[Batch]:
+        return by_key(
+            self._tracker, self._keys, lambda slots: number_columns(KEY_RECORD, self._records[slots])
+        )
 
-    def restore(self, state: State) -> None:
-        self._keys.restore(state["keys"])
-        self._records = grown(self._records, self._keys.capacity)
-        self._records[self._keys.live()] = state["records"]
+    def load(self, rows: Batch) -> None:
+        slots = self._slots(keys_in(rows), rows.num_rows)
+        self._records[slots] = numbers_in(rows, KEY_RECORD)
 
     def _slots(self, keys: list[pa.Array], rows: int) -> Vector:
         slots: Vector = self._keys.slots(keys, rows)
         self._records = grown(self._records, self._keys.capacity)
+        self._tracker.touch(slots)
         return slots
 
     def _forget(self, slots: Vector) -> None:
         self._keys.release(slots)
         self._records[slots] = 0
+        self._tracker.touch(slots)
 
 
 class _Sessions(_Keyed):

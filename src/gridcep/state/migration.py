@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gridcep.compat.units import upgraded
 from gridcep.model.events import PORT, Batch
 from gridcep.model.state import State
+from gridcep.model.tables import Mapped
 from gridcep.state.manifest import Entry
+from gridcep.state.tables import EVENT, VALUES, event_column, events_in, value_columns
 
-# Where an operator's snapshot has results, and not input.
-_RESULTS = ("ready", "unsent")
-# The columns of a device's record that concern no single input. The others are learnt again.
-_OF_NO_INPUT = 7
+# The columns of a device's record that concern one input. They are learnt again.
+_OF_ONE_INPUT = ("proven", "cap")
 
 
 @dataclass(frozen=True)
@@ -71,19 +72,23 @@ class Migration:
         return [lane for port in self.ports for lane in range(starts[port], starts[port + 1])]
 
     def loses_results(self, state: State) -> bool:
-        return not self.results.is_complete and any(state["operator"].get(key) for key in _RESULTS)
+        return not self.results.is_complete and bool(upgraded(state)["operator"].get("results"))
 
     def unit(self, state: State, widths: Sequence[int] | None) -> State:
         """A copy, since several units may take over one state. The outlets are left to the caller."""
-        moved: State = self._copy({key: value for key, value in state.items() if key != "outlets"})
-        operator = moved["operator"]
-        for key in operator.keys() & _RESULTS:
-            waiting = state["operator"][key] if self.results.is_complete else []
-            operator[key] = list(map(self.results, waiting))
+        state = upgraded(state)
+        moved: State = self._copy(
+            {key: value for key, value in state.items() if key not in ("outlets", "operator")}
+        )
+        operator = moved["operator"] = dict(state["operator"])
+        operator["tables"] = {name: Mapped(self._rows, table) for name, table in operator["tables"].items()}
+        if "results" in operator:
+            operator["results"] = (
+                list(map(self.results, operator["results"])) if self.results.is_complete else []
+            )
         if self.new.role == "match":
-            names = dict(zip(self.old.variables, self.new.variables, strict=True))
-            operator["fitted"] = {names[name]: count for name, count in operator["fitted"].items()}
-            operator["rows"] = self._slots(operator["rows"])
+            names, counts = dict(zip(self.old.variables, self.new.variables, strict=True)), operator["counts"]
+            operator["counts"] = counts | {"fitted": {names[name]: n for name, n in counts["fitted"].items()}}
         if self.old.ports != self.new.ports:
             self._move_ports(moved, widths)
         return moved
@@ -92,13 +97,16 @@ class Migration:
         def moved(by_port: Sequence[Any]) -> list[Any]:
             return [by_port[port] for port in self.ports] if by_port else []
 
-        waiting = state["reorder"]["ports"]
         state["lanes"] = [state["lanes"][lane] for lane in self.lanes(widths)]
-        state["reorder"]["ports"], state["ports"] = moved(waiting), moved(state.get("ports", ()))
+        state["reorder"]["ports"], state["ports"] = (
+            moved(state["reorder"]["ports"]),
+            moved(state.get("ports", ())),
+        )
         if devices := state.get("devices"):
-            ends = np.cumsum([sum(batch.num_rows for batch in batches) for batches in waiting])
-            devices["since"] = np.concatenate(moved(np.split(devices["since"], ends[:-1])))
-            devices["table"]["records"] = devices["table"]["records"][:, :_OF_NO_INPUT]
+            devices["since"], devices["table"] = (
+                moved(devices["since"]),
+                Mapped(_without_inputs, devices["table"]),
+            )
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, pa.RecordBatch):
@@ -107,17 +115,20 @@ class Migration:
             return value.copy()
         if isinstance(value, list | tuple):
             return [self._copy(each) for each in value]
-        if not isinstance(value, dict):
-            return value
-        copied = {key: self._copy(each) for key, each in value.items()}
-        if "folds" in copied:
-            copied["folds"] = self._slots(copied["folds"])
-        return copied
+        if isinstance(value, dict):
+            # The devices' table holds no input.
+            return {key: each if key == "table" else self._copy(each) for key, each in value.items()}
+        return value
 
-    def _slots(self, saved: list[Any]) -> list[Any]:
-        if self.old.slots == self.new.slots:
-            return saved
-        return [saved[self.old.slots.index(slot)] for slot in self.new.slots]
+    def _rows(self, rows: Batch) -> Batch:
+        columns = dict(zip(rows.schema.names, rows.columns, strict=True))
+        for name in rows.schema.names:
+            if name == EVENT:
+                columns |= event_column(self._input(events_in(rows)))
+            elif name.endswith(VALUES) and self.old.slots != self.new.slots:
+                saved = columns.pop(name).flatten()
+                columns |= value_columns([saved[self.old.slots.index(slot)] for slot in self.new.slots], name)
+        return pa.record_batch(columns)
 
     def _input(self, batch: Batch) -> Batch:
         names = batch.schema.names
@@ -131,3 +142,7 @@ class Migration:
             if known == list(renaming.old):
                 return renaming(batch, schema)
         return self.shared(batch)
+
+
+def _without_inputs(devices: Batch) -> Batch:
+    return devices.select([name for name in devices.schema.names if not name.startswith(_OF_ONE_INPUT)])
