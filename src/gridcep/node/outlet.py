@@ -12,11 +12,17 @@ class Outlet:
     def __init__(self, channel: Channel, terms: Terms, waits: Latencies) -> None:
         self.channel = channel
         self.queue = EventQueue(terms)
+        # Rows of a table that the receiver has had already, while the sender is given the table again.
+        self.skip = 0
         # From production to notification.
         self._waits = waits
         self._promised = BEGINNING
 
     def put(self, batch: Batch, now: int) -> None:
+        if self.skip:
+            batch, self.skip = batch.slice(min(self.skip, batch.num_rows)), max(0, self.skip - batch.num_rows)
+            if not batch.num_rows:
+                return
         if not self.queue and batch.num_rows <= self.channel.room():
             self._waits.add(0, batch.num_rows)
             self.channel.send(batch)

@@ -13,15 +13,14 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.ends import Consumer, Deliver, admit
 from gridcep.node.incidents import Incidents
-from gridcep.node.lane import Lane
 from gridcep.node.messages import End, Message
 from gridcep.node.order import with_leads
-from gridcep.node.outlet import Outlet
 from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.reach import stages_fed_by, stages_on_tables, supervised_stages
+from gridcep.runtime.refill import restore_unit, saved_unit, starting_afresh
 from gridcep.runtime.streams import Stream, Streams
 from gridcep.runtime.worker import Worker
 from gridcep.state.changes import Changes
@@ -140,7 +139,7 @@ class Runtime(Streams):
     def snapshot(self) -> State:
         return {
             "manifest": self._described().to_state(),
-            "units": {name: unit.snapshot() for name, unit in self.node.units.items()},
+            "units": {name: saved_unit(unit) for name, unit in self.node.units.items()},
             "inputs": {
                 s.source.id: [s.watermark, s.latest, s.events, self.node.inlets[s.source.id].queue.snapshot()]
                 for s in self.streams.values()
@@ -163,16 +162,16 @@ class Runtime(Streams):
         state = embedded_state(state, self.plan)
         transfer = Transfer(Manifest.from_state(state["manifest"]), self.plan, self._described())
         carried = transfer.units(state["units"])
-        refilled = self._tables_to_refill(carried)
-        saved = {name: carried[name] for name in self.node.units if name in carried and name not in refilled}
-        muted = self._mute(refilled & carried.keys(), saved)
-        for name, unit_state in saved.items():
-            self.node.units[name].restore(unit_state)
+        senders = {stage.id: [source.id for source in stage.inputs] for stage in self.plan.stages}
+        afresh = starting_afresh(senders, stages_on_tables(self.plan), carried)
+        for name, unit in self.node.units.items():
+            if name in carried:
+                restore_unit(unit, carried[name], afresh)
         for stream in self.streams.values():
             if (origin := transfer.origins.get(label := stream.source.id)) is not None:
                 stream.watermark, stream.latest, stream.events, queued = state["inputs"][origin]
                 rows = state["tables"].get(origin, [])
-                if label in saved:
+                if label not in afresh:
                     self.node.inlets[label].queue.restore(queued, now)
                     self._rows |= {label: rows} if rows else {}
                 else:
@@ -180,9 +179,6 @@ class Runtime(Streams):
         self.node.resume_all()
         changes = transfer.changes()
         self._restore_consumers(state["queries"], changes.kept)
-        if muted and self._refill(refilled, saved):
-            for unit, receiver, outlet in muted:
-                unit.outlets[receiver] = outlet
         return changes
 
     def replan(self, plan: Plan) -> Changes:
@@ -190,11 +186,6 @@ class Runtime(Streams):
         # Events that wait for room follow the change. Other rules may be their only way out.
         with suppress(RequirementError):
             self.run()
-        if self._would_lose_rows(plan):
-            raise ProgramError(
-                "A rule that reads a table cannot be added while rows of a table wait for room. "
-                "Try again when they have left, or first remove the rule that they wait for."
-            )
         state = self.snapshot()
         self._build(plan)
         return self.restore(state)
@@ -276,47 +267,6 @@ class Runtime(Streams):
     def _receive(self, query: Query, batch: Batch) -> None:
         self._time_results(query, batch)
         self._deliver(query, batch)
-
-    def _would_lose_rows(self, plan: Plan) -> bool:
-        """A refill takes the old readers of a table to have had all its rows."""
-        from gridcep.state.transfer import Transfer
-
-        on_tables = stages_on_tables(self.plan)
-        waiting = any(inlet.queue for name, inlet in self.node.inlets.items() if name in on_tables)
-        if not (waiting or any(not self.node.units[name].is_idle for name in on_tables)):
-            return False
-        kept, on_tables = Transfer(self._described(), plan).origins, stages_on_tables(plan)
-        new = (stage for stage in plan.stages if stage.id not in kept)
-        return any(source.id in on_tables for stage in new for source in stage.inputs)
-
-    def _tables_to_refill(self, saved: Collection[str]) -> set[str]:
-        """If a new unit reads a table, all that works on tables alone starts afresh."""
-        on_tables = stages_on_tables(self.plan)
-        new = [unit.stage for name, unit in self.node.units.items() if name not in saved]
-        return on_tables if any(source.id in on_tables for stage in new for source in stage.inputs) else set()
-
-    def _mute(self, senders: Collection[str], saved: Collection[str]) -> list[tuple[Unit, str, Outlet]]:
-        """Takes away the outlets to those that have had the rows, and must not get them again."""
-        muted = []
-        for unit in (self.node.units[name] for name in senders):
-            for receiver, outlet in list(unit.outlets.items()):
-                if not isinstance(outlet.channel, Lane) or outlet.channel.unit.name in saved:
-                    muted.append((unit, receiver, unit.outlets.pop(receiver)))
-        return muted
-
-    def _refill(self, refilled: Collection[str], saved: Collection[str]) -> bool:
-        """Takes the tables' rows to the new units. False if these have no room for them."""
-        new = [unit for name, unit in self.node.units.items() if name not in saved]
-        tables = [unit for unit in new if unit.name in refilled]
-        inlets = [inlet for name, inlet in self.node.inlets.items() if name in refilled]
-        self.node.admit()
-        # A broken bound shows again at the next `run`.
-        with suppress(RequirementError):
-            while any(inlet.queue for inlet in inlets) or not all(unit.is_idle for unit in tables):
-                if all(unit.urgency() is None for unit in new) or not self.node.step(new):
-                    return False
-            return True
-        return False
 
     def _replay_table(self, stream: Stream, rows: list[Batch]) -> None:
         for batch in rows:

@@ -13,11 +13,14 @@ from gridcep.runtime.cluster.coordinator import Coordinator
 from gridcep.runtime.cluster.files.readers import Files
 from gridcep.runtime.cluster.files.remote_input import RemoteInput
 from gridcep.runtime.cluster.files.run import Arrangements, FileRun
+from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
 from gridcep.runtime.cluster.placers import StrataPlacer, TopologyPlacer
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Job, run_embedded
 from gridcep.sql.compile import compile_plan, parse
 from tests.runtime.cluster.fake_pool import FakePool
+from tests.runtime.live.rig import Rig
+from tests.services import read_lines
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 NAMES = sorted(app.parent.name for app in EXAMPLES.glob("*/app.sql") if (app.parent / "expected").is_dir())
@@ -67,6 +70,26 @@ def site(topology=None, workers=4, seed=0):
     else:
         placer = TopologyPlacer(parse_topology(topology))
     return FakePool({name: (name,) for name in placer.nodes}, seed), placer
+
+
+class DeployedRig(Rig):
+    """A live deployment on workers in this process. `where` has the arguments of `site`, or None to serve."""
+
+    where = ()
+
+    def start(self, sql=None, **settings):
+        if self.where is None:
+            return super().start(sql, **settings)
+        self.pool, placer = site(*self.where)
+        maker = EngineMaker(self.pool, placer)
+        self.server = ClusterServer(self.settings, maker, None, lambda: self.now)
+        self.server.maker = maker
+        self.server.__enter__()
+        return self
+
+    def outputs(self):
+        rows = read_lines(self.folder / "out.jsonl")
+        return Counter((row.pop("_stream"), repr(row)) for row in rows)
 
 
 class Collected(Counter):

@@ -119,14 +119,12 @@ def test_a_device_is_held_back_while_a_worker_is_behind(mixed, monkeypatch):
     monkeypatch.setattr("gridcep.runtime.cluster.live.engine._LONGEST_WAIT_SECONDS", 0)
     mixed.deploy(PACED)
     mixed.settle()
-    load, coordinator = Load(), mixed.servers[GATEWAY].engine.coordinator
-    coordinator.tell("hub", share.Share.pause)
+    load = Load()
     with monkeypatch.context() as slow:
-        slow.setattr(type(coordinator), "busy", True)
+        slow.setattr(share.Share, "work", lambda share: True)
         mixed.feed(load.burst(1_500))
         mixed.round(200)
         assert 300 <= matcher(mixed)["queued"] <= 300 + 2 * 256
-    coordinator.tell("hub", share.Share.resume)
     assert_same_as_run(mixed, load, PACED)
 
 

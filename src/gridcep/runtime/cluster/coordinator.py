@@ -92,7 +92,7 @@ class Coordinator:
         layout: Layout,
         saved: Checkpoint,
         wanted: Collection[str],
-        muted: Collection[tuple[str, str]] = (),
+        afresh: Collection[str] = (),
     ) -> None:
         """Ends the epoch before. Units that `saved` does not have start afresh."""
         self.epoch += 1
@@ -110,7 +110,7 @@ class Coordinator:
             for channel, state in saved.consumers.items()
             if channel.endswith(result_channel(query, ""))
         }
-        common = Assignment(self.epoch, plan, wired, layout.keyed, wanted, self._timed, muted=muted)
+        common = Assignment(self.epoch, plan, wired, layout.keyed, wanted, self._timed, afresh=afresh)
         common = replace(common, divided_by=layout.divided_by, homes=layout.homes)
         hosted = [unit for unit in wired.units if unit.node != DRIVER]
         self.relays = {
@@ -179,6 +179,15 @@ class Coordinator:
     def busy(self) -> bool:
         """False once every order, and all that it caused between the workers, has been carried out."""
         return bool(self._answers) or self._sent != self._heard
+
+    @property
+    def late(self) -> set[str]:
+        """The workers of this epoch that are not worth waiting for."""
+        return self.reports.keys() & self.pool.late
+
+    @property
+    def silent(self) -> set[str]:
+        return self.reports.keys() & self.pool.silent
 
     def settle(self) -> None:
         """Until all is at rest."""

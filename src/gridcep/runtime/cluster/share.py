@@ -23,6 +23,7 @@ from gridcep.runtime.cluster.names import entry_key, feed_channel, result_channe
 from gridcep.runtime.cluster.split import Split
 from gridcep.runtime.cluster.tally import Tally, channels_of
 from gridcep.runtime.reach import supervised_stages
+from gridcep.runtime.refill import restore_unit, saved_unit
 from gridcep.runtime.wiring import wire
 from gridcep.runtime.worker import Worker
 
@@ -49,8 +50,8 @@ class Assignment:
     timed: bool
     # What `Share.snapshot` gave, on whichever worker.
     saved: Mapping[str, bytes] = field(default_factory=dict)
-    # Pairs of a sender and a receiver between which nothing may pass.
-    muted: Collection[tuple[str, str]] = ()
+    # The units that start without their state, and the stages of those that are replicas.
+    afresh: Collection[str] = ()
     # As in the layout.
     divided_by: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     homes: Mapping[str, tuple[int, ...]] | None = None
@@ -115,7 +116,7 @@ class Share:
         # For the driver, which gets them as it does answers, but in no hurry.
         self.notes: list[object] = []
         self._to_driver: list[Sender] = []
-        self._paused = self._continuing = False
+        self._continuing = False
         self._node.tick()
         self._connect_crossings()
         self._connect_entries()
@@ -127,13 +128,6 @@ class Share:
 
     def go_on(self) -> None:
         self._continuing = False
-
-    def pause(self) -> None:
-        """What arrives is queued, but no unit works, so that all comes to rest at once."""
-        self._paused = True
-
-    def resume(self) -> None:
-        self._paused = False
 
     def hear(self, packet: bytes) -> None:
         now = self._node.tick()
@@ -172,7 +166,7 @@ class Share:
 
         So all that has arrived during a slice is taken in before the next, which serves the most urgent.
         """
-        if self._paused or self._continuing:
+        if self._continuing:
             return False
         try:
             self._continuing = self._node.work(self._slice, self._supervised)
@@ -245,7 +239,7 @@ class Share:
         return None if unit is None else (unit.pressure(), unit.overflow())
 
     def snapshot(self) -> dict[str, bytes]:
-        units = {name: encode(unit.snapshot()) for name, unit in self._units.items()}
+        units = {name: encode(saved_unit(unit)) for name, unit in self._units.items()}
         return units | self._entrances.snapshot()
 
     def status(self) -> dict[str, Any]:
@@ -287,9 +281,6 @@ class Share:
                 self._senders[channel] = sender, crossing.destination, unit
             else:
                 self._receive(channel, crossing.origin, crossing.receiver, crossing.lane)
-        for sender_name, receiver in self._assignment.muted:
-            if (muted := self._units.get(sender_name)) is not None:
-                muted.outlets = {k: o for k, o in muted.outlets.items() if k.rpartition("/")[0] != receiver}
 
     def _connect_entries(self) -> None:
         for routing in self._assignment.deployment.routings:
@@ -346,9 +337,7 @@ class Share:
     def _restore(self, saved: Mapping[str, bytes]) -> None:
         for name, unit in self._units.items():
             if name in saved:
-                unit.restore(state := decode(saved[name]))
-                for loss in state.get("losses", ()):
-                    unit.lanes[0].send(from_state(loss))
+                restore_unit(unit, decode(saved[name]), self._assignment.afresh)
         self._entrances.restore(saved)
         self._node.resume_all()
 

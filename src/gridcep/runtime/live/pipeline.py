@@ -60,6 +60,8 @@ class Pipeline(Reader):
         self.trouble: str | None = None
         # Whether the engine has left work for `work`.
         self.busy = False
+        # How long the engine may work where no query would gain by a limit.
+        self.usual_slice: int | None = None
         self._paced = self.engine if isinstance(self.engine, Paced) else None
         self._is_live = False
         self._parts = parts
@@ -197,8 +199,8 @@ class Pipeline(Reader):
     def work(self) -> None:
         self.busy = False
         try:
-            if self._is_live and self._paced is not None and self._slice is not None:
-                self.busy = self._paced.run_for(self._slice)
+            if self._is_live and self._paced is not None and (micros := self._slice or self.usual_slice):
+                self.busy = self._paced.run_for(micros)
             else:
                 self.engine.run()
         # Operators' faults stay in their units. This is a bound that cannot be kept, or a cluster in trouble.

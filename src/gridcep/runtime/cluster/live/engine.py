@@ -6,39 +6,39 @@ again; the results that were delivered before are known by their content, and le
 """
 
 import logging
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
-
 from gridcep.compat.formats import cluster_state
+from gridcep.connectors.live.contract import Outage
 from gridcep.model.errors import DataError, Error, ProgramError
-from gridcep.model.events import VIOLATIONS, Batch, times
+from gridcep.model.events import VIOLATIONS
 from gridcep.model.state import State, decode
 from gridcep.model.time import BEGINNING, FOREVER, SECOND
-from gridcep.node.clocks import Clocks
-from gridcep.node.ends import Deliver, built_in_events
+from gridcep.node.ends import Deliver
 from gridcep.node.incidents import Incidents
-from gridcep.node.messages import End, Watermark
+from gridcep.node.messages import Message, Watermark
 from gridcep.node.unit import Unit
-from gridcep.node.watch import Detections, Watch, follows_one_event
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan, Query, upstream
+from gridcep.plan.graph import Plan
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.carry import carried_layout, transfer_of
 from gridcep.runtime.cluster.checkpoint import Cut
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.live.history import History
-from gridcep.runtime.cluster.live.pace import Pace
+from gridcep.runtime.cluster.live.pace import STEP_MICROS, Pace
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.share import Share
 from gridcep.runtime.cluster.worker import WorkerLost, WorkerPool
-from gridcep.runtime.reach import is_built_in, stages_fed_by, stages_on_tables
+from gridcep.runtime.mishaps import listed
+from gridcep.runtime.reach import is_built_in, stages_fed_by
+from gridcep.runtime.streams import Streams
 from gridcep.state.changes import Changes
 from gridcep.state.manifest import Manifest
 from gridcep.state.transfer import Transfer, label_of
@@ -51,15 +51,7 @@ _FORMAT = 3
 _LONGEST_WAIT_SECONDS = 0.01
 
 
-@dataclass
-class _Stream:
-    watermark: int = BEGINNING
-    latest: int = BEGINNING
-    events: int = 0
-    arrivals: Detections = field(default_factory=Detections)
-
-
-class ClusterEngine:
+class ClusterEngine(Streams):
     """Nothing starts on the workers until it is needed, so that `restore` can come first."""
 
     def __init__(
@@ -70,12 +62,11 @@ class ClusterEngine:
         placer: Placer,
         coordinator: Coordinator | None = None,
     ) -> None:
-        self.watch = Watch()
+        super().__init__(wall_clock)
         self.coordinator = coordinator or Coordinator(pool, timed=True)
         self.recoveries = 0
         self._deliver, self._pool, self._placer = deliver, pool, placer
         self._history = History()
-        self._streams: dict[str, _Stream] = {}
         # What the next epoch inherits from, and whether the present one is still good.
         self._layout: Layout | None = None
         self._started = False
@@ -83,12 +74,15 @@ class ClusterEngine:
         self._fed = 0
         # And how many the checkpoint in the making covers.
         self._covered = 0
-        self._replaying = False
-        self._busy_since: int | None = None
+        self._replaying = self._has_joined = False
+        # Whether input has come since the last run that is worth waiting for.
+        self._has_input = False
+        # Whether the one that `begin_checkpoint` asked for is under way, or complete and not yet saved.
+        self._is_preparing = self.has_new_checkpoint = False
         # Why no epoch can get through the history, until the rules or the workers change.
         self._failure: Error | None = None
         self._pace = Pace(self.coordinator, plan, self._awaits_input)
-        self._adopt(plan, Manifest.of(plan), {})
+        self._take_on(plan, Manifest.of(plan), {})
 
     @property
     def backlog(self) -> int:
@@ -96,39 +90,18 @@ class ClusterEngine:
             return FOREVER
         return sum(self.coordinator.backlog(source.name) for source in self.plan.sources)
 
+    @property
+    def has_work(self) -> bool:
+        """Whether a run would have anything to wait for, or to deliver."""
+        return self.coordinator.busy or self.coordinator.has_results or bool(self._history.ready)
+
     def waiting(self, source: str) -> int:
         if self._failure is not None:
             return FOREVER
         found, coordinator = self.plan.source(source), self.coordinator
-        return coordinator.backlog(found.name) + coordinator.waiting(self._reached[found.id])
-
-    def push(self, source: str, batch: Batch) -> None:
-        if batch.num_rows:
-            found = self.plan.source(source)
-            stream = self._streams[found.id]
-            stream.events += batch.num_rows
-            stream.latest = max(stream.latest, int(times(batch).max()))
-            stream.arrivals.note_events(batch, found.lateness, wall_clock())
-            self._history.inputs.append((found.id, batch))
-
-    def advance(self, source: str, watermark: int) -> None:
-        found = self.plan.source(source)
-        stream = self._streams[found.id]
-        if watermark > stream.watermark:
-            stream.watermark = watermark
-            stream.arrivals.note_watermark(watermark, wall_clock())
-            self._history.inputs.append((found.id, Watermark(watermark)))
-            if watermark == FOREVER:
-                self._history.inputs.append((found.id, End()))
-
-    def tell(self, source: str, clocks: Clocks) -> None:
-        self._history.inputs.append((self.plan.source(source).id, clocks))
-
-    def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        for source in self._built_ins if rows else ():
-            if source.name == stream:
-                own = self._streams[source.id]
-                self.push(stream, built_in_events(source, rows, max(self.time, own.watermark), own.events))
+        # What waits for a worker that does not answer is no reason to keep the stream from other queries.
+        queued = 0 if coordinator.late else coordinator.waiting(self._reached[found.id])
+        return coordinator.backlog(found.name) + queued
 
     def wakeup(self) -> int | None:
         return self.coordinator.wakeup
@@ -176,14 +149,17 @@ class ClusterEngine:
         self._run(None)
 
     def run_for(self, micros: int) -> bool:
-        """Says whether the workers may still be at work."""
-        return self._run(min(micros / SECOND, _LONGEST_WAIT_SECONDS))
+        """Says whether the workers may still be at work.
+
+        It waits for a whole step only if they were at rest before, so that a frozen one costs one such wait.
+        """
+        is_step = micros >= STEP_MICROS and self._has_input and self._busy_since is None
+        return self._run(micros / SECOND if is_step else min(micros / SECOND, _LONGEST_WAIT_SECONDS))
 
     def _run(self, seconds: float | None) -> bool:
         self._busy_since = self._busy_since or wall_clock()
-        for source in self._built_ins:
-            self.advance(source.name, self.time)
-        working = self._step(seconds)
+        self._advance_built_ins()
+        working, self._has_input = self._step(seconds), False
         if (violations := self.watch.take_new()) and self._built_ins:
             self.report(VIOLATIONS, [vars(violation) for violation in violations])
             working = self._step(seconds)
@@ -192,28 +168,30 @@ class ClusterEngine:
             raise self._pace.broken.with_traceback(None)
         return working
 
-    @property
-    def time(self) -> int:
-        """That of the built-in streams. No single clock moves it."""
-        streams = [self._streams[source.id] for source in self.plan.sources if not source.is_table]
-        watermarks = (stream.watermark for stream in streams if stream.watermark > BEGINNING)
-        return max(watermarks, default=max((stream.latest for stream in streams), default=BEGINNING))
-
     def deadline(self) -> int | None:
         return self.coordinator.deadline
 
+    def begin_checkpoint(self) -> None:
+        """Does not wait. Later runs bring it in, and then set `has_new_checkpoint`."""
+        if not self.has_new_checkpoint:
+            with suppress(Error):
+                self._survive(self._begin_checkpoint)
+                self._is_preparing = True
+
     def snapshot(self) -> State:
-        """If the workers cannot get through the input, it stays in the snapshot as it is."""
+        """The input since the last checkpoint stays in it as it is, such as what a frozen worker owes."""
         try:
-            self._survive(self._checkpoint)
+            if not self.has_new_checkpoint:
+                self._survive(partial(self._checkpoint, patient=self._history.checkpoint.layout is None))
         except Error:
             if self._history.checkpoint.layout is None:
                 raise
+        self.has_new_checkpoint = False
         return {
             "cluster": _FORMAT,
             "incarnation": self.coordinator.epoch,
             "history": self._history.to_state(),
-            "streams": {key: [s.watermark, s.latest, s.events] for key, s in self._streams.items()},
+            "streams": self._positions(),
             "manifest": self._manifest.to_state(),
         }
 
@@ -230,8 +208,7 @@ class ClusterEngine:
         transfer = transfer_of(history.checkpoint, Manifest.from_state(state["manifest"]), self.plan)
         self._history = history.carried(transfer)
         self._layout = self._history.checkpoint.layout
-        self._streams = {key: _Stream(*values) for key, values in state["streams"].items()}
-        self._adopt(self.plan, transfer.new, transfer.origins)
+        self._take_on(self.plan, transfer.new, _carried(state["streams"], transfer))
         self._restore_relays(state, transfer)
         self._survive(self._start)
         return transfer.changes()
@@ -248,15 +225,8 @@ class ClusterEngine:
         already = self._layout.suspended if self._layout else ()
         if crowded := [name for name in layout.suspended if name not in already]:
             raise ProgramError(f"With nodes lost, these rules would leave no room for {', '.join(crowded)}.")
-        if self._has_rows_on_their_way(plan, transfer) and history.without_tables(
-            layout.running(plan), layout
-        ):
-            raise ProgramError(
-                "A rule that reads a table cannot be added while rows of a table wait for room. "
-                "Try again when they have left, or first remove the rule that they wait for."
-            )
         self._history, self._layout = history, previous
-        self._adopt(plan, transfer.new, transfer.origins)
+        self._take_on(plan, transfer.new, _carried(self._positions(), transfer))
         self._restart(layout)
         return transfer.changes()
 
@@ -268,7 +238,7 @@ class ClusterEngine:
         alive = {node for nodes in workers.values() for node in nodes}
         return {
             **own,
-            "sources": {s.name: {"events": self._streams[s.id].events} for s in self.plan.sources},
+            "sources": self._source_status(),
             "streams": {q.name: self.watch.status(q.name, received[q.name]) for q in self.plan.queries},
             "violations": [vars(violation) for violation in self.watch.violations],
             "workers": {name: list(nodes) for name, nodes in workers.items()},
@@ -279,16 +249,23 @@ class ClusterEngine:
     def look_after_workers(self) -> None:
         """Call often: notices a loss while nothing arrives, and makes use of a worker that has joined."""
         try:
-            joined = self._pool.watch()
+            if self._pool.watch():
+                _log.warning("The workers are now: %s.", ", ".join(self._pool.workers))
+                self._has_joined = True
         except WorkerLost:
             self._lose()
-            joined = False
         with suppress(Error):
-            if joined and self._layout is not None:
-                _log.warning("The workers are now: %s.", ", ".join(self._pool.workers))
+            if self._has_joined and self._layout is not None and not self._pool.late:
                 self.move(self._placer.place(self.plan, self._pool.workers, self._layout))
             elif not self._started:
-                self._survive(self._catch_up)
+                self._survive(partial(self._catch_up, 0))
+
+    def await_workers(self) -> None:
+        """Raises Outage unless all answer within some seconds. A new epoch needs them all."""
+        while self._pool.late:
+            if silent := sorted(self._pool.workers.keys() & self._pool.silent):
+                raise Outage(f"The rules cannot change while there is no answer from {listed(silent)}.")
+            time.sleep(_LONGEST_WAIT_SECONDS)
 
     def relieve(self, busy: Mapping[str, float]) -> bool:
         """Takes work from the busiest worker, if there is a way."""
@@ -307,27 +284,33 @@ class ClusterEngine:
         if self._started and self._layout is not None and layout.wired == self._layout.wired:
             # It may know of a worker that has joined, and has no unit yet.
             self._layout = self.coordinator.layout = layout
+            self._has_joined = False
             return False
         with suppress(Error):
-            self._survive(self._checkpoint)
+            self._survive(partial(self._checkpoint, patient=False))
+        if self._pool.late:
+            return False
+        self._has_joined = False
         self._restart(layout)
         return True
 
     def _restore_relays(self, state: State, transfer: Transfer) -> None:
         """For an engine that has only a part of a deployment."""
 
-    def _adopt(self, plan: Plan, manifest: Manifest, origins: Mapping[str, str]) -> None:
-        self.plan, self._manifest = plan, manifest
-        self._streams = {s.id: self._streams.get(origins.get(s.id, ""), _Stream()) for s in plan.sources}
-        self._built_ins = list(filter(is_built_in, plan.sources))
-        self._sources_of: dict[str, tuple[list[str], bool]] = {}
-        self._reached = {source.id: stages_fed_by(plan, source) for source in plan.sources}
+    def _enter(self, source: Source, message: Message) -> None:
+        self._history.inputs.append((source.id, message))
+        self._has_input = self._has_input or not is_built_in(source)
 
-    def _has_rows_on_their_way(self, plan: Plan, transfer: Transfer) -> bool:
-        """A refill would lose them, since it takes the old readers to have had all."""
-        kept = {transfer.origins.get(label, "") for label in stages_on_tables(plan)}
-        entering = (self.coordinator.backlog(table.name) for table in self.plan.sources if table.id in kept)
-        return any(entering) or self.coordinator.waiting(kept) > 0
+    def _positions(self) -> dict[str, list[int]]:
+        return {s.source.id: [s.watermark, s.latest, s.events] for s in self.streams.values()}
+
+    def _take_on(self, plan: Plan, manifest: Manifest, positions: Mapping[str, Sequence[int]]) -> None:
+        self._adopt(plan)
+        self._manifest = manifest
+        self._reached = {source.id: stages_fed_by(plan, source) for source in plan.sources}
+        for stream in self.streams.values():
+            if stream.source.id in positions:
+                stream.watermark, stream.latest, stream.events = positions[stream.source.id]
 
     def _restart(self, layout: Layout) -> None:
         """A failure here shows at the next `run`."""
@@ -335,10 +318,8 @@ class ClusterEngine:
         with suppress(Error):
             self._survive(lambda: self._start(layout))
             # New source units have yet to learn the time.
-            marks = [
-                (key, s.watermark) for key, s in self._streams.items() if BEGINNING < s.watermark < FOREVER
-            ]
-            self._history.inputs += [(key, Watermark(watermark)) for key, watermark in marks]
+            timed = (stream for stream in self.streams.values() if BEGINNING < stream.watermark < FOREVER)
+            self._history.inputs += [(stream.source.id, Watermark(stream.watermark)) for stream in timed]
             self._survive(self._checkpoint)
 
     def _survive(self, action: Callable[[], _T], *, despite_failure: bool = False) -> _T:
@@ -366,19 +347,9 @@ class ClusterEngine:
             layout = self._placer.place(plan, self._pool.workers, layout or self._layout)
         report_change(self._layout, layout)
         self._layout, self._started = layout, False
-        wanted = [query.name for query in plan.queries]
-        if (refill := history.without_tables(layout.running(plan), layout)) is not None:
-            on_tables = stages_on_tables(plan)
-            on_streams = [query.name for query in plan.queries if query.stage.id not in on_tables]
-            coordinator.start(plan, layout, refill[0], on_streams, muted=refill[1])
-            tables = (source for source in plan.sources if source.id in history.tables)
-            coordinator.feed((table.name, given) for table in tables for given in history.tables[table.id])
-            coordinator.settle()
-            filled = coordinator.checkpoint()
-            history.rewind()
-            self._collect()
-            history.rebase(replace(filled, consumers=history.checkpoint.consumers | filled.consumers))
-        coordinator.start(plan, layout, history.checkpoint, wanted)
+        saved, afresh, rows = history.refill(layout.running(plan), layout)
+        coordinator.start(plan, layout, saved, [query.name for query in plan.queries], afresh)
+        coordinator.feed(rows)
         history.rewind()
         self._pace = Pace(coordinator, plan, self._awaits_input)
         self._started, self._fed, self._replaying = True, 0, bool(history.inputs or history.delivered)
@@ -422,7 +393,7 @@ class ClusterEngine:
         return any(self._is_behind(source, stuck_at) for source in self.plan.sources)
 
     def _is_behind(self, source: Source, time: int) -> bool:
-        return self._streams[source.id].watermark <= time and not self.coordinator.backlog(source.name)
+        return self.watermark(source.name) <= time and not self.coordinator.backlog(source.name)
 
     def _collect(self) -> None:
         for query, batch in self.coordinator.take_results():
@@ -433,6 +404,7 @@ class ClusterEngine:
     def _advance_to(self, cut: Cut) -> None:
         self._history.advance_to(cut, self.plan, self._covered)
         self._fed -= self._covered
+        self.has_new_checkpoint, self._is_preparing = self._is_preparing, False
 
     def _step(self, seconds: float | None) -> bool:
         working = self._survive(partial(self._catch_up, seconds))
@@ -442,21 +414,8 @@ class ClusterEngine:
     def _deliver_ready(self) -> None:
         ready, self._history.ready = self._history.ready, []
         for name, batch in ready:
-            self._time(query := self.plan.query(name), batch)
+            self._time_results(query := self.plan.query(name), batch)
             self._deliver(query, batch)
-
-    def _time(self, query: Query, batch: Batch) -> None:
-        if query.name not in self._sources_of:
-            stages = upstream([query.stage])
-            streams = [s.id for s in stages if isinstance(s, Source) and not s.is_table]
-            self._sources_of[query.name] = streams, follows_one_event(query)
-        now = wall_clock()
-        detected = np.full(batch.num_rows, now)
-        streams, is_prompt = self._sources_of[query.name]
-        busy_since = None if is_prompt else self._busy_since or now
-        for key in streams:
-            detected = np.minimum(detected, self._streams[key].arrivals.clocks(batch, busy_since))
-        self.watch.received(query, now - detected, now)
 
     def _begin_checkpoint(self) -> None:
         self._feed()
@@ -464,20 +423,24 @@ class ClusterEngine:
             self._covered = self._fed
             self.coordinator.begin_checkpoint()
 
-    def _await_checkpoint(self) -> None:
+    def _await_checkpoint(self, *, patient: bool) -> None:
         self._collect()
-        while self.coordinator.is_checkpointing:
+        while self.coordinator.is_checkpointing and (patient or not self.coordinator.late):
             self.coordinator.listen()
             self._collect()
 
-    def _checkpoint(self) -> None:
-        """Of all input so far."""
+    def _checkpoint(self, *, patient: bool = True) -> None:
+        """Of all input so far. Unless `patient`, it leaves that to later runs if a worker is late."""
         self._feed()
-        self._await_checkpoint()
+        self._await_checkpoint(patient=patient)
         self._begin_checkpoint()
-        self._await_checkpoint()
+        self._await_checkpoint(patient=patient)
 
     def _ask_status(self) -> dict[str, Any]:
         if not self._started:
             self._catch_up()
         return self.coordinator.status()
+
+
+def _carried(positions: Mapping[str, _T], transfer: Transfer) -> dict[str, _T]:
+    return {label: positions[origin] for label, origin in transfer.origins.items() if origin in positions}

@@ -1,8 +1,8 @@
 """A live deployment's last checkpoint and all that has happened since, from which it can be rebuilt."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
@@ -19,7 +19,8 @@ from gridcep.runtime.cluster.names import entry_key
 from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.deduplicator import Deduplicator, identifying
 from gridcep.runtime.reach import stages_on_tables
-from gridcep.state.transfer import Transfer
+from gridcep.runtime.refill import starting_afresh
+from gridcep.state.transfer import Transfer, label_of
 
 _MARGIN = 10 * SECOND
 
@@ -78,12 +79,6 @@ class History:
             self.delivered.append((label, fresh.select(self._known_by[label])))
             self.ready.append((query.name, fresh))
 
-    def rebase(self, checkpoint: Checkpoint, beyond: Iterable[tuple[Query, Batch]] = ()) -> None:
-        """The checkpoint must cover all other results so far, but for those that are still expected."""
-        self.checkpoint = checkpoint
-        self.delivered = [(label, b) for label, repeats in self._repeats.items() for b in repeats.expected()]
-        self.delivered += [(_label(query), batch.select(identifying(query.stage))) for query, batch in beyond]
-
     def advance_to(self, cut: Cut, plan: Plan, place: int) -> None:
         """The cut must cover the inputs before that place."""
         self.tables = {s.id: self.tables.get(s.id, []) for s in plan.sources if s.is_table}
@@ -105,24 +100,28 @@ class History:
             for message in messages
             if channel in cut.checkpoint.consumers and isinstance(message, pa.RecordBatch)
         )
-        self.rebase(cut.checkpoint, beyond)
+        # Those that are still expected lie beyond it too.
+        self.delivered = [(label, b) for label, repeats in self._repeats.items() for b in repeats.expected()]
+        self.delivered += [(_label(query), batch.select(identifying(query.stage))) for query, batch in beyond]
+        self.checkpoint = cut.checkpoint
 
-    def without_tables(self, plan: Plan, layout: Layout) -> tuple[Checkpoint, set[tuple[str, str]]] | None:
-        """If a new unit needs a table's rows, all that works on tables alone must be given them again.
-
-        Gives the checkpoint without those units, and the pairs of units that have had the rows already.
-        """
-        on_tables = stages_on_tables(plan)
-        units, saved = [unit for unit in layout.wired.units if unit.node != DRIVER], self.checkpoint.units
-        again = {unit.name for unit in units if unit.stage in on_tables}
-        pairs = {(s, unit.name) for unit in units for port in unit.inputs for s in port if s in again}
-        if not any(self.tables.values()) or {name for pair in pairs for name in pair} | again <= saved.keys():
-            return None
-        dropped = again | set(map(entry_key, again))
-        kept = {
-            name: state for name, state in self.checkpoint.delivered().units.items() if name not in dropped
-        }
-        return Checkpoint(layout, kept, self.checkpoint.consumers), {p for p in pairs if p[1] in kept}
+    def refill(self, plan: Plan, layout: Layout) -> tuple[Checkpoint, set[str], list[tuple[str, Message]]]:
+        """What an epoch starts from, which units start afresh, and the rows of tables to feed it first."""
+        wired, on_tables, tables = layout.wired, stages_on_tables(plan), set[str]()
+        senders = {unit.name: [name for port in unit.inputs for name in port] for unit in wired.units}
+        for unit in wired.units:
+            # A device sends its table's rows only once.
+            if unit.node != DRIVER and unit.stage in on_tables and tables.issuperset(senders[unit.name]):
+                tables.add(unit.name)
+        elsewhere = {unit.name for unit in wired.units if unit.node == DRIVER}
+        afresh = starting_afresh(senders, tables, self.checkpoint.units.keys() | elsewhere)
+        refilled = [routing for routing in wired.routings if tables & afresh & set(routing.units)]
+        sources = {name for routing in refilled for name in routing.units}
+        waiting = set(map(entry_key, sources))
+        units = {name: state for name, state in self.checkpoint.units.items() if name not in waiting}
+        rows = [(r.stream, given) for r in refilled for given in self.tables.get(label_of(r.units[0]), ())]
+        replicated = set(map(label_of, afresh)).intersection(layout.keyed)
+        return replace(self.checkpoint, units=units), afresh | sources | replicated, rows
 
     def carried(self, transfer: Transfer) -> "History":
         """For the transfer's plan. Call `rewind` before it takes results."""

@@ -4,9 +4,12 @@ import time
 from collections.abc import Callable
 
 from gridcep.model.errors import RequirementError
+from gridcep.model.time import SECOND
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.coordinator import Coordinator
 
+# Unless some query is more urgent, the driver waits this long for a step's results, and puts them in order.
+STEP_MICROS = SECOND
 # A query that may shed holds the others up for this share of the tightest bound, or of the usual one.
 _PATIENCE_SHARE = 1 / 8
 _USUAL_BOUND_MS = 2_000.0
@@ -28,30 +31,37 @@ class Pace:
         self._stuck_at: int | None = None
         self._stuck_since = 0.0
 
-    def settle(self, *, shedding: bool = True) -> None:
-        """Until no unit can work."""
+    def settle(self, *, shedding: bool = True, give_up: Callable[[], object] = lambda: False) -> bool:
+        """Until no unit can work. True if it has given up before."""
         while self._coordinator.busy or self._stir():
+            if give_up():
+                return True
             self._coordinator.hurry()
             self._coordinator.listen()
             if shedding:
                 self._shed_if_due()
+        return False
 
     def attend(self, seconds: float) -> bool:
         """For that long or until there are results, and for all supervised work. True if work may be left."""
         coordinator, until = self._coordinator, time.monotonic() + seconds
         if self.broken is not None or self._suspects_deadlock():
-            self.settle()
-            return False
+            if not self.settle(give_up=lambda: coordinator.late):
+                return False
+        elif seconds * SECOND >= STEP_MICROS:
+            self.settle(give_up=lambda: coordinator.late or time.monotonic() >= until)
+            until = 0
         while coordinator.busy or self._stir():
-            if coordinator.has_supervised_work:
+            if is_supervised := self._awaits_supervised():
                 coordinator.hurry()
-            coordinator.listen(
-                seconds if coordinator.has_supervised_work else max(0.0, until - time.monotonic())
-            )
+            coordinator.listen(seconds if is_supervised else max(0.0, until - time.monotonic()))
             self._shed_if_due()
-            if (coordinator.has_results or time.monotonic() >= until) and not coordinator.has_supervised_work:
+            if (coordinator.has_results or time.monotonic() >= until) and not self._awaits_supervised():
                 return True
         return False
+
+    def _awaits_supervised(self) -> bool:
+        return self._coordinator.has_supervised_work and not self._coordinator.silent
 
     def _stir(self) -> bool:
         """At rest. True if it has given the workers something to do."""

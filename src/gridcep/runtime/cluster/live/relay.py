@@ -113,6 +113,7 @@ class RelayEngine(ClusterEngine):
         if isinstance(message, Watermark):
             self._marks[channel] = max(message.time, self.time_on(channel))
         self._history.inputs.append((channel, message))
+        self._has_input = True
 
     def time_on(self, channel: str) -> int:
         return self._marks.get(channel, BEGINNING)
@@ -126,8 +127,8 @@ class RelayEngine(ClusterEngine):
         return max(0, self._window - coordinator.backlog(channel))
 
     @property
-    def time(self) -> int:
-        return max(super().time, self.lead, *(mark for mark in self._marks.values() if mark < FOREVER))
+    def present(self) -> int:
+        return max(super().present, self.lead, *(mark for mark in self._marks.values() if mark < FOREVER))
 
     def snapshot(self) -> State:
         state = super().snapshot()

@@ -13,13 +13,16 @@ from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.control import Control
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.live.overload import OverloadDetector
+from gridcep.runtime.cluster.live.pace import STEP_MICROS
 from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import describe_hot_key, describe_layout
 from gridcep.runtime.cluster.worker import WorkerPool
 from gridcep.runtime.live.contract import MakeEngine, Supervisor
+from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.mishaps import listed
+from gridcep.state.changes import Changes
 
 _log = logging.getLogger(__name__)
 
@@ -120,6 +123,9 @@ class ClusterServer(Server):
         self._adaptation = Adaptation(self.engine)
         self._control = Control(self.settings.state)
         self._hot_units: set[str] = set()
+        self._has_replies = False
+        self.engine.coordinator.pool.on_reply = self._note_reply
+        self.pipeline.usual_slice = STEP_MICROS
         _log.info("%s", self._greeting())
         return self
 
@@ -139,11 +145,34 @@ class ClusterServer(Server):
         self.engine.look_after_workers()
         with suppress(Error):
             self._adaptation.look(time.monotonic())
+        checkpointer = self.checkpointer
+        is_due = time.monotonic() >= checkpointer.due and self.wants_checkpoint
+        if is_due or 2 * checkpointer.journal_bytes > self.largest_journal:
+            self.engine.begin_checkpoint()
+        has_replies, self._has_replies = self._has_replies, False
+        self.pipeline.busy = self.pipeline.busy or has_replies or self.engine.has_work
         more = super().step()
         self._control.publish(self._summary)
         if self._control.is_stop_wanted():
             self.stop()
         return more
+
+    @property
+    def wants_checkpoint(self) -> bool:
+        return super().has_unsaved_work
+
+    @property
+    def has_unsaved_work(self) -> bool:
+        """The workers' checkpoint comes first, so that little input has to be saved beside it."""
+        return self.engine.has_new_checkpoint
+
+    def _edit(self, edit: Callable[[Rules], Rules], submitted: str, *, read_tables: bool) -> Changes:
+        self.engine.await_workers()
+        return super()._edit(edit, submitted, read_tables=read_tables)
+
+    def _note_reply(self) -> None:
+        self._has_replies = True
+        self.wake()
 
     def _cluster_engine(self) -> ClusterEngine:
         return self.maker.engine

@@ -1,0 +1,68 @@
+"""A worker that does not answer holds up only the queries that need it."""
+
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from gridcep.connectors.live.contract import Outage
+from gridcep.runtime.live.watermarks import Timing
+from tests.runtime.cluster.rig import SPECULATORS, DeployedRig, trades
+
+SQL = f"{SPECULATORS} CREATE STREAM Copy AS SELECT ts, customer FROM Trade;"
+ROWS = trades(300)
+
+
+def started(stack, folder, where, **settings):
+    folder.mkdir()
+    rig = DeployedRig(folder, SQL, timing=Timing(idle=None), **settings)
+    rig.where, rig.now = where, ROWS[-1]["ts"] * 10**6
+    stack.callback(rig.crash)
+    return rig.start()
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+def test_posts_status_other_queries_and_a_stop_do_not_wait_for_it(stack, tmp_path):
+    rig, reference = (
+        started(stack, tmp_path / "1", (), checkpoint_seconds=0),
+        started(stack, tmp_path / "2", None),
+    )
+    for start in range(0, 300, 100):
+        reference.send("Trade", *ROWS[start : start + 100])
+    rig.send("Trade", *ROWS[:100])
+    units = rig.status()["engine"]["units"]
+    rig.pool.slow = rig.pool.late = {"worker-2"}
+    for start in (100, 200):
+        assert rig.send("Trade", *ROWS[start : start + 100]).accepted == 100
+    for _ in range(30):
+        rig.server.step()
+    assert len(rig.results("Copy")) == 300
+    assert len(rig.results("Speculation")) < len(reference.results("Speculation"))
+    assert rig.status()["engine"]["units"].keys() == units.keys()
+
+    rig.pool.silent = ["worker-2"]
+    with pytest.raises(Outage, match="no answer from worker-2"):
+        rig.remove("Copy")
+    rig.stop()
+    assert rig.start().outputs() == reference.outputs()
+
+
+def test_checkpoints_wait_for_it_and_go_on_when_it_wakes(stack, tmp_path):
+    rig = started(stack, tmp_path / "1", (), checkpoint_seconds=0)
+    rig.pool.slow = rig.pool.late = {"worker-2"}
+    rig.server.checkpointer.due, before = 0, rig.server.checkpointer.count
+    rig.send("Trade", *ROWS[:100])
+    for _ in range(30):
+        rig.server.step()
+    assert rig.server.engine.coordinator.is_checkpointing
+    assert rig.server.checkpointer.count == before
+    rig.pool.slow = rig.pool.late = set()
+    while rig.server.checkpointer.count == before:
+        rig.server.step()
+        time.sleep(0.001)
+    assert not rig.server.checkpointer.is_behind
