@@ -188,7 +188,7 @@ class FileShare(Share):
 
     def work(self) -> bool:
         """The units work off what they have before more goes in, and a reader has the time that is left."""
-        if self._paused or self._continuing:
+        if self._continuing:
             return False
         if not super().work() and self._streams and (self._let_in() or self._read()):
             super().work()
