@@ -77,6 +77,8 @@ def _server_metrics(status: dict[str, Any]) -> Iterator[Metric]:
     # Numbered, since two of one stream may look alike once their secrets are left out.
     inputs = ((each["stream"], at, each["connected"]) for at, each in enumerate(status["inputs"]))
     yield _gauge("input_connected", "1 while the input is subscribed.", "stream input", inputs)
+    behind = ((each["stream"], at, each["backlog_seconds"]) for at, each in enumerate(status["inputs"]))
+    yield _gauge("input_backlog_seconds", "For how long it has had unread messages.", "stream input", behind)
     outputs = list(enumerate(status["outputs"]))
     healthy = ((each["stream"], at, each["failure"] is None) for at, each in outputs)
     yield _gauge("output_up", "0 while the sink fails.", "stream output", healthy)
@@ -138,7 +140,14 @@ def _engine_metrics(engine: dict[str, Any]) -> Iterator[Metric]:
         for key, quantile in _QUANTILES.items()
         if (milliseconds := (stream.get("latency_ms") or {}).get(key)) is not None
     )
-    yield _gauge("latency_seconds", "From intake to result.", "stream quantile", latencies)
+    yield _gauge("latency_seconds", "From the input to the sink.", "stream quantile", latencies)
+    parts = (
+        (name, part, quantile, summary[key] / 1000)
+        for name, stream in streams
+        for part, summary in stream.get("latency_parts_ms", {}).items()
+        for key, quantile in _QUANTILES.items()
+    )
+    yield _gauge("latency_part_seconds", "Where that time went.", "stream part quantile", parts)
     yield _counter("shed", "Events and partial matches that were shed.", "", [(engine["shed"],)])
     yield _gauge("violations", "Violations of requirements on record.", "", [(len(engine["violations"]),)])
     units = engine["units"].items()

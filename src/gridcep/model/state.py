@@ -2,9 +2,6 @@
 
 import re
 import zlib
-from collections.abc import Sequence
-from concurrent.futures import Future
-from functools import partial
 from typing import Any, TypeAlias
 
 import msgspec
@@ -19,7 +16,7 @@ from gridcep.model.tables import LazyTable
 # A tuple or a lazy table comes back as a list.
 State: TypeAlias = dict[str, Any]
 
-_NUMPY, _BATCH, _ARRAY, _LATER = 1, 2, 3, 4
+_NUMPY, _BATCH, _ARRAY = 1, 2, 3
 
 
 def batch_to_bytes(batch: Batch) -> bytes:
@@ -36,20 +33,14 @@ def batch_from_bytes(data: bytes) -> Batch:
     return batch
 
 
-def encode(state: State, futures: list[Future[Any]] | None = None) -> bytes:
-    """With `futures`, a value may be one. It is added there, and its place is left open."""
-    return msgspec.msgpack.encode(state, enc_hook=partial(_to_extension, futures))
+def encode(state: State) -> bytes:
+    return msgspec.msgpack.encode(state, enc_hook=_to_extension)
 
 
-def encode_later(futures: Sequence[Future[Any]]) -> list[bytes]:
-    """What `decode` needs to fill the open places, once these are done."""
-    return [encode({"value": future.result()}) for future in futures]
-
-
-def decode(data: bytes, later: Sequence[bytes] = ()) -> State:
+def decode(data: bytes) -> State:
     try:
-        return msgspec.msgpack.decode(data, type=dict[str, Any], ext_hook=partial(_from_extension, later))
-    except (msgspec.MsgspecError, pa.ArrowException, ValueError, TypeError, IndexError, OSError) as error:
+        return msgspec.msgpack.decode(data, type=dict[str, Any], ext_hook=_from_extension)
+    except (msgspec.MsgspecError, pa.ArrowException, ValueError, TypeError, OSError) as error:
         raise DataError(f"The saved state is damaged: {error}") from None
 
 
@@ -73,7 +64,7 @@ def unseal(data: bytes, kind: str, version: int) -> State:
     return decode(body)
 
 
-def _to_extension(futures: list[Future[Any]] | None, value: object) -> object:
+def _to_extension(value: object) -> object:
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -86,15 +77,10 @@ def _to_extension(futures: list[Future[Any]] | None, value: object) -> object:
         return msgspec.msgpack.Ext(_ARRAY, batch_to_bytes(pa.record_batch([value], names=["values"])))
     if isinstance(value, LazyTable):
         return list(value)
-    if futures is not None and isinstance(value, Future):
-        futures.append(value)
-        return msgspec.msgpack.Ext(_LATER, msgspec.msgpack.encode(len(futures) - 1))
     raise TypeError(f"a snapshot cannot hold {type(value).__name__}")
 
 
-def _from_extension(later: Sequence[bytes], code: int, data: memoryview) -> object:
-    if code == _LATER:
-        return decode(later[msgspec.msgpack.decode(data, type=int)])["value"]
+def _from_extension(code: int, data: memoryview) -> object:
     if code == _NUMPY:
         dtype, shape, raw = msgspec.msgpack.decode(data)
         return np.frombuffer(raw, dtype=dtype).reshape(shape).copy()

@@ -1,7 +1,8 @@
 """Watches each query's latency, from detection to reception, against its bound."""
 
 from bisect import bisect_left
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,9 +43,29 @@ class Watch:
         self._slowest: dict[str, dict[int, int]] = {}
         self._unreported: list[Violation] = []
         self._quiet_until: dict[str, int] = {}
+        # While a server feeds the engine: when what it now brings could first have been read.
+        self.arrived: int | None = None
+        # A server takes the results on, and has them recorded once their sinks have them.
+        self.forward: Callable[[Query, NDArray[np.int64], int], None] | None = None
+        # For each query, where its results' time went, and where it went in the latest violation.
+        self._parts: dict[str, dict[str, Latencies]] = {}
+        self._violation_parts: dict[str, dict[str, float]] = {}
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._unreported)
 
     def received(self, query: Query, latencies: NDArray[np.int64], now: int) -> None:
+        (self.forward or self.record)(query, latencies, now)
+
+    def record(
+        self, query: Query, latencies: NDArray[np.int64], now: int, parts: Mapping[str, int] | None = None
+    ) -> None:
         self.latencies.setdefault(query.name, Latencies()).add_all(latencies)
+        if parts is not None:
+            own = self._parts.setdefault(query.name, defaultdict(Latencies))
+            for name, micros in parts.items():
+                own[name].add(micros, len(latencies))
         slowest, second = self._slowest.setdefault(query.name, {}), now // SECOND
         slowest[second] = max(slowest.get(second, 0), int(latencies.max()))
         if len(slowest) > _KEPT_SECONDS:
@@ -58,11 +79,18 @@ class Watch:
             violation = Violation(now, query.name, "latency", bound, int(latencies.max()) / MILLISECOND)
             self.violations.append(violation)
             self._unreported.append(violation)
+            if parts is not None:
+                self._violation_parts[query.name] = {name: part / MILLISECOND for name, part in parts.items()}
 
     def status(self, query: str, events: int) -> dict[str, Any]:
         latency = self.latencies.get(query, Latencies()).summary_ms()
         overdue, slowest = self.overdue.get(query, 0), self._slowest_ms(query)
-        return {"events": events, "latency_ms": latency, "overdue": overdue, "slowest_ms": slowest}
+        status = {"events": events, "latency_ms": latency, "overdue": overdue, "slowest_ms": slowest}
+        if self.forward is not None:
+            parts = self._parts.get(query, {})
+            status["latency_parts_ms"] = {name: part.summary_ms() for name, part in parts.items()}
+            status["last_violation_ms"] = self._violation_parts.get(query)
+        return status
 
     def _slowest_ms(self, query: str) -> list[tuple[int, float]]:
         """The latest seconds of the driver's clock that brought results, each with its longest latency."""
@@ -121,18 +149,22 @@ class Detections:
     def note_watermark(self, watermark: int, now: int) -> None:
         self._by_time.reached(watermark, now)
 
-    def clocks(self, results: Batch, busy_since: int | None) -> NDArray[np.int64]:
+    def clocks(self, results: Batch, busy_since: int | None, *, is_only: bool = False) -> NDArray[np.int64]:
         """Once devices differ in their clocks, a result's time no longer tells.
 
         One that an event has caused then counts from that event's arrival. Any other, for which
-        `busy_since` is given, counts from when the engine last had nothing to do.
+        `busy_since` is given, counts from when the engine last had nothing to do, or from the arrival of
+        its own event if the query has only this stream.
         """
         if self._in_order:
             return self._by_time.clocks(times(results))
         if busy_since is None:
             return self._by_position.clocks(seqs(results))
-        clocks = self._by_time.clocks(times(results))
-        return np.where(clocks == FOREVER, busy_since, np.maximum(clocks, busy_since))
+        known = [self._by_time.clocks(times(results))]
+        if is_only:
+            known.append(self._by_position.clocks(seqs(results)))
+        latest: NDArray[np.int64] = np.max(known, axis=0, initial=busy_since, where=np.less(known, FOREVER))
+        return latest
 
 
 def follows_one_event(query: Query) -> bool:

@@ -48,7 +48,9 @@ class Streams:
         stream.events += batch.num_rows
         stream.latest = max(stream.latest, int(times(batch).max()))
         if self._clock is not None:
-            stream.arrivals.note_events(batch, stream.source.lateness, self._clock())
+            stream.arrivals.note_events(batch, stream.source.lateness, self.watch.arrived or self._clock())
+            if self.watch.arrived is not None:
+                self._busy_since = min(self._busy_since or FOREVER, self.watch.arrived)
         self._enter(stream.source, batch)
 
     def advance(self, source: str, watermark: int) -> None:
@@ -56,7 +58,7 @@ class Streams:
         if watermark > stream.watermark:
             stream.watermark = watermark
             if self._clock is not None:
-                stream.arrivals.note_watermark(watermark, self._clock())
+                stream.arrivals.note_watermark(watermark, self.watch.arrived or self._clock())
             self._enter(stream.source, Watermark(watermark))
             if watermark == FOREVER:
                 self._enter(stream.source, End())
@@ -118,7 +120,8 @@ class Streams:
         streams, is_prompt = self._causes[query.name]
         busy_since = None if is_prompt else self._busy_since or now
         for stream in streams:
-            detected = np.minimum(detected, stream.arrivals.clocks(batch, busy_since))
+            clocks = stream.arrivals.clocks(batch, busy_since, is_only=len(streams) == 1)
+            detected = np.minimum(detected, clocks)
         self.watch.received(query, now - detected, now)
 
     def _source_status(self) -> dict[str, Any]:

@@ -6,7 +6,7 @@ The one before it is kept with its parts, so the newer may be torn without loss.
 """
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,16 +90,14 @@ class Checkpoints:
         """A part, for the next checkpoint. Names are random, so that none comes twice."""
         self._append(name, batch_to_bytes(rows) + name.to_bytes(_NAME_BYTES, "little"))
 
-    def commit(
-        self, state: bytes, position: int, parts: Collection[int] = (), later: Sequence[bytes] = ()
-    ) -> None:
-        """`state` is encoded, and `later` has the values that it left open. An OSError may be retried."""
+    def commit(self, state: bytes, position: int, parts: Collection[int] = ()) -> None:
+        """`state` is encoded. After an OSError it may be called again."""
         self._places = {name: self._places[name] for name in parts}
         if parts:
             self._compact()
             self._parts.sync()
         places = [[name, *place] for name, place in self._places.items()]
-        manifest = {"version": VERSION, "state": state, "later": later, "parts": places, "position": position}
+        manifest = {"version": VERSION, "state": state, "parts": places, "position": position}
         make_folder(self.folder)
         replace_durably(self.path(self._highest + 1), seal(manifest, _KIND, VERSION))
         self._highest += 1
@@ -143,7 +141,7 @@ class Checkpoints:
         for name in self._places:
             self._record(name)
         self.newest = Checkpoint(number, manifest["position"], self._first_part())
-        return attach(decode(manifest["state"], manifest["later"]), self.read)
+        return attach(decode(manifest["state"]), self.read)
 
     def _record(self, name: int) -> bytes:
         offset, end = self._places[name]

@@ -1,11 +1,8 @@
 import errno
 import os
 import threading
-from concurrent.futures import Future
 
-import pytest
-
-from gridcep.model.state import decode, encode
+from gridcep.model.errors import RequirementError
 from gridcep.runtime.live.server import embedded_engine
 from gridcep.state.store import Checkpoints
 from tests.services import wait_until
@@ -63,37 +60,26 @@ def test_a_checkpoint_without_room_stops_intake_until_there_is_some(make_rig, mo
     ends_well(rig)
 
 
-@pytest.mark.parametrize("fate", ["done", "failed", "overtaken", "crashed"])
-def test_an_engine_may_complete_its_state_later(make_rig, fate):
-    open_ones, commits = [], []
+def test_results_that_a_stalled_recovery_makes_only_later_are_not_written_twice(make_rig):
+    stalled = []
 
-    def deferring(plan, deliver):
-        def capture(*, wait):
-            state, future = engine.snapshot(), Future()
-            open_ones.append((future, decode(encode(state))["units"]))
-            if wait:
-                future.set_result(state["units"])
-            return state | {"units": future}
+    def stalling(plan, deliver):
+        def run_unless_stalled(*until):
+            if stalled:
+                raise RequirementError("no room")
+            run(*until)
 
         engine = embedded_engine(plan, deliver)
-        engine.capture, engine.committed = capture, lambda: commits.append(len(open_ones))
+        run, engine.run = engine.run, run_unless_stalled
         return engine
 
-    rig = make_rig(COUNT, engine=deferring)
+    rig = make_rig(COUNT, engine=stalling)
     rig.live("S", 1, v=1)
-    rig.server.checkpointer.begin()
-    rig.server.step()
+    stalled.append(True)
+    for _ in range(2):
+        rig.crash()
+        assert rig.start().server.health == "stalled"
+    stalled.clear()
     rig.live("S", 2, v=2)
-    (future, units), number = open_ones[-1], len(open_ones)
-    assert number not in commits
-    if fate == "done":
-        future.set_result(units)
-        step_until(rig, lambda: number in commits)
-    elif fate == "failed":
-        future.set_exception(RuntimeError())
-        rig.server.step()
-        assert rig.server.has_unsaved_work and number not in commits
-    elif fate == "overtaken":
-        rig.server.checkpoint()
-        assert future.cancelled() and commits[-1] == number + 1
-    ends_well(rig)
+    rig.live("S", 2, v=1)
+    assert rig.results("Copy") == [(1,), (2,), (1,)]

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -19,6 +20,11 @@ from tests.runtime.live.rig import at
 from tests.services import wait_until
 
 
+def append(opened, entry):
+    opened.append(entry)
+    opened.sync()
+
+
 def save(opened, name):
     opened.save(encode({"name": name}), opened.position)
 
@@ -30,10 +36,10 @@ def folder(tmp_path, monkeypatch):
     with closing(Store(tmp_path)) as written:
         for name in (b"one", b"two", b"three"):
             save(written, name)
-            written.append(name + b" a")
+            append(written, name + b" a")
             if name == b"three":
                 monkeypatch.undo()
-            written.append(name + b" b")
+            append(written, name + b" b")
     return tmp_path
 
 
@@ -145,7 +151,7 @@ def test_a_missing_file_is_named_and_the_advice_works(folder, deleted, cost, lef
     assert recover(folder) == left
     with closing(Store(folder)) as opened:
         opened.load()
-        opened.append(b"more")
+        append(opened, b"more")
     assert recover(folder) == (left[0], [*left[1], b"more"])
 
 
@@ -194,10 +200,26 @@ def test_no_crash_while_writing_causes_a_refusal(tmp_path, monkeypatch, released
             patch.setattr(os, name, with_image(getattr(os, name)))
         for step in [b"entry"] * released + [b"1", b"entry", b"2", b"3", b"entry", b"entry", b"4"]:
             before, after = after, (after[0], [*after[1], step]) if step == b"entry" else (step, [])
-            opened.append(step) if step == b"entry" else save(opened, step)
+            append(opened, step) if step == b"entry" else save(opened, step)
     assert len(images) > 30
     for image, allowed in images:
         assert recover(image) in allowed
+
+
+def test_entries_are_written_again_after_a_sync_has_failed(folder, monkeypatch):
+    def lose_them(_):
+        path = newest(folder, "journal")
+        path.write_bytes(path.read_bytes().replace(b"more", bytes(4)))
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with closing(Store(folder)) as opened:
+        opened.load()
+        opened.append(b"more")
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+            patch.setattr(os, "fdatasync", lose_them)
+            opened.sync()
+        opened.sync()
+    assert recover(folder) == (b"three", [*THREE, b"more"])
 
 
 class FlakySink:

@@ -97,6 +97,7 @@ class _SharePipeline(Pipeline):
 
 class ShareServer(Server, ABC):
     pipeline_type = _SharePipeline
+    may_defer_sync = False
 
     def __init__(
         self, settings: ShareSettings, transport: "MqttTransport", clock: Callable[[], int] = wall_clock
@@ -131,10 +132,10 @@ class ShareServer(Server, ABC):
         """Only a checkpoint frees the disk of what has left."""
         return super().has_unsaved_work or self._spooled() != self._spooled_at_checkpoint
 
-    def capture(self, capture: Capture, *, at_once: bool) -> Captured | None:
+    def capture(self, capture: Capture) -> Captured | None:
         self.retry(self.exchange.commit)
         self._captured = [(each, each.cursor, each.spool.end) for each in self._engine.outbounds.values()]
-        return super().capture(capture, at_once=at_once)
+        return super().capture(capture)
 
     def sync(self) -> None:
         for outbound, _, _ in self._captured:

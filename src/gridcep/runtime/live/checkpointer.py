@@ -3,9 +3,8 @@
 The commit order:
 1. Copy the rows of large state that have changed, a few at each turn, into parts.
 2. Between two steps, take the rest of the state, and mark the ends of the journal and the outputs.
-3. Wait for the values that the state left open, such as those of a cluster's workers.
-4. Sync the outputs and the parts. Write the manifest to a draft, sync it, rename it, and sync the folder.
-5. Delete what neither this checkpoint nor the one before it needs.
+3. Sync the outputs and the parts. Write the manifest to a draft, sync it, rename it, and sync the folder.
+4. Delete what neither this checkpoint nor the one before it needs.
 """
 
 import secrets
@@ -16,7 +15,7 @@ from functools import partial
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from gridcep.model.events import Batch
-from gridcep.model.state import encode, encode_later
+from gridcep.model.state import encode
 from gridcep.runtime.live.allocators import return_free_memory
 from gridcep.runtime.live.outputs import Outputs
 from gridcep.runtime.live.store import Store
@@ -31,8 +30,8 @@ _SHARE, _LONGEST_INTERVAL = 0.05, 60.0
 
 
 class Subject(Protocol):
-    def capture(self, capture: Capture, *, at_once: bool) -> Captured | None:
-        """One slice, and the state if that was the last. Futures in it are done if it is wanted `at_once`."""
+    def capture(self, capture: Capture) -> Captured | None:
+        """One slice, and the state if that was the last."""
 
     def sync(self) -> None:
         """On the writer's thread: makes durable what that state counts on."""
@@ -54,12 +53,9 @@ class Checkpointer:
         self._unwritten: list[tuple[int, Batch]] = []
         self._work: _Work | None = None
         self._awaited: Future[Any] | None = None
-        # The futures of the checkpoint that is under way.
-        self._open: list[Future[Any]] = []
         # Where the journal was at the last checkpoint that was begun, and at the last that was committed.
         self._cut_at = self._saved_at = store.position
         self._began = self._spent = 0.0
-        self._at_once = False
 
     @property
     def is_behind(self) -> bool:
@@ -89,49 +85,32 @@ class Checkpointer:
             else:
                 self._awaited.add_done_callback(lambda _: self._subject.wake())
 
-    def give_up_waiting(self) -> None:
-        """If the one that is under way waits for the engine, it ends unsaved."""
-        for future in self._open:
-            future.cancel()
-
     def complete(self) -> None:
         """Returns once the present state is durable."""
-        self.give_up_waiting()
-        self._at_once = True
-        try:
-            self._finish()
-            self.begin()
-            self._finish()
-        finally:
-            self._at_once = False
+        self._finish()
+        self.begin()
+        self._finish()
 
     def close(self) -> None:
-        self.give_up_waiting()
         self._writer.shutdown()
 
     def _finish(self) -> None:
         while self._work is not None:
-            if not (self._awaited is None or self._awaited.done()):
+            if self._awaited is not None:
                 wait([self._awaited])
             self.advance()
 
     def _checkpoint(self) -> _Work:
         subject, store, outputs = self._subject, self._store, self._outputs
-        while (captured := subject.capture(self._capture, at_once=self._at_once)) is None:
+        while (captured := subject.capture(self._capture)) is None:
             yield from self._off_loop(self._write_parts)
-        marks, position, self._open = subject.retry(outputs.marks), store.position, []
-        encoded, parts = encode(captured.state | {"marks": marks}, self._open), captured.parts
-        self._cut_at = position
-        del captured
-        yield from self._open
-        futures, self._open = self._open, []
-        if any(future.cancelled() or future.exception() for future in futures):
-            return
-        yield from self._off_loop(
-            self._write_parts,
-            subject.sync,
-            lambda: store.save(encoded, position, parts, encode_later(futures)),
+        marks, position = subject.retry(outputs.marks), store.position
+        save, self._cut_at = (
+            partial(store.save, encode(captured.state | marks), position, captured.parts),
+            position,
         )
+        del captured
+        yield from self._off_loop(self._write_parts, subject.sync, save)
         self.count, self._saved_at = self.count + 1, position
         subject.checkpointed()
         yield from self._off_loop(partial(outputs.checkpointed, marks), return_free_memory)

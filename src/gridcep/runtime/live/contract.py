@@ -9,6 +9,7 @@ from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver
 from gridcep.node.incidents import Incidents
 from gridcep.node.unit import Unit
+from gridcep.node.watch import Watch
 from gridcep.plan.graph import Plan
 from gridcep.runtime.embedded import Changes
 
@@ -24,6 +25,8 @@ class Engine(Protocol):
 
     Results are delivered only during a call. One that is not delivered yet belongs in the snapshot.
     """
+
+    watch: Watch
 
     @property
     def backlog(self) -> int: ...
@@ -71,17 +74,6 @@ class Paced(Protocol):
         """Says whether work may be left. None is left in the plan's `supervised_stages`."""
 
     def waiting(self, source: str) -> int: ...
-
-
-@runtime_checkable
-class Deferring(Protocol):
-    """An engine whose state is complete only later, while the server goes on."""
-
-    def capture(self, *, wait: bool) -> State:
-        """As `snapshot`, but values may be futures. With `wait` they are done. The server may cancel one."""
-
-    def committed(self) -> None:
-        """That state is durable."""
 
 
 MakeEngine: TypeAlias = Callable[[Plan, Deliver], Engine]

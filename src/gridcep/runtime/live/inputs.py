@@ -65,10 +65,13 @@ def make_inputs(
 class Waiter(Wakeup):
     """Sleeps until a source has something, or another thread or a signal handler rings it."""
 
-    def wait(self, inputs: Sequence[Input], seconds: float) -> None:
+    def wait(self, inputs: Sequence[Input], seconds: float) -> bool:
+        """Says whether it slept, since nothing was ready yet."""
         descriptors = [each.source.fileno() for each in inputs]
         watched = [descriptor for descriptor in descriptors if descriptor is not None]
         if len(watched) < len(descriptors):
             seconds = min(seconds, _POLL_SECONDS)
-        if self.fileno() in select.select([self.fileno(), *watched], [], [], seconds)[0]:
+        ready = select.select([self.fileno(), *watched], [], [], 0)[0]
+        if self.fileno() in (ready or select.select([self.fileno(), *watched], [], [], seconds)[0]):
             self.clear()
+        return not ready

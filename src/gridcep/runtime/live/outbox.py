@@ -9,6 +9,7 @@ import os
 import time
 from bisect import bisect_right
 from collections import deque
+from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -25,6 +26,7 @@ from gridcep.state.log import Log
 _log = logging.getLogger(__name__)
 
 _COUNT_BYTES = 8
+_MOST_AWAITED = 10_000
 
 
 class _Results(Log):
@@ -71,6 +73,8 @@ class Outbox:
         # The last record appended, after its offset and its end.
         self._latest = (-1, -1, b"")
         self._read_ahead(1)
+        # What to call once so many results are sent.
+        self._awaited: deque[tuple[int, Callable[[], None]]] = deque()
         self._changed = Condition()
         self._closing = Event()
         self._sender = Thread(target=self._send_all, name=f"send {label}", daemon=True)
@@ -87,6 +91,12 @@ class Outbox:
         with self._changed:
             self._latest = (offset, self._results.end, record)
             self._changed.notify_all()
+
+    def when_sent(self, call: Callable[[], None]) -> None:
+        """Once the sink has all results so far, on any thread. Of very many, the oldest comes early."""
+        with self._changed:
+            self._awaited.append((self._results.count, call))
+            self._call_awaited()
 
     def mark(self) -> int:
         return self._results.count
@@ -169,7 +179,13 @@ class Outbox:
                 self._head_bytes -= len(line) + 1
                 self._sent = number
             self.failure = None
+            self._call_awaited()
             self._changed.notify_all()
+
+    def _call_awaited(self) -> None:
+        awaited = self._awaited
+        while awaited and (awaited[0][0] <= self._sent or len(awaited) > _MOST_AWAITED):
+            awaited.popleft()[1]()
 
     def _read_ahead(self, count: int) -> None:
         """A sink that keeps up is served from memory, which spares an alert the file's system calls."""

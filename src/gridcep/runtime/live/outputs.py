@@ -23,6 +23,7 @@ from gridcep.connectors.live.schemes import open_sink
 from gridcep.formats.writers import csv_header, csv_lines, json_lines
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import Batch, is_hidden
+from gridcep.model.state import State
 from gridcep.runtime.live.contract import EVERY_QUERY
 from gridcep.runtime.live.outbox import Outbox, count_waiting
 from gridcep.runtime.live.refusals import Refusals
@@ -49,7 +50,7 @@ class _Output:
         self.streams: list[str] = []
         self.needed_columns: Sequence[str] = ()
         self.unwritten: list[bytes] = []
-        # During recovery, the lines that are there already; None if the output is new and takes none.
+        # The lines that are there already and may be made again. None in the recovery of a new output.
         self.present: Counter[bytes] | None = Counter()
 
     def add(self, records: list[bytes]) -> None:
@@ -62,8 +63,9 @@ class _Output:
 
     def _found(self, line: bytes) -> bool:
         assert self.present is not None
-        self.present[line] -= 1
-        return self.present[line] >= 0
+        if found := self.present[line] > 0:
+            self.present[line] -= 1
+        return found
 
 
 class Outputs:
@@ -73,6 +75,7 @@ class Outputs:
         self._outputs: dict[str, _Output] = {}
         self._of_stream: dict[str, list[_Output]] = {}
         self._earlier_marks: Mapping[str, int] = {}
+        self.awaits_repeats = False
 
     def open(self, routes: Sequence[Route], schemas: Mapping[str, pa.Schema]) -> None:
         for route in routes:
@@ -107,14 +110,24 @@ class Outputs:
                     output.target.header = _header(schema)
 
     @contextmanager
-    def recovering(self, marks: Mapping[str, int]) -> Iterator[None]:
-        self._earlier_marks = marks
+    def recovering(self, saved: State) -> Iterator[None]:
+        """`saved` has what `marks` gave. Call `forget_repeats` once the engine has repeated all its work."""
+        marks = self._earlier_marks = saved.get("marks", {})
         for key, output in self._outputs.items():
-            output.present = Counter(output.target.lines_since(marks[key])) if key in marks else None
+            awaited = saved.get("repeats", {}).get(key, [])
+            output.present = (
+                Counter([*awaited, *output.target.lines_since(marks[key])]) if key in marks else None
+            )
         yield
         for output in self._outputs.values():
             if output.present is None and isinstance(output.target, ResultFile):
                 output.target.end_line()
+            output.present = +(output.present or Counter())
+        self.awaits_repeats = any(output.present for output in self._outputs.values())
+
+    def forget_repeats(self) -> None:
+        self.awaits_repeats = False
+        for output in self._outputs.values():
             output.present = Counter()
 
     def start(self) -> None:
@@ -133,6 +146,15 @@ class Outputs:
         for output in self._of_stream.get(channel.casefold(), ()):
             output.add(list(map(msgspec.json.encode, objects)))
 
+    @property
+    def has_unwritten(self) -> bool:
+        return any(output.unwritten for output in self._outputs.values())
+
+    def outboxes_of(self, query: str) -> list[Outbox]:
+        every = () if is_hidden(query) else self._of_stream.get(EVERY_QUERY, ())
+        outputs = (*self._of_stream.get(query.casefold(), ()), *every)
+        return [output.target for output in outputs if isinstance(output.target, Outbox)]
+
     def write(self) -> None:
         """After an OSError nothing is lost, and it may be called again."""
         for output in self._outputs.values():
@@ -140,21 +162,25 @@ class Outputs:
                 output.target.append(b"\n".join([*output.unwritten, b""]))
                 output.unwritten.clear()
 
-    def marks(self) -> dict[str, int]:
+    def marks(self) -> State:
         """The ends of all results so far, which `sync` then makes durable."""
         self.write()
-        return {key: output.target.mark() for key, output in self._outputs.items()}
+        outputs = self._outputs.items()
+        return {
+            "marks": {key: output.target.mark() for key, output in outputs},
+            "repeats": {key: list(output.present.elements()) for key, output in outputs if output.present},
+        }
 
     def sync(self) -> None:
         """This and `checkpointed` may run on another thread."""
         for output in self._outputs.values():
             output.target.sync()
 
-    def checkpointed(self, marks: Mapping[str, int]) -> None:
+    def checkpointed(self, saved: State) -> None:
         for key, output in self._outputs.items():
             if isinstance(output.target, Outbox):
                 output.target.release(self._earlier_marks.get(key, 0))
-        self._earlier_marks = marks
+        self._earlier_marks = saved["marks"]
 
     def overfull(self, limit: float) -> str | None:
         return next((outbox.label for outbox in self._outboxes if outbox.waiting_bytes >= limit), None)

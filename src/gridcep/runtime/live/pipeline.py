@@ -64,6 +64,8 @@ class Pipeline(Reader):
         self.usual_slice: int | None = None
         self._paced = self.engine if isinstance(self.engine, Paced) else None
         self._is_live = False
+        # Results that the feed gets once their input is durable.
+        self.unshown: list[tuple[str, Batch, int]] = []
         self._parts = parts
         self._clock = 0
         self.watchman = Watchman(self.position_of)
@@ -86,12 +88,12 @@ class Pipeline(Reader):
             parts.supervisor.restore(state["supervisor"])
         return pipeline
 
-    def snapshot(self, engine: State | None = None) -> State:
+    def snapshot(self) -> State:
         supervisor = self._parts.supervisor
         return {
             "rules": msgspec.to_builtins(self.rules),
             "timing": msgspec.to_builtins(self.generator.timing),
-            "engine": self.engine.snapshot() if engine is None else engine,
+            "engine": self.engine.snapshot(),
             "time": self.generator.snapshot(),
             "intakes": {name: intake.snapshot() for name, intake in self.intakes.items()},
             "positions": self.positions,
@@ -131,10 +133,11 @@ class Pipeline(Reader):
         return seq
 
     def process(self, step: Step, admissions: Sequence[Admission], clocks: Mapping[str, Clocks]) -> None:
-        """The second half, once the step is durable."""
-        self._clock, supervisor = step.clock, self._parts.supervisor
+        """The second half, once the step is in the journal."""
+        self._clock, supervisor, watch = step.clock, self._parts.supervisor, self.engine.watch
         for admission in admissions:
             stream = admission.arrival.stream
+            watch.arrived = (self._is_live and admission.arrival.since) or None
             if supervisor is not None and is_hidden(stream):
                 _tell(supervisor, admission)
             for batch in admission.batches:
@@ -145,6 +148,7 @@ class Pipeline(Reader):
             for channel, rows in ((REJECTS, admission.rejects), (LATE, admission.late)):
                 if rows:
                     self._emit(channel, pa.RecordBatch.from_pylist(rows, SIDE_SCHEMA))
+        watch.arrived = (self._is_live and step.since) or None
         for stream, told in clocks.items():
             self.engine.tell(stream, told)
             if self._parts.recent is not None:
@@ -154,6 +158,7 @@ class Pipeline(Reader):
             self.engine.advance(stream, watermark)
             if self._parts.recent is not None:
                 self._parts.recent.advance(stream, watermark)
+        watch.arrived = None
         faults = [row for name in clocks for row in self.generator.fleets[name].take_faults()]
         self.engine.report(CLOCK_FAULTS, faults)
         self.watchman.note_step(admissions, faults, step.clock)
@@ -188,6 +193,9 @@ class Pipeline(Reader):
         self.work()
         after = {query.name.casefold() for query in plan.queries}
         if self._parts.feed is not None:
+            self.unshown = [
+                results for results in self.unshown if results[0].casefold() not in before - after
+            ]
             for name in before - after:
                 self._parts.feed.forget(name)
         if self._parts.recent is not None:
@@ -212,6 +220,12 @@ class Pipeline(Reader):
             self.trouble = None
         if late := self.watchman.note_work(self.engine.incidents(), self.intakes, self._clock):
             self._emit(LATE, pa.RecordBatch.from_pylist(late, SIDE_SCHEMA))
+
+    def show(self) -> None:
+        if self._parts.feed is not None:
+            for results in self.unshown:
+                self._parts.feed.add(*results)
+        self.unshown.clear()
 
     def fed_sources(self) -> dict[str, Source]:
         """Those whose events enter in this process."""
@@ -243,7 +257,7 @@ class Pipeline(Reader):
     def _emit(self, stream: str, batch: Batch) -> None:
         self._parts.outputs.add(stream, batch, self.plan.timezone)
         if self._parts.feed is not None:
-            self._parts.feed.add(stream, batch, self._clock)
+            self.unshown.append((stream, batch, self._clock))
 
     def _publish(self, channel: str, objects: Sequence[Mapping[str, Any]]) -> None:
         self._parts.outputs.add_objects(channel, objects)

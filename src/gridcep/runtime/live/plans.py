@@ -35,19 +35,23 @@ def output_schemas(plan: Plan, rules: Rules) -> dict[str, pa.Schema]:
     """Without those that are provisional, which must not become the header of a file."""
     awaited = rules.awaited(plan)
     known = (
-        query for query in plan.queries if awaited is None or awaited.name.casefold() not in _reads(query)
+        query
+        for query in plan.queries
+        if awaited is None or awaited.name.casefold() not in streams_read(query)
     )
     results = {query.name: result_schema(query) for query in known}
     return {**results, REJECTS: SIDE_SCHEMA, LATE: SIDE_SCHEMA}
 
 
-def _reads(query: Query) -> set[str]:
+def streams_read(query: Query) -> set[str]:
     return {stage.name.casefold() for stage in upstream([query.stage]) if isinstance(stage, Source)}
 
 
 def without_tables(plan: Plan, tables: set[str]) -> Plan:
     sources = tuple(source for source in plan.sources if source.name.casefold() not in tables)
-    return replace(plan, sources=sources, queries=tuple(q for q in plan.queries if not _reads(q) & tables))
+    return replace(
+        plan, sources=sources, queries=tuple(q for q in plan.queries if not streams_read(q) & tables)
+    )
 
 
 def time_slice(plan: Plan) -> int | None:
@@ -70,8 +74,10 @@ def _waits_for_time(query: Query) -> bool:
 
 
 def stream_terms(plan: Plan, sources: Mapping[str, Source]) -> dict[str, StreamTerms]:
-    meetings = {frozenset(_reads(query) & sources.keys()) for query in plan.queries}
-    waits = {frozenset(_reads(query) & sources.keys()) for query in plan.queries if _waits_for_time(query)}
+    meetings = {frozenset(streams_read(query) & sources.keys()) for query in plan.queries}
+    waits = {
+        frozenset(streams_read(query) & sources.keys()) for query in plan.queries if _waits_for_time(query)
+    }
     terms, keys = {}, map_devices(plan).keys
     for name, source in sources.items():
         peers = frozenset[str]().union(*(meeting for meeting in meetings if name in meeting)) - {name}

@@ -22,6 +22,8 @@ class Arrival(msgspec.Struct):
     redelivered: int = 0
     # Whether the stream has other inputs or partitions.
     spread: bool = False
+    # When it could first have been read, if that is known.
+    since: int = 0
 
 
 class Step(msgspec.Struct, tag="step"):
@@ -31,6 +33,8 @@ class Step(msgspec.Struct, tag="step"):
     # None in a step that kept one time for all of a stream's devices. It must be repeated in that way, or
     # results that it has written would come later, and so twice.
     ticks: dict[str, Tick] | None = None
+    # When its watermarks could first have been known.
+    since: int = 0
 
 
 class Change(msgspec.Struct, tag="change"):

@@ -2,9 +2,14 @@
 
 The commit order of a step:
 1. Poll the sources, decode, and decide how far time has come.
-2. Append the raw messages, the sources' positions and those decisions to the journal, and sync it.
-3. Run the engine, and append its results to the output files and outboxes.
-4. Acknowledge to the sources.
+2. Append the raw messages, the sources' positions and those decisions to the journal.
+3. Run the engine.
+4. Sync the journal.
+5. Append the results to the output files and outboxes.
+6. Acknowledge to the sources.
+
+A small step without results leaves 4 and 6 to one that soon follows. So an alert waits for its own sync, and
+seldom for another.
 
 Checkpoints are taken between steps, by `checkpointer.py`.
 
@@ -28,14 +33,14 @@ from gridcep.connectors.live.contract import Messages, Outage
 from gridcep.model import state
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import is_hidden
-from gridcep.model.time import BEGINNING, SECOND
+from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.node.ends import Deliver
 from gridcep.plan.graph import Plan
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.embedded import Changes, Runtime
 from gridcep.runtime.live.backpressure import Backpressure
 from gridcep.runtime.live.checkpointer import Checkpointer
-from gridcep.runtime.live.contract import Deferring, Engine, MakeEngine, Supervisor
+from gridcep.runtime.live.contract import Engine, MakeEngine, Supervisor
 from gridcep.runtime.live.crashes import CrashGuard
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
@@ -56,6 +61,7 @@ from gridcep.runtime.live.rules import NoSuchRule, Rules
 from gridcep.runtime.live.sampling import sampled
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.store import Store
+from gridcep.runtime.live.timing import Timer
 from gridcep.state.capture import Capture, Captured
 
 _log = logging.getLogger(__name__)
@@ -63,6 +69,9 @@ _T = TypeVar("_T")
 
 _RETRY_SECONDS = 0.5
 DRAIN_SECONDS = 3.0
+# The journal is synced after a step of so many messages, after so long a silence, or at that age. A broker
+# may send nothing more until it gets an acknowledgement.
+_LARGE_STEP, _SILENCE, _OLDEST_UNSYNCED = 16, 2 * MILLISECOND, 25 * MILLISECOND
 
 
 def embedded_engine(plan: Plan, deliver: Deliver) -> Engine:
@@ -78,6 +87,8 @@ class Server:
     pipeline_type = Pipeline
     # A longer one brings a checkpoint early.
     largest_journal = 64 * 2**20
+    # Whether only results leave the process, so that a step without any need not be durable at once.
+    may_defer_sync = True
 
     def __init__(
         self,
@@ -102,6 +113,12 @@ class Server:
         self._waiter = Waiter()
         self._started_at = clock()
         self._idle_seconds = 0.0
+        # Within `run`, where another step will follow.
+        self._is_running = False
+        # What waits for the journal's sync: by key the inputs that have been read, and the posts.
+        self._unacknowledged: dict[str, Input] = {}
+        self._unanswered: list[tuple[Future[Admission], Admission]] = []
+        self._sync_by = self._silent_at = FOREVER
 
     def __enter__(self) -> Self:
         # Arrow's first array may import pandas, which would hold the first events up for half a second.
@@ -126,16 +143,15 @@ class Server:
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         """Until `stop`; then it takes what has arrived, writes a checkpoint and lets the sinks catch up."""
-        ready = False
+        ready, self._is_running = False, True
         while not self.stopping:
             more = self.step()
             if not ready and self.connected:
                 ready = True
                 on_ready()
             if not more:
-                began = time.monotonic()
-                self._waiter.wait(() if self.stalled else self._unheld_inputs(), TICK / SECOND)
-                self._idle_seconds += time.monotonic() - began
+                self._sleep()
+        self._is_running = False
         give_up_at = time.monotonic() + DRAIN_SECONDS
         while self.step() and time.monotonic() < give_up_at:
             pass
@@ -149,11 +165,20 @@ class Server:
         full = self._outputs.overfull(self.settings.outbox_bytes)
         self._note_stall(full and f"the results that wait for {full} have reached --outbox-limit")
         more = not self.stalled and self._take_in()
+        if self._must_commit():
+            self._commit()
+        self._timer.collect()
+        self._note_caught_up()
+        if self.pipeline.engine.watch.has_news and not self.stalled:
+            # Rules may read the violations.
+            self.pipeline.work()
+            self._commit()
         checkpointer = self.checkpointer
         is_due = time.monotonic() >= checkpointer.due and self.has_unsaved_work
         if is_due or checkpointer.journal_bytes > self.largest_journal:
             checkpointer.begin()
-        checkpointer.advance()
+        with self._timer.spending("checkpoint"):
+            checkpointer.advance()
         return more
 
     def checkpoint(self) -> None:
@@ -166,24 +191,15 @@ class Server:
     def has_unsaved_work(self) -> bool:
         return self.checkpointer.is_behind
 
-    @property
-    def deferring(self) -> Deferring | None:
-        return engine if isinstance(engine := self.pipeline.engine, Deferring) else None
-
-    def capture(self, capture: Capture, *, at_once: bool) -> Captured | None:
-        def snapshot(engine: state.State | None = None) -> state.State:
-            return {"instance": self._instance, "pipeline": self.pipeline.snapshot(engine)}
-
-        if (deferring := self.deferring) is None:
-            return capture.step(snapshot)
-        return capture.finish(partial(snapshot, deferring.capture(wait=at_once)))
+    def capture(self, capture: Capture) -> Captured | None:
+        self._commit()
+        return capture.step(lambda: {"instance": self._instance, "pipeline": self.pipeline.snapshot()})
 
     def sync(self) -> None:
         self._outputs.sync()
 
     def checkpointed(self) -> None:
-        if (deferring := self.deferring) is not None:
-            deferring.committed()
+        """What was captured is durable."""
 
     # These may be called from any thread, or from a signal handler.
 
@@ -226,7 +242,8 @@ class Server:
 
     def post(self, stream: str, payloads: list[bytes]) -> Future[Admission]:
         """Done once the events are durable."""
-        return self._request(self._posts, Arrival(stream, POSTED, POSTED, [Messages(payloads)]))
+        arrival = Arrival(stream, POSTED, POSTED, [Messages(payloads)], since=self._clock())
+        return self._request(self._posts, arrival)
 
     def _request(self, queue: deque[Any], request: object) -> Future[Any]:
         future: Future[Any] = Future()
@@ -244,7 +261,9 @@ class Server:
             watermark = pipeline.generator.watermark(name)
             seconds = watermark / SECOND if watermark > BEGINNING else None
             streams[intake.source.name] = {**intake.counts.status(), "watermark": seconds}
+        self._timer.collect()
         engine, fleets = pipeline.engine.status(), pipeline.generator.fleets
+        self._timer.add_status(engine["streams"], pipeline.plan, self.inputs)
         read, lost = pipeline.watchman.losses.last_minute(self._clock())
         return {
             "health": self.health,
@@ -256,7 +275,7 @@ class Server:
             "idle_seconds": self._idle_seconds,
             "stalled": self.stalled or pipeline.trouble,
             "checkpoints": self.checkpointer.count,
-            "inputs": [each.status() for each in self.inputs],
+            "inputs": [each.status() | self._timer.input_status(each) for each in self.inputs],
             "outputs": self._outputs.status(),
             "events": streams,
             "engine": engine,
@@ -279,16 +298,21 @@ class Server:
         self.inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance, settings.opener)
         self._outputs.open(settings.outputs, output_schemas(plan, rules))
         self._outputs.describe(output_schemas(self.pipeline.plan, self.pipeline.rules))
+        # After a kill, what is repeated may not be durable yet.
+        self.retry(self.store.sync)
         with (
-            self._outputs.recovering({} if saved is None else saved["marks"]),
+            self._outputs.recovering(saved or {}),
             CrashGuard(settings.state) as guard,
         ):
             self.pipeline.engine.guard(guard.before_step if guard.is_wary else None)
             for number, entry in enumerate(self.store.entries()):
                 self.pipeline.replay(decode_record(entry), readable=guard.may_read(number))
                 self.retry(self._outputs.write)
+                self.pipeline.show()
             self.pipeline.go_live()
             self.pipeline.engine.guard(None)
+        self._note_caught_up()
+        self._timer = Timer(self.pipeline.engine.watch, self._outputs, self._clock)
         self._backpressure = Backpressure(self.pipeline, self.inputs)
         checkpointer = Checkpointer(self, self.store, self._outputs, settings.checkpoint_seconds)
         self.checkpointer = stack.enter_context(closing(checkpointer))
@@ -299,6 +323,11 @@ class Server:
             report_recovery(settings.state, len(changes), rules)
         self._change(rules, plan, read_tables=True)
         warn_of_unbounded_state(plan, [query.name for query in plan.queries])
+
+    def _note_caught_up(self) -> None:
+        """A recovery may stall before it has made again all the results that were written."""
+        if self._outputs.awaits_repeats and not (self.pipeline.trouble or self.pipeline.engine.backlog):
+            self._outputs.forget_repeats()
 
     def _rules_after(self, changes: list[Rules | None]) -> tuple[Rules, Plan]:
         """What is to run once these are replayed. A mistake in it is found before anything is touched."""
@@ -332,10 +361,10 @@ class Server:
         ):
             changes = Changes(tuple(query.name for query in plan.queries), (), (), ())
         else:
-            self.checkpointer.give_up_waiting()
             loaded = pipeline.tables.keys() & change.tables.keys()
             is_edited, changes = rules.text != pipeline.rules.text, pipeline.change(change, plan)
             self.retry(partial(self.store.append, encode_record(change)))
+            self._commit()
             for name in loaded:
                 _log.warning("The table %s has changed.", plan.source(name).name)
             if is_edited or changes.added or changes.removed or changes.reset:
@@ -352,7 +381,6 @@ class Server:
             rules, plan = found
             report_assumptions(plan, rules)
             self._outputs.check(output_schemas(plan, rules))
-            self.checkpointer.give_up_waiting()
             pipeline.change(change := Change(rules, timing), plan)
             self.retry(partial(self.store.append, encode_record(change)))
 
@@ -369,11 +397,13 @@ class Server:
                     yield name, rows
 
     def _take_in(self) -> bool:
+        began = self._clock()
         polled = [(each, each.source.poll()) for each in self._unheld_inputs()]
         clock = self._clock()
         self._backpressure.survey(clock)
         posts = list(self._take_posts())
         arrivals = [arrival for arrival, _ in posts] + arrivals_of(self.inputs, polled)
+        since = self._timer.note_poll(polled, arrivals, began, clock)
         if arrivals:
             self._sample(arrivals)
         step, admissions, clocks = self.pipeline.decide(
@@ -381,18 +411,47 @@ class Server:
         )
         due = None if self.supervisor is None else self.supervisor.due()
         if arrivals or step.ticks or step.watermarks or (due is not None and due <= clock):
-            self.retry(partial(self.store.append, encode_record(step)))
+            step.since = since
+            with self._timer.spending("journal"):
+                self.retry(partial(self.store.append, encode_record(step)))
             self.pipeline.note_positions(step)
             self.pipeline.process(step, admissions, clocks)
-            self.retry(self._outputs.write)
-            for each, _ in polled:
-                each.source.acknowledge()
-            for (_, future), admission in zip(posts, admissions, strict=False):
-                future.set_result(admission)
+            self._unacknowledged |= {each.key: each for each, _ in polled}
+            self._unanswered += zip((future for _, future in posts), admissions, strict=False)
+            count = sum(len(each.payloads) for arrival in arrivals for each in arrival.messages)
+            self._sync_by = min(self._sync_by, clock if count >= _LARGE_STEP else clock + _OLDEST_UNSYNCED)
+            self._silent_at = self._clock() + _SILENCE
         elif self.pipeline.busy:
             self.pipeline.work()
-            self.retry(self._outputs.write)
         return self.pipeline.busy or any(got.more for _, got in polled)
+
+    def _must_commit(self) -> bool:
+        if not (self._is_running and self.may_defer_sync and self.connected) or self._unanswered:
+            return True
+        is_due = not 0 < min(self._sync_by, self._silent_at) - self._clock() <= _OLDEST_UNSYNCED
+        return is_due or self._outputs.has_unwritten or bool(self.pipeline.unshown)
+
+    def _commit(self) -> None:
+        if not self.store.is_synced:
+            with self._timer.spending("journal"):
+                self.retry(self.store.sync)
+        self.retry(self._outputs.write)
+        self.pipeline.show()
+        self._timer.note_written()
+        for each in self._unacknowledged.values():
+            each.source.acknowledge()
+        for future, admission in self._unanswered:
+            future.set_result(admission)
+        self._unacknowledged, self._unanswered, self._sync_by, self._silent_at = {}, [], FOREVER, FOREVER
+
+    def _sleep(self) -> None:
+        began, watched = self._clock(), [] if self.stalled else self._unheld_inputs()
+        micros = max(0, min(TICK, self._sync_by - began, self._silent_at - began))
+        if self._waiter.wait(watched, micros / SECOND):
+            slept = max(0, self._clock() - began)
+            self._idle_seconds += slept / SECOND
+            # If it took longer, the process was suspended.
+            self._timer.slept(watched, began + min(slept, micros))
 
     def _unheld_inputs(self) -> list[Input]:
         return [each for each in self.inputs if not self.is_held(each.stream)]

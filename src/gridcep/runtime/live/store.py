@@ -7,7 +7,7 @@ leave it behind the truth but never ahead, and it needs a sync only when it name
 
 import logging
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -40,7 +40,7 @@ def has_checkpoint(folder: Path) -> bool:
 
 
 class Store:
-    """Holds the folder's lock until it is closed. One thread may `append` while another is in `save`."""
+    """Holds the folder's lock until it is closed. `save` may run on another thread than the rest."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -50,10 +50,15 @@ class Store:
         self._record, self._recording = folder / _ACKNOWLEDGED, Lock()
         # The journal must be whole from here on, and the start of the last file that is durably recorded.
         self._floor, self._recorded_start = 0, -1
+        self._synced, self._unsynced, self._has_failed = self._journal.end, list[bytes](), False
 
     @property
     def position(self) -> int:
         return self._journal.end
+
+    @property
+    def is_synced(self) -> bool:
+        return not self._unsynced
 
     def load(self) -> State | None:
         """The newest sound checkpoint; None in a new folder. Refuses a folder that has lost something."""
@@ -63,6 +68,7 @@ class Store:
             self._refuse_gaps(recorded)
             if self._journal.end < self._replay_from:
                 self._journal.move_end(self._replay_from)
+                self._synced = self._replay_from
             self._floor = recorded.journal[0] if recorded.journal else self._journal.starts[-1]
         return saved
 
@@ -84,20 +90,28 @@ class Store:
                 offset = end
 
     def append(self, entry: bytes) -> None:
-        """Returns once the entry is durable."""
-        self._journal.append([entry], durably=True)
-        # The entry is safe, and an error would have it written twice.
+        """It outlasts the process at once, and a loss of power after `sync`."""
+        self._journal.append([entry])
+        self._unsynced.append(entry)
+
+    def sync(self) -> None:
+        if self._has_failed:
+            # The kernel may have dropped what it could not write, and would not say so again.
+            self._journal.move_end(self._synced)
+            self._journal.append(self._unsynced)
+        self._has_failed = True
+        self._journal.sync()
+        self._has_failed, self._synced, self._unsynced = False, self._journal.end, []
+        # The entries are safe, and nothing need wait for this.
         with suppress(OSError):
             self._write_record(durably=self._journal.starts[-1] != self._recorded_start)
 
-    def save(
-        self, state: bytes, position: int, parts: Collection[int] = (), later: Sequence[bytes] = ()
-    ) -> None:
-        """A checkpoint that was taken when the journal had come to `position`."""
+    def save(self, state: bytes, position: int, parts: Collection[int] = ()) -> None:
+        """A checkpoint that was taken when the journal was synced up to `position`."""
         if not self._record.exists():
             self._record.touch()
             sync_path(self.folder)
-        self.checkpoints.commit(state, position, parts, later)
+        self.checkpoints.commit(state, position, parts)
         fallback = self.checkpoints.fallback.position
         self._floor = max(self._floor, fallback or 0)
         self._write_record(durably=True)
@@ -117,7 +131,8 @@ class Store:
 
     def _write_record(self, *, durably: bool) -> None:
         with self._recording:
-            bounds = [*self._journal.starts, self._journal.end]
+            synced = self._synced
+            bounds = [*(start for start in self._journal.starts if start <= synced), synced]
             needed = [start for start, end in pairwise(bounds) if end > self._floor]
             text = msgspec.json.encode(_Acknowledged(self.checkpoints.newest.number, [*needed, bounds[-1]]))
             overwrite(self._record, b"%08x%b\n" % (zlib.crc32(text), text))

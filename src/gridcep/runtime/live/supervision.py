@@ -139,6 +139,7 @@ class _WithAgents:
     def __init__(self, supervision: Supervision, make_engine: MakeEngine, deliver: Deliver) -> None:
         self._supervision, self._controller, self._deliver = supervision, supervision.controller, deliver
         self._inner = make_engine(self._controller.plan, self._receive)
+        self.watch = self._inner.watch
         # How many control events have been reported, and the latest time of any stream.
         self.reported, self.time = 0, BEGINNING
 
