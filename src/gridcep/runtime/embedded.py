@@ -65,12 +65,12 @@ class Runtime(Streams):
         if self.congested and self._clock is not None:
             node.shed_backlog()
             self._work(until)
-        if until is None or node.tick() < until:
+        if until is None or (node.now or 0) < until:
             node.break_deadlock(self._stuck)
         if self.watch.violations and (new := self.watch.take_new()):
             self.report(VIOLATIONS, [vars(violation) for violation in new])
             self._work(until)
-        if until is None or node.tick() < until:
+        if until is None or (node.now or 0) < until:
             self._busy_since = None
 
     def run_for(self, micros: int) -> bool:
@@ -78,7 +78,7 @@ class Runtime(Streams):
         until = self.node.tick() + micros
         self.run(until)
         self._finish_supervised()
-        return self.node.tick() >= until
+        return (self.node.now or 0) >= until
 
     def waiting(self, source: str) -> int:
         """The events of a source, and those made of them, that are queued where nothing will be shed."""
