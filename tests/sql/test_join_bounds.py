@@ -39,6 +39,5 @@ def test_the_implied_limit_cuts_off_no_pair(kind, condition):
 
 
 @pytest.mark.parametrize("condition", ["a.n = b.n", "b.ts > a.ts", "b.ts = a.ts OR a.n = 1"])
-def test_a_join_that_would_keep_every_event_is_refused(condition):
-    with pytest.raises(gridcep.Error, match="how far apart"):
-        pairs(f"JOIN b ON {condition}")
+def test_a_join_without_a_limit_finds_all_pairs(condition):
+    assert pairs(f"JOIN b ON {condition}") == pairs(f"JOIN b ON {condition} WITHIN 10 DAYS") != []

@@ -183,7 +183,6 @@ def test_a_name_elsewhere_does_not_make_the_word_an_alias(query):
         (TABLE[:-1] + " VALID FROM ts; SELECT * FROM use ASOF JOIN t ON t.ts > use.ts", "hold at its time"),
         (STREAMS + "SELECT * FROM use ASOF JOIN t ON t.v <= use.v", "their events' times"),
         (STREAMS + "SELECT * FROM use ASOF FULL JOIN t USING (ts)", "There is no ASOF FULL JOIN."),
-        (STREAMS + "SELECT * FROM use ANTI JOIN t USING (k)", "add WITHIN"),
     ],
 )
 def test_joins_that_are_refused(sql, message):

@@ -390,7 +390,6 @@ ERRORS = [
     ("AT LEAST 2 OF (A a, B b WHERE |b.v > a.v|)", "own operand"),
     ("AT LEAST |0| OF (A a)", "from 1"),
     ("SILENCE OF A PARTITION BY k FOR 1 HOUR EXPECTING |B|", "table"),
-    ("A a |JOIN B b ON a.k = b.k|", "WITHIN"),
 ]
 
 

@@ -30,7 +30,7 @@ def test_an_error_says_where_what_and_what_to_do():
         ("SELECT v FROM m CREATE STREAM x (a INT)", 'End the statement before it with ";"', "CREATE"),
         ("SELECT v FROM m WHERE kind = \u2018a\u2019", "typographic quote", "\u2018"),
         ("SELECT v FROM m WHERE kind = 'a", "no closing quote", "'"),
-        ("SELECT * FROM m, m", "JOIN", ","),
+        ("SELECT * FROM m, m", "its own alias", "m"),
         ('SELECT v FROM m WHERE kind = "open"', "single quotes: 'open'", '"open"'),
         ("SELECT v FROM m WHERE kind > 1", "Cannot compare", "kind > 1"),
         ("SELECT v FROM m WHERE v", "true or false", "v"),

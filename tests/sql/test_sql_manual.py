@@ -14,7 +14,7 @@ DOCS = Path(__file__).resolve().parents[2] / "docs"
 PAGE = (DOCS / "language.md").read_text()
 EXAMPLES = {
     f"{name}-{number}": (re.search(r"```csv\n(.*?)```", page, re.DOTALL)[1], *example)
-    for name in ("language", "over")
+    for name in ("language", "over", "joins")
     for page in [(DOCS / f"{name}.md").read_text()]
     for number, example in enumerate(re.findall(r"```sql\n(.*?)```(?:\n```csv\n(.*?)```)?", page, re.DOTALL))
 }

@@ -196,7 +196,7 @@ def test_rewrites_leave_the_answer_as_it_is(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(rewrites, "PASSES", ())
             # The operator applies the same filter itself, unless it is told of none.
-            patch.setattr("gridcep.operators.match.relevance", lambda stage: None)
+            patch.setattr("gridcep.plan.match.Match.prefilter", None)
             assert rewritten == sorted(rows(sql, t=data), key=repr), sql
         matched += bool(rewritten)
     assert matched > 40

@@ -7,6 +7,7 @@ compute/partials.py makes one of each row, says what the other words are, and re
 """
 
 import cython
+from cython.cimports.gridcep.compute.merges import Words
 from cython.cimports.gridcep.model.native import ConstInts, ConstLongs, Long, LongTable
 from cython.cimports.libc.string import memcpy
 
@@ -26,8 +27,20 @@ _WIDTHS = cython.declare(cython.int[9], list(WIDTHS))
 
 def merge(operation, earlier, later, out):
     """`out` may be either of the two. The types are in merges.pxd."""
+    # With a width that the compiler knows, the copies of the commonest take no calls.
+    if operation == _SUM:
+        _merge(operation, 2, earlier, later, out)
+    elif operation == _MOMENTS:
+        _merge(operation, 3, earlier, later, out)
+    else:
+        _merge(operation, _WIDTHS[operation], earlier, later, out)
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _merge(operation: cython.int, width: cython.int, earlier: Words, later: Words, out: Words) -> cython.void:
     new = cython.declare(cython.double[7])  # type: ignore[misc, valid-type]
-    width: cython.int = _WIDTHS[operation]
     count: Long = earlier[0] + later[0]
     whole: cython.p_longlong = cython.cast(cython.p_longlong, new)
     takes_later: cython.bint = not earlier[0] or (operation == _LEAST and later[0] and later[3] < earlier[3])

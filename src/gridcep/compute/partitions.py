@@ -86,7 +86,8 @@ Function = cython.struct(
     in_result=Long,
     width=Long,
 )
-Ring = cython.struct(rows=Words, size=Long)
+# During a call, `pending` is one more than the place of the partition's first new row.
+Ring = cython.struct(rows=Words, size=Long, pending=Long)
 
 
 @cython.final
@@ -105,6 +106,7 @@ class Partitions:
     _result_width: Long
     _real: cython.bint
     _gathers: cython.bint
+    _waits: cython.bint
     _rings: cython.pointer[Ring]
     # The partition at hand, and the results of the call at hand.
     _record: Words
@@ -113,11 +115,11 @@ class Partitions:
     _made: Long
     _capacity: Long
 
-    def __init__(self, functions: Any, widths: tuple[int, int, int], real: bool) -> None:
+    def __init__(self, functions: Any, widths: tuple[int, int, int], real: bool, waits: bool) -> None:
         """`widths` are those of a row, a record and a result. With `real`, ORDER ranks a DOUBLE."""
         table: LongTable = np.array(functions, np.int64)
         assert table.shape[1] * 8 == cython.sizeof(Function)
-        self._count, self._real = table.shape[0], real
+        self._count, self._real, self._waits = table.shape[0], real, waits
         self._functions = cython.cast(cython.pointer[Function], _checked(malloc(table.nbytes)))
         memcpy(self._functions, cython.address(table[0, 0]), table.nbytes)
         self._gathers = any(function[0] == GATHER for function in functions)
@@ -145,7 +147,7 @@ class Partitions:
         self.records = self._records = records
 
     def add(self, slots: ConstInts, rows: LongTable, breaks: ConstBytes, closes: Longs) -> Any:
-        """Gives the results that these rows settle.
+        """Gives the results that these rows settle. If no frame looks ahead, they are in the rows' order.
 
         A row is a peer of the one before if it has that one's ORDER and is no break. `breaks` and `closes`
         may be empty.
@@ -153,21 +155,23 @@ class Partitions:
         i: Long
         assert rows.shape[1] == self._width
         results = self._start(slots.shape[0])
+        # Taking a partition's rows together spares most misses of the processor's cache.
+        following: Longs = np.empty(slots.shape[0], np.int64)
+        for i in range(slots.shape[0] - 1, -1, -1):
+            self._turn_to(slots[i])
+            following[i], self._ring.pending = self._ring.pending - 1, i + 1
         for i in range(slots.shape[0]):
             self._turn_to(slots[i])
-            record: Words = self._record
-            number: Long = record[_COUNT]
-            order: Long = rows[i, _ORDER]
-            if not number:
-                record[_CLOSES] = closes[i] if closes.shape[0] else _FOREVER
-            elif order != record[_LAST_ORDER] or (breaks.shape[0] and breaks[i]):
-                record[_LAST_PEER] = number
-            self._fit(number + 1 - record[_FIRST])
-            row: Words = self._row(number)
-            memcpy(row, cython.address(rows[i, 0]), 8 * self._width)
-            row[_PEER], record[_LAST_ORDER], record[_COUNT] = record[_LAST_PEER], order, number + 1
-            self.kept, self.waiting = self.kept + 1, self.waiting + 1
-            self._drain(slots[i], order, False)
+            at: Long = self._ring.pending - 1
+            self._ring.pending = 0
+            while at >= 0:
+                if not self._record[_COUNT]:
+                    self._record[_CLOSES] = closes[at] if closes.shape[0] else _FOREVER
+                self._append(cython.address(rows[at, 0]), breaks.shape[0] and breaks[at])
+                self._made = self._made if self._waits else at
+                self._drain(slots[i], rows[at, _ORDER], False)
+                at = following[at]
+        self._made = self._made if self._waits else slots.shape[0]
         return self._finish(results)
 
     def settle(self, slots: ConstInts, times: Longs, ended: cython.bint) -> Any:
@@ -267,6 +271,19 @@ class Partitions:
             memcpy(rows + (number & (size - 1)) * self._width, self._row(number), 8 * self._width)
         free(self._ring.rows)
         self._ring.rows, self._ring.size = rows, size
+
+    @cython.cfunc
+    @cython.inline
+    def _append(self, new: Words, is_break: cython.bint) -> cython.void:
+        record: Words = self._record
+        number: Long = record[_COUNT]
+        if is_break or new[_ORDER] != record[_LAST_ORDER]:
+            record[_LAST_PEER] = number
+        self._fit(number + 1 - record[_FIRST])
+        row: Words = self._row(number)
+        memcpy(row, new, 8 * self._width)
+        row[_PEER], record[_LAST_ORDER], record[_COUNT] = record[_LAST_PEER], new[_ORDER], number + 1
+        self.kept, self.waiting = self.kept + 1, self.waiting + 1
 
     @cython.cfunc
     def _drain(self, slot: Int, now: Long, ended: cython.bint) -> cython.void:

@@ -87,7 +87,7 @@ class SortOperator(Operator):
         batch, column = self._sorted(), self._stage.time_column
         self._batches, self._rows = [], 0
         if column is None:
-            time = pa.array(np.zeros(batch.num_rows, np.int64))
+            time = pa.array(np.full(batch.num_rows, BEGINNING if self._stage.timeless else 0))
         else:
             time = _fill_missing_times(batch.column(column).cast(pa.int64()))
         replaced = {TIME: time, SEQ: pa.array(np.arange(batch.num_rows))}

@@ -152,7 +152,9 @@ class Frames:
         self._row_width, self._record_width = row, record
         self._boxes = [box for function in self._functions for box in function.boxes.values()]
         descriptions = [function.description(real) for function in self._functions]
-        self.partitions = Partitions(descriptions, (row, record, result), real)
+        self.partitions = Partitions(
+            descriptions, (row, record, result), real, any(c.looks_ahead for c in calls)
+        )
 
     @property
     def records(self) -> Vector:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gridcep.compute.columns import spread
 from gridcep.compute.keys import KeyTable
 from gridcep.model.events import Batch
 from gridcep.operators.owners import Owners
@@ -52,6 +53,11 @@ def owned(owners: Owners | None, devices: NDArray[np.int32]) -> tuple[NDArray[np
     assert owners is not None
     slots, places = owners.slots(np.ascontiguousarray(devices, np.int32))
     return slots, places
+
+
+def places_in_runs(counts: Numbers) -> dict[str, pa.Array]:
+    """For saving rows whose order within a key matters, since a table's come back in any order."""
+    return {"place": pa.array(spread(np.zeros(len(counts), np.int64), counts))}
 
 
 def distinct(slots: Numbers) -> NDArray[np.int32]:

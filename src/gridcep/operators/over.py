@@ -17,10 +17,12 @@ from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import BIGINT, DOUBLE
 from gridcep.operators.contract import Operator, Outlook
 from gridcep.operators.frames import Answers, Frames
-from gridcep.operators.keyed import distinct, key_table, owned, release, slots_of
+from gridcep.operators.keyed import distinct, enter_owned, key_table, owned, places_in_runs, release, slots_of
 from gridcep.operators.owners import earliest
 from gridcep.operators.shelf import RowShelf
+from gridcep.operators.sorting import changes, sortable, time_order
 from gridcep.plan.over import WHOLE_PARTITION, Framed, Over
+from gridcep.state.tables import by_key, enter, event_column, events_in, key_columns
 from gridcep.state.tracking import Slots, Table, Tracker
 
 # Rows that are still to be sorted wait as if for this.
@@ -106,56 +108,35 @@ class OverOperator(Operator):
 
     def snapshot(self) -> State:
         keys, counts = self._keys, self._frames.partitions
-
-        def in_use(slots: Slots) -> Vector:
-            return np.asarray(self._frames.records[slots, COUNT] > 0)
-
-        tables = {
-            "partitions": Table(
-                self._trackers[0],
-                lambda: len(self._frames.records),
-                in_use,
-                self._saved,
-                len(keys),
-                counts.kept,
-            ),
-            "events": Table(
-                self._trackers[1],
-                lambda: len(self._frames.records),
-                self._waiting_rows,
-                self._saved_events,
-                len(keys),
-                counts.waiting,
-            ),
-        }
-        return super().snapshot() | {"tables": tables}
+        partitions = by_key(self._trackers[0], keys, self._frames.save, counts.kept)
+        events = Table(
+            self._trackers[1],
+            lambda: len(self._frames.records),
+            self._waiting_rows,
+            self._saved_events,
+            len(keys),
+            counts.waiting,
+        )
+        return super().snapshot() | {"tables": {"partitions": partitions, "events": events}}
 
     def restore(self, state: State) -> None:
         super().restore(state)
         for rows in state["tables"]["partitions"]:
-            self._frames.load(self._enter(self._keys_in(rows)), rows)
+            slots = enter_owned(self.owners, self._keys, rows, self._stage.keys)
+            self._frames.partitions.reserve(self._keys.capacity)
+            self._frames.load(slots, rows)
+        places = [np.empty((2, 0), np.int64)]
         for rows in state["tables"]["events"]:
-            slots = slots_of(self._keys, self._keys_in(rows), self._stage.keys)
-            tags = self._shelf.add(pa.RecordBatch.from_struct_array(rows.column("event"))) + np.arange(
-                len(slots)
-            )
-            self._frames.waiting(slots[np.diff(slots, prepend=-1) != 0], TAG, new=tags)
-        self._note(self._keys.live())
-
-    def _keys_in(self, rows: Batch) -> Batch:
-        keys = {name: rows.column(f"key{at}") for at, name in enumerate(self._stage.keys)}
-        return pa.record_batch(keys | {TIME: pa.nulls(rows.num_rows)})
-
-    def _saved(self, slots: Slots) -> Batch:
-        keys = {f"key{at}": values for at, values in enumerate(self._keys.keys(slots))}
-        return pa.record_batch(keys | self._frames.save(slots))
+            self._shelf.add(events_in(rows))
+            places.append(np.stack([numbers(rows.column("place")), enter(self._keys, rows)]))
+        live = np.sort(self._keys.live())
+        self._frames.waiting(live, TAG, new=np.lexsort(np.hstack(places)))
+        self._note(live)
 
     def _saved_events(self, slots: Slots) -> Batch:
-        owners = np.repeat(slots, self._waiting_rows(slots))
-        keys = {f"key{at}": values for at, values in enumerate(self._keys.keys(owners))}
-        return pa.record_batch(
-            keys | {"event": self._shelf.take(self._frames.waiting(slots, TAG)).to_struct_array()}
-        )
+        counts, events = self._waiting_rows(slots), self._shelf.take(self._frames.waiting(slots, TAG))
+        keys = key_columns(self._keys.keys(np.repeat(slots, counts)))
+        return pa.record_batch(keys | places_in_runs(counts) | event_column(events))
 
     def _enter(self, rows: Batch) -> Slots:
         slots = slots_of(self._keys, rows, self._stage.keys)
@@ -244,12 +225,14 @@ class OverOperator(Operator):
     def _results(self, answers: Answers) -> list[Batch]:
         if not len(answers.tags):
             return []
-        rows = self._shelf.take(answers.tags)
+        # As they arrived, which is nearly always the order of time.
+        arrival = np.argsort(answers.tags)
+        rows = self._shelf.take(answers.tags[arrival])
         if self._stage.order:
             result = self._output(*_over_sorted(rows, self._stage, self._stage.calls))
         else:
-            result = self._output(rows, answers.values)
-            if (order := _time_order(rows, self._stage.keys)) is not None:
+            result = self._output(rows, [values.take(arrival) for values in answers.values])
+            if (order := time_order(rows, self._stage.keys)) is not None:
                 result = result.take(order)
         return [result.slice(start, _ROWS_AT_ONCE) for start in range(0, result.num_rows, _ROWS_AT_ONCE)]
 
@@ -261,14 +244,14 @@ class OverOperator(Operator):
 def _over_sorted(rows: Batch, stage: Over, calls: Sequence[Framed]) -> tuple[Batch, list[pa.Array]]:
     """For whole partitions: their rows in order, and each function's values. Peers stay in order of time."""
     first = [rows.column(stage.closes)] if stage.closes else []
-    keys = [part for values in (*first, *map(rows.column, stage.keys)) for part in _sortable(values)]
+    keys = [part for values in (*first, *map(rows.column, stage.keys)) for part in sortable(values)]
     values = [evaluate(key.expr, rows) for key in stage.order]
-    ranks = [part for each, key in zip(values, stage.order, strict=True) for part in _sortable(each, key)]
+    ranks = [part for each, key in zip(values, stage.order, strict=True) for part in sortable(each, key)]
     order = np.lexsort([seqs(rows), times(rows), *reversed([*keys, *ranks])])
-    rows, slots = rows.take(order), np.cumsum(_changes(keys, order), dtype=np.int32)
+    rows, slots = rows.take(order), np.cumsum(changes(keys, order), dtype=np.int32)
     frames, places = Frames(calls, real=values[0].type == DOUBLE), np.arange(rows.num_rows)
     frames.partitions.reserve(int(slots[-1]) + 1)
-    distances, breaks = _distances(values[0], stage.order[0])[order], _changes(ranks, order)
+    distances, breaks = _distances(values[0], stage.order[0])[order], changes(ranks, order)
     parts = []
     for start in range(0, rows.num_rows, _ROWS_AT_ONCE):
         own = slice(start, start + _ROWS_AT_ONCE)
@@ -284,22 +267,6 @@ def _over_sorted(rows: Batch, stage: Over, calls: Sequence[Framed]) -> tuple[Bat
     return rows, [pa.concat_arrays(pieces).take(places) for pieces in columns]
 
 
-def _sortable(values: pa.Array, key: SortKey | None = None) -> list[Vector]:
-    """Whole numbers, the weightiest first, that order the values and are equal where those are."""
-    known = present(values)
-    ranks = np.where(known, summaries.ranks(values, key is not None and key.descending), 0)
-    return [known if key and key.nulls_first else ~known, ranks] if values.null_count else [ranks]
-
-
-def _changes(parts: Sequence[Vector], order: Vector) -> Vector:
-    """Where, in this order, a row differs from the one before."""
-    differs = np.zeros(len(order), bool)
-    for part in parts:
-        ordered = part[order]
-        differs[1:] |= ordered[1:] != ordered[:-1]
-    return differs
-
-
 def _distances(values: pa.Array, key: SortKey) -> Vector:
     """What the edges of a RANGE frame are measured in."""
     if values.type == DOUBLE:
@@ -311,17 +278,5 @@ def _distances(values: pa.Array, key: SortKey) -> Vector:
     return np.where(present(values), ranks, -OUTERMOST - 2 if key.nulls_first else OUTERMOST + 2)
 
 
-def _time_order(rows: Batch, keys: Sequence[str]) -> Vector | None:
-    """None if the rows are in it. Slots are reused, so only keys can part the rows made of one event."""
-    moments, positions = times(rows), seqs(rows)
-    steps = np.diff(moments)
-    if (np.where(steps == 0, np.diff(positions), steps) > 0).all():
-        return None
-    order = np.lexsort([positions, moments])
-    if _changes([positions, moments], order)[1:].all():
-        return order
-    return np.lexsort([*(part for key in keys for part in _sortable(rows.column(key))), positions, moments])
-
-
 def _in_time_order(rows: Batch, keys: Sequence[str]) -> Batch:
-    return rows if (order := _time_order(rows, keys)) is None else rows.take(order)
+    return rows if (order := time_order(rows, keys)) is None else rows.take(order)

@@ -138,6 +138,8 @@ class Sort(Stage):
     keys: tuple[SortKey, ...]
     time_column: str | None = None
     limit: int | None = None
+    # Whether its TIME is BEGINNING instead, as for the rows of a table that always hold.
+    timeless: bool = False
 
     @property
     def schema(self) -> pa.Schema:

@@ -107,6 +107,10 @@ class Over(Stage):
         return None if self.order or len(starts) < len(frames) else int(-min(0, *starts))
 
     @property
+    def keeps_position(self) -> bool:
+        return True
+
+    @property
     def backdates(self) -> bool:
         return bool(self.order) or any(call.looks_ahead for call in self.calls)
 

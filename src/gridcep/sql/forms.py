@@ -146,10 +146,16 @@ def _timestamp_add(scope: Resolver, node: Node) -> Expr:
 
 
 def _scalar_query(scope: Resolver, node: Node) -> Expr:
-    select = node[0]
+    select = node[0][0]
     items = select[0]
-    if len(select.children) > 1 or len(items.children) > 1 or items[0].kind == "star":
-        raise node.error("A subquery in an expression must be one value, without FROM. Use a JOIN instead.")
+    if (
+        len(node[0].children) > 1
+        or select.kind != "select"
+        or len(select.children) > 1
+        or len(items.children) > 1
+        or items[0].kind == "star"
+    ):
+        raise node.error("A subquery without FROM must be one value.")
     return scope.bind(items[0][0])
 
 

@@ -39,6 +39,7 @@ class GroupScope(Scope):
         # The output columns, which later clauses may name where no input column has that name.
         self.aliases: Sequence[Attribute] = ()
         self.windows: Sequence[Node] = ()
+        self._for_rows = False
         # Where each column was first read, for the message if it is not grouped.
         self.readers: dict[str, tuple[Attribute, Node]] = {}
 
@@ -57,9 +58,18 @@ class GroupScope(Scope):
         return self.aliases[found[0]].expr
 
     def over(self, node: Node) -> Expr:
-        return bind_over(self, node, self.windows)
+        return super().over(node) if self._for_rows else bind_over(self, node, self.windows)
+
+    def row_condition(self, node: Node) -> Expr:
+        """Of WHERE, which comes before aggregates and windows."""
+        self._for_rows = True
+        condition = self.condition(node)
+        self._for_rows = False
+        return condition
 
     def aggregate(self, node: Node) -> Expr:
+        if self._for_rows:
+            return super().aggregate(node)
         call = Scope(self.environment, self.relation).aggregate_call(node)
         self.aggregates[call] = None
         return call

@@ -44,7 +44,7 @@ class _Sum:
 def implied_limit(conditions: Iterable[Expr], first: str, second: str) -> int | None:
     """A WITHIN that cuts off no pair which meets the conditions; None unless they bound it both ways."""
     leads: dict[str, int] = {}
-    for lesser, greater, strict in (each for condition in conditions for each in _inequalities(condition)):
+    for lesser, greater, strict in (each for condition in conditions for each in inequalities(condition)):
         gap = _Sum()
         if not (gap.add(lesser, 1) and gap.add(greater, -1)):
             continue
@@ -55,12 +55,12 @@ def implied_limit(conditions: Iterable[Expr], first: str, second: str) -> int | 
     return max(1, *leads.values()) if len(leads) == 2 else None
 
 
-def _inequalities(condition: Expr) -> Iterator[tuple[Expr, Expr, bool]]:
+def inequalities(condition: Expr) -> Iterator[tuple[Expr, Expr, bool]]:
     """What the condition implies: a lesser side, a greater side, and whether they cannot be equal."""
     match condition:
         case Call(function="and", args=parts):
             for part in parts:
-                yield from _inequalities(part)
+                yield from inequalities(part)
         case Call(function=sign, args=(left, right)):
             if sign in ("<", "<=", "="):
                 yield left, right, sign == "<"

@@ -43,7 +43,7 @@ def join_kind(node: Node) -> JoinKind:
         advice = (text for word, text in _ADVICE.items() if word in written.words.split())
         known = "Write INNER, CROSS, LEFT, RIGHT, FULL, SEMI, ANTI, ASOF or ASOF LEFT JOIN."
         raise written.error(f"There is no {written.words} JOIN. {next(advice, known)}")
-    kind = _KINDS[written.words if written else "INNER"]
+    kind = _KINDS[written.words if written else "CROSS" if node.find("comma") else "INNER"]
     if len(node.all("join_on", "join_using")) != (kind.name != "CROSS"):
         raise node.error("A JOIN takes one ON or USING, and a CROSS JOIN takes none.")
     return kind

@@ -8,7 +8,7 @@ from gridcep.plan.basic import Select
 from gridcep.plan.lookup import Lookup
 from gridcep.sql.binder import Binder
 from gridcep.sql.event_model import event_time
-from gridcep.sql.join_kinds import asof_inequality, join_kind
+from gridcep.sql.join_kinds import Inequality, asof_inequality, join_kind
 from gridcep.sql.literals import duration
 from gridcep.sql.relation import Relation
 from gridcep.sql.situation_draft import is_known
@@ -31,8 +31,15 @@ class AsofJoin:
             binder, left, replace(right, attributes=tuple(own)), node
         )
         self._pairs, rest = equalities(self._terms, self._offered)
-        self.nearness = asof_inequality(node, rest, self._offered.__contains__)
         times = [Column(a.expr.type, name) for name, a in pairs if a.is_time]
+        if as_of := node.child("stream", "subquery").find("as_of"):
+            if rest or not times:
+                raise as_of.error(
+                    "For a stream, this takes only equalities in ON, and its time must be among its columns."
+                )
+            self.nearness = Inequality(event_time(), ">=", times[0])
+            return
+        self.nearness = asof_inequality(node, rest, self._offered.__contains__)
         if not (left.describing("", self.nearness.left).is_time and self.nearness.right in times):
             raise node.child("join_on", "join_using").error(
                 "An ASOF JOIN of two streams compares the columns that are their events' times. "

@@ -17,8 +17,9 @@ from gridcep.sql.over import first_of_each, has_over, with_over
 from gridcep.sql.over_calls import check_windows
 from gridcep.sql.relation import CAUSES, Attribute, Relation
 from gridcep.sql.scope import Scope
+from gridcep.sql.subqueries import QueryScope, has_subquery, with_subqueries
 from gridcep.sql.syntax import Node
-from gridcep.sql.windows import with_bounds
+from gridcep.sql.windows import PENDING_BOUNDS, with_bounds
 
 _SORT_KEY = "$order"
 
@@ -62,8 +63,12 @@ def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Rel
     if source[0].kind in binder.language.selects:
         first, node = binder.language.selects[source[0].kind](binder, node)
     relation = _from(binder, source, first)
-    where = next((binder.scope(relation).condition(test) for test in node.inside("where")), None)
-    scope = GroupScope(binder.environment, relation)
+    where = next(map(QueryScope(binder, relation).row_condition, node.inside("where")), None)
+    if where is not None and has_subquery(where):
+        if any(part in PENDING_BOUNDS for part in where.walk()):
+            relation = with_bounds(binder.scope(relation), relation)
+        relation, (where,) = with_subqueries(binder, relation, [where], filters=True)
+    scope = QueryScope(binder, relation)
     scope.windows = node.inside("windows")
     check_windows(scope.windows)
     outputs = _select_list(scope, node.child("select_items"))
@@ -99,18 +104,24 @@ def _rows(
     if having is not None and has_over(having):
         raise node.child("having").error("HAVING comes before OVER. Filter by a window's value with QUALIFY.")
     group_keys = [scope.group_key(key, _position(key, scope.aliases)) for key in node.inside("group_by")]
+    if any(map(has_subquery, group_keys)):
+        raise node.child("group_by").error(
+            "GROUP BY cannot use a subquery. Give it a name in an inner query."
+        )
     exprs, last_filter = [*(output.expr for output in outputs), *filter(None, [qualify])], "where"
     if group_keys or scope.aggregates or having is not None:
         relation, lift = group(scope, group_keys, where, node)
         exprs, where, last_filter = list(map(lift, exprs)), having and lift(having), "having"
+        if where is not None:
+            relation, (where,) = with_subqueries(binder, relation, [where], filters=True)
         hidden = []
     else:
         relation = with_bounds(scope, scope.relation)
         hidden = [attribute for attribute in relation.attributes if is_hidden(attribute.name)]
-    if qualify is not None or any(map(has_over, exprs)):
+    if qualify is not None or any(has_over(expr) or has_subquery(expr) for expr in exprs):
         if where is not None:
             relation = relation.extended(where=where, label=node.child(last_filter)[0].label)
-        relation, exprs = with_over(binder, relation, exprs)
+        relation, exprs = with_over(binder, *with_subqueries(binder, relation, exprs))
         where, last_filter = qualify and exprs.pop(), "qualify"
     named = [
         *zip((output.name for output in outputs), exprs, strict=True),

@@ -39,9 +39,24 @@ class Bound:
 
 @dataclass(frozen=True)
 class Moment(Expr):
-    """Stands for the event's time, or for an edge of its window."""
+    """Stands for an event's time, or for an edge of its window."""
 
     bound: Bound | None = None
+    # After a join: how long after the result's time that event lies, at the least and at the most.
+    least: int = 0
+    most: int = 0
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether two results that agree in it have the same time."""
+        return not (self.least or self.most) and (self.bound is None or self.bound.closed)
+
+
+def around(of_time: Expr, least: int, most: int) -> Expr:
+    """For the result of a join, from which the event with this value lies so far."""
+    return of_time.rewrite(
+        lambda e: replace(e, least=e.least + least, most=e.most + most) if isinstance(e, Moment) else None
+    )
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """Keys that rise with the events' time. A group or partition with such a key closes while the stream runs."""
 
 from collections.abc import Iterable
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 from gridcep.model.expr import Call, Expr, Literal
 from gridcep.model.time import DAY, HOUR, UNITS, Period
-from gridcep.model.types import BIGINT, DATE, INTERVAL, TIMESTAMP
+from gridcep.model.types import BIGINT, DATE, INTERVAL, TEXT, TIMESTAMP
 from gridcep.sql.event_model import event_time
-from gridcep.sql.relation import Edge, Moment
+from gridcep.sql.relation import Bound, Edge, Moment
 from gridcep.sql.resolver import Resolver
 
 
@@ -19,15 +19,18 @@ def closing_time(scope: Resolver, keys: Iterable[Expr]) -> Expr | None:
         if known.is_time or known.in_step or (known.bound and known.bound.closed):
             return _moved(scope, event_time(), 1)
         if (made := scope.relation.of_time(key)) and (
-            last := _last_time(scope, made, scope.cast(key, TIMESTAMP))
+            last := last_time(scope, made, scope.cast(key, TIMESTAMP))
         ):
             lasts.append(last)
     return _moved(scope, scope.call("least", *lasts) if lasts[1:] else lasts[0], 1) if lasts else None
 
 
-def _last_time(scope: Resolver, expr: Expr, most: Expr) -> Expr | None:
+def last_time(scope: Resolver, expr: Expr, most: Expr) -> Expr | None:
     """No event after this time has a value of `expr` that is `most` or less."""
     if isinstance(expr, Moment):
+        if expr.least:
+            last = last_time(scope, replace(expr, least=0), most)
+            return last and _moved(scope, last, -expr.least)
         if expr.bound is None or expr.bound.edge is not Edge.START:
             return _moved(scope, most, -(expr.bound is not None and expr.bound.edge is Edge.END))
         shape = expr.bound.shape
@@ -57,7 +60,42 @@ def _last_time(scope: Resolver, expr: Expr, most: Expr) -> Expr | None:
             last = _period_last(scope, most, Period(days=1)) if expr.type == DATE else most
         case _:
             return None
-    return _last_time(scope, inner, last)
+    return last_time(scope, inner, last)
+
+
+def offsets(of_time: Expr) -> tuple[int, int] | None:
+    """The least and the most by which a value lies after its event's time."""
+    match of_time:
+        case Moment(bound=None):
+            return of_time.least, of_time.most
+        case Moment(bound=Bound(shape=shape, edge=edge, closed=closed)):
+            size, is_end = shape.size, edge is Edge.END
+            shortest = size.micros or (size.days + 28 * size.months) * DAY - 2 * HOUR
+            low, high = 1 - size.longest, 1 - shortest if closed else 0
+            if edge is not Edge.START:
+                low, high = is_end, is_end + (0 if closed else size.longest - 1)
+            return of_time.least + low, of_time.most + high
+        case Call(function="+", args=(Literal(value=int(shift)), inner) | (inner, Literal(value=int(shift)))):
+            low = high = shift
+        case Call(function="-", args=(inner, Literal(value=int(shift)) as other)) if other.type == INTERVAL:
+            low = high = -shift
+        case Call(function="add_period", args=(inner, Literal(value=0), Literal(value=int(days)), *zone)):
+            slack = 0 if zone == [Literal(TEXT, "UTC")] else 2 * HOUR
+            low, high = days * DAY - slack, days * DAY + slack
+        case Call(function="date_trunc", args=(Literal(value=str(unit)), inner, *_)) if (
+            unit.casefold() in UNITS
+        ):
+            low, high = 1 - UNITS[unit.casefold()].longest, 0
+        case Call(
+            function="period_start",
+            args=(inner, Literal(value=micros), Literal(value=days), Literal(value=months), *_),
+        ):
+            low, high = 1 - Period(micros, days, months).longest, 0
+        case Call(function="cast", args=(inner, *_)) if {of_time.type, inner.type} == {DATE, TIMESTAMP}:
+            low, high = 1 - Period(days=1).longest if of_time.type == DATE else 0, 0
+        case _:
+            return None
+    return (span[0] + low, span[1] + high) if (span := offsets(inner)) else None
 
 
 def _period_last(scope: Resolver, moment: Expr, period: Period) -> Expr:

@@ -8,7 +8,7 @@ from gridcep.model.types import BIGINT, NULL
 from gridcep.sql import event_model
 from gridcep.sql.forms import FORMS
 from gridcep.sql.resolver import Resolver
-from gridcep.sql.syntax import Node
+from gridcep.sql.syntax import Node, selects_of
 
 _FUNCTIONS = frozenset(functions.function_names())
 _PATTERN_FUNCTIONS = ("prev", "next", "classifier", "match_number", "match_rowtime")
@@ -36,7 +36,7 @@ _ADVICE = {
         ("json_value", "json_extract", "json_extract_scalar"), " Read a nested field as column.field."
     ),
     **dict.fromkeys(("approx_distinct", "approx_count_distinct"), " Write count(DISTINCT x)."),
-    **dict.fromkeys(("now", "proctime"), " The clock's time is production_time()."),
+    "now": " The clock's time is production_time().",
 }
 # What a call of an aggregate may hold beside its arguments.
 _MODIFIERS = ("distinct", "star", "function_filter")
@@ -56,6 +56,9 @@ class Scope(Resolver):
                 return self.function(node)
             if node.kind == "over":
                 return self.over(node)
+            if query := _subquery_of(node):
+                found = self.subquery(node, query)
+                return self.call("not", found) if node.kind == "not_in" else found
             return FORMS[node.kind](self, node)
         except ProgramError as error:
             if error.place is None:
@@ -72,8 +75,8 @@ class Scope(Resolver):
         if name in self.environment.functions:
             function, result = self.environment.functions[name]
             return functions.python_call(name, function, result, [self.bind(arg) for arg in args])
-        if name in event_model.FUNCTIONS:
-            return self.event_attribute(name, node)
+        if name in event_model.FUNCTIONS or name == "proctime":
+            return self.event_attribute(name.replace("proctime", "production_time"), node)
         if name in _PATTERN_FUNCTIONS:
             raise node.error(f"{name.upper()} belongs in the MEASURES or DEFINE of MATCH_RECOGNIZE.")
         if name in WINDOW_FUNCTIONS:
@@ -102,6 +105,11 @@ class Scope(Resolver):
             "OVER looks at other rows, so it cannot stand here. Use it in SELECT, or filter with QUALIFY."
         )
 
+    def subquery(self, node: Node, query: Node) -> Expr:
+        raise query.error(
+            "A subquery with FROM cannot stand here. Use it in SELECT, WHERE or HAVING, or JOIN it."
+        )
+
     def aggregate_call(self, node: Node) -> Aggregate:
         """An aggregate whose arguments are bound in this scope."""
         name, star = node[0].text.casefold(), node.find("star")
@@ -117,6 +125,14 @@ class Scope(Resolver):
                 )
             ]
         return aggregate(name, args, node.find("distinct") is not None, self.environment.timezone)
+
+
+def _subquery_of(node: Node) -> Node | None:
+    """The query with a FROM that this is, or that it asks with IN or EXISTS."""
+    if node.kind == "exists" or (node.kind in ("in", "not_in") and len(node.children) == 2):
+        node = node[-1]
+    is_query = node.kind == "scalar_query" and any(select.find("from") for select in selects_of(node[0]))
+    return node[0] if is_query else None
 
 
 def plain_arguments(call: Node) -> list[Node]:

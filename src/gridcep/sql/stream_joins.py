@@ -1,20 +1,23 @@
 """Joining two streams, as the union of situations over the two."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from gridcep.compute.functions import call, cast, common_type
-from gridcep.model.errors import ProgramError
-from gridcep.model.expr import Expr
-from gridcep.plan.basic import Union
+from gridcep.model.expr import Call, Column, Expr
+from gridcep.plan.basic import Select, Union
 from gridcep.plan.situation import Form, Pick, Step
+from gridcep.plan.stage import Stage
 from gridcep.sql.binder import Binder, Extension
+from gridcep.sql.free_joins import free_join
 from gridcep.sql.join_bounds import implied_limit
-from gridcep.sql.join_kinds import join_kind
+from gridcep.sql.join_kinds import JoinKind, join_kind
 from gridcep.sql.latest_joins import AsofJoin
 from gridcep.sql.literals import duration
 from gridcep.sql.lookups import table_of
-from gridcep.sql.relation import Attribute, Relation
+from gridcep.sql.pairing import is_on_tables
+from gridcep.sql.relation import Attribute, Relation, around
 from gridcep.sql.situation_draft import Draft, Operand, Port, conjuncts
 from gridcep.sql.situation_scopes import ConditionScope
 from gridcep.sql.syntax import Node
@@ -53,27 +56,55 @@ _PARTS = {
 }
 
 
+class _Unbounded(Exception):
+    """The join is no situation, since its ON does not limit how far apart the events' own times lie."""
+
+
 def _join(binder: Binder, left: Relation, node: Node) -> Relation:
+    source, kind = node.child("stream", "subquery"), join_kind(node)
+    if as_of := source.find("as_of"):
+        _check_as_of(binder, left, as_of, node)
     table = table_of(binder, node.find("stream"))
-    return _stream_join(binder, left, node) if table is None else table_join(binder, left, table, node)
-
-
-def _stream_join(binder: Binder, left: Relation, node: Node) -> Relation:
-    source = node.child("stream", "subquery")
+    if table is not None and (table.groups or not node.find("comma")):
+        return table_join(binder, left, table, node)
     right = binder.relation(source)
-    if len(node.all("within")) > 1:
-        raise node.all("within")[1].error("WITHIN is given twice.")
-    kind = join_kind(node)
-    if not (kind.asof or node.find("within") or (left.timed and right.timed)):
-        raise _unbounded(node)
-    for side in (left, right):
-        binder.require_time(side, node)
+    if len(limits := node.all("within")) > 1:
+        raise limits[1].error("WITHIN is given twice.")
     aliases = [{a.qualifier.casefold() for a in side.attributes if a.qualifier} for side in (left, right)]
     if clash := aliases[0] & aliases[1]:
         raise source.error(f'Both sides are named "{min(clash)}". Give each its own alias.')
+    is_timed = left.timed and right.timed
+    if is_on_tables(right) and not limits and not (is_timed and kind.asof):
+        return free_join(binder, left, right, node)
+    if limits or kind.asof or as_of:
+        for side in (left, right):
+            binder.require_time(side, node)
+    if as_of and not kind.asof:
+        return AsofJoin(binder, left, right, node).latest()
     if kind.asof:
         return _asof_join(binder, (left, right), node)
-    return _united(binder, (left, right), node, _PARTS[kind.name], _right_is_first(binder, node))
+    with suppress(_Unbounded):
+        if is_timed:
+            return _united(binder, (left, right), node, _PARTS[kind.name], _right_is_first(binder, node))
+    return free_join(binder, left, right, node)
+
+
+def _check_as_of(binder: Binder, left: Relation, clause: Node, join: Node) -> None:
+    time = binder.scope(left).bind(clause[0])
+    if not (left.describing("", time).is_time or _is_clock(left.stage, time)):
+        raise clause[0].error(
+            "Rows are looked up as of each event's own time. Name the column that is its TIME."
+        )
+    if join_kind(join) not in (JoinKind("INNER"), JoinKind("LEFT")):
+        raise clause.error("FOR SYSTEM_TIME AS OF goes with JOIN and LEFT JOIN.")
+
+
+def _is_clock(stage: Stage, time: Expr) -> bool:
+    """Whether it is PROCTIME(), perhaps under a name that a subquery gave it."""
+    while isinstance(time, Column) and isinstance(stage, Select):
+        time = next(column.expr for column in stage.columns if column.name == time.name)
+        stage = stage.inputs[0]
+    return isinstance(time, Call) and time.function == "production_time"
 
 
 def _asof_join(binder: Binder, sides: tuple[Relation, Relation], node: Node) -> Relation:
@@ -116,11 +147,18 @@ def _rows(
         duration(limit[0]) if (limit := node.find("within")) else implied_limit(conditions, "left", "right")
     )
     if within is None and not kind.asof:
-        raise _unbounded(node)
+        raise _Unbounded
     draft.infer_keys(node)
+    # A result has the time of its later event, or of its deadline.
+    of_times = {
+        new.expr: around(of_time, -within, 0)
+        for operand in operands
+        for old, new in zip(operand.port.relation.attributes, own[operand.step.name], strict=True)
+        if within and (of_time := operand.port.relation.of_time(old.expr))
+    }
     return draft.relation(
         [
-            draft.measured(replace(known, is_time=False))
+            draft.measured(replace(known, is_time=False, of_time=of_times.get(known.expr)))
             for known in (own["left"] if kind.filters else attributes)
         ],
         within=within,
@@ -148,13 +186,6 @@ def _require(
         shared.append(Attribute(pair[0].name, value))
         attributes = [replace(known, starred=False) if known in pair else known for known in attributes]
     return conditions, [*shared, *attributes]
-
-
-def _unbounded(node: Node) -> ProgramError:
-    return node.error(
-        "To join two streams, say how far apart their events may lie: add WITHIN 1 MINUTE, or bound their "
-        "times both ways in ON. To look up a table, declare it with CREATE TABLE or give it with --table."
-    )
 
 
 def _right_is_first(binder: Binder, node: Node) -> bool:

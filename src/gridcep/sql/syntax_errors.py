@@ -136,8 +136,6 @@ def _hint(tokens: Sequence[Node], wanted: set[str]) -> str:
         return ' End the statement before it with ";".'
     if before == "," and (token.kind == KEYWORD or word == ")"):
         return " Remove the comma before it."
-    if word == "," and "'JOIN" in wanted:
-        return " To combine inputs, use JOIN, UNION ALL or SEQUENCE."
     if word in _PATTERN_CLAUSES and _is_in_pattern(tokens):
         order = ", ".join(_PHRASES.get(clause, clause) for clause in _PATTERN_CLAUSES)
         return "" if "'AS" in wanted else f" The clauses of MATCH_RECOGNIZE go in this order: {order}."

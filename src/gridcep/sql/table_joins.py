@@ -46,7 +46,7 @@ def table_join(binder: Binder, events: Relation, table: Table, node: Node) -> Re
     if kind.asof:
         nearness = asof_inequality(node, rest, offered.__contains__)
         _check_versions(node, events, table, offered, nearness)
-        stage = replace(stage, aggregates=_nearest(offered, nearness))
+        stage = replace(stage, aggregates=nearest_row(offered, nearness))
     joined = replace(events, stage=stage, attributes=attributes)
     if table.groups and where is not None:
         joined = joined.extended(where=where, label=node.child("join_on")[0].label)
@@ -83,7 +83,7 @@ def _filtered(scope: Scope, stage: Lookup, count: str, where: Expr | None) -> Re
     return replace(events, stage=kept)
 
 
-def _nearest(offered: dict[str, Named], nearness: Inequality) -> tuple[Named, ...]:
+def nearest_row(offered: dict[str, Named], nearness: Inequality) -> tuple[Named, ...]:
     function = "max_by" if nearness.looks_back else "min_by"
     return tuple(
         Named(name, aggregate(function, [Column(column.expr.type, name), nearness.right]))
