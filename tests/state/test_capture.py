@@ -7,8 +7,10 @@ import pyarrow as pa
 import pytest
 
 from gridcep.model.state import decode, encode
+from gridcep.model.tables import LazyTable
 from gridcep.state.capture import Capture, attach
 from gridcep.state.tracking import Table, Tracker
+from tests.state.replicas import Replicas, recorded
 
 
 class Lists:
@@ -117,3 +119,50 @@ def test_a_large_batch_is_written_once_and_small_state_has_no_parts():
         saved = disk.commit(disk.capture.step(lambda: state))
         assert saved["rows"] == state["rows"] and len(rows_of(saved)) == 5
     assert disk.written == [200]
+
+
+def contents(value):
+    """Tables as their rows, in no order."""
+    if isinstance(value, LazyTable):
+        return sorted(repr(row) for batch in value for row in batch.to_pylist())
+    if isinstance(value, dict):
+        return {name: contents(each) for name, each in value.items()}
+    return list(map(contents, value)) if isinstance(value, list | tuple) else repr(value)
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 5))])
+def test_every_operator_tells_of_all_that_it_changes(seed, live):
+    plan, messages, expected = recorded(seed)
+    chance, rig, disk = random.Random(seed), Replicas(plan, live), Disk(1)
+
+    def tables():
+        units = {label: own[0] for label, own in rig.snapshot().items()}
+        return {
+            label: [u["operator"]["tables"], u.get("devices", {}).get("table")] for label, u in units.items()
+        }
+
+    for source, message in messages:
+        rig.feed(source, message)
+        if chance.random() < 12 / len(messages):
+            rig.worker.work()
+            done = disk.capture.finish(tables)
+            disk.parts = {name: disk.parts[name] for name in done.parts}
+            assert contents(attach(done.state, disk.parts.__getitem__)) == contents(tables())
+    rig.worker.work()
+    assert len(disk.written) > 100 and {name: own for name, own in expected.items() if own} == rig.results
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_operators_go_on_from_parts_of_several_checkpoints(live):
+    plan, messages, expected = recorded(1)
+    rig, disk = Replicas(plan, live), Disk(1)
+    for number, (source, message) in enumerate(messages, 1):
+        rig.feed(source, message)
+        if number % (stride := len(messages) // 7) == 0:
+            rig.worker.work()
+            saved = disk.commit(disk.capture.finish(rig.snapshot))
+            if number % (3 * stride) == 0:
+                rig.restore(saved)
+    rig.worker.work()
+    assert {name: own for name, own in expected.items() if own} == rig.results

@@ -12,6 +12,7 @@ from gridcep.node.clocks import Clocks, DeviceTimes
 from gridcep.node.messages import Channel, Message
 from gridcep.plan.devices import Timekeeping
 from gridcep.runtime.routing import divided
+from gridcep.state.groups import replica_of
 
 _SAMPLE_PER_BATCH = 128
 _KEPT_KEYS = 64
@@ -59,7 +60,7 @@ class Split:
                 channel.send(message if len(rows) == message.num_rows else message.take(rows))
 
     def _owners(self, hashes: Hashes) -> Hashes:
-        return ((hashes >> np.uint64(32)) * np.uint64(len(self._channels))) >> np.uint64(32)
+        return replica_of(hashes, len(self._channels))
 
     def _wanted(self, clocks: Clocks) -> Clocks:
         own = (
