@@ -36,7 +36,7 @@ from gridcep.sql.script import Script
 Program: TypeAlias = str | os.PathLike[str]
 Functions: TypeAlias = Mapping[str, tuple[Callable[..., Any], str]]
 
-_OPTIONS = tuple(option.name for option in fields(ReadOptions) if option.name != "timezone")
+_OPTIONS = tuple(option.name for option in fields(ReadOptions) if "timezone" not in option.name)
 _SNAPSHOT_FORMAT = "engine snapshot"
 _SNAPSHOT_VERSION = 2
 # What each argument must be, and how to say so.
@@ -93,6 +93,8 @@ def query(
         first = job.tally.first_rejects[0]
         counts = f"{job.tally.rejected} of {job.tally.read} rows were set aside"
         warnings.warn(f"{counts}. The first: {first.place}: {first.cause}", stacklevel=2)
+    for note in job.notes:
+        warnings.warn(note, stacklevel=2)
     return table
 
 

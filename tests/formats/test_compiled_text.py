@@ -15,6 +15,7 @@ from gridcep.formats.printing import plain_text
 from gridcep.formats.profile import Profile
 from gridcep.formats.values.arrays import WALL_TIME
 from gridcep.formats.values.conversion import without_marks
+from gridcep.model.state import batch_to_bytes
 from gridcep.model.types import BIGINT, DOUBLE, TEXT, TIMESTAMP
 
 TYPES = {"t": TEXT, "x": DOUBLE, "n": PLAIN_WHOLE, "local": WALL_TIME, "zoned": TIMESTAMP}
@@ -60,7 +61,8 @@ def test_the_scanner_reads_what_arrow_reads_or_nothing(rounds=3_000):
             scanned += 1
             theirs = parser._parse(block.data, TYPES)
             assert ours == theirs | {"n": theirs["n"].cast(BIGINT)}, text
-            assert ours["n"].cast(TEXT) == theirs["n"]
+            assert ours.pop("n").cast(TEXT) == theirs.pop("n")
+            assert batch_to_bytes(pa.record_batch(ours)) == batch_to_bytes(pa.record_batch(theirs))
     assert scanned > rounds // 4
 
 

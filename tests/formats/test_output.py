@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gridcep.connectors.files.output import RejectWriter, atomic_file
-from gridcep.formats.writers import csv_lines, format_of, json_lines, open_writer
+from gridcep.formats.writers import csv_lines, digest_of, format_of, json_lines, open_writer
 from gridcep.model.errors import DataError, Place
 from gridcep.model.events import Reject
 from gridcep.model.types import TIMESTAMP
@@ -147,3 +147,13 @@ def test_parquet_keeps_an_array_of_nulls_beside_a_time():
     batch = pa.record_batch({"t": pa.array([0], TIMESTAMP), "a": pa.array([[None, None]])})
     table = pq.read_table(io.BytesIO(written("parquet", batch, "Europe/Paris")))
     assert (table["a"].to_pylist(), table["t"].type.tz) == ([[None, None]], "Europe/Paris")
+
+
+def test_a_digest_depends_on_the_values_alone():
+    batch = pa.record_batch({"t": ["x", "a", None, ""], "v": [0.0, 1.5, None, 2.0]})
+    same = pa.RecordBatch.from_pylist(batch.to_pylist()[1:])
+    others = [
+        same.set_column(0, "t", pa.array(t)) for t in (["a", "", None], ["", None, "a"], ["b", None, ""])
+    ]
+    assert digest_of(batch.slice(1)) == digest_of(same)
+    assert len({digest_of(each) for each in (same, *others)}) == 4

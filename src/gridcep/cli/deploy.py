@@ -5,7 +5,6 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from gridcep.cli import file_options as files
 from gridcep.cli import job_options as shared
 from gridcep.cli import live_options as live
 from gridcep.cli.deploy_files import FileOrders, deploy_files
@@ -21,6 +20,7 @@ from gridcep.cli.deploy_options import (
     TopologyFile,
     Workers,
 )
+from gridcep.cli.file_options import FileFlags, with_file_flags
 from gridcep.cli.results import Destinations
 from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors
 from gridcep.cli.serving import Api, log_to_standard_error
@@ -36,6 +36,7 @@ from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
 
 
+@with_file_flags
 def command(
     app: shared.App,
     ray: Ray,
@@ -46,7 +47,6 @@ def command(
     select: shared.Select = None,
     outputs: Outputs = None,
     output_format: shared.Format = None,
-    timezone: shared.Timezone = "UTC",
     until: shared.Until = None,
     rejects: live.Rejects = None,
     strict: shared.Strict = False,
@@ -62,18 +62,14 @@ def command(
     max_skew: live.MaxSkew = 86_400,
     outbox_limit: live.OutboxLimit = 1024,
     why_memory: live.WhyMemory = live.WHY_MEMORY,
-    date_order: files.DateOrder = None,
-    epoch_unit: files.EpochUnit = None,
-    columns: files.Columns = None,
-    decimal: files.Decimal = None,
-    separator: files.Separator = None,
-    encoding: files.Encoding = None,
-    sort_memory: files.SortMemory = None,
     nodes: Nodes = None,
     placement: live.Placement = None,
     broker: live.Broker = None,
+    *,
+    flags: FileFlags,
 ) -> None:
     """Run an application on a Ray cluster: to the end of its files, or live."""
+    timezone = flags.timezone
     require_ray()
     zone(timezone)
     log_to_standard_error()
@@ -81,7 +77,6 @@ def command(
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     cluster = Cluster(ray, None if topology_file is None else load_topology(topology_file), workers)
     interval = live.positive("--checkpoint-interval", checkpoint_interval)
-    flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
     control = SensorFlags(sensors, commands)
     saved = SavedPlacement(nodes or (), placement, broker)
     if http is None and not (saved.given or is_live(inputs)):
@@ -97,11 +92,10 @@ def command(
     def read_rules() -> Rules:
         return Rules(str(app), read_text(app), timezone, evidence, supervised=control.given)
 
-    _refuse("files", {"--until": until, "--strict": strict or None, "--sort-memory": sort_memory})
-    _refuse("files", {"--columns": columns, "--decimal": decimal, "--separator": separator})
-    _refuse(
-        "files", {"--encoding": encoding, "--format": None if output_format == "jsonl" else output_format}
-    )
+    _refuse("files", {"--until": until, "--strict": strict or None})
+    _refuse("files", {"--format": None if output_format == "jsonl" else output_format})
+    for_files = flags.given.keys() - {"timezone", "date_order", "epoch_unit"}
+    _refuse("files", {"--" + option.replace("_", "-"): True for option in sorted(for_files)})
     if state is None:
         raise ProgramError("A live deployment needs --state DIR, for its checkpoints and its journal.")
     (spelling,) = flags.read_options([""], timezone).values()

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from gridcep.cli import file_options as files
-from gridcep.cli.job_options import App, Tables, Timezone, open_job
+from gridcep.cli.file_options import FileFlags, with_file_flags
+from gridcep.cli.job_options import App, Tables, open_job
 from gridcep.connectors.files.output import atomic_file
 from gridcep.matcher.program import compile_pattern
 from gridcep.model.errors import ProgramError
@@ -26,24 +26,20 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")]
 Picture = Annotated[Path | None, typer.Option(metavar="FILE.svg", help="Also draw the plan by strata.")]
 
 
+@with_file_flags
 def command(
     app: App,
     as_json: AsJson = False,
     picture: Picture = None,
     inputs: Samples = None,
     tables: Tables = None,
-    timezone: Timezone = "UTC",
-    date_order: files.DateOrder = None,
-    epoch_unit: files.EpochUnit = None,
-    columns: files.Columns = None,
-    decimal: files.Decimal = None,
-    separator: files.Separator = None,
-    encoding: files.Encoding = None,
+    *,
+    flags: FileFlags,
 ) -> None:
     """Show an application's strata, operators and QoS, what bounds each operator's state, and its time."""
+    timezone = flags.timezone
     if picture is not None and picture.suffix.casefold() != ".svg":
         raise ProgramError(f'--picture writes SVG, so its file must end in .svg, unlike "{picture}".')
-    flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding)
     with closing(open_job(app, inputs, tables, flags, timezone)) as job:
         plan = job.plan()
     # What `run` would refuse, such as a pattern that is too large, is refused here too.

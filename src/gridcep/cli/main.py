@@ -16,6 +16,7 @@ from gridcep.model.errors import Error
 COMMANDS = (
     "demo",
     "run",
+    "inspect",
     "explain",
     "why",
     "place",
@@ -35,7 +36,7 @@ class _WithoutPandas(MetaPathFinder):
     """Arrow imports pandas wherever it is installed, which takes longer than a small run."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
-        if name == "pandas":
+        if name == "pandas" and "nemreader" not in sys.modules:
             raise ModuleNotFoundError("gridcep's commands do not use pandas", name=name)
 
 

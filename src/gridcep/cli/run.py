@@ -6,8 +6,8 @@ from typing import Annotated
 import pyarrow as pa
 import typer
 
-from gridcep.cli import file_options as files
 from gridcep.cli import job_options as shared
+from gridcep.cli.file_options import FileFlags, with_file_flags
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import report_counts, report_funnel, with_progress
 from gridcep.model.time import parse_moment
@@ -20,6 +20,7 @@ Threads = Annotated[
 ]
 
 
+@with_file_flags
 def command(
     app: shared.App,
     inputs: shared.Inputs = None,
@@ -27,24 +28,18 @@ def command(
     select: shared.Select = None,
     outputs: shared.Outputs = None,
     output_format: shared.Format = None,
-    timezone: shared.Timezone = "UTC",
     until: shared.Until = None,
     rejects: shared.Rejects = None,
     strict: shared.Strict = False,
     threads: Threads = None,
-    date_order: files.DateOrder = None,
-    epoch_unit: files.EpochUnit = None,
-    columns: files.Columns = None,
-    decimal: files.Decimal = None,
-    separator: files.Separator = None,
-    encoding: files.Encoding = None,
-    sort_memory: files.SortMemory = None,
+    *,
+    flags: FileFlags,
 ) -> None:
     """Run an application to the end of its files."""
+    timezone = flags.timezone
     started = monotonic()
     if threads is not None:
         pa.set_cpu_count(threads)
-    flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
     job = shared.open_job(app, inputs, tables, flags, timezone)
     shared.spare_inputs(app, job, outputs, rejects)
     job.strict, job.prefilters = strict, True

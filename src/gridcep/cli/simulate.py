@@ -8,8 +8,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from gridcep.cli import file_options as files
 from gridcep.cli import job_options as shared
+from gridcep.cli.file_options import FileFlags, with_file_flags
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts, with_progress
 from gridcep.connectors.files.output import atomic_file
@@ -32,6 +32,7 @@ from gridcep.simulation.traffic import read_traffic
 from gridcep.simulation.wording import verdict_lines
 
 
+@with_file_flags
 def command(
     app: shared.App,
     topology_file: Annotated[Path, typer.Option("--topology", metavar="FILE", help="The network.")],
@@ -48,21 +49,15 @@ def command(
     select: shared.Select = None,
     outputs: shared.Outputs = None,
     output_format: shared.Format = None,
-    timezone: shared.Timezone = "UTC",
     until: shared.Until = None,
     rejects: shared.Rejects = None,
     strict: shared.Strict = False,
-    date_order: files.DateOrder = None,
-    epoch_unit: files.EpochUnit = None,
-    columns: files.Columns = None,
-    decimal: files.Decimal = None,
-    separator: files.Separator = None,
-    encoding: files.Encoding = None,
-    sort_memory: files.SortMemory = None,
+    *,
+    flags: FileFlags,
 ) -> None:
     """Run an application on a modelled network, in virtual time."""
+    timezone = flags.timezone
     started = monotonic()
-    flags = files.FileFlags(date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
     job = shared.open_job(app, inputs, tables, flags, timezone)
     reports = () if report_file is None else _report_paths(report_file)
     shared.spare_inputs(app, job, outputs, rejects, *reports, also_read=[topology_file, placement])

@@ -47,6 +47,8 @@ def report_counts(
     job: Job, matched: int, seconds: float, *, shed: int = 0, kept_rejects: bool = False
 ) -> None:
     tally = job.tally
+    for remark in job.notes:
+        note(remark)
     for reject in tally.first_rejects:
         note(f"{reject.place}: {reject.cause}")
     if more := tally.rejected - len(tally.first_rejects):

@@ -8,8 +8,8 @@ from urllib.parse import urlencode
 
 import typer
 
-from gridcep.cli import file_options as files
 from gridcep.cli import job_options as shared
+from gridcep.cli.file_options import FileFlags, with_file_flags
 from gridcep.cli.tokens import TokenFile
 from gridcep.formats.writers import printable
 from gridcep.model.errors import ProgramError
@@ -34,6 +34,7 @@ Server = Annotated[
 ]
 
 
+@with_file_flags
 def command(
     query: QueryName,
     app: App = None,
@@ -45,21 +46,15 @@ def command(
     token_file: TokenFile = None,
     inputs: shared.Inputs = None,
     tables: shared.Tables = None,
-    timezone: shared.Timezone = "UTC",
     until: shared.Until = None,
-    date_order: files.DateOrder = None,
-    epoch_unit: files.EpochUnit = None,
-    columns: files.Columns = None,
-    decimal: files.Decimal = None,
-    separator: files.Separator = None,
-    encoding: files.Encoding = None,
-    sort_memory: files.SortMemory = None,
+    *,
+    flags: FileFlags,
 ) -> None:
     """Explain why a query did or did not fire, for a key and a time range."""
+    timezone = flags.timezone
     question = Question(query, tuple(keys or ()), start, end)
-    spelling = (date_order, epoch_unit, columns, decimal, separator, encoding, sort_memory)
     if http is not None:
-        if any((app, inputs, tables, until, timezone != "UTC", *spelling)):
+        if any((app, inputs, tables, until, timezone != "UTC", flags.given.keys() - {"timezone"})):
             raise ProgramError(
                 "A server replays its own rules and input. Leave out APP.sql and the files' flags."
             )
@@ -67,9 +62,7 @@ def command(
     elif app is None:
         raise ProgramError("Give APP.sql with its --input files, or a running server with --http HOST:PORT.")
     else:
-        answer = ask_files(
-            shared.open_job(app, inputs, tables, files.FileFlags(*spelling), timezone), question, until
-        )
+        answer = ask_files(shared.open_job(app, inputs, tables, flags, timezone), question, until)
     print(json.dumps(answer, indent=2) if as_json else "\n".join(map(printable, _lines(answer))))
 
 

@@ -1,5 +1,6 @@
 """What every file format gives its reader."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager
@@ -24,11 +25,21 @@ Wanted: TypeAlias = Mapping[str, pa.DataType] | None
 class Content(Protocol):
     """Bytes that can be read more than once, such as a file's."""
 
-    # Names it in messages.
-    label: str
+    @property
+    def label(self) -> str:
+        """Names it in messages."""
 
     def open(self) -> AbstractContextManager[Any]:
         """A buffered binary stream, from the start."""
+
+
+@dataclass(frozen=True)
+class Bytes:
+    label: str
+    data: bytes
+
+    def open(self) -> io.BufferedReader:
+        return io.BufferedReader(io.BytesIO(self.data))
 
 
 @dataclass(frozen=True, order=True)
@@ -65,6 +76,10 @@ class Format(ABC):
 
     def __init__(self) -> None:
         self.names: list[str] = []
+        # How it is read, for `gridcep inspect`.
+        self.facts: dict[str, str] = {}
+        # What the user should hear after a run. Reading may add to it.
+        self.notes: list[str] = []
 
     @abstractmethod
     def chunks(self, wanted: Wanted, size: int) -> Generator[Chunk, None, None]:

@@ -15,10 +15,11 @@ from gridcep.formats.values.conversion import (
     convert,
     to_instants,
     to_moments,
+    unguarded,
     without_marks,
 )
 from gridcep.formats.values.numbers import plain_integers
-from gridcep.formats.values.times import add_clock
+from gridcep.formats.values.times import add_clock, without_tight_ends
 from gridcep.model.types import BIGINT, DOUBLE, NULL, TEXT
 
 _PROBES = 9
@@ -33,6 +34,8 @@ class Converter:
     parsing: ParseOptions = field(default_factory=ParseOptions)
     # The column with the time of day, if `column` has only the date.
     clock: str | None = None
+    # Whether values are written as ="0123".
+    guarded: bool = False
     # The type in which the format may deliver the column. It changes the speed, never the values.
     parse_as: pa.DataType = field(default=TEXT, compare=False)
     # Whether it rests on a sample, so that later rows may overturn it.
@@ -44,10 +47,13 @@ class Converter:
         values = self.raw(chunk)
         if values.type == CODED_TEXT:
             return Converted(values)
+        if self.guarded and values.type == TEXT:
+            values = unguarded(values)
         if self.clock is None:
             return convert(values, self.target.type, self.parsing)
         values = without_marks(values) if values.type in (TEXT, MIXED) else values
         clock = without_marks(convert(_column(chunk, self.clock), TEXT, self.parsing).values)
+        clock = without_tight_ends(clock) if self.parsing.tight_intervals else clock
         return to_instants(add_clock(to_moments(values, self.parsing), clock), values, self.parsing.timezone)
 
     def raw(self, chunk: Chunk) -> pa.Array:

@@ -1,13 +1,12 @@
 """Lines of delimited text as messages, read by the code that reads a file."""
 
 import contextlib
-import io
 from functools import lru_cache
 
 import msgspec
 import numpy as np
 
-from gridcep.formats.chunks import SAMPLE_BYTES
+from gridcep.formats.chunks import SAMPLE_BYTES, Bytes
 from gridcep.formats.delimited import BlockParser, Delimited
 from gridcep.formats.dialect import Dialect
 from gridcep.formats.frames import Columns
@@ -15,6 +14,7 @@ from gridcep.formats.lines import TextFile, block_of
 from gridcep.formats.messages import LARGEST_MESSAGE, TOO_LARGE, Decoded, Messages
 from gridcep.formats.options import ReadOptions
 from gridcep.formats.profile import Profile, date_order_of, decimal_of
+from gridcep.formats.values.conversion import unguarded
 from gridcep.model.types import TEXT
 
 
@@ -27,17 +27,9 @@ class CsvLayout(msgspec.Struct, frozen=True):
     encoding: str | None = None
 
 
-class _Bytes:
-    def __init__(self, label: str, data: bytes) -> None:
-        self.label, self._data = label, data
-
-    def open(self) -> io.BufferedReader:
-        return io.BufferedReader(io.BytesIO(self._data))
-
-
 def layout_of(head: bytes, label: str, options: ReadOptions) -> tuple[CsvLayout, int]:
     """What a file's first lines show, and how many rows they hold."""
-    reader = Delimited(TextFile(_Bytes(label, head), head, options.encoding), options)
+    reader = Delimited(TextFile(Bytes(label, head), head, options.encoding), options)
     profiles, rows = {name: Profile() for name in reader.names}, 0
     with contextlib.closing(reader.chunks(None, SAMPLE_BYTES)) as chunks:
         for chunk in chunks:
@@ -64,7 +56,8 @@ def decode(messages: Messages) -> Decoded:
         owners = np.repeat(owners, [text.count(b"\n") + 1 for text in payloads])
     chunk = parser.read(block, dict.fromkeys(layout.dialect.names, TEXT))
     faults += [(int(owners[fault.line]), fault.cause, fault.text.encode()) for fault in chunk.faults]
-    rows = Columns(chunk.columns, layout.decimal, layout.date_order)
+    columns = {name: unguarded(values) for name, values in chunk.columns.items()}
+    rows = Columns(columns, layout.decimal, layout.date_order)
     return Decoded(rows, owners[chunk.lines].tolist(), sorted(faults))
 
 

@@ -24,8 +24,11 @@ _DAYS_BEFORE = cython.declare(
 _TENS = cython.declare(cython.longlong[16], [10**power for power in range(16)])
 
 
-def scan(data: bytes, rows: Long, separator: Byte, kinds: ConstLongs) -> Any:
-    """One row of cells for each field that is not skipped, or None. `gather` gives those of TEXT."""
+def scan(data: bytes, rows: Long, separator: Byte, kinds: ConstLongs, least: Long) -> Any:
+    """One row of cells for each field that is not skipped, or None. `gather` gives those of TEXT.
+
+    A line may end after `least` fields.
+    """
     size: Long = len(data)
     if not (size and data[size - 1] == ord("\n")) or size >= 2**31 or chr(separator) not in ",;|\t":
         return None
@@ -33,7 +36,7 @@ def scan(data: bytes, rows: Long, separator: Byte, kinds: ConstLongs) -> Any:
     cells: LongTable = table
     text: cython.p_const_uchar = data
     with cython.nogil:
-        end: Long = _rows(text, size, separator, kinds, cells)
+        end: Long = _rows(text, size, separator, kinds, least, cells)
     return table if end == size else None
 
 
@@ -79,7 +82,7 @@ def gather(data: bytes, cells: ConstLongs) -> tuple[Any, Any, bool]:
 @cython.nogil
 @cython.exceptval(check=False)
 def _rows(
-    text: cython.p_const_uchar, size: Long, separator: Byte, kinds: ConstLongs, cells: LongTable
+    text: cython.p_const_uchar, size: Long, separator: Byte, kinds: ConstLongs, least: Long, cells: LongTable
 ) -> Long:
     """Like the readers of fields, it returns where it stopped, or -1 on giving up."""
     at: Long = 0
@@ -108,11 +111,14 @@ def _rows(
             if at < 0 or (quoted and text[at] != ord('"')):
                 return -1
             at += quoted
-            if field == last and text[at] == ord("\r"):
+            if field < last and text[at] == separator:
                 at += 1
-            if text[at] != (ord("\n") if field == last else separator):
+                continue
+            at += text[at] == ord("\r")
+            # After an early end, the fields that are left find the newline, and so are empty.
+            if text[at] != ord("\n") or field + 1 < least:
                 return -1
-            at += 1
+        at += 1
     return at
 
 
@@ -211,10 +217,10 @@ def _days(text: cython.p_const_uchar, at: Long) -> Long:
     leap: Long = 1 if (year if year else century) % 4 == 0 else 0
     if day > _DAYS_BEFORE[month] - _DAYS_BEFORE[month - 1] + (leap if month == 2 else 0):
         return -1
-    past: cython.uint = cython.cast(cython.uint, 100 * century + year - 1)
+    past: Long = 100 * century + year - 1
     day += _DAYS_BEFORE[month - 1] + (leap if month > 2 else 0)
-    day += 365 * past + past // 4 - past // 100 + past // 400
-    return day - 1
+    days: Long = 365 * past + past // 4 - past // 100 + past // 400 + day - 1
+    return days
 
 
 @cython.cfunc

@@ -7,8 +7,8 @@ faulty rows are taken out, odd ones are written again in plain form, and each ro
 import contextlib
 import re
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,7 @@ from gridcep.formats.chunks import PLAIN_WHOLE, SAMPLE_BYTES, Chunk, Fault, Form
 from gridcep.formats.dialect import (
     DATE_LIKE,
     MAX_COLUMNS,
+    REWRITES,
     SNIFFED_LINES,
     Dialect,
     clean_name,
@@ -45,6 +46,7 @@ _NULL_VALUES = sorted(
 _PADDING = " \t\r\u00a0"
 _TOTALS = r"(?i)(grand |sub)?totals?:?|sum(me)?:?|gesamt(summe)?:?|totaal:?|totale:?|average:?|mean:?"
 _FOOTER_LINES = 5
+_NAMES = {"\t": "tab", " ": "space"}
 _NARROW, _BYTES_PER_COLUMN = 100, 1024
 _SCANNED_AS = {
     TEXT: csv_scanner.TEXT,
@@ -74,20 +76,35 @@ class Delimited(Format):
     def __init__(self, file: TextFile, options: ReadOptions) -> None:
         super().__init__()
         self._file = file
-        self.dialect = dialect = sniff(_first_lines(file), options)
+        self.dialect = dialect = sniff(_first_lines(file, options.header_row), options)
+        if options.header_row and dialect.header_line != options.header_row:
+            raise DataError(
+                "This line, which --header-row names, is empty.", Place(file.stored.label, options.header_row)
+            )
         if len(dialect.names) > MAX_COLUMNS:
             raise DataError(f"The file has more than {MAX_COLUMNS:,} columns.", Place(file.stored.label))
-        self.names = list(dialect.names[: dialect.least_fields])
+        self.names = list(dialect.names[: dialect.named_fields])
         self.nameless = bool(self.names) and not (dialect.header or options.columns)
         if self.nameless:
             self.names = list(dialect.names)
         self.separator = dialect.separator
+        self.notes = file.notes
+        self.facts = {
+            "format": "delimited text" + f", with {dialect.rewrite}" * bool(dialect.rewrite),
+            "separator": "spaces"
+            if "gaps" in dialect.rewrite
+            else _NAMES.get(self.separator, self.separator),
+            "header": f"line {dialect.header_line}" if dialect.header else "none",
+        }
         self._parser = BlockParser(dialect, file.stored.label)
 
     def chunks(self, wanted: Wanted, size: int) -> Generator[Chunk, None, None]:
         types = dict.fromkeys(self.names, TEXT) if wanted is None else dict(wanted)
         types = types or dict.fromkeys(self.names[:1], TEXT)
         carried, carried_lines = b"", 0
+        units = [
+            Fault(line, "a row of units under the header", text) for line, text in self.dialect.unit_lines
+        ]
         with contextlib.closing(self._parsed_blocks(size, types)) as blocks:
             for block, chunk in blocks:
                 if carried:
@@ -99,12 +116,14 @@ class Delimited(Format):
                     chunk, used = self._parser.read_mended(block, types, self._totals(block))
                 carried_lines = block.line_count - used
                 carried = block.lines(used, block.line_count) if carried_lines else b""
-                yield chunk
+                yield replace(chunk, faults=units + chunk.faults) if units else chunk
+                units = []
 
     def _parsed_blocks(
         self, size: int, types: dict[str, pa.DataType]
     ) -> Generator[tuple[Block, Chunk | None], None, None]:
         def parsed(block: Block) -> tuple[Block, Chunk | None]:
+            block = self._parser.rewritten(block)
             return block, self._read_whole(block, types)
 
         # Each column of a block has a fixed cost, so a wide file needs large blocks.
@@ -121,7 +140,27 @@ class Delimited(Format):
             return []
         tail = block.data[-SAMPLE_BYTES:].rsplit(b"\n", _FOOTER_LINES + 1)[-_FOOTER_LINES - 1 : -1]
         numbered = enumerate(tail, block.line_count - len(tail))
-        return [index for index, line in numbered if self._is_total(shown(line))]
+        filled = [(index, shown(line)) for index, line in numbered if line.strip()]
+        totals = [index for index, line in filled if self._is_total(line)]
+        if len(filled) > 2 and not totals and self._spans_all(filled[-1][1], filled[-2][1]):
+            totals.append(filled[-1][0])
+        return totals
+
+    def _spans_all(self, line: str, previous: str) -> bool:
+        """Whether, of intervals that follow one another, the last runs from the first's start to the end."""
+        if len(re.findall(DATE_LIKE, line)) < 2 or self.dialect.rewrite:
+            return False
+        head = self._file.start.split(b"\n", self.dialect.skip_lines + 2)[self.dialect.skip_lines :][:2]
+        rows = [split_record(text, self.separator) or [] for text in (*map(shown, head), previous, line)]
+        if len(rows) < 4:
+            return False
+        dated = [
+            cells for cells in zip(*rows, strict=False) if all(re.match(DATE_LIKE, cell) for cell in cells)
+        ]
+        return any(
+            start[3] == start[0] != start[2] and end[3] == end[2] and end[0] == start[1] != start[0]
+            for start, end in pairwise(dated)
+        )
 
     def _is_total(self, line: str) -> bool:
         if not re.search(_TOTALS, line):
@@ -151,9 +190,17 @@ class BlockParser:
 
     def read(self, block: Block, types: dict[str, pa.DataType]) -> Chunk:
         """For a block that no other follows."""
+        block = self.rewritten(block)
         return self.read_whole(block, types) or self.read_mended(block, types)[0]
 
+    def rewritten(self, block: Block) -> Block:
+        if not self._dialect.rewrite:
+            return block
+        return replace(block, data=REWRITES[self._dialect.rewrite](block.data.decode()).encode())
+
     def read_whole(self, block: Block, types: dict[str, pa.DataType]) -> Chunk | None:
+        if self._dialect.has_comments and (block.data.startswith(b"#") or b"\n#" in block.data):
+            return None
         columns = self._scan(block, types) if types else None
         if columns is None and types and self._has_plain_quotes(block.data):
             columns = self._parse(block.data, types)
@@ -181,7 +228,9 @@ class BlockParser:
         kinds = np.array(
             [_SCANNED_AS[types[name]] if name in types else csv_scanner.SKIPPED for name in names]
         )
-        table = csv_scanner.scan(block.data, block.line_count, ord(self.separator), kinds)
+        table = csv_scanner.scan(
+            block.data, block.line_count, ord(self.separator), kinds, self._dialect.least_fields or len(names)
+        )
         if table is None:
             return None
         cells = dict(zip((name for name in names if name in types), table, strict=True))
@@ -265,7 +314,7 @@ class BlockParser:
         if b'"' in block.data:
             bare = pc.replace_substring_regex(lines, f'(^|{self._mark})"(?:[^"]|"")*"', r"\1")
         odd = np.asarray(pc.count_substring(bare, self.separator)) != len(self._dialect.names) - 1
-        odd |= flags(pc.match_substring_regex(bare, r'"|\r[^\n]|^\x{feff}'))
+        odd |= flags(pc.match_substring_regex(bare, r'"|\r[^\n]|^\x{feff}|^#'))
         return np.flatnonzero(odd | self._blank(lines) | self._like_header(lines))
 
     def _blank(self, lines: pa.Array) -> Mask:
@@ -293,12 +342,20 @@ class BlockParser:
                     return (fields, end) if fields and self._has_width(fields) else (None, index + 1)
         return None, index + 1
 
+    def _has_values(self, fields: list[str]) -> bool:
+        """An id may start with "#" too."""
+        return self._has_width(fields) and any(
+            fields[at].strip()[:1].isdigit() for at in self._dialect.value_fields if at < len(fields)
+        )
+
     def _has_width(self, fields: list[str]) -> bool:
         width = len(self._dialect.names)
         return len(fields) >= self._dialect.least_fields and not "".join(fields[width:]).strip()
 
     def _judge(self, fields: list[str] | None, raw: bytes) -> bytes | str:
         """The row written plainly, or else why it is faulty; an empty cause for a line that is no row."""
+        if self._dialect.has_comments and raw.startswith(b"#") and not self._has_values(fields or []):
+            return ""
         if fields is None:
             return "a quote is not closed"
         if not "".join(fields).strip(' \t\r\n"\0\x1a\u00a0'):
@@ -316,9 +373,9 @@ class BlockParser:
         return self.separator.join(quoted + [""] * (width - len(fields))).encode() + b"\n"
 
 
-def _first_lines(file: TextFile) -> list[str]:
+def _first_lines(file: TextFile, header_row: int | None) -> list[str]:
     def read() -> Iterator[str]:
-        with contextlib.closing(file.blocks(SAMPLE_BYTES)) as blocks:
+        with contextlib.closing(file.blocks(SAMPLE_BYTES, max(0, (header_row or 0) - 1))) as blocks:
             for block in islice(blocks, 8):
                 yield from block.data.decode().split("\n")[:-1]
 
@@ -333,12 +390,16 @@ def _as_lines(block: Block) -> pa.Array:
 def _scanned(data: bytes, cells: Longs, kind: pa.DataType) -> pa.Array:
     if kind == TEXT:
         offsets, letters, doubtful = csv_scanner.gather(data, cells)
-        text = pa.StringArray.from_buffers(len(cells), pa.py_buffer(offsets), pa.py_buffer(letters))
+        text = pa.StringArray.from_buffers(
+            len(cells), pa.py_buffer(offsets), pa.py_buffer(letters[: offsets[-1]])
+        )
         return _tidy(text) if doubtful else text
     if kind in (TIMESTAMP, WALL_TIME):
         return column(cells, kind)
-    values = cells.view(np.float64) if kind == DOUBLE else cells
-    return column(values, DOUBLE if kind == DOUBLE else BIGINT, cells != csv_scanner.EMPTY)
+    # Released state knows a table by a checksum of its bytes, so a NULL must be as Arrow leaves it.
+    empty = cells == csv_scanner.EMPTY
+    cells[empty] = 0
+    return column(cells.view(np.float64), DOUBLE, ~empty) if kind == DOUBLE else column(cells, BIGINT, ~empty)
 
 
 def _tidy(text: pa.Array) -> pa.Array:

@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import pairwise
+from functools import lru_cache, partial
+from itertools import pairwise, takewhile
 
 from gridcep.formats.options import ReadOptions
 from gridcep.formats.values.conversion import MISSING_MARKS, find_name, unique_names
@@ -13,6 +13,7 @@ from gridcep.formats.values.times import ZONES
 
 SNIFFED_LINES = 200
 MAX_COLUMNS = 10_000
+_MOST_UNIT_ROWS = 3
 
 # In order of preference: a comma is the likeliest to turn up inside a value.
 _SEPARATORS = "\t;|,"
@@ -33,10 +34,19 @@ class Dialect:
     header: tuple[str, ...] = ()
     # Lines before the first row of data.
     skip_lines: int = 0
-    # A row may stop after this many fields: the rest come from a separator at the end of the line.
+    # A row may stop after this many fields: the rest are empty.
     least_fields: int = 0
     # The positions of the fields that hold numbers or times.
     value_fields: frozenset[int] = frozenset()
+    # The fields that are columns.
+    named_fields: int = 0
+    # One of REWRITES, which each line goes through first.
+    rewrite: str = ""
+    # Whether lines that start with "#" are remarks.
+    has_comments: bool = False
+    # The line of the header, and the lines under it that give units. They are among `skip_lines`.
+    header_line: int = 0
+    unit_lines: tuple[tuple[int, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -72,21 +82,73 @@ def clean_name(cell: str) -> str:
     return " ".join(cell.replace("\ufeff", "").split())
 
 
+def _unquoted(row: re.Match[str]) -> str:
+    return row[1].replace('""', '"')
+
+
+REWRITES: Mapping[str, Callable[[str], str]] = {
+    # A spreadsheet that has read each row into one cell saves it as one quoted field.
+    "quoted rows": partial(re.compile(r'(?m)^"((?:[^"\n]++|"")*+)"[,;]*(?=\r?$)').sub, _unquoted),
+    # Columns that are lined up with spaces. In the first, a single space is part of a value.
+    "wide gaps": lambda text: re.sub(r"  +", "\t", re.sub(r"(?m)^ +| +(?=\r?$)", "", text)),
+    "gaps": lambda text: re.sub(r" +", "\t", re.sub(r"(?m)^ +| +(?=\r?$)", "", text)),
+}
+
+
 def sniff(lines: Sequence[str], options: ReadOptions) -> Dialect:
+    """With a `header_row`, the lines are those from it on."""
     lines = [line.rstrip("\r") for line in lines[:SNIFFED_LINES]]
-    separators = options.separator
+    best = _sniff(lines, options)
+    if best.named_fields == 1 or (options.separator == " " and "  " in "".join(lines[-3:])):
+        for name, rewrite in REWRITES.items():
+            is_aligned = name != "quoted rows"
+            if (is_aligned and options.separator not in (None, " ")) or (
+                not is_aligned and options.separator == " "
+            ):
+                continue
+            if (changed := list(map(rewrite, lines))) == lines or (is_aligned and "  " not in "".join(lines)):
+                continue
+            other = _sniff(changed, replace(options, separator="\t") if is_aligned else options)
+            if _is_regular(changed, other, options):
+                best = replace(other, rewrite=name)
+                break
+    above = max(0, (options.header_row or 0) - 1)
+    return replace(
+        best,
+        skip_lines=best.skip_lines + above,
+        header_line=best.header_line and best.header_line + above,
+        unit_lines=tuple((line + above, text) for line, text in best.unit_lines),
+    )
+
+
+def _is_regular(lines: Sequence[str], dialect: Dialect, options: ReadOptions) -> bool:
+    """Whether nearly all rows have several fields, and as many as there are names."""
+    rows, width = _rows(lines[dialect.skip_lines :], dialect.separator), len(dialect.names)
+    has_names = bool(dialect.header or options.columns) or len(dialect.value_fields) > 1
+    fitting = sum(len(row.cells) == width for row in rows)
+    is_whole = (
+        len(dialect.header) in (0, width) and dialect.named_fields > 1 and dialect.skip_lines < len(lines)
+    )
+    return bool(has_names and is_whole and dialect.value_fields) and 10 * fitting >= 9 * len(rows)
+
+
+def _sniff(lines: list[str], options: ReadOptions) -> Dialect:
+    lines, separators = list(lines), options.separator
+
+    def table(separator: str) -> _Table:
+        return _Table(lines, separator, options.columns or (), options.header_row)
+
     if lines and (stated := re.fullmatch(r'(?i)"?sep=([ -~\t])"?[,;\t]*', lines[0])) and stated[1] != '"':
         separators, lines[0] = separators or stated[1], ""
     whole = "".join(lines)
     candidates = separators or [mark for mark in _SEPARATORS if mark in whole or mark == ","]
-    tried = [_Table(_rows(lines, mark), mark, options.columns or ()) for mark in candidates]
-    best = max(tried, key=lambda table: table.score)
+    best = max(map(table, candidates), key=lambda tried: tried.score)
     if not separators and best.dialect.names and not best.dialect.header:
         # One column of numbers with decimal commas is not two columns without a header.
-        lone = _Table(_rows(lines, ";"), ";", options.columns or ())
+        lone = table(";")
         best = lone if lone.is_lone_column() else best
     if not separators and len(best.dialect.names) == 1 and _is_spaced(lines):
-        best = _Table(_rows(lines, " "), " ", options.columns or ())
+        best = table(" ")
     return best.dialect
 
 
@@ -138,15 +200,22 @@ def _filled(cells: Sequence[str]) -> int:
 class _Table:
     """The lines as one separator would cut them."""
 
-    def __init__(self, rows: list[_Row], separator: str, given: Sequence[str]) -> None:
-        self._rows, self._given = rows, given
+    def __init__(
+        self, lines: Sequence[str], separator: str, given: Sequence[str], header_row: int | None
+    ) -> None:
+        rows = _rows(lines, separator)
+        self._lines, self._rows, self._given = lines, rows, given
         self.dialect, self.score = Dialect(separator), 0.0
         if not rows:
             return
         self._width = self._usual_width()
         body = [row for row in rows if len(row.cells) == self._width]
         self._values = self._value_fields(body)
-        header = self._find_header()
+        if header_row is None:
+            header = self._find_header() or self._header_above(body)
+        else:
+            header = self._cut_anew(rows[0]) or rows[0] if header_row else None
+        self._is_stated = header_row is not None
         if header and _filled(header.cells) > self._width:
             self._width = len(header.cells)
         self.dialect = replace(self._dialect(header, body), separator=separator)
@@ -211,7 +280,7 @@ class _Table:
         for row, following in zip(self._rows, [*self._rows[1:], None], strict=True):
             if self._names_columns(row, following):
                 candidates.append(row)
-            elif self._is_data(row):
+            elif self._is_data(row) and not re.match(r"#\D", row.cells[0]):
                 # Above the header, a note such as "Year;2024" can pass for data.
                 data_rows += sum(map(bool, row.cells)) > 2 or bool(
                     candidates and self._is_full(candidates[-1])
@@ -224,6 +293,39 @@ class _Table:
         named = len(first.cells) > 1 and all(map(_is_word, first.cells))
         return first if named and rest and rest[0].first_line == first.end_line else None
 
+    def _header_above(self, body: list[_Row]) -> _Row | None:
+        """The line above the data, if it has another separator, or names fields that rows leave out."""
+        first = next(filter(self._is_data, body), None)
+        above = next((row for row in self._rows if first and row.end_line == first.first_line), None)
+        if above is None or self._width < 2:
+            return None
+        if len(above.cells) > self._width and all(map(_is_word, above.cells)):
+            return above
+        return self._cut_anew(above)
+
+    def _cut_anew(self, row: _Row) -> _Row | None:
+        if len(row.cells) == 1 and self._width > 1:
+            for separator in (*_SEPARATORS, None):
+                cells = [cell.strip(' "') for cell in row.cells[0].lstrip("# ").split(separator)]
+                # Between spaces, the words of a title could pass for names.
+                if len(cells) == self._width and all(map(_is_word, cells)) and (separator or self._width > 2):
+                    return replace(row, cells=cells)
+        return None
+
+    def _unit_rows(self, header: _Row) -> list[_Row]:
+        """Rows under the header that have words, and no value, where the data has numbers and times."""
+
+        def gives_units(row: _Row) -> bool:
+            cells = [row.cells[position] for position in self._values if position < len(row.cells)]
+            has_values = any(cell[:1].isdigit() or _is_value(cell) for cell in cells)
+            return (
+                len(cells) > 1 and any(map(_is_word, cells)) and not has_values and row.cells != header.cells
+            )
+
+        below = [row for row in self._rows if row.first_line > header.first_line]
+        units = list(takewhile(gives_units, below[:_MOST_UNIT_ROWS]))
+        return [row for row in units if not row.cells[0].startswith("#")]
+
     def _is_full(self, row: _Row) -> bool:
         return sum(map(bool, row.cells)) * 2 > self._width
 
@@ -232,6 +334,10 @@ class _Table:
             # Rows of text all look like names: the header is the first that is no title.
             header = next((row for row in candidates if self._is_full(row)), candidates[0])
             return header if not self._given or self._given_in(header) else None
+        plain = [row for row in candidates if not row.cells[0].startswith("#")]
+        # Annotations above the header start with "#", and so may a header itself.
+        if plain and plain[0] is not candidates[0] and len(set(plain[0].cells)) == len(plain[0].cells):
+            candidates = plain if any(re.search(_TIME_WORD, cell) for cell in plain[0].cells) else candidates
         gaps = [
             below.first_line for above, below in pairwise(candidates) if above.end_line < below.first_line
         ]
@@ -256,12 +362,38 @@ class _Table:
         names = [*self._given, *written[len(self._given) :]]
         width = max(self._width, len(self._given))
         rows = [row for row in body if not header or row.first_line > header.first_line]
-        least = max(_filled(names), *(_filled(row.cells) for row in rows[:20]), 1)
+        least = named = max(_filled(names), *(_filled(row.cells) for row in rows[:20]), 1)
+        units = self._unit_rows(header) if header else []
         if header:
-            skip = header.end_line
+            skip = (units or [header])[-1].end_line
+            below = [row for row in self._rows if row.first_line >= skip]
+            widths = Counter(len(row.cells) for row in below if any(map(_is_value, row.cells)))
+            # One short row was cut off. Many, all as short, leave out their empty last fields.
+            usual = [
+                w for w, count in widths.items() if count == len(below) or count >= max(3, len(below) / 5)
+            ]
+            least = min([least, *(width for width in usual if width > 1)])
+        elif self._is_stated:
+            skip = 0
         else:
             skip = next((row.first_line for row in self._rows if any(map(_is_value, row.cells))), 0)
             skip = skip if self._values else 0
         names += [""] * (width - len(names))
         cells = tuple(header.cells[: _filled(header.cells)]) if header else ()
-        return Dialect("", tuple(unique_names(names)), cells, skip, least, self._values)
+        has_comments = (
+            bool(cells)
+            and not cells[0].startswith("#")
+            and any(line.startswith("#") for line in self._lines[:skip])
+        )
+        return Dialect(
+            "",
+            tuple(unique_names(names)),
+            cells,
+            skip,
+            least,
+            self._values,
+            named,
+            has_comments=has_comments,
+            header_line=header.first_line + 1 if header else 0,
+            unit_lines=tuple((row.first_line + 1, self._lines[row.first_line]) for row in units),
+        )

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from gridcep.formats.profile import Profile, fallback_type
+from gridcep.formats.profile import Fallback, Profile, fallback_of
 from gridcep.formats.values.arrays import (
     MIXED,
     WALL_TIME,
@@ -89,11 +89,11 @@ def table_schema(
     return pa.schema(fields)
 
 
-def text_fallback(data: object, column: str) -> pa.DataType | None:
+def text_fallback(data: object, column: str) -> Fallback:
     """What a text column could be read as instead."""
     values, profile = _columns(data).get(column), Profile()
     profile.add(values, np.arange(len(values)))
-    return fallback_type([(profile, ".")])
+    return fallback_of([(profile, ".")], TEXT)
 
 
 def conform(

@@ -33,11 +33,12 @@ class JsonRecords(Format):
 
     def __init__(self, file: TextFile) -> None:
         super().__init__()
-        self._file = file
+        self._file, self.notes = file, file.notes
         start = file.start.lstrip()
-        self._array_start = _wrapped_array(file.start)
+        self._array_start, self._wrappers = _wrapped_array(file.start)
         self._in_array = start.startswith(b"[") or self._array_start > 0
         self._by_line = not self._in_array and not re.match(rb'\{[ \t\r]*\n|\{.*,[ \t\r]*\n\s*"', start)
+        self.facts = {"format": "JSON Lines" if self._by_line else "JSON"}
         self._name_of: dict[str, str] = {}
         # The shape of the last block, by which Arrow can read the next without Python.
         self._shape: pa.Schema | None = None
@@ -88,11 +89,13 @@ class JsonRecords(Format):
         if not len(ends):
             return data
         after = (data[ends[0] + 1 :] + stream.read(MAX_LINE_BYTES)).rstrip()
-        if stream.read(1) or _object_end(b"{" + after) != len(after):
+        if stream.read(1) or _object_end(b"{" * self._wrappers + after) != len(after) + self._wrappers - 1:
             raise DataError(
                 "The object around the array of events is cut short, or more follows it.",
                 Place(self._file.stored.label),
             )
+        if self._wrappers > 1 and re.search(_WRAPPER, after):
+            raise DataError("The file has a second array of events.", Place(self._file.stored.label))
         return data[: ends[0] + 1]
 
     def _read_alike(self, block: Block, lines: Longs) -> Chunk | None:
@@ -146,7 +149,8 @@ class JsonRecords(Format):
             try:
                 # Unlike msgspec, this takes the NaN and Infinity that Python programs write.
                 mended = as_utf8(text, self._file.encoding) or text
-                self._file.guessed |= mended != text
+                if mended != text:
+                    self._file.note_guess()
                 record = json.loads(mended.removesuffix(b",").decode())
             except UnicodeDecodeError:
                 return "the line has bytes that are not UTF-8; see --encoding"
@@ -184,15 +188,22 @@ class JsonRecords(Format):
         return self._name_of[name.casefold()]
 
 
-def _wrapped_array(start: bytes) -> int:
-    """Where the array begins in a file that is one object such as {"data": [{...}]}; otherwise 0."""
+def _wrapped_array(start: bytes) -> tuple[int, int]:
+    """In a file such as {"data": [{...}]}: where the array begins, and inside how many objects."""
     if not start.lstrip().startswith(b"{") or not (keys := list(re.finditer(_WRAPPER, start))):
-        return 0
+        return 0, 0
     if (end := _object_end(start)) is not None and start[end + 1 :].strip():
-        return 0
+        return 0, 0
     marks, steps = _structure(start, _newlines(start))
-    outermost = set(marks[(steps > 0) & (steps.cumsum() == 2)].tolist())
-    return next((key.end() for key in keys if key.end() in outermost), 0)
+    arrays = (steps * (np.frombuffer(start, np.uint8)[marks] & 0x20 == 0)).cumsum()
+    outermost = (steps > 0) & (arrays == 1)
+    depths = dict(zip(marks[outermost].tolist(), steps.cumsum()[outermost].tolist(), strict=True))
+    found = [(depths[key.end()] - 1, key.end()) for key in keys if key.end() in depths]
+    wrappers, position = min(found, default=(0, 0))
+    # Of two such arrays deeper down, as under "import" and "export", neither is all of the rows.
+    if wrappers > 1 and sum(depth == wrappers for depth, _ in found) > 1:
+        return 0, 0
+    return position, wrappers
 
 
 def _object_end(data: bytes) -> int | None:

@@ -17,6 +17,10 @@ from gridcep.model.encodings import OR_WINDOWS, encoding_of
 MAX_LINE_BYTES = 1 << 20
 
 _KEPT_OF_LONG_LINE = 1000
+_GUESSED = (
+    "It is not UTF-8, and was read as Windows-1252 (cp1252). "
+    "If its letters come out wrong, set --encoding, such as --encoding cp1250 for Central Europe."
+)
 _INVALID = "gridcep-invalid"
 codecs.register_error(_INVALID, lambda error: ("\udcff", getattr(error, "end", 0)))
 
@@ -57,13 +61,18 @@ class TextFile:
         self.encoding = (
             found if is_marked or (found != "utf-8" and encoding in (None, found[:6])) else encoding
         )
-        # Whether any of it has been read as Windows-1252.
-        self.guessed = False
+        self.notes: list[str] = []
+        if not (self.encoding or "utf").startswith("utf"):
+            self.notes.append(f"It was read as {self.encoding}.")
         self._returns_only = False
         with self.open() as stream:
             self.start: bytes = stream.read(SAMPLE_BYTES)
         if self.start.count(b"\r") > 2 * self.start.count(b"\n") + self.start.endswith(b"\r\n"):
             self._returns_only = b"\r\r\n" not in self.start
+
+    def note_guess(self) -> None:
+        if _GUESSED not in self.notes:
+            self.notes.append(_GUESSED)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
@@ -84,7 +93,8 @@ class TextFile:
                 if not data.endswith(b"\n"):
                     data += _read_line(stream)
                 block = _checked(data, line, self.encoding, not stream.peek(1))
-                self.guessed |= block.guessed
+                if block.guessed:
+                    self.note_guess()
                 yield block
                 line += block.line_count
 

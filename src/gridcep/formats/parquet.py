@@ -24,7 +24,7 @@ class Parquet(Format):
 
     def __init__(self, stored: Content) -> None:
         super().__init__()
-        self._stored = stored
+        self._stored, self.facts = stored, {"format": "Parquet"}
         with self._open() as file:
             self._written = file.schema_arrow.names
             self._types, self._metadata = file.schema_arrow.types, file.metadata

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -13,7 +14,7 @@ from gridcep.compute.columns import flags, present, text_buffers
 from gridcep.formats import shapes
 from gridcep.formats.values import numbers, times
 from gridcep.formats.values.arrays import MIXED, WALL_TIME, Longs, Mask, matches, try_cast
-from gridcep.formats.values.conversion import MISSING_MARKS, without_marks
+from gridcep.formats.values.conversion import GUARD, MISSING_MARKS, without_marks
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP
 
 _KEPT_VALUES = 200
@@ -60,6 +61,9 @@ class Sign(_Label):
     UNQUOTED = auto()
     # "none": a missing number, but also a common state.
     WORD_FOR_NOTHING = auto()
+    # A number or a time only once something is taken off: $9.50, ="0123", or the end of an interval.
+    DRESSED = auto()
+    GUARDED = auto()
 
 
 _KIND_OF_TYPE = {
@@ -115,6 +119,8 @@ class Profile:
             return
         if kind in (TEXT, MIXED):
             written, values = values, without_marks(values)
+            if guarded := pc.starts_with(written, GUARD).true_count:
+                self.signs.update({Sign.GUARDED: guarded, Sign.DRESSED: guarded})
             if values.null_count == len(values) and matches(written, "(?i)none|nil|missing").any():
                 self.signs[Sign.WORD_FOR_NOTHING] += 1
         if values.null_count:
@@ -212,7 +218,9 @@ def _classify(distinct: pa.Array) -> Iterator[tuple[Kind | Sign, Longs]]:
     """Each kind and sign, with the positions of its values."""
     hopeful = flags(pc.match_substring_regex(distinct, r"(?i)\d|^(?:true|false|[+-]?inf(?:inity)?)$"))
     yield Kind.TEXT, np.flatnonzero(~hopeful)
-    left, text = np.flatnonzero(hopeful), numbers.with_plain_signs(distinct.filter(hopeful))
+    left, text = np.flatnonzero(hopeful), distinct.filter(hopeful)
+    yield Sign.DRESSED, left[flags(pc.match_substring_regex(text, numbers.SYMBOL))]
+    text = numbers.with_plain_signs(text)
     for kind, pattern in _PATTERNS:
         if not len(left):
             return
@@ -227,7 +235,9 @@ def _classify(distinct: pa.Array) -> Iterator[tuple[Kind | Sign, Longs]]:
 
 
 def _classify_times(text: pa.Array) -> Iterator[tuple[Kind | Sign, Mask]]:
-    written = times.WrittenTimes(times.spell_out(text))
+    starts = times.starts_of(text)
+    yield Sign.DRESSED, flags(pc.not_equal(starts, text))
+    written = times.WrittenTimes(times.spell_out(starts))
     day_first, month_first = written.moments("dmy"), written.moments("mdy")
     valid = day_first.valid | month_first.valid
     yield Kind.TEXT, ~valid
@@ -276,6 +286,8 @@ def type_of(parts: Sequence[tuple[Profile, str]], quoted: bool, nested: bool = F
         return pa.list_(type_of([(each.items, ".") for each, _ in parts if each.items], True, nested=True))
     if most(kinds[Kind.INTERVAL]):
         return INTERVAL
+    if 3 * signs[Sign.DRESSED] > total:
+        return TEXT
     if most(kinds[Kind.DATE] + kinds[Kind.TIME]) and not nested:
         return TIMESTAMP if kinds[Kind.TIME] else DATE
     if quoted and not signs[Sign.UNQUOTED]:
@@ -290,15 +302,44 @@ def type_of(parts: Sequence[tuple[Profile, str]], quoted: bool, nested: bool = F
     return TEXT
 
 
-def fallback_type(parts: Sequence[tuple[Profile, str]]) -> pa.DataType | None:
-    """What half or more of a text column's values are. Ids with leading zeros are never numbers."""
+@dataclass(frozen=True)
+class Fallback:
+    """What else a column could be read as."""
+
+    # None if it has no other type.
+    type: pa.DataType | None = None
+    # The part of its values that have that type. The others would be rejected.
+    share: float = 0
+    has_ids: bool = False
+    # Whether its values look like numbers or dates, which as text are out of order.
+    misorders: bool = False
+
+
+def fallback_of(parts: Sequence[tuple[Profile, str]], kind: pa.DataType) -> Fallback:
+    """For a column that was inferred to be of this kind. Ids with leading zeros are never numbers."""
     kinds: Counter[Kind] = _total(_settled(profile, decimal) for profile, decimal in parts)
-    half = max(1, kinds.total() / 2)
-    if kinds[Kind.DATE] + kinds[Kind.TIME] >= half:
-        return TIMESTAMP if kinds[Kind.TIME] else DATE
-    if kinds[Kind.WHOLE] + kinds[Kind.FRACTION] < half:
-        return None
-    return DOUBLE if kinds[Kind.FRACTION] else None if kinds[Kind.DIGITS] else BIGINT
+    total = max(1, kinds.total())
+    if kind != TEXT:
+        has_words = kind in (BIGINT, DOUBLE) and kinds[Kind.TEXT] + kinds[Kind.CODE] + kinds[Kind.BOOLEAN]
+        return Fallback(TEXT, 1) if has_words else Fallback()
+    moments, figures = kinds[Kind.DATE] + kinds[Kind.TIME], kinds[Kind.WHOLE] + kinds[Kind.FRACTION]
+    has_ids = bool(kinds[Kind.DIGITS] or kinds[Kind.CODE])
+    misorders = any(_misorders(profile.leading) for profile, _ in parts[:3])
+    if moments > figures:
+        return Fallback(TIMESTAMP if kinds[Kind.TIME] else DATE, moments / total, has_ids, misorders)
+    number = DOUBLE if kinds[Kind.FRACTION] else BIGINT if figures and not kinds[Kind.DIGITS] else None
+    return Fallback(
+        number, figures / total if number else 0, has_ids, misorders or (not has_ids and 2 * figures >= total)
+    )
+
+
+def _misorders(text: pa.Array) -> bool:
+    if text.type != TEXT or not len(text):
+        return False
+    figures = text.filter(matches(text, r"\W?-?\d[\d.,:]*\s?\D{0,8}"))
+    is_uneven = len(pc.unique(pc.binary_length(figures))) > 1
+    dates = matches(text, r"\d\d?[-/. ]\w+[-/. ]\d\d.*\d:\d\d.*|\d\d?[-/.]\d\d?[-/.]\d{4}.*").sum()
+    return bool(2 * max(dates, len(figures) * is_uneven) >= len(text))
 
 
 def _total(counters: Iterable[Mapping[Any, int]]) -> Counter[Any]:

@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
@@ -93,6 +94,17 @@ def csv_header(schema: pa.Schema) -> bytes:
     """Without a line end."""
     names = pa.array([name for name in schema.names if not is_hidden(name)], TEXT)
     return b",".join(_each(csv_text(names, "UTC")))
+
+
+def digest_of(batch: Batch) -> int:
+    """A checksum of the visible values alone, however Arrow happens to hold them."""
+    batch, digest = visible(batch), 0
+    for start in range(0, batch.num_rows, _SLICE_ROWS):
+        for column in batch.slice(start, _SLICE_ROWS).columns:
+            text = plain_text(column, "UTC")
+            lengths = pc.binary_length(text).fill_null(-1).to_numpy().astype("<i4")
+            digest = zlib.crc32(text_bytes(text.drop_null()).data, zlib.crc32(lengths.data, digest))
+    return digest
 
 
 def in_zone(rows: pa.Table | Batch, timezone: str) -> pa.Table | Batch:

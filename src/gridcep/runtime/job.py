@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from gridcep.connectors.files.input import FileInput, Reread
 from gridcep.connectors.files.prefilter import prefilter_of
+from gridcep.formats.profile import Fallback
 from gridcep.model.errors import DataError, ProgramError, suggestion
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, Reject
 from gridcep.model.types import TEXT
@@ -17,14 +18,21 @@ from gridcep.node.ends import Deliver, InOrder, is_shuffled
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Runtime
-from gridcep.runtime.retyping import compile_retyped, holds_for_any_types
+from gridcep.runtime.retyping import Schemas, holds_for_any_types, retyped, types_that_compile
 from gridcep.runtime.timeline import Arrival, read_ahead, rounds
 from gridcep.sql.compile import compile_plan
 from gridcep.sql.script import Script
+from gridcep.sql.usage import usage_of
 
 _Outcome = TypeVar("_Outcome")
 Rounds = Iterator[list[Arrival]]
 _SHOWN_REJECTS = 5
+# The part of a text column's values that must be numbers or times for it to be read as such.
+_LEAST_COMPARED = 0.1
+_AS_TEXT = (
+    'The column "{column}" of {name} is compared or sorted as text, in which 10 comes before 9. '
+    "Declare its type or CAST it, or mark its other values with --null."
+)
 _EVENTS_PER_STAGE = 500
 _LARGEST_HELPING = 1 << 20
 
@@ -42,8 +50,8 @@ class Input(Protocol):
     def settle(self, only_names: bool) -> bool:
         """Looks at all of the data, or at as much as shows all columns; true if that changed the schema."""
 
-    def fallback(self, column: str) -> pa.DataType | None:
-        """What a text column could be read as instead."""
+    def fallback(self, column: pa.Field) -> Fallback:
+        """What an inferred column could be read as instead."""
 
     def batches(self, source: Source, on_reject: Callable[[Reject], None]) -> Iterator[Batch]: ...
 
@@ -115,6 +123,7 @@ class Job:
     prefilters: bool = False
 
     def __post_init__(self) -> None:
+        self._warnings: list[str] = []
         self.script = self.script.given(self.inputs)
 
     def run(self, drive: Callable[[Plan, Rounds], _Outcome]) -> _Outcome:
@@ -139,25 +148,70 @@ class Job:
         # Some callers add inputs to a job that they have made.
         self.script = self.script.given(self.inputs)
         self._check_names()
-        schemas = self._schemas()
+        self._warnings = []
+        schemas, usage = self._schemas(), usage_of(self.script)
+        # The rest of a file may hold the numbers that its sample does not.
+        doubted = {name for name, _, other in self._text_among(schemas, usage.compared) if not other.has_ids}
+        if sum(self._given(name).settle(False) for name in doubted):
+            schemas = self._schemas()
         try:
-            return self._compile(schemas)
-        except ProgramError as error:
-            refusal = error
-        # The types came from a sample, and the whole file may be what the query expects.
-        undeclared = {name: opened for name in schemas if (opened := self._input(name)) is not None}
+            plan = self._compile(schemas)
+        except ProgramError as refusal:
+            schemas = self._mended(schemas, refusal)
+            plan = self._compile(schemas)
+        for name, column, other in self._text_among(schemas, usage.compared | usage.sorted_by):
+            # A comparison is worth rejecting the other values for. An order is not.
+            least = _LEAST_COMPARED if column.casefold() in usage.compared else 1
+            if other.type is not None and other.share >= least and not other.has_ids:
+                with suppress(ProgramError):
+                    plan = self._compile(changed := retyped(schemas, {(name, column): other.type}))
+                    schemas = changed
+                    continue
+            if other.misorders:
+                self._warnings.append(_AS_TEXT.format(name=name, column=column))
+        return plan
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should hear about the inputs, once they have been read."""
+        files = [opened for opened in self.inputs.values() if isinstance(opened, FileInput)]
+        return [*(note for opened in files for note in opened.notes), *self._warnings]
+
+    def _text_among(self, schemas: Schemas, names: frozenset[str]) -> list[tuple[str, str, Fallback]]:
+        return [
+            (name, column.name, self._given(name).fallback(column))
+            for name, schema in schemas.items()
+            for column in schema
+            if column.type == TEXT and column.name.casefold() in names
+        ]
+
+    def _mended(self, schemas: Schemas, refusal: ProgramError) -> Schemas:
+        """The types came from a sample, and the whole file may be what the query expects."""
         only_names = holds_for_any_types(refusal, self._compile, schemas)
-        if sum(opened.settle(only_names) for opened in undeclared.values()):
+        if sum(self._given(name).settle(only_names) for name in schemas):
             schemas = self._schemas()
         elif only_names:
             raise refusal
-        fallbacks = {
-            (name, column.name): kind
-            for name, opened in undeclared.items()
-            for column in schemas[name]
-            if column.type == TEXT and (kind := opened.fallback(column.name)) is not None
+        named = {
+            node.text.casefold()
+            for each in self.script.statements
+            for node in each.node.walk()
+            if not node.children
         }
-        return compile_retyped(self._compile, schemas, fallbacks)
+        fallbacks = {
+            (name, column.name): other.type
+            for name, schema in schemas.items()
+            for column in schema
+            if column.type == TEXT or column.name.casefold() in named
+            if (other := self._given(name).fallback(column)).type is not None
+            if other.share >= (0.5 if other.has_ids else _LEAST_COMPARED)
+        }
+        return retyped(schemas, types_that_compile(self._compile, schemas, fallbacks))
+
+    def _given(self, name: str) -> Input:
+        opened = self._input(name)
+        assert opened is not None
+        return opened
 
     @property
     def fraction_read(self) -> float:
@@ -184,7 +238,7 @@ class Job:
     def _compile(self, schemas: Mapping[str, pa.Schema]) -> Plan:
         return compile_plan(self.script, inferred=schemas, finite=True, **self.settings)
 
-    def _schemas(self) -> dict[str, pa.Schema]:
+    def _schemas(self) -> Schemas:
         """Those of the undeclared inputs."""
         inferred = {}
         for need in self.script.inputs():

@@ -7,7 +7,9 @@ import pyarrow as pa
 
 from gridcep.formats.frames import conform, table_schema, text_fallback
 from gridcep.formats.options import ReadOptions
+from gridcep.formats.profile import Fallback
 from gridcep.model.events import Batch, Reject, times
+from gridcep.model.types import TEXT
 from gridcep.plan.basic import Source
 
 _BATCH_EVENTS = 1 << 17
@@ -32,8 +34,8 @@ class MemoryInput:
     def settle(self, only_names: bool) -> bool:
         return False
 
-    def fallback(self, column: str) -> pa.DataType | None:
-        return text_fallback(self._data, column)
+    def fallback(self, column: pa.Field) -> Fallback:
+        return text_fallback(self._data, column.name) if column.type == TEXT else Fallback()
 
     def batches(self, source: Source, on_reject: Callable[[Reject], None]) -> Iterator[Batch]:
         options = self._options

@@ -1,4 +1,4 @@
-"""Reads inferred text as numbers or times in just those columns where a query makes no sense otherwise."""
+"""Changes the inferred type of just those columns where a query makes no sense otherwise."""
 
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -6,7 +6,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from gridcep.model.errors import ProgramError
-from gridcep.model.types import NULL, TIMESTAMP
+from gridcep.model.types import NULL, TEXT, TIMESTAMP
 from gridcep.plan.graph import Plan
 
 Schemas: TypeAlias = Mapping[str, pa.Schema]
@@ -37,32 +37,46 @@ def holds_for_any_types(
     return False
 
 
-def compile_retyped(compile_with: Callable[[Schemas], Plan], schemas: Schemas, fallbacks: Types) -> Plan:
-    """`fallbacks` says what text columns could be read as instead."""
+def retyped(schemas: Schemas, types: Types) -> Schemas:
+    return {
+        name: pa.schema([(each.name, types.get((name, each.name), each.type)) for each in schema])
+        for name, schema in schemas.items()
+    }
+
+
+def types_that_compile(compile_with: Callable[[Schemas], Plan], schemas: Schemas, fallbacks: Types) -> Types:
+    """`fallbacks` says what columns could be read as instead."""
 
     def attempt(types: Types) -> Plan | ProgramError:
-        retyped = {
-            name: pa.schema([(each.name, types.get((name, each.name), each.type)) for each in schema])
-            for name, schema in schemas.items()
-        }
         try:
-            return compile_with(retyped)
+            return compile_with(retyped(schemas, types))
         except ProgramError as error:
             return error
 
     if isinstance(refusal := attempt({}), Plan):
-        return refusal
+        return {}
     if not 0 < len(fallbacks) <= _MOST_FALLBACKS:
         raise refusal
-    taken, outcome = fallbacks, attempt(fallbacks)
+    taken = {key: kind for key, kind in fallbacks.items() if kind != TEXT}
+    outcome = attempt(taken) if taken else refusal
+    # Numbers with words among them are text if that gets the query further, as with state = 'on'.
+    for column in [*(key for key in fallbacks if key not in taken)] * 2:
+        if isinstance(outcome, ProgramError) and column not in taken:
+            other = attempt({**taken, column: TEXT})
+            if isinstance(other, Plan) or _position(other) > _position(outcome):
+                taken, outcome = {**taken, column: TEXT}, other
     if isinstance(outcome, ProgramError) and outcome.place == refusal.place:
         raise refusal
-    # Each column goes back to text unless the query then fails where it did not.
-    for column in fallbacks:
+    # Each column goes back to its own type unless the query then fails where it did not.
+    for column in list(taken):
         fewer = {key: kind for key, kind in taken.items() if key != column}
         other = attempt(fewer)
         if isinstance(other, Plan) or (isinstance(outcome, ProgramError) and other.place == outcome.place):
             taken, outcome = fewer, other
     if isinstance(outcome, ProgramError):
         raise outcome
-    return outcome
+    return taken
+
+
+def _position(error: ProgramError) -> tuple[int, int]:
+    return error.line or 0, error.column or 0

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gridcep.formats.profile import Fallback
 from gridcep.model.document import PER_SECOND, Entry
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.events import PRODUCER, SEQ, TIME, Batch, Reject, is_hidden
@@ -57,8 +58,8 @@ class Traffic:
     def settle(self, only_names: bool) -> bool:
         return False
 
-    def fallback(self, column: str) -> None:
-        """No column is inferred."""
+    def fallback(self, column: pa.Field) -> Fallback:
+        return Fallback()
 
     def close(self) -> None:
         """Nothing is open."""

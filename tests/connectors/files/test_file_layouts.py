@@ -131,7 +131,7 @@ def test_files_that_cannot_be_read_say_why(save, tmp_path):
     packed = gzip.compress(PLAIN.encode() * 50)
     for content, cause in [
         (packed[:-20], "cut short"),
-        (b"PK\x03\x04abc", "spreadsheet"),
+        (b"PK\x03\x04abc", "ZIP archive is damaged"),
         (b"PAR1\x15\0", "damaged"),
     ]:
         with pytest.raises(DataError, match=cause):

@@ -169,5 +169,5 @@ def test_a_skipped_time_and_summer_time_far_ahead(save):
 
 
 def test_a_time_column_without_any_time_is_an_error(save):
-    with pytest.raises(DataError, match=':2: "15:04" in column v is not a date and time'):
+    with pytest.raises(DataError, match=':2: "15:04" in column v is a time of day with no date'):
         column(save, ["15:04"] * 20, time="v")

@@ -37,6 +37,7 @@ def events(reading):
     return [row for batch in batches for row in visible(batch).to_pylist()], faults
 
 
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize("step", [7, 10_000])
 @pytest.mark.parametrize("name", FILES)
 def test_serve_reads_what_run_reads(tmp_path, name, step):

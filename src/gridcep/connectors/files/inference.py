@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import pyarrow as pa
@@ -10,16 +11,19 @@ from gridcep.connectors.files.survey import Survey
 from gridcep.formats.chunks import PLAIN_WHOLE
 from gridcep.formats.converters import Converter
 from gridcep.formats.options import ReadOptions
-from gridcep.formats.profile import Kind, Profile, Sign, fallback_type, type_of
+from gridcep.formats.profile import Fallback, Kind, Profile, Sign, fallback_of, type_of
 from gridcep.formats.values.arrays import as_text, cell
 from gridcep.formats.values.conversion import ParseOptions, convert, find_name, language_type
 from gridcep.formats.values.events import stored_fields
-from gridcep.formats.values.times import JOINED_TIME
+from gridcep.formats.values.time_formats import likely_format, read_formatted
+from gridcep.formats.values.times import JOINED_TIME, are_tight_intervals
 from gridcep.model.errors import DataError, Place, suggestion
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, is_number
 from gridcep.plan.basic import Source
 
 _TIME_NAME = r"(?i)_?(ts|time|timestamp|datetime|epoch|event_?time)"
+_NAMED_ZONE = r"(?i)(?<![a-z])(?:utc|gmt)(?: ?([+-](?:0?\d|1[0-2]))(?::?00)?)?(?![a-z\d:]| ?[+-] ?\d)"
+_OTHER_ZONE = r"(?i)local|bst|offset"
 _LISTED = 12
 # Fewer unreadable times than this are bad rows, not a sign of the wrong column.
 _ENOUGH = 10
@@ -49,8 +53,7 @@ class Inference:
             types[JOINED_TIME] = TIMESTAMP
         time_name = find_name(time_column, types) if time_column else None
         if needs_real_time and not time_column and TIMESTAMP not in types.values():
-            time_name = next((name for name in types if re.fullmatch(_TIME_NAME, name)), None)
-            time_name = time_name or next((name for name in types if types[name] == DATE), None)
+            time_name = self._likeliest_time(types)
         if time_name and (
             time_name in (pair or ()) or self._is_time(time_name, types[time_name], needs_real_time)
         ):
@@ -61,8 +64,17 @@ class Inference:
                     raise _lacks(survey, time_column)
         return pa.schema(types.items())
 
-    def fallback(self, name: str) -> pa.DataType | None:
-        return fallback_type(self._profiles(name))
+    def fallback(self, column: pa.Field) -> Fallback:
+        return fallback_of(self._profiles(column.name), column.type)
+
+    def zone_of(self, name: str) -> str:
+        """The zone of a column's times that name none: the input's, unless the column's name says UTC."""
+        named = re.search(_NAMED_ZONE, name)
+        if named is None or self._options.own_timezone or re.search(_OTHER_ZONE, name):
+            return self._options.timezone
+        # These zones' names have the sign the other way round.
+        hours = int(named[1] or 0)
+        return f"Etc/GMT{-hours:+}" if hours else "UTC"
 
     def converters(self, source: Source) -> list[list[Converter]]:
         """For each file, one for each column."""
@@ -106,6 +118,21 @@ class Inference:
         survey.cover(names)
         self._types, self._converters, self._agreements = {}, None, {}
 
+    def _likeliest_time(self, types: dict[str, pa.DataType]) -> str | None:
+        """Of an input without a column of times."""
+        named = [name for name in types if re.fullmatch(_TIME_NAME, name)]
+        dates = [name for name in types if types[name] == DATE]
+        # Beside a date, a column "time" may only count the hours.
+        good = (name for name in named if not dates or self._is_time(name, TEXT, needs_real_time=False))
+        written = (
+            name
+            for name, kind in types.items()
+            if kind == TEXT
+            and self._profiles(name)[0][0].kinds
+            and self._is_time(name, TEXT, needs_real_time=False)
+        )
+        return next(good, None) or next(iter(dates), None) or next(written, None)
+
     def _names(self) -> list[str]:
         names: list[str] = []
         for survey in self._surveys:
@@ -121,7 +148,17 @@ class Inference:
         own = {language_type(each.own_types[column]) if each.own_types else None for each, column in holders}
         if len(own) == 1 and None not in own:
             return own.pop()
-        return type_of(self._profiles(name), quoted=all(survey.format.quotes_text for survey, _ in holders))
+        kind = type_of(self._profiles(name), quoted=all(survey.format.quotes_text for survey, _ in holders))
+        is_formatted = kind == TEXT and any(self._time_format(survey, column) for survey, column in holders)
+        return TIMESTAMP if is_formatted else kind
+
+    def _time_format(self, survey: Survey, column: str) -> str | None:
+        """The user's, for the columns that are mostly written in it."""
+        stated, first = self._options.time_format, survey.profile(column).leading
+        if stated is None or first.type not in (TEXT, BIGINT, DOUBLE):
+            return None
+        fits = read_formatted(first, stated, survey.decimal(column) or ".").valid
+        return stated if 2 * fits.sum() > len(fits) else None
 
     def _profiles(self, name: str) -> list[tuple[Profile, str]]:
         """The column's profile and decimal mark in each file."""
@@ -131,7 +168,11 @@ class Inference:
 
     def _is_time(self, name: str, kind: pa.DataType, needs_real_time: bool) -> bool:
         if kind in (TIMESTAMP, DATE, NULL) or kind == BIGINT:
-            return kind != BIGINT or needs_real_time or self._options.epoch_unit is not None
+            return (
+                kind != BIGINT
+                or needs_real_time
+                or bool(self._options.epoch_unit or self._options.time_format)
+            )
         if needs_real_time:
             return kind in (DOUBLE, TEXT)
         return any(
@@ -165,7 +206,16 @@ class Inference:
     def _parsing(self, survey: Survey, column: str, exact: bool) -> ParseOptions:
         options = self._options
         decimal, order = self._decimal(survey, column), self._date_order(survey, column)
-        return ParseOptions(options.timezone, decimal or ".", order, options.epoch_unit, exact)
+        return ParseOptions(
+            self.zone_of(column),
+            decimal or ".",
+            order,
+            options.epoch_unit,
+            exact,
+            self._time_format(survey, column),
+            options.date,
+            are_tight_intervals(survey.profile(column).leading),
+        )
 
     def _converter(self, survey: Survey, target: pa.Field, source: Source) -> Converter:
         column, clock = survey.locate(target.name, self.declared), None
@@ -173,6 +223,8 @@ class Inference:
             is_time = target.name in (source.time_column, JOINED_TIME)
             if (is_time and column in (None, pair[0])) or column == pair[1]:
                 column, clock = pair
+            elif is_time:
+                column, clock = next((each for each in survey.pairs if column in each), (column, None))
         if column is None:
             return Converter(target, None, tentative=not survey.covers(None))
         profile, exact = survey.profile(column), not source.declared
@@ -180,9 +232,15 @@ class Inference:
         if survey.format.has_types:
             tentative &= survey.own_types[column] == TEXT and target.type != TEXT
         if target.type == TEXT:
-            has_ids = profile.count(Kind.DIGITS, Kind.CODE) > 0 or survey.format.quotes_text
+            guarded = profile.signs[Sign.GUARDED] > 0 and not survey.format.quotes_text
+            has_ids = profile.count(Kind.DIGITS, Kind.CODE) > 0 or survey.format.quotes_text or guarded
             return Converter(
-                target, column, ParseOptions(exact=exact), tentative=tentative and exact, has_ids=has_ids
+                target,
+                column,
+                ParseOptions(exact=exact),
+                guarded=guarded,
+                tentative=tentative and exact,
+                has_ids=has_ids,
             )
         parsing = self._parsing(survey, column, exact)
         parse_as = TEXT
@@ -190,9 +248,13 @@ class Inference:
             parse_as = DOUBLE
         elif target.type == BIGINT:
             parse_as = PLAIN_WHOLE
-        elif target.type == TIMESTAMP and not clock:
+        elif clock:
+            zone = self.zone_of(clock) if parsing.timezone == self._options.timezone else parsing.timezone
+            tight = are_tight_intervals(survey.profile(clock).leading)
+            parsing = replace(parsing, timezone=zone, tight_intervals=tight)
+        elif target.type == TIMESTAMP and not (parsing.time_format or parsing.tight_intervals):
             parse_as = profile.iso_type or _epoch_type(profile, parsing)
-        return Converter(target, column, parsing, clock, parse_as, tentative)
+        return Converter(target, column, parsing, clock, parse_as=parse_as, tentative=tentative)
 
     def _is_unsure(self, survey: Survey, converter: Converter, source: Source) -> bool:
         if converter.column is None:
@@ -210,7 +272,11 @@ class Inference:
         kind, profile = converter.target.type, survey.profile(converter.column)
         doubt = None
         if kind in (TIMESTAMP, DATE):
-            doubt = _time_doubt(profile, converter)
+            doubt = _time_doubt(
+                profile,
+                converter,
+                self._options.time_format if converter.target.name == source.time_column else None,
+            )
         elif (is_number(kind) or kind == INTERVAL) and self._decimal(survey, converter.column) is None:
             doubt = _decimal_doubt(profile, survey.format.separator)
         if doubt is None:
@@ -230,17 +296,36 @@ def _decimal_doubt(profile: Profile, separator: str) -> _Doubt | None:
     return None
 
 
-def _time_doubt(profile: Profile, converter: Converter) -> _Doubt | None:
-    if converter.parsing.date_order is None and Sign.EITHER_FIRST in profile.examples:
+def _time_doubt(profile: Profile, converter: Converter, stated_format: str | None) -> _Doubt | None:
+    parsing = converter.parsing
+    if parsing.time_format or not len(profile.leading):
+        return None
+    if parsing.date_order is None and Sign.EITHER_FIRST in profile.examples:
         problem = f"may have the day or the month first, {_OPEN} --date-order dmy or --date-order mdy."
         return profile.examples[Sign.EITHER_FIRST], problem
-    if _reads_as_time(profile, converter.parsing):
-        return None
     example = as_text(cell(profile.leading, 0)), profile.first_line
-    if profile.is_numeric and not converter.parsing.epoch_unit:
+    if (
+        profile.is_numeric
+        and not parsing.epoch_unit
+        and not stated_format
+        and (likely := likely_format(profile.leading))
+    ):
+        return (
+            example,
+            f"looks like {likely[0]}. If it is, set --time-format {likely[1]}. "
+            "If it counts from 1970, set --epoch-unit.",
+        )
+    if _reads_as_time(profile, parsing):
+        return None
+    if stated_format:
+        return example, f'does not fit --time-format "{stated_format}".'
+    if profile.is_numeric and not parsing.epoch_unit:
         return example, f"is a time in an unknown unit, {_OPEN} --epoch-unit s, ms, us or ns."
+    if profile.is_mostly(Kind.CLOCK):
+        return example, "is a time of day with no date. Give the day with --date YYYY-MM-DD."
     if profile.kinds.total() >= _ENOUGH and not profile.count(Kind.DATE, Kind.TIME):
-        return example, "is not a date and time, such as 2024-03-14 15:04:00, and neither are the others."
+        problem = "is not a date and time, such as 2024-03-14 15:04:00, and neither are the others."
+        return example, f"{problem} --time-format states another spelling."
     return None
 
 

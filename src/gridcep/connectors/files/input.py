@@ -23,6 +23,7 @@ from gridcep.connectors.files.survey import Survey
 from gridcep.formats.chunks import BLOCK_BYTES, Chunk, Fault
 from gridcep.formats.converters import Converter
 from gridcep.formats.options import ReadOptions
+from gridcep.formats.profile import Fallback
 from gridcep.formats.values.arrays import Longs
 from gridcep.formats.values.events import Rows, duplicate_key, stored_fields
 from gridcep.formats.values.folds import resolve_folds_in_stream
@@ -30,7 +31,7 @@ from gridcep.model.errors import DataError, Place
 from gridcep.model.events import LINE_BITS, SEQ, Batch, Reject, concat, seqs, times
 from gridcep.model.expr import Expr
 from gridcep.model.time import BEGINNING
-from gridcep.model.types import TEXT
+from gridcep.model.types import TEXT, TIMESTAMP
 from gridcep.plan.basic import Source
 
 OnReject: TypeAlias = Callable[[Reject], None]
@@ -47,7 +48,7 @@ class FileInput:
     def __init__(
         self, name: str, paths: Sequence[str | os.PathLike[str]], options: ReadOptions | None = None
     ) -> None:
-        self._files = [StoredFile(path) for path in expand(paths)]
+        self._files = [StoredFile(path, options.member if options else None) for path in expand(paths)]
         self._prepare(name, options or ReadOptions(), sum(file.size for file in self._files))
 
     def _prepare(self, name: str, options: ReadOptions, size: int) -> None:
@@ -57,6 +58,7 @@ class FileInput:
         self._asked: tuple[str | None, bool] = (None, False)
         self._answer: pa.Schema | None = None
         self._files_done = 0
+        self._zone_notes: list[str] = []
         # The labels of the files from which the latest pass has accepted a row.
         self.accepted_from: set[str] = set()
         # If set, `batches` may leave out the rows that fail it. It counts those of the latest pass.
@@ -104,9 +106,28 @@ class FileInput:
         self._inference.cover_all()
         return self._answer is not None and self._answer != self._inference.schema(*self._asked)
 
-    def fallback(self, column: str) -> pa.DataType | None:
-        """What a text column could be read as instead."""
+    def fallback(self, column: pa.Field) -> Fallback:
         return self._inference.fallback(column)
+
+    def zone_of(self, column: str) -> str:
+        return self._inference.zone_of(column)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """How the first file is read."""
+        return self._surveys[0].facts
+
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed, and could have been otherwise. Each is told once, for the first file."""
+        files: dict[str, list[str]] = {}
+        for survey in self._surveys:
+            for note in (*survey.notes, *self._zone_notes):
+                files.setdefault(note, []).append(survey.stored.label)
+        others = {
+            note: f" and {len(labels) - 1:,} more" * (len(labels) > 1) for note, labels in files.items()
+        }
+        return [f"{labels[0]}{others[note]}: {note}" for note, labels in files.items()]
 
     def declare(self, names: Sequence[str]) -> None:
         """All the declared columns, in order: a file without a header has them by position."""
@@ -131,7 +152,16 @@ class FileInput:
         self._inference.settle_doubts(source)
         self._require_same_types(source)
         self._inference.check(source)
-        return self._inference.converters(source)
+        converters = self._inference.converters(source)
+        self._zone_notes = [
+            f'"{each.clock or each.column}" was read in the zone that it names. '
+            f"--timezone {self.name}=ZONE sets another."
+            for each in (converters[0] if converters else ())
+            if each.target.type == TIMESTAMP
+            and each.column
+            and each.parsing.timezone != self._options.timezone
+        ]
+        return converters
 
     def in_order(
         self, source: Source, converters: list[list[Converter]], on_reject: OnReject
@@ -189,12 +219,12 @@ class FileInput:
         for index, file in enumerate(self._files):
             self._files_done, survey = index, self._surveys[index]
             wanted = _wanted(converters[index])
-            if survey.format.has_types:
+            if survey.facts["format"] == "Parquet" and not self._options.null:
                 chunks = pruned_chunks(
                     survey, source, converters[index], wanted, condition, BLOCK_BYTES, pass_over
                 )
             else:
-                chunks = survey.format.chunks(wanted, BLOCK_BYTES)
+                chunks = survey.chunks(wanted, BLOCK_BYTES)
             with contextlib.closing(self._rows(index, converters, source, on_reject, chunks)) as parts:
                 for rows in resolve_folds_in_stream(parts, source.time_column):
                     self.accepted_from.add(file.label)
@@ -247,7 +277,7 @@ class FileInput:
     ) -> Generator[Rows, None, None]:
         survey = self._surveys[index]
         known_names = len(survey.names)
-        chunks = chunks or survey.format.chunks(_wanted(converters[index]), BLOCK_BYTES)
+        chunks = chunks or survey.chunks(_wanted(converters[index]), BLOCK_BYTES)
         with contextlib.closing(chunks):
             for chunk in chunks:
                 converted = [converter.apply(chunk) for converter in converters[index]]

@@ -19,10 +19,10 @@ _SPOOL_PIECE = 1 << 20
 class StoredFile:
     """Standard input and pipes are first copied to a temporary file."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, member: str | None = None) -> None:
         self.label = "<stdin>" if path == "-" else path
         self.stem = "stdin" if path == "-" else Path(path.removesuffix(".gz")).stem
-        self.path = Path(path)
+        self.path, self._member = Path(path), member
         self._spool: IO[bytes] | None = None
         self._reading: io.BufferedReader | None = None
         with self._explained():
@@ -49,6 +49,12 @@ class StoredFile:
             try:
                 start = raw.peek(8)
                 name = next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
+                if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+                    from gridcep.formats.archives import unpacked
+
+                    with unpacked(raw, self.label, self._member) as content:
+                        yield content
+                    return
                 if name is None:
                     yield raw
                     return

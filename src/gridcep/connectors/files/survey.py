@@ -2,38 +2,31 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Generator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from gridcep.compute.columns import flags
 from gridcep.connectors.files.stored import StoredFile
-from gridcep.formats.chunks import BLOCK_BYTES, SAMPLE_BYTES, Fault, Format
-from gridcep.formats.delimited import Delimited
-from gridcep.formats.json_records import JsonRecords, is_json
-from gridcep.formats.lines import TextFile
+from gridcep.formats.chunks import BLOCK_BYTES, SAMPLE_BYTES, Chunk, Fault, Wanted
+from gridcep.formats.detection import open_format
 from gridcep.formats.options import ReadOptions
 from gridcep.formats.profile import Kind, Profile, date_order_of, decimal_of
+from gridcep.formats.values.arrays import MIXED, only
 from gridcep.formats.values.conversion import find_name
-from gridcep.model.errors import DataError, Place
-from gridcep.model.types import TEXT
+from gridcep.formats.values.numbers import read_doubles
+from gridcep.model.types import DOUBLE, TEXT, is_number
 
-_FOREIGN = {
-    b"PK\x03\x04": "a ZIP archive or a spreadsheet; unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook; save it as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd; pipe it through zstdcat",
-    b"SQLite format 3": "a database; export the table as CSV",
-    b"ARROW1\0": "an Arrow file; save it as Parquet",
-    b"%PDF-": "a PDF document",
-    b"<?xml": "XML; convert it to CSV or JSON",
-    b"<!DOCTYPE": "a web page",
-}
 _CLOCK_NAME = r"(?i)time|hour|clock|zeit|heure|hora|tijd|^ora$|^tid$|start|von|from"
 
 
 class Survey:
     def __init__(self, stored: StoredFile, options: ReadOptions) -> None:
         self.stored = stored
-        self.format = _open_format(stored, options)
+        self.format = open_format(stored, options)
+        self.facts, self.notes = self.format.facts, self.format.notes
         self._options = options
         self._profiles: dict[str, Profile] = {}
         # The types that the file itself gives its columns, where those are final.
@@ -47,6 +40,15 @@ class Survey:
     @property
     def names(self) -> list[str]:
         return self.format.names
+
+    def chunks(self, wanted: Wanted, size: int) -> Generator[Chunk, None, None]:
+        """The format's, with NULL for what the user has said stands for it."""
+        marks = self._options.null
+        with contextlib.closing(
+            self.format.chunks(wanted and dict.fromkeys(wanted, TEXT) if marks else wanted, size)
+        ) as chunks:
+            for chunk in chunks:
+                yield _without_nulls(chunk, marks) if marks else chunk
 
     def profile(self, name: str) -> Profile:
         return self._profiles.get(name) or Profile()
@@ -62,7 +64,7 @@ class Survey:
         everything = names is None or not self.format.has_fixed_columns
         fresh: dict[str, Profile] = {}
         wanted = None if everything else {name: TEXT for name in todo if name}
-        for chunk in self.format.chunks(wanted, BLOCK_BYTES):
+        for chunk in self.chunks(wanted, BLOCK_BYTES):
             for name, column in chunk.columns.items():
                 fresh.setdefault(name, Profile()).add(column, chunk.lines)
         self._profiles.update(fresh)
@@ -87,26 +89,30 @@ class Survey:
     def _sum_up(self) -> None:
         profiles = list(self._profiles.values())
         self._usual_decimal, self._usual_date_order = decimal_of(profiles), date_order_of(profiles)
-        self.date_and_clock = self._find_date_and_clock()
+        self.pairs = self._find_pairs()
+        self.date_and_clock = next(iter(self.pairs), None)
 
-    def _find_date_and_clock(self) -> tuple[str, str] | None:
-        """A column of dates and one of times of day, which together give each row's time."""
+    def _find_pairs(self) -> list[tuple[str, str]]:
+        """Columns of dates, each with one of times of day. The first pair gives each row's time."""
         dates = [name for name in self.names if self.profile(name).is_mostly(Kind.DATE)]
         clocks = [name for name in self.names if self.profile(name).is_mostly(Kind.CLOCK)]
         if self.format.has_fixed_columns and not any(profile.kinds for profile in self._profiles.values()):
             dates, clocks = (
                 [name for name in self.names if name.lower() == word] for word in ("date", "time")
             )
+        pairs = []
         for date in dates:
             for clock in sorted(clocks, key=lambda name: self.names.index(name) < self.names.index(date)):
                 if re.search(_CLOCK_NAME, clock) or self.names.index(clock) == self.names.index(date) + 1:
-                    return date, clock
-        return None
+                    pairs.append((date, clock))
+                    clocks.remove(clock)
+                    break
+        return pairs
 
     def _sample(self) -> bool:
         """Returns whether the sample was the whole file."""
         rows = 0
-        with contextlib.closing(self.format.chunks(None, SAMPLE_BYTES)) as chunks:
+        with contextlib.closing(self.chunks(None, SAMPLE_BYTES)) as chunks:
             for chunk in chunks:
                 for name, column in chunk.columns.items():
                     self._profiles[name] = profile = self.profile(name)
@@ -120,17 +126,12 @@ class Survey:
         return True
 
 
-def _open_format(stored: StoredFile, options: ReadOptions) -> Format:
-    with stored.open() as stream:
-        start = stream.read(4096)
-    if start.startswith(b"PAR1") and not start[4:8].decode("latin-1").isprintable():
-        from gridcep.formats.parquet import Parquet
-
-        return Parquet(stored)
-    file = TextFile(stored, start, options.encoding)
-    foreign = next((what for magic, what in _FOREIGN.items() if start.startswith(magic)), None)
-    controls = len(file.start) - len(file.start.translate(None, bytes([*range(1, 9), *range(14, 27)])))
-    if foreign or (controls > 10 and controls * 25 > len(file.start) and not options.separator):
-        what = foreign or "not text, nor any format that gridcep reads: CSV, JSON and Parquet"
-        raise DataError(f"This file is {what}.", Place(stored.label))
-    return JsonRecords(file) if is_json(file.start) and not options.separator else Delimited(file, options)
+def _without_nulls(chunk: Chunk, marks: Sequence[str]) -> Chunk:
+    columns = dict(chunk.columns)
+    for name, values in columns.items():
+        if values.type in (TEXT, MIXED):
+            columns[name] = only(values, ~flags(pc.is_in(values, pa.array(marks, values.type))))
+        elif is_number(values.type):
+            figures = read_doubles(pa.array(marks, TEXT), ".").drop_null()
+            columns[name] = only(values, ~flags(pc.is_in(values.cast(DOUBLE, safe=False), figures)))
+    return replace(chunk, columns=columns)

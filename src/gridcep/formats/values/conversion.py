@@ -27,6 +27,7 @@ from gridcep.formats.values.arrays import (
     only,
     structs,
 )
+from gridcep.formats.values.time_formats import read_formatted
 from gridcep.model.time import DAY, SECOND
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP, type_name
 
@@ -38,6 +39,7 @@ MISSING_MARKS = (
 _PADDING = " \t\r\n\u00a0"
 _TRUE, _FALSE = ("true", "t", "yes", "y", "on", "1"), ("false", "f", "no", "n", "off", "0")
 _SHOWN = 60
+GUARD = '="'
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class ParseOptions:
     epoch_unit: str | None = None
     # Refuse 007, 7.0, "yes" and a DATE with a time: where a type was inferred, they call for another.
     exact: bool = False
+    time_format: str | None = None
+    # The day of times that have none.
+    date: str | None = None
+    # Whether 08:00-08:30 is an interval, and not a time with an offset.
+    tight_intervals: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,7 +80,8 @@ def convert(values: pa.Array, target: pa.DataType, parsing: ParseOptions) -> Con
         return Converted(values)
     if target == TEXT:
         return Converted(_to_text(values))
-    if values.type == TEXT and target == TIMESTAMP and (iso := times.read_iso(values)):
+    is_plain = not (parsing.time_format or parsing.tight_intervals)
+    if values.type == TEXT and target == TIMESTAMP and is_plain and (iso := times.read_iso(values)):
         return to_instants(iso, values, parsing.timezone)
     if values.type in (TEXT, MIXED):
         values = without_marks(values)
@@ -88,10 +96,17 @@ def convert(values: pa.Array, target: pa.DataType, parsing: ParseOptions) -> Con
 
 def without_marks(text: pa.Array) -> pa.Array:
     """The text trimmed, with NULL for the marks of a missing value."""
-    text = pc.utf8_trim(text.cast(TEXT), _PADDING)
+    text = unguarded(pc.utf8_trim(text.cast(TEXT), _PADDING))
     if (pc.min(pc.binary_length(text)).as_py() or 0) > len("missing"):
         return text
     return only(text, ~flags(pc.is_in(pc.ascii_lower(text), pa.array(MISSING_MARKS))))
+
+
+def unguarded(text: pa.Array) -> pa.Array:
+    """Exports write ="0123" to keep a spreadsheet from taking the value for a number."""
+    if not pc.starts_with(text, GUARD).true_count:
+        return text
+    return pc.replace_substring_regex(text, '^="([^"]*)"$', r"\1")
 
 
 def to_moments(values: pa.Array, parsing: ParseOptions) -> times.Moments:
@@ -101,6 +116,12 @@ def to_moments(values: pa.Array, parsing: ParseOptions) -> times.Moments:
         return times.Moments(
             micros, present(values), np.full(count, kind != TIMESTAMP), np.full(count, kind != DATE)
         )
+    if parsing.time_format and kind in (TEXT, BIGINT, DOUBLE):
+        return read_formatted(values, parsing.time_format, parsing.decimal)
+    if parsing.tight_intervals and kind == TEXT:
+        values = times.without_tight_ends(values)
+    if parsing.date and kind == TEXT:
+        values = pc.replace_substring_regex(values, r"^(\d\d?:\d\d)", rf"{parsing.date} \1")
     if kind == DOUBLE:
         return times.from_epoch(values, parsing.epoch_unit)
     if kind == BIGINT:
@@ -127,6 +148,11 @@ def to_instants(moments: times.Moments, original: pa.Array, timezone: str) -> Co
     if timezone != "UTC" and (local := moments.local & valid).any():
         micros = micros.copy()
         micros[local], repeats = occurrences(micros[local], timezone)
+        if repeats.any() and original.type == TEXT:
+            # A star marks the second pass.
+            starred = flags(pc.ends_with(original, "*"))[local]
+            micros[local] += repeats * starred
+            repeats = repeats * ~starred
         if repeats.any():
             again = np.zeros(len(micros), np.int64)
             again[local] = repeats
@@ -139,6 +165,8 @@ def complaint(column: str, value: object, target: pa.DataType, parsing: ParseOpt
     text = as_text(value)
     shown = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
     cause = f'{column}: "{shown}" is not a {type_name(target)}'
+    if target in (TIMESTAMP, DATE) and parsing.time_format:
+        return f'{cause} in the format "{parsing.time_format}"'
     if target in (TIMESTAMP, DATE) and not parsing.date_order:
         start = re.match(r"\s*(\d\d?)[-/](\d\d?)[-/]\d\d", text)
         if start and start[1] != start[2] and all(1 <= int(number) <= 12 for number in start.groups()):

@@ -12,6 +12,8 @@ _SPACES = r" '\x{a0}\x{202f}\x{2009}\x{2019}"
 _OTHER_MARK = {".": ",", ",": "."}
 # The minus sign of typesetters, and the two ways of accountants.
 _NEGATIVES = (r"^\x{2212}(.+)$", r"^\(([\d.,]+)\)$", r"^([\d.,]+)-$")
+SYMBOL = "[$\u20ac\u00a3\u00a5%]"
+_WITH_SYMBOL = (rf"^([-+(\x{{2212}}]?){SYMBOL}[{_SPACES}]?(.*\d.?)$", rf"^(.*\d)[{_SPACES}]?{SYMBOL}(\)?)$")
 _LONGEST_DIGITS = str(2**63 - 1)
 
 
@@ -27,7 +29,10 @@ def number_pattern(decimal: str) -> str:
 
 
 def with_plain_signs(text: pa.Array) -> pa.Array:
-    if flags(pc.match_substring_regex(text, r"^[\x{2212}(]|-$")).any():
+    """Also without a sign for a currency or for percent."""
+    if flags(pc.match_substring_regex(text, rf"^[\x{{2212}}(]|-$|{SYMBOL}")).any():
+        for pattern in _WITH_SYMBOL:
+            text = pc.replace_substring_regex(text, pattern, r"\1\2")
         for pattern in _NEGATIVES:
             text = pc.replace_substring_regex(text, pattern, r"-\1")
     return text

@@ -1,5 +1,6 @@
 """Dates and times in the spellings that exports use."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,6 +48,18 @@ ZONES = "|".join(_ZONE_HOURS)
 # The column that joins a date with a time of day.
 JOINED_TIME = "ts"
 CLOCK = rf"(?i)\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?({ZONES})? ?([+-]\d\d(:?\d\d)?)?"
+_UNTIL = "(?: - | ?\u2013 ?| to | bis |/)"
+CLOCK += rf"(\*|{_UNTIL}\d\d?:\d\d.*)?"
+_DAY = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}"
+# An interval stands for its start.
+_INTERVALS = (
+    (rf"(?i) \(({ZONES})\)", r" \1"),
+    (rf"^({_DAY}[T ,]+[\d:]+){_UNTIL}.*\d ?(UTC|GMT|Z)$", r"\1 \2"),
+    (rf"^({_DAY}(?:[T ,].*?)??){_UNTIL}{_DAY}.*$", r"\1"),
+    (rf"^({_DAY}[T ,]+\d\d?:\d\d.*?){_UNTIL}\d\d?:\d\d.*$", r"\1"),
+)
+# Written so, the end of an interval looks like the offset of a zone.
+_TIGHT_INTERVAL = r"(?P<a>\d\d?):(?P<b>\d\d)(?::\d\d)?-(?P<c>\d\d?):(?P<d>\d\d)(?::\d\d)?$"
 
 _CLOCK = (
     r"(?P<hour>\d{1,2})(?:[:.](?P<minute>\d\d)(?:[:.](?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?)?"
@@ -57,7 +70,7 @@ _DATE = (
     r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     r"(?P<a>\d{1,4}|[a-zä]{3,9})(?P<mark>[-/. ]) ?(?P<b>\d{1,2}|[a-zä]{3,9})[-/., ] ?(?P<c>\d{1,4})"
 )
-_MOMENT = rf"(?i)^{_DATE}(?:(?:[t_]|,? +){_CLOCK})?$"
+_MOMENT = rf"(?i)^{_DATE}(?:(?:[t_]|,? +){_CLOCK}(?: ?\*)?)?$"
 _ISO = r"\d{4}-(?:0[1-9]|1[0-2])-[0-3]\d[T ][0-2]\d:[0-5]\d(?::[0-5]\d(?:\.\d{1,6})?)?"
 _COMPACT = (
     (r"^(\d{4})(\d\d)(\d\d)[T _]?(\d\d)(\d\d)(\d\d)([^\d].*)?$", r"\1-\2-\3 \4:\5:\6\7"),
@@ -113,7 +126,7 @@ def read_moments(text: pa.Array, date_order: str | None, compact: bool = True) -
         return iso
     iso, rest = peel_iso(text)
     coded = rest.dictionary_encode()
-    distinct = spell_out(coded.dictionary) if compact else coded.dictionary
+    distinct = starts_of(spell_out(coded.dictionary) if compact else coded.dictionary)
     others = (
         WrittenTimes(distinct).moments(date_order).take(filled(coded.indices.cast(BIGINT)), present(rest))
     )
@@ -140,6 +153,29 @@ def spell_out(text: pa.Array) -> pa.Array:
     return text
 
 
+def starts_of(text: pa.Array) -> pa.Array:
+    """Each interval cut down to its start."""
+    if flags(pc.match_substring_regex(text, r" - |\x{2013}| to | bis | \(|(?:[-.:]\d+|Z)/\d")).any():
+        for pattern, replacement in _INTERVALS:
+            text = pc.replace_substring_regex(text, pattern, replacement)
+    return text
+
+
+def are_tight_intervals(text: pa.Array) -> bool:
+    """Whether the second part of times such as 08:00-08:30 moves on, as no zone's offset would."""
+    if text.type != TEXT or not len(text) or not re.search(_TIGHT_INTERVAL, text[0].as_py() or ""):
+        return False
+    found = pc.extract_regex(text, _TIGHT_INTERVAL).drop_null()
+    a, b, c, d = (filled(part.cast(BIGINT)) for part in found.flatten())
+    lengths = (60 * (c - a) + d - b) % (24 * 60)
+    ends = len(set((60 * c + d).tolist()))
+    return ends > 2 or (ends == 2 and bool(((lengths > 0) & (lengths <= 60)).all()))
+
+
+def without_tight_ends(text: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(text, r"(:\d\d)-\d\d?:\d\d(?::\d\d)?$", r"\1")
+
+
 def read_iso(text: pa.Array) -> Moments | None:
     """The quick way, for a column that is all ISO 8601: either all with a zone or all without."""
     # A cast that fails is slow, so the first value says which to try.
@@ -157,7 +193,9 @@ def read_iso(text: pa.Array) -> Moments | None:
 def add_clock(days: Moments, clock: pa.Array) -> Moments:
     """Joins a column of dates with a column of times of day."""
     coded = clock.fill_null("").dictionary_encode()
-    clocks = WrittenTimes(pc.binary_join_element_wise("1970-01-01", coded.dictionary, " ")).moments(None)
+    clocks = WrittenTimes(
+        starts_of(pc.binary_join_element_wise("1970-01-01", coded.dictionary, " "))
+    ).moments(None)
     clocks = clocks.take(filled(coded.indices.cast(BIGINT)), days.valid)
     return Moments(days.micros // DAY * DAY + clocks.micros, clocks.valid, clocks.local, clocks.timed)
 
