@@ -155,9 +155,7 @@ class Runtime(Streams):
         from gridcep.state.transfer import Transfer
 
         if "tables" not in state:
-            raise ProgramError(
-                'The state folder was made by "gridcep deploy", or with --placement. Use one of its own.'
-            )
+            raise ProgramError("The state folder was made with --placement. Use one of its own.")
         now = self.node.tick()
         state = embedded_state(state, self.plan)
         transfer = Transfer(Manifest.from_state(state["manifest"]), self.plan, self._described())

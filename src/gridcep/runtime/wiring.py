@@ -142,7 +142,7 @@ def _apart(
     """The units of these stages to which all of a device's events come by one lane of each port."""
     if not (homes := homes_of(deployment)):
         return
-    devices, routed = map_devices(plan).stages, _routed_columns(plan, deployment)
+    devices, routed = map_devices(plan).stages, routed_columns(plan, deployment)
     inputs = {stage.id: stage.inputs for stage in plan.stages}
     for name, own_homes in homes.items():
         placed = deployment.by_name[name]
@@ -156,7 +156,7 @@ def _apart(
             yield name, own, own_homes
 
 
-def _routed_columns(plan: Plan, deployment: Deployment) -> dict[str, set[str]]:
+def routed_columns(plan: Plan, deployment: Deployment) -> dict[str, set[str]]:
     """By stage id, the columns that hold the very value by which the events were given to a producer."""
     found: dict[str, set[str]] = {}
     for stage in plan.stages:

@@ -1,6 +1,6 @@
 import pytest
 
-from gridcep.model.errors import ProgramError, RequirementError
+from gridcep.model.errors import RequirementError
 from gridcep.model.state import decode, encode
 from gridcep.model.time import FOREVER
 from gridcep.runtime.cluster.live.engine import ClusterEngine
@@ -54,11 +54,6 @@ def test_a_new_driver_goes_on_from_a_snapshot(topology):
     assert successor.restore(decode(encode(engine.snapshot()))).kept == ("Speculation", "SpeculativeCustomer")
     play(successor, STEPS[6:], first=6)
     assert before + after == live_reference(SPECULATORS, STEPS)
-
-
-def test_the_state_of_serve_is_refused():
-    with pytest.raises(ProgramError, match="gridcep serve"):
-        engine_for(SPECULATORS)[0].restore(Runtime(plan_of(SPECULATORS), print).snapshot())
 
 
 def test_late_results_for_long_enough_move_units_with_their_state():

@@ -146,11 +146,16 @@ def test_a_stratum_that_turns_out_to_have_the_work_gets_the_workers_and_keeps_it
     engine, _, results = engine_for(SPECULATORS, workers=5)
     play(engine, STEPS[:6])
     assert [len(workers) for workers in workers_by_stratum(engine).values()] == [3, 1]
-    busy = {name: 1.0 + 20 * ("Customer.situation" in name) for name in engine.status()["units"]}
-    assert engine.resize(busy)
+
+    def busy():
+        units = engine.status()["units"]
+        matchers = [name for name in units if "Customer.situation" in name]
+        return dict.fromkeys(units, 1.0) | dict.fromkeys(matchers, 60 / len(matchers))
+
+    assert engine.resize(busy())
     first, second = workers_by_stratum(engine).values()
     assert (len(first), len(second), first & second) == (1, 3, set())
-    assert not engine.resize(busy)
+    assert not engine.resize(busy())
     play(engine, STEPS[6:], first=6)
     assert results == live_reference(SPECULATORS, STEPS)
 

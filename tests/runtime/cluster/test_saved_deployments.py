@@ -66,16 +66,31 @@ def test_a_saved_live_deployment_goes_on_as_under_the_version_that_saved_it(
         max(state.glob("checkpoint-*")).write_bytes(b"")
     restored = Deployed(state.parent, workers)
     units = restored.status()["engine"]["units"]
-    assert units.keys() >= before["units"].keys()
-    assert len([name for name, unit in units.items() if name.startswith("Suspected") and "#" in name]) > 1
+    replicas = [name for name in units if name.startswith("Suspected.situation")]
+    if workers == 2:
+        assert replicas == ["Suspected.situation"]
+    else:
+        assert units.keys() >= before["units"].keys() and len(replicas) > 1
     assert served.second_part(restored) == expected
     assert "afresh" not in caplog.text and "reset" not in caplog.text
     assert re.search("Journal entries after its checkpoint: [1-9]", caplog.text)
 
 
-@pytest.mark.parametrize("made", ["cluster/saved/version-1/live", "device/saved/version-1/hub"])
-def test_serve_refuses_the_state_of_a_deployment_or_a_device_and_leaves_it_alone(tmp_path, made):
-    state = shutil.copytree(SAVED.parents[1] / made, tmp_path / "state")
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
+def test_serve_goes_on_from_a_released_deployment(tmp_path, version):
+    shutil.copytree(SAVED / version / "live", tmp_path / "state")
+    expected = (served.SAVED / "version-1.txt").read_text().splitlines()
+    assert served.second_part(served.open_rig(tmp_path)) == expected
+
+
+def test_a_deployment_goes_on_from_a_released_folder_of_serve(tmp_path):
+    shutil.copytree(served.SAVED / "version-1", tmp_path / "state")
+    expected = (served.SAVED / "version-1.txt").read_text().splitlines()
+    assert served.second_part(Deployed(tmp_path)) == expected
+
+
+def test_serve_refuses_the_state_of_a_device_and_leaves_it_alone(tmp_path):
+    state = shutil.copytree(SAVED.parents[1] / "device/saved/version-1/hub", tmp_path / "state")
     before = {path: path.read_bytes() for path in state.iterdir() if path.is_file()}
     with pytest.raises(ProgramError, match="Use one of its own"):
         served.open_rig(tmp_path)

@@ -292,14 +292,6 @@ class Coordinator:
                 self._hear(packet)
         return cut
 
-    def checkpoint(self) -> Checkpoint:
-        """At rest, where it covers all of `results`."""
-        self.begin_checkpoint()
-        while (cut := self.take_checkpoint()) is None:
-            self.listen()
-        self.results += cut.results
-        return cut.checkpoint
-
     def take_results(self) -> list[tuple[Query, Batch]]:
         """One batch for each query, in order of time, whatever the order in which they reached the driver."""
         parts: dict[str, list[Batch]] = {}

@@ -1,13 +1,24 @@
 """Which worker runs which unit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from gridcep.model.errors import RequirementError
 from gridcep.placement.deployment import Deployment, PlacedUnit
 from gridcep.plan.graph import Plan
 
 NOTHING = Deployment((), (), (), {}, "feasible", 0.0, 0.0)
+
+
+class Misfit(RequirementError):
+    """The saved state was divided among other producers, or by another kind of placement."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The units do not fit the topology as their saved state divides them. "
+            "Bring back the nodes and producers that it was made with, or use a new --state."
+        )
 
 
 @dataclass(frozen=True)
@@ -23,6 +34,8 @@ class Layout:
     divided_by: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # By lasting name, if some producers are small devices and so in none of the deployment's routings.
     homes: dict[str, tuple[int, ...]] | None = None
+    # Without a topology, the number of workers for which the replicas were chosen.
+    sized_for: int | None = None
 
     def running(self, plan: Plan) -> Plan:
         return replace(plan, queries=tuple(q for q in plan.queries if q.name not in self.suspended))
@@ -48,22 +61,30 @@ class Layout:
         """For each stream and table, the worker at which its events enter: that of its first producer."""
         return {routing.stream: self.wired.by_name[routing.units[0]].node for routing in self.wired.routings}
 
+    @cached_property
+    def by_stage(self) -> Mapping[str, Sequence[PlacedUnit]]:
+        units: dict[str, list[PlacedUnit]] = {}
+        for unit in self.deployment.units:
+            units.setdefault(unit.stage, []).append(unit)
+        return units
+
     def moved(self, nodes: Mapping[str, str]) -> "Layout":
         """With these units, by name, on other nodes."""
         units = tuple(replace(unit, node=nodes.get(unit.name, unit.node)) for unit in self.deployment.units)
         return replace(self, deployment=replace(self.deployment, units=units))
 
-    def inherits_from(self, earlier: "Layout") -> bool:
-        """Whether the stages that both have are divided alike. State can move, but not be divided anew."""
-        before, after = earlier._shapes(), self._shapes()
-        return all(before[stage] == after[stage] for stage in before.keys() & after.keys())
+    def is_wired_as(self, other: "Layout") -> bool:
+        return (self.wired, self.keyed, self.divided_by) == (other.wired, other.keyed, other.divided_by)
 
-    def _shapes(self) -> dict[str, list[object]]:
-        shapes: dict[str, list[object]] = {}
-        for unit in self.deployment.units:
-            shape = unit.producers, [len(port) for port in unit.inputs], unit.stage in self.keyed
-            shapes.setdefault(unit.stage, []).append(shape)
-        return shapes
+    def divides_anew(self, earlier: "Layout") -> set[str]:
+        """The stages of both whose state cannot simply move."""
+        return {
+            s for s in self.by_stage.keys() & earlier.by_stage.keys() if self._shape(s) != earlier._shape(s)
+        }
+
+    def _shape(self, stage: str) -> object:
+        units = [(unit.producers, [len(port) for port in unit.inputs]) for unit in self.by_stage[stage]]
+        return units, stage in self.keyed, self.divided_by.get(stage)
 
 
 def lasting_name(unit: PlacedUnit) -> str:

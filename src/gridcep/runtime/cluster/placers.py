@@ -10,34 +10,41 @@ from gridcep.model.topology import Topology
 from gridcep.placement.application import place_application
 from gridcep.placement.demands import stage_labels
 from gridcep.placement.network import Network
+from gridcep.placement.pins import match_pins
 from gridcep.plan.graph import Plan
-from gridcep.runtime.cluster.layout import NOTHING, Layout
+from gridcep.plan.ties import divisible_stages
+from gridcep.runtime.cluster.layout import NOTHING, Layout, Misfit
 from gridcep.runtime.cluster.origins import origins_in
 from gridcep.runtime.cluster.sizing import resized
-from gridcep.runtime.cluster.strata import stratify
+from gridcep.runtime.cluster.strata import strata_of, stratify
 
 # The workers that are alive, each with the nodes that it stands for.
 Workers: TypeAlias = Mapping[str, tuple[str, ...]]
 
 
 class Placer(Protocol):
-    @property
-    def nodes(self) -> Sequence[str]: ...
+    nodes: Sequence[str]
 
     def entry(self, stream: str, workers: Workers) -> str:
         """The worker at which a stream's events arise."""
 
     def place(self, plan: Plan, workers: Workers, previous: Layout | None = None) -> Layout:
-        """The result inherits from `previous`. Only then may it suspend queries instead of refusing."""
+        """Divided as `previous` is, or else it raises Misfit. Only with one may it suspend queries."""
+
+    def redivide(self, plan: Plan, workers: Workers, layout: Layout) -> Layout:
+        """With other replicas if these do not suit the rules or the nodes; or `layout` itself."""
+        return layout
 
     def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
         """Takes work from the busiest worker, given the recent seconds of each unit; or changes nothing."""
+        return layout
 
     def resize(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
         """Fits the workers of each stratum to the seconds of each unit; or changes nothing."""
+        return layout
 
 
-class StrataPlacer:
+class StrataPlacer(Placer):
     def __init__(self, nodes: Sequence[str]) -> None:
         self.nodes = nodes
         # By stage id, if they were measured.
@@ -49,13 +56,25 @@ class StrataPlacer:
         return next((name for name in self.nodes if name in workers), min(workers))
 
     def place(self, plan: Plan, workers: Workers, previous: Layout | None = None) -> Layout:
-        layout = stratify(plan, self.nodes, self.loads, previous, self.readers)
-        burden = Counter(unit.node for unit in layout.deployment.units)
-        stand_ins = {name: name for name in workers}
-        for absent in sorted(burden.keys() - workers.keys()):
-            stand_ins[absent] = min(workers, key=burden.__getitem__)
-            burden[stand_ins[absent]] += burden[absent]
-        return replace(layout, workers=stand_ins)
+        if previous is None:
+            return self._stratified(plan, workers, {})
+        layout = self._stratified(plan, workers, _nodes_by_stage(previous))
+        new = {stage: places for stage, places in layout.divided_by.items() if stage not in previous.by_stage}
+        divided_by = {s: places for s, places in previous.divided_by.items() if s in layout.keyed} | new
+        layout = replace(layout, divided_by=divided_by, sized_for=previous.sized_for or len(previous.workers))
+        if layout.divides_anew(previous):
+            raise Misfit
+        return layout
+
+    def redivide(self, plan: Plan, workers: Workers, layout: Layout) -> Layout:
+        nodes, may_split, strata = _nodes_by_stage(layout), divisible_stages(plan), strata_of(plan)
+        # In a run over files the source units go with the portions.
+        kept = {source.id: nodes[source.id] for source in plan.sources if self.readers and source.id in nodes}
+        used = {unit.node for unit in layout.deployment.units if unit.stage not in kept}
+        if is_sized := layout.sized_for == len(self.nodes) and used.issubset(self.nodes):
+            kept |= {s: own for s, own in nodes.items() if s in strata and (s in may_split or len(own) == 1)}
+        wanted = self._stratified(plan, workers, kept)
+        return layout if is_sized and not wanted.divides_anew(layout) else wanted
 
     def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
         if (better := self.resize(plan, workers, layout, busy)) is not layout:
@@ -64,17 +83,28 @@ class StrataPlacer:
         busiest, idlest = max(loads, key=loads.__getitem__), min(loads, key=loads.__getitem__)
         gap = loads[busiest] - loads[idlest]
         movable = [u.name for u in layout.deployment.units if u.inputs and layout.workers[u.node] == busiest]
-        best = min(movable, key=lambda name: abs(gap - 2 * busy[name]), default=None)
+        best = min(movable, key=lambda name: abs(gap - 2 * busy.get(name, 0.0)), default=None)
         # A move that narrows the gap by little is not worth its pause.
-        if best is None or abs(gap - 2 * busy[best]) >= 0.8 * gap:
+        if best is None or abs(gap - 2 * busy.get(best, 0.0)) >= 0.8 * gap:
             return layout
         return layout.moved({best: idlest})
 
     def resize(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
-        return resized(plan, [name for name in self.nodes if name in workers], layout, busy)
+        sized = resized(plan, [name for name in self.nodes if name in workers], layout, busy)
+        return layout if sized is None else replace(sized, sized_for=len(self.nodes))
+
+    def _stratified(self, plan: Plan, workers: Workers, kept: Mapping[str, Sequence[str]]) -> Layout:
+        """The least burdened workers stand in for those that are lost."""
+        layout = stratify(plan, self.nodes, self.loads, kept, self.readers)
+        burden = Counter(unit.node for unit in layout.deployment.units)
+        stand_ins = {name: name for name in workers}
+        for absent in sorted(burden.keys() - workers.keys()):
+            stand_ins[absent] = min(workers, key=burden.__getitem__)
+            burden[stand_ins[absent]] += burden[absent]
+        return replace(layout, workers=stand_ins)
 
 
-class TopologyPlacer:
+class TopologyPlacer(Placer):
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
         self.nodes = [node.name for node in topology.nodes]
@@ -94,6 +124,8 @@ class TopologyPlacer:
         owners = owners_of(workers)
         if not plan.queries:
             return Layout(NOTHING, owners)
+        if previous is not None and self._is_foreign(plan, previous):
+            raise Misfit
         absent = [name for name in self.nodes if name not in owners]
         refusal = None
         for attempt in _compromises(plan) if previous and (absent or previous.suspended) else [plan]:
@@ -106,6 +138,9 @@ class TopologyPlacer:
                 return replace(layout, suspended=tuple(q.name for q in plan.queries if q.name not in running))
         assert refusal is not None
         raise refusal
+
+    def redivide(self, plan: Plan, workers: Workers, layout: Layout) -> Layout:
+        return self.place(plan, workers, Layout(NOTHING, {})) if self._is_foreign(plan, layout) else layout
 
     def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
         """Sources stay with their producers. All else leaves the worker, if the requirements allow it."""
@@ -121,9 +156,16 @@ class TopologyPlacer:
         relieved = relieved.moved({u.name: u.node for u in layout.deployment.units if not u.inputs})
         return replace(relieved, suspended=layout.suspended)
 
-    def resize(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
-        """The topology decides, and not the strata."""
-        return layout
+    def _is_foreign(self, plan: Plan, layout: Layout) -> bool:
+        """Whether it was made without a topology, or for other producers."""
+        pinned = match_pins(plan, _narrowed(self.topology, plan)).producers
+        for routing in layout.deployment.routings:
+            first = layout.deployment.by_name[routing.units[0]]
+            if (wanted := pinned.get(first.stage)) and not (
+                first.producers and routing.producers == wanted.nodes
+            ):
+                return True
+        return False
 
     def _solve(
         self, plan: Plan, owners: dict[str, str], previous: Layout | None, absent: Collection[str]
@@ -137,11 +179,8 @@ class TopologyPlacer:
         )
         # A checkpoint has a manifest of its own.
         layout = Layout(replace(deployment, manifest=None), owners)
-        if previous is not None and not layout.inherits_from(previous):
-            raise RequirementError(
-                "The units do not fit the topology as their saved state divides them. "
-                "Bring back the nodes and producers that it was made with, or use a new --state."
-            )
+        if previous is not None and layout.divides_anew(previous):
+            raise Misfit
         return layout
 
 
@@ -176,8 +215,12 @@ def owners_of(workers: Workers) -> dict[str, str]:
     return {node: worker for worker, nodes in workers.items() for node in nodes}
 
 
+def _nodes_by_stage(layout: Layout) -> dict[str, list[str]]:
+    return {stage: [unit.node for unit in units] for stage, units in layout.by_stage.items()}
+
+
 def _loads(layout: Layout, workers: Workers, busy: Mapping[str, float]) -> dict[str, float]:
     loads = dict.fromkeys(workers, 0.0)
     for unit in layout.deployment.units:
-        loads[layout.workers[unit.node]] += busy[unit.name]
+        loads[layout.workers[unit.node]] += busy.get(unit.name, 0.0)
     return loads

@@ -1,7 +1,6 @@
 """A layout without a topology: each stratum has its own workers, and its keyed stages a replica on each."""
 
 import time
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -66,25 +65,17 @@ def stratify(
     plan: Plan,
     workers: Sequence[str],
     loads: Mapping[str, float],
-    previous: Layout | None = None,
+    kept: Mapping[str, Sequence[str]] | None = None,
     readers: Mapping[str, Sequence[str]] | None = None,
 ) -> Layout:
-    """The first worker takes the input, or a stream's `readers` do. Stages of `previous` stay as they are.
-
-    State cannot be divided anew. So without `loads`, a keyed stage gets a replica for each worker that its
-    stratum may come to have, and they share the workers that it has for now.
-    """
+    """The first worker takes the input, or a stream's `readers` do. `kept` has the nodes of some stages."""
     strata, pools = strata_of(plan), pools_of(size_strata(plan, loads, len(workers) - 1), workers)
-    most = 0 if loads else len(workers) - len(pools)
     labels, may_split = stage_labels(plan), divisible_stages(plan)
     # A bounded unit could be filled by one reader's events while it waits for another's.
     is_bounded = any(query.qos.memory_events is not None for query in plan.queries)
     entries = {} if is_bounded or readers is None else readers
-    earlier: dict[str, list[str]] = {}
-    for unit in previous.deployment.units if previous else ():
-        earlier.setdefault(unit.stage, []).append(unit.node)
     units: dict[str, list[PlacedUnit]] = {}
-    burden: Counter[str] = Counter()
+    burden = dict.fromkeys(workers, 0.0)
     keyed = []
     for stage in plan.stages:
         senders = [units[source.id] for source in stage.inputs]
@@ -94,12 +85,11 @@ def stratify(
             beside = senders[0] if isinstance(stage, Select) else senders[0][:1]
             nodes = [unit.node for unit in beside]
         elif stage.id in may_split:
-            pool = pools[strata[stage.id]]
-            nodes = [pool[number % len(pool)] for number in range(max(len(pool), most))]
+            nodes = pools[strata[stage.id]]
         else:
             nodes = [min(pools[strata[stage.id]], key=burden.__getitem__)]
-            burden.update(nodes)
-        nodes = earlier.get(stage.id, nodes)
+            burden[nodes[0]] += loads.get(stage.id, 1.0)
+        nodes = list((kept or {}).get(stage.id, nodes))
         units[stage.id] = _units(stage, labels.get(stage.id, stage.id), nodes, senders)
         if len(nodes) > 1 and stage.id in strata:
             keyed.append(stage.id)
@@ -111,10 +101,9 @@ def stratify(
     placed = tuple(unit for stage in units.values() for unit in stage)
     deployment = Deployment(placed, routings, (), outputs, "feasible", 0.0, 0.0)
     # A run over files has readers, and keeps no time by device.
-    fresh = {} if readers else _device_keys(plan)
-    kept = previous.divided_by if previous else {}
-    divided_by = {s: places for s in keyed if (places := (kept if s in earlier else fresh).get(s))}
-    return Layout(deployment, {name: name for name in workers}, tuple(keyed), divided_by=divided_by)
+    divided_by = {} if readers else {s: places for s, places in _device_keys(plan).items() if s in keyed}
+    nodes_as_workers = {name: name for name in workers}
+    return Layout(deployment, nodes_as_workers, tuple(keyed), divided_by=divided_by, sized_for=len(workers))
 
 
 def _device_keys(plan: Plan) -> dict[str, tuple[int, ...]]:

@@ -1,20 +1,19 @@
 """A saved placement on Ray. Units stay on their nodes, and another worker stands in for a lost node."""
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
 
 from gridcep.placement.deployment import Routing
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.layout import Layout, lasting_name
-from gridcep.runtime.cluster.placers import Workers, owners_of
+from gridcep.runtime.cluster.placers import Placer, Workers, owners_of
 from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.device.entrance import Entrance
 from gridcep.runtime.device.share import Share
 from gridcep.runtime.wiring import homes_of
 
 
-class SavedPlacer:
+class SavedPlacer(Placer):
     def __init__(self, share: Share) -> None:
         self.nodes = share.here
         self._share = share
@@ -33,12 +32,6 @@ class SavedPlacer:
     def place(self, plan: Plan, workers: Workers, previous: Layout | None = None) -> Layout:
         owners = self._owners(workers) | dict.fromkeys(self._share.elsewhere, DRIVER)
         return Layout(self._deployment, owners, homes=self._homes)
-
-    def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
-        return layout
-
-    def resize(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
-        return layout
 
     def _owners(self, workers: Workers) -> dict[str, str]:
         """A lost node goes to the worker whose units are expected to hold the least."""

@@ -37,11 +37,12 @@ from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.node.ends import Deliver
 from gridcep.plan.graph import Plan
 from gridcep.runtime.clock import wall_clock
-from gridcep.runtime.embedded import Changes, Runtime
+from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.backpressure import Backpressure
 from gridcep.runtime.live.checkpointer import Checkpointer
 from gridcep.runtime.live.contract import Engine, MakeEngine, Supervisor
 from gridcep.runtime.live.crashes import CrashGuard
+from gridcep.runtime.live.engine import ServeEngine
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
 from gridcep.runtime.live.intake import Admission
@@ -75,7 +76,7 @@ _LARGE_STEP, _SILENCE, _OLDEST_UNSYNCED = 16, 2 * MILLISECOND, 25 * MILLISECOND
 
 
 def embedded_engine(plan: Plan, deliver: Deliver) -> Engine:
-    return Runtime(plan, deliver, wall_clock)
+    return ServeEngine(plan, deliver)
 
 
 class Server:

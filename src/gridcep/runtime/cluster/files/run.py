@@ -32,6 +32,7 @@ from gridcep.runtime.cluster.files.supply import Supply
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer
 from gridcep.runtime.cluster.reports import report_change
+from gridcep.runtime.cluster.rescaling import rescaled
 from gridcep.runtime.cluster.worker import WorkerLost
 from gridcep.runtime.job import AllRejected
 from gridcep.state.manifest import Manifest
@@ -132,6 +133,8 @@ class FileRun:
                 running = replace(layout, suspended=tuple(missed)).running(self.plan)
                 layout = self._placer.place(running, coordinator.pool.workers, before)
             layout = replace(layout, suspended=tuple(dict.fromkeys([*missed, *layout.suspended])))
+        if self._layout is None and before is not None:
+            layout = before = self._rescaled(layout)
         self.supply.seat_readers(layout)
         report_change(before, layout)
         self._layout = layout
@@ -145,6 +148,23 @@ class FileRun:
         self._hand_on(self._take_output(coordinator.take_results()))
         self._require_rows()
         return status
+
+    def _rescaled(self, layout: Layout) -> Layout:
+        """For a run that goes on with other workers. Its replicas first work off what they hold."""
+        coordinator = self.coordinator
+        wanted = self._placer.redivide(self.plan, coordinator.pool.workers, layout)
+        if wanted.divides_anew(layout):
+            coordinator.start(self.plan, layout, self._saved, self._arranged.wanted)
+            coordinator.settle()
+            self._checkpoint_began = self._arranged.clock()
+            coordinator.begin_checkpoint()
+            while (cut := coordinator.take_checkpoint()) is None:
+                coordinator.listen()
+            self._commit(cut)
+            if (divided := rescaled(self._saved, self.plan, wanted, live=False)) is None:
+                return layout
+            self._saved = divided
+        return wanted
 
     def _require_rows(self) -> None:
         """As in a run on one machine. The checkpoint goes, since the same files would end the same way."""

@@ -29,11 +29,13 @@ from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.carry import carried_layout, transfer_of
 from gridcep.runtime.cluster.checkpoint import Cut
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
-from gridcep.runtime.cluster.layout import Layout
+from gridcep.runtime.cluster.layout import Layout, Misfit
+from gridcep.runtime.cluster.live.from_serve import as_deployed
 from gridcep.runtime.cluster.live.history import History
 from gridcep.runtime.cluster.live.pace import STEP_MICROS, Pace
 from gridcep.runtime.cluster.placers import Placer
-from gridcep.runtime.cluster.reports import report_change
+from gridcep.runtime.cluster.reports import describe_layout, report_change
+from gridcep.runtime.cluster.rescaling import rescaled
 from gridcep.runtime.cluster.share import Share
 from gridcep.runtime.cluster.worker import WorkerLost, WorkerPool
 from gridcep.runtime.mishaps import listed
@@ -49,6 +51,7 @@ _T = TypeVar("_T")
 _FORMAT = 3
 # The driver only waits while the workers work, so it may as well look at its sources this often.
 _LONGEST_WAIT_SECONDS = 0.01
+_RETRY_SECONDS = 10.0
 
 
 class ClusterEngine(Streams):
@@ -81,6 +84,9 @@ class ClusterEngine(Streams):
         self._is_preparing = self.has_new_checkpoint = False
         # Why no epoch can get through the history, until the rules or the workers change.
         self._failure: Error | None = None
+        # Not while the replicas have to stay as they are, because events wait for them.
+        self.is_divided_as_wanted = True
+        self._redivided_at = 0.0
         self._pace = Pace(self.coordinator, plan, self._awaits_input)
         self._take_on(plan, Manifest.of(plan), {})
 
@@ -196,10 +202,12 @@ class ClusterEngine(Streams):
         }
 
     def restore(self, state: State) -> Changes:
+        if "tables" in state:
+            state, changes = as_deployed(state, self.plan)
+            self.restore({"cluster": _FORMAT, **state})
+            return changes
         if "cluster" not in state:
-            raise ProgramError(
-                'The state folder was made by "gridcep serve", or with --placement. Use one of its own.'
-            )
+            raise ProgramError("The state folder was made with --placement. Use one of its own.")
         if state["cluster"] > _FORMAT:
             raise DataError(f"The state has format {state['cluster']}, and this gridcep reads {_FORMAT}.")
         state = cluster_state(state, self.plan)
@@ -211,6 +219,7 @@ class ClusterEngine(Streams):
         self._take_on(self.plan, transfer.new, _carried(state["streams"], transfer))
         self._restore_relays(state, transfer)
         self._survive(self._start)
+        self._redivide()
         return transfer.changes()
 
     def replan(self, plan: Plan) -> Changes:
@@ -221,13 +230,14 @@ class ClusterEngine(Streams):
         self._deliver_ready()
         transfer = transfer_of(self._history.checkpoint, self._manifest, plan)
         history, previous = self._history.carried(transfer), carried_layout(self._layout, transfer)
-        layout = self._placer.place(plan, self._pool.workers, previous)
+        layout = self._place(plan, previous)
         already = self._layout.suspended if self._layout else ()
         if crowded := [name for name in layout.suspended if name not in already]:
             raise ProgramError(f"With nodes lost, these rules would leave no room for {', '.join(crowded)}.")
         self._history, self._layout = history, previous
         self._take_on(plan, transfer.new, _carried(self._positions(), transfer))
         self._restart(layout)
+        self._redivide()
         return transfer.changes()
 
     def status(self) -> dict[str, Any]:
@@ -256,9 +266,11 @@ class ClusterEngine(Streams):
             self._lose()
         with suppress(Error):
             if self._has_joined and self._layout is not None and not self._pool.late:
-                self.move(self._placer.place(self.plan, self._pool.workers, self._layout))
+                self.move(self._place(self.plan, self._layout))
             elif not self._started:
                 self._survive(partial(self._catch_up, 0))
+            elif not self.is_divided_as_wanted and time.monotonic() > self._redivided_at + _RETRY_SECONDS:
+                self._redivide()
 
     def await_workers(self) -> None:
         """Raises Outage unless all answer within some seconds. A new epoch needs them all."""
@@ -280,18 +292,50 @@ class ClusterEngine(Streams):
         return self.move(self._placer.resize(self.plan, self._pool.workers, self._layout, busy))
 
     def move(self, layout: Layout) -> bool:
-        """Goes on with the units elsewhere. They take their state with them."""
-        if self._started and self._layout is not None and layout.wired == self._layout.wired:
+        """Goes on with the units elsewhere. They take their state with them, or it is divided anew."""
+        if self._started and self._layout is not None and layout.is_wired_as(self._layout):
             # It may know of a worker that has joined, and has no unit yet.
             self._layout = self.coordinator.layout = layout
             self._has_joined = False
             return False
+        rescales = self._layout is not None and layout.divides_anew(self._layout)
         with suppress(Error):
-            self._survive(partial(self._checkpoint, patient=False))
-        if self._pool.late:
+            self._survive(self._checkpoint_at_rest if rescales else partial(self._checkpoint, patient=False))
+        if self._pool.late or (rescales and not self._rescale(layout)):
             return False
         self._has_joined = False
         self._restart(layout)
+        return True
+
+    def _place(self, plan: Plan, previous: Layout | None) -> Layout:
+        try:
+            return self._placer.place(plan, self._pool.workers, previous)
+        except Misfit:
+            assert previous is not None
+            if previous.by_stage.keys() != {stage.id for stage in previous.running(plan).stages}:
+                raise
+            # It only has to come to rest there, to be divided anew.
+            return replace(previous, workers=dict.fromkeys(previous.workers, min(self._pool.workers)))
+
+    def _redivide(self) -> None:
+        """If the replicas no longer suit the rules, the number of workers or the topology."""
+        assert self._layout is not None
+        self.is_divided_as_wanted, self._redivided_at = False, time.monotonic()
+        with suppress(Error):
+            wanted = self._placer.redivide(self.plan, self._pool.workers, self._layout)
+            self.is_divided_as_wanted = wanted is self._layout or self.move(wanted) or self._layout is wanted
+
+    def _checkpoint_at_rest(self) -> None:
+        self._feed()
+        if not self._pace.settle(give_up=lambda: self.coordinator.late):
+            self._checkpoint(patient=False)
+
+    def _rescale(self, layout: Layout) -> bool:
+        history = self._history
+        if history.inputs or (divided := rescaled(history.checkpoint, self.plan, layout, live=True)) is None:
+            return False
+        history.checkpoint, self._layout = divided, layout
+        _log.warning("Divided the state anew. %s", describe_layout(layout))
         return True
 
     def _restore_relays(self, state: State, transfer: Transfer) -> None:
@@ -344,7 +388,7 @@ class ClusterEngine(Streams):
     def _start(self, layout: Layout | None = None) -> None:
         history, coordinator, plan = self._history, self.coordinator, self.plan
         if layout is None or not {unit.node for unit in layout.wired.units} <= self._pool.workers.keys():
-            layout = self._placer.place(plan, self._pool.workers, layout or self._layout)
+            layout = self._place(plan, layout or self._layout)
         report_change(self._layout, layout)
         self._layout, self._started = layout, False
         saved, afresh, rows = history.refill(layout.running(plan), layout)

@@ -62,6 +62,9 @@ class Adaptation:
         if engine.coordinator.epoch != self._epoch:
             self._epoch = engine.coordinator.epoch
             self._busy, self._units_busy, self._sampled = {}, {}, {}
+        if engine.coordinator.late:
+            # Nothing can be measured or moved without it.
+            return
         busy = {worker: report.busy_seconds for worker, report in engine.coordinator.reports.items()}
         results = sum(latencies.count for latencies in engine.watch.latencies.values())
         overdue = sum(engine.watch.overdue.values())
@@ -169,6 +172,10 @@ class ClusterServer(Server):
     def _edit(self, edit: Callable[[Rules], Rules], submitted: str, *, read_tables: bool) -> Changes:
         self.engine.await_workers()
         return super()._edit(edit, submitted, read_tables=read_tables)
+
+    def _note_caught_up(self) -> None:
+        if self._cluster_engine().coordinator.stuck_at is None:
+            super()._note_caught_up()
 
     def _note_reply(self) -> None:
         self._has_replies = True
