@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -26,6 +26,12 @@ Placed: TypeAlias = Callable[[], Deployment | None]
 _THREAD_TURN_SECONDS = 0.0002
 # More than one poll decodes, so that short-lived rows do not bring on collections.
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+# How long a step may hold up a stop.
+_PATIENCE_SECONDS = 5.0
+
+
+class _Interrupted(BaseException):
+    """Ends the process as a crash would, but lets go of what it holds."""
 
 
 @dataclass(frozen=True)
@@ -49,14 +55,25 @@ class Api:
 
     @contextmanager
     def serving(
-        self, server: Server, topology: Topology | None = None, deployment: Placed | None = None
+        self,
+        server: Server,
+        topology: Topology | None = None,
+        deployment: Placed | None = None,
+        *,
+        enter: bool = False,
     ) -> Iterator[None]:
+        """With `enter` it also enters the server, and answers while that recovers."""
         from gridcep.console.app import application
-        from gridcep.console.listener import serving
+        from gridcep.console.listener import Door, serving
         from gridcep.console.network import Site
 
-        site = None if topology is None else Site(topology, deployment)
-        with application(server, self.token, site) as app, serving(app, self.listening):
+        site, door = None if topology is None else Site(topology, deployment), Door()
+        with serving(door, self.listening), ExitStack() as stack:
+            stack.callback(door.shut)
+            if enter:
+                stack.enter_context(server)
+            door.open(stack.enter_context(application(server, self.token, site)))
+            stack.callback(door.shut)
             yield
 
 
@@ -79,13 +96,32 @@ def serve(
     def announce() -> None:
         print("gridcep is ready" + ("." if api is None else f" at {api.url}"), file=sys.stderr, flush=True)
 
+    def stop(*_: object) -> None:
+        if not server.stopping:
+            signal.setitimer(signal.ITIMER_REAL, _PATIENCE_SECONDS, 1)
+        server.stop()
+
+    def interrupt_a_long_step(*_: object) -> None:
+        if server.step_seconds >= _PATIENCE_SECONDS:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise _Interrupted
+
+    signal.signal(signal.SIGALRM, interrupt_a_long_step)
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: server.stop())
+        signal.signal(number, stop)
     signal.signal(signal.SIGHUP, lambda *_: server.reload(read_rules).add_done_callback(_report_reload))
-    with ExitStack() as stack:
-        stack.enter_context(server)
-        if api is not None:
-            stack.enter_context(api.serving(server, topology, deployment))
+    try:
+        _run(
+            server, server if api is None else api.serving(server, topology, deployment, enter=True), announce
+        )
+    except _Interrupted:
+        _log.warning("Stopped in a long step, without a checkpoint. The next start repeats it.")
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _run(server: Server, entered: AbstractContextManager[object], announce: Callable[[], None]) -> None:
+    with entered:
         # What start-up made lives for good, and would lengthen every pause of the collector.
         gc.freeze()
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)

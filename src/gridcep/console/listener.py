@@ -1,19 +1,48 @@
 """Serves an HTTP application from a thread of its own."""
 
+import asyncio
 import re
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Thread
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gridcep.console.guard import is_loopback
 from gridcep.model.errors import DataError, ProgramError
 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<name>[\w.-]*)):)?(?P<port>\d{1,5})")
 _MOST_CONNECTIONS = 256
+_LOOK_SECONDS, _HEALTH_SECONDS = 0.02, 0.9
+
+
+class Door:
+    """While the server recovers, /healthz says that it takes nothing in, and other requests wait."""
+
+    def __init__(self) -> None:
+        self._app: ASGIApp | None = None
+        self._is_shut = False
+
+    def open(self, app: ASGIApp) -> None:
+        self._app = app
+
+    def shut(self) -> None:
+        self._app, self._is_shut = None, True
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_health, give_up_at = scope["path"] == "/healthz", time.monotonic() + _HEALTH_SECONDS
+        while (app := self._app) is None:
+            if self._is_shut or (is_health and time.monotonic() > give_up_at):
+                app = JSONResponse(
+                    {"status": "stalled"} if is_health else {"error": "The server has stopped."}, 503
+                )
+                break
+            await asyncio.sleep(_LOOK_SECONDS)
+        await app(scope, receive, send)
 
 
 def bind(address: str, token: str | None) -> socket.socket:

@@ -184,7 +184,7 @@ class Pipeline(Reader):
         present = {source.name.casefold() for source in plan.sources}
         self.tables = {name: checksum for name, checksum in self.tables.items() if name in present}
         for name, rows in change.tables.items():
-            self.tables[name] = zlib.crc32(rows)
+            self.tables[name] = change.digests[name] if change.digests else zlib.crc32(rows)
             self.engine.push(name, table := batch_from_bytes(rows))
             if self._parts.recent is not None:
                 self._parts.recent.load(name, table)

@@ -44,6 +44,8 @@ class Change(msgspec.Struct, tag="change"):
     tables: dict[str, bytes] = {}
     # Whether what has failed starts afresh.
     revive: bool = False
+    # Of those tables' values, by which a later start knows that they have not changed.
+    digests: dict[str, int] = {}
 
 
 class _Rules(msgspec.Struct):

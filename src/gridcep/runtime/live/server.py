@@ -19,7 +19,6 @@ When a write fails, the loop stays at that point and tries again, so nothing mor
 import logging
 import secrets
 import time
-import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -30,11 +29,11 @@ from typing import Any, Self, TypeVar
 import pyarrow as pa
 
 from gridcep.connectors.live.contract import Messages, Outage
-from gridcep.model import state
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.node.ends import Deliver
+from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.embedded import Changes
@@ -46,6 +45,7 @@ from gridcep.runtime.live.engine import ServeEngine
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.inputs import Input, Waiter, make_inputs
 from gridcep.runtime.live.intake import Admission
+from gridcep.runtime.live.orders import Order, Orders, Table, settle
 from gridcep.runtime.live.outputs import Outputs
 from gridcep.runtime.live.pipeline import Parts, Pipeline
 from gridcep.runtime.live.plans import output_schemas
@@ -69,6 +69,7 @@ _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _RETRY_SECONDS = 0.5
+_STUCK_SECONDS = 10.0
 DRAIN_SECONDS = 3.0
 # The journal is synced after a step of so many messages, after so long a silence, or at that age. A broker
 # may send nothing more until it gets an acknowledgement.
@@ -109,13 +110,15 @@ class Server:
         self._clock = clock
         self.inputs: list[Input] = []
         self._questions: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._orders: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._orders = Orders(self.wake)
         self._posts: deque[tuple[Arrival, Future[Admission]]] = deque()
         self._waiter = Waiter()
         self._started_at = clock()
         self._idle_seconds = 0.0
         # Within `run`, where another step will follow.
         self._is_running = False
+        # When the recovery or the step began that is under way.
+        self._working_since: float | None = None
         # What waits for the journal's sync: by key the inputs that have been read, and the posts.
         self._unacknowledged: dict[str, Input] = {}
         self._unanswered: list[tuple[Future[Admission], Admission]] = []
@@ -127,7 +130,9 @@ class Server:
         with ExitStack() as stack:
             stack.callback(self._waiter.close)
             self.store = stack.enter_context(closing(Store(self.settings.state)))
+            self._working_since = time.monotonic()
             self.recover(stack)
+            self._working_since = None
             for each in self.inputs:
                 each.source.open(self.pipeline.positions.setdefault(each.key, {}))
                 stack.callback(each.source.close)
@@ -146,7 +151,7 @@ class Server:
         """Until `stop`; then it takes what has arrived, writes a checkpoint and lets the sinks catch up."""
         ready, self._is_running = False, True
         while not self.stopping:
-            more = self.step()
+            more = self._watched_step()
             if not ready and self.connected:
                 ready = True
                 on_ready()
@@ -154,7 +159,7 @@ class Server:
                 self._sleep()
         self._is_running = False
         give_up_at = time.monotonic() + DRAIN_SECONDS
-        while self.step() and time.monotonic() < give_up_at:
+        while self._watched_step() and time.monotonic() < give_up_at:
             pass
         self.checkpoint()
         self._outputs.drain(DRAIN_SECONDS)
@@ -162,7 +167,7 @@ class Server:
     def step(self) -> bool:
         """Says whether more input is waiting."""
         _answer(self._questions)
-        _answer(self._orders)
+        self._orders.take_next(rehearses=self._is_running)
         full = self._outputs.overfull(self.settings.outbox_bytes)
         self._note_stall(full and f"the results that wait for {full} have reached --outbox-limit")
         more = not self.stalled and self._take_in()
@@ -205,8 +210,13 @@ class Server:
     # These may be called from any thread, or from a signal handler.
 
     @property
+    def step_seconds(self) -> float:
+        """For how long the present step, or the recovery, has lasted."""
+        return 0.0 if (since := self._working_since) is None else time.monotonic() - since
+
+    @property
     def health(self) -> str:
-        if self.stalled or self.pipeline.trouble:
+        if self.stalled or self.pipeline.trouble or self.step_seconds > _STUCK_SECONDS:
             return "stalled"
         return "degraded" if self.problems() else "ok"
 
@@ -235,16 +245,29 @@ class Server:
 
     def edit(self, edit: Callable[[Rules], Rules], submitted: str = "") -> Future[Changes]:
         """Done once the change is durable. Rules that do not compile or fit disturb nothing."""
-        return self._request(self._orders, lambda: self._edit(edit, submitted, read_tables=False))
+        return self._order(edit, submitted, read_tables=False)
 
     def reload(self, read_rules: Callable[[], Rules]) -> Future[Changes]:
         """Takes the program file and the tables as they are now."""
-        return self._request(self._orders, lambda: self._edit(read_rules().after, "", read_tables=True))
+        return self._order(lambda rules: read_rules().after(rules), "", read_tables=True)
 
     def post(self, stream: str, payloads: list[bytes]) -> Future[Admission]:
         """Done once the events are durable."""
         arrival = Arrival(stream, POSTED, POSTED, [Messages(payloads)], since=self._clock())
         return self._request(self._posts, arrival)
+
+    def _order(self, edit: Callable[[Rules], Rules], submitted: str, *, read_tables: bool) -> Future[Changes]:
+        edit_once = partial(self._orders.once, "edit", edit)
+
+        def rehearse() -> None:
+            plan = self._compile(edit_once(self.pipeline.rules), submitted)
+            dict(self._new_tables(plan, read_all=read_tables))
+
+        apply = partial(self._edit, edit_once, submitted, read_tables=read_tables)
+        return self._request(self._orders, Order(apply, rehearse))
+
+    def _compile(self, rules: Rules, submitted: str) -> Plan:
+        return self._orders.once("compile", lambda rules: rules.compile(submitted), rules)
 
     def _request(self, queue: deque[Any], request: object) -> Future[Any]:
         future: Future[Any] = Future()
@@ -343,7 +366,7 @@ class Server:
 
     def _edit(self, edit: Callable[[Rules], Rules], submitted: str, *, read_tables: bool) -> Changes:
         rules = edit(self.pipeline.rules)
-        plan = rules.compile(submitted)
+        plan = self._compile(rules, submitted)
         self.settings.check_inputs(plan)
         self._outputs.check(output_schemas(plan, rules))
         changes = self._change(
@@ -354,9 +377,10 @@ class Server:
 
     def _change(self, rules: Rules, plan: Plan, *, read_tables: bool, revive: bool = False) -> Changes:
         pipeline = self.pipeline
-        change = Change(
-            rules, self.settings.timing, dict(self._new_tables(plan, read_all=read_tables)), revive
-        )
+        tables = dict(self._new_tables(plan, read_all=read_tables))
+        rows = {name: table.rows for name, table in tables.items()}
+        digests = {name: table.digest for name, table in tables.items()}
+        change = Change(rules, self.settings.timing, rows, revive, digests)
         if (rules, change.timing) == (pipeline.rules, pipeline.generator.timing) and not (
             change.tables or revive
         ):
@@ -370,7 +394,10 @@ class Server:
                 _log.warning("The table %s has changed.", plan.source(name).name)
             if is_edited or changes.added or changes.removed or changes.reset:
                 _log.warning("%s", describe_changes(changes))
-        self.checkpoint()
+        if self._is_running:
+            self.checkpointer.begin()
+        else:
+            self.checkpoint()
         report_assumptions(plan, rules)
         return changes
 
@@ -385,7 +412,7 @@ class Server:
             pipeline.change(change := Change(rules, timing), plan)
             self.retry(partial(self.store.append, encode_record(change)))
 
-    def _new_tables(self, plan: Plan, *, read_all: bool) -> Iterator[tuple[str, bytes]]:
+    def _new_tables(self, plan: Plan, *, read_all: bool) -> Iterator[tuple[str, Table]]:
         known = {source.name.casefold(): (source.id, source.columns) for source in self.pipeline.plan.sources}
         for source in plan.sources:
             name = source.name.casefold()
@@ -393,9 +420,13 @@ class Server:
                 self.pipeline.tables.get(name) if known.get(name) == (source.id, source.columns) else None
             )
             if name in self.settings.tables and (read_all or loaded is None):
-                rows = state.batch_to_bytes(self.settings.tables[name](source))
-                if zlib.crc32(rows) != loaded:
-                    yield name, rows
+                table = self._read_table(source)
+                if loaded not in (table.digest, table.checksum):
+                    yield name, table
+
+    def _read_table(self, source: Source) -> Table:
+        read = self.settings.tables[source.name.casefold()]
+        return self._orders.once("table", lambda source: Table.of(read(source)), source)
 
     def _take_in(self) -> bool:
         began = self._clock()
@@ -425,6 +456,12 @@ class Server:
         elif self.pipeline.busy:
             self.pipeline.work()
         return self.pipeline.busy or any(got.more for _, got in polled)
+
+    def _watched_step(self) -> bool:
+        self._working_since = time.monotonic()
+        more = self.step()
+        self._working_since = None
+        return more
 
     def _must_commit(self) -> bool:
         if not (self._is_running and self.may_defer_sync and self.connected) or self._unanswered:
@@ -506,8 +543,4 @@ class Server:
 def _answer(requests: deque[tuple[Callable[[], Any], Future[Any]]]) -> None:
     for _ in range(len(requests)):
         request, future = requests.popleft()
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(request())
-            except Exception as error:
-                future.set_exception(error)
+        settle(future, request)
