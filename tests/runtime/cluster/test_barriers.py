@@ -2,8 +2,11 @@
 
 import random
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
+from gridcep.model.events import times
 from gridcep.model.state import decode, encode
 from gridcep.node.messages import Loss, to_state
 from gridcep.runtime.cluster import share
@@ -79,3 +82,47 @@ def test_the_driver_hears_by_time_and_not_by_traffic():
         coordinator.listen(0)
     assert not results
     assert pool.polls - polls < (pool.calls - calls) / 10
+
+
+def test_of_large_state_only_changed_rows_travel_and_the_work_goes_on_meanwhile():
+    def feed(engine, side, customers):
+        nonlocal fed
+        columns = {
+            "ts": 1_767_225_600 + fed + np.arange(len(customers)),
+            "customer": list(map(str, customers)),
+        }
+        same = {"side": side, "security": "s", "value": 1.0}
+        rows = pa.table(columns | {name: pa.repeat(value, len(customers)) for name, value in same.items()})
+        batch, fed = events_of(engine.plan, "Trade", rows, fed), fed + len(customers)
+        engine.push("Trade", batch)
+        engine.advance("Trade", int(times(batch)[-1]) + 1)
+
+    def checkpoint():
+        engine.begin_checkpoint()
+        while not engine.has_new_checkpoint:
+            engine.run_for(0)
+        return engine.snapshot()
+
+    sql = f"""{TRADE} CREATE STREAM Flip AS SELECT customer
+        FROM SEQUENCE (Trade a WHERE side = 'buy', Trade b WHERE side = 'sell')
+        PARTITION BY customer WITHIN 30 DAYS CONSUME;"""
+    engine, _, before = engine_for(sql, workers=3)
+    fed = 0
+    feed(engine, "buy", range(80_000))
+    engine.run()
+    engine.begin_checkpoint()
+    feed(engine, "sell", range(10))
+    first = checkpoint()["history"]
+    assert not first["inputs"]
+    feed(engine, "sell", range(10, 20))
+    feed(engine, "buy", range(80_000, 80_005))
+    engine.run()
+    saved = checkpoint()
+    old, new = first["checkpoint"]["rows"], saved["history"]["checkpoint"]["rows"]
+    assert sum(rows.num_rows for rows in old.values()) > 79_000
+    assert sum(rows.num_rows for name, rows in new.items() if name not in old) < 100
+    successor, _, after = engine_for(sql, workers=4)
+    successor.restore(decode(encode(saved)))
+    feed(successor, "sell", sellers := [*range(200), *range(79_900, 80_005)])
+    successor.run()
+    assert before + after == {("Flip", repr({"customer": str(number)})): 1 for number in sellers}

@@ -36,7 +36,7 @@ def carried_layout(layout: Layout | None, transfer: Transfer) -> Layout | None:
 def carried_checkpoint(checkpoint: Checkpoint, transfer: Transfer) -> Checkpoint:
     if transfer.is_identity:
         return checkpoint
-    checkpoint = checkpoint.delivered()
+    checkpoint = checkpoint.whole()
     units: dict[str, State] = {}
     entering: dict[str, bytes] = {}
     for name, saved in checkpoint.units.items():

@@ -1,7 +1,8 @@
 """A deployment's checkpoint, and how the driver puts one together while the workers go on.
 
-The driver sends each worker a barrier, at which it takes a snapshot. The barrier waits behind no event, since
-a snapshot holds the units' queues. Every packet bears the number of its sender's last barrier, so:
+Workers with much state first copy the rows that have changed, between slices of work. Then the driver sends
+each worker a barrier, at which it takes a snapshot. The barrier waits behind no event, since a snapshot holds
+the units' queues. Every packet bears the number of its sender's last barrier, so:
 
 - One from after the barrier waits until its receiver has taken its own snapshot.
 - One from before the barrier that arrives after that snapshot is in neither, and is copied to the driver.
@@ -10,20 +11,22 @@ The checkpoint is complete once all snapshots are in, and every packet that they
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
 import pyarrow as pa
 
 from gridcep.model.events import Batch
-from gridcep.model.state import State, decode, encode
+from gridcep.model.state import State, batch_from_bytes, decode, encode
 from gridcep.node.messages import Loss, Message, from_state, to_state
 from gridcep.plan.graph import Query
 from gridcep.runtime.channels import Data, unpack
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.names import lane_of
 from gridcep.runtime.cluster.outbox import InFlight, Snapshot
+from gridcep.runtime.cluster.snapshots import Copied, Rows
+from gridcep.state.capture import attach
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,13 @@ class Checkpoint:
     # These go by channel.
     consumers: dict[str, State] = field(default_factory=dict)
     in_flight: dict[str, list[Message]] = field(default_factory=dict)
+    # The parts of large tables, by the names under which the units refer to them.
+    rows: dict[str, Batch] = field(default_factory=dict)
 
-    def delivered(self) -> "Checkpoint":
-        """With the messages that were on their way to a unit in its queues."""
-        states: dict[str, State] = {}
+    def whole(self) -> "Checkpoint":
+        """Each unit has its rows, and in its queues the messages that were on their way to it."""
+        large = (name for name in self.units if self.rows and name[0] != "$")
+        states = {name: attach(decode(self.units[name]), self.rows.__getitem__) for name in large}
         others = {}
         for channel, messages in self.in_flight.items():
             unit, lane = lane_of(channel)
@@ -52,7 +58,7 @@ class Checkpoint:
                 queue.append(to_state(message))
                 state["counts"]["received"] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
         units = self.units | {name: encode(state) for name, state in states.items()}
-        return replace(self, units=units, in_flight=others)
+        return replace(self, units=units, in_flight=others, rows={})
 
     def to_state(self) -> State:
         return {
@@ -60,20 +66,25 @@ class Checkpoint:
             "units": self.units,
             "consumers": self.consumers,
             "in_flight": {channel: list(map(to_state, sent)) for channel, sent in self.in_flight.items()},
+            "rows": self.rows,
         }
 
     @staticmethod
     def from_state(state: State) -> "Checkpoint":
         layout = msgspec.convert(state["layout"], Layout | None)
         in_flight = {name: list(map(from_state, sent)) for name, sent in state.get("in_flight", {}).items()}
-        return Checkpoint(layout, state["units"], state["consumers"], in_flight)
+        return Checkpoint(layout, state["units"], state["consumers"], in_flight, state.get("rows", {}))
 
 
 class Cut:
     """A checkpoint in the making."""
 
-    def __init__(self, layout: Layout, workers: Collection[str]) -> None:
+    def __init__(self, layout: Layout, workers: Collection[str], rows: Mapping[str, Batch]) -> None:
+        """`rows` are those of the checkpoint before."""
         self.checkpoint = Checkpoint(layout)
+        self._rows = dict(rows)
+        # The workers that are copying ahead of the barrier.
+        self.copying: set[str] = set()
         # The workers whose snapshots have yet to come.
         self.awaited = set(workers)
         # The packets of results that the others have sent since.
@@ -87,15 +98,21 @@ class Cut:
     def is_complete(self) -> bool:
         return not self.awaited and not self._missing_packets
 
-    def add(self, worker: str, part: Snapshot | InFlight) -> None:
-        if isinstance(part, Snapshot):
-            self.awaited.remove(worker)
-            self.checkpoint.units.update(part.parts)
-            self._missing_packets += part.surplus
-            return
-        self._missing_packets -= 1
-        for channel, messages in messages_in([part.packet]).items():
-            self.checkpoint.in_flight.setdefault(channel, []).extend(messages)
+    def add(self, worker: str, part: Rows | Copied | Snapshot | InFlight) -> None:
+        match part:
+            case Rows(name, arrow_ipc):
+                self._rows[name] = batch_from_bytes(arrow_ipc)
+            case Copied():
+                self.copying.remove(worker)
+            case Snapshot(states, surplus, needed):
+                self.awaited.remove(worker)
+                self.checkpoint.units.update(states)
+                self.checkpoint.rows.update({name: self._rows[name] for name in needed})
+                self._missing_packets += surplus
+            case InFlight(packet):
+                self._missing_packets -= 1
+                for channel, messages in messages_in([packet]).items():
+                    self.checkpoint.in_flight.setdefault(channel, []).extend(messages)
 
 
 def messages_in(packets: Iterable[bytes]) -> dict[str, list[Message]]:

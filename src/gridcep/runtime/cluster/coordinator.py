@@ -37,10 +37,12 @@ from gridcep.runtime.cluster.names import (
 )
 from gridcep.runtime.cluster.outbox import Answer, InFlight, Reply, Snapshot
 from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
+from gridcep.runtime.cluster.snapshots import Copied, Rows
 from gridcep.runtime.cluster.tally import Tally, channels_of, is_balanced
 from gridcep.runtime.cluster.worker import Call, Order, Worker, WorkerPool
 from gridcep.runtime.reach import supervised_stages
 from gridcep.runtime.worker import DeadlockResolver, earliest
+from gridcep.state.capture import SLICE_ROWS
 
 _T = TypeVar("_T")
 # More losses than this in a row suggest that the work itself kills the workers.
@@ -83,6 +85,8 @@ class Coordinator:
         self._answers: list[object] = []
         self._barrier = 0
         self._cut: Cut | None = None
+        # Those of this epoch's last checkpoint, which the next need not be sent again.
+        self._rows: Mapping[str, Batch] = {}
         # By worker, its last answer to `Share.status`.
         self._statuses: dict[str, dict[str, Any]] = {}
 
@@ -97,7 +101,7 @@ class Coordinator:
         """Ends the epoch before. Units that `saved` does not have start afresh."""
         self.epoch += 1
         self._sent, self._heard, self._statuses, self._barrier, self._cut = {}, {}, {}, 0, None
-        saved = saved.delivered()
+        saved, self._rows = saved.whole(), {}
         self.layout, self.results, self._answers = layout, [], []
         self._deadlock, self._fed, self._shed_at = DeadlockResolver(), Counter(), {}
         plan, wired = layout.running(plan), layout.wired
@@ -273,19 +277,23 @@ class Coordinator:
     def is_checkpointing(self) -> bool:
         return self._cut is not None
 
-    def begin_checkpoint(self) -> None:
-        """It will cover all orders so far. The one before must have been taken."""
+    def begin_checkpoint(self, on_barrier: Callable[[], None] = lambda: None) -> None:
+        """It will cover all orders up to `on_barrier`, now or in a later `listen`. One at a time."""
         assert self._cut is None
-        self._cut = Cut(self.layout, self.reports)
-        self._cut.checkpoint.consumers.update({channel: own for (_, channel), own in self._dormant.items()})
-        self._barrier += 1
-        self.tell_all(_nothing)
+        cut = self._cut = Cut(self.layout, self.reports, self._rows)
+        cut.checkpoint.consumers.update({channel: own for (_, channel), own in self._dormant.items()})
+        cut.copying = {worker for worker, report in self.reports.items() if report.memory > SLICE_ROWS}
+        self._on_barrier = on_barrier
+        for worker in sorted(cut.copying):
+            self.tell(worker, Share.copy_ahead)
+        if not cut.copying:
+            self._send_barrier()
 
     def take_checkpoint(self) -> Cut | None:
         """The one that was begun, once `listen` has brought all of it."""
         if (cut := self._cut) is None or not cut.is_complete:
             return None
-        self._cut = None
+        self._cut, self._rows = None, cut.checkpoint.rows
         if not self._timed:
             cut.results, self._answers = self.take_results(), cut.later_answers
             for packet in cut.beyond:
@@ -352,11 +360,13 @@ class Coordinator:
         for news in reply.news:
             if isinstance(news, Exception):
                 raise news
-            if isinstance(news, Snapshot | InFlight):
+            if isinstance(news, Rows | Copied | Snapshot | InFlight):
                 assert cut is not None
                 cut.add(worker, news)
                 if isinstance(news, Snapshot):
                     cut.checkpoint.consumers.update(self._consumers_of(worker))
+                elif isinstance(news, Copied) and not cut.copying:
+                    self._send_barrier()
                 continue
             if cut is not None and worker not in cut.awaited:
                 if isinstance(news, bytes):
@@ -377,6 +387,11 @@ class Coordinator:
         self.reports[worker] = reply.report
         self._sent |= reply.calls.sent
         self._heard |= reply.calls.heard
+
+    def _send_barrier(self) -> None:
+        self._barrier += 1
+        self.tell_all(_nothing)
+        self._on_barrier()
 
     def _hear(self, packet: bytes) -> None:
         for frame in unpack(packet):

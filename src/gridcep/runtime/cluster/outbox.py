@@ -6,6 +6,7 @@ Replies that wait are merged into one, so the driver's work depends on time, and
 from dataclasses import dataclass, field, replace
 
 from gridcep.runtime.cluster.share import Report
+from gridcep.runtime.cluster.snapshots import Copied, Rows
 from gridcep.runtime.cluster.tally import Tally
 
 # A poll that has nothing to bring ends after this long.
@@ -23,9 +24,11 @@ class Answer:
 class Snapshot:
     """A worker's state at a barrier."""
 
-    parts: dict[str, bytes]
+    states: dict[str, bytes]
     # The packets that it had sent to other workers by then, less those that it had received from them.
     surplus: int
+    # The names of the `Rows` that it refers to.
+    needed: set[str]
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Reply:
     worker: str
     epoch: int
     # In the order in which they arose. Bytes are a packet of results.
-    news: list[bytes | Answer | Snapshot | InFlight | Exception]
+    news: list[bytes | Answer | Rows | Copied | Snapshot | InFlight | Exception]
     # The least time between the reply before and this one.
     gap_seconds: float = 0.0
     report: Report = field(default_factory=Report)

@@ -23,7 +23,7 @@ from gridcep.state.transfer import label_of
 
 def rescaled(checkpoint: Checkpoint, plan: Plan, layout: Layout, *, live: bool) -> Checkpoint | None:
     """None unless the checkpoint was taken at rest, and no event waited for a stage that changes."""
-    before, checkpoint = checkpoint.layout, checkpoint.delivered()
+    before, checkpoint = checkpoint.layout, checkpoint.whole()
     assert before is not None
     anew = layout.divides_anew(before)
     changed = [stage for stage in plan.stages if stage.id in anew]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gridcep.model.errors import RequirementError
-from gridcep.model.state import decode, encode
+from gridcep.model.state import decode
 from gridcep.model.time import FOREVER, MILLISECOND, SECOND
 from gridcep.node.incidents import Incidents
 from gridcep.node.latency import Latencies
@@ -20,10 +20,11 @@ from gridcep.runtime.channels import Data, Frame, Receiver, Sender, pack, unpack
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.entrances import Entrances
 from gridcep.runtime.cluster.names import entry_key, feed_channel, result_channel
+from gridcep.runtime.cluster.snapshots import Snapshots
 from gridcep.runtime.cluster.split import Split
 from gridcep.runtime.cluster.tally import Tally, channels_of
 from gridcep.runtime.reach import supervised_stages
-from gridcep.runtime.refill import restore_unit, saved_unit
+from gridcep.runtime.refill import restore_unit
 from gridcep.runtime.wiring import wire
 from gridcep.runtime.worker import Worker
 
@@ -80,6 +81,8 @@ class Report:
     clocks: Mapping[str, tuple[int | None, int, int | None]] = field(default_factory=dict)
     # Only if some stages are supervised.
     tally: Tally | None = None
+    # The events in its units.
+    memory: int = 0
 
 
 class Share:
@@ -115,6 +118,7 @@ class Share:
         self.result_gap_seconds = _result_gap(assignment) / SECOND
         # For the driver, which gets them as it does answers, but in no hurry.
         self.notes: list[object] = []
+        self.snapshots = Snapshots(self._units, self._slice / SECOND / 4)
         self._to_driver: list[Sender] = []
         self._continuing = False
         self._node.tick()
@@ -147,6 +151,9 @@ class Share:
         self._feeds += 1
         for name, saved in decode(encoded)["messages"]:
             self._entrances.feed(name, from_state(saved), self._node.tick())
+
+    def copy_ahead(self) -> None:
+        self.snapshots.is_copying = True
 
     def shed(self) -> None:
         """Lossy units get all that waits for them here, wherever they run."""
@@ -223,6 +230,7 @@ class Share:
                 if self._has_relays
             },
             self._tally() if self._tallied else None,
+            sum(unit.memory for unit in units),
         )
 
     # Questions, which cause no work. All but `status` and `snapshot` need the deployment to be at rest.
@@ -239,8 +247,7 @@ class Share:
         return None if unit is None else (unit.pressure(), unit.overflow())
 
     def snapshot(self) -> dict[str, bytes]:
-        units = {name: encode(saved_unit(unit)) for name, unit in self._units.items()}
-        return units | self._entrances.snapshot()
+        return self.snapshots.take() | self._entrances.snapshot()
 
     def status(self) -> dict[str, Any]:
         units = {

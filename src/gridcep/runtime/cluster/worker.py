@@ -12,6 +12,7 @@ from gridcep.runtime.cluster.files.share import FileShare
 from gridcep.runtime.cluster.names import call_channel
 from gridcep.runtime.cluster.outbox import Answer, InFlight, Reply, Snapshot
 from gridcep.runtime.cluster.share import DRIVER, Assignment, Share
+from gridcep.runtime.cluster.snapshots import Copied
 from gridcep.runtime.cluster.tally import Tally
 
 _T = TypeVar("_T")
@@ -82,13 +83,15 @@ class Worker:
             if call.origin != DRIVER:
                 self._early.append(call)
                 return Outcome()
-            reply.news.append(Snapshot(share.snapshot(), self._surplus))
+            states = share.snapshot()
+            reply.news.append(Snapshot(states, self._surplus, share.snapshots.needed))
             self._barrier, taken, self._early = call.barrier, [call, *self._early], []
         for each in taken:
             self._take(share, each, reply)
         is_awaited = bool(reply.news)
         calls = self._work(share, reply)
-        is_idle = self._sent[own := call_channel(self.name, self.name)] == self._heard[own]
+        is_awaited = is_awaited or any(isinstance(each, Copied) for each in reply.news)
+        is_idle = not self._will_go_on
         if not (is_idle or reply.news or call.origin == self.name):
             # The end of the next slice will tell.
             return Outcome(None, calls)
@@ -98,6 +101,11 @@ class Worker:
     def consult(self, question: Callable[[Share], _T]) -> _T:
         assert self.share is not None
         return question(self.share)
+
+    @property
+    def _will_go_on(self) -> bool:
+        own = call_channel(self.name, self.name)
+        return self._sent[own] > self._heard[own]
 
     def _take(self, share: Share, call: Call, reply: Reply) -> None:
         if call.origin != OUTSIDE:
@@ -113,14 +121,18 @@ class Worker:
             reply.news.append(Answer(answer))
 
     def _work(self, share: Share, reply: Reply) -> list[tuple[str, Call]]:
-        unfinished = share.work()
+        unfinished, snapshots = share.work(), share.snapshots
+        if snapshots.is_copying and not self._will_go_on:
+            snapshots.copy()
+        # Rows go before the snapshot that needs them.
+        reply.news[:0], snapshots.news = snapshots.news, []
         orders: dict[str, Order | bytes] = dict(packets := share.outgoing())
         if orders.pop(DRIVER, None) is not None:
             reply.news.append(packets[DRIVER])
         reply.news.extend(map(Answer, share.notes))
         share.notes.clear()
         self._surplus += len(orders)
-        if unfinished:
+        if (unfinished or snapshots.is_copying) and not self._will_go_on:
             orders[self.name] = Share.go_on
         calls = [*share.orders().items(), *orders.items()]
         self._sent.update(call_channel(self.name, to) for to, _ in calls)

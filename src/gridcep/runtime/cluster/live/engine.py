@@ -464,8 +464,10 @@ class ClusterEngine(Streams):
     def _begin_checkpoint(self) -> None:
         self._feed()
         if not self.coordinator.is_checkpointing:
-            self._covered = self._fed
-            self.coordinator.begin_checkpoint()
+            self.coordinator.begin_checkpoint(self._note_barrier)
+
+    def _note_barrier(self) -> None:
+        self._covered = self._fed
 
     def _await_checkpoint(self, *, patient: bool) -> None:
         self._collect()

@@ -64,7 +64,7 @@ def as_served(state: State, plan: Plan) -> tuple[State, Changes]:
         )
     state = engine.snapshot()
     history = History.from_state(state["history"])
-    saved = history.checkpoint
+    saved = history.checkpoint.whole()
     inputs = {s: [*at, decode(saved.units[entry_key(s)])["queue"]] for s, at in state["streams"].items()}
     tables = {
         s: [each for each in given if isinstance(each, pa.RecordBatch)] for s, given in history.tables.items()
