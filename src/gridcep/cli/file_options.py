@@ -8,11 +8,10 @@ from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from gridcep.formats.options import MEGABYTE, ReadOptions
+from gridcep.formats.options import MEGABYTE, ReadOptions, separator_named
 from gridcep.model.errors import ProgramError, suggestion
 
 _Values: TypeAlias = list[str] | None
-_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 
 
 def _flag(name: str, values: str, text: str) -> Any:
@@ -104,7 +103,7 @@ def with_file_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _value(option: str, text: str) -> object:
     if option == "separator":
-        return _SEPARATOR_NAMES.get(text.lower(), text)
+        return separator_named(text)
     if option in ("columns", "timezone", *_FREE_TEXT):
         return text
     if option == "header_row":

@@ -317,10 +317,10 @@ class _Table:
 
         def gives_units(row: _Row) -> bool:
             cells = [row.cells[position] for position in self._values if position < len(row.cells)]
+            # A dash is the unit of a plain number, in a row that names nothing.
+            has_units = any(map(_is_word, cells)) or set(row.cells) <= {"", "-"}
             has_values = any(cell[:1].isdigit() or _is_value(cell) for cell in cells)
-            return (
-                len(cells) > 1 and any(map(_is_word, cells)) and not has_values and row.cells != header.cells
-            )
+            return len(cells) > 1 and has_units and not has_values and row.cells != header.cells
 
         below = [row for row in self._rows if row.first_line > header.first_line]
         units = list(takewhile(gives_units, below[:_MOST_UNIT_ROWS]))

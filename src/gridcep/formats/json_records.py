@@ -36,6 +36,8 @@ class JsonRecords(Format):
         self._file, self.notes = file, file.notes
         start = file.start.lstrip()
         self._array_start, self._wrappers = _wrapped_array(file.start)
+        if remarks := re.match(rb"(?:\s*(?://|#).*\n)+\s*(?=\[)", file.start):
+            self._array_start = remarks.end()
         self._in_array = start.startswith(b"[") or self._array_start > 0
         self._by_line = not self._in_array and not re.match(rb'\{[ \t\r]*\n|\{.*,[ \t\r]*\n\s*"', start)
         self.facts = {"format": "JSON Lines" if self._by_line else "JSON"}
@@ -63,7 +65,7 @@ class JsonRecords(Format):
             rest, line, depth = b"", 1 + stream.read(self._array_start).count(b"\n"), 0
             while piece := stream.read(size):
                 data = rest + piece
-                if self._array_start:
+                if self._wrappers:
                     data = self._up_to_wrapper(data, depth, stream)
                 last = not stream.peek(1)
                 newlines = _newlines(data)

@@ -30,14 +30,30 @@ class Messages(msgspec.Struct, omit_defaults=True):
     # All that the format needs beside the payloads, so that a recovery reads them in the same way.
     schema: bytes = b""
 
+    def origin(self, label: str, index: int) -> str:
+        """Where a message came from, for people. `label` names the input."""
+        detail = self.origins[index] if self.origins else None
+        if isinstance(detail, str):
+            return label + ("" if label.endswith(f"/{detail}") else f" ({detail})")
+        return (
+            label
+            + (f"[{self.partition}]" if self.partition else "")
+            + ("" if detail is None else f":{detail}")
+        )
+
 
 @dataclass
 class Decoded:
-    # A list, or `frames.Columns`.
-    rows: Sequence[dict[str, Any]] = ()
+    # A list of dicts, or `frames.Columns`.
+    rows: Sequence[Any] = ()
     # For each row, the index of its message.
     owners: list[int] = field(default_factory=list)
     # The index of a message, what is wrong, and the message or its part at fault.
     faults: list[tuple[int, str, bytes]] = field(default_factory=list)
     # The ids that CloudEvents carried, by row.
     ids: dict[int, str] = field(default_factory=dict)
+
+    def shifted(self, start: int) -> "Decoded":
+        """For messages that came after `start` others."""
+        faults = [(start + index, cause, text) for index, cause, text in self.faults]
+        return Decoded(self.rows, [start + owner for owner in self.owners], faults, self.ids)

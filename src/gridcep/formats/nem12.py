@@ -15,7 +15,7 @@ from gridcep.formats.chunks import Chunk, Fault, Format, Wanted
 from gridcep.formats.dialect import split_record
 from gridcep.formats.lines import TextFile, shown
 from gridcep.formats.values.arrays import row_text
-from gridcep.model.errors import missing_extra
+from gridcep.model.errors import needing_extra
 from gridcep.model.types import DOUBLE, TEXT, TIMESTAMP
 
 _SCHEMA = pa.schema(
@@ -47,10 +47,8 @@ class Nem12(Format):
         super().__init__()
         self._file, self.names, self.notes = file, _SCHEMA.names, file.notes
         self.facts = {"format": "NEM12"}
-        try:
+        with needing_extra("nem12", f"{file.stored.label} is a NEM12 file, which"):
             from nemreader.nem_reader import parse_nem12_rows
-        except ModuleNotFoundError:
-            raise missing_extra("nem12", f"{file.stored.label} is a NEM12 file, which") from None
         # What it would log is rejected here.
         logging.getLogger("nemreader").setLevel(logging.CRITICAL)
         self._parse = parse_nem12_rows

@@ -85,6 +85,10 @@ class ReadOptions:
                 raise ProgramError(f'There is no encoding "{self.encoding}". Try utf-8 or cp1252.') from None
 
 
+def separator_named(text: str) -> str:
+    return {"tab": "\t", "\\t": "\t", "space": " "}.get(text.lower(), text)
+
+
 def _names(columns: Any) -> tuple[str, ...]:
     try:
         return tuple(map(str.strip, columns.split(",") if isinstance(columns, str) else columns))

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from gridcep.formats.archives import opened_archive
 from gridcep.formats.chunks import Bytes, Content
-from gridcep.model.errors import DataError, Place, missing_extra, suggestion
+from gridcep.model.errors import DataError, Place, needing_extra, suggestion
 
 MAX_UNPACKED_BYTES = 256 << 20
 # A sheet is held as a full rectangle, however few of its cells are filled.
@@ -17,11 +17,9 @@ _PIECE = 1 << 20
 
 
 def read_sheet(stored: Content, name: str | None) -> tuple[Bytes, str, list[str]]:
-    """The sheet of that name or else the first with a value; its name; and those of the later ones."""
-    try:
+    """The sheet of that name or else the largest; its name; and those of the others that hold anything."""
+    with needing_extra("excel", f"{stored.label} is a workbook, which"):
         import python_calamine as calamine
-    except ModuleNotFoundError:
-        raise missing_extra("excel", f"{stored.label} is a workbook, which") from None
     place = Place(stored.label)
     with stored.open() as stream:
         data = stream.read(MAX_UNPACKED_BYTES + 1)
@@ -38,9 +36,15 @@ def read_sheet(stored: Content, name: str | None) -> tuple[Bytes, str, list[str]
         if name is not None and not wanted:
             hint = suggestion(name, names) or f" It has: {', '.join(names)}."
             raise DataError(f'The workbook has no sheet "{name}".{hint}', place)
-        for at, each in enumerate(wanted):
+        largest, filled = None, []
+        for each in wanted:
             if (sheet := workbook.get_sheet_by_name(each)).start is not None:
-                return Bytes(stored.label, _as_text(sheet)), each, wanted[at + 1 :]
+                filled.append(each)
+                if largest is None or sheet.height * sheet.width > largest.height * largest.width:
+                    largest = sheet
+        if largest is not None:
+            filled.remove(largest.name)
+            return Bytes(stored.label, _as_text(largest)), largest.name, filled
     except calamine.PasswordError:
         raise DataError("The workbook has a password. Save it without.", place) from None
     except calamine.CalamineError as error:

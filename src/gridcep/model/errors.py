@@ -1,7 +1,8 @@
 """Errors that say where, what, and what to do."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -102,6 +103,15 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     spellings = {candidate.casefold(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.casefold()[:200], spellings, n=1, cutoff=0.55)
     return f' Did you mean "{spellings[nearest[0]]}"?' if nearest else ""
+
+
+@contextmanager
+def needing_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Around the import of an optional library."""
+    try:
+        yield
+    except ModuleNotFoundError:
+        raise missing_extra(extra, purpose) from None
 
 
 def missing_extra(extra: str, purpose: str) -> ProgramError:

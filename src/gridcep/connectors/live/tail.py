@@ -35,10 +35,13 @@ _TITLE_LINES = 20
 class TailSource(PolledSource):
     """Takes a line once its newline is written. A file that is replaced or cut is read from its start."""
 
-    def __init__(self, address: Address, source: Source, options: ReadOptions) -> None:
+    def __init__(
+        self, address: Address, source: Source, options: ReadOptions, format: str | None = None
+    ) -> None:
+        """Without a `format`, the content says whether it is JSON or CSV."""
         address.allow(())
         self._path = Path(address.path)
-        self._options = options
+        self._options, self._format = options, format
         self._names = tuple(column.name for column in stored_fields(source))
         self._is_declared = source.declared
         self._forget_layout()
@@ -115,7 +118,7 @@ class TailSource(PolledSource):
             head = os.pread(descriptor, LARGEST_MESSAGE, 0)
         head = head[: head.rfind(b"\n") + 1]
         is_csv = self._path.suffix.lower() not in _JSON_ENDINGS and not is_json(head.removeprefix(BOM_UTF8))
-        if is_csv and head:
+        if head and (self._format == "csv" if self._format else is_csv):
             layout, rows = layout_of(head, str(self._path), self._options)
             dialect = layout.dialect
             named = any(find_name(name, dialect.names) for name in self._names)

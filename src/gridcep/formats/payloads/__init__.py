@@ -1,0 +1,1 @@
+"""Formats of messages that are decoded where they are read, and travel on as columns."""
