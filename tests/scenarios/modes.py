@@ -17,14 +17,16 @@ from gridcep.model.time import SECOND, to_micros
 from gridcep.placement.application import place_application
 from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
+from gridcep.runtime.cluster.readers.server import ReadersMaker
 from gridcep.runtime.live.watermarks import Timing
 from gridcep.simulation.simulator import Settings, Simulator
 from tests.fleet.fleets import END
+from tests.runtime.cluster.fake_hosts import FakeHosts
 from tests.runtime.cluster.rig import deployed, line_of_three, site
 from tests.runtime.device.fleet import Fleet
 from tests.runtime.device.timed import NODES, node_of, placement
 from tests.runtime.gateway.mixed import GATEWAY, Mixed
-from tests.runtime.live.rig import START, Rig, at
+from tests.runtime.live.rig import START, Rig, at, route
 from tests.scenarios.scenario import TRAFFIC, UNTIL, Results, job, scenario
 from tests.services import read_lines
 
@@ -261,6 +263,57 @@ class Deployed(Served):
         self.chance.choice([engine.resize, engine.relieve])(busy)
 
 
+class ReadOnNodes(Deployed):
+    """A reader follows a file for each stream."""
+
+    def start(self):
+        self.patch("runtime.cluster.readers.control._EXCHANGE_SECONDS", 0)
+        self.patch("runtime.cluster.readers.remote._SNAPSHOT_EVERY", self.chance.choice([1, 1e12]))
+        self.patch("runtime.cluster.readers.remote._HEARTBEAT", 0)
+        self.hosts = FakeHosts(lambda: self.rig.now)
+        self.files = {stream: self.write(stream, []) for stream in "RC"}
+        super().start()
+
+    def open(self):
+        rig = self.rig
+        self.pool, placer = site(self.topology, self.workers, self.chance.randrange(1_000))
+        self.hosts.pool, self.lost = self.pool, None
+        inputs = [route(stream, f"file:{path}") for stream, path in self.files.items()]
+        maker = ReadersMaker(self.pool, placer, self.hosts)
+        rig.server = server = maker.server(replace(rig.settings, inputs=inputs), maker, None, lambda: rig.now)
+        self.hosts.join(server)
+        server.__enter__()
+
+    def send(self, second, events):
+        self.rig.go_to(second)
+        self._await_reader()
+        for stream, own in events.items():
+            with self.files[stream].open("a") as file:
+                file.writelines(json.dumps(event) + "\n" for event in own)
+        self.rig.server.step()
+
+    def kill(self):
+        """The driver, or its reader alone. Or the driver is stopped."""
+        self.note(victim := self.chance.choice(["driver", "reader", "stop"]))
+        if victim == "reader":
+            self.hosts.lose("c")
+            return
+        if victim == "stop":
+            self.rig.server.stop()
+            self.rig.server.run()
+        super().kill()
+
+    def change_rules(self, sql):
+        rig = self.rig
+        rig.settings = replace(rig.settings, rules=replace(rig.settings.rules, text=sql))
+        self._await_reader()
+        self._wait_for(rig.server.reload(lambda: rig.settings.rules))
+
+    def _await_reader(self):
+        for _ in range(4):
+            self.rig.server.step()
+
+
 def _lose_worker(mode, pool, lost):
     if lost is None:
         pool.doom[pool.calls + mode.chance.randint(1, 20)] = lost = mode.chance.choice(sorted(pool.workers))
@@ -375,6 +428,7 @@ MODES = {
     "simulate": Simulated,
     "files": OverFiles,
     "cluster": Deployed,
+    "readers": ReadOnNodes,
     "devices": Devices,
     "mixed": BesideCluster,
 }

@@ -12,10 +12,10 @@ from gridcep.cli.serving import Api, serve
 from gridcep.connectors.live.address import Address, parse_address
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.runtime.cluster.control import is_running
-from gridcep.runtime.cluster.live.server import EngineMaker
 from gridcep.runtime.cluster.live.subscriptions import Subscriber, Wish, gather_wishes
 from gridcep.runtime.cluster.opening import LOCAL, Site, open_labelled, open_site
 from gridcep.runtime.cluster.origins import Origins, origins_in
+from gridcep.runtime.cluster.readers.server import ReadersMaker
 from gridcep.runtime.gateway.placer import SavedPlacer
 from gridcep.runtime.gateway.server import GatewayServer
 from gridcep.runtime.live.rules import Rules
@@ -46,9 +46,11 @@ def deploy_live(cluster: Cluster, orders: LiveOrders) -> None:
         # A mistake in the program or in a flag should not have to wait for a cluster.
         settings.check_routes(settings.first_rules.compile(), settings.first_rules)
     with open_site(cluster.address, topology, cluster.workers, whole=fresh) as site:
+        from gridcep.runtime.cluster.live.taps import RayReach
+
         if origins is not None and cluster.address != LOCAL:
             settings = replace(settings, opener=_subscriber(site, origins, wishes))
-        maker = EngineMaker(site.pool, site.placer)
+        maker = ReadersMaker(site.pool, site.placer, RayReach(site.pool, site.placer))
         server = orders.sensors.server(settings, topology, maker, maker.server)
         serve(server, orders.api, orders.read_rules, topology, maker.deployment)
 
@@ -85,6 +87,6 @@ def _gathered(settings: Settings, origins: Origins | None) -> tuple[Settings, li
 
 
 def _subscriber(site: Site, origins: Origins, wishes: Sequence[Wish]) -> Subscriber:
-    from gridcep.runtime.cluster.live.taps import RayReach
+    from gridcep.runtime.cluster.live.taps import RayReach, RemoteSource
 
-    return Subscriber(RayReach(site.pool, site.placer), origins, wishes)
+    return Subscriber(RayReach(site.pool, site.placer), RemoteSource, origins, wishes)

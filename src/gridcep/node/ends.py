@@ -35,6 +35,16 @@ def admit(source: Source, batch: Batch) -> Batch:
     return pa.RecordBatch.from_arrays(columns, schema=source.schema)
 
 
+def fitted(batch: Batch, source: Source) -> Batch:
+    """A column that the stream has gained since, or whose type has changed, is NULL."""
+    schema = source.input_schema
+    if batch.schema == schema:
+        return batch
+    present = set(batch.schema)
+    columns = [batch.column(c.name) if c in present else pa.nulls(batch.num_rows, c.type) for c in schema]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
 def built_in_events(source: Source, rows: Sequence[Mapping[str, Any]], time: int, first_seq: int) -> Batch:
     stamps = {TIME: time, RECEIVED: time, source.time_column or TIME: time}
     events = [{**row, **stamps, SEQ: first_seq + index} for index, row in enumerate(rows)]

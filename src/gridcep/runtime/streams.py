@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gridcep.model.events import Batch, times
 from gridcep.model.time import BEGINNING, FOREVER
@@ -109,20 +110,22 @@ class Streams:
             self.advance(source.name, self.present)
 
     def _time_results(self, query: Query, batch: Batch) -> None:
-        if self._clock is None:
-            return
+        if self._clock is not None:
+            now = self._clock()
+            self.watch.received(query, self._latencies(query, batch, now), now)
+
+    def _latencies(self, query: Query, batch: Batch, now: int) -> NDArray[np.int64]:
         if query.name not in self._causes:
             read = {stage.id for stage in upstream([query.stage])}
             own = [stream for stream in self._timed if stream.source.id in read]
             self._causes[query.name] = own, follows_one_event(query)
-        now = self._clock()
         detected = np.full(batch.num_rows, now)
         streams, is_prompt = self._causes[query.name]
         busy_since = None if is_prompt else self._busy_since or now
         for stream in streams:
             clocks = stream.arrivals.clocks(batch, busy_since, is_only=len(streams) == 1)
             detected = np.minimum(detected, clocks)
-        self.watch.received(query, now - detected, now)
+        return now - detected
 
     def _source_status(self) -> dict[str, Any]:
         return {stream.source.name: {"events": stream.events} for stream in self.streams.values()}

@@ -32,6 +32,10 @@ class FakePool:
         self._now = 0.0
         self._joined = False
 
+    @property
+    def has_work(self):
+        return any(self._queues.values()) or any(box.due_at is not None for box in self._outboxes.values())
+
     def kill(self, worker):
         self._dead.add(worker)
 
@@ -45,7 +49,7 @@ class FakePool:
         ways = [way for way, queue in self._queues.items() if queue and way[1] not in self.slow]
         if ways:
             way = min(ways, key=lambda way: way[0] != DRIVER) if self.in_turn else self._chance.choice(ways)
-            self._execute(way[1], self._queues[way].popleft())
+            self.execute(way[1], self._queues[way].popleft())
         waiting = [
             box for name, box in self._outboxes.items() if box.due_at is not None and name not in self.slow
         ]
@@ -74,7 +78,7 @@ class FakePool:
         joined, self._joined = self._joined, False
         return joined
 
-    def _execute(self, worker, call):
+    def execute(self, worker, call):
         if worker not in self.workers:
             return
         self.calls += 1

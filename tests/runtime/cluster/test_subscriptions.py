@@ -12,7 +12,11 @@ from gridcep.model.errors import DataError, Error, ProgramError
 from gridcep.runtime.cluster.live import gathered
 from gridcep.runtime.cluster.live.soundings import means_this_machine, sound
 from gridcep.runtime.cluster.live.subscriptions import Subscriber, gather_wishes
+from gridcep.runtime.cluster.readers import control, remote
+from gridcep.runtime.cluster.readers.server import ReadersMaker
 from gridcep.runtime.live.watermarks import Timing
+from tests.runtime.cluster.fake_hosts import FakeHosts
+from tests.runtime.cluster.rig import site as cluster_site
 from tests.runtime.live.rig import Rig, at, route
 from tests.services import Mosquitto, find_mosquitto, free_port, kafka, wait_until  # noqa: F401
 
@@ -61,8 +65,10 @@ class Following:
                 self._source.open(self._position)
 
 
-class Machines:
-    def __init__(self, folder):
+class Machines(FakeHosts):
+    def __init__(self, folder, has_readers):
+        super().__init__(lambda: self.rig.now)
+        self.has_readers = has_readers
         self.folder, self.ports, self.rig = folder, {}, None
         # By the nodes that are alive.
         self.of = {node: node for node in ["c", *PRODUCERS]}
@@ -94,6 +100,12 @@ class Machines:
     def subscribe(self, wanted, home, wakeup, checked):
         return Following(self, wanted, home)
 
+    def own_host(self):
+        return "a"
+
+    def prepare(self, reader, host):
+        reader.open_source = lambda address, *rest: open_source(self.seen_from(host, address), *rest)
+
     def append(self, machine, *seconds, name="today.jsonl"):
         (self.folder / machine).mkdir(exist_ok=True)
         with (self.folder / machine / name).open("a") as stream:
@@ -106,22 +118,40 @@ class Machines:
         wishes = gather_wishes(
             [route(*each.split("=", 1)) for each in inputs], ["Reading"], lambda _: PRODUCERS
         )
-        opener = Subscriber(self, lambda stream: PRODUCERS, wishes) if spread else self._on_first_producer
+        opener = (
+            Subscriber(self, self.subscribe, lambda stream: PRODUCERS, wishes)
+            if spread
+            else self._on_first_producer
+        )
         routes = [wish.route for wish in wishes]
-        self.rig = Rig(self.folder, SQL, inputs=routes, opener=opener, timing=Timing(idle=None)).start()
+        self.rig = Rig(self.folder, SQL, inputs=routes, opener=opener, timing=Timing(idle=None))
+        if not self.has_readers:
+            self.rig.start()
+            return
+        self.pool, placer = cluster_site(None, 2)
+        maker, rig = ReadersMaker(self.pool, placer, self), self.rig
+        rig.server = maker.server(rig.settings, maker, None, lambda: rig.now)
+        self.join(rig.server)
+        rig.server.__enter__()
+
+    def step(self):
+        for host in set(PRODUCERS) - self.of.keys():
+            self.lose(host)
+        self.rig.now += 3_000
+        return self.rig.server.step()
 
     def shows(self, query, expected):
         def meters():
-            self.rig.server.step()
+            self.step()
             return [meter for (meter,) in self.rig.results(query)]
 
         wait_until(lambda: len(meters()) >= len(expected.split()), seconds=20)
-        for _ in range(5):
+        for _ in range(20):
             got = meters()
         assert (got if query == "Step" else sorted(got)) == expected.split()
 
     def until(self, condition):
-        wait_until(lambda: (self.rig.server.step(), condition(self.rig.server))[1], seconds=20)
+        wait_until(lambda: (self.step(), condition(self.rig.server))[1], seconds=20)
 
     def _on_first_producer(self, address, *rest):
         return open_source(self.seen_from("a", address), *rest)
@@ -131,11 +161,13 @@ def events(machine, *seconds):
     return [{"ts": at(second), "meter": f"{machine}{second}"} for second in seconds]
 
 
-@pytest.fixture
-def site(tmp_path, monkeypatch):
+@pytest.fixture(params=["readers", "relayed"])
+def site(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(control, "_EXCHANGE_SECONDS", 0)
+    monkeypatch.setattr(remote, "_HEARTBEAT", 0)
     monkeypatch.setattr(gathered, "_SCOUT_SECONDS", 0.02)
     monkeypatch.setattr(gathered, "_HOSTS_SECONDS", 0)
-    machines = Machines(tmp_path)
+    machines = Machines(tmp_path, request.param == "readers")
     yield machines
     if machines.rig is not None:
         machines.rig.crash()
@@ -220,13 +252,13 @@ def test_the_only_subscription_goes_to_the_nearest_node_and_comes_back(site):
     site.start(f"Reading={FILE}")
     site.shows("Seen", "a1")
     del site.of["a"]
-    site.rig.server.step()
+    site.step()
     (site.folder / "b").symlink_to(site.folder / "a")
     site.append("a", 2)
     site.shows("Seen", "a1 a2")
     (site.folder / "b").unlink()
     site.of["a"] = "a"
-    site.rig.server.step()
+    site.step()
     site.append("b", 3)
     site.shows("Seen", "a1 a2 b3")
 

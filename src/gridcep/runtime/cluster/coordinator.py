@@ -8,7 +8,8 @@ at rest when these numbers agree.
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -63,6 +64,8 @@ class Coordinator:
         self.reports: dict[str, Report] = {}
         # For each channel that the driver relays to a worker, the unit to which it leads.
         self.relays: dict[str, PlacedUnit] = {}
+        # Whether readers feed the workers, which are then at rest only while those are held.
+        self.has_readers = self.holds_readers = False
         self._timed = timed
         # Whether an event has been late since this was set back, and whether such events are known already.
         self.found_late = self.is_repeating = False
@@ -198,6 +201,20 @@ class Coordinator:
         while self.busy or self.relax():
             self.hurry()
             self.listen()
+
+    @contextmanager
+    def readers_held(self) -> Iterator[None]:
+        """A new epoch begins so. After an error it stays so."""
+        if self.holds_readers or not self.has_readers:
+            yield
+            return
+        self.holds_readers = True
+        self.tell_all(partial(Share.hold_readers, held=True))
+        try:
+            yield
+        finally:
+            self.holds_readers = False
+        self.tell_all(partial(Share.hold_readers, held=False))
 
     def shed(self) -> None:
         """Lossy units shed instead of holding others up."""

@@ -1,18 +1,21 @@
 """Where events wait to enter a worker's share: those of the streams, and those that the driver relays."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
 from gridcep.model.state import decode, encode
 from gridcep.node.clocks import Clocks
-from gridcep.node.ends import admit
+from gridcep.node.ends import admit, fitted
+from gridcep.node.lane import Lane
 from gridcep.node.messages import Message
 from gridcep.node.outlet import Outlet
+from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.names import entry_key
+from gridcep.runtime.cluster.readers.steps import Merge, Part, contents, merge_key
 from gridcep.runtime.routing import among_producers
 from gridcep.runtime.worker import Worker
 
@@ -26,6 +29,9 @@ class Entrances:
         self.relayed: dict[str, Outlet] = {}
         # By stream or channel, the events that the driver has fed.
         self.fed: Counter[str] = Counter()
+        # By stream, what merges its readers' steps. Those wait in `_held` while the driver needs rest.
+        self._merges: dict[str, Merge] = {}
+        self._held: list[Part] | None = []
 
     def outlets(self) -> dict[str, Outlet]:
         """By their entry keys."""
@@ -40,7 +46,31 @@ class Entrances:
         self.fed[name] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
         if name in self.relayed:
             self.relayed[name].feed(message, now)
-            return
+        else:
+            self._enter(name, message, now)
+
+    def read(self, parts: Sequence[Part]) -> None:
+        if self._held is None:
+            for part in parts:
+                self.take(part)
+        else:
+            self._held += parts
+
+    def hold(self, *, held: bool) -> None:
+        waiting, self._held = self._held or [], [] if held else None
+        self.read(waiting)
+
+    def take(self, part: Part) -> None:
+        source, now = self._plan.source(part.stream), self._worker.tick()
+        events, clocks = contents(part)
+        # It may have been read before the rules changed.
+        events = None if events is None else fitted(events, source)
+        for message in self._merges.setdefault(source.name, Merge()).take(part, events, clocks):
+            self._enter(source.name, message, now)
+        if (unit := self._worker.units.get(next(iter(self.streams[source.name])))) is not None:
+            _count_as_filtered(unit, part.filtered)
+
+    def _enter(self, name: str, message: Message, now: int) -> None:
         ways, routing = self.streams[name], self._deployment.routing(name)
         if isinstance(message, pa.RecordBatch):
             events = admit(self._plan.source(name), message)
@@ -56,10 +86,25 @@ class Entrances:
                 outlet.feed(message, now)
 
     def snapshot(self) -> dict[str, bytes]:
-        return {key: encode({"queue": outlet.queue.snapshot()}) for key, outlet in self.outlets().items()}
+        merges = {merge_key(name): encode(merge.snapshot()) for name, merge in self._merges.items()}
+        return merges | {key: encode({"queue": way.queue.snapshot()}) for key, way in self.outlets().items()}
 
     def restore(self, saved: Mapping[str, bytes]) -> None:
         for key, outlet in self.outlets().items():
             if key in saved:
                 outlet.queue.restore(decode(saved[key])["queue"], self._worker.tick())
+        for name in self.streams:
+            if merge_key(name) in saved:
+                self._merges[name] = Merge()
+                self._merges[name].restore(decode(saved[merge_key(name)]))
         self._worker.admit()
+
+
+def _count_as_filtered(source: Unit, events: int) -> None:
+    """The reader has done the work of the filters that follow the source."""
+    lanes = (outlet.channel for outlet in source.outlets.values())
+    source.counts.emitted += events
+    for unit in (source, *(lane.unit for lane in lanes if isinstance(lane, Lane))):
+        if isinstance(unit, Unit):
+            unit.counts.received += events
+            unit.counts.processed += events

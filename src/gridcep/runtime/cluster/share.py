@@ -1,7 +1,7 @@
 """One worker's share of one epoch of a deployment: its units, and its ends of the channels."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from gridcep.runtime.channels import Data, Frame, Receiver, Sender, pack, unpack
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.entrances import Entrances
 from gridcep.runtime.cluster.names import entry_key, feed_channel, result_channel
+from gridcep.runtime.cluster.readers.steps import Part
 from gridcep.runtime.cluster.snapshots import Snapshots
 from gridcep.runtime.cluster.split import Split
 from gridcep.runtime.cluster.tally import Tally, channels_of
@@ -154,6 +155,17 @@ class Share:
 
     def copy_ahead(self) -> None:
         self.snapshots.is_copying = True
+
+    def read(self, parts: Sequence[Part]) -> None:
+        """From a reader."""
+        self._entrances.read(parts)
+
+    def read_again(self, part: Part) -> None:
+        """From the readers' journal, while the readers themselves are held."""
+        self._entrances.take(part)
+
+    def hold_readers(self, held: bool) -> None:
+        self._entrances.hold(held=held)
 
     def shed(self) -> None:
         """Lossy units get all that waits for them here, wherever they run."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, field, replace
 from itertools import compress
 from typing import Any, NamedTuple
@@ -153,6 +153,13 @@ class _Events:
         return [by_message[owners[row]] for row in self.rows.tolist()]
 
 
+class Recalled(NamedTuple):
+    time: int
+    received: int
+    origin: str
+    text: bytes
+
+
 class _Kept(NamedTuple):
     first: int
     size: int
@@ -171,6 +178,8 @@ class Intake:
         self.awaits_sample = False
         # Whether its events must come in order, as a table's rows always must.
         self.keeps_one_time = False
+        # For a stream that is read elsewhere, finds an event by its position.
+        self.recall: Callable[[int], Recalled | None] = lambda position: None
         self._generator = generator
         self.next_seq = 0
         # The latest messages, each with the position of its first event, since a rule may yet find one late.
@@ -209,7 +218,9 @@ class Intake:
         return admission
 
     def has_recent(self, position: int, time: int) -> bool:
-        return (kept := self._kept(position)) is not None and time in kept.times
+        if (kept := self._kept(position)) is not None:
+            return time in kept.times
+        return (recalled := self.recall(position)) is not None and recalled.time == time
 
     def set_late(self, position: int) -> tuple[str, bytes] | None:
         """Counts an event that a rule has lost. Gives its origin and text, or None if it has counted."""
@@ -222,7 +233,9 @@ class Intake:
         for counts in (self.counts, *([kept.admission.counts] if kept else [])):
             counts.accepted, counts.late = counts.accepted - 1, counts.late + 1
         if kept is None:
-            return "", b""
+            return (
+                ("", b"") if (recalled := self.recall(position)) is None else (recalled.origin, recalled.text)
+            )
         if self._decoded is None or self._decoded[0] is not kept:
             messages = msgspec.msgpack.decode(kept.messages, type=Messages)
             self._decoded = kept, messages, decode(messages, self.source.time_column)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from gridcep.model.errors import Error
+from gridcep.model.errors import Error, ProgramError
 from gridcep.model.events import CLOCK_FAULTS, Batch, is_hidden
 from gridcep.model.state import State, batch_from_bytes
 from gridcep.model.time import FOREVER
@@ -34,6 +34,8 @@ from gridcep.runtime.live.watermarks import Timing
 
 _log = logging.getLogger(__name__)
 
+# In the state of a deployment: the streams that readers on its nodes have now.
+LENT = "lent"
 _CRASHED = "the server crashed at each start on this message, or on one that came with it"
 
 
@@ -73,6 +75,11 @@ class Pipeline(Reader):
 
     @classmethod
     def restore(cls, state: State, parts: Parts) -> "Pipeline":
+        if state.get(LENT):
+            raise ProgramError(
+                "This state folder is of a deployment that was not stopped, whose nodes have read further. "
+                'Run "gridcep deploy" with it once more, and stop that.'
+            )
         rules, timing = msgspec.convert(state["rules"], Rules), msgspec.convert(state["timing"], Timing)
         pipeline = cls(rules, timing, parts)
         for name in pipeline.engine.restore(state["engine"]).reset:

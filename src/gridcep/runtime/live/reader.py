@@ -65,6 +65,8 @@ class Reader:
         self.positions: dict[str, Position] = {}
         # If other nodes read streams too: by stream, what the rules wait for.
         self.waits: Callable[[], Mapping[str, Waiting]] | None = None
+        # The streams that it counts, and that readers on other nodes read.
+        self.elsewhere: set[str] = set()
         self._stepped_at: int | None = None
         self._ticked_at = BEGINNING
         # For each stream that has fallen behind those it meets on other nodes, since when.
@@ -118,9 +120,9 @@ class Reader:
             generator.interrupt()
         self._stepped_at = clock
         deliveries = {each.key: got for each, got in polled}
-        unfed = set(self.intakes)
+        unfed = self.intakes.keys() - self.elsewhere
         for each in inputs:
-            if not is_hidden(each.stream):
+            if not (is_hidden(each.stream) or each.stream.casefold() in self.elsewhere):
                 unfed.discard(each.stream.casefold())
                 got = deliveries.get(each.key) or Delivery()
                 generator.observe(each.stream.casefold(), each.key, got.caught_up, clock, got.age)
@@ -132,7 +134,7 @@ class Reader:
     def _ticks(self, arrivals: list[Arrival], clock: int, rules: Deadlines | None) -> dict[str, Tick]:
         """For the streams that have news, and those that they meet; for all if a rule waits for the clock."""
         generator = self.generator
-        ticks = generator.ticks(clock)
+        ticks = {name: tick for name, tick in generator.ticks(clock).items() if name not in self.elsewhere}
         # An event waits for news from every node that reads its stream, so a quiet one must send some.
         drifted, self._drifted = self._drifted, []
         if rules is not None and generator.needs_step(ticks, clock, rules.wakeup()):

@@ -1,7 +1,7 @@
 """A server's latest input, kept for replay. It holds the engine's batches, not copies."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gridcep.model.events import Batch
@@ -33,6 +33,8 @@ class Recent:
 
     def __init__(self, most_bytes: float) -> None:
         self.complete = True
+        # Asks for what other nodes have kept. What it gives may wait, so it is called on another thread.
+        self.gather: Callable[[Past], Callable[[], Past]] = lambda own: lambda: own
         self._most_bytes = most_bytes
         self._entries: deque[tuple[Entry, int]] = deque()
         self._bytes = 0

@@ -7,15 +7,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.events import Batch
 from gridcep.node.clocks import Clocks
 from gridcep.node.device_feeder import DeviceFeeder
+from gridcep.node.ends import fitted
 from gridcep.node.fleet_feeder import TIE
 from gridcep.node.terms import terms_by_stage
-from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.live.recent import Entry
@@ -95,16 +94,6 @@ def _device_times(feeder: DeviceFeeder, recorder: Recorder, rows: Batch) -> NDAr
     """A device that has met a deadline is left just short of it, for the sake of ties."""
     times = feeder.device_times(rows)
     return np.where(np.isin(times + TIE, list(recorder.deadlines_met)), times + TIE, times)
-
-
-def fitted(batch: Batch, source: Source) -> Batch:
-    """A column that the stream has gained since, or whose type has changed, is NULL."""
-    schema = source.input_schema
-    if batch.schema == schema:
-        return batch
-    present = set(batch.schema)
-    columns = [batch.column(c.name) if c in present else pa.nulls(batch.num_rows, c.type) for c in schema]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
 def _latency_bound(plan: Plan, query: str) -> int | None:

@@ -81,14 +81,18 @@ class Watchman:
         for seq, time, line, cause in zip(
             positions, times(late.events).tolist(), lines, self.mishaps.late_causes(late), strict=True
         ):
-            stream, found = name, ("", b"")
+            stream, found, received = name, ("", b""), clock
             for intake in own:
                 position = self._position_of(intake.source.name, seq)
                 if position is not None and (len(late.streams) == 1 or intake.has_recent(position, time)):
                     stream, found = intake.source.name, intake.set_late(position)  # type: ignore[assignment]
+                    # Its row must be the same when a recovery finds it late again.
+                    received = recalled.received if (recalled := intake.recall(position)) else clock
                     break
             if found is not None:
-                yield side_row(clock, stream, "late", found[0] or "an earlier step", cause, found[1] or line)
+                yield side_row(
+                    received, stream, "late", found[0] or "an earlier step", cause, found[1] or line
+                )
 
 
 def _set_aside(row: Row) -> str:

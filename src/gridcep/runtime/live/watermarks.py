@@ -200,8 +200,9 @@ class WatermarkGenerator:
 
     def needs_step(self, ticks: Mapping[str, Tick], clock: int, wakeup: int | None) -> bool:
         """Whether a fleet has something to tell although no event has come."""
-        for name, fleet in self.fleets.items():
-            tick = ticks[name]
+        fleets = self.fleets
+        for name, tick in ticks.items():
+            fleet = fleets[name]
             if tick.settles or tick.outage or fleet.has_uncounted(clock) or fleet.is_held_back(clock):
                 return True
             # A wakeup that it has reached is one that another input holds up, and it may hide later ones.

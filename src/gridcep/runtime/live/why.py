@@ -1,8 +1,9 @@
 """Answers "why did it not fire?" from a server's recent input, away from the thread of its loop."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -10,11 +11,12 @@ import pyarrow as pa
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import Clocks
+from gridcep.node.ends import fitted
 from gridcep.operators.contract import KeyFault
 from gridcep.plan.graph import Plan
 from gridcep.runtime.live.contract import LATE, REJECTS
 from gridcep.runtime.live.recent import Past
-from gridcep.runtime.live.replay import LiveReplay, fitted
+from gridcep.runtime.live.replay import LiveReplay
 from gridcep.runtime.live.rules import running_query
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.mishaps import Mishaps, spell_key
@@ -40,7 +42,7 @@ class Standing:
     """What a trace needs of the loop."""
 
     plan: Plan
-    past: Past
+    gather: Callable[[], Past]
     units: list[dict[str, Any]]
     # The queries for which a cluster has no room.
     suspended: list[str]
@@ -54,7 +56,12 @@ class Standing:
                 "or with the MiB to keep, such as --why-memory 32."
             )
         plan, engine = server.pipeline.plan, server.pipeline.engine.status()
-        return cls(plan, server.recent.past(), list(engine["units"].values()), engine.get("suspended", []))
+        gather = server.recent.gather(server.recent.past())
+        return cls(plan, gather, list(engine["units"].values()), engine.get("suspended", []))
+
+    @cached_property
+    def past(self) -> Past:
+        return self.gather()
 
 
 def ask_server(

@@ -13,12 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from threading import Event, Thread
 
-import msgspec
-
-from gridcep.connectors.live.contract import Delivery, LiveSource, Outage, Position
+from gridcep.connectors.live.contract import Delivery, LiveSource, Messages, Outage, Position
 from gridcep.connectors.live.wakeup import Wakeup
 from gridcep.model.errors import Error
-from gridcep.runtime.cluster.live.hosts import Reach, Subscription
+from gridcep.runtime.cluster.live.hosts import Reach, Subscribe, Subscription, position_key
 from gridcep.runtime.cluster.live.soundings import Sounding, means_this_machine
 
 _log = logging.getLogger(__name__)
@@ -33,8 +31,7 @@ _GRACE_SECONDS = 30.0
 
 @dataclass(eq=False)
 class _Member:
-    node: str
-    is_first: bool
+    wanted: Subscription
     # Subscribed without asking whether anything is there, and waited for.
     is_required: bool
     # The scout sets these four.
@@ -52,6 +49,7 @@ class _Member:
     is_heard: bool = False
     noted: bool | None = None
     grace_ends: float = 0.0
+    found_at: float = field(default_factory=time.monotonic)
 
     @property
     def holds_time(self) -> bool:
@@ -62,18 +60,25 @@ class _Member:
         awaited = self.home is not None and time.monotonic() < self.grace_ends
         return self.is_required or self.is_heard or self.source.connected or awaited
 
-    def partition(self, own: str) -> str:
-        return own if self.is_first else "/".join(filter(None, (self.node, own)))
+    @property
+    def node(self) -> str:
+        return self.wanted.node
 
-    def key(self, *own: str | int) -> str:
-        return "@" + json.dumps([self.node, *own])
+    @property
+    def is_first(self) -> bool:
+        return self.wanted.is_first
 
 
 class Gathered:
     def __init__(
-        self, wanted: Subscription, reach: Reach, producers: Sequence[str], named: Sequence[str | None]
+        self,
+        wanted: Subscription,
+        reach: Reach,
+        subscribe: Subscribe,
+        producers: Sequence[str],
+        named: Sequence[str | None],
     ) -> None:
-        self._wanted, self._reach = wanted, reach
+        self._wanted, self._reach, self._subscribe = wanted, reach, subscribe
         address, first = wanted.address, producers[0]
         self._is_local = means_this_machine(address) or not address.hosts
         self._named = [node for node in named if node is not None]
@@ -84,7 +89,7 @@ class Gathered:
             required = self._named
         sought = producers if None in named and means_this_machine(address) else ()
         nodes = [node for node in producers if node in required or node in sought]
-        self._members = [_Member(node, node == first, node in required) for node in nodes]
+        self._members = [_Member(_on(wanted, node), node in required) for node in nodes]
         self._awake: list[_Member] = []
         self._hosts: Mapping[str, str] = {}
         self._machines: dict[str, str] = {}
@@ -96,6 +101,17 @@ class Gathered:
     def connected(self) -> bool:
         sources = [member.source for member in self._awake if member.source and member.holds_time]
         return all(source.connected for source in sources) if sources else self._is_file
+
+    @property
+    def awaited(self) -> list[str]:
+        """The producers for which time waits. One whose file stays empty is given up after a while."""
+        now = time.monotonic()
+        for member in self._members:
+            if not member.is_awaited:
+                member.found_at = now
+        found = (m for m in self._members if m.is_awaited and now < m.found_at + _GRACE_SECONDS)
+        chosen = (m for m in self._members if m.is_chosen and (m.source is None or m.holds_time))
+        return [member.node for member in (*found, *chosen)]
 
     @property
     def _is_file(self) -> bool:
@@ -126,25 +142,25 @@ class Gathered:
     def poll(self) -> Delivery:
         self._wakeup.clear()
         # Read first: the scout clears it only after it has chosen the member.
-        caught_up = {member.partition(""): True for member in self._members if member.is_awaited}
+        caught_up = {member.wanted.partition(""): True for member in self._members if member.is_awaited}
         if time.monotonic() >= self._hosts_due:
             self._find_homes()
         self._wake(checked=False)
-        messages, progress, deliveries = [], Position(), []
+        messages, progress, deliveries = list[Messages](), Position(), []
         for member in self._awake:
             assert member.source is not None
-            deliveries.append(got := member.source.poll())
+            deliveries.append(got := member.wanted.labelled(member.source.poll()))
             member.position.update(got.progress)
             member.is_heard |= bool(got.messages)
-            messages += [
-                msgspec.structs.replace(each, partition=member.partition(each.partition))
-                for each in got.messages
-            ]
-            progress |= {key if member.is_first else member.key(key): at for key, at in got.progress.items()}
+            messages += got.messages
+            progress |= {
+                key if member.is_first else position_key(member.node, key): at
+                for key, at in got.progress.items()
+            }
             if len(self._members) > 1 and member.noted != member.is_heard:
-                member.noted = progress[member.key()] = member.is_heard
+                member.noted = progress[position_key(member.node)] = member.is_heard
             if member.holds_time:
-                caught_up |= {member.partition(name): done for name, done in got.caught_up.items()}
+                caught_up |= got.caught_up
         return Delivery(
             messages,
             progress,
@@ -186,12 +202,9 @@ class Gathered:
     def _wake(self, *, checked: bool) -> None:
         for member in [each for each in self._members if each.is_chosen and each.source is None]:
             self._find_homes()
-            wanted = self._wanted
-            if not member.is_first:
-                digest = hashlib.sha256(f"{wanted.client_id} {member.node}".encode()).hexdigest()
-                wanted = replace(wanted, client_id=f"gridcep{digest[:16]}")
+            wanted = member.wanted
             is_checked = checked and (member.is_required or not self._awake)
-            source = self._reach.subscribe(wanted, _home_of(member), self._wakeup, is_checked)
+            source = self._subscribe(wanted, _home_of(member), self._wakeup, is_checked)
             source.open(member.position)
             member.source, member.grace_ends = source, time.monotonic() + _GRACE_SECONDS
             self._awake.append(member)
@@ -275,6 +288,13 @@ class Gathered:
         elif member.complaint != error.message:
             member.complaint = error.message
             _log.warning("Not subscribed on %s: %s", member.node, error.message)
+
+
+def _on(wanted: Subscription, node: str) -> Subscription:
+    if node == wanted.node:
+        return wanted
+    digest = hashlib.sha256(f"{wanted.client_id} {node}".encode()).hexdigest()
+    return replace(wanted, client_id=f"gridcep{digest[:16]}", node=node, is_first=False)
 
 
 def _home_of(member: _Member) -> Callable[[], str | None]:

@@ -33,13 +33,14 @@ class Pace:
 
     def settle(self, *, shedding: bool = True, give_up: Callable[[], object] = lambda: False) -> bool:
         """Until no unit can work. True if it has given up before."""
-        while self._coordinator.busy or self._stir():
-            if give_up():
-                return True
-            self._coordinator.hurry()
-            self._coordinator.listen()
-            if shedding:
-                self._shed_if_due()
+        with self._coordinator.readers_held():
+            while self._coordinator.busy or self._stir():
+                if give_up():
+                    return True
+                self._coordinator.hurry()
+                self._coordinator.listen()
+                if shedding:
+                    self._shed_if_due()
         return False
 
     def attend(self, seconds: float) -> bool:
@@ -66,7 +67,8 @@ class Pace:
     def _stir(self) -> bool:
         """At rest. True if it has given the workers something to do."""
         coordinator, stuck_at = self._coordinator, self._coordinator.stuck_at
-        if stuck_at is None or self._awaits_input(stuck_at):
+        may_move = coordinator.has_readers and not coordinator.holds_readers
+        if stuck_at is None or may_move or self._awaits_input(stuck_at):
             self.broken = coordinator.overflow
             return coordinator.relax()
         self.broken = coordinator.stretch()

@@ -11,7 +11,7 @@ from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.plan.basic import Source
 from gridcep.runtime.cluster.live.gathered import Gathered
-from gridcep.runtime.cluster.live.hosts import Reach, Subscription
+from gridcep.runtime.cluster.live.hosts import Reach, Subscribe, Subscription, input_key
 from gridcep.runtime.cluster.origins import Origins, stream_and_node
 from gridcep.runtime.live.outputs import Route
 
@@ -48,6 +48,7 @@ class Subscriber:
     """A server's opener."""
 
     reach: Reach
+    subscribe: Subscribe
     origins: Origins
     wishes: Sequence[Wish]
 
@@ -56,5 +57,6 @@ class Subscriber:
             return open_source(address, source, spelling, client_id)
         key = source.name.casefold(), address
         named = next(w.nodes for w in self.wishes if (w.route.stream.casefold(), w.route.address) == key)
-        wanted = Subscription(address, source, spelling, client_id)
-        return Gathered(wanted, self.reach, self.origins(source.name), named)
+        producers = self.origins(source.name)
+        wanted = Subscription(address, source, spelling, client_id, input_key(client_id), producers[0])
+        return Gathered(wanted, self.reach, self.subscribe, producers, named)

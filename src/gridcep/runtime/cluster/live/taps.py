@@ -179,10 +179,36 @@ class RayReach:
     ) -> list[Sounding | Error | None]:
         return _call_on(hosts, sound, address, token, leave, str(Path.cwd()))
 
-    def subscribe(
-        self, wanted: Subscription, home: Callable[[], str | None], wakeup: Wakeup, checked: bool
-    ) -> RemoteSource:
-        return RemoteSource(wanted, home, wakeup, checked)
+    def own_host(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    def spawn(self, kind: type, host: str, *arguments: object, threads: int = 1) -> "RayActor":
+        return RayActor(start_actor(kind, host, *arguments, max_concurrency=threads))
+
+    def worker(self, name: str) -> "RayActor":
+        return RayActor(self._pool.actor(name))
+
+
+@dataclass(frozen=True)
+class RayActor:
+    handle: Any
+
+    def call(self, method: str, *arguments: object) -> Future[Any]:
+        outcome: Future[Any] = Future()
+
+        def pass_on(call: Future[Any]) -> None:
+            if (error := call.exception()) is None:
+                outcome.set_result(call.result())
+            elif isinstance(error, RayTaskError):
+                outcome.set_exception(error.cause)
+            else:
+                outcome.set_exception(Outage("A process of the deployment is lost."))
+
+        getattr(self.handle, method).remote(*arguments).future().add_done_callback(pass_on)
+        return outcome
+
+    def kill(self) -> None:
+        ray.kill(self.handle)
 
 
 def _call_on(hosts: Sequence[str], function: Callable[..., object], *arguments: object) -> list[Any]:
