@@ -122,3 +122,13 @@ def test_what_differs_is_explained_by_the_events_that_were_late(tmp_path, name, 
     assert status["queries"][name]["late"] == len(late)
     in_time = Fleet([sent for sent in fleet.sent if sent.event not in late], fleet.tariffs)
     assert found[name] == in_time.answer(sql, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["in order", "wrong clocks"])
+def test_the_smallest_slices_of_work_change_no_answer(tmp_path, kind, monkeypatch):
+    for module in ("match", "situation", "window"):
+        monkeypatch.setattr(f"gridcep.operators.{module}._SLICE", 1)
+    monkeypatch.setattr("gridcep.node.device_feeder._DEVICES_PER_STEP", 1)
+    test_a_server_that_is_killed_gives_the_answer_of_run(tmp_path, kind, 2)
+    test_an_engine_that_is_restored_gives_the_answer_of_run(kind, 2)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from gridcep.model.events import PRIORITY, SEQ, TIME
 from gridcep.node.messages import Watermark
+from gridcep.node.overflow import shed_least_useful
 from gridcep.node.queues import EventQueue
 from gridcep.node.terms import Terms
 
@@ -43,7 +44,7 @@ def test_a_watermark_does_not_overtake_the_events_before_it():
 def test_shedding_takes_the_least_urgent_and_among_them_the_least_useful():
     queue = EventQueue(Terms())
     queue.put(events(0, [1, 5, 5, 5, 5]), 0)
-    lost = queue.shed(2, lambda batch: np.array([0.0, 0.9, 0.1, 0.5]))
+    (lost,) = shed_least_useful([queue], 2, lambda _, batch: batch, lambda _: np.array([0.0, 0.9, 0.1, 0.5]))
     assert lost[TIME].to_pylist() == [1, 3]
     assert drain(queue) == [0, 2, 4]
 

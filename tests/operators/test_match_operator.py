@@ -188,7 +188,7 @@ def test_remnants_are_shed_last():
 def test_usefulness_ranks_an_awaited_event_over_a_start_over_the_rest():
     operator = MatchOperator(stage("A X*? B", STEPS, within=100))
     operator.push(events([1], keys=["open"]))
-    awaited, start, *rest = operator.usefulness(events([2, 1, 2, 0], keys=["open", "new", "new", "open"]))
+    awaited, start, *rest = operator.usefulness(events([2, 1, 2, 0], keys=["open", "new", "idle", "open"]))
     assert 1 >= awaited > start > 0
     assert rest == [0, 0]
     assert operator.held() == 1

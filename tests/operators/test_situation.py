@@ -240,7 +240,7 @@ def test_shedding_spares_what_rules_attempts_out():
 def test_usefulness_prefers_what_an_attempt_waits_for():
     operator = SituationOperator(stage_of([Step("a"), Step("x", absent=True), Step("b")]))
     operator.push(batch_of([0], [1], ["open"]))
-    scores = operator.usefulness(batch_of([1] * 4, [2, 4, 1, 4], ["open", "open", "other", "other"]))
+    scores = operator.usefulness(batch_of([1] * 4, [2, 4, 1, 4], ["open", "open", "other", "idle"]))
     assert (np.diff(scores) < 0).all()
     assert operator.held() == 1
 

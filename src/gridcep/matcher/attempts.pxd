@@ -1,9 +1,12 @@
+cimport cython
+
 from gridcep.matcher.kernel cimport Rows
 from gridcep.matcher.records cimport AttemptRecords, AttemptRef, KeyRef, Rules
 from gridcep.matcher.threads cimport Threads
 from gridcep.model.native cimport Bytes, Int, Long, Longs, LongTable
 
 
+@cython.final
 cdef class Attempts:
     cdef AttemptRecords records
     cdef object array
@@ -17,6 +20,7 @@ cdef class Attempts:
     cdef Int leader(self, Int attempt) except -1
 
 
+@cython.final
 cdef class Found:
     cdef Rules rules
     cdef Rows rows

@@ -1,7 +1,10 @@
+cimport cython
+
 from gridcep.matcher.records cimport InstructionRef, Instructions, Links, Loads
 from gridcep.model.native cimport Int, Long, Longs, LongTable
 
 
+@cython.final
 cdef class Rows:
     cdef readonly object cell_array, link_array
     cdef readonly Long count
@@ -15,6 +18,7 @@ cdef class Rows:
     cdef Int grow(self) except -1
 
 
+@cython.final
 cdef class Evaluator:
     cdef readonly Longs slots
     cdef Instructions code

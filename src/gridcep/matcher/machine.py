@@ -10,6 +10,11 @@ A narrow key runs only that attempt, and goes back for the next one when it is s
 the way back is short. When it is long the key turns wide: every row starts an attempt and equal ones merge,
 so that no row is seen again. The key turns narrow when it has caught up and has no attempt.
 
+Attempts that differ in their registers do not merge, so a wide key pays for each of them at every row. Where
+the extremes of the rows show that none can move an attempt on, it leaps over them, and the key stays narrow.
+
+Once the work that the caller has allowed is done, a key that has more is `paused` until the next call.
+
 With `by_key`, keys share no time: the heaps stay empty, and the caller asks for each key's `outlook`.
 """
 
@@ -20,6 +25,7 @@ import cython
 import numpy as np
 from cython.cimports.gridcep.matcher import records
 from cython.cimports.gridcep.matcher.attempts import Attempts, Found
+from cython.cimports.gridcep.matcher.extremes import Extremes
 from cython.cimports.gridcep.matcher.kernel import Rows
 from cython.cimports.gridcep.matcher.records import EMPTY, NONE, AttemptRef, KeyRef, Keys, Rules, prefetch
 from cython.cimports.gridcep.matcher.threads import Agenda, Seen, Threads
@@ -40,11 +46,11 @@ from gridcep.matcher.kernel import enlarge
 from gridcep.model import time
 
 _LINKS = ("head", "cursor", "last", "oldest", "newest", "live")
-_COUNTS = ("behind", "scanned", "ahead", "covered", "accepted", "end_mark")
+_COUNTS = ("behind", "scanned", "ahead", "covered", "accepted", "end_mark", "seen", "repeated")
 _KEY = np.dtype(
     [("number", np.int64), ("accept_time", np.int64)]
     + [(name, np.int32) for name in _LINKS + _COUNTS]
-    + [(name, np.uint8) for name in ("wide", "listed", "timed", "floored", "owned", "failed")],
+    + [(name, np.uint8) for name in ("wide", "listed", "timed", "floored", "owned", "failed", "paused")],
     align=True,
 )
 _NEVER = cython.declare(Long, time.FOREVER)
@@ -52,6 +58,7 @@ _KEYS_IN_CACHE = cython.declare(Long, 2048)
 _LONGEST_WAY_BACK = cython.declare(Int, 8)
 # After so many attempts or steps, the search for a key's next result settles for a time that is too early.
 _FORESIGHT = cython.declare(Long, 1024)
+_MOST_LEAPS = cython.declare(Long, 16_384)
 
 
 @cython.final
@@ -61,7 +68,8 @@ class Machine:
 
     Of a key's rows from `head` on, `covered` lie in a match, and `accepted` reach up to the last row that an
     open attempt accepted. `number` counts its matches. `live` is the first leader of a cohort that has
-    threads.
+    threads. Of the rows ahead, earlier attempts have `seen` the first so many, and this one has `repeated` so
+    many one by one.
     """
 
     rules: Rules
@@ -70,6 +78,8 @@ class Machine:
     found: Found
     attempts: Attempts
     seen: Seen
+    # None unless the conditions have probes.
+    extremes: Extremes
     keys: Keys
     skips: Bytes
     # A key's times only rise, so a stale entry is too early, and is mended when it comes first.
@@ -79,6 +89,10 @@ class Machine:
     idle: Ints
     idle_count: Int
     tick: Long
+    # How many rows the heads have passed. With the threads' steps, that is the work done.
+    passed: Long
+    work_limit: Long
+    paused: list[int]
     ended: cython.bint
     skip_error: Callable[[bool], Exception]
     key_array = cython.declare(object, visibility="readonly")
@@ -96,8 +110,10 @@ class Machine:
     changed = cython.declare(list, visibility="public")
 
     def __init__(
-        self, rules: Rules, found: Found, skips: Bytes, skip_error: Callable[[bool], Exception]
+        self, rules: Rules, found: Found, probes: Any, skips: Bytes, skip_error: Callable[[bool], Exception]
     ) -> None:
+        self.extremes = Extremes(probes, found.rows, found.threads) if len(probes.table) else None
+        self.work_limit, self.paused = _NEVER, []
         self.rules, self.found, self.rows, self.threads = rules, found, found.rows, found.threads
         self.skips, self.skip_error = skips, skip_error
         self.attempts, self.seen, self.deadlines, self.floors = Attempts(), Seen(), Agenda(), Agenda()
@@ -116,26 +132,45 @@ class Machine:
             self.key_array["wide"][old:] = self.rules.always_wide
             self.keys = self.key_array
 
-    def push(self, slots: ConstInts, staged: LongTable) -> None:
+    def allow(self, work: int | None) -> None:
+        """Sets how much more work may be done, and goes on with the keys that were paused."""
+        self.work_limit = _NEVER if work is None else self.threads.work + self.passed + work
+        slot: Int
+        while self.paused and not self.is_spent():
+            slot = self.paused.pop()
+            if self.keys[slot].paused:
+                self.keys[slot].paused = False
+                # What time has settled of it, its deadline or its outlook tells anew.
+                self.run(slot, -_NEVER)
+
+    def is_paused(self) -> bool:
+        return bool(self.paused)
+
+    def push(self, slots: ConstInts, staged: LongTable) -> int:
+        """Says how many rows it took."""
         index: Long
         many_keys: cython.bint = self.keys.shape[0] > _KEYS_IN_CACHE
         for index in range(slots.shape[0]):
             if many_keys and index + 12 < slots.shape[0]:
                 self.warm_up(slots[index + 12], slots[index + 8], slots[index + 4])
+            if index and self.is_spent():
+                self.release_unused(slots[index:])
+                return index
             key: KeyRef = cython.address(self.keys[slots[index]])
             now: Long = staged[self.rules.time_column, index]
             if self.isolating and self.has_failed(slots[index], now):
                 self.dropped += 1
                 continue
-            self.append(key, self.rows.add(staged, index, key.last))
+            self.append(slots[index], self.rows.add(staged, index, key.last))
             self.run(slots[index], now)
             if index & 4095 == 4095:
                 # Lets the thread that reads the input go on.
                 with cython.nogil:
                     pass
+        return len(slots)
 
     def advance(self, now: Long) -> None:
-        while self.deadlines.count and self.deadlines.entries[0, 0] <= now:
+        while self.deadlines.count and self.deadlines.entries[0, 0] <= now and not self.is_spent():
             slot: Int = self.deadlines.entries[0, 1]
             self.deadlines.remove_first()
             self.keys[slot].timed = False
@@ -156,7 +191,7 @@ class Machine:
             at: Int = places[index]
             expiry: Long = self.expiry(key)
             if expiry < least[0, at]:
-                least[0, at] = min(least[0, at], self.due(key, expiry))
+                least[0, at] = min(least[0, at], self.due(slots[index], expiry))
             least[1, at] = min(least[1, at], expiry)
             least[2, at] = min(least[2, at], self.floor(key))
         return answer
@@ -220,29 +255,51 @@ class Machine:
         self.idle_count = 0
         return np.array(self.idle[:count]) if count else ()
 
-    def prospects(self, slots: ConstInts) -> Any:
-        """For each key's oldest attempt: the labels it has reached, those it awaits, and when it began."""
-        answer = np.zeros((slots.shape[0], 3), np.int64)
+    def awaiting(self, slots: ConstInts) -> Any:
+        """Rows of the labels that each key's oldest and newest attempts await, and its last row's time."""
+        answer = np.zeros((2, slots.shape[0]), np.int64)
         table: LongTable = answer
         index: Long
         for index in range(slots.shape[0]):
-            key: KeyRef = cython.address(self.keys[slots[index]])
-            table[index, 2] = _NEVER if key.head == NONE else self.time_of(key.head)
-            if key.oldest != NONE:
-                leader: Int = self.attempts.leader(key.oldest)
-                table[index, 0] = self.attempts.records[leader].reached
-                table[index, 1] = self.threads.awaited(self.attempts.records[leader].threads)
+            if slots[index] != NONE and self.keys[slots[index]].oldest != NONE:
+                key: KeyRef = cython.address(self.keys[slots[index]])
+                table[0, index] = self.awaited(key.oldest) | self.awaited(key.newest)
+                table[1, index] = self.time_of(key.last)
         return answer
 
-    def abandon(self, slot: Int, now: Long) -> None:
-        """Gives up the key's oldest attempt or, if it has none, all that is known of the key."""
-        key: KeyRef = cython.address(self.keys[slot])
-        if key.head == NONE:
-            self.forget(key)
-        else:
-            key.covered = max(1, key.covered)
-            self.move_head(slot, 1)
-        self.run(slot, now)
+    def reached(self, slots: ConstInts) -> Any:
+        """For each key, the labels that its oldest attempt has reached."""
+        answer = np.zeros(slots.shape[0], np.int64)
+        labels: Longs = answer
+        index: Long
+        for index in range(slots.shape[0]):
+            if self.keys[slots[index]].oldest != NONE:
+                labels[index] = self.attempts.records[
+                    self.attempts.leader(self.keys[slots[index]].oldest)
+                ].reached
+        return answer.view(np.uint64)
+
+    def abandon(self, slots: ConstInts, rows: Long, now: Long) -> int:
+        """Goes from key to key until it has freed so many rows, and says how many keys it came to.
+
+        A key gives up its oldest attempts, as far as half of its rows. One that has none gives up all else.
+        """
+        goal: Long = self.rows.count - rows
+        index: Long
+        for index in range(slots.shape[0]):
+            key: KeyRef = cython.address(self.keys[slots[index]])
+            half: Int = (key.scanned + key.ahead) // 2
+            if key.head == NONE and (key.last != NONE or key.number):
+                goal += key.last == NONE
+                self.forget(key)
+                self.run(slots[index], now)
+            while key.head != NONE and key.scanned + key.ahead > half and self.rows.count > goal:
+                key.covered = max(1, key.covered)
+                self.move_head(slots[index], 1)
+                self.run(slots[index], now)
+            if self.rows.count <= goal:
+                return index + 1
+        return len(slots)
 
     def chains(self, slots: ConstInts) -> Any:
         """The ids of the keys' rows, key after key."""
@@ -270,13 +327,13 @@ class Machine:
                 key.last = self.rows.add(staged, at, key.last)
                 at += 1
             for _ in range(counts[index, 1]):
-                self.append(key, self.rows.add(staged, at, key.last))
+                self.append(slots[index], self.rows.add(staged, at, key.last))
                 at += 1
             self.run(slots[index], -_NEVER)
         self.muted = False
 
     @cython.cfunc
-    def warm_up(self, far: Int, middle: Int, near: Int) -> Int:
+    def warm_up(self, far: Int, middle: Int, near: Int) -> cython.int:
         """Fetches the state of coming keys into the cache, one link deeper at each distance."""
         prefetch(cython.address(self.keys[far].number))
         prefetch(cython.address(self.keys[far].wide))
@@ -294,11 +351,32 @@ class Machine:
 
     @cython.cfunc
     @cython.inline
-    def time_of(self, row: Int) -> Long:
+    def time_of(self, row: Int) -> cython.longlong:
         return self.rows.cells[row, self.rules.time_column]
 
     @cython.cfunc
-    def append(self, key: KeyRef, row: Int) -> Int:
+    def awaited(self, attempt: Int) -> cython.ulonglong:
+        return self.threads.awaited(self.attempts.records[self.attempts.leader(attempt)].threads)
+
+    @cython.cfunc
+    @cython.inline
+    def is_spent(self) -> cython.bint:
+        return self.threads.work + self.passed >= self.work_limit
+
+    @cython.cfunc
+    def release_unused(self, slots: ConstInts) -> cython.int:
+        """The caller has made these keys known for rows that were not taken."""
+        index: Long
+        for index in range(slots.shape[0]):
+            self.note_if_idle(slots[index])
+        return 0
+
+    @cython.cfunc
+    @cython.inline
+    def append(self, slot: Int, row: Int) -> cython.int:
+        key: KeyRef = cython.address(self.keys[slot])
+        if self.extremes is not None:
+            self.extremes.add(slot, row)
         key.last = row
         key.ahead += 1
         if key.cursor == NONE:
@@ -308,7 +386,7 @@ class Machine:
         return 0
 
     @cython.cfunc
-    def forget(self, key: KeyRef) -> Int:
+    def forget(self, key: KeyRef) -> cython.int:
         """Frees all that is known of the key, even in the middle of a step."""
         while key.oldest != NONE:
             self.threads.discard(self.attempts.records[key.oldest].threads)
@@ -319,6 +397,7 @@ class Machine:
             key.last = previous
         key.head = key.cursor = key.live = NONE
         key.behind = key.scanned = key.ahead = key.covered = key.accepted = key.number = 0
+        key.seen = key.repeated = 0
         return 0
 
     @cython.cfunc
@@ -331,13 +410,13 @@ class Machine:
 
     @cython.cfunc
     @cython.inline
-    def run(self, slot: Int, now: Long) -> Int:
+    def run(self, slot: Int, now: Long) -> cython.int:
         if self.changed is not None:
             self.changed.append(slot)
         return self.run_isolated(slot, now) if self.isolating else self.run_key(slot, now)
 
     @cython.cfunc
-    def run_isolated(self, slot: Int, now: Long) -> Int:
+    def run_isolated(self, slot: Int, now: Long) -> cython.int:
         try:
             return self.run_key(slot, now)
         except KeyFailure as failure:
@@ -347,18 +426,28 @@ class Machine:
         return self.run_key(slot, now)
 
     @cython.cfunc
-    def run_key(self, slot: Int, now: Long) -> Int:
+    def run_key(self, slot: Int, now: Long) -> cython.int:
         """Does all that the key's rows and the time allow."""
         key: KeyRef = cython.address(self.keys[slot])
-        while True:
-            if key.oldest != NONE and self.is_settled(key, now):
-                self.settle(slot)
-            elif key.ahead > (0 if self.ended else self.rules.lookahead):
-                self.step(slot)
-            else:
+        pauses: cython.bint = False
+        while not pauses:
+            is_settled: cython.bint = key.oldest != NONE and self.is_settled(key, now)
+            if not is_settled and key.ahead <= (0 if self.ended else self.rules.lookahead):
                 break
+            # A restored key takes all its rows to have been seen by the attempts that settle out of turn.
+            if self.is_spent() and not self.rules.eager:
+                pauses = True
+            elif is_settled:
+                self.settle(slot)
+            elif key.seen and not key.wide:
+                self.catch_up(slot)
+            else:
+                self.step(slot)
+        if pauses and not key.paused:
+            self.paused.append(slot)
+        key.paused = pauses
         if key.oldest == NONE:
-            key.wide = self.rules.always_wide
+            key.wide = key.wide if pauses else self.rules.always_wide
         elif self.rules.within and not key.timed and key.cursor == NONE and not self.by_key:
             deadline: Long = self.time_of(key.head) + self.rules.within
             if deadline > now:
@@ -368,6 +457,12 @@ class Machine:
         if floor != _NEVER:
             key.floored = True
             self.floors.add(floor, slot)
+        return self.note_if_idle(slot)
+
+    @cython.cfunc
+    @cython.inline
+    def note_if_idle(self, slot: Int) -> cython.int:
+        key: KeyRef = cython.address(self.keys[slot])
         if key.last == NONE and not key.listed:
             if self.idle_count == self.idle.shape[0]:
                 self.idle = np.resize(self.idle, 2 * self.idle_count)
@@ -396,14 +491,14 @@ class Machine:
         return self.rules.within != 0 and self.time_of(key.head) + self.rules.within <= now
 
     @cython.cfunc
-    def expiry(self, key: KeyRef) -> Long:
+    def expiry(self, key: KeyRef) -> cython.longlong:
         """When time alone settles the oldest attempt."""
         if key.oldest == NONE or not self.rules.within or key.cursor != NONE:
             return _NEVER
         return self.limit_of(key.head, self.attempts.records[self.attempts.leader(key.oldest)].threads)
 
     @cython.cfunc
-    def limit_of(self, row: Int, threads: Int) -> Long:
+    def limit_of(self, row: Int, threads: Int) -> cython.longlong:
         """When time ends the attempt that starts at this row and has these threads left."""
         if threads == NONE:
             return -_NEVER
@@ -412,12 +507,13 @@ class Machine:
         return self.time_of(row) + self.rules.within
 
     @cython.cfunc
-    def due(self, key: KeyRef, expiry: Long) -> Long:
+    def due(self, slot: Int, expiry: Long) -> cython.longlong:
         """When time will have ended the first attempt that has a match, and all before it. Never too late."""
+        key: KeyRef = cython.address(self.keys[slot])
         if self.rules.shows_unmatched:
             return expiry
         if not key.wide:
-            return expiry if self.attempts.records[key.oldest].end != NONE else self.due_untried(key, expiry)
+            return expiry if self.attempts.records[key.oldest].end != NONE else self.due_untried(slot, expiry)
         if not key.accepted:
             return _NEVER
         due: Long = expiry
@@ -433,9 +529,13 @@ class Machine:
         return due
 
     @cython.cfunc
-    def due_untried(self, key: KeyRef, due: Long) -> Long:
+    def due_untried(self, slot: Int, due: Long) -> cython.longlong:
         """As `due`, for the attempts that a narrow key has yet to go back for. Keeps nothing of them."""
+        key: KeyRef = cython.address(self.keys[slot])
         work: Long = self.threads.work
+        # An attempt that ends in a leap is not counted.
+        steps: Long = 0
+        leaps: Long = 0
         first: Int = key.head
         threads: Int = NONE
         try:
@@ -444,13 +544,19 @@ class Machine:
                 row: Int = first
                 threads = self.threads.start(False)
                 accepted: cython.bint = self.threads.may_be_empty(False)
+                steps_before: Long = steps
                 while row != NONE and threads != NONE:
-                    if self.threads.work - work > _FORESIGHT:
+                    if steps > _FORESIGHT or leaps > _MOST_LEAPS:
                         return due
+                    may_leap: cython.bint = row != first and self.may_leap(slot, row, threads)
+                    steps -= self.threads.work
                     self.threads.look_at(row, key.number + 1)
                     threads = self.threads.advance(threads)
+                    steps += self.threads.work
                     accepted |= self.threads.accepted
                     row = self.rows.links[row].next
+                    if may_leap and not self.threads.accepted and self.threads.is_unchanged():
+                        row, steps, leaps = NONE, min(steps, max(steps_before, steps - 32)), leaps + 1
                 due = max(due, self.limit_of(first, threads))
                 if accepted:
                     return due
@@ -463,7 +569,7 @@ class Machine:
             self.threads.work = work
 
     @cython.cfunc
-    def floor(self, key: KeyRef) -> Long:
+    def floor(self, key: KeyRef) -> cython.longlong:
         if key.head == NONE:
             return _NEVER
         if not self.rules.one_row or self.rules.anchored_at_end:
@@ -477,7 +583,34 @@ class Machine:
         return floor
 
     @cython.cfunc
-    def step(self, slot: Int) -> Int:
+    @cython.inline
+    def may_leap(self, slot: Int, row: Int, threads: Int) -> cython.bint:
+        """Whether these threads, if this row leaves them as they are, stay so on all the key's later rows."""
+        self.threads.look_at(row, self.keys[slot].number + 1)
+        return self.extremes is not None and self.extremes.are_decisive(
+            slot, row, self.keys[slot].last, threads
+        )
+
+    @cython.cfunc
+    def catch_up(self, slot: Int) -> cython.int:
+        """Shows a narrow key's attempt a row that an earlier one has seen. All those lie within its limit."""
+        key: KeyRef = cython.address(self.keys[slot])
+        attempt: Int = key.oldest
+        may_leap: cython.bint = attempt != NONE and self.may_leap(
+            slot, key.cursor, self.attempts.records[attempt].threads
+        )
+        key.seen, key.repeated = key.seen - 1, key.repeated + 1
+        self.step(slot)
+        if may_leap and key.seen and not self.threads.accepted and self.threads.is_unchanged():
+            # The rows keep the marks of an earlier attempt.
+            self.rows.links[key.cursor].mark = records.SEVERAL
+            unseen: Int = key.ahead - key.seen
+            key.cursor = self.rows.shift(key.last, 1 - unseen) if unseen else NONE
+            key.scanned, key.ahead, key.seen = key.scanned + key.seen, unseen, 0
+        return 0
+
+    @cython.cfunc
+    def step(self, slot: Int) -> cython.int:
         """Shows the row at the cursor to every cohort, and to a new attempt."""
         key: KeyRef = cython.address(self.keys[slot])
         row: Int = key.cursor
@@ -543,7 +676,7 @@ class Machine:
         return True
 
     @cython.cfunc
-    def note_acceptance(self, key: KeyRef, row: Int, threads: Int) -> Int:
+    def note_acceptance(self, key: KeyRef, row: Int, threads: Int) -> cython.int:
         if threads != NONE or not self.rules.eager:
             if not key.accepted:
                 key.accept_time = self.time_of(row)
@@ -551,7 +684,7 @@ class Machine:
         return 0
 
     @cython.cfunc
-    def thin_out(self, slot: Int) -> Int:
+    def thin_out(self, slot: Int) -> cython.int:
         """Takes the attempts without threads off the live list."""
         key: KeyRef = cython.address(self.keys[slot])
         previous: Int = NONE
@@ -568,7 +701,7 @@ class Machine:
         return 0
 
     @cython.cfunc
-    def settle_cohort(self, slot: Int, leader: Int) -> Int:
+    def settle_cohort(self, slot: Int, leader: Int) -> cython.int:
         """Gives the matches of a cohort that has ended, without waiting for older attempts."""
         key: KeyRef = cython.address(self.keys[slot])
         left: Int = self.attempts.records[leader].members
@@ -587,7 +720,7 @@ class Machine:
         return 0
 
     @cython.cfunc
-    def report(self, slot: Int, first: Int, last: Int, end_mark: Int) -> Long:
+    def report(self, slot: Int, first: Int, last: Int, end_mark: Int) -> cython.longlong:
         key: KeyRef = cython.address(self.keys[slot])
         key.number += self.rules.numbered
         if last == EMPTY and not self.rules.shows_empty:
@@ -595,7 +728,7 @@ class Machine:
         return self.found.add(slot, max(1, key.number), first, last, end_mark)
 
     @cython.cfunc
-    def settle(self, slot: Int) -> Int:
+    def settle(self, slot: Int) -> cython.int:
         """Gives the oldest attempt's result, and goes where AFTER MATCH SKIP says."""
         key: KeyRef = cython.address(self.keys[slot])
         last: Int = self.attempts.records[key.oldest].end
@@ -615,7 +748,7 @@ class Machine:
         return self.move_head(slot, target)
 
     @cython.cfunc
-    def move_head(self, slot: Int, skipped: Long) -> Int:
+    def move_head(self, slot: Int, skipped: Long) -> cython.int:
         """Closes the attempts at so many rows. A narrow key goes back to the row after them."""
         key: KeyRef = cython.address(self.keys[slot])
         if self.reporter is not None and skipped > 1:
@@ -626,21 +759,26 @@ class Machine:
             self.pass_row(slot)
         if key.wide:
             return self.pass_failures(slot)
-        key.wide = key.scanned > _LONGEST_WAY_BACK and not self.rules.never_wide
+        # Where attempts may leap, the way back counts as long only once one has had to walk it.
+        way_back: Int = key.scanned if self.extremes is None else min(key.scanned, key.repeated)
+        key.wide = way_back > _LONGEST_WAY_BACK and not self.rules.never_wide
+        key.seen = 0 if key.wide or self.extremes is None else key.seen + key.scanned
+        key.repeated = 0
         key.cursor, key.ahead = key.head, key.ahead + key.scanned
         key.scanned = key.accepted = 0
         return 0
 
     @cython.cfunc
-    def pass_failures(self, slot: Int) -> Int:
+    def pass_failures(self, slot: Int) -> cython.int:
         """Moves the head over rows that were tried as starts and have no attempt."""
         key: KeyRef = cython.address(self.keys[slot])
+        key.repeated = 0
         while key.scanned and (key.oldest == NONE or self.attempts.records[key.oldest].row != key.head):
             self.pass_row(slot)
         return 0
 
     @cython.cfunc
-    def pass_row(self, slot: Int) -> Int:
+    def pass_row(self, slot: Int) -> cython.int:
         key: KeyRef = cython.address(self.keys[slot])
         row: Int = key.head
         if self.reporter is not None:
@@ -652,6 +790,8 @@ class Machine:
             key.scanned -= 1
         else:
             key.cursor, key.ahead = key.head, key.ahead - 1
+            key.seen -= key.seen > 0
+        self.passed += 1
         key.covered -= key.covered > 0
         key.accepted -= key.accepted > 0
         if key.behind < self.rules.lookback:

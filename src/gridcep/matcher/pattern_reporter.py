@@ -77,15 +77,14 @@ class PatternReporter:
                 return Stop.NO_MORE_ROWS
             if threads.work > most:
                 return Stop.CUT
-            count: Int = threads.count
             threads.look_at(row, number)
             try:
                 accepted = threads.step()
             except KeyFailure:
-                threads.step_back(count)
+                threads.step_back()
                 return Stop.CUT
             if not (accepted or threads.count):
-                threads.step_back(count)
+                threads.step_back()
                 return Stop.CONDITION
             threads.position += 1
             row = self.rows.links[row].next

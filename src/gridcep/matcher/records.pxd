@@ -93,6 +93,14 @@ cdef enum:
 cdef struct Run:
     Int mark, start, previous
 
+# As in probes.py.
+cdef struct Probe:
+    Int entry, column, refutes
+
+# The values of some rows in one column.
+cdef enum:
+    LEAST, GREATEST, HAS_NULL, SPAN_WIDTH
+
 cdef struct Attempt:
     Long accepted_at, merged_at
     Hash reached
@@ -101,7 +109,8 @@ cdef struct Attempt:
 cdef struct Key:
     Long number, accept_time
     Int head, cursor, last, oldest, newest, live, behind, scanned, ahead, covered, accepted, end_mark
-    Byte wide, listed, timed, floored, owned, failed
+    Int seen, repeated
+    Byte wide, listed, timed, floored, owned, failed, paused
 
 # What the machine is to do: see rules.py.
 cdef struct Rules:
@@ -118,6 +127,8 @@ ctypedef Step* StepRef
 ctypedef Thread[::1] ThreadRecords
 ctypedef Move[::1] Moves
 ctypedef Move* MoveRef
+ctypedef Probe[::1] ProbeRecords
+ctypedef Probe* ProbeRef
 ctypedef Run[::1] Runs
 ctypedef Attempt[::1] AttemptRecords
 ctypedef Attempt* AttemptRef

@@ -119,13 +119,18 @@ class Detector:
             events, steps = events[order], steps[order]
         return Matches(events, steps, ends, *rest)
 
-    def usefulness(self, batch: Batch) -> NDArray[np.float64]:
-        """Most for an event that an open attempt may be waiting for, or whose loss would fake an absence."""
-        program, fits = self._program, self._fits(batch)
-        keys = self.keys.find(self._key_columns(batch), batch.num_rows)
-        awaited = self.machine.trails.occupied(keys, program.starts) & (fits & program.following != 0)
-        vital = (fits == CLOSES) | (fits & program.absent != 0)
-        return np.select([vital, awaited, fits & program.opening != 0], [1.0, 0.9, 0.4], 0.1)
+    def starts(self) -> NDArray[np.int64]:
+        """The events at which open attempts begin."""
+        return np.flatnonzero(self.machine.trails.memberships() & 1 << self._program.starts)
+
+    def awaiting(self, keys: list[pa.Array], count: int) -> NDArray[np.int64]:
+        """As the machine's, but with the stage's steps, and without a first step that takes one event."""
+        answer: NDArray[np.int64] = self.machine.awaiting(self.keys.find(keys, count))
+        if self._stage.form is Form.AT_LEAST:
+            answer[0] *= (1 << len(self._stage.steps)) - 1
+        else:
+            answer[0] &= ~(1 << self._program.starts)
+        return answer
 
     def _make_room(self, batch: Batch) -> NDArray[np.int32]:
         """Hands the machine all that it reads of these events, and gives their keys."""

@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# mypy: warn-return-any=False
 """Runs a situation over ordered events: retains them, starts searches, and lets time pass.
 
 - The whole state is the retained events and their trails. An attempt is an event on the trail of starts.
@@ -83,6 +84,8 @@ class Machine:
     # Whether a key that passes a limit is emptied and put on `failures`. Its further events are `dropped`.
     isolating = cython.declare(cython.bint, visibility="public")
     dropped = cython.declare(Long, visibility="public")
+    # How many more events `advance` may expire.
+    allowance = cython.declare(Long, visibility="public")
     failures: list[int]
     flags: Bytes
     # The keys that have got their first event or lost their last.
@@ -107,6 +110,7 @@ class Machine:
         self.supersedes, self.grace = program.supersedes, program.closable
         self.in_step = not (program.related or (program.every and program.distinct))
         self.oldest = self.oldest_lingering = 0
+        self.allowance = _FOREVER
         self.failures, self.flags, self.changed = [], np.empty(0, np.uint8), np.empty(0, np.int32)
 
     def reserve(self, events: int, keys: int) -> None:
@@ -212,14 +216,15 @@ class Machine:
 
     @cython.ccall
     def advance(self, now: Long) -> cython.bint:
-        """False if it had to pause, for the caller to collect what was found."""
+        """False if it had to pause, for the caller to collect what was found. Heeds its `allowance`."""
         event: Int
-        while self.search.found_count < self.pause_at and self.oldest < self.trails.count:
+        while self.search.found_count < self.pause_at and self.oldest < self.trails.count and self.allowance:
             event = self.oldest
             if self.trails.members[event] & ~self.lingering:
                 if self._end(event, self.within) > now:
                     break
                 self._expire(event)
+                self.allowance -= 1
             self.oldest += 1
         if self.search.found_count >= self.pause_at:
             return False
@@ -239,17 +244,47 @@ class Machine:
             due = min(due, self._end(self.oldest_lingering, 2 * self.within))
         return due if due < _FOREVER else None
 
-    def shed(self, count: Int) -> Int:
-        """Gives up attempts, oldest first, and only then what rules attempts out."""
+    def calm_until(self, events: Int) -> int:
+        """A time before which no more than so many events expire."""
+        if self.by_key or self.trails.live <= events or self.trails.count - self.oldest <= events:
+            return _FOREVER
+        return max(self._end(self.oldest, self.within), self._end(self.oldest + events, self.within))
+
+    def abandon(self, starts: ConstLongs, count: Int) -> int:
+        """Gives up the attempts of these events until `count` events are freed. Says how many it came to."""
         before: Int = self.trails.live
-        event: Int = self.oldest
-        while event < self.trails.count and before - self.trails.live < count:
+        index: Long
+        for index in range(starts.shape[0]):
+            event: Int = cython.cast(Int, starts[index])
             if self.trails.members[event] >> self.starts & 1:
                 self.trails.remove(event, ~self.lookback)
                 self._prune(self.trails.keys[event])
                 self._note(self.trails.keys[event])
-            event += 1
-        event = self.oldest_lingering if self.lingering else self.oldest
+            if before - self.trails.live >= count:
+                return index + 1
+        return len(starts)
+
+    def awaiting(self, keys: ConstInts) -> Any:
+        """Rows of the steps that each key's attempts may take an event for, and when its latest began."""
+        answer = np.zeros((2, keys.shape[0]), np.int64)
+        table: LongTable = answer
+        index: Long
+        step: Int
+        for index in range(keys.shape[0]):
+            if keys[index] < 0 or self.trails.head(keys[index], self.starts) < 0:
+                continue
+            table[1, index] = self.trails.times[self.trails.tail(keys[index], self.starts)]
+            for step in range(self.steps):
+                table[0, index] |= 1 << step
+                is_required: cython.bint = self.begins[step] < self.begins[step + 1]
+                if self.ordered and is_required and self.trails.head(keys[index], step) < 0:
+                    break
+        return answer
+
+    def shed(self, count: Int) -> Int:
+        """Gives up the oldest events. Without attempts, those are what rules attempts out."""
+        before: Int = self.trails.live
+        event: Int = self.oldest_lingering if self.lingering else self.oldest
         while event < self.trails.count and before - self.trails.live < count:
             self.trails.remove(event, -1)
             self._note(self.trails.keys[event])
@@ -277,7 +312,7 @@ class Machine:
 
     @cython.cfunc
     @cython.inline
-    def _note(self, key: Int) -> Int:
+    def _note(self, key: Int) -> cython.int:
         if self.by_key and not self.flags[key] & _CHANGED:
             occupied: cython.bint = self.trails.oldest(key, -1) >= 0
             if occupied != (self.flags[key] & _OWNED != 0):
@@ -288,7 +323,7 @@ class Machine:
 
     @cython.cfunc
     @cython.inline
-    def _report(self, event: Int) -> Int:
+    def _report(self, event: Int) -> cython.int:
         """Tells an observer how far the attempt that starts here has got, if there is one."""
         if self.search.reporter is None or not self.trails.members[event] >> self.starts & 1:
             return 0
@@ -298,7 +333,7 @@ class Machine:
         return 0
 
     @cython.cfunc
-    def _due(self, key: Int) -> Long:
+    def _due(self, key: Int) -> cython.longlong:
         """The first deadline that may give a match, if no more events come."""
         start: Int = self.trails.head(key, self.starts)
         tried: Int = 0
@@ -327,7 +362,7 @@ class Machine:
         return True
 
     @cython.cfunc
-    def _arrive_isolated(self, time: Long, key: Int, fits: Long) -> Int:
+    def _arrive_isolated(self, time: Long, key: Int, fits: Long) -> cython.int:
         if fits == _SET_ASIDE or (fits >= 0 and self.flags[key] & _FAILED):
             self.dropped += 1
             self.trails.add(time, key, 0)
@@ -339,7 +374,7 @@ class Machine:
             return self._fail(key, matches)
 
     @cython.cfunc
-    def _fail(self, key: Int, matches: Int) -> Int:
+    def _fail(self, key: Int, matches: Int) -> cython.int:
         """Drops the key's events, and the matches of the event or deadline that was too much."""
         self.search.give_up(matches)
         event: Int = self.trails.oldest(key, -1)
@@ -351,12 +386,12 @@ class Machine:
         return 0
 
     @cython.cfunc
-    def _end(self, event: Int, span: Long) -> Long:
+    def _end(self, event: Int, span: Long) -> cython.longlong:
         end: Long = self.trails.times[event] + span if span else _FOREVER
         return min(end, self.expiries[event] + self.grace) if self.expires else end
 
     @cython.cfunc
-    def _arrive(self, time: Long, key: Int, fits: Int) -> Int:
+    def _arrive(self, time: Long, key: Int, fits: Int) -> cython.int:
         members: Int = fits & self.retained
         step: Int
         for step in range(self.steps):
@@ -384,20 +419,20 @@ class Machine:
         return own > awaiting
 
     @cython.cfunc
-    def _admit(self, start: Int) -> Int:
+    def _admit(self, start: Int) -> cython.int:
         self.search.prepare(start, False)
         if self.search.barred_from_start(start, self.lookback):
             self._rule_out(start)
         return 0
 
     @cython.cfunc
-    def _rule_out(self, start: Int) -> Int:
+    def _rule_out(self, start: Int) -> cython.int:
         self.counts[self.steps] += 1
         self.trails.remove(start, 1 << self.starts)
         return 0
 
     @cython.cfunc
-    def _supersede(self, start: Int) -> Int:
+    def _supersede(self, start: Int) -> cython.int:
         previous: Int = self.trails.before(start, self.starts)
         if previous >= 0 and self.trails.tail(self.trails.keys[start], self.step_at[1]) <= previous:
             self._report(previous)
@@ -405,7 +440,7 @@ class Machine:
         return 0
 
     @cython.cfunc
-    def _review(self, event: Int) -> Int:
+    def _review(self, event: Int) -> cython.int:
         """Finds the matches that this event completes."""
         start: Int = self.trails.head(self.trails.keys[event], self.starts)
         if start < 0:
@@ -431,7 +466,7 @@ class Machine:
         return 0
 
     @cython.cfunc
-    def _forbid(self, step: Int, event: Int) -> Int:
+    def _forbid(self, step: Int, event: Int) -> cython.int:
         """Frees attempts that an absent step's event dooms. One that is missed here fails when it ends."""
         start: Int = self.trails.head(self.trails.keys[event], self.starts)
         following: Int
@@ -452,7 +487,7 @@ class Machine:
         return not self.expires or self.trails.times[start] + self.within <= self.expiries[start]
 
     @cython.cfunc
-    def _expire(self, event: Int) -> Int:
+    def _expire(self, event: Int) -> cython.int:
         if self.waits and self._is_in_time(event) and self.trails.members[event] >> self.starts & 1:
             self._conclude(event)
         self._report(event)
@@ -460,7 +495,7 @@ class Machine:
         return self._prune(self.trails.keys[event])
 
     @cython.cfunc
-    def _conclude(self, start: Int) -> Int:
+    def _conclude(self, start: Int) -> cython.int:
         matches: Int = self.search.match_count
         self.search.prepare(start, True)
         try:
@@ -474,7 +509,7 @@ class Machine:
         return self._rule_out(start) if outcome == BARRED and self.search.barred_by else 0
 
     @cython.cfunc
-    def _decide(self, start: Int) -> Int:
+    def _decide(self, start: Int) -> cython.int:
         """Tries each event as the last one of the oldest attempt, whose deadline has come."""
         outcome: Int = STUCK
         trail: Int = self.step_at[self.step_at.shape[0] - 1] if self.ordered else self.starts
@@ -491,7 +526,7 @@ class Machine:
         return outcome
 
     @cython.cfunc
-    def _soonest_end(self, start: Int) -> Int:
+    def _soonest_end(self, start: Int) -> cython.int:
         """The event by which every operand has had one since the oldest attempt began, or -1."""
         end: Int = start
         step: Int
@@ -505,7 +540,7 @@ class Machine:
         return end
 
     @cython.cfunc
-    def _prune(self, key: Int) -> Int:
+    def _prune(self, key: Int) -> cython.int:
         """Frees the key's events from before its oldest attempt."""
         start: Int = self.trails.head(key, self.starts)
         step: Int

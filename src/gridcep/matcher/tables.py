@@ -6,6 +6,7 @@ import numpy as np
 
 from gridcep.matcher.bytecode import Assembler, Cell, Slot, hoist
 from gridcep.matcher.cells import Layout
+from gridcep.matcher.probes import Probes
 from gridcep.matcher.program import ACCEPT, Program
 from gridcep.matcher.registers import FIRST_REGISTER, NUMBER_SLOT, ROW_SLOT, Registers
 from gridcep.model.expr import Expr
@@ -41,6 +42,10 @@ class Tables:
         self.assembler = Assembler(layout, FIRST_REGISTER + self.registers)
         self._live_before, self._live_after = self._liveness()
         self._fill()
+        # Without registers, attempts merge and need none.
+        self.probes = Probes(
+            self.conditions if self.has_registers else {}, len(program.variables), self.assembler
+        )
 
     @property
     def has_registers(self) -> bool:
@@ -52,7 +57,7 @@ class Tables:
 
     @property
     def lookahead(self) -> int:
-        return max([0, *(part.offset for _, part in self._parts() if isinstance(part, Cell))])
+        return max([0, *(cell.offset for cell in self.cells())])
 
     @property
     def lookback(self) -> int:
@@ -60,6 +65,10 @@ class Tables:
         depths = self._program.depths
         cells = ((label, part) for label, part in self._parts() if isinstance(part, Cell))
         return max([0, *(-cell.offset - depths.get(label, 0) for label, cell in cells)])
+
+    def cells(self) -> list[Cell]:
+        """What the conditions read of rows."""
+        return [part for _, part in self._parts() if isinstance(part, Cell)]
 
     def _parts(self) -> Iterable[tuple[int, Expr]]:
         updates = ((label, expr) for (label, _), expr in self._updates.items())

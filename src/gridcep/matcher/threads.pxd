@@ -1,8 +1,11 @@
+cimport cython
+
 from gridcep.matcher.kernel cimport Evaluator
 from gridcep.matcher.records cimport ByteTable, Moves, Runs, StepRef, Steps, ThreadRecords
 from gridcep.model.native cimport Hash, Int, Ints, Long, Longs, LongTable
 
 
+@cython.final
 cdef class Seen:
     cdef LongTable entries
     cdef Long round, count
@@ -12,6 +15,7 @@ cdef class Seen:
     cdef Int grow(self) except -1
 
 
+@cython.final
 cdef class Threads:
     cdef readonly Long work, limit
     cdef readonly object record_array, register_array
@@ -31,6 +35,7 @@ cdef class Threads:
     cdef Runs runs
     cdef Long visit, row_stamp
     cdef Hash taken
+    cdef Int count_before
     cdef Int registers, at_end, side, count, used, free, run_count, position, accepted_path, mark, end_mark
 
     cdef Int look_at(self, Int row, Long number) except -1
@@ -41,7 +46,8 @@ cdef class Threads:
     cdef Int share(self) except -2
     cdef bint begin(self, bint at_start) except -1
     cdef bint step(self) except -1
-    cdef Int step_back(self, Int count) except -1
+    cdef Int step_back(self) except -1
+    cdef bint is_unchanged(self) except -1
     cdef inline bint fits(self, StepRef step, Int thread) except -1
     cdef Int compute_registers(self, StepRef step, Int thread) except -1
     cdef inline bint branch(self, StepRef step, Int path) except -1
@@ -60,6 +66,7 @@ cdef class Threads:
     cdef Int write_path(self, Int path, Int length, Longs marks, Long start) except -1
 
 
+@cython.final
 cdef class Agenda:
     cdef object array
     cdef LongTable entries

@@ -117,7 +117,7 @@ class Threads:
         self.stored = self.register_array = np.zeros((1, max(1, self.registers)), np.int64)
         self.runs = self.run_array = np.zeros(1, _RUN)
         self.work = self.visit = self.row_stamp = self.taken = 0
-        self.side = self.count = self.used = self.run_count = 0
+        self.side = self.count = self.count_before = self.used = self.run_count = 0
         self.free: Int = NONE
         self.position: Int = NONE
         self.accepted_path: Int = NONE
@@ -226,6 +226,7 @@ class Threads:
         path: Int = NONE
         self.work += self.count
         self.side ^= 1
+        self.count_before = self.count
         self.count = self.taken = 0
         self.mark = NONE
         self.visit += 1
@@ -249,11 +250,23 @@ class Threads:
             thread += 2
         return False
 
-    def step_back(self, count: Int) -> Int:
-        """Takes the list from before the last step in hand again. It had `count` threads."""
+    def step_back(self) -> Int:
+        """Takes the list from before the last step in hand again."""
         self.side ^= 1
-        self.count = count
+        self.count = self.count_before
         return 0
+
+    def is_unchanged(self) -> cython.bint:
+        """Whether the last step gave the list that it was taken from."""
+        thread: Int
+        column: Int
+        if self.count != self.count_before:
+            return False
+        for thread in range(0, 2 * self.count, 2):
+            for column in range(self.threads.shape[1]):
+                if column != PATH and self.threads[thread, column] != self.threads[thread + 1, column]:
+                    return False
+        return True
 
     def fits(self, step: StepRef, thread: Int) -> cython.bint:
         register: Int

@@ -102,12 +102,6 @@ class Trails:
         """For each event, a bit for each trail that it is on."""
         return np.asarray(self.members)[: self.count]
 
-    def occupied(self, keys: NDArray[np.int32], trail: int) -> NDArray[np.bool_]:
-        """For each key, whether it has an event on this trail. -1 is a key without events."""
-        known = keys >= 0
-        known[known] = np.asarray(self.heads)[keys[known] * self.width + trail] >= 0
-        return known
-
     def keys_of(self, events: NDArray[np.int64]) -> NDArray[np.int32]:
         return np.asarray(self.keys)[events]
 

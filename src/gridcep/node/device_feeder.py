@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from gridcep.model.events import Batch, concat, times
 from gridcep.model.state import State
@@ -51,8 +52,8 @@ HORIZON = DAY
 MOST_DEVICES = 130_000
 # A device meets this many deadlines one by one, so that what it has settled is known exactly.
 _EXACT_ROUNDS = 3
-# After a restore, a step looks at this many devices.
-_RESUMED_AT_ONCE = 1 << 15
+# Of the devices that fall due together or have been restored, a step looks at this many.
+_DEVICES_PER_STEP = 8192
 
 
 class DeviceFeeder(Feeder):
@@ -80,12 +81,13 @@ class DeviceFeeder(Feeder):
         self._hold_slack = max(timekeeping.delivered) * stage.waits_sometimes
         # The devices that the next step must look at.
         self._touched: list[Longs | Slots] = []
-        # Those that have been restored, and whose alarms are not set yet.
-        self._unchecked: Slots = np.zeros(0, np.int32)
+        # Those that are due or have been restored, and wait for their step. Their holds stand meanwhile.
+        self._unchecked: Longs | Slots = np.zeros(0, np.int32)
         self._event_alarms, self._deadline_alarms = Alarms(count), Alarms(count)
         # For each port: its last promise, and the time of its latest event.
         self._promises, self._edges = [BEGINNING] * count, [BEGINNING] * count
         self._ended = 0
+        self._promised = BEGINNING
         self._first_time = FOREVER
         self._has_shed = False
         # What an operator that kept one time for all had settled, before it kept time by device.
@@ -133,31 +135,35 @@ class DeviceFeeder(Feeder):
                 self._edges[port] = max(self._edges[port], int(moments.max()))
 
     def follow(self, most: int, output: Output) -> None:
-        if len(self._unchecked):
-            self._touched.append(self._unchecked[:_RESUMED_AT_ONCE])
-            self._unchecked = self._unchecked[_RESUMED_AT_ONCE:]
-        self.behind = len(self._unchecked) > 0
+        # One more step follows the last of the unchecked devices, to look at the alarms again.
+        self.behind = bool(len(self._unchecked))
         self.operator.now = max(self.operator.now, min(self._ports.watermarks))
         if self._roster is not None:
             clocks = self._ports.common_clocks()
             if (start := self._first_time if clocks.serial == BEGINNING else clocks.start) < FOREVER:
                 self._roster.begin(start, clocks.replay)
-        if self._has_shed:
-            # Shedding may have settled results.
+        if self._has_shed or self.operator.behind:
+            # Shedding may have settled results, and a slice may have left some.
             self._has_shed = False
             output.results += self.operator.advance_devices(np.empty(0, np.int32), np.empty(0, np.int64))
         for news in self._ports.take_news():
             self._hear(news, output)
         self._notice_time()
+        if len(self._unchecked) and not self.operator.behind:
+            self._touched.append(self._unchecked[:_DEVICES_PER_STEP])
+            self._unchecked = self._unchecked[_DEVICES_PER_STEP:]
         if self._touched:
             devices = self._table.distinct(np.concatenate(self._touched))
             self._touched = []
             waiting = self._release(devices, most, output)
             self._meet_deadlines(devices, waiting, output)
+            if self.operator.behind:
+                self._touched.append(devices)
+        self.behind |= self.operator.behind or bool(len(self._unchecked))
         if self._roster is not None and not self.behind:
             output.results += self._roster.advance_unheard(self._fleet_time())
         output.has_clocks = bool(output.results)
-        if len(self._table) > self._most_devices and not len(self._unchecked):
+        if len(self._table) > self._most_devices and not (len(self._unchecked) or self.operator.behind):
             self._forget_quiet_devices()
 
     def flush(self, output: Output) -> None:
@@ -188,14 +194,22 @@ class DeviceFeeder(Feeder):
         in_step = (records[:, LAG] <= reach) | (records[:, OFFSET] >= now - clocks.serial - reach)
         return min(now, int(holds.min(where=in_step, initial=FOREVER)) + self._hold_slack)
 
+    def clocks(self) -> told.Clocks:
+        """A promise must not overtake the results that are still to be worked out."""
+        clocks = super().clocks()
+        if not self.behind:
+            self._promised = clocks.promise
+        return clocks._replace(promise=self._promised)
+
     def shed_state(self, count: int) -> tuple[int, Loss]:
         records, now = self._table.records, self.operator.now
         is_behind = (records[:, DEADLINE] < FOREVER) & (records[:, LAG] > IN_STEP)
         first = np.minimum(records[:, HOLD], np.where(is_behind, records[:, SETTLED], now))
         self._has_shed = True
-        return self.operator.shed(count), Loss(
-            int(first.min(initial=now)), int(records[:, SETTLED].max(initial=now))
-        )
+        freed = self.operator.shed(count)
+        self.behind |= self.operator.behind
+        span = int(first.min(initial=now)), int(records[:, SETTLED].max(initial=now))
+        return freed, Loss(*span, keys=self.operator.shed_keys)
 
     def deadline(self) -> int | None:
         due = min(*self._event_alarms.by_watermark, *self._deadline_alarms.by_watermark)
@@ -320,10 +334,11 @@ class DeviceFeeder(Feeder):
                 self._touched.append(buffer.stamp(port, ports.clocks[port].serial))
         watermarks, walls = self._clocks.furthest()
         promises = [clocks.promise for clocks in ports.clocks]
-        if promises != self._promises or len(ports.ended) > self._ended or self._is_short_of_room():
+        is_news = promises != self._promises or len(ports.ended) > self._ended
+        if is_news or (self._is_short_of_room() and not len(self._unchecked)):
             self._promises, self._ended = promises, len(ports.ended)
             self._event_alarms, self._deadline_alarms = Alarms(len(promises)), Alarms(len(promises))
-            self._touched.append(np.flatnonzero(records[:, DEADLINE] < FOREVER))
+            self._check_later(records[:, DEADLINE] < FOREVER)
             self._touched.append(buffer.records[buffered.DEVICE, buffer.waiting()])
             buffer.clear_alarms()
             return
@@ -331,11 +346,22 @@ class DeviceFeeder(Feeder):
             due, least = buffer.ring(watermarks, walls)
             self._touched.append(due)
             self._event_alarms.reset(least)
-        if self._deadline_alarms.are_due(watermarks, walls):
+        if self._deadline_alarms.are_due(watermarks, walls) and not len(self._unchecked):
             self._deadline_alarms = Alarms(len(promises))
-            self._touched.append(np.flatnonzero(records[:, DEADLINE] <= self._clocks.presumed(records)))
+            self._check_later(records[:, DEADLINE] <= self._clocks.presumed(records))
             for wait in self._clocks.deadline_waits(records, records[:, DEADLINE]):
                 self._deadline_alarms.set(wait)
+
+    def _check_later(self, chosen: NDArray[np.bool_]) -> None:
+        chosen[self._unchecked] = True
+        self._unchecked = np.flatnonzero(chosen)
+        if len(self._unchecked) > _DEVICES_PER_STEP:
+            self._unchecked = self._unchecked[
+                np.argsort(self._table.records[self._unchecked, DEADLINE], kind="stable")
+            ]
+
+    def _buffered(self) -> list[Batch]:
+        return [self._buffer.events(self._buffer.waiting())] if self._buffer.rows else []
 
     def _is_certain(self) -> bool:
         return all(map(self._ports.is_certain, range(len(self._edges))))
@@ -423,6 +449,8 @@ class DeviceFeeder(Feeder):
                 settled = np.where(to <= sure[moved], to, to - TIE) if not self._takes_stragglers else to
                 records[moved, SETTLED] = np.maximum(records[moved, SETTLED], settled)
                 outlook = operator.outlook(devices)
+                if operator.behind:
+                    break
             output.results += self._in_order(results)
         deadlines = np.minimum(outlook.due, np.minimum(outlook.expiry, FOREVER - horizon) + horizon)
         earliest_result = np.minimum(outlook.due, waiting)

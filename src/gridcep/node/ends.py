@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute.evaluate import evaluate
-from gridcep.model.events import LEAST_URGENT, MOST_URGENT, PRIORITY, RECEIVED, SEQ, TIME, Batch, times
+from gridcep.model.events import LEAST_URGENT, MOST_URGENT, PRIORITY, RECEIVED, SEQ, TIME, Batch
 from gridcep.model.qos import BELOW_QUALITY
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
@@ -106,9 +106,9 @@ class Consumer:
         match message:
             case Watermark(time):
                 self._doubts.forget_before(time)
-            case Loss(earliest, latest, falsifies):
+            case Loss(earliest, latest, falsifies, keys):
                 if falsifies:
-                    self._doubts.add(earliest, latest)
+                    self._doubts.add(earliest, latest, keys)
             case End():
                 self.ended = True
             case Clocks():
@@ -116,7 +116,7 @@ class Consumer:
             case _:
                 self.events += message.num_rows
                 if self.query.qos.shed:
-                    message = message.append_column(UNCERTAIN, pa.array(self._doubts.cover(times(message))))
+                    message = message.append_column(UNCERTAIN, pa.array(self._doubts.cover(message)))
                 self._deliver(self.query, message)
 
     def snapshot(self) -> State:

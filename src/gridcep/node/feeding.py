@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gridcep.model.events import Batch, times
+from gridcep.model.events import Batch, concat, times
 from gridcep.model.state import State
 from gridcep.model.time import FOREVER
 from gridcep.node.clocks import Clocks, DeviceTimes
@@ -75,7 +76,13 @@ class Feeder:
 
     def shed_state(self, count: int) -> tuple[int, Loss]:
         """Says how much the operator has freed, and the times of the results that this may bear on."""
-        return self.operator.shed(count), Loss(self.operator.watermark(), self.operator.now)
+        freed = self.operator.shed(count)
+        self.behind |= self.operator.behind
+        return freed, Loss(self.operator.watermark(), self.operator.now, keys=self.operator.shed_keys)
+
+    def usefulness(self, batch: Batch) -> NDArray[np.float64]:
+        """Of queued events. They come after those that wait here, and may carry on what those begin."""
+        return self.operator.usefulness(concat([*self._buffered(), batch]))[-batch.num_rows :]
 
     def status(self) -> dict[str, Any]:
         return {}
@@ -106,6 +113,10 @@ class Feeder:
 
     def restore(self, state: State) -> None:
         self.operator.restore(state["operator"])
+
+    def _buffered(self) -> list[Batch]:
+        """In the shape that the operator takes."""
+        return []
 
     def _passed_on(self, news: Sequence[News]) -> list[DeviceTimes]:
         wanted, first = self._timekeeping.passes_on, self._timekeeping.first_branch
@@ -143,10 +154,12 @@ class OrderedFeeder(Feeder):
         if (batch := self._reorder.release(watermarks, self._ports.ended)) is not None:
             now = min(now, self._push(batch, max(most, batch.num_rows // MOST_STEPS_PER_RELEASE), output))
         self._advance(now, output)
+        self.behind |= self.operator.behind
 
     def flush(self, output: Output) -> None:
         if (batch := self._reorder.flush(self._ports.watermarks)) is not None:
             self._push(batch, FOREVER, output)
+            self.behind |= self.operator.behind
 
     def deadline(self) -> int | None:
         deadlines = (self.operator.deadline(), self._reorder.deadline())
@@ -161,14 +174,17 @@ class OrderedFeeder(Feeder):
     def restore(self, state: State) -> None:
         super().restore(state)
         self._reorder.restore(state["reorder"])
-        self.behind = self._reorder.rows > 0
+        self.behind = self._reorder.rows > 0 or self.operator.behind
+
+    def _buffered(self) -> list[Batch]:
+        return self._reorder.waiting()
 
     def _watermarks(self) -> Sequence[int]:
         return self._ports.watermarks
 
     def _advance(self, now: int, output: Output) -> None:
-        if now > self.operator.now:
-            output.results += self.operator.advance(now)
+        if now > self.operator.now or self.operator.behind:
+            output.results += self.operator.advance(max(now, self.operator.now))
 
     def _push(self, batch: Batch, most: int, output: Output) -> int:
         """Gives the time of the first event that the operator left for the next step, or FOREVER."""

@@ -1,7 +1,7 @@
 """What travels on a channel: batches of events, and the marks between them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from gridcep.model.events import Batch
@@ -33,6 +33,8 @@ class Loss:
     latest: int
     # False while events are merely missing; true once a result in the span may be wrong.
     falsifies: bool = False
+    # Values of some of the sender's columns. What has none of these rows' values is not affected.
+    keys: Batch | None = field(default=None, compare=False)
 
 
 Mark: TypeAlias = Watermark | Clocks | End

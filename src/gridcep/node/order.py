@@ -14,6 +14,7 @@ from gridcep.plan.stage import Stage
 def feeder_for(stage: Stage, terms: Terms, ports: Ports) -> Feeder:
     """A union too merges by time, if one input could otherwise fill a bounded unit that waits for another."""
     operator, timekeeping = build_operator(stage), terms.timekeeping
+    operator.lossy = terms.lossy
     if not (stage.needs_order or (isinstance(stage, Union) and terms.unhurried and terms.lead is not None)):
         return Feeder(stage, terms, operator, ports)
     ties = [
@@ -29,6 +30,7 @@ def feeder_for(stage: Stage, terms: Terms, ports: Ports) -> Feeder:
 
     if not terms.sorted_input:
         operator.isolate_keys()
+        operator.sliced = True
     if stage.looks_up_table:
         return TableFeeder(stage, terms, operator, ports)
     return (DeviceFeeder if timekeeping.device else FleetFeeder)(stage, terms, operator, ports, ties)

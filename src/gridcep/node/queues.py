@@ -2,22 +2,20 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, TIME, Batch, concat, seqs, times
+from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, Batch, concat, seqs, times
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import ANNOUNCED, Clocks
 from gridcep.node.messages import End, Mark, Watermark, from_state, to_state
 from gridcep.node.terms import Terms
-
-Usefulness: TypeAlias = Callable[[Batch], NDArray[np.float64] | None]
 
 
 @dataclass(slots=True)
@@ -145,18 +143,23 @@ class EventQueue:
     def least_urgent(self) -> int:
         return max(self._levels, default=0)
 
-    def shed(self, count: int, usefulness: Usefulness) -> Batch:
-        """Drops up to `count` of the least urgent events: the least useful, then the newest."""
+    def sheddable(self) -> Batch:
+        """The least urgent events."""
+        return concat([parcel.batch for parcel in self._levels[self.least_urgent()]])
+
+    def shed(self, count: int) -> Batch:
+        """Drops up to `count` of those, the newest first."""
+        events = self.sheddable()
+        lost = np.arange(events.num_rows) >= events.num_rows - count
+        self.drop(lost)
+        return events.filter(pa.array(lost))
+
+    def drop(self, lost: NDArray[np.bool_]) -> None:
+        """Takes a flag for each event that is `sheddable`."""
         priority = self.least_urgent()
-        level = self._levels[priority]
-        whole = concat([parcel.batch for parcel in level])
-        scores = usefulness(whole)
-        newest_first = np.arange(whole.num_rows)[::-1]
-        doomed = newest_first if scores is None else newest_first[np.argsort(scores[::-1], kind="stable")]
-        lost = np.zeros(whole.num_rows, bool)
-        lost[doomed[:count]] = True
+        level = list(self._levels[priority])
         ends = np.cumsum([parcel.batch.num_rows for parcel in level])
-        for index in np.unique(ends.searchsorted(doomed[:count], side="right")):
+        for index in np.unique(ends.searchsorted(np.flatnonzero(lost), side="right")):
             parcel = level[index]
             parcel.batch = parcel.batch.filter(
                 pa.array(~lost[ends[index] - parcel.batch.num_rows : ends[index]])
@@ -165,7 +168,6 @@ class EventQueue:
         if not self._levels[priority]:
             del self._levels[priority]
         self.rows -= int(lost.sum())
-        return whole.select([TIME]).filter(pa.array(lost))
 
     def snapshot(self) -> list[Any]:
         parcels = [(parcel.arrival, 0, parcel.batch) for level in self._levels.values() for parcel in level]

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gridcep.compute.python_calls import PythonCall
 from gridcep.model.errors import RequirementError
-from gridcep.model.events import CLOCK, TIME, Batch
+from gridcep.model.events import CLOCK, TIME, Batch, concat
+from gridcep.model.expr import Expr
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import TIMESTAMP
@@ -23,6 +26,7 @@ from gridcep.node.losses import Doubts, Fallout, ShedSpans, loss_of
 from gridcep.node.messages import Channel, End, Loss, Mark, Message, Watermark
 from gridcep.node.order import feeder_for
 from gridcep.node.outlet import Outlet
+from gridcep.node.overflow import rate_by_results, shed_least_useful
 from gridcep.node.ports import Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
@@ -106,7 +110,7 @@ class Unit:
         self._told = UNHEARD
         self._passes_clocks = terms.timekeeping is not None and terms.timekeeping.leads_to_order
         self._heeds_clocks = self._passes_clocks or stage.needs_order
-        self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
+        self._reads_clock = any(CLOCK in expression.columns() for expression in _expressions(stage))
         self._fallout = Fallout(stage)
         self._state = 0
         self._unsent = 0
@@ -460,7 +464,9 @@ class Unit:
         limit = self.terms.memory
         if limit is None:
             return FOREVER
-        return max(1, min(2 * self._largest_step, int(self._spare(limit) / self._growth)))
+        # What is still queued can be chosen among, so a unit that may shed commits to little at a time.
+        most = limit // 16 if self.terms.lossy and self.counts.shed else FOREVER
+        return max(1, min(most, 2 * self._largest_step, int(self._spare(limit) / self._growth)))
 
     def _keep_bound(self) -> None:
         limit = self.terms.memory
@@ -470,7 +476,7 @@ class Unit:
             self._shed_state(max(self.operator.held() + places, self._state + 1) - limit)
             if self.memory > limit:
                 # Under overload the state must leave the queues room enough to choose among events.
-                self._shed_state(min(self.memory - limit, self._state - 3 * limit // 4))
+                self._shed_state(min(self.memory - limit, self._state - 7 * limit // 8))
             while self.memory > limit and self._shed_queued(self.memory - limit):
                 pass
         elif self.terms.lossy:
@@ -505,23 +511,52 @@ class Unit:
         lane = max(self.lanes, key=lambda lane: (lane.queue.least_urgent(), lane.queue.rows))
         outlet = max(self.outlets.values(), key=lambda outlet: outlet.queue.rows, default=None)
         if outlet is not None and outlet.queue.least_urgent() > lane.queue.least_urgent():
-            lost = outlet.queue.shed(excess, lambda batch: None)
+            lost = outlet.queue.shed(excess)
             self.counts.shed_results += lost.num_rows
             outlet.channel.send(self._shed.note(loss_of(lost), lost.num_rows))
             self._unsent = max(other.queue.rows for other in self.outlets.values())
             return True
         if not lane.queue.rows:
             return False
-
-        def usefulness(batch: Batch) -> NDArray[np.float64] | None:
-            return self.operator.usefulness(self._prepare(lane.port, batch))
-
-        # Choosing looks at the whole queue, so make room for more than the next few events.
-        lost = lane.queue.shed(max(excess, lane.queue.rows // 16), usefulness)
-        self.queued -= lost.num_rows
-        self.counts.shed += lost.num_rows
-        self._report(self._shed.note(loss_of(lost), lost.num_rows))
+        for lost in shed_least_useful(
+            [each.queue for each in self.lanes],
+            excess,
+            lambda number, batch: self._prepare(self.lanes[number].port, batch),
+            self._rate if self._rates_events() else None,
+        ):
+            self.queued -= lost.num_rows
+            self.counts.shed += lost.num_rows
+            self._report(self._shed.note(loss_of(lost), lost.num_rows))
         return True
+
+    def _readers(self) -> list[tuple["Unit", int] | None]:
+        """For each outlet the unit and its port, if that is on this node."""
+        channels = (outlet.channel for outlet in self.outlets.values())
+        return [
+            (c.unit, c.port) if isinstance(c, Lane) and isinstance(c.unit, Unit) else None for c in channels
+        ]
+
+    def _rates_events(self) -> bool:
+        """A unit without state asks its readers, unless that takes a user's function, which may be slow."""
+        if not self.stage.stateless:
+            return self.operator.rates_events
+        parts = (part for expression in _expressions(self.stage) for part in expression.walk())
+        is_cheap = not any(isinstance(part, PythonCall) for part in parts)
+        return is_cheap and any(reader and reader[0]._rates_events() for reader in self._readers())
+
+    def _rate(self, events: Batch) -> NDArray[np.float64]:
+        if not self.stage.stateless:
+            return self.feeder.usefulness(events)
+        return rate_by_results(
+            self.operator, events, [partial(_rate_for, reader) for reader in self._readers()]
+        )
+
+    def rate_coming(self, port: int, batch: Batch) -> NDArray[np.float64] | None:
+        """What events would be worth that came after those in its queues."""
+        if not self._rates_events():
+            return None
+        queued = [self._prepare(lane.port, lane.queue.sheddable()) for lane in self.lanes if lane.queue.rows]
+        return self._rate(concat([*queued, self._prepare(port, batch)]))[-batch.num_rows :]
 
     def _report(self, loss: Loss) -> None:
         self._warn(self._fallout.of_loss(loss))
@@ -531,6 +566,12 @@ class Unit:
             outlet.channel.send(loss)
 
 
-def _reads_clock(stage: Select) -> bool:
-    expressions = [column.expr for column in stage.columns] + ([] if stage.where is None else [stage.where])
-    return any(CLOCK in expression.columns() for expression in expressions)
+def _rate_for(reader: tuple[Unit, int] | None, batch: Batch) -> NDArray[np.float64]:
+    scores = None if reader is None else reader[0].rate_coming(reader[1], batch)
+    return np.full(batch.num_rows, 0.5) if scores is None else scores
+
+
+def _expressions(stage: Stage) -> list[Expr]:
+    if not isinstance(stage, Select):
+        return []
+    return [column.expr for column in stage.columns] + ([] if stage.where is None else [stage.where])

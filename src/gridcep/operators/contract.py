@@ -57,12 +57,20 @@ class Operator(ABC):
     version: ClassVar[int] = 2
     # The input columns that `key0`, `key1` and so on hold in its saved tables.
     key_names: Sequence[str] = ()
+    # Whether it knows the `usefulness` of events.
+    rates_events: ClassVar[bool] = False
 
     def __init__(self) -> None:
         # The input's watermark. `advance` keeps it, and a snapshot must hold it.
         self.now = BEGINNING
         self.owners: Owners | None = None
         self.observer: Observer | None = None
+        # Whether a call may stop after a few milliseconds of work, and leave the operator `behind`.
+        self.sliced = False
+        # Whether it may be asked to shed, so that it pays to learn what events are worth.
+        self.lossy = False
+        # The keys that lost something in the last `shed`. None stands for any.
+        self.shed_keys: Batch | None = None
 
     @abstractmethod
     def push(self, batch: Batch) -> list[Batch]:
@@ -76,6 +84,11 @@ class Operator(ABC):
         """Moves time on, never back, and gives the results that this settles."""
         self.now = watermark
         return []
+
+    @property
+    def behind(self) -> bool:
+        """Whether work is left that is due. `advance` or `advance_devices` goes on with it."""
+        return False
 
     def finish(self) -> list[Batch]:
         """Ends the input: flushes windows and undecided matches. Time stops, so no deadline falls due."""
@@ -119,9 +132,9 @@ class Operator(ABC):
         """Frees about `count` of `held`, the least promising and then the oldest first; says how many."""
         return 0
 
-    def usefulness(self, batch: Batch) -> NDArray[np.float64] | None:
-        """For each event, from 0 to 1, how likely it is to help a match now. Changes no state."""
-        return None
+    def usefulness(self, batch: Batch) -> NDArray[np.float64]:
+        """For each event, from 0 to 1, the matches that it is worth. They may bear on each other."""
+        return np.full(batch.num_rows, 0.5)
 
     def progress(self) -> list[tuple[str, int]]:
         """How many events or attempts reached each step, to explain a run without results."""

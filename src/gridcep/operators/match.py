@@ -1,7 +1,8 @@
 """MATCH_RECOGNIZE."""
 
-import heapq
 from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -15,29 +16,34 @@ from gridcep.matcher.cells import Layout
 from gridcep.matcher.failure import KeyFailure
 from gridcep.matcher.kernel import Rows
 from gridcep.matcher.machine import Machine
-from gridcep.matcher.measures import SLOT, Matches, Measures, marks_of
+from gridcep.matcher.measures import END, SLOT, START, Matches, Measures, marks_of
 from gridcep.matcher.observer import Observer
 from gridcep.matcher.pattern_reporter import PatternReporter
-from gridcep.matcher.program import ACCEPT, compile_pattern
+from gridcep.matcher.program import compile_pattern
 from gridcep.matcher.rules import choose_rules
 from gridcep.matcher.tables import Tables
 from gridcep.matcher.threads import Threads
 from gridcep.model.events import Batch, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
-from gridcep.operators.contract import Outlook
+from gridcep.operators.contract import Multiplier, Outlook
 from gridcep.operators.key_faults import Isolating, KeyFaults
-from gridcep.operators.keyed import key_table, known_slots, slots_of
+from gridcep.operators.keyed import key_table, slots_of
 from gridcep.operators.owners import Owners
 from gridcep.plan.match import Match
-from gridcep.plan.prefilters import gaps, prefilters
+from gridcep.plan.prefilters import gaps
 from gridcep.state.tables import Columns, by_key, enter, number_columns, numbers_in, value_columns, values_in
 from gridcep.state.tracking import PART_SLOTS, Slots, Tracker
+
+if TYPE_CHECKING:
+    from gridcep.shedding.worth import Worth
 
 MAX_THREADS = 250_000
 
 # A condition that is not compiled may make a text or a list for each row, and only a push's end frees them.
 _ROWS_PER_SLOW_PUSH = 1024
+# The steps of threads in one slice of work, and in one where conditions are not compiled.
+_SLICE, _SLOW_SLICE = 32_768, 128
 # The machine tells this many labels apart when it counts progress.
 _COUNTED_LABELS = 63
 # Room for this many rows is not worth giving back.
@@ -47,7 +53,9 @@ _SPARE_ROWS = 16_384
 _KEY = {"behind": "settled", "covered": "covered", "number": "matches", "wide": "wide"}
 
 
-class MatchOperator(Isolating):
+class MatchOperator(Isolating, Multiplier):
+    rates_events = True
+
     def __init__(self, stage: Match) -> None:
         super().__init__()
         self._stage = stage
@@ -60,19 +68,18 @@ class MatchOperator(Isolating):
         self._program = program = compile_pattern(stage.pattern, stage.place)
         self._layout = layout = Layout()
         self._measures = Measures(stage, program, layout)
-        tables = Tables(stage, program, layout)
+        self._tables = tables = Tables(stage, program, layout)
         self._rules = choose_rules(stage, program, tables, self._measures)
         self._rows = Rows(len(layout.columns))
         self._threads = Threads(tables, tables.assembler.evaluator(self._rows), MAX_THREADS, self._too_many)
         self._found = Found(asdict(self._rules), self._rows, self._threads, self._deliver)
         skips = marks_of(program, stage.skip_variables).view(np.uint8)
-        self._machine = Machine(asdict(self._rules), self._found, skips, self._cannot_skip)
+        self._machine = Machine(asdict(self._rules), self._found, tables.probes, skips, self._cannot_skip)
         self._machine.by_key, self._machine.isolating = self.owners is not None, self._isolating
         self._faults = KeyFaults(stage.input_schema, stage.partition_by, stage.place)
         self._keys = key_table(stage.input_schema, stage.partition_by)
         self._falls_back = tables.assembler.falls_back
         self._relevance = stage.prefilter
-        self._prefilters = prefilters(stage.definitions)
         # The variables whose rows are dropped ahead of the machine, so that it cannot count them.
         self._gaps = set() if self._relevance is None else gaps(stage.pattern)
         self._needed = sorted(
@@ -88,37 +95,50 @@ class MatchOperator(Isolating):
         self._ready: list[Batch] = []
         self._promised = BEGINNING
         self._tracker = Tracker()
+        # The keys to shed next, the least promising first.
+        self._victims = np.empty(0, np.int32)
 
     @property
     def work(self) -> int:
         """How often a thread has been shown a row."""
         return int(self._threads.work)
 
-    def push(self, batch: Batch) -> list[Batch]:
-        if self._falls_back and batch.num_rows > _ROWS_PER_SLOW_PUSH:
-            starts = range(0, batch.num_rows, _ROWS_PER_SLOW_PUSH)
-            return [result for at in starts for result in self.push(batch.slice(at, _ROWS_PER_SLOW_PUSH))]
-        latest = int(times(batch)[-1])
-        if self._relevance is not None:
-            batch = batch.select(self._needed).filter(holds(self._relevance, batch))
-        if (set_aside := self._faults.concern(batch)) is not None:
+    @property
+    def behind(self) -> bool:
+        due = self._machine.next_deadline()
+        is_due = bool(self._ready) or (due is not None and due <= self.now)
+        return self._machine.is_paused() or (is_due and self.owners is None)
+
+    def push_some(self, batch: Batch) -> tuple[list[Batch], int]:
+        if self._falls_back:
+            batch = batch.slice(0, _ROWS_PER_SLOW_PUSH)
+        self._allow_a_slice()
+        wanted = None if self._relevance is None else flags(holds(self._relevance, batch))
+        rows = batch if wanted is None else batch.select(self._needed).filter(wanted)
+        if (set_aside := self._faults.concern(rows)) is not None:
+            rows = rows.filter(~set_aside)
+        taken = batch.num_rows
+        if rows.num_rows and (fed := self._feed(rows)) < rows.num_rows:
+            fed = fed if set_aside is None else int(np.flatnonzero(~set_aside)[fed])
+            taken = fed if wanted is None else int(np.flatnonzero(wanted)[fed])
+            set_aside = None if set_aside is None else set_aside[:fed]
+        if set_aside is not None:
             self._faults.dropped += int(np.count_nonzero(set_aside))
-            batch = batch.filter(pa.array(~set_aside))
-        if batch.num_rows:
-            staged = self._layout.stage(batch)
-            for name, index in self._verdicts.items():
-                self._fitted[name] += int(np.count_nonzero(staged[index] == 1))
-            slots = self._reserved(slots_of(self._keys, batch, self._stage.partition_by))
-            self._machine.push(slots, staged)
-            self._name_owners(slots)
-        return self.advance(latest) if self.owners is None else self._results()
+        if self.lossy:
+            self._worth.note_events(batch.slice(0, taken))
+        if self.owners is None:
+            self.now = max(self.now, int(times(batch)[taken - 1]))
+            self._machine.advance(self.now)
+        return self._results(), taken
 
     def advance(self, watermark: int) -> list[Batch]:
         self.now = max(self.now, watermark)
+        self._allow_a_slice()
         self._machine.advance(self.now)
         return self._results()
 
     def finish(self) -> list[Batch]:
+        self._machine.allow(None)
         self._machine.finish(self._keys.live())
         return self._results()
 
@@ -136,6 +156,7 @@ class MatchOperator(Isolating):
 
     def advance_devices(self, devices: NDArray[np.int32], times: NDArray[np.int64]) -> list[Batch]:
         assert self.owners is not None
+        self._allow_a_slice()
         slots, places = self.owners.slots(devices)
         self._machine.advance_keys(slots, times[places])
         return self._results()
@@ -167,38 +188,29 @@ class MatchOperator(Isolating):
 
     def shed(self, count: int) -> int:
         """Gives up attempts. What PREV, ^ and MATCH_NUMBER need of a key goes only when none is left."""
-        before = self.held()
-        while before - self.held() < count and (queue := self._by_promise(self._keys.live(), count)):
-            last = queue[-1]
-            # Beyond `last`, a key that was left out of the queue could come first.
-            while queue and before - self.held() < count and (queue[0] <= last or len(self._keys) <= count):
-                slot = heapq.heappop(queue)[-1]
-                self._machine.abandon(slot, self.now if self.owners is None else BEGINNING)
-                self._tidy()
-                for entry in self._by_promise(np.array([slot], np.int32), 1):
-                    heapq.heappush(queue, entry)
+        before, lost = self.held(), []
+        self._allow_a_slice()
+        while (excess := count - before + self.held()) > 0:
+            if not len(self._victims):
+                self._victims = self._least_promising(excess)
+            if not len(self._victims):
+                break
+            visited = self._machine.abandon(
+                self._victims, excess, self.now if self.owners is None else BEGINNING
+            )
+            slots, self._victims = self._victims[:visited], self._victims[visited:]
+            lost.append(self._keys.keys(slots))
+            self._tidy()
+        if lost and self._stage.partition_by:
+            self.shed_keys = pa.concat_batches(
+                [pa.record_batch(keys, names=self._stage.partition_by) for keys in lost]
+            )
         return before - self.held()
 
     def usefulness(self, batch: Batch) -> NDArray[np.float64]:
-        """Most for an event that an attempt awaits, the more so near the pattern's end; less for a start."""
-        slots = known_slots(self._keys, batch, self._stage.partition_by)
-        awaited = np.where(slots >= 0, self._machine.prospects(np.maximum(slots, 0))[:, 1], 0)
-        program = self._program
-        starts = {program.labels[state] for state in program.start if state not in (ACCEPT, program.at_end)}
-        # Unless the pattern passes over it, the loss of any event can break an open attempt.
-        scores = np.where(awaited != 0, 0.1 * (self._relevance is None), 0.0)
-        for label, depth in program.depths.items():
-            name = program.variables[label]
-            prefilter = self._prefilters.get(name)
-            if name in self._gaps:
-                continue
-            nearness = min(1.0, (depth + 1) / self._rules.shortest)
-            is_awaited = awaited >> min(label, _COUNTED_LABELS) & 1
-            score = np.where(is_awaited, 0.5 + nearness / 2, 0.4 * nearness * (label in starts))
-            scores = np.maximum(
-                scores, score if prefilter is None else score * flags(holds(prefilter, batch))
-            )
-        return scores
+        return self._worth.of_events(
+            batch, lambda keys, count: self._machine.awaiting(self._keys.find(keys, count))
+        )
 
     def progress(self) -> list[tuple[str, int]]:
         steps = []
@@ -213,7 +225,7 @@ class MatchOperator(Isolating):
     def snapshot(self) -> State:
         """Holds no threads: they follow from the rows, and `restore` runs each key's attempts again."""
         # Arrays grow by an eighth and never shrink, so room for twice the state is what a past burst left.
-        if len(self._rows.cell_array) > max(2 * self.held(), _SPARE_ROWS):
+        if len(self._rows.cell_array) > max(2 * self.held(), _SPARE_ROWS) and not self.behind:
             self._shrink()
         return self._state()
 
@@ -238,6 +250,8 @@ class MatchOperator(Isolating):
             live = self._keys.live()
             for first in range(0, len(live), PART_SLOTS):
                 self._name_owners(live[first : first + PART_SLOTS])
+        # A key that was saved between two slices may have come to results now.
+        self._found.flush()
         if machine.failures:
             self._tidy()
 
@@ -270,6 +284,26 @@ class MatchOperator(Isolating):
             # A pattern that has failed fails again on the same rows, which must not stop a checkpoint.
             vars(self).update(before)
 
+    @cached_property
+    def _worth(self) -> "Worth":
+        from gridcep.shedding.outline import outline_pattern
+        from gridcep.shedding.worth import Worth
+
+        return Worth(outline_pattern(self._stage, self._program, self._tables, self._layout))
+
+    def _allow_a_slice(self) -> None:
+        self._machine.allow((_SLOW_SLICE if self._falls_back else _SLICE) if self.sliced else None)
+
+    def _feed(self, rows: Batch) -> int:
+        """Says how many the machine took."""
+        staged = self._layout.stage(rows)
+        slots = self._reserved(slots_of(self._keys, rows, self._stage.partition_by))
+        taken: int = self._machine.push(slots, staged)
+        self._name_owners(slots[:taken])
+        for name, index in self._verdicts.items():
+            self._fitted[name] += int(np.count_nonzero(staged[index, :taken] == 1))
+        return taken
+
     def _reserved(self, slots: Vector) -> Vector:
         self._machine.reserve(int(slots.max()) + 1)
         return slots
@@ -284,6 +318,22 @@ class MatchOperator(Isolating):
         if len(found.shown):
             columns = [*self._keys.keys(found.matches[:, SLOT]), *self._measures.compute(found)]
             self._ready.append(pa.RecordBatch.from_arrays(columns, schema=self._stage.schema))
+        if self.lossy:
+            self._learn(cells, marks, matches)
+
+    def _learn(self, cells: Vector, marks: Vector, matches: Vector) -> None:
+        matches = matches[matches[:, END] > matches[:, START]]
+        rows, time = np.flatnonzero(marks >= 0), cells[:, self._rules.time_column]
+        slots = np.repeat(matches[:, SLOT], matches[:, END] - matches[:, START])
+        roles = np.minimum(marks[rows] >> 1, len(self._worth.outline.follows) - 1)
+        durations = time[matches[:, END] - 1] - time[matches[:, START]]
+        self._worth.note_matches(roles, self._described(slots, cells[rows]), durations)
+
+    def _described(self, slots: Vector, cells: Vector) -> list[pa.Array]:
+        """Rows as `Worth` takes them."""
+        layout, features = self._layout, self._worth.outline.features
+        values = (layout.pool.decode(cells[:, layout.column(each)], each.type) for each in features)
+        return [*self._keys.keys(slots), *values]
 
     def _results(self) -> list[Batch]:
         self._tidy()
@@ -299,6 +349,8 @@ class MatchOperator(Isolating):
             self._note_failures()
         if len(idle := self._machine.take_idle()):
             self._keys.release(idle)
+            if len(self._victims):
+                self._victims = self._victims[~np.isin(self._victims, idle)]
             if self.owners is not None:
                 self.owners.release(idle)
         self._layout.pool.tidy(self._cells_in_use)
@@ -315,14 +367,24 @@ class MatchOperator(Isolating):
         stored = self._rows.cell_array[np.ix_(self._rows.ids(), self._layout.pooled())]
         return np.concatenate([stored.ravel(), self._threads.register_array.ravel()])
 
-    def _by_promise(self, slots: Vector, most: int) -> list[tuple[bool, int, int, int]]:
-        """A heap of the least promising keys: (has no attempt, variables reached, start, slot)."""
-        keys = self._machine.key_array
-        slots = slots[(keys["last"][slots] >= 0) | (keys["number"][slots] > 0)]
-        reached, _, began = self._machine.prospects(slots).T
-        columns = (keys["head"][slots] < 0, np.bitwise_count(reached.view(np.uint64)), began, slots)
-        order = np.lexsort(columns[::-1])[:most]
-        return list(zip(*(values[order].tolist() for values in columns), strict=True))
+    def _least_promising(self, count: int) -> Vector:
+        """Keys by what their oldest attempt is worth for the rows that they hold, and then by its age."""
+        records = self._machine.key_array
+        slots = np.flatnonzero(records["head"] >= 0).astype(np.int32)
+        if not len(slots):
+            return np.flatnonzero((records["last"] >= 0) | (records["number"] > 0)).astype(np.int32)[:count]
+        slots = np.ascontiguousarray(self._worth.sample(slots, count))
+        keys = records.take(slots)
+        starts = self._rows.cell_array[keys["head"]]
+        began, done = (
+            starts[:, self._rules.time_column],
+            np.maximum(1, np.bitwise_count(self._machine.reached(slots))),
+        )
+        worth = self._worth.of_attempts(
+            self._described(slots, starts), done.astype(np.int64), self.now - began
+        )
+        crowding = np.maximum(1, (keys["scanned"] + keys["ahead"]) / done)
+        return np.asarray(slots[np.lexsort((began, worth / crowding))[: max(count, len(slots) // 16)]])
 
     def _too_many(self) -> KeyFailure:
         return KeyFailure(

@@ -76,6 +76,11 @@ class Reorder:
                     self._buffers[port].add(part)
         self.rows += batch.num_rows
 
+    def waiting(self) -> list[Batch]:
+        return [
+            tag(self._stage, port, batch) for port, own in enumerate(self._buffers) for batch in own.batches
+        ]
+
     def shed(self, count: int) -> Batch | None:
         """Gives up the oldest events of the port that holds the most."""
         fullest = max(self._buffers, key=lambda buffer: buffer.rows)

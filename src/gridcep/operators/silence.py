@@ -30,6 +30,8 @@ class SilenceOperator(Operator):
     the timers, and falls due on the fleet's time: see `begin` and `advance_unheard`.
     """
 
+    rates_events = True
+
     def __init__(self, stage: Silence) -> None:
         super().__init__()
         self._stage = stage

@@ -1,6 +1,8 @@
 """SEQUENCE, ALL OF and AT LEAST: keeps the rows of retained events, and measures the matches."""
 
 from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -27,14 +29,21 @@ from gridcep.plan.situation import FITS, Form, Situation, first_fit
 from gridcep.state.tables import event_column, events_in
 from gridcep.state.tracking import PART_SLOTS, Slots, Table, Tracker
 
+if TYPE_CHECKING:
+    from gridcep.shedding.worth import Worth
+
 # So many events beyond the live ones may be dead before their memory is taken back.
 _SLACK = 1024
 # When many deadlines fall due at once, results are measured and handed on in batches of this size.
 _BATCH_ROWS = 16_384
+# The events that expire in one slice of work.
+_SLICE = 8192
 
 
 class SituationOperator(Isolating, Multiplier):
     """An event's number in the detector is its position on the shelf."""
+
+    rates_events = True
 
     def __init__(self, stage: Situation) -> None:
         super().__init__()
@@ -46,16 +55,37 @@ class SituationOperator(Isolating, Multiplier):
         self._matched = 0
         self._tracker = Tracker()
         self.key_names = stage.partition_by
+        self._behind = False
+        # The attempts to shed next, the least promising first.
+        self._victims = np.empty(0, np.int64)
+
+    @property
+    def behind(self) -> bool:
+        return self._behind
 
     def push_some(self, batch: Batch) -> tuple[list[Batch], int]:
+        if self.sliced and (calm := self._detector.machine.calm_until(_SLICE)) <= times(batch)[-1]:
+            if calm <= times(batch)[0]:
+                return self.advance(int(times(batch)[0])), 0
+            batch = batch.slice(0, int(times(batch).searchsorted(calm)))
         self._shelf.add(batch)
         results = self._results(self._detector.feed(batch, self._faults.concern(batch)))
-        return results, batch.num_rows - self._detector.untaken
+        taken = batch.num_rows - self._detector.untaken
+        if self.lossy:
+            self._worth.note_events(batch.slice(0, taken))
+        return results, taken
 
     def advance(self, watermark: int) -> list[Batch]:
-        self.now = watermark
-        due = self.deadline()
-        return [] if due is None or due > watermark else self._results(self._detector.advance(watermark))
+        """`now` moves only once all that is due by then has been done."""
+        due, machine, results = self.deadline(), self._detector.machine, []
+        self._behind = False
+        if due is not None and due <= watermark:
+            machine.allowance = _SLICE if self.sliced else FOREVER
+            results = self._results(self._detector.advance(watermark))
+            self._behind, machine.allowance = not machine.allowance, FOREVER
+        if not self._behind:
+            self.now = max(self.now, watermark)
+        return results
 
     def finish(self) -> list[Batch]:
         """A range at the end takes what has come, as a window does. An absence stays undecided."""
@@ -99,12 +129,27 @@ class SituationOperator(Isolating, Multiplier):
         return int(self._detector.machine.trails.live)
 
     def shed(self, count: int) -> int:
-        freed = self._detector.machine.shed(min(count, self.held()))
+        machine, before = self._detector.machine, self.held()
+        lost: list[NDArray[np.int64]] = []
+        count, self.shed_keys = min(count, before), None
+        while (excess := count - before + self.held()) > 0:
+            if not len(self._victims):
+                self._victims = self._least_promising(excess)
+            if not len(self._victims):
+                machine.shed(excess)
+                lost = []
+                break
+            visited = machine.abandon(self._victims, excess)
+            lost.append(self._victims[:visited])
+            self._victims = self._victims[visited:]
+        if lost and self._stage.partition_by:
+            self.shed_keys = self._shelf.take(np.concatenate(lost)).select(self._stage.partition_by)
+        freed = before - self.held()
         self._tidy()
         return freed
 
     def usefulness(self, batch: Batch) -> NDArray[np.float64]:
-        return self._detector.usefulness(batch)
+        return self._worth.of_events(batch, self._detector.awaiting)
 
     def progress(self) -> list[tuple[str, int]]:
         *fitted, ruled_out = self._detector.counts.tolist()
@@ -161,6 +206,35 @@ class SituationOperator(Isolating, Multiplier):
         own = {"steps": column(self._memberships()[events], BIGINT), "arrival": column(events, BIGINT)}
         return pa.record_batch(event_column(self._shelf.take(events)) | own)
 
+    @cached_property
+    def _worth(self) -> "Worth":
+        from gridcep.shedding.outline import outline_situation
+        from gridcep.shedding.worth import Worth
+
+        return Worth(outline_situation(self._stage))
+
+    def _least_promising(self, count: int) -> NDArray[np.int64]:
+        """Attempts by what they are worth, and then the oldest first."""
+        starts = self._worth.sample(self._detector.starts(), count)
+        if not len(starts):
+            return starts
+        rows = self._shelf.take(starts)
+        described = self._worth.describe(rows)
+        awaited, _ = self._detector.awaiting(described[: len(self._stage.partition_by)], len(starts))
+        done = np.bitwise_count(awaited & ~self._worth.outline.vetoes).astype(np.int64)
+        worth = self._worth.of_attempts(described, done, max(self.now, times(rows).max()) - times(rows))
+        return np.asarray(starts[np.argsort(worth, kind="stable")[: max(count, len(starts) // 16)]])
+
+    def _learn(self, matches: Matches, shelf: RowShelf) -> None:
+        rows, firsts = shelf.take(matches.events), np.append(0, matches.ends[:-1])
+        steps = first_fit(np.asarray(rows.column(FITS))) if _has_operands(self._stage) else matches.steps
+        # A match that waits for its time limit takes room until then.
+        durations = np.maximum(
+            times(rows)[matches.ends - 1] - times(rows)[firsts],
+            matches.waited * np.int64(self._stage.within or 0),
+        )
+        self._worth.note_matches(steps, self._worth.describe(rows), durations)
+
     def _results(self, run: Iterator[Matches]) -> list[Batch]:
         shelf = self._shelf
         try:
@@ -199,6 +273,8 @@ class SituationOperator(Isolating, Multiplier):
 
     def _measured(self, matches: Matches, shelf: RowShelf) -> list[Batch]:
         self._matched += len(matches.ends)
+        if self.lossy and len(matches.ends):
+            self._learn(matches, shelf)
         return [_Measurer(self._stage, shelf, piece).results() for piece in matches.pieces(_BATCH_ROWS)]
 
     def _tidy(self) -> None:
@@ -217,6 +293,7 @@ class SituationOperator(Isolating, Multiplier):
         self._shelf = RowShelf(self._kept)
         self._detector.reset()
         self._tracker.reset()
+        self._victims = self._victims[:0]
         if self.owners is not None:
             self.owners.clear()
         if rows.num_rows:

@@ -32,6 +32,8 @@ from gridcep.state.tracking import Tracker
 
 # Pairs of an event and a window handled at a time, and rows in a batch of results.
 _MOST_AT_ONCE = 1 << 17
+# The groups that close in one slice of work.
+_SLICE = 8192
 _ORDER_MATTERS = ("first", "last", "min_by", "max_by", "array_agg", "listagg")
 
 
@@ -50,6 +52,8 @@ class WindowOperator(Operator):
         self._groups: Vector = np.zeros((0, DUE + 1), np.int64)
         # No group is due before this.
         self._next_due = FOREVER
+        # The groups that are due and wait for their slice, in order.
+        self._closing: Vector = np.empty(0, np.int32)
         self._finished = False
         self._tracker = Tracker()
         self.key_names = stage.keys
@@ -60,6 +64,12 @@ class WindowOperator(Operator):
         return isinstance(self._stage.shape, Hopping | Whole) and not any(
             isinstance(named.expr, Aggregate) and named.expr.function in _ORDER_MATTERS
             for named in self._stage.aggregates
+        )
+
+    @property
+    def behind(self) -> bool:
+        return self.owners is None and bool(
+            len(self._closing) or self._next_due <= min(self.now, FOREVER - 1)
         )
 
     def first_due(self, times: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -81,27 +91,31 @@ class WindowOperator(Operator):
 
     def advance(self, watermark: int) -> list[Batch]:
         self.now = max(self.now, watermark)
-        if self.now < self._next_due or self._next_due == FOREVER:
-            return []
-        live = self._table.live()
-        due = self._groups[live, DUE]
-        ripe = due <= min(self.now, FOREVER - 1)
-        self._next_due = int(due[~ripe].min(initial=FOREVER))
-        return self._close(live[ripe])
+        if not len(self._closing) and self._next_due <= min(self.now, FOREVER - 1):
+            live = self._table.live()
+            due = self._groups[live, DUE]
+            ripe = due <= min(self.now, FOREVER - 1)
+            self._next_due = int(due[~ripe].min(initial=FOREVER))
+            self._closing = self._in_order(live[ripe])
+        count = _SLICE if self.sliced and not isinstance(self._stage.shape, Counted) else len(self._closing)
+        slots, self._closing = self._closing[:count], self._closing[count:]
+        return self._close(slots, in_order=True)
 
     def finish(self) -> list[Batch]:
         stage = self._stage
         if isinstance(stage.shape, Whole) and not stage.keys and not self._finished:
             # Without GROUP BY there is one row, even for no events.
             self._slots([], np.zeros(1, np.int64))
-        self._finished, self._next_due = True, FOREVER
+        self._finished, self._next_due, self._closing = True, FOREVER, self._closing[:0]
         return self._close(self._table.live())
 
     def watermark(self) -> int:
-        return BEGINNING if isinstance(self._stage.shape, Whole) and not self._finished else self.now
+        if isinstance(self._stage.shape, Whole) and not self._finished:
+            return BEGINNING
+        return min(self.now, self._first_due() - 1) if self.behind else self.now
 
     def deadline(self) -> int | None:
-        return None if self._next_due == FOREVER else self._next_due
+        return None if self._first_due() == FOREVER else self._first_due()
 
     def keep_time_by_device(self, owners: Owners) -> None:
         super().keep_time_by_device(owners)
@@ -174,10 +188,13 @@ class WindowOperator(Operator):
             self._next_due = min(self._next_due, int(due.min()))
         return slots
 
-    def _close(self, slots: Vector) -> list[Batch]:
+    def _first_due(self) -> int:
+        return int(self._groups[self._closing[0], DUE]) if len(self._closing) else self._next_due
+
+    def _close(self, slots: Vector, *, in_order: bool = False) -> list[Batch]:
         if not len(slots):
             return []
-        slots = self._in_order(slots)
+        slots = slots if in_order else self._in_order(slots)
         results = [
             self._results(slots[at : at + _MOST_AT_ONCE]) for at in range(0, len(slots), _MOST_AT_ONCE)
         ]

@@ -73,6 +73,7 @@ class Recorder(Operator):
 
     def __init__(self, stage: Stage, operator: Operator, scope: Scope) -> None:
         self.operator = operator
+        operator.sliced = False
         super().__init__()
         self.stage, self.scope = stage, scope
         # Whether events of the key were let go, before the range and after it.
