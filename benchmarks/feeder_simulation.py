@@ -62,3 +62,7 @@ def describe(figures):
         f"{figures['ratio']:.0f}x run (target: 60x), "
         f"{figures['peak_mb']:.0f} MB (target: 1,000); {figures['timed_share']:.1%} of the events timed"
     )
+
+
+if __name__ == "__main__":
+    print(describe(measure()))

@@ -1,235 +1,255 @@
-"""An outage storm at five times a gateway's capacity: `python -m benchmarks.storm [--json]`.
+"""Urgent alerts beside a routine rule at ten times its capacity, in a real `gridcep serve` behind Mosquitto.
 
-Meters send a last gasp when they lose power and a restore when it is back. A routine query pairs the
-two; an urgent one looks for tampering on the same gateway. The workload is simulated with QoS, in order
-of arrival, and with random shedding, and then run on the real clock.
+Meters send a last gasp when they lose power, and a restore when it is back. The routine pattern pairs the two
+within a feeder. It compares each restore with every open gasp, and there are as few feeders as make that ten
+times the work that this machine can do. An urgent filter passes fire alarms on to the broker. One process
+publishes, and another times each alert from its publishing to its return.
 """
 
 import argparse
 import json
+import multiprocessing
+import socket
+import sys
 import time
-from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from heapq import merge
+from urllib.request import Request, urlopen
 
 import numpy as np
-import pyarrow as pa
+from paho.mqtt import client as paho
 
-from benchmarks import feeder_simulation
-from gridcep.connectors.topology.network import parse_topology
-from gridcep.model.events import times
-from gridcep.model.time import MILLISECOND, SECOND, parse_moment
-from gridcep.model.types import TIMESTAMP
-from gridcep.placement.application import place_application
-from gridcep.runtime.embedded import Runtime
-from gridcep.runtime.job import Job, run_embedded
-from gridcep.runtime.memory_input import MemoryInput
-from gridcep.simulation.simulator import Settings, Simulator
-from gridcep.sql.compile import parse
+import gridcep
+from benchmarks import servers
+from tests.services import Serve, read_lines, wait_until
 
-BOUND_MS = 100
-# The gateway takes a millisecond for each event that reaches a pattern.
-EVENT_MS = 1.0
-OVERLOAD = 5
-CALM_SECONDS, STORM_SECONDS = 3, 20
-ALERTS_PER_SECOND = 10
-START = parse_moment("2026-01-01")
+BOUND_MS, OVERLOAD = 100, 10
+EVENTS_PER_SECOND, ALERTS_PER_SECOND = 2_000, 40
+EXPIRING_ATTEMPTS, ALARM_KEYS = 8_000, 1_000_000
+# From a gasp to its restore, in seconds.
+_OUTAGE = (0.5, 1.5)
 
-APP = f"""
-CREATE STREAM Alarm (ts TIMESTAMP, meter BIGINT, kind TEXT) TIME ts PRIORITY 1;
-CREATE STREAM Supply (ts TIMESTAMP, meter BIGINT, kind TEXT) TIME ts PRIORITY 7;
+_COLUMNS = "(ts TIMESTAMP, feeder BIGINT, meter TEXT, kind TEXT, v DOUBLE, sent BIGINT) TIME ts"
+_ROUTINE = """CREATE STREAM Routine AS SELECT * FROM {source} MATCH_RECOGNIZE (
+  PARTITION BY feeder ORDER BY ts MEASURES A.meter AS meter AFTER MATCH SKIP TO NEXT ROW
+  PATTERN (A X*? B) WITHIN INTERVAL '3' SECOND
+  DEFINE A AS kind = 'gasp', B AS kind = 'restore' AND starts_with(B.meter, A.meter))"""
+_RISE = """CREATE STREAM Rise AS SELECT * FROM Other MATCH_RECOGNIZE (
+  PARTITION BY feeder ORDER BY ts MEASURES B.v AS v PATTERN (A X*? B) WITHIN INTERVAL '3' SECOND
+  DEFINE B AS B.v > A.v + 100) QOS priority = 7;"""
+_LOW = """CREATE STREAM Low AS SELECT meter, state FROM ALARM (Other) PARTITION BY meter
+  RAISE WHEN v < 207 CLEAR WHEN v > 212 MEASURES min(v) AS lowest QOS priority = 7;"""
 
-CREATE STREAM Urgent AS SELECT meter, c.ts AS opened
-FROM SEQUENCE (Alarm c WHERE c.kind = 'cover_open', Alarm v WHERE v.kind = 'bad_voltage')
-PARTITION BY meter WITHIN 2 MINUTES
-QOS latency <= {BOUND_MS} ms AND priority = 1 AND memory <= 4000 EVENTS;
-
-CREATE STREAM Routine AS SELECT meter, g.ts AS lost
-FROM SEQUENCE (Supply g WHERE g.kind = 'gasp', Supply r WHERE r.kind = 'restore')
-PARTITION BY meter WITHIN 10 SECONDS
-QOS priority = 7 AND memory <= 4000 EVENTS ON OVERLOAD SHED;
-"""
-TOPOLOGY = f"""
-nodes: [gateway]
-producers: {{Alarm: gateway, Supply: gateway}}
-consumers: {{Urgent: gateway, Routine: gateway}}
-demands: {{Urgent: {{time: {EVENT_MS}}}, Routine: {{time: {EVENT_MS}}}}}
-"""
+# When it is due, its topic, and its fields but for the time.
+Event = tuple[float, str, str]
 
 
-@dataclass
-class Outcome:
-    results: dict[str, Counter]
-    urgent_ms: dict[str, float]
-    shed: int
+@dataclass(frozen=True)
+class Case:
+    is_shared: bool = False
+    # What else the server runs.
+    beside: str = ""
+    # Without it, no priorities and no bound are declared.
+    has_qos: bool = True
+    # The routine rule reads only a tenth of the feeders, so that it need not shed.
+    samples_keys: bool = False
 
-    def summary(self, truth):
-        recall = {name: (self.results[name] & found).total() / found.total() for name, found in truth.items()}
-        return {
-            "urgent_p99_ms": self.urgent_ms["p99"],
-            "urgent_max_ms": self.urgent_ms["max"],
-            "urgent_recall": recall["Urgent"],
-            "routine_recall": recall["Routine"],
-            "shed": self.shed,
-        }
+    def sql(self) -> str:
+        by_kind = "PRIORITY CASE WHEN kind = 'fire' THEN 1 ELSE 7 END" if self.is_shared else "PRIORITY 7"
+        urgent, supply, bound = "PRIORITY 1", by_kind, f"QOS latency <= {BOUND_MS} ms"
+        if not self.has_qos:
+            urgent = supply = bound = ""
+        source = f"(SELECT * FROM Supply WHERE feeder % {OVERLOAD} = 0)" if self.samples_keys else "Supply"
+        return f"""
+CREATE STREAM Fire {_COLUMNS} {urgent};
+CREATE STREAM Supply {_COLUMNS} {supply};
+CREATE STREAM Other {_COLUMNS} {"PRIORITY 7" if self.has_qos else ""};
+CREATE STREAM Urgent AS SELECT sent FROM {"Supply" if self.is_shared else "Fire"} WHERE kind = 'fire' {bound};
+{_ROUTINE.format(source=source)} QOS memory <= 4000 EVENTS ON OVERLOAD SHED;
+{self.beside}"""
 
 
-def storm(seed=0):
-    """Both streams as tables. Every gasp is followed by its restore after 2 to 6 s."""
-    chance = np.random.default_rng(seed)
-    whole = 2 * CALM_SECONDS + STORM_SECONDS
-    capacity = 1000 / EVENT_MS
-    calm = chance.uniform(0, whole, int(0.1 * capacity * whole))
-    peak = chance.uniform(
-        CALM_SECONDS, CALM_SECONDS + STORM_SECONDS, int((OVERLOAD / 2 - 0.1) * capacity * STORM_SECONDS)
+CASES = {
+    "own_input": Case(),
+    "qos": Case(is_shared=True),
+    "expiry": Case(beside=_RISE),
+    "checkpoints": Case(beside=_LOW),
+    "fifo": Case(is_shared=True, has_qos=False),
+    "by_key": Case(is_shared=True, samples_keys=True),
+}
+
+
+def _fields(feeder: int, meter: int, kind: str, volts: float = 230) -> str:
+    return f'"feeder":{feeder},"meter":"m{meter:07}","kind":"{kind}","v":{volts}'
+
+
+def outages(seconds: float, feeders: int, rate: float = EVENTS_PER_SECOND) -> list[Event]:
+    chance = np.random.default_rng(0)
+    gasps = chance.uniform(0, seconds, round(rate / 2 * seconds))
+    moments = {"gasp": gasps, "restore": gasps + chance.uniform(*_OUTAGE, len(gasps))}
+    return sorted(
+        (float(due), "supply", _fields(meter % feeders, meter, kind))
+        for kind, dues in moments.items()
+        for meter, due in enumerate(dues)
     )
-    gasps = np.concatenate([calm, peak])
-    opened = chance.uniform(0, whole, ALERTS_PER_SECOND * whole)
-    return {
-        "Alarm": _pairs(opened, opened + chance.uniform(0.1, 1, len(opened)), ("cover_open", "bad_voltage")),
-        "Supply": _pairs(gasps, gasps + chance.uniform(2, 6, len(gasps)), ("gasp", "restore")),
-    }
 
 
-def _pairs(first, second, kinds):
-    moments = START + (np.concatenate([first, second]) * SECOND).astype(np.int64)
-    columns = {"meter": np.tile(np.arange(len(first)), 2), "kind": np.repeat(kinds, len(first))}
-    return pa.table({"ts": pa.array(moments).cast(TIMESTAMP), **columns}).sort_by("ts")
+def routine_sql() -> str:
+    return f"CREATE STREAM Supply {_COLUMNS}; {_ROUTINE.format(source='Supply')}"
 
 
-def _run(tables, drive):
-    """Calls `drive(plan, arrivals, deliver)`; gives its value and each query's meters."""
-    results = {"Urgent": Counter(), "Routine": Counter()}
-
-    def deliver(query, batch):
-        results[query.name].update(batch.column("meter").to_pylist())
-
-    job = Job(parse(APP), {name: MemoryInput(table) for name, table in tables.items()})
-    return job.run(lambda plan, arrivals: drive(plan, arrivals, deliver)), results
-
-
-def all_matches(tables):
-    def drive(plan, arrivals, deliver):
-        unbounded = [replace(query, qos=replace(query.qos, memory_events=None)) for query in plan.queries]
-        run_embedded(replace(plan, queries=tuple(unbounded)), arrivals, deliver)
-
-    return _run(tables, drive)[1]
+def load_of(feeders: int, seconds: float = 6) -> float:
+    """The routine rule's processor time without shedding, over the storm's time. One feeder is tried."""
+    events = outages(seconds, 1, EVENTS_PER_SECOND / feeders)
+    rows = [json.loads(f'{{"ts":{1e9 + due},"sent":0,{fields}}}') for due, _, fields in events]
+    spent = []
+    for given in (rows[:2], rows[:2], rows):
+        began = time.process_time()
+        gridcep.query(routine_sql(), Supply=given)
+        spent.append(time.process_time() - began)
+    return (spent[2] - spent[1]) * feeders / seconds
 
 
-def simulate(tables, *, fifo=False, blind=False):
-    def drive(plan, arrivals, deliver):
-        topology = parse_topology(TOPOLOGY)
-        simulator = Simulator(
-            plan, topology, place_application(plan, topology), deliver, Settings(exact=True, fifo=fifo)
-        )
+def calibrate() -> tuple[int, float]:
+    """The number of feeders, and the overload that is measured with it."""
+    feeders, load = 40, load_of(40)
+    # The load goes with the open gasps of a feeder, but not exactly.
+    for _ in range(2):
+        feeders = max(1, round(feeders * load / OVERLOAD))
+        load = load_of(feeders)
+    return feeders, load
+
+
+def _beside(case: Case, seconds: float, keys: int) -> Iterator[Event]:
+    if case.beside == _RISE:
+        # One key's attempts open within a second or two, and all expire at its next event.
+        for start in np.arange(0, seconds - 2, 5):
+            fields = _fields(0, 0, "reading")
+            yield from (
+                (start + 2 * n / EXPIRING_ATTEMPTS, "other", fields) for n in range(EXPIRING_ATTEMPTS)
+            )
+    elif case.beside == _LOW:
         chance = np.random.default_rng(1)
-        for unit in simulator.devices.wiring.units.values() if blind else ():
-            unit.operator.usefulness = lambda batch: chance.random(batch.num_rows)
-        simulator.run(arrivals)
-        return simulator
-
-    simulator, results = _run(tables, drive)
-    shed = sum(unit.counts.lost for unit in simulator.devices.wiring.units.values())
-    return Outcome(results, simulator.watch.latencies["Urgent"].summary_ms(), shed)
+        for due in np.arange(0, seconds, 1 / 200):
+            yield due, "other", _fields(0, chance.integers(keys), "reading", chance.uniform(100, 200))
 
 
-def on_real_clock(tables):
-    """A computer is far faster than the gateway, so the pattern units spin until they have taken as long."""
-
-    def drive(plan, arrivals, deliver):
-        batches = {}
-        for arrival in (arrival for arrived in arrivals for arrival in arrived if arrival.batch is not None):
-            batches.setdefault(arrival.source.name, []).append(arrival.batch)
-        waiting = {name: pa.concat_batches(parts) for name, parts in batches.items()}
-        began = time.perf_counter()
-
-        def clock():
-            return START + int((time.perf_counter() - began) * SECOND)
-
-        latencies = []
-
-        def timed(query, batch):
-            if query.name == "Urgent":
-                latencies.extend((clock() - times(batch)) / MILLISECOND)
-            deliver(query, batch)
-
-        runtime = Runtime(plan, timed, clock)
-        for unit in runtime.node.units.values():
-            if unit.stage.needs_order:
-                unit.produce = _slowed(unit.produce)
-        while any(batch.num_rows for batch in waiting.values()):
-            now = clock()
-            for name, batch in waiting.items():
-                due = int(times(batch).searchsorted(now))
-                runtime.push(name, batch.slice(0, due))
-                runtime.advance(name, now)
-                waiting[name] = batch.slice(due)
-            runtime.run(until=now + 5 * MILLISECOND)
-        runtime.finish()
-        return {"p99": float(np.quantile(latencies, 0.99)), "max": float(max(latencies))}, runtime.shed
-
-    (urgent_ms, shed), results = _run(tables, drive)
-    return Outcome(results, urgent_ms, shed)
+def _spelt(moment: float) -> str:
+    return datetime.fromtimestamp(moment, UTC).isoformat()
 
 
-def _slowed(produce):
-    def slow_produce(*limits):
-        began = time.perf_counter()
-        work = produce(*limits)
-        while time.perf_counter() < began + work.events * EVENT_MS / 1000:
-            pass
-        return work
-
-    return slow_produce
-
-
-def measure(*, with_feeder=True):
-    tables = storm()
-    truth = all_matches(tables)
-    outcomes = {
-        "qos": simulate(tables),
-        "fifo": simulate(tables, fifo=True, blind=True),
-        "random_shedding": simulate(tables, blind=True),
-        "real_clock": on_real_clock(tables),
-    }
-    figures = {name: outcome.summary(truth) for name, outcome in outcomes.items()}
-    qos, real = figures["qos"], figures["real_clock"]
-    return figures | {
-        "bound_ms": BOUND_MS,
-        "events": sum(table.num_rows for table in tables.values()),
-        "p99_gain": figures["fifo"]["urgent_p99_ms"] / qos["urgent_p99_ms"],
-        "shedding_gain": qos["routine_recall"] / figures["random_shedding"]["routine_recall"],
-        "prediction_error": {
-            key: qos[key] / real[key] - 1 for key in ("urgent_p99_ms", "routine_recall", "shed")
-        },
-        "feeder": feeder_simulation.measure() if with_feeder else None,
-    }
+def _publish(port: int, events: list[Event]) -> None:
+    client = paho.Client(paho.CallbackAPIVersion.VERSION2)
+    client.max_inflight_messages = 0
+    client.connect("127.0.0.1", port)
+    client.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    began = time.monotonic()
+    for due, topic, fields in events:
+        time.sleep(max(0.0, began + due - time.monotonic()))
+        payload = f'{{"ts":"{_spelt(time.time())}","sent":{time.monotonic_ns()},{fields}}}'
+        last = client.publish(topic, payload, qos=1)
+        client.loop_read()
+    while not last.is_published():
+        client.loop()
 
 
-def show(figures):
-    print(f"{figures['events']:,} events, {OVERLOAD}x capacity for {STORM_SECONDS} s; bound {BOUND_MS} ms\n")
-    print(f"{'':<17}{'urgent p99':>12}{'max':>12}{'alerts kept':>13}{'routine kept':>14}{'shed':>9}")
-    for name in ("qos", "fifo", "random_shedding", "real_clock"):
-        row = figures[name]
-        latency = f"{row['urgent_p99_ms']:>9.1f} ms{row['urgent_max_ms']:>9.1f} ms"
-        print(
-            f"{name:<17}{latency}{row['urgent_recall']:>13.1%}{row['routine_recall']:>14.1%}{row['shed']:>9,}"
+def _raise_alarms(server: Serve, keys: int) -> None:
+    for first in range(0, keys, 5_000):
+        now, meters = _spelt(time.time()), range(first, min(keys, first + 5_000))
+        body = "\n".join(f'{{"ts":"{now}",{_fields(0, meter, "reading", 200)}}}' for meter in meters).encode()
+        request = Request(
+            f"{server.url}/streams/Other/events", body, {"Content-Type": "application/x-ndjson"}
         )
-    print(f"\np99 against FIFO: {figures['p99_gain']:.1f}x lower (target: 20x)")
-    print(f"Matches against random shedding: {figures['shedding_gain']:.2f}x (target: 2x)")
-    errors = ", ".join(f"{key} {error:+.0%}" for key, error in figures["prediction_error"].items())
-    print(f"Simulator against the real clock: {errors}")
-    if figures["feeder"]:
-        print(feeder_simulation.describe(figures["feeder"]))
+        urlopen(request).close()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def _status(server: Serve) -> dict:
+    with urlopen(f"{server.url}/status") as answer:
+        return json.load(answer)
+
+
+def run(case: Case, seconds: float, feeders: int, keys: int = ALARM_KEYS) -> dict:
+    routine, topic = outages(seconds, feeders), "supply" if case.is_shared else "fire"
+    dues = np.sort(np.random.default_rng(2).uniform(0, seconds, round(ALERTS_PER_SECOND * seconds)))
+    fires = [(due, topic, _fields(0, 0, "fire")) for due in dues]
+    events = list(merge(routine, fires, _beside(case, seconds, keys)))
+    with servers.mosquitto() as broker:
+        inputs = [f"--input={name}={broker.url(name.lower())}" for name in ("Fire", "Supply", "Other")]
+        outputs = [f"--output=Urgent={broker.url('alerts')}", "--output=Routine=routine.jsonl"]
+        with servers.serve(case.sql(), "--http=0", "--checkpoint-interval=2", *inputs, *outputs) as server:
+            server.start()
+            if case.beside == _LOW:
+                _raise_alarms(server, keys)
+            before = _status(server)["checkpoints"]
+            publisher = multiprocessing.get_context("spawn").Process(
+                target=_publish, args=(broker.port, events)
+            )
+            alerts = broker.collect("alerts")
+            publisher.start()
+            publisher.join()
+            give_up_at = time.monotonic() + 60
+            wait_until(lambda: len(alerts) >= len(fires) or time.monotonic() > give_up_at, 90)
+            status = _status(server)
+            server.stop()
+            kept = {row["meter"] for row in read_lines(server.folder / "routine.jsonl")}
+    # paho stamps a message with the monotonic clock.
+    sent = {json.loads(alert.payload)["sent"]: alert.timestamp for alert in reversed(alerts)}
+    delays = np.array([1e3 * received - published / 1e6 for published, received in sent.items()])
+    own = status["engine"]["streams"]["Urgent"]
+    return {
+        "urgent_p50_ms": float(np.median(delays)),
+        "urgent_p99_ms": float(np.percentile(delays, 99)),
+        "urgent_max_ms": float(delays.max()),
+        "urgent_within_bound": float(np.sum(delays <= BOUND_MS) / len(fires)),
+        "urgent_recall": len(delays) / len(fires),
+        "routine_recall": 2 * len(kept) / len(routine),
+        "reported_p99_ms": own["latency_ms"]["p99"],
+        "reported_max_ms": own["latency_ms"]["max"],
+        "reported_parts_p99_ms": {name: part["p99"] for name, part in own["latency_parts_ms"].items()},
+        "shed": status["engine"]["shed"],
+        "checkpoints": status["checkpoints"] - before,
+    }
+
+
+def is_reported_truly(row: dict) -> bool:
+    pairs = ((row[f"reported_{key}_ms"], row[f"urgent_{key}_ms"]) for key in ("p99", "max"))
+    return all(abs(reported - seen) <= max(10, 0.2 * seen) for reported, seen in pairs)
+
+
+def show(figures: dict, names: list[str]) -> None:
+    print(
+        f"{EVENTS_PER_SECOND:,} routine events a second for {figures['seconds']:g} s, "
+        f"{figures['overload']:.1f} times the rule's capacity. The bound is {BOUND_MS} ms.\n"
+    )
+    heads = ("p99 ms", "reported", "max ms", "reported", "in bound", "alerts", "routine", "report true")
+    print(" " * 12 + "".join(f"{head:>12}" for head in heads))
+    for name in names:
+        row = figures[name]
+        times = (row[f"{who}_{key}_ms"] for key in ("p99", "max") for who in ("urgent", "reported"))
+        shares = (row[key] for key in ("urgent_within_bound", "urgent_recall", "routine_recall"))
+        cells = [*(f"{each:.1f}" for each in times), *(f"{each:.1%}" for each in shares)]
+        cells.append("yes" if is_reported_truly(row) else "NO")
+        print(f"{name:<12}" + "".join(f"{cell:>12}" for cell in cells))
+    print("\nqos: one input for both. fifo: the same without priorities. by_key: a tenth of the feeders.")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.storm", description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--no-feeder", action="store_true", help="leave out the million events on 907 buses")
+    parser.add_argument("--only", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--keys", type=int, default=ALARM_KEYS, help="raised alarms, in the checkpoints case")
     arguments = parser.parse_args()
-    figures = measure(with_feeder=not arguments.no_feeder)
-    print(json.dumps(figures, indent=2)) if arguments.json else show(figures)
+    feeders, overload = calibrate()
+    figures = {"bound_ms": BOUND_MS, "seconds": arguments.seconds, "feeders": feeders, "overload": overload}
+    for name in arguments.only:
+        print(f"{name} ...", file=sys.stderr)
+        figures[name] = run(CASES[name], arguments.seconds, feeders, arguments.keys)
+    print(json.dumps(figures, indent=2)) if arguments.json else show(figures, arguments.only)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

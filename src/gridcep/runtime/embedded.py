@@ -50,6 +50,8 @@ class Runtime(Streams):
         self._deliver = deliver
         self._adjust = adjust
         self._before_step: Callable[[Unit], None] | None = None
+        # Whether the last slice left work.
+        self._is_overloaded = False
         self._build(plan)
 
     def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -61,24 +63,24 @@ class Runtime(Streams):
         node = self.node
         self._busy_since = self._busy_since or node.tick()
         self._advance_built_ins()
-        self._work(until)
+        is_left = self._work(until)
         if self.congested and self._clock is not None:
             node.shed_backlog()
-            self._work(until)
-        if until is None or (node.now or 0) < until:
+            is_left = is_left or self._work(until)
+        if not is_left:
             node.break_deadlock(self._stuck)
         if self.watch.violations and (new := self.watch.take_new()):
             self.report(VIOLATIONS, [vars(violation) for violation in new])
-            self._work(until)
-        if until is None or (node.now or 0) < until:
+            is_left = is_left or self._work(until)
+        self._is_overloaded, node.has_urgent_results = is_left, False
+        if not is_left:
             self._busy_since = None
 
     def run_for(self, micros: int) -> bool:
-        """Says whether time ran out, so that work may be left."""
-        until = self.node.tick() + micros
-        self.run(until)
+        """Says whether work may be left. Under overload it ends early for a result with a latency bound."""
+        self.run(self.node.tick() + micros)
         self._finish_supervised()
-        return (self.node.now or 0) >= until
+        return self._is_overloaded
 
     def waiting(self, source: str) -> int:
         """The events of a source, and those made of them, that are queued where nothing will be shed."""
@@ -238,11 +240,11 @@ class Runtime(Streams):
             message = admit(source, message)
         self.node.inlets[source.id].feed(message, self.node.tick())
 
-    def _work(self, until: int | None) -> None:
+    def _work(self, until: int | None) -> bool:
+        """Says whether work may be left."""
         if until is None:
-            self.node.work()
-        elif (left := until - self.node.tick()) > 0:
-            self.node.work(left)
+            return self.node.work()
+        return (left := until - self.node.tick()) <= 0 or self.node.work(left)
 
     def _finish_supervised(self) -> None:
         """Other units work only if these wait for room in them."""
@@ -264,6 +266,7 @@ class Runtime(Streams):
 
     def _receive(self, query: Query, batch: Batch) -> None:
         self._time_results(query, batch)
+        self.node.has_urgent_results |= self._is_overloaded and query.qos.latency_ms is not None
         self._deliver(query, batch)
 
     def _replay_table(self, stream: Stream, rows: list[Batch]) -> None:

@@ -25,6 +25,8 @@ class Worker(Node):
         self.clock = clock
         # Where events from outside the plan wait for room: by source unit, or by the name of a channel.
         self.inlets: dict[str, Outlet] = {}
+        # Set to end a stretch of `work` as soon as no unit with a latency bound has any.
+        self.has_urgent_results = False
         self.stopwatch: Callable[[], float] = time.perf_counter
         # By unit.
         self.busy_seconds: defaultdict[str, float] = defaultdict(float)
@@ -61,9 +63,13 @@ class Worker(Node):
         until = FOREVER if micros is None else clock() + micros
         self.admit()
         while self.step(preferred):
-            if micros is not None and clock() >= until:
+            if micros is not None and (clock() >= until or self._should_yield()):
                 return True
         return False
+
+    def _should_yield(self) -> bool:
+        waiting = (*self._ready, *self._woken) if self.has_urgent_results else None
+        return waiting is not None and not any(u.terms.latency is not None and u.urgency() for u in waiting)
 
     def resume_all(self) -> None:
         """After a restore."""

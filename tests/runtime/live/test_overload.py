@@ -80,6 +80,38 @@ def test_an_urgent_event_overtakes_a_flood_of_which_nothing_is_lost(start, monke
     assert rig.results("Routine") == [(v,) for v in range(1000)]
 
 
+SHARED = """
+CREATE STREAM Mixed (ts TIMESTAMP, v BIGINT) TIME ts PRIORITY CASE WHEN v % 1000 = 999 THEN 1 ELSE 8 END;
+CREATE STREAM Urgent AS SELECT v FROM Mixed WHERE v % 1000 = 999 QOS latency <= 320 ms;
+CREATE STREAM Routine AS SELECT v + 0 AS v FROM Mixed QOS memory <= 20 EVENTS;"""
+
+
+def test_an_urgent_event_overtakes_the_routine_ones_on_its_own_input(make_rig, monkeypatch):
+    monkeypatch.setattr(backpressure, "MOST_QUEUED", POLL)
+    broker = Broker()
+    engine = partial(slow_engine, tick_ms=1)
+    rig = make_rig(SHARED, inputs=[route("Mixed", "m")], opener=lambda *_: broker, engine=engine)
+    broker.publish(range(1000))
+    for _ in range(1000 // POLL + 1):
+        rig.server.step()
+    assert rig.results("Urgent") == [(999,)] and len(rig.results("Routine")) < POLL
+    drain(rig)
+    assert sorted(rig.results("Routine")) == [(v,) for v in range(1000)]
+
+
+def test_under_overload_a_slice_ends_as_soon_as_it_has_an_urgent_result(start):
+    rig, fires, readings = start(URGENT + ROUTINE, engine=partial(slow_engine, tick_ms=1))
+    readings.publish(range(POLL))
+    for _ in range(3):
+        rig.server.step()
+    done = len(rig.results("Routine"))
+    fires.publish([7])
+    rig.server.step()
+    assert (rig.results("Urgent"), len(rig.results("Routine"))) == ([(7,)], done)
+    rig.server.step()
+    assert len(rig.results("Routine")) > done
+
+
 def test_priority_alone_lets_an_urgent_event_in_while_routine_work_is_left(start):
     queries = "CREATE STREAM Urgent AS SELECT v FROM Fire;" + ROUTINE
     rig, fires, readings = start(queries, engine=partial(slow_engine, tick_ms=20))

@@ -7,12 +7,15 @@ from gridcep.model.events import is_hidden
 from gridcep.model.time import SECOND
 from gridcep.runtime.live.inputs import Input
 from gridcep.runtime.live.pipeline import Pipeline
+from gridcep.runtime.live.plans import shared_streams
 
 _log = logging.getLogger(__name__)
 
 # Events of one stream that wait for the processor, and that wait for room in a query's memory.
 MOST_QUEUED = 10_000
 MOST_BLOCKED = 100_000
+# The former for a shared stream, whose urgent events can overtake only once they have been read.
+MOST_QUEUED_IF_SHARED = 200_000
 # How many more events the engine may come to hold while an input is away.
 MOST_HELD_IN_AN_OUTAGE = 1_000_000
 _SURVEY_EVERY = SECOND
@@ -22,6 +25,7 @@ class Backpressure:
     def __init__(self, pipeline: Pipeline, inputs: Sequence[Input]) -> None:
         self._pipeline = pipeline
         self._inputs = inputs
+        self._plan, self._shared = pipeline.plan, shared_streams(pipeline.plan)
         self._surveyed_at = 0
         self._memory_before_outage: int | None = None
         self._awaiting_an_input: set[str] = set()
@@ -33,13 +37,18 @@ class Backpressure:
         if name in self._awaiting_an_input:
             return True
         if pipeline.busy:
-            return pipeline.waiting(name) >= MOST_QUEUED
+            return pipeline.waiting(name) >= (MOST_QUEUED_IF_SHARED if self.is_shared(name) else MOST_QUEUED)
         # Only a stream that is behind can free what is blocked.
         return (
             pipeline.engine.backlog >= MOST_BLOCKED
             and pipeline.waiting(name) >= MOST_QUEUED
             and pipeline.generator.is_ahead_of_peers(name)
         )
+
+    def is_shared(self, stream: str) -> bool:
+        if self._plan is not self._pipeline.plan:
+            self._plan, self._shared = self._pipeline.plan, shared_streams(self._pipeline.plan)
+        return stream.casefold() in self._shared
 
     def survey(self, clock: int) -> None:
         """Time stands still for an input that is away, so the events of streams that meet it pile up."""

@@ -64,6 +64,8 @@ class Pipeline(Reader):
         self.busy = False
         # How long the engine may work where no query would gain by a limit.
         self.usual_slice: int | None = None
+        # Whether urgent events may be waiting to be read, so that the engine should stop soon.
+        self.is_hurried = False
         self._paced = self.engine if isinstance(self.engine, Paced) else None
         self._is_live = False
         # Results that the feed gets once their input is durable.
@@ -215,7 +217,7 @@ class Pipeline(Reader):
         self.busy = False
         try:
             if self._is_live and self._paced is not None and (micros := self._slice or self.usual_slice):
-                self.busy = self._paced.run_for(micros)
+                self.busy = self._paced.run_for(micros // 4 if self.is_hurried else micros)
             else:
                 self.engine.run()
         # Operators' faults stay in their units. This is a bound that cannot be kept, or a cluster in trouble.

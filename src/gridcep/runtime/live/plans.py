@@ -63,6 +63,16 @@ def time_slice(plan: Plan) -> int | None:
     return round(min(max(min(bounds) * MILLISECOND / _SLICES_PER_BOUND, _SHORTEST_SLICE), _LONGEST_SLICE))
 
 
+def shared_streams(plan: Plan) -> set[str]:
+    """Those whose urgent events come among routine ones, or feed routine queries too."""
+    found = {name for name, source in live_sources(plan).items() if source.priority_expr is not None}
+    ranks: dict[str, set[tuple[int, float | None]]] = {}
+    for query in plan.queries:
+        for name in streams_read(query):
+            ranks.setdefault(name, set()).add((plan.priorities[query.stage.id], query.qos.latency_ms))
+    return found | {name for name, own in ranks.items() if len(own) > 1}
+
+
 def _has_mixed_priorities(plan: Plan) -> bool:
     stages = upstream(query.stage for query in plan.queries)
     by_event = any(isinstance(stage, Source) and stage.priority_expr is not None for stage in stages)

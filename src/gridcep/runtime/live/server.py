@@ -175,7 +175,7 @@ class Server:
             self._commit()
         self._timer.collect()
         self._note_caught_up()
-        if self.pipeline.engine.watch.has_news and not self.stalled:
+        if self.pipeline.engine.watch.has_news and not (self.stalled or self.pipeline.busy):
             # Rules may read the violations.
             self.pipeline.work()
             self._commit()
@@ -433,6 +433,8 @@ class Server:
         polled = [(each, each.source.poll()) for each in self._unheld_inputs()]
         clock = self._clock()
         self._backpressure.survey(clock)
+        shared = self._backpressure.is_shared
+        self.pipeline.is_hurried = any(got.more and shared(each.stream) for each, got in polled)
         posts = list(self._take_posts())
         arrivals = [arrival for arrival, _ in posts] + arrivals_of(self.inputs, polled)
         since = self._timer.note_poll(polled, arrivals, began, clock)

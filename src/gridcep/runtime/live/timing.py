@@ -79,15 +79,21 @@ class Timer:
         # By an arrival's `since`, when it was read.
         self._read_at: dict[int, int] = {}
         self._spans = {"journal": _Spans(), "checkpoint": _Spans()}
+        self._is_spending = False
         self._unwritten: list[_Results] = []
         # The sinks' threads add to it.
         self._sent: deque[tuple[_Results, int]] = deque()
 
     @contextmanager
     def spending(self, part: str) -> Iterator[None]:
-        began = self._clock()
-        yield
-        self._spans[part].add(began, self._clock())
+        """Time that is spent on one part within another counts for the outer."""
+        began, is_outer, self._is_spending = self._clock(), not self._is_spending, True
+        try:
+            yield
+        finally:
+            if is_outer:
+                self._is_spending = False
+                self._spans[part].add(began, self._clock())
 
     def slept(self, inputs: Sequence[Input], until: int) -> None:
         """It would have been woken if one of these had brought anything earlier."""
