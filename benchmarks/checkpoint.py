@@ -1,4 +1,4 @@
-"""What checkpoints cost a real `gridcep serve` that holds five million raised alarms.
+"""What checkpoints cost a real `gridcep serve` that holds state for five million keys.
 
 The server is watched from outside. A probe posts ten events of random keys every 5 ms, and times each answer,
 which comes at the end of a step. So the slowest answer bounds the loop's longest pause. Linux tells the
@@ -24,11 +24,18 @@ from tests.services import Serve
 
 KEYS = 5_000_000
 _PER_POST, _PER_PROBE, _PROBE_SECONDS = 10_000, 10, 0.005
-_APP = """
-CREATE STREAM Voltage (ts TIMESTAMP, meter TEXT, volts DOUBLE) TIME ts;
-CREATE STREAM Low AS SELECT meter, state, lowest FROM ALARM (Voltage) PARTITION BY meter
-  RAISE WHEN volts < 207 CLEAR WHEN volts > 212 MEASURES min(volts) AS lowest;
-"""
+_STREAM = "CREATE STREAM Voltage (ts TIMESTAMP, meter TEXT, volts DOUBLE) TIME ts;"
+RULES = {
+    "alarm": """SELECT meter, state, lowest FROM ALARM (Voltage) PARTITION BY meter
+        RAISE WHEN volts < 207 CLEAR WHEN volts > 212 MEASURES min(volts) AS lowest""",
+    "window": """SELECT meter, avg(volts) AS mean, min(volts) AS lowest
+        FROM TABLE(SESSION(TABLE Voltage PARTITION BY meter, DESCRIPTOR(ts), 1 DAY))
+        GROUP BY meter, window_start""",
+    "silence": "SELECT meter FROM SILENCE OF Voltage PARTITION BY meter FOR 1 DAY",
+    "pattern": """SELECT * FROM Voltage MATCH_RECOGNIZE (PARTITION BY meter ORDER BY ts
+        MEASURES Low.ts AS since PATTERN (Low X*? Back) WITHIN INTERVAL '1' DAY
+        DEFINE Low AS volts < 207, Back AS volts > 212)""",
+}
 
 
 class _Watched:
@@ -41,9 +48,9 @@ class _Watched:
         lines = "\n".join(f'{{"ts":"{now}","meter":"m{meter}","volts":{volts}}}' for meter in meters)
         self._ask("POST", "/streams/Voltage/events", lines)
 
-    def raised(self) -> int:
+    def held(self) -> int:
         units = json.loads(self._ask("GET", "/status"))["engine"]["units"]
-        return sum(unit.get("raised", 0) for unit in units.values())
+        return int(max(unit.get("raised", unit["memory"]) for unit in units.values()))
 
     def probe(self, keys: int, checkpoints: int) -> dict[str, float]:
         """Until so many more checkpoints are written."""
@@ -86,8 +93,9 @@ class _Watched:
         return max(int(path.name[-10:]) for path in self._server.folder.glob("state/checkpoint-*[0-9]"))
 
 
-def measure(keys: int, checkpoints: int, interval: float = 5) -> list[Row]:
-    with servers.serve(_APP, "--http", "0", "--checkpoint-interval", str(interval)) as server:
+def measure(keys: int, checkpoints: int, interval: float = 5, rule: str = "alarm") -> list[Row]:
+    app = f"{_STREAM} CREATE STREAM Low AS {RULES[rule]};"
+    with servers.serve(app, "--http", "0", "--checkpoint-interval", str(interval)) as server:
         with closing(_Watched(server.start())) as watched:
             for first in range(0, keys, _PER_POST):
                 watched.post(range(first, min(keys, first + _PER_POST)), 200)
@@ -102,8 +110,8 @@ def measure(keys: int, checkpoints: int, interval: float = 5) -> list[Row]:
             restart_seconds = time.perf_counter() - began
             after = watched.probe(keys, 1)
             restart_peak = watched.memory_mb("VmHWM")
-            if (raised := watched.raised()) != keys:
-                raise BenchmarkError(f"{raised:,} of {keys:,} alarms are raised after the restart.")
+            if (held := watched.held()) < keys:
+                raise BenchmarkError(f"{held:,} of {keys:,} keys have their state after the restart.")
     pause = max(pauses["slowest_answer_ms"], after["slowest_answer_ms"])
     timings = pauses | {f"after_restart_{key}": value for key, value in after.items()}
     sizes = {"keys": keys, "steady_mb": steady, "peak_mb": peak, "on_disk_mb": on_disk / 1e6}
@@ -123,8 +131,9 @@ def main() -> int:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--keys", type=int, default=KEYS)
     parser.add_argument("--checkpoints", type=int, default=4, help="how many to watch")
+    parser.add_argument("--rule", choices=RULES, default="alarm")
     arguments = parser.parse_args()
-    show_rows(measure(arguments.keys, arguments.checkpoints), as_json=arguments.json)
+    show_rows(measure(arguments.keys, arguments.checkpoints, rule=arguments.rule), as_json=arguments.json)
     return 0
 
 

@@ -13,8 +13,9 @@ from gridcep.model import state
 from gridcep.model.events import PORT, SEQ, TIME
 from gridcep.model.expr import Column, Literal, Named
 from gridcep.model.types import BIGINT, BOOLEAN, TEXT, TIMESTAMP
+from gridcep.operators import alarm as alarm_module
+from gridcep.operators import latest_alarms, shelf
 from gridcep.operators import lookup as lookup_module
-from gridcep.operators import shelf
 from gridcep.operators.alarm import AlarmOperator
 from gridcep.operators.context import ContextAggregateOperator, ContextOperator, ThrottleOperator
 from gridcep.operators.lookup import LookupOperator
@@ -239,6 +240,26 @@ def test_an_alarm_lists_what_is_raised_and_forgets_what_has_cleared():
     assert {(row["key"], micros(row["raised_at"])) for row in raised} == {(f"k{n}", 5) for n in range(1000)}
     operator.push(crowd(stage, time=7, member=1, v=6))
     assert (operator.held(), operator.raised().num_rows) == (0, 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_status_lists_the_latest_alarms_however_many_come_and_go(seed, monkeypatch):
+    monkeypatch.setattr(latest_alarms, "_KEPT", 6)
+    monkeypatch.setattr(alarm_module, "_LISTED", 3)
+    chance, stage = random.Random(seed), alarm_stage((Quorum.LATEST, 0), (Quorum.LATEST, 0))
+    operator = AlarmOperator(stage)
+    for time in range(80):
+        events = crowd(stage, time=time, member=1, v=chance.choice([1, 6, 6][: 2 + time // 40]))
+        operator.push(events.take(chance.sample(range(30), chance.choice([1, 2, 12]))))
+        if chance.random() < 0.1:
+            saved, operator = state.encode(operator.snapshot()), AlarmOperator(stage)
+            operator.restore(state.decode(saved))
+        if chance.random() < 0.5:
+            raised = {row["key"]: micros(row["raised_at"]) for row in operator.raised().to_pylist()}
+            status = operator.status()
+            assert status["raised"] == len(raised)
+            assert [each["time"] for each in status["latest_raised"]] == sorted(raised.values())[::-1][:3]
+            assert all(raised[each["key"]["key"]] == each["time"] for each in status["latest_raised"])
 
 
 def test_shedding_spares_raised_alarms():

@@ -6,8 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from gridcep.fleet.devices import Devices
 from gridcep.model.state import decode, encode
 from gridcep.model.tables import LazyTable
+from gridcep.model.time import FOREVER
+from gridcep.model.types import BIGINT
 from gridcep.state.capture import Capture, attach
 from gridcep.state.tracking import Table, Tracker
 from tests.state.replicas import Replicas, recorded
@@ -166,3 +169,23 @@ def test_operators_go_on_from_parts_of_several_checkpoints(live):
                 rig.restore(saved)
     rig.worker.work()
     assert {name: own for name, own in expected.items() if own} == rig.results
+
+
+def test_a_fleets_devices_are_captured_though_nothing_tells_of_their_lags():
+    chance, devices, disk = random.Random(0), Devices([BIGINT]), Disk(8)
+    turn = 0
+
+    def work():
+        nonlocal turn
+        slots = devices.enter([pa.array(chance.sample(range(60), 3))])
+        devices.hear(slots, np.full(3, turn), turn, turn, 0, FOREVER, wary=False)
+        devices.note_senders(slots, [chance.randbytes(1) for _ in slots])
+        turn += 3
+        # Few values, so that some are changed back between two snapshots.
+        for array in (devices.lag, devices.flags):
+            array[chance.choices(devices.known(), k=4)] = 4 * chance.randrange(2)
+
+    for _ in range(30):
+        work()
+        restored = Devices.restore(disk.checkpoint(devices.snapshot, work))
+        assert contents(restored.snapshot()["table"]) == contents(devices.snapshot()["table"])

@@ -8,11 +8,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gridcep.compute.columns import grown
 from gridcep.compute.keys import KeyTable
 from gridcep.fleet import hearing
+from gridcep.model.events import Batch
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER, MINUTE
 from gridcep.node.clocks import IN_STEP
+from gridcep.state.tables import key_columns, keys_in
+from gridcep.state.tracking import Slots, Table, Tracker
 
 Longs = NDArray[np.int64]
 
@@ -68,6 +72,11 @@ class Devices:
         # Events, and those that suggest that a key has several clocks: by a small or a large step back in
         # time, or by another sender.
         self.doubts = np.zeros(4, np.int64)
+        self._tracker = Tracker()
+        # Many parts of the fleet write lags and flags, so their changes are found by comparing: with those of
+        # the last snapshot, and for devices that were copied with others in between, by this list.
+        self._at_snapshot = self.lag, self.flags
+        self._copied_changed: list[Slots] = []
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -81,6 +90,7 @@ class Devices:
 
     def enter(self, columns: Sequence[pa.Array]) -> NDArray[np.int32]:
         slots: NDArray[np.int32] = self.keys.slots(columns)
+        self._tracker.touch(slots)
         if len(self.keys) > len(self.time):
             more = max(len(self.keys) - len(self.time), len(self.time) // 16)
             for name, (kind, blank) in _BLANK.items():
@@ -133,6 +143,7 @@ class Devices:
             known, count = self.known(), len(self) - MOST_DEVICES // 2
             quiet = known[np.argpartition(self.turn[known], count)[:count]]
             self.keys.release(quiet)
+            self._tracker.touch(quiet)
             self._sender[quiet[quiet < len(self._sender)]] = 0
             for name, (_, blank) in _BLANK.items():
                 getattr(self, name)[quiet] = blank
@@ -145,18 +156,40 @@ class Devices:
         ]
 
     def snapshot(self) -> State:
-        known = self.known()
-        own = {name: getattr(self, name)[known] for name in _BLANK}
-        senders = self._sender[known[known < len(self._sender)]]
-        return {"keys": self.keys.keys(known), "doubts": self.doubts, "sender": senders, **own}
+        if self._tracker.is_on:
+            lags, flags = self._at_snapshot
+            changed = (self.lag[: len(lags)] != lags) | (self.flags[: len(lags)] != flags)
+            self._tracker.touch(np.concatenate([np.flatnonzero(changed), *self._copied_changed]))
+        self._at_snapshot, self._copied_changed = (self.lag.copy(), self.flags.copy()), []
+        table = Table(
+            self._tracker, lambda: len(self.turn), lambda s: self.turn[s] >= 0, self._saved, len(self)
+        )
+        return {"keys": self.keys.keys([]), "doubts": self.doubts, "table": table}
 
     @classmethod
     def restore(cls, state: State) -> "Devices":
+        """Its `keys` are empty, and only give their types."""
         devices = cls([column.type for column in state["keys"]])
-        slots, devices.doubts = devices.enter(state["keys"]), state["doubts"]
-        for name in _BLANK:
-            getattr(devices, name)[slots] = state[name]
-        if len(senders := state["sender"]):
-            devices._sender = np.zeros(len(devices.time), np.uint16)
-            devices._sender[slots[: len(senders)]] = senders
+        devices.doubts = state["doubts"].copy()
+        for rows in state["table"]:
+            slots = devices.enter(keys_in(rows))
+            for name in _BLANK:
+                getattr(devices, name)[slots] = rows.column(name)
+            if (senders := np.asarray(rows.column("sender"))).any():
+                devices._sender = grown(devices._sender, len(devices.time))
+                devices._sender[slots] = senders
         return devices
+
+    def _saved(self, slots: Slots) -> Batch:
+        self._copied_changed.append(slots[self._differs(slots)])
+        senders, is_noted = np.zeros(len(slots), np.uint16), slots < len(self._sender)
+        senders[is_noted] = self._sender[slots[is_noted]]
+        own = {name: getattr(self, name)[slots] for name in _BLANK}
+        return pa.record_batch(key_columns(self.keys.keys(slots)) | own | {"sender": senders})
+
+    def _differs(self, slots: Slots) -> NDArray[np.bool_]:
+        """From the last snapshot. One that had no record then does."""
+        (lags, flags), differs = self._at_snapshot, np.ones(len(slots), np.bool_)
+        known = slots[had := slots < len(lags)]
+        differs[had] = (self.lag[known] != lags[known]) | (self.flags[known] != flags[known])
+        return differs

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gridcep.compute.columns import grown
 from gridcep.model.events import Batch, concat, times
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, DAY, FOREVER
@@ -46,6 +47,7 @@ from gridcep.operators.silence import SilenceOperator
 from gridcep.operators.window import WindowOperator
 from gridcep.plan.devices import PASSED_ON
 from gridcep.plan.stage import Stage
+from gridcep.state.tracking import PART_SLOTS
 
 HORIZON = DAY
 # Past this many devices, those that have nothing open are forgotten, the longest quiet first.
@@ -88,6 +90,8 @@ class DeviceFeeder(Feeder):
         self._promises, self._edges = [BEGINNING] * count, [BEGINNING] * count
         self._ended = 0
         self._promised = BEGINNING
+        # For each device, its place among those that are being released, and otherwise -1.
+        self._places: Slots = np.zeros(0, np.int32)
         self._first_time = FOREVER
         self._has_shed = False
         # What an operator that kept one time for all had settled, before it kept time by device.
@@ -105,11 +109,9 @@ class DeviceFeeder(Feeder):
         return self._buffer.rows
 
     def status(self) -> dict[str, Any]:
-        records = self._table.records
-        offsets = records[records[:, HEARD] > BEGINNING, OFFSET]
         return {
             "devices": len(self._table),
-            "follows_fleet": bool(len(offsets) and (offsets == told.UNTOLD).all()),
+            "follows_fleet": self._table.follows_fleet,
             "timekeeping_bytes": self._table.nbytes + self._owners.nbytes,
         }
 
@@ -257,6 +259,7 @@ class DeviceFeeder(Feeder):
         own = {
             "since": [records[buffered.SINCE, each] for each in by_port],
             "first": self._first_time,
+            "most": self._most_devices,
             "settled": self._settled_for_all,
         }
         return {"reorder": {"ports": list(events)}, "devices": self._table.snapshot() | own}
@@ -267,7 +270,7 @@ class DeviceFeeder(Feeder):
             own = None
         if own is not None:
             self._table.restore(own)
-            self._first_time = own["first"]
+            self._first_time, self._most_devices = own["first"], own.get("most", MOST_DEVICES)
         super().restore(state)
         self._settled_for_all = self.operator.now - TIE if own is None else own["settled"]
         for port, batches in enumerate(state["reorder"]["ports"]):
@@ -315,11 +318,10 @@ class DeviceFeeder(Feeder):
         devices, values, records = devices[heeded], values[heeded], self._table.records
         if not len(devices):
             return
-        records[devices, LAG], records[devices, OFFSET] = values[:, told.LAG], values[:, told.OFFSET]
+        self._table.tell(devices, values[:, told.LAG], values[:, told.OFFSET])
         records[devices, HEARD], records[devices, HOME] = news.serial, news.home
         self._table.prove(devices, number, values[:, told.PROVEN])
         records[devices, BRANCHES + 2 * number + 1] = values[:, told.CAP]
-        self._table.tracker.touch(devices)
         self._touched.append(devices)
         if self._buffer.rows and (values[:, told.OFFSET] == told.UNTOLD).any():
             self._buffer.clear_alarms()
@@ -376,7 +378,7 @@ class DeviceFeeder(Feeder):
         if not buffer.rows:
             return np.full(len(devices), FOREVER)
         records = self._table.records
-        places = np.full(len(records), -1, np.int32)
+        places = self._places = grown(self._places, len(records), -1)
         places[devices] = np.arange(len(devices))
         # A key that follows the fleet may have many events waiting, and no news changes their alarms.
         positions = buffer.to_judge(
@@ -385,6 +387,7 @@ class DeviceFeeder(Feeder):
         free, waiting = buffer.let_through(places, len(devices), self._judge(positions))
         if (left := self._push(free, most, output)).size:
             np.minimum.at(waiting, places[left[buffered.DEVICE]], left[buffered.TIME])
+        places[devices] = -1
         return waiting
 
     def _judge(self, positions: Longs) -> Longs:
@@ -505,23 +508,26 @@ class DeviceFeeder(Feeder):
     def _forget_quiet_devices(self) -> None:
         """Down to half of the limit. State that is overdue expires, and a device with any other stays."""
         table = self._table
-        devices = table.keys.live()
-        records = table.records[devices]
-        outlook, presumed = self.operator.outlook(devices), self._clocks.presumed(records)
-        overdue = (outlook.expiry <= presumed) & (outlook.due == FOREVER)
-        free = (overdue | ~self._owners.have_state(devices)) & (records[:, HOLD] == FOREVER)
-        free &= (records[:, BRANCHES + 1 :: 2] == FOREVER).all(axis=1)
-        oldest = np.flatnonzero(free)[np.argsort(records[free, HEARD], kind="stable")]
-        oldest = oldest[: len(table) - MOST_DEVICES // 2]
-        if len(expiring := oldest[overdue[oldest]]):
-            self._touched.append(devices[expiring])
-            self.operator.advance_devices(devices[expiring], presumed[expiring])
-            table.records[devices[expiring], SETTLED] = presumed[expiring]
-            table.tracker.touch(devices[expiring])
-        gone = devices[oldest][~self._owners.have_state(devices[oldest])]
+        live = table.keys.live()
+        free = np.concatenate(list(map(self._forgettable, np.array_split(live, len(live) // PART_SLOTS + 1))))
+        oldest = free[np.argsort(table.records[free, HEARD], kind="stable")][: len(table) - MOST_DEVICES // 2]
+        if len(expiring := oldest[self._owners.have_state(oldest)]):
+            presumed = self._clocks.presumed(table.records[expiring])
+            self._touched.append(expiring)
+            self.operator.advance_devices(expiring, presumed)
+            table.records[expiring, SETTLED] = presumed
+            table.tracker.touch(expiring)
+        gone = oldest[~self._owners.have_state(oldest)]
         table.forget(gone, self.operator.now)
         self._touched = [np.setdiff1d(each, gone) for each in self._touched]
         self._most_devices = max(MOST_DEVICES, len(table) + len(table) // 2)
+
+    def _forgettable(self, devices: Slots) -> Slots:
+        """Takes a few at a time, since the work needs more memory than their records do."""
+        records, outlook = self._table.records.take(devices, axis=0), self.operator.outlook(devices)
+        overdue = (outlook.expiry <= self._clocks.presumed(records)) & (outlook.due == FOREVER)
+        free = (overdue | ~self._owners.have_state(devices)) & (records[:, HOLD] == FOREVER)
+        return np.asarray(devices[free & (records[:, BRANCHES + 1 :: 2] == FOREVER).all(axis=1)])
 
     def _note_late(self, port: int, late: Batch, devices: Slots) -> None:
         timekeeping, moments, records = self._timekeeping, times(late), self._table.records[devices]

@@ -13,7 +13,7 @@ from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import UNTOLD
 from gridcep.node.ports import ANYWHERE
 from gridcep.state.tables import Columns, by_key, keys_in, number_columns, numbers_in
-from gridcep.state.tracking import Tracker
+from gridcep.state.tracking import PART_SLOTS, Tracker
 
 Slots = NDArray[np.int32]
 
@@ -43,6 +43,8 @@ class DeviceTable:
         )
         # Whoever writes to `records` tells it.
         self.tracker = Tracker()
+        # How many have a clock of their own.
+        self._told = 0
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -51,6 +53,18 @@ class DeviceTable:
     def nbytes(self) -> int:
         arrays = self.records.nbytes + self._peaks.nbytes
         return self.keys.nbytes + arrays + (0 if self._forgotten is None else 8 * _BUCKETS)
+
+    @property
+    def follows_fleet(self) -> bool:
+        """Whether devices have been heard, and none has a clock of its own."""
+        pieces = (self.records[at : at + PART_SLOTS, HEARD] for at in range(0, len(self.records), PART_SLOTS))
+        return not self._told and any((heard > BEGINNING).any() for heard in pieces)
+
+    def tell(self, slots: Slots, lags: NDArray[np.int64], offsets: NDArray[np.int64]) -> None:
+        """Takes each device at most once."""
+        self._told += _count_told(offsets) - _count_told(self.records[slots, OFFSET])
+        self.records[slots, LAG], self.records[slots, OFFSET] = lags, offsets
+        self.tracker.touch(slots)
 
     def enter(self, columns: Sequence[pa.Array]) -> Slots:
         before = len(self.keys)
@@ -86,6 +100,8 @@ class DeviceTable:
 
     def distinct(self, slots: NDArray[np.int64]) -> Slots:
         """Each once, rising."""
+        if 64 * len(slots) < len(self.records):
+            return np.unique(slots).astype(np.int32)
         is_among = np.zeros(len(self.records), np.bool_)
         is_among[slots] = True
         return np.flatnonzero(is_among).astype(np.int32)
@@ -97,6 +113,7 @@ class DeviceTable:
         settled = np.minimum(self.records[slots, SETTLED], fleet_time)
         np.maximum.at(self._forgotten, _buckets(self.keys.keys(slots)), settled)
         self.keys.release(slots)
+        self._told -= _count_told(self.records[slots, OFFSET])
         self.tracker.touch(slots)
         self.records[slots] = self._blank
         self._peaks[slots[slots < len(self._peaks)]] = BEGINNING
@@ -123,11 +140,16 @@ class DeviceTable:
             for place, merged in ((SETTLED, np.maximum), (DEADLINE, np.minimum), (HOLD, np.minimum)):
                 records[:, place] = merged(saved[:, place], known[:, place])
             self.records[slots] = records
+        self._told = _count_told(self.records[:, OFFSET])
         self._forgotten = None if state["forgotten"] is None else state["forgotten"].copy()
 
     def _cover_peaks(self) -> None:
         if (more := len(self.records) - len(self._peaks)) > 0:
             self._peaks = np.concatenate([self._peaks, np.full(more, BEGINNING)])
+
+
+def _count_told(offsets: NDArray[np.int64]) -> int:
+    return int(np.count_nonzero(offsets != UNTOLD))
 
 
 def _buckets(columns: Sequence[pa.Array]) -> NDArray[np.int64]:

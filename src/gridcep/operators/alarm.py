@@ -23,6 +23,7 @@ from gridcep.operators.keyed import (
     release,
     slots_of,
 )
+from gridcep.operators.latest_alarms import LatestAlarms
 from gridcep.operators.owners import earliest
 from gridcep.operators.rule_loops import Alarms
 from gridcep.operators.shelf import RowShelf
@@ -67,6 +68,7 @@ class AlarmOperator(Operator):
         self._events = self._triggering = self._raised = 0
         self._key_tracker, self._member_tracker = Tracker(), Tracker()
         self.key_names = stage.keys
+        self._latest = LatestAlarms(self._alarms)
 
     def push(self, batch: Batch) -> list[Batch]:
         stage = self._stage
@@ -126,7 +128,11 @@ class AlarmOperator(Operator):
         keys = distinct(np.concatenate([ended_keys, *touched]))
         self._key_tracker.touch(keys)
         release(self.owners, self._keys, keys[self._alarms.idle_keys(keys)])
-        self._shelf.tidy(self._alarms.positions())
+        if self.deadline() is None:
+            # Only running timers hold rows.
+            self._shelf.clear()
+        else:
+            self._shelf.tidy(self._alarms.positions())
         return results
 
     def _changes(self) -> list[Batch]:
@@ -136,6 +142,7 @@ class AlarmOperator(Operator):
         self._key_tracker.touch(keys)
         raises = sides == _RAISING
         self._raised += int(np.count_nonzero(raises))
+        self._latest.note(keys, raises)
         *carried, causes = self._shelf.take(rows).columns
         cleared_at = pa.array(moments, TIMESTAMP, mask=raises)
         measures = self._measures.results((2 * episodes + sides).astype(np.int32))
@@ -144,19 +151,20 @@ class AlarmOperator(Operator):
 
     def raised(self) -> Batch:
         """The alarms that are raised now: their keys, and `raised_at`."""
-        keys, since = self._alarms.raised()
+        return self._listed(*self._alarms.raised())
+
+    def _listed(self, keys: Numbers, since: Numbers) -> Batch:
         columns = [*self._keys.keys(keys.astype(np.int32)), pa.array(since, TIMESTAMP)]
         return pa.record_batch(columns, names=[*self._stage.keys, "raised_at"])
 
     def status(self) -> dict[str, Any]:
-        raised = self.raised()
-        latest = raised.sort_by([("raised_at", "descending")]).slice(0, _LISTED)
+        latest = self._listed(*self._latest.latest(_LISTED))
         keys = {name: [_spelt(key) for key in latest.column(name)] for name in self._stage.keys}
         alarms = [
             {"key": {name: values[row] for name, values in keys.items()}, "time": time}
             for row, time in enumerate(latest.column("raised_at").cast(pa.int64()).to_pylist())
         ]
-        return {"raised": raised.num_rows, "latest_raised": alarms}
+        return {"raised": self._latest.count, "latest_raised": alarms}
 
     def deadline(self) -> int | None:
         return self._alarms.deadline()
@@ -186,6 +194,7 @@ class AlarmOperator(Operator):
             self._alarms.votes(len(self._members))[members] = numbers_in(rows, _MEMBER)
         starters = [self._load_keys(rows) for rows in state["tables"]["keys"]]
         self._alarms.sort_timers(np.concatenate([np.zeros(0, np.int64), *starters]), self.owners is not None)
+        self._latest.search()
 
     def _saved_members(self, members: Slots) -> Columns:
         return number_columns(_MEMBER, self._alarms.votes(0)[members])

@@ -625,9 +625,10 @@ class Alarms:
         """A view, by key, of the rows that started a running timer."""
         return self.keys.view()[:, ROW]
 
-    def raised(self) -> Any:
+    def raised(self, among: Any = None) -> Any:
         """The keys whose alarm is raised, and since when."""
-        keys = np.flatnonzero(self.keys.view()[:, SIDE] == CLEARING)
+        sides = self.keys.view()[:, SIDE]
+        keys = np.flatnonzero(sides == CLEARING) if among is None else among[sides[among] == CLEARING]
         return keys, self.keys.view()[keys, RAISED]
 
     def idle_keys(self, keys: Any) -> Any:

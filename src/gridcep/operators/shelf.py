@@ -20,6 +20,9 @@ class RowShelf:
     def __len__(self) -> int:
         return self._size
 
+    def clear(self) -> None:
+        self._chunks, self._size = [], 0
+
     def add(self, batch: Batch) -> int:
         """Keeps the shelf's columns of these rows, and gives the position of the first."""
         first = self._size

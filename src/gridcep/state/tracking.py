@@ -24,6 +24,8 @@ _SCANNED_AT_ONCE = 1 << 18
 _MOST_SMALL_PARTS = 16
 # Looking at this many free slots takes as long as copying one row.
 _FREE_SLOTS_PER_ROW = 16
+# Changed slots lie scattered in memory, and take this much longer to copy than a run of slots.
+_SCATTERED = 2
 
 
 class Table(LazyTable):
@@ -75,6 +77,8 @@ class _Part:
     # None if each slot has one row.
     sizes: NDArray[Any] | None
     left: int
+    # Once some are struck out, a bit for each row that says whether it holds.
+    bits: bytes | None = None
 
 
 class Tracker:
@@ -113,13 +117,14 @@ class Tracker:
     def backlog(self, table: Table) -> int:
         """What is left to copy, in rows."""
         slots = int(np.count_nonzero(self._changed)) + sum(part.left for part in self._to_rewrite)
-        return int((slots + max(0, table.capacity() - len(self._changed))) * table.slot_cost)
+        return int((_SCATTERED * slots + max(0, table.capacity() - len(self._changed))) * table.slot_cost)
 
     def copy(self, table: Table, most: int, write: Write) -> int:
         """Writes about `most` rows of slots that have changed. Fewer means that none is left."""
         cost = 0
         while cost < most:
-            wanted = max(1, min(table.part_slots, int((most - cost) / table.slot_cost)))
+            each = table.slot_cost * (1 if len(self._changed) < table.capacity() else _SCATTERED)
+            wanted = max(1, min(table.part_slots, int((most - cost) / each)))
             if not len(slots := self._next_slots(table, wanted)):
                 break
             self._strike_out(slots)
@@ -127,15 +132,12 @@ class Tracker:
             if len(used := slots[sizes > 0]):
                 self._add(write(table.rows(used)), used, sizes[sizes > 0])
             self._changed[slots] = False
-            cost += int(len(used) * table.slot_cost) + len(slots) // _FREE_SLOTS_PER_ROW
+            cost += int(len(used) * each) + len(slots) // _FREE_SLOTS_PER_ROW
         return cost
 
     def listing(self) -> list[tuple[Any, bytes | None]]:
         """Each part's name, and unless all its rows still hold, a bit for each."""
-        return [
-            (part.name, None if part.left == len(part.slots) else _bits(part))
-            for part in self._parts.values()
-        ]
+        return [(part.name, part.bits) for part in self._parts.values()]
 
     def _next_slots(self, table: Table, most: int) -> Slots:
         """Those that were never copied come first, since others may change again meanwhile."""
@@ -172,7 +174,9 @@ class Tracker:
             part = self._parts[number]
             part.slots[rows[start:end]] = -1
             part.left -= end - start
-            if not part.left:
+            if part.left:
+                part.bits = _bits(part)
+            else:
                 del self._parts[number]
 
     def _add(self, name: Any, slots: Slots, sizes: NDArray[Any]) -> None:
