@@ -9,10 +9,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gridcep.cli.serving import Api
 from gridcep.operators.alarm import AlarmOperator
+from gridcep.runtime.device.server import RegionServer
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.watermarks import Timing
+from tests.runtime.device.fleet import Fleet, Load, Post
 
 APP = """
 CREATE STREAM Reading (ts TIMESTAMP, meter TEXT, kind TEXT, voltage DOUBLE) TIME ts;
@@ -60,6 +62,28 @@ def running(server, token=None, topology=None, deployment=None):
         finally:
             server.stop()
             loop.join()
+
+
+@contextmanager
+def placement_running(folder, dead=()):
+    """Nodes that have had some events, each on a thread of its own. Gives them, and a client of `control`."""
+    fleet = Fleet(folder).deploy()
+    fleet.feed(Load().burst(5))
+    fleet.round(10)
+    for node in (*dead, "control"):
+        fleet.kill(node)
+    loops = [threading.Thread(target=server.run) for server in fleet.servers.values()]
+    for loop in loops:
+        loop.start()
+    try:
+        settings = fleet.settings(["control"], folder / "control")
+        with running(RegionServer(settings, Post(fleet, ["control"]))) as client:
+            yield fleet, client
+    finally:
+        for server, loop in zip(fleet.servers.values(), loops, strict=True):
+            server.stop()
+            loop.join()
+        fleet.close()
 
 
 def post(client, *events):

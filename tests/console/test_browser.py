@@ -8,11 +8,11 @@ from gridcep.connectors.topology.network import parse_topology
 from gridcep.demo.feeder import packaged
 from gridcep.demo.living import LivingFeeder
 from gridcep.runtime.cluster.live.server import EngineMaker
-from gridcep.runtime.live.server import Server
 from tests.console.browsers import chromium, find_chromium
 from tests.console.consoles import (
     event,
     make_trouble,
+    placement_running,
     plain_server,
     plain_settings,
     post,
@@ -146,15 +146,14 @@ def test_a_server_that_keeps_no_input_says_how_to_turn_tracing_on(browser, tmp_p
 
 
 @pytest.mark.slow
-def test_a_server_for_part_of_a_placement_says_so_and_its_rules_can_only_be_read(browser, tmp_path):
-    class Part(Server):
-        def status_now(self):
-            return super().status_now() | {"covers": ["mast"], "elsewhere": ["hub", "control"]}
-
-    with running(Part(plain_settings(tmp_path))) as client, opened(browser, client) as page:
+def test_one_console_shows_the_nodes_of_a_placement_whose_rules_it_can_only_read(browser, tmp_path):
+    with placement_running(tmp_path, dead=["west"]) as (_, client), opened(browser, client) as page:
+        go(page, "network")
+        expect(page.locator("main")).to_contain_text("cover control, east, hub. No answer from west.")
+        expect(page.get_by_role("row", name="hub")).to_contain_text("Live")
+        expect(page.get_by_role("row", name="west")).to_contain_text("No answer")
         go(page, "rules")
-        expect(page.locator("main")).to_contain_text("cover mast. The other nodes report on their own: hub")
-        page.get_by_role("link", name="Tampering").click()
+        page.get_by_role("link", name="Suspected").click()
         expect(page.get_by_label("Rule", exact=True)).to_have_value(re.compile("SEQUENCE"))
         expect(page.get_by_label("Rule", exact=True)).not_to_be_editable()
         expect(page.locator("main button")).to_have_count(0)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import httpx
 
 from gridcep.console import why
-from gridcep.runtime.device.server import DeviceServer
+from gridcep.runtime.device.server import RegionServer
 from tests.console.consoles import APP, event, plain_server, post, running
 from tests.runtime.device.fleet import Fleet, Load, Post
 from tests.services import wait_until
@@ -114,7 +114,7 @@ def test_a_node_of_a_placement_says_where_the_input_that_it_lacks_is_read(tmp_pa
         fleet.kill(node)
 
     def started(node):
-        return running(DeviceServer(fleet.settings([node], tmp_path / node), Post(fleet, [node])))
+        return running(RegionServer(fleet.settings([node], tmp_path / node), Post(fleet, [node])))
 
     with started("hub") as client:
         refused = client.get("/why", params={"query": "Suspected"})

@@ -337,13 +337,14 @@ class Devices(Mode):
         # No order is known among simultaneous events of two nodes.
         self.node_of = (lambda meter: NODES[0]) if scenario.depends_on_ties else node_of
         self.second, fleet.chance, fleet.loss = 0.0, chance, chance.choice([0, 0.1])
+        fleet.writes_all = True
         fleet.clock = lambda: to_micros(START) + round(self.second * SECOND)
         deployment = self.place()
         self.note(f"loss {fleet.loss}, {dict(sorted((u.name, u.node) for u in deployment.units))}")
         self.nodes = sorted({end.node for end in (*deployment.units, *deployment.consumers)})
         fleet.on_ray = chance.sample(self.nodes, chance.randint(1, len(self.nodes) - 1))
         tables = {"Tariff": self.write("Tariff", scenario.tariffs)}
-        fleet.run(scenario.sql, deployment, tables, timing=Timing())
+        fleet.run(scenario.sql, deployment, tables, evidence=chance.random() < 0.2, timing=Timing())
 
     def place(self):
         """Rules with state run beside each producer, at the hub, or anywhere."""
@@ -370,9 +371,22 @@ class Devices(Mode):
         self._server(self.chance.choice(self.nodes)).checkpoint()
 
     def kill(self):
-        process = self.chance.choice(sorted(self.fleet.servers))
-        self.fleet.kill(process)
-        self.fleet.start(process)
+        self._restart(self.chance.choice(sorted(self.fleet.servers)))
+
+    def change_rules(self, sql):
+        """Node by node, by SIGHUP or by a restart. Processes die while they agree on it."""
+        fleet, chance = self.fleet, self.chance
+        fleet.cut, fleet.rules = set(), replace(fleet.rules, text=sql)
+        for process in chance.sample(sorted(fleet.servers), len(fleet.servers)):
+            self._restart(process) if chance.random() < 0.2 else fleet.give(process)
+        for _ in range(chance.randint(0, 2)):
+            fleet.round(chance.randint(0, 4))
+            self.kill()
+        fleet.until(fleet.is_changed)
+
+    def change_table(self, tariffs):
+        self.write("Tariff", tariffs)
+        self.change_rules(self.scenario.sql)
 
     def cut_link(self):
         """Or mends the one that is cut."""
@@ -388,8 +402,12 @@ class Devices(Mode):
             fleet.settle()
         for process, server in fleet.servers.items():
             assert (process, server.health, server.exchange.rejected) == (process, "ok", 0), server.problems()
-        for name in {life.name for life in self.scenario.lives}:
-            self.results.add(name, read_lines(self.folder / f"{name}.jsonl"))
+        for name, results in fleet.all_results().items():
+            self.results.add(name, map(_without_evidence, results))
+
+    def _restart(self, process):
+        self.fleet.kill(process)
+        self.fleet.start(process)
 
     def _server(self, node):
         return self.fleet.servers.get(node) or self.fleet.servers[GATEWAY]
@@ -407,15 +425,14 @@ class BesideCluster(Devices):
 
     def start(self):
         _take_turns(self)
-        self.patch("runtime.gateway.engine._LARGEST_WINDOW", self.chance.choice([16, 8_192]))
-        self.patch("runtime.gateway.engine._SMALLEST_WINDOW", 16)
+        self.patch("runtime.device.ray._LARGEST_WINDOW", self.chance.choice([16, 8_192]))
+        self.patch("runtime.device.ray._SMALLEST_WINDOW", 16)
         super().start()
         self.note(f"on Ray: {self.fleet.on_ray}")
 
-    def kill(self):
-        pool = self.fleet.ray
-        super().kill()
-        self.lost = self.lost if self.fleet.ray is pool else None
+    def _restart(self, process):
+        super()._restart(process)
+        self.lost = None if process == GATEWAY else self.lost
 
     def lose_worker(self):
         if len(self.fleet.on_ray) > 1:

@@ -98,6 +98,7 @@ class Devices:
         self._patch.setattr("gridcep.state.disk.AppendFile.sync", lambda _: None)
         try:
             self.fleet.run(sql, Deployment.from_json(path.read_text()), {"Places": PLACES})
+            self.fleet.until(self.fleet.is_changed)
         except BaseException:
             self.crash()
             raise

@@ -8,12 +8,15 @@ from functools import cache
 import pytest
 
 import gridcep
-from gridcep.model.errors import ProgramError
 from tests.state.drivers import DRIVERS, first_part, second_part
 from tests.state.rig import HERE, PLAIN, SQL, drop_pass, later_results, salt_ids
 from tests.state.test_edits import HARMLESS
 
 SAMPLES = ["by-hash", "by-name"]
+
+
+def steady_kind(driver):
+    return "devices" if driver in ("devices", "gateway") else "serve"
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +25,7 @@ def steady(tmp_path_factory):
 
     @cache
     def results(driver, sql):
-        kind = DRIVERS["devices" if driver in ("devices", "gateway") else "serve"]
+        kind = DRIVERS[steady_kind(driver)]
         return second_part(first_part(kind(tmp_path_factory.mktemp("steady"), sql)))
 
     return results
@@ -65,7 +68,7 @@ def all_edits(sql):
     return sql
 
 
-@pytest.mark.parametrize("driver", ["serve", "deploy", "topology"])
+@pytest.mark.parametrize("driver", DRIVERS)
 def test_a_restart_with_harmless_edits_keeps_state(tmp_path, caplog, driver):
     def later(driver):
         before = Counter(driver.results())
@@ -73,16 +76,14 @@ def test_a_restart_with_harmless_edits_keeps_state(tmp_path, caplog, driver):
 
     edited = all_edits(PLAIN)
     first_part(DRIVERS[driver](tmp_path / "edited", PLAIN)).crash()
-    expected = later(first_part(DRIVERS["serve"](tmp_path / "steady", edited)))
+    expected = later(first_part(DRIVERS[steady_kind(driver)](tmp_path / "steady", edited)))
     assert later(DRIVERS[driver](tmp_path / "edited", edited)) == expected != {}
     assert "afresh" not in caplog.text
 
 
 @pytest.mark.parametrize("driver", ["devices", "gateway"])
-def test_devices_go_on_with_other_variables_but_not_with_other_columns(tmp_path, steady, driver):
+def test_devices_go_on_at_once_with_other_variables(tmp_path, steady, driver):
     unpack("by-name", tmp_path)
-    with pytest.raises(ProgramError, match="another node, placement or application"):
-        DRIVERS[driver](tmp_path / driver, HARMLESS["columns"](SQL))
     assert second_part(DRIVERS[driver](tmp_path / driver, HARMLESS["variables"](SQL))) == steady(driver, SQL)
 
 

@@ -15,13 +15,13 @@ from gridcep.cli.deploy_options import (
     Nodes,
     Outputs,
     Ray,
-    SavedPlacement,
     State,
     TopologyFile,
     Workers,
 )
 from gridcep.cli.file_options import FileFlags, with_file_flags
 from gridcep.cli.results import Destinations
+from gridcep.cli.serve_node import RegionFlags
 from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors
 from gridcep.cli.serving import Api, log_to_standard_error
 from gridcep.cli.tokens import TokenFile, read_token
@@ -65,6 +65,7 @@ def command(
     nodes: Nodes = None,
     placement: live.Placement = None,
     broker: live.Broker = None,
+    controllers: live.Controllers = None,
     *,
     flags: FileFlags,
 ) -> None:
@@ -78,7 +79,7 @@ def command(
     cluster = Cluster(ray, None if topology_file is None else load_topology(topology_file), workers)
     interval = live.positive("--checkpoint-interval", checkpoint_interval)
     control = SensorFlags(sensors, commands)
-    saved = SavedPlacement(nodes or (), placement, broker)
+    saved = RegionFlags(nodes or (), placement, broker, controllers or ())
     if http is None and not (saved.given or is_live(inputs)):
         _refuse("a live run", {"--late": late, "--evidence": evidence, "--sensors": sensors})
         destinations = Destinations(
@@ -90,7 +91,9 @@ def command(
         return
 
     def read_rules() -> Rules:
-        return Rules(str(app), read_text(app), timezone, evidence, supervised=control.given)
+        return Rules(
+            str(app), read_text(app), timezone, evidence, supervised=control.given or bool(controllers)
+        )
 
     _refuse("files", {"--until": until, "--strict": strict or None})
     _refuse("files", {"--format": None if output_format == "jsonl" else output_format})

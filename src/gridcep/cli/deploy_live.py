@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from gridcep.cli.deploy_options import Cluster, SavedPlacement
-from gridcep.cli.serve_node import open_share, share_settings
+from gridcep.cli.deploy_options import Cluster
+from gridcep.cli.serve_node import RegionFlags
 from gridcep.cli.serve_sensors import SensorFlags
 from gridcep.cli.serving import Api, serve
 from gridcep.connectors.live.address import Address, parse_address
@@ -16,8 +16,9 @@ from gridcep.runtime.cluster.live.subscriptions import Subscriber, Wish, gather_
 from gridcep.runtime.cluster.opening import LOCAL, Site, open_labelled, open_site
 from gridcep.runtime.cluster.origins import Origins, origins_in
 from gridcep.runtime.cluster.readers.server import ReadersMaker
-from gridcep.runtime.gateway.placer import SavedPlacer
-from gridcep.runtime.gateway.server import GatewayServer
+from gridcep.runtime.device.placer import SavedPlacer
+from gridcep.runtime.device.ray import RayRegionServer
+from gridcep.runtime.device.region import producers
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
 from gridcep.runtime.live.store import has_checkpoint
@@ -55,22 +56,22 @@ def deploy_live(cluster: Cluster, orders: LiveOrders) -> None:
         serve(server, orders.api, orders.read_rules, topology, maker.deployment)
 
 
-def deploy_with_devices(cluster: Cluster, orders: LiveOrders, saved: SavedPlacement) -> None:
+def deploy_with_devices(cluster: Cluster, orders: LiveOrders, saved: RegionFlags) -> None:
     """Runs some nodes of a saved placement on Ray, and speaks for them on the devices' broker."""
     if cluster.workers is not None:
         raise ProgramError("With --placement there is one worker for each --node. Leave out --workers.")
-    share, transport = open_share(orders.settings.rules, saved.nodes, saved.file, saved.broker)
-    placer = SavedPlacer(share)
-    settings, wishes = _gathered(orders.settings, share.producers)
+    deployment, nodes = saved.deployment(), sorted(set(saved.nodes))
+    placer = SavedPlacer(deployment, nodes)
+    settings, wishes = _gathered(orders.settings, partial(producers, deployment))
     for wish in wishes:
-        if devices := [node for node in wish.nodes if node in share.elsewhere]:
+        if devices := [node for node in wish.nodes if node not in nodes]:
             raise ProgramError(f"{devices[0]} is no --node here, so it reads {wish.route.stream} itself.")
-    own, fresh = share_settings(settings, share), _is_fresh(settings.state)
-    with open_labelled(cluster.address, share.here, share.here if fresh else ()) as pool:
+    own, transport, supervision = saved.open(settings, orders.sensors, cluster.topology)
+    with open_labelled(cluster.address, nodes, nodes if _is_fresh(settings.state) else ()) as pool:
         if cluster.address != LOCAL:
             own = replace(own, opener=_subscriber(Site(pool, placer), placer.origins, wishes))
-        server = GatewayServer(own, transport, pool)
-        serve(server, orders.api, orders.read_rules, cluster.topology, lambda: share.deployment)
+        server = RayRegionServer(own, transport, pool, supervision)
+        serve(server, orders.api, orders.read_rules, cluster.topology, lambda: server.region.deployment)
 
 
 def _is_fresh(state: Path) -> bool:

@@ -1,6 +1,5 @@
 """The flags that only `deploy`, `status` and `stop` have."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -59,16 +58,3 @@ class Cluster:
     address: str
     topology: Topology | None
     workers: int | None
-
-
-@dataclass(frozen=True)
-class SavedPlacement:
-    """Either all three are given, or none."""
-
-    nodes: Sequence[str]
-    file: Path | None
-    broker: str | None
-
-    @property
-    def given(self) -> bool:
-        return bool(self.nodes) or self.file is not None or self.broker is not None

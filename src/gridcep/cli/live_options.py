@@ -101,6 +101,12 @@ Placement = Annotated[
     Path | None,
     typer.Option("--placement", metavar="FILE", help="From place --save.", exists=True, dir_okay=False),
 ]
+Controllers = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--controller", metavar="NODE", help="A node of --placement that controls sensors. May repeat."
+    ),
+]
 Broker = Annotated[
     str | None,
     typer.Option("--broker", metavar="mqtt://HOST:PORT/PREFIX", help="Carries the channels between nodes."),

@@ -2,6 +2,7 @@
 
 from gridcep.cli import job_options as shared
 from gridcep.cli import live_options as live
+from gridcep.cli.serve_node import RegionFlags
 from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors, TopologyFile, read_topology
 from gridcep.cli.serving import Api, log_to_standard_error, serve
 from gridcep.cli.tokens import TokenFile, read_token
@@ -39,23 +40,23 @@ def command(
     node: live.Node = None,
     placement: live.Placement = None,
     broker: live.Broker = None,
+    controllers: live.Controllers = None,
 ) -> None:
     """Run an application on live streams, and carry on after a crash."""
 
     def read_rules() -> Rules:
-        may_infer = not (is_node or control.given)
-        return Rules(
-            str(app), read_text(app), timezone, evidence, supervised=control.given, may_infer=may_infer
-        )
+        supervised = control.given or bool(controllers)
+        may_infer = not (region.given or supervised)
+        return Rules(str(app), read_text(app), timezone, evidence, supervised=supervised, may_infer=may_infer)
 
     log_to_standard_error()
     control = SensorFlags(sensors, commands)
-    is_node = (node, placement, broker) != (None, None, None)
+    region = RegionFlags([] if node is None else [node], placement, broker, controllers or ())
     topology = read_topology(topology_file)
     spelling = ReadOptions(timezone, date_order, epoch_unit)
     rules = read_rules()
     results = live.routes("--output", outputs)
-    if not (results or is_node):
+    if not (results or region.given):
         results = [Route(query.name, STANDARD_OUTPUT) for query in rules.compile().queries[-1:]]
     settings = Settings(
         rules,
@@ -70,11 +71,11 @@ def command(
         why_bytes=live.why_bytes(why_memory),
     )
     server: Server
-    if is_node:
-        from gridcep.cli.serve_node import node_server
+    if region.given:
+        from gridcep.runtime.device.server import RegionServer
 
-        device = node_server(settings, node, placement, broker)
-        server, placed = device, lambda: device.share.deployment
+        device = RegionServer(*region.open(settings, control, topology))
+        server, placed = device, lambda: device.region.deployment
     else:
         server, placed = control.server(settings, topology), None
     api = None if http is None else Api.bind(http, read_token(token_file))

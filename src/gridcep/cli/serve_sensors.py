@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +13,9 @@ from gridcep.model.topology import Topology
 from gridcep.runtime.live.contract import MakeEngine
 from gridcep.runtime.live.server import Server, embedded_engine
 from gridcep.runtime.live.settings import Settings
+
+if TYPE_CHECKING:
+    from gridcep.runtime.live.supervision import Supervision
 
 TopologyFile = Annotated[
     Path | None,
@@ -56,6 +59,10 @@ class SensorFlags:
                     topology.sections["sensors"].key_place,
                 )
             return build(settings, make_engine)
+        settings, supervision = self.supervised(settings, topology)
+        return build(settings, supervision.engine_maker(make_engine), supervision)
+
+    def supervised(self, settings: Settings, topology: Topology | None) -> tuple[Settings, "Supervision"]:
         from gridcep.connectors.sensors import read_sensors
         from gridcep.quality.models import Setup
         from gridcep.runtime.live.supervision import COMMANDS, SENSORS, Supervision
@@ -64,8 +71,7 @@ class SensorFlags:
         supervision.check(settings.rules.compile())
         inputs = [*settings.inputs, *routes("--sensors", [f"{SENSORS}={self.sensors}"])]
         outputs = [*settings.outputs, *routes("--commands", [f"{COMMANDS}={self.commands}"])]
-        settings = replace(settings, inputs=inputs, outputs=outputs)
-        return build(settings, supervision.engine_maker(make_engine), supervision)
+        return replace(settings, inputs=inputs, outputs=outputs), supervision
 
 
 def read_topology(path: Path | None) -> Topology | None:

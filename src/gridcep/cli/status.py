@@ -12,7 +12,7 @@ from gridcep.formats.writers import printable
 from gridcep.model.time import SECOND, format_duration
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.reports import describe_hot_key
-from gridcep.runtime.device.share import listed
+from gridcep.runtime.mishaps import listed
 from gridcep.trace.wording import counted
 
 _COLUMNS = ("node", "worker", "received", "emitted", "queued", "memory")

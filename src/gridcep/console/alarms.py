@@ -31,7 +31,9 @@ class AlarmFilter:
             name: values
             for name in stage.keys
             if (
-                values := _read([alarm["key"][name] for alarm in alarms], stage.input_schema.field(name).type)
+                values := _read(
+                    [alarm["key"].get(name) for alarm in alarms], stage.input_schema.field(name).type
+                )
             )
             is not None
         }

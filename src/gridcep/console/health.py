@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gridcep.console.calls import answer, json_response
+from gridcep.console.nodes import survey
 from gridcep.runtime.live.server import Server
 
 _OUTCOMES = ("accepted", "rejected", "late", "duplicate")
@@ -37,6 +38,7 @@ def routes(server: Server) -> APIRouter:
     @router.get("/status")
     async def status() -> Response:
         """Problems, clocks, each query's losses, inputs, outputs, and the engine's units and latencies."""
+        await survey(server)
         return json_response(await answer(server.status()))
 
     @router.get("/metrics", response_class=PlainTextResponse)

@@ -3,17 +3,20 @@
 import time
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event, Thread
 
 import msgspec
 
+from gridcep.console.nodes import SURVEY_SECONDS, merged
 from gridcep.console.readings import Json, Reading
 from gridcep.model.errors import Error
 from gridcep.model.qos import Qos
 from gridcep.model.time import MILLISECOND, SECOND
 from gridcep.runtime.clock import wall_clock
+from gridcep.runtime.device.server import RegionServer
 from gridcep.runtime.live.server import Server
 
 KEPT_SAMPLES = 900
@@ -25,6 +28,8 @@ _SHARE = 0.01
 _SHARE_OF_LOOP = 0.03
 _LONGEST_REST_SECONDS = 10
 _SHOWN_VIOLATIONS = 50
+# The other nodes of a placement are asked only while a browser is open.
+_WATCHED_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class Latest:
 class Sampler:
     def __init__(self, server: Server) -> None:
         self.latest = Latest()
+        # When a browser last asked.
+        self.watched_at = -_WATCHED_SECONDS
         self._server = server
         self._samples: deque[tuple[int, msgspec.Raw]] = deque(maxlen=KEPT_SAMPLES)
         # By stream, when it last had a result over its limit, and when it last lost events in each way.
@@ -59,6 +66,9 @@ class Sampler:
 
     def record(self, reading: Reading) -> None:
         before, at = self.latest.reading, reading.clock // MILLISECOND
+        if before is not None and before.status.get("covers") != reading.status.get("covers"):
+            # The counts of a node that has begun to answer are no rate.
+            before = Reading(before.clock, before.plan, reading.status)
         changes = reading.since(before or reading)
         if before is not None:
             number = self._samples[-1][0] + 1 if self._samples else 1
@@ -75,6 +85,11 @@ class Sampler:
     def _keep_sampling(self) -> None:
         pause = 0.0
         while not self._stop.wait(pause):
+            if (
+                isinstance(self._server, RegionServer)
+                and time.monotonic() - self.watched_at < _WATCHED_SECONDS
+            ):
+                wait([self._server.survey()], SURVEY_SECONDS)
             try:
                 reading, rest = self._server.ask(self._read).result()
             except Error:
@@ -88,7 +103,7 @@ class Sampler:
     def _read(self) -> tuple[Reading, float]:
         """With the rest that it has earned the loop. On a cluster, reading is mostly waiting."""
         clock, started = wall_clock(), time.thread_time()
-        reading = Reading(clock, self._server.pipeline.plan, self._server.status_now())
+        reading = Reading(clock, self._server.pipeline.plan, merged(self._server.status_now()))
         held = min((wall_clock() - clock) / SECOND / _SHARE_OF_LOOP, _LONGEST_REST_SECONDS)
         return reading, max(held, (time.thread_time() - started) / _SHARE)
 
@@ -120,8 +135,8 @@ def _summary(reading: Reading, recent: dict[str, Json]) -> Json:
         "shed": engine["shed"],
         "violations": engine["violations"][-_SHOWN_VIOLATIONS:],
         "alarms": reading.alarms(),
-        # Of the demo, and of a server that runs only part of a placement.
-        **{key: status.get(key) for key in ("modelled", "covers", "elsewhere")},
+        # Of the demo, and of a placement.
+        **{key: status.get(key) for key in ("modelled", "covers", "elsewhere", "nodes", "rules")},
         "received": reading.received,
         # Of a cluster.
         **{key: engine.get(key) for key in ("workers", "recoveries", "incarnation")},

@@ -1,5 +1,7 @@
 """The routes that the page reads. They are the page's own, and no part of the API."""
 
+import time
+
 from fastapi import APIRouter, Response
 
 from gridcep.console.calls import json_response
@@ -21,7 +23,7 @@ def routes(server: Server, history: Sampler, site: Site | None) -> APIRouter:
     @router.get("/pulse")
     async def pulse(sample: int = 0, result: int = 0) -> Response:
         """How things stand, with the samples and results after those that the browser has."""
-        latest = history.latest
+        latest, history.watched_at = history.latest, time.monotonic()
         return json_response(
             {
                 "run": server.feed.run,

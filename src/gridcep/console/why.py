@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query
 
 from gridcep.console.calls import answer
-from gridcep.runtime.device.server import ShareServer
-from gridcep.runtime.device.share import listed
+from gridcep.runtime.device.region import producers
+from gridcep.runtime.device.server import RegionServer
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.live.why import Standing, ask_server, recent_keys
+from gridcep.runtime.mishaps import listed
 from gridcep.trace.answer import Question
 
 _LONGEST = 1_000
@@ -44,12 +45,12 @@ def routes(server: Server) -> APIRouter:
 
 
 def _read_elsewhere(server: Server) -> dict[str, str]:
-    if not isinstance(server, ShareServer):
+    if not isinstance(server, RegionServer):
         return {}
-    share = server.share
+    region = server.region
     others = {
-        source.name: [node for node in share.producers(source.name) if node not in share.here]
-        for source in share.plan.sources
+        source.name: [node for node in producers(region.deployment, source.name) if node not in region.here]
+        for source in region.plan.sources
         if not source.built_in
     }
     return {stream: listed(nodes) for stream, nodes in others.items() if nodes}

@@ -2,8 +2,10 @@
 
 from typing import Protocol
 
+import pyarrow as pa
+
 from gridcep.model.events import TIME
-from gridcep.model.time import BEGINNING
+from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import UNHEARD
 from gridcep.node.messages import Message
 from gridcep.node.queues import EventQueue
@@ -42,7 +44,7 @@ class Lane:
         return self.unit.terms.lossy
 
     def room(self) -> int:
-        return self.unit.room(self)
+        return FOREVER if self.ended else self.unit.room(self)
 
     def grant(self) -> int:
         """Reserves room for a sender on another node, and says how much more it may send."""
@@ -59,7 +61,9 @@ class Lane:
         self.unit.lent -= used
 
     def send(self, message: Message) -> None:
-        self.unit.receive(self, message)
+        # A table that is loaded again for a new reader also reaches those that have had all its rows.
+        if not (self.ended and isinstance(message, pa.RecordBatch)):
+            self.unit.receive(self, message)
 
     def rank(self) -> tuple[int, int]:
         """Among lanes with events, the lowest is served first."""

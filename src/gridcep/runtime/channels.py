@@ -233,7 +233,7 @@ class Receiver:
         if not (granted or self._repeated or self.messages - self._receipted >= every):
             return None
         self._receipted, self._repeated = self.messages, False
-        credit = FOREVER if lane is None else self.events + lane.credit
+        credit = FOREVER if lane is None or lane.ended else self.events + lane.credit
         return Receipt(self.name, self.epoch, self.messages, credit)
 
     def revoke(self) -> None:
@@ -262,7 +262,7 @@ class Receiver:
         self._repeated = self._repeated or bool(known and frame.messages)
         if frame.wants_credit:
             # If there is credit that the sender does not know of, its receipt may have been lost.
-            unused = self._lane is None or self._lane.credit > 0
+            unused = self._lane is None or self._lane.ended or self._lane.credit > 0
             self._repeated, self._wanted = self._repeated or unused, not unused
 
 

@@ -17,9 +17,9 @@ from gridcep.formats.writers import json_lines
 from gridcep.placement.application import place_application
 from gridcep.plan.basic import Source
 from gridcep.runtime.clock import wall_clock
-from gridcep.runtime.device.server import DeviceServer
-from gridcep.runtime.device.settings import ShareSettings
-from gridcep.runtime.device.share import Share
+from gridcep.runtime.device.region import producers
+from gridcep.runtime.device.server import RegionServer
+from gridcep.runtime.device.settings import RegionSettings
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.watermarks import Timing
@@ -154,6 +154,8 @@ class Fleet:
         self.carried = []
         self.cut = set()
         self.loss = 0
+        # Whether each process writes the results of all queries, later ones too, to one file.
+        self.writes_all = False
         self.seconds = 0.0
         self.clock = wall_clock
 
@@ -165,10 +167,12 @@ class Fleet:
             sql, placed(Rules("", sql).compile(), topology, inner_node, limit), tables, **settings
         )
 
-    def run(self, sql, deployment, tables=None, **settings):
-        self.rules = Rules("app.sql", sql, evidence=False)
+    def run(self, sql, deployment, tables=None, evidence=False, **settings):
+        self.rules = Rules("app.sql", sql, evidence=evidence, supervised="controllers" in settings)
         self.plan, self.deployment = self.rules.compile(), deployment
         self._tables = tables or {}
+        self.placement = self.folder / "given.json"
+        self.placement.write_text(deployment.to_json())
         self._settings = {"timing": Timing(idle=None), "checkpoint_seconds": 1e6, **settings}
         for node in self.processes():
             self.start(node)
@@ -179,22 +183,30 @@ class Fleet:
 
     def start(self, node, state=None):
         settings = self.settings([node], self.folder / (state or node))
-        self.servers[node] = DeviceServer(settings, Post(self, [node]), self.clock).__enter__()
+        self.servers[node] = RegionServer(
+            settings, Post(self, [node]), self.supervision([node]), self.clock
+        ).__enter__()
+
+    def supervision(self, nodes):
+        return None
 
     def settings(self, nodes, state):
-        share = Share(self.plan, self.deployment, *nodes)
-        queries = {flow.query for flow in share.consumed}
+        queries = {end.query for end in self.deployment.consumers if end.node in nodes}
+        placed, consumed = self.deployment.by_name, {end.query for end in self.deployment.consumers}
+        for query, units in self.deployment.outputs.items():
+            queries |= {query for unit in units if placed[unit].node in nodes} - consumed
         outputs = [Route(name, Address("file", str(self.folder / f"{name}.jsonl"))) for name in queries]
-        tables = [
-            f"{name}={path}" for name, path in self._tables.items() if name.casefold() in share.entrances
-        ]
-        return ShareSettings(
+        if self.writes_all:
+            outputs = [Route("*", Address("file", str(self.folder / f"all-{nodes[0]}.jsonl")))]
+        own = (name for name in self._tables if producers(self.deployment, name)[0] in nodes)
+        return RegionSettings(
             self.rules,
             state,
             outputs=[*outputs, *side_routes(None, None, state)],
-            tables=table_readers(tables, ReadOptions()),
+            tables=table_readers([f"{name}={self._tables[name]}" for name in own], ReadOptions()),
             has_api=True,
-            share=share,
+            placement=self.placement,
+            nodes=sorted(nodes),
             **self._settings,
         )
 
@@ -225,6 +237,36 @@ class Fleet:
             if calm == 3:
                 return
         raise AssertionError({node: self.status(node)["channels"] for node in self.servers})
+
+    def give(self, node, sql=None):
+        """Edits a node's program, and does as SIGHUP does."""
+        rules = self.rules = replace(self.rules, text=sql or self.rules.text)
+        given = self.servers[node].reload(lambda: rules)
+        self.until(given.done)
+        return given.result()
+
+    def change(self, sql=None):
+        changes = [self.give(node, sql) for node in self.servers]
+        self.until(self.is_changed)
+        return changes[0]
+
+    def is_changed(self):
+        rules = [server.coverage()["rules"] for server in self.servers.values()]
+        return all(each == rules[0] and not (each["staged"] or each["paused"]) for each in rules)
+
+    def until(self, condition):
+        for _ in range(5_000):
+            if condition():
+                return
+            self.round()
+        raise AssertionError({node: server.coverage() for node, server in self.servers.items()})
+
+    def all_results(self):
+        """By query, if it `writes_all`."""
+        found = defaultdict(list)
+        for row in (json.loads(line) for path in self.folder.glob("all-*.jsonl") for line in lines(path)):
+            found[row.pop("_stream")].append(row)
+        return found
 
     def status(self, node):
         return self.servers[node].status_now()

@@ -30,7 +30,7 @@ def end_inputs(server, time):
     engine = server.pipeline.engine
     for source in server.pipeline.plan.sources:
         engine.advance(source.name, FOREVER if source.is_table else time)
-        engine.node.units[server.share.deployment.routing(source.name).units[0]].lanes[0].send(End())
+        engine.units.worker.units[server.region.deployment.routing(source.name).units[0]].lanes[0].send(End())
     server.pipeline.work()
 
 

@@ -223,7 +223,7 @@ def test_foreign_and_malformed_packets_are_rejected_and_counted(fleet):
     (frame,) = unpack(good)
     other = Sender(frame.channel, frame.epoch)
     other.send(pa.record_batch({TIME: [1], SEQ: [1]}))
-    (flow,) = fleet.servers["hub"].share.outgoing
+    (flow,) = fleet.servers["hub"].region.outgoing
     onward = flow.name
     news = DeviceTimes("place", [pa.array(["p1"])], np.zeros((1, WIDTH), np.int64))
     wrong = [
@@ -284,12 +284,8 @@ def test_a_lost_state_folder_is_noticed_and_can_be_put_back(fleet, forgetful):
     assert fleet.status("west")["stalled"] is None
 
 
-def test_a_state_folder_belongs_to_one_node_and_its_rules(fleet):
+def test_a_state_folder_belongs_to_one_node(fleet):
     fleet.deploy()
-    refused = fleet.servers["hub"].edit(lambda rules: rules.remove("Low"))
-    fleet.round()
-    with pytest.raises(ProgramError, match="cannot change its rules"):
-        refused.result(0)
     fleet.kill("east")
     with pytest.raises(ProgramError, match="state of another node"):
         fleet.start("west", state="east")

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 import subprocess
 import threading
 import time
@@ -12,7 +13,8 @@ from pathlib import Path
 import pytest
 
 from gridcep.cli.live_options import routes
-from gridcep.cli.serve_node import node_server
+from gridcep.cli.serve_node import RegionFlags
+from gridcep.cli.serve_sensors import SensorFlags
 from gridcep.model.errors import ProgramError
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
@@ -20,6 +22,7 @@ from tests.runtime.device.fleet import STREAMS, TAMPER, TOPOLOGY, Load, lines, p
 from tests.runtime.device.proxy import Proxy
 from tests.services import GRIDCEP, read_lines, wait_until
 
+ADDED = "CREATE STREAM Covers AS SELECT meter FROM Cover;"
 QUERIES = ("Low", "Suspected")
 TWO_DEVICES = """
 nodes: {east: {memory: 2000}, west: {memory: 2000}, control: {memory: 1000000}}
@@ -52,7 +55,7 @@ def flowing(folder, load):
         thread.join()
 
 
-def test_a_cut_link_a_broker_restart_and_kills_lose_nothing_and_repeat_nothing(tmp_path, mosquitto, serve):
+def test_a_cut_link_a_broker_restart_a_new_rule_and_kills_lose_and_repeat_nothing(tmp_path, mosquitto, serve):
     (tmp_path / "app.sql").write_text(TAMPER)
     (tmp_path / "topology.yaml").write_text(TWO_DEVICES)
     place = ["place", "app.sql", "--topology", "topology.yaml", "--save", "placed.json"]
@@ -72,10 +75,11 @@ def test_a_cut_link_a_broker_restart_and_kills_lose_nothing_and_repeat_nothing(t
             lambda: any(row["opened"] > now for row in read_lines(tmp_path / "Suspected.jsonl")), step=0.1
         )
 
+    outputs = ["--output=*=all.jsonl", *(f"--output={q}={q}.jsonl" for q in QUERIES)]
     with closing(Proxy(mosquitto.port)) as link:
         east = node("east", mosquitto.port, "--input", "Cover=Cover.jsonl").start(ready=False)
         west = node("west", link.port, "--input", "Voltage=Voltage.jsonl").start(ready=False)
-        control = node("control", mosquitto.port, *(f"--output={q}={q}.jsonl" for q in QUERIES)).start()
+        control = node("control", mosquitto.port, *outputs).start()
         with flowing(tmp_path, load):
             await_results()
             link.cut = True
@@ -91,10 +95,14 @@ def test_a_cut_link_a_broker_restart_and_kills_lose_nothing_and_repeat_nothing(t
             mosquitto.start()
             await_results()
             mosquitto.publish("grid/7/control/east", [b"not a frame"])
+            (tmp_path / "app.sql").write_text(TAMPER + ADDED)
+            for server in (west, control):
+                server.process.send_signal(signal.SIGHUP)
             for victim in (east, control):
                 victim.kill()
                 victim.start()
                 await_results()
+            wait_until(lambda: "Covers" in (tmp_path / "all.jsonl").read_text())
         append(tmp_path, load.last())
         expected = {query: load.expected(TAMPER, query) for query in QUERIES}
         wait_until(lambda: all(len(lines(tmp_path / f"{q}.jsonl")) >= len(expected[q]) for q in QUERIES))
@@ -166,6 +174,8 @@ def test_a_refused_login_ends_the_start(tmp_path, mosquitto, serve):
         ({"outputs": ["Low=low.jsonl"]}, "delivers Low to control, not to hub"),
         ({"node": "control"}, "delivers Low to control. Start it with --output Low="),
         ({"sql": TAMPER.replace("BY place", "BY place, ts")}, "placement is of another application"),
+        ({"controllers": ["hub"]}, "only that node --sensors"),
+        ({"controllers": ["eest"]}, 'nothing on a node "eest"'),
         ({"broker": None}, "go together"),
         ({"broker": "kafka://127.0.0.1"}, "--broker takes mqtt://"),
         ({"broker": "mqtt://127.0.0.1/a/#"}, "cannot hold a wildcard"),
@@ -177,5 +187,7 @@ def test_what_is_missing_or_misplaced_is_named_before_anything_starts(tmp_path, 
     placement.write_text(placed(Rules("", TAMPER).compile(), TOPOLOGY, "hub").to_json())
     inputs, outputs = (routes("", given.get(kind)) for kind in ("inputs", "outputs"))
     settings = Settings(Rules("app.sql", given.get("sql", TAMPER)), tmp_path / "state", inputs, outputs)
+    broker = given.get("broker", "mqtt://127.0.0.1")
+    flags = RegionFlags([given.get("node", "hub")], placement, broker, given.get("controllers", ()))
     with pytest.raises(ProgramError, match=complaint):
-        node_server(settings, given.get("node", "hub"), placement, given.get("broker", "mqtt://127.0.0.1"))
+        flags.open(settings, SensorFlags(None, None), None)

@@ -1,6 +1,6 @@
 """A placed application in this process: devices on a transport, and a gateway with a fake pool."""
 
-from gridcep.runtime.gateway.server import GatewayServer
+from gridcep.runtime.device.ray import RayRegionServer
 from tests.runtime.cluster.fake_pool import FakePool
 from tests.runtime.device.fleet import Fleet, Post
 
@@ -20,8 +20,8 @@ class Mixed(Fleet):
             return super().start(node, state)
         self.ray = FakePool({name: (name,) for name in self.on_ray}, self.chance.randrange(1_000))
         settings = self.settings(self.on_ray, self.folder / (state or node))
-        self.servers[node] = GatewayServer(
-            settings, Post(self, self.on_ray), self.ray, self.clock
+        self.servers[node] = RayRegionServer(
+            settings, Post(self, self.on_ray), self.ray, self.supervision(self.on_ray), self.clock
         ).__enter__()
         return None
 

@@ -1,6 +1,5 @@
 """Devices and a Ray cluster in one placement. The results must be those of the embedded runtime."""
 
-import random
 from dataclasses import replace
 
 import pytest
@@ -12,7 +11,7 @@ from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster import share
 from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.live import relay
-from gridcep.runtime.gateway import engine
+from gridcep.runtime.device import ray
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.watermarks import Timing
 from tests.runtime.device import test_device_examples as examples
@@ -23,57 +22,10 @@ from tests.services import read_lines, wait_until
 
 # A bound on latency makes the server take turns with the workers, and not wait for them.
 PACED = TAMPER.rstrip().removesuffix(";") + " QOS latency <= 1 SECOND;"
-BOTH_BRANCHES = f"""{PACED.replace("STREAM Low", "STREAM Unused")}
-CREATE STREAM Low AS SELECT place, 'all' AS kind FROM Voltage
-UNION ALL SELECT place, 'low' AS kind FROM Voltage WHERE voltage < 207;"""
-
-
-def scattered(sql, chance, limit=None):
-    """Each unit but the sources on any node, so that events go to and fro between Ray and the devices."""
-    deployment = placed(Rules("", sql).compile(), TOPOLOGY, "hub", limit)
-    nodes = ["east", "west", "hub", "control"]
-    units = [replace(u, node=chance.choice(nodes)) if u.inputs else u for u in deployment.units]
-    return replace(deployment, units=tuple(units))
 
 
 def matcher(mixed):
     return mixed.engine["units"]["Suspected.situation"]
-
-
-@pytest.mark.parametrize("seed", range(9))
-def test_deaths_of_workers_drivers_and_devices_cuts_and_lost_packets_change_nothing(mixed, monkeypatch, seed):
-    chance, load = random.Random(seed), Load(seed)
-    monkeypatch.setattr(share, "_LONGEST_SLICE", 1)
-    monkeypatch.setattr("gridcep.runtime.cluster.live.engine._LONGEST_WAIT_SECONDS", 0)
-    monkeypatch.setattr(engine, "_LARGEST_WINDOW", chance.choice([16, 8_192]))
-    monkeypatch.setattr(engine, "_SMALLEST_WINDOW", 16)
-    sql = [TAMPER, PACED, BOTH_BRANCHES][seed % 3]
-    deployment = scattered(sql, chance, chance.choice([None, 200]))
-    used = sorted({end.node for end in (*deployment.units, *deployment.consumers)})
-    mixed.on_ray, mixed.chance = chance.sample(used, chance.randint(2, len(used) - 1)), chance
-    mixed.run(sql, deployment)
-    mixed.loss, deaths = 0.1, 0
-    for _ in range(20):
-        mixed.feed(load.burst(chance.randint(1, 15)))
-        mixed.round(chance.randint(0, 12))
-        process, ray = chance.choice([GATEWAY, *sorted(mixed.servers)]), mixed.ray
-        if (luck := chance.random()) < 0.25:
-            deaths += mixed.engine["recoveries"] if process == GATEWAY else 0
-            mixed.kill(process)
-            mixed.start(process)
-        elif luck < 0.45:
-            mixed.servers[process].checkpoint()
-        elif luck < 0.6:
-            mixed.cut = set() if mixed.cut else {chance.choice(used)}
-        elif all(call <= ray.calls for call in ray.doom):
-            if lost := set(mixed.on_ray) - ray.workers.keys():
-                ray.revive(lost.pop())
-            else:
-                ray.doom[ray.calls + chance.randint(1, 10)] = chance.choice(mixed.on_ray)
-    mixed.cut, mixed.loss = set(), 0
-    assert_same_as_run(mixed, load, sql)
-    assert deaths + mixed.engine["recoveries"] > 0
-    assert all(server.health == "ok" and not server.exchange.rejected for server in mixed.servers.values())
 
 
 def test_a_lost_nodes_units_move_with_their_state_and_return_with_it(mixed):
@@ -95,7 +47,7 @@ def test_a_lost_nodes_units_move_with_their_state_and_return_with_it(mixed):
 
 
 def test_a_device_is_held_back_while_the_unit_on_ray_is_full(mixed, monkeypatch):
-    monkeypatch.setattr(engine, "_LARGEST_WINDOW", 256)
+    monkeypatch.setattr(ray, "_LARGEST_WINDOW", 256)
     mixed.deploy(limit=80)
     load, mixed.cut = Load(), {"east"}
     mixed.feed(load.burst(600))
@@ -114,7 +66,7 @@ def test_a_device_is_held_back_while_the_unit_on_ray_is_full(mixed, monkeypatch)
 
 
 def test_a_device_is_held_back_while_a_worker_is_behind(mixed, monkeypatch):
-    monkeypatch.setattr(engine, "_LARGEST_WINDOW", 256)
+    monkeypatch.setattr(ray, "_LARGEST_WINDOW", 256)
     monkeypatch.setattr(relay, "_MOST_QUEUED", 300)
     monkeypatch.setattr("gridcep.runtime.cluster.live.engine._LONGEST_WAIT_SECONDS", 0)
     mixed.deploy(PACED)
@@ -129,7 +81,7 @@ def test_a_device_is_held_back_while_a_worker_is_behind(mixed, monkeypatch):
 
 
 def test_input_stops_while_the_output_for_a_cut_device_is_at_its_limit(mixed, monkeypatch):
-    monkeypatch.setattr(engine, "_LARGEST_WINDOW", 256)
+    monkeypatch.setattr(ray, "_LARGEST_WINDOW", 256)
     mixed.on_ray = ["hub", "east"]
     plan = Rules("", TAMPER).compile()
     deployment = placed(plan, TOPOLOGY)
@@ -254,16 +206,8 @@ def test_the_status_says_what_it_covers(mixed):
     assert mixed.engine["streams"]["Low"]["events"] == len(mixed.results("Low")) > 0
 
 
-def test_the_rules_cannot_change_and_a_state_folder_belongs_to_its_nodes(mixed):
+def test_a_state_folder_belongs_to_its_nodes(mixed):
     mixed.deploy()
-    server, hastened = mixed.servers[GATEWAY], replace(mixed.rules, text=PACED)
-    refusals = [server.edit(lambda rules: rules.remove("Low")), server.reload(lambda: hastened)]
-    unchanged = server.reload(lambda: mixed.rules)
-    mixed.round()
-    assert unchanged.result(0).kept == QUERIES
-    for refused in refusals:
-        with pytest.raises(ProgramError, match="cannot change its rules"):
-            refused.result(0)
     mixed.close()
     mixed.on_ray = ["hub"]
     with pytest.raises(ProgramError, match="state of another node"):

@@ -152,7 +152,6 @@ function detail() {
 
 function evidence(alert) {
   if (alert.evidence?.length) return timeline(evidenceRows(alert.evidence));
-  if (store.summary.covers) return notice("info", "A saved placement keeps no evidence.");
   if (!store.program.evidence)
     return notice(
       "info",

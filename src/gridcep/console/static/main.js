@@ -13,6 +13,7 @@ import { graph } from "./graph.js";
 import { icon } from "./icons.js";
 import { brand, login } from "./login.js";
 import { network } from "./network.js";
+import { nodeNotices } from "./nodes.js";
 import { overview } from "./overview.js";
 import { badge, button, empty, href, muted, notice } from "./parts.js";
 import { requirements } from "./requirements.js";
@@ -119,7 +120,7 @@ function warning() {
 
 /** What the views cannot show, since it does not run here. */
 function shortfall() {
-  const { suspended, covers, elsewhere } = store.summary;
+  const { suspended } = store.summary;
   return [
     suspended.length > 0 &&
       notice(
@@ -127,11 +128,7 @@ function shortfall() {
         h("strong", null, `Suspended: ${listed(suspended)}.`),
         " The nodes that are left cannot hold every query.",
       ),
-    elsewhere?.length > 0 &&
-      notice(
-        "info",
-        `The figures cover ${listed(covers)}. The other nodes report on their own: ${listed(elsewhere)}.`,
-      ),
+    ...nodeNotices(),
   ];
 }
 

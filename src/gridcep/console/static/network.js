@@ -23,6 +23,7 @@ import {
 } from "./parts.js";
 import { figures, set, store } from "./store.js";
 import { layOut } from "./tree.js";
+import { nodesPanel } from "./nodes.js";
 import { total, workersPanel } from "./workers.js";
 
 const MOST_LISTED = 200;
@@ -54,6 +55,7 @@ export const network = {
         picture(),
         chosenNode() ? details(chosenNode()) : nodeList(),
       );
+    if (store.summary.nodes) return [nodesPanel(), connections()];
     if (store.summary.workers) return [workersPanel(view.units), connections()];
     const advice = [
       "Start it with ",

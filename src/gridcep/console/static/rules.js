@@ -74,13 +74,13 @@ const draft = () => view.drafts.get(view.name) ?? running()?.sql ?? example();
 const isChanged = () => draft() !== running()?.sql;
 const spelt = (name) => (/^[A-Za-z_]\w*$/.test(name) ? name : `"${name.replaceAll('"', '""')}"`);
 
-/** A saved placement is made for one program. */
+/** An edit here would reach only one node. */
 const isFixed = () => Boolean(store.summary.covers);
 
 function fixedRule() {
   const { name, sql } = running() ?? store.program.statements.at(-1);
   const why =
-    "This server runs a saved placement, so its rules cannot change. Edit the file, and place it again.";
+    "Every node of a placement must be given the same rules. Edit the file on each, and send it SIGHUP.";
   return panel({ title: name }, editor(sql), h("div.verdict", { id: "verdict" }, notice("info", why)));
 }
 

@@ -55,7 +55,7 @@ export const sensors = {
         h("code", null, "QUALITY accuracy < 2"),
         ". The cheapest that are good enough are then switched on.",
       ];
-      const words = store.summary.covers ? "A saved placement runs without the quality controller." : advice;
+      const words = store.summary.covers ? ["Name a node with ", h("code", null, "--controller"), "."] : advice;
       return panel({ title: "Sensors" }, empty("sensors", "This server controls no sensors", words));
     }
     return (

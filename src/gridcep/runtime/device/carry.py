@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from gridcep.model.errors import ProgramError
 from gridcep.model.state import State
 from gridcep.node.unit import Unit
-from gridcep.runtime.device.share import Share
+from gridcep.runtime.device.region import Region
 from gridcep.state.manifest import STATELESS, Manifest
 from gridcep.state.transfer import Transfer, has_events
 
 
-def carried_units(state: State, units: Mapping[str, Unit], share: Share) -> dict[str, State]:
+def carried_units(state: State, units: Mapping[str, Unit], region: Region) -> dict[str, State]:
     """The other nodes count on what it holds, so nothing may be reset: only idle filters can come and go."""
-    transfer = Transfer(Manifest.from_state(state["manifest"]), share.plan, share.manifest)
+    transfer = Transfer(Manifest.from_state(state["manifest"]), region.plan, region.manifest)
     if transfer.is_identity and state["units"].keys() == units.keys():
         return dict(state["units"])
     carried = {}

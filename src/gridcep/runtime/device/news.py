@@ -9,7 +9,7 @@ from gridcep.compute.hashing import hash_keys
 from gridcep.model.events import Batch, times
 from gridcep.node.clocks import DOUBT, PROVEN, Clocks, DeviceTimes
 from gridcep.plan.devices import Timekeeping, map_devices
-from gridcep.runtime.device.share import Share
+from gridcep.runtime.device.region import Region
 
 # Past this many, the earliest are forgotten. Their events then wait as those of a quiet device do.
 _MOST_AWAITED = 16_384
@@ -57,16 +57,16 @@ class NewsFilter:
         return news.take(rows)
 
 
-def news_filters(share: Share) -> dict[str, NewsFilter]:
+def news_filters(region: Region) -> dict[str, NewsFilter]:
     """By the name of an outgoing channel."""
-    stages, kept = {stage.id: stage for stage in share.plan.stages}, map_devices(share.plan).stages
+    stages, kept = {stage.id: stage for stage in region.plan.stages}, map_devices(region.plan).stages
     filters, by_unit = {}, defaultdict[str, list[NewsFilter]](list)
-    for flow in share.outgoing:
-        unit = share.deployment.by_name.get(flow.receiver or "")
+    for flow in region.outgoing:
+        unit = region.deployment.by_name.get(flow.receiver or "")
         if unit is None or not (own := kept[unit.stage]).orders:
             continue
         ports = [port for port, senders in enumerate(unit.inputs) for _ in senders]
-        ways = [each for each in share.outgoing if each.receiver == flow.receiver]
+        ways = [each for each in region.outgoing if each.receiver == flow.receiver]
         # Each branch must leave this node by a channel of its own.
         is_whole = len({ports[each.lane] for each in ways}) == len(ways) == len(own.branches)
         is_prompt = own.one_stream and not (own.passes_on or stages[unit.stage].waits_sometimes)

@@ -1,6 +1,7 @@
 """What may come on a node's topic, and the checks that it must pass before the engine sees it."""
 
 from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import msgspec
 import pyarrow as pa
@@ -12,10 +13,14 @@ from gridcep.node.clocks import CAP, NEVER, PROVEN, Clocks
 from gridcep.node.messages import Loss, Message, Watermark
 from gridcep.plan.devices import PASSED_ON
 from gridcep.runtime.channels import Data, Receipt, Receiver, unpack
-from gridcep.runtime.device.share import Flow, Share
+from gridcep.runtime.device.agreement import Order, Pause, Standing
+from gridcep.runtime.device.peers import Answer, Question, Reports, Seen
+from gridcep.runtime.device.region import Flow, Region
+from gridcep.runtime.device.versions import Version
 
+_FOREIGN = "The packet is of another application or placement."
 LARGEST_PACKET = 4 * 2**20
-_WAITS = b"gridcep waits 1\n"
+_WAITS, _NOTE = b"gridcep waits 1\n", b"gridcep note 1\n"
 
 
 class Wait(msgspec.Struct, array_like=True, frozen=True):
@@ -32,24 +37,47 @@ class Wait(msgspec.Struct, array_like=True, frozen=True):
     wakeup: int = FOREVER
 
 
+Note: TypeAlias = Standing | Order | Question | Answer | Reports | Seen
+
+
+def pack_note(first_epoch: int, note: Note | Pause) -> bytes:
+    return _NOTE + msgspec.msgpack.encode((first_epoch, note))
+
+
+def journalled(packet: bytes) -> Sequence[Data | Pause | Reports]:
+    if packet.startswith(_NOTE):
+        return [msgspec.msgpack.decode(packet[len(_NOTE) :], type=tuple[int, Pause | Reports])[1]]
+    return [frame for frame in unpack(packet) if isinstance(frame, Data)]
+
+
 def pack_waits(waits: Sequence[Wait]) -> bytes:
     return _WAITS + msgspec.msgpack.encode(waits)
 
 
-class Inspector:
-    def __init__(self, share: Share) -> None:
-        self._epoch = share.epoch
-        self._incoming = {flow.name: flow for flow in share.incoming}
-        self._outgoing = {flow.name: flow for flow in share.outgoing}
+class Validator:
+    def __init__(self, region: Region, version: Version) -> None:
+        self._first_epoch, self._last_epoch, self._epoch = version.epochs
+        self._nodes = set(version.nodes)
+        self._incoming = {flow.name: flow for flow in region.incoming}
+        self._outgoing = {flow.name: flow for flow in region.outgoing}
 
-    def read(self, origin: str, packet: bytes) -> Sequence[Data | Receipt | Wait]:
+    def read(self, origin: str, packet: bytes, *, is_paused: bool) -> Sequence[Data | Receipt | Wait | Note]:
         """A DataError says why the whole packet is rejected."""
         if len(packet) > LARGEST_PACKET:
             raise DataError(f"The packet has {len(packet):,} bytes, and the limit is {LARGEST_PACKET:,}.")
-        frames = _unpack_waits(packet) if packet.startswith(_WAITS) else unpack(packet)
+        if packet.startswith(_NOTE):
+            epoch, note = _decoded(packet[len(_NOTE) :], tuple[int, Note])
+            if epoch != self._first_epoch or origin not in self._nodes:
+                raise DataError(_FOREIGN)
+            return [note]
+        frames: Sequence[Data | Receipt | Wait]
+        frames = _decoded(packet[len(_WAITS) :], list[Wait]) if packet.startswith(_WAITS) else unpack(packet)
         for frame in frames:
             if frame.epoch != self._epoch:
-                raise DataError("The packet is of another application or placement.")
+                # The nodes switch to new rules one after another.
+                if is_paused or frame.epoch == self._last_epoch:
+                    return []
+                raise DataError(_FOREIGN)
             if isinstance(frame, Data):
                 self._check_data(origin, frame)
             elif (flow := self._outgoing.get(frame.channel)) is None or flow.destination != origin:
@@ -69,9 +97,9 @@ class Inspector:
         trial.hear(msgspec.structs.replace(frame, first=0))
 
 
-def _unpack_waits(packet: bytes) -> list[Wait]:
+def _decoded(data: bytes, kind: Any) -> Any:
     try:
-        return msgspec.msgpack.decode(packet[len(_WAITS) :], type=list[Wait])
+        return msgspec.msgpack.decode(data, type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise DataError(f"A channel packet is damaged: {error}") from None
 

@@ -11,25 +11,26 @@ import pyarrow as pa
 from gridcep.model.events import Batch
 from gridcep.node.clocks import Clocks
 from gridcep.node.messages import Message
-from gridcep.runtime.device.share import Flow, Share
+from gridcep.runtime.device.region import Flow, Region
 
 # In the metadata of a batch that goes to another node.
 _READ_AT = b"read_at"
 
 
 class ReadTimes:
-    def __init__(self, share: Share, clock: Callable[[], int]) -> None:
+    def __init__(self, region: Region, clock: Callable[[], int]) -> None:
         self._clock = clock
         # For each unit, and then for each stream and incoming channel: the ways out that it leads to.
         units: dict[str, set[Flow]] = defaultdict(set)
-        for flow in (*share.outgoing, *share.consumed):
-            units[flow.sender].add(flow)
-        for flow in reversed(share.onward):
-            if flow.receiver is not None and flow.destination in share.here:
+        marked = [flow for flow in region.outgoing if flow.is_marked]
+        for flow in (*region.outgoing, *region.consumed):
+            units[flow.sender] |= {flow, *(onward for onward in marked if onward.query == flow.query)}
+        for flow in reversed(region.onward):
+            if flow.receiver is not None and flow.destination in region.here:
                 units[flow.sender] |= units[flow.receiver]
-        reached = {f.name: {f} if f.receiver is None else units[f.receiver] for f in share.incoming}
-        for stream, entrance in share.entrances.items():
-            reached[stream] = {flow for unit in entrance.units for flow in units[unit]}
+        reached = {flow.name: units[flow.receiver or flow.sender] for flow in region.incoming}
+        for stream, ingress in region.sources.items():
+            reached[stream] = {flow for unit in ingress.units for flow in units[unit]}
         self._reached = {way: {flow.name: flow for flow in flows} for way, flows in reached.items()}
         self._times: dict[str, int] = {}
         # The ways out for which some of the input is still being worked on.

@@ -1,28 +1,45 @@
-"""Whether the inputs and outputs of a process are those that the placement gives to its nodes."""
+"""What a region's server is asked to do, and whether its inputs and outputs are those of the placement."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
-from gridcep.runtime.device.share import Share, listed
+from gridcep.runtime.device.region import Region, producers
 from gridcep.runtime.live.contract import EVERY_QUERY
 from gridcep.runtime.live.plans import live_sources
+from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.settings import Settings
+from gridcep.runtime.mishaps import listed
 from gridcep.runtime.reach import is_built_in
 
 
-@dataclass(frozen=True)
-class ShareSettings(Settings):
-    share: Share = field(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
+class RegionSettings(Settings):
+    placement: Path
+    nodes: list[str]
+    # Those of the whole placement that control sensors.
+    controllers: list[str] = field(default_factory=list)
+
+    @property
+    def first_rules(self) -> Rules:
+        """All nodes must agree on evidence, so it does not depend on which have an API."""
+        return replace(self.rules, evidence=bool(self.rules.evidence))
 
     def check_inputs(self, plan: Plan) -> None:
+        """That depends on the placement, so it is left to `check_region`."""
+
+    def check_region(self, region: Region) -> None:
         """It needs a way in for its own producers and a way out for its own consumers, and no more."""
-        share, fed = self.share, {route.stream.casefold() for route in self.inputs}
-        for name in (*(route.stream for route in self.inputs), *self.tables):
-            if (source := plan.source(name)).name.casefold() not in share.entrances:
-                there, here = listed(share.producers(source.name)), listed(share.here)
+        plan, fed = (
+            region.plan,
+            {route.stream.casefold() for route in self.inputs if not is_hidden(route.stream)},
+        )
+        for name in (*fed, *self.tables):
+            if (source := plan.source(name)).name.casefold() not in region.sources:
+                there, here = listed(producers(region.deployment, source.name)), listed(region.here)
                 raise ProgramError(f"The placement reads {source.name} on {there}, not on {here}.")
         live = live_sources(plan)
         for name in fed - (live.keys() - self.tables.keys()):
@@ -32,21 +49,22 @@ class ShareSettings(Settings):
                 continue
             name = stage.name.casefold()
             has_way_in = name in fed or name in self.tables or (self.has_api and name in live)
-            if name in share.entrances and not has_way_in:
+            if name in region.sources and not has_way_in:
                 flag = f"--table {stage.name}=PATH" if stage.is_table else f"--input {stage.name}=URL"
-                here = listed([node for node in share.producers(stage.name) if node in share.here])
+                here = listed(
+                    [node for node in producers(region.deployment, stage.name) if node in region.here]
+                )
                 raise ProgramError(f"The placement reads {stage.name} on {here}. Start it with {flag}.")
-        self._check_outputs(plan)
+        self._check_outputs(region)
 
-    def _check_outputs(self, plan: Plan) -> None:
-        share = self.share
-        named = {route.stream for route in self.outputs if not is_hidden(route.stream)}
-        taken = {plan.query(name).name for name in named - {EVERY_QUERY}}
-        for query in sorted(taken - {flow.query for flow in share.consumed}):
-            there, here = listed(share.consumers(query)), listed(share.here)
+    def _check_outputs(self, region: Region) -> None:
+        named = {route.stream.casefold() for route in self.outputs}
+        taken = {query.name for query in region.plan.queries if query.name.casefold() in named}
+        for query in sorted(taken - region.delivered):
+            there, here = listed(region.consumers(query)), listed(region.here)
             raise ProgramError(f"The placement delivers {query} to {there}, not to {here}.")
-        for end in share.deployment.consumers:
-            if end.node in share.here and not (end.query in taken or EVERY_QUERY in named or self.has_api):
+        for end in region.deployment.consumers:
+            if end.node in region.here and not (end.query in taken or EVERY_QUERY in named or self.has_api):
                 raise ProgramError(
                     f"The placement delivers {end.query} to {end.node}. "
                     f"Start it with --output {end.query}=PATH_OR_URL."

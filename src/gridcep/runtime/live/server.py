@@ -167,7 +167,8 @@ class Server:
     def step(self) -> bool:
         """Says whether more input is waiting."""
         _answer(self._questions)
-        self._orders.take_next(rehearses=self._is_running)
+        if self.takes_orders:
+            self._orders.take_next(rehearses=self._is_running)
         full = self._outputs.overfull(self.settings.outbox_bytes)
         self._note_stall(full and f"the results that wait for {full} have reached --outbox-limit")
         more = not self.stalled and self._take_in()
@@ -186,6 +187,11 @@ class Server:
         with self._timer.spending("checkpoint"):
             checkpointer.advance()
         return more
+
+    @property
+    def takes_orders(self) -> bool:
+        """Whether the rules may be edited now."""
+        return True
 
     def checkpoint(self) -> None:
         """Returns once the present state is durable."""

@@ -138,24 +138,24 @@ class _WithAgents:
 
     def __init__(self, supervision: Supervision, make_engine: MakeEngine, deliver: Deliver) -> None:
         self._supervision, self._controller, self._deliver = supervision, supervision.controller, deliver
-        self._inner = make_engine(self._controller.plan, self._receive)
-        self.watch = self._inner.watch
+        self.inner = make_engine(self._controller.plan, self._receive)
+        self.watch = self.inner.watch
         # How many control events have been reported, and the latest time of any stream.
         self.reported, self.time = 0, BEGINNING
 
     @property
     def backlog(self) -> int:
-        return self._inner.backlog
+        return self.inner.backlog
 
     def push(self, source: str, batch: Batch) -> None:
         if batch.num_rows:
             self.time = max(self.time, int(times(batch).max()))
-            self._inner.push(source, batch)
+            self.inner.push(source, batch)
 
     def advance(self, source: str, watermark: int) -> None:
         if watermark < FOREVER:
             self.time = max(self.time, watermark)
-        self._inner.advance(source, watermark)
+        self.inner.advance(source, watermark)
 
     def report_control(self, rows: Sequence[Mapping[str, Any]], clock: int) -> None:
         for source in self._controller.plan.sources:
@@ -164,49 +164,49 @@ class _WithAgents:
                 self.reported += len(rows)
 
     def run(self) -> None:
-        self._inner.run()
+        self.inner.run()
 
     def run_for(self, micros: int) -> bool:
-        return cast(Paced, self._inner).run_for(micros)
+        return cast(Paced, self.inner).run_for(micros)
 
     def waiting(self, source: str) -> int:
-        return cast(Paced, self._inner).waiting(source)
+        return cast(Paced, self.inner).waiting(source)
 
     def deadline(self) -> int | None:
-        return self._inner.deadline()
+        return self.inner.deadline()
 
     def tell(self, source: str, clocks: Clocks) -> None:
-        self._inner.tell(source, clocks)
+        self.inner.tell(source, clocks)
 
     def report(self, stream: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        self._inner.report(stream, rows)
+        self.inner.report(stream, rows)
 
     def wakeup(self) -> int | None:
-        return self._inner.wakeup()
+        return self.inner.wakeup()
 
     def incidents(self) -> Incidents:
-        return self._inner.incidents()
+        return self.inner.incidents()
 
     def guard(self, before_step: Callable[[Unit], None] | None) -> None:
-        self._inner.guard(before_step)
+        self.inner.guard(before_step)
 
     def revive(self) -> None:
-        self._inner.revive()
+        self.inner.revive()
 
     def snapshot(self) -> State:
-        return self._inner.snapshot()
+        return self.inner.snapshot()
 
     def restore(self, state: State) -> Changes:
-        return _without_agents(self._inner.restore(state))
+        return _without_agents(self.inner.restore(state))
 
     def replan(self, plan: Plan) -> Changes:
         plan = self._supervision.planned(plan)
-        changes = self._inner.replan(plan)
+        changes = self.inner.replan(plan)
         self._controller.replan(plan)
         return _without_agents(changes)
 
     def status(self) -> dict[str, Any]:
-        status = self._inner.status()
+        status = self.inner.status()
         return status | {"streams": {k: v for k, v in status["streams"].items() if not is_hidden(k)}}
 
     def _receive(self, query: Query, batch: Batch) -> None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from gridcep.model.events import Batch
 from gridcep.model.state import State
-from gridcep.model.time import BEGINNING, FOREVER
+from gridcep.model.time import BEGINNING
 from gridcep.node.messages import Message, Watermark, from_state, to_state
 from gridcep.plan.graph import Plan, Query
 from gridcep.plan.stage import Stage
@@ -67,7 +67,8 @@ class Exit:
         return {"promised": self._promised, "sent": self._sent, "ready": list(map(to_state, self._ready))}
 
     def restore(self, state: State) -> None:
-        self._promised, self._sent = state["promised"], list(state["sent"])
+        self._promised = state["promised"]
+        self._sent = [batch for batch in state["sent"] if set(batch.schema.names) <= set(self._columns)]
         self._ready = list(map(from_state, state["ready"]))
 
 
@@ -100,11 +101,9 @@ class RelayEngine(ClusterEngine):
     coordinator: _RelayCoordinator
 
     def __init__(
-        self, plan: Plan, pool: WorkerPool, placer: Placer, exits: Mapping[str, Exit], window: int
+        self, plan: Plan, pool: WorkerPool, placer: Placer, exits: dict[str, Exit], window: int
     ) -> None:
         super().__init__(plan, lambda *_: None, pool, placer, _RelayCoordinator(pool, exits))
-        # The furthest that time has come elsewhere, as far as the driver has heard.
-        self.lead = BEGINNING
         self._exits, self._window = exits, window
         self._marks: dict[str, int] = {}
 
@@ -128,7 +127,24 @@ class RelayEngine(ClusterEngine):
 
     @property
     def present(self) -> int:
-        return max(super().present, self.lead, *(mark for mark in self._marks.values() if mark < FOREVER))
+        """The region's engine moves the built-in streams."""
+        return BEGINNING
+
+    @property
+    def is_idle(self) -> bool:
+        is_fed = self._started and self._failure is None and self._fed == len(self._history.inputs)
+        return is_fed and not self.has_work and self.coordinator.stuck_at is None
+
+    def settle(self) -> None:
+        self.run()
+        self._survive(self._checkpoint)
+
+    def rewire(self, plan: Plan, placer: Placer, exits: dict[str, Exit], window: int) -> None:
+        """Then `restore`."""
+        self.plan, self._placer, self._window = plan, placer, window
+        self._started, self._failure = False, None
+        self._exits.clear()
+        self._exits |= exits
 
     def snapshot(self) -> State:
         state = super().snapshot()
@@ -138,8 +154,8 @@ class RelayEngine(ClusterEngine):
     def _restore_relays(self, state: State, transfer: Transfer) -> None:
         self._marks = {now: mark for was, mark in state["marks"].items() for now in transfer.names(was)}
         exits = {now: saved for was, saved in state["exits"].items() for now in transfer.names(was)}
-        for channel, way_out in self._exits.items():
-            way_out.restore(exits[channel])
+        for channel in self._exits.keys() & exits.keys():
+            self._exits[channel].restore(exits[channel])
 
     def _advance_to(self, cut: Cut) -> None:
         super()._advance_to(cut)

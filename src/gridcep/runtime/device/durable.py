@@ -5,10 +5,13 @@ A note is durable before its frame leaves, so a restart gives every number the s
 The unit's work is repeated after a restart, perhaps in other batches; events that are spooled are left out.
 """
 
+import hashlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -18,9 +21,12 @@ from gridcep.model.state import State, decode, encode
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import ANNOUNCED, Clocks
 from gridcep.node.messages import End, Loss, Message, Watermark, from_state, to_state
+from gridcep.node.terms import terms_by_stage
 from gridcep.runtime.channels import Data, Receipt, Sender
-from gridcep.runtime.deduplicator import Deduplicator
-from gridcep.runtime.device.news import NewsFilter
+from gridcep.runtime.deduplicator import Deduplicator, identifying
+from gridcep.runtime.device.news import NewsFilter, news_filters
+from gridcep.runtime.device.read_times import ReadTimes
+from gridcep.runtime.device.region import Region
 from gridcep.state.log import Log
 
 _log = logging.getLogger(__name__)
@@ -44,7 +50,7 @@ class _Waiting:
     taken: int = 0
 
 
-class Outbound:
+class DurableChannel:
     """A unit's channel. `send` only collects; `write` and `commit` may be repeated after an OSError."""
 
     def __init__(self, sender: Sender, spool: Log, known_by: Sequence[str]) -> None:
@@ -74,7 +80,8 @@ class Outbound:
         self._cuts: list[Any] = []
         self._window: deque[int] = deque()
         self._known_by = known_by
-        self._repeats: Deduplicator | None = None
+        # During a recovery, the events that the spool has already.
+        self.repeats: Deduplicator | None = None
         self._needed_from = deque([0], maxlen=2)
 
     @property
@@ -106,7 +113,7 @@ class Outbound:
         if isinstance(message, pa.RecordBatch):
             if self.news is not None:
                 self.news.note(message)
-            self._send_events(message if self._repeats is None else self._repeats.new_among(message))
+            self._send_events(message if self.repeats is None else self.repeats.new_among(message))
         elif isinstance(message, Clocks | Loss) or self._follow(message):
             last = self._unwritten[-1] if self._unwritten else None
             if isinstance(message, Watermark) and isinstance(last, Watermark):
@@ -192,11 +199,11 @@ class Outbound:
                 self._follow(message)
         spooled = (from_state(record["message"]) for _, record in self._records(end) if "message" in record)
         batches = (each.select(self._known_by) for each in spooled if isinstance(each, pa.RecordBatch))
-        self._repeats = Deduplicator(batches)
+        self.repeats = Deduplicator(batches)
 
     def recovered(self) -> None:
         """The unit has repeated all its work."""
-        self._repeats, self.spilling = None, False
+        self.repeats, self.spilling = None, False
 
     @property
     def cursor(self) -> int:
@@ -289,3 +296,21 @@ class Outbound:
         for news in message.devices if isinstance(message, Clocks) else ():
             size += _BATCH_BYTES + _DEVICE_BYTES * len(news.values)
         self._window.append(size)
+
+
+def durable_channels(
+    region: Region, epoch: int, folder: Path, read_times: ReadTimes
+) -> dict[str, DurableChannel]:
+    """By name, the most urgent first."""
+    placed, terms, filters = region.deployment.by_name, terms_by_stage(region.plan), news_filters(region)
+    channels = {}
+    for flow in sorted(region.outgoing, key=lambda flow: terms[flow.stage.id].priority):
+        if flow.receiver is None:
+            sender = Sender(flow.name, epoch, credit=FOREVER)
+        else:
+            sender = Sender(flow.name, epoch, lossy=terms[placed[flow.receiver].stage].lossy)
+        sender.deflates = True
+        spool = Log(folder / hashlib.sha256(flow.name.encode()).hexdigest()[:12])
+        channels[flow.name] = channel = DurableChannel(sender, spool, identifying(flow.stage))
+        channel.stamp, channel.news = partial(read_times.stamped, flow.name), filters.get(flow.name)
+    return channels

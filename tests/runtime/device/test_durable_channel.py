@@ -10,7 +10,7 @@ from gridcep.model.state import decode, encode
 from gridcep.model.time import FOREVER
 from gridcep.node.messages import Loss, Watermark
 from gridcep.runtime.channels import Receipt, Receiver, Sender
-from gridcep.runtime.device.outbound import LARGEST_EVENT, Outbound
+from gridcep.runtime.device.durable import LARGEST_EVENT, DurableChannel
 from gridcep.state.log import Log
 
 
@@ -24,12 +24,12 @@ class Ends:
         self.folder = folder
         self.arrived = []
         self.receiver = Receiver("c", 1, self.arrived.append)
-        self.outbound = Outbound(Sender("c", 1), Log(folder), (TIME, SEQ))
+        self.outbound = DurableChannel(Sender("c", 1), Log(folder), (TIME, SEQ))
         self.saved = encode(self.outbound.snapshot())
 
     def restart(self):
         self.outbound.spool.close()
-        self.outbound = Outbound(Sender("c", 1), Log(self.folder), (TIME, SEQ))
+        self.outbound = DurableChannel(Sender("c", 1), Log(self.folder), (TIME, SEQ))
         self.outbound.restore(decode(self.saved))
 
     def carry(self, credit):

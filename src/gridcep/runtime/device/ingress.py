@@ -1,4 +1,4 @@
-"""Where the events of a stream enter a share of a placement, which may hold only some of its producers."""
+"""Where the events of a stream enter a region of a placement, which may hold only some of its producers."""
 
 from dataclasses import dataclass
 
@@ -14,7 +14,7 @@ from gridcep.runtime.routing import among_producers, divided, routing_keys
 
 
 @dataclass(frozen=True)
-class Entrance:
+class Ingress:
     source: Source
     routing: Routing
     # Of the routing's units, the numbers of those that are here.
@@ -40,6 +40,12 @@ class Entrance:
         """For each event one of `here`. The first stands in for those that are not here."""
         named = self.routing.owners(batch)
         return np.where(np.isin(named, self.here), named, self.here[0])
+
+    def events_by_unit(self, batch: Batch) -> list[Batch]:
+        if len(self.here) == 1 or self.routing.key is None:
+            return [batch, *[batch.slice(0, 0)] * (len(self.here) - 1)]
+        owners = self.owners(batch)
+        return [batch.filter(pa.array(owners == number)) for number in self.here]
 
     def own_clocks(self, clocks: Clocks) -> Clocks:
         """Without the devices of which other nodes too may have events. Those follow the fleet."""

@@ -1,1 +1,0 @@
-"""A Ray cluster as some of the nodes of a placement whose others are small devices."""
