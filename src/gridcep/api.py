@@ -24,6 +24,7 @@ from gridcep.node.ends import result_schema
 from gridcep.node.lateness import Late
 from gridcep.plan.devices import map_devices
 from gridcep.plan.graph import Plan, Query
+from gridcep.plan.warnings import Finding, doubtful, never_answering
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Input, Job, Rounds, read_whole, run_embedded
@@ -75,8 +76,11 @@ def query(
     read_options = _read_options(timezone, options)
     end = None if until is None else parse_moment(until, timezone)
 
+    doubts: list[Finding] = []
+
     def drive(plan: Plan, arrivals: Rounds) -> pa.Table:
         chosen = plan.selected(select)
+        doubts[:] = doubtful(plan)
         results: list[Batch] = []
         run_embedded(
             plan, arrivals, lambda made_by, batch: results.append(batch) if made_by is chosen else None, end
@@ -89,6 +93,8 @@ def query(
     opened = {name: _open(name, data, read_options) for name, data in inputs.items()}
     job = Job(script, opened, _settings(timezone, functions), strict, prefilters=True)
     table = job.run(drive)
+    for finding in doubts:
+        warnings.warn(finding.message, stacklevel=2)
     if job.tally.rejected:
         first = job.tally.first_rejects[0]
         counts = f"{job.tally.rejected} of {job.tally.read} rows were set aside"
@@ -134,6 +140,8 @@ class Engine:
             if (name := source.name.casefold()) and not source.is_table
         }
         self._reset: tuple[str, ...] = ()
+        for finding in (*never_answering(runtime.plan), *doubtful(runtime.plan)):
+            warnings.warn(finding.message, stacklevel=2)
         if snapshot is not None:
             saved = state.unseal(snapshot, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
             self._reset = self._runtime.restore(saved["runtime"]).reset

@@ -46,7 +46,7 @@ AWKWARD = {
     pa.list_(NULL): [[], [None]],
     pa.struct([("year", DOUBLE)]): [{"year": None}, {"year": math.nan}],
 }
-INTERNAL = {"period_start", "period_end", "hop_bound", "from_micros"}
+INTERNAL = {"places_where", "places_by", "items_at", "period_start", "period_end", "hop_bound", "from_micros"}
 
 
 def evaluates(chance, build, types):

@@ -1,6 +1,7 @@
 """Gives one query to DuckDB and to gridcep: over a whole table, and live in random pieces with restores."""
 
 import math
+import warnings
 from datetime import timedelta
 
 import duckdb
@@ -62,15 +63,17 @@ def from_files(sql, timezone="UTC", **tables):
     return _rows(gridcep.query(declared(tables) + sql, timezone=timezone, **tables))
 
 
-def from_engine(sql, chance, timezone="UTC", **tables):
-    """Gives all rows, and how many of them came once time had passed, before the input ended."""
+def from_engine(sql, chance, timezone="UTC", passing=400, **tables):
+    """Gives all rows, and how many of them came once `passing` days had passed, before the input ended."""
     program, found = declared(tables) + sql, []
 
     def refuse(reject):
         raise AssertionError(f"{reject} in {sql}")
 
     def start(snapshot=None):
-        engine = gridcep.Engine(program, timezone=timezone, snapshot=snapshot, on_reject=refuse)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*gives no result while")
+            engine = gridcep.Engine(program, timezone=timezone, snapshot=snapshot, on_reject=refuse)
         engine.subscribe("result", lambda table: found.extend(_rows(table)))
         return engine
 
@@ -87,7 +90,7 @@ def from_engine(sql, chance, timezone="UTC", **tables):
             engine.advance(piece[-1][0])
         if done <= restore_at < done + len(piece):
             engine = start(engine.snapshot())
-    engine.advance((merged[-1][0] if merged else START) + timedelta(days=400))
+    engine.advance((merged[-1][0] if merged else START) + timedelta(days=passing))
     early = len(found)
     engine.finish()
     return found, early

@@ -64,11 +64,6 @@ def test_a_counter_orders_a_pattern_beside_a_window(windowed):
 @pytest.mark.parametrize(
     ("sql", "advice"),
     [
-        ("SELECT * FROM e WHERE k > TIME '18:00'", "A time of day is text"),
-        ("SELECT ts AT TIME ZONE 'UTC' FROM e", "--timezone"),
-        ("SELECT * FROM e CROSS JOIN UNNEST(k)", r"array\[1\]"),
-        ("SELECT json_value(k, '$.a') FROM e", "column.field"),
-        ("SELECT array_agg(k ORDER BY ts) FROM e", "order of their events"),
         ("CREATE STREAM e (ts TIMESTAMP NOT NULL)", "no NOT NULL"),
         ("CREATE TABLE e (ts TIMESTAMP, WATERMARK FOR ts AS ts)", "LATENESS"),
         ("app.sql", "pathlib.Path"),

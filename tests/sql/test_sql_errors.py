@@ -48,7 +48,6 @@ def test_an_error_says_where_what_and_what_to_do():
         ),
         ("SELECT TIMESTAMP '2026-02-30 00:00' FROM m", "no such time", "TIMESTAMP '2026-02-30 00:00'"),
         ("SELECT from_micros(n) FROM m", "no function", "from_micros"),
-        ("SELECT count(*) FROM m GROUP BY TUMBLE(ts, 1 DAY)", "DESCRIPTOR", "TUMBLE"),
         ("SELECT PREV(v) FROM m", "MATCH_RECOGNIZE", "PREV(v)"),
         ("SELECT * FROM violation", 'Did you mean "Violations"', "violation"),
         ("CREATE STREAM M (a INT)", "already declared on line 1", "M"),

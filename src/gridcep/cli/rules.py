@@ -59,3 +59,5 @@ def _read(file: Path) -> str:
 
 def _report(changes: dict[str, Any]) -> None:
     print(describe_changes(Changes(*(tuple(changes[key]) for key in ("kept", "reset", "added", "removed")))))
+    for message in changes.get("warnings", ()):
+        print(f"warning: {message}", file=sys.stderr)

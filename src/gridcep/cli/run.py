@@ -1,5 +1,6 @@
 """`gridcep run`."""
 
+import sys
 from time import monotonic
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import report_counts, report_funnel, with_progress
 from gridcep.model.time import parse_moment
 from gridcep.plan.graph import Plan
+from gridcep.plan.warnings import doubtful
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.job import Rounds, run_embedded
 
@@ -51,6 +53,8 @@ def command(
             return run_embedded(plan, with_progress(job, arrivals), results.deliver, end)
 
     runtime = job.run(drive)
+    for finding in doubtful(runtime.plan):
+        print(f"warning: {finding.message}", file=sys.stderr)
     selected = runtime.plan.selected(select)
     matched = runtime.consumers[selected.name].events
     if not matched:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from gridcep.compute import folds, summaries
+from gridcep.compute import folds, merges, partials, summaries
 from gridcep.compute.columns import (
     Vector,
     column,
@@ -151,6 +151,28 @@ class _Moments(_Fold):
     def results(self, slots: Vector) -> pa.Array:
         counts, _, squares = self.state
         return summaries.from_squares(self.agg, counts[slots], squares[slots])
+
+
+class _Merged(_Fold):
+    """Keeps the partial results of compute/partials.py."""
+
+    def __init__(self, agg: Aggregate) -> None:
+        super().__init__(agg)
+        self.state = [np.zeros((0, merges.WIDTHS[partials.operation(agg)]), np.int64)]
+
+    def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
+        merges.merge_into(
+            partials.operation(self.agg), slots, partials.lifted(self.agg, arrays), self.state[0]
+        )
+
+    def results(self, slots: Vector) -> pa.Array:
+        return partials.finish(self.agg, self.state[0][slots])
+
+    def save(self, slots: Vector) -> dict[str, pa.Array]:
+        return {f"word{at}": column(words, BIGINT) for at, words in enumerate(self.state[0][slots].T)}
+
+    def load(self, slots: Vector, fields: list[pa.Array]) -> None:
+        self.state[0][slots] = np.column_stack(list(map(numbers, fields)))
 
 
 class _Cells:
@@ -409,6 +431,8 @@ def _fold_for(agg: Expr) -> _Fold:
         fold = _WholeSum(agg, high=np.int64, low=np.int64)
     elif agg.function in summaries.MOMENTS:
         fold = _Moments(agg, mean=np.float64, squares=np.float64)
+    elif agg.function in (*summaries.PAIRED, *summaries.STEPPING):
+        fold = _Merged(agg)
     else:
         fold = _Collect(agg) if agg.function in summaries.COLLECTING else _Pick(agg)
     return _Distinct(fold) if agg.distinct else fold

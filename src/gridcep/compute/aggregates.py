@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from gridcep.compute.functions import cast
-from gridcep.compute.summaries import COLLECTING
+from gridcep.compute.functions import call, cast
+from gridcep.compute.summaries import COLLECTING, PAIRED, STEPPING
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.expr import Aggregate, Expr, Literal
-from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE, INTERVAL, NULL, TEXT, type_name
+from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIMESTAMP, type_name
 
 _ALIASES = {
     "stddev": "stddev_samp",
@@ -19,17 +19,22 @@ _ALIASES = {
     "last_value": "last",
     "every": "bool_and",
     "string_agg": "listagg",
-    "approx_percentile": "percentile",
+    **dict.fromkeys(("approx_percentile", "percentile_cont", "quantile_cont"), "percentile"),
+    "arg_min": "min_by",
+    "arg_max": "max_by",
 }
 _NUMBERS = (BIGINT, DOUBLE)
 # The types that the first argument may have; None for any.
 _TAKES: dict[str, tuple[pa.DataType, ...] | None] = {
     **dict.fromkeys(("sum", "avg"), (*_NUMBERS, INTERVAL)),
     **dict.fromkeys(("stddev_samp", "stddev_pop", "var_samp", "var_pop", "median", "percentile"), _NUMBERS),
+    **dict.fromkeys((*PAIRED, *STEPPING), _NUMBERS),
     **dict.fromkeys(("bool_and", "bool_or", "count_if"), (BOOLEAN,)),
     **dict.fromkeys(("count", "min", "max", "first", "last", "min_by", "max_by", "array_agg", "listagg")),
 }
 _COUNTS = {"count": (0, 1), "listagg": (1, 2), "percentile": (2,), "min_by": (2,), "max_by": (2,)}
+_COUNTS |= dict.fromkeys((*PAIRED, "ema"), (2,)) | dict.fromkeys(("integral", "time_weighted_avg"), (2, 3))
+_COUNTS["counter_increase"] = (1, 2)
 
 
 def is_aggregate(name: str) -> bool:
@@ -45,6 +50,7 @@ def depends_on_order(name: str) -> bool:
         "max_by",
         "array_agg",
         "listagg",
+        *STEPPING,
     )
 
 
@@ -67,6 +73,11 @@ def aggregate(name: str, args: Sequence[Expr], distinct: bool = False, timezone:
         value, others = cast(value, TEXT, timezone), others or [Literal(TEXT, ",")]
         if not isinstance(others[0], Literal) or not isinstance(others[0].value, str):
             raise ProgramError(f'The separator of "{written}" must be a constant in single quotes.')
+    elif name in (*PAIRED, *STEPPING):
+        value, others = cast(value, DOUBLE), _further_arguments(name, others, timezone)
+    elif written.startswith("arg_"):
+        # Unlike min_by and max_by, these pass over the rows that lack the value.
+        others = [call("case", [call("is_null", [value]), Literal(NULL, None), others[0]])]
     elif takes == _NUMBERS:
         value, others = cast(value, DOUBLE), [_fraction(other) for other in others]
     return Aggregate(_result_type(name, value.type), (value, *others), name, distinct)
@@ -84,7 +95,7 @@ def _check(name: str, written: str, args: Sequence[Expr], distinct: bool) -> Non
     if len(args) not in counts:
         wanted = " or ".join(str(count) for count in counts if count)
         raise ProgramError(f'"{written}" takes {wanted} argument{"s" * (wanted != "1")}, not {len(args)}.')
-    if distinct and (not args or name in ("min_by", "max_by")):
+    if distinct and (not args or name in ("min_by", "max_by", *PAIRED, *STEPPING)):
         raise ProgramError(f'DISTINCT needs one value to compare, which this "{written}" does not have.')
     takes = _TAKES[name]
     if takes and args[0].type not in (*takes, NULL):
@@ -93,6 +104,30 @@ def _check(name: str, written: str, args: Sequence[Expr], distinct: bool) -> Non
     compared = args[:1] if distinct or name in ("min", "max") else args[1:]
     if any(pa.types.is_nested(arg.type) for arg in compared):
         raise ProgramError(f'"{written}" cannot compare {type_name(compared[0].type)}.')
+
+
+def _further_arguments(name: str, others: Sequence[Expr], timezone: str) -> list[Expr]:
+    first = others[0] if others else Literal(DOUBLE, 0.0)
+    if name in ("integral", "time_weighted_avg"):
+        method = others[1] if others[1:] else Literal(TEXT, "linear")
+        if first.type not in (TIMESTAMP, DATE) or method not in (
+            Literal(TEXT, "linear"),
+            Literal(TEXT, "step"),
+        ):
+            raise ProgramError(
+                f"Write {name}(value, time), or add 'step' for a value that holds until the next."
+            )
+        return [cast(first, TIMESTAMP, timezone), Literal(BOOLEAN, method == Literal(TEXT, "step"))]
+    if first.type not in (*_NUMBERS, NULL):
+        raise ProgramError(f'"{name}" cannot take {type_name(first.type)}. It takes BIGINT or DOUBLE.')
+    constant = first.value if isinstance(first, Literal) else None
+    if name == "ema" and not (constant and 0 < constant <= 1):
+        raise ProgramError(
+            "The weight of each new value must be a constant above 0 and up to 1, such as 0.2."
+        )
+    if name == "counter_increase":
+        return [call("coalesce", [cast(first, DOUBLE), Literal(DOUBLE, 0.0)])]
+    return [cast(first, DOUBLE)]
 
 
 def _fraction(expr: Expr) -> Expr:

@@ -13,6 +13,7 @@ from gridcep.compute.signatures import Library, Signature
 from gridcep.compute.time_text import format_times, parse_times
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.time import DAY, HOUR, MILLISECOND, MINUTE, SECOND, UNITS, Period
+from gridcep.model.time import zone as known_zone
 from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 
 # More than lie between the years 1 and 9999, and few enough not to overflow.
@@ -160,12 +161,24 @@ def _hop_bound(times: pa.Array, *settings: int, zone: str) -> pa.Array:
     return moments(periods.ends(periods.numbers(filled(times)) - back, Period(*size)), present(times), zone)
 
 
+def _at_time_zone(times: pa.Array, other: str, *, zone: str) -> pa.Array:
+    """The time at which the clocks of `zone` show what those of the other zone do."""
+    known_zone(other)
+    return moments(calendar.from_wall(to_wall(filled(times), other), zone), present(times), zone)
+
+
+def _time_of_day(times: pa.Array, *, zone: str) -> pa.Array:
+    return column(to_wall(filled(times), zone) % DAY, INTERVAL, present(times))
+
+
 _IDENTITY = [Signature((TIMESTAMP,), TIMESTAMP, lambda times: times)]
 _FROM_SECONDS = [Signature((kind,), TIMESTAMP, _from_epoch) for kind in (BIGINT, DOUBLE)]
 
 FUNCTIONS: Library = {
     **{name: _part(name) for name in PARTS},
     "date_trunc": [Signature((TEXT, TIMESTAMP), TIMESTAMP, _date_trunc, settings=(0,), zoned=True)],
+    "at_time_zone": [Signature((TIMESTAMP, TEXT), TIMESTAMP, _at_time_zone, settings=(1,), zoned=True)],
+    "time_of_day": [Signature((TIMESTAMP,), INTERVAL, _time_of_day, zoned=True)],
     "date_add": [Signature((TEXT, BIGINT, TIMESTAMP), TIMESTAMP, _date_add, settings=(0,), zoned=True)],
     "date_diff": [Signature((TEXT, TIMESTAMP, TIMESTAMP), BIGINT, _date_diff, settings=(0,), zoned=True)],
     "add_period": [

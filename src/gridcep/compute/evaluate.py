@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gridcep.compute import arithmetic, casts, dates, logic, text
+from gridcep.compute import arithmetic, arrays, casts, dates, encodings, logic, text
 from gridcep.compute.columns import Datum, concatenated, take
 from gridcep.compute.python_calls import PythonCall, run_python
 from gridcep.compute.signatures import Generic, Library, Signature
@@ -19,7 +19,10 @@ from gridcep.model.types import NULL
 
 Evaluator = Callable[[Batch], Datum]
 
-LIBRARY: Library = arithmetic.FUNCTIONS | logic.FUNCTIONS | text.FUNCTIONS | dates.FUNCTIONS
+LIBRARY: Library = (
+    arithmetic.FUNCTIONS | logic.FUNCTIONS | text.FUNCTIONS | dates.FUNCTIONS | arrays.FUNCTIONS
+)
+LIBRARY |= encodings.FUNCTIONS
 
 # By the expression's identity: hashing a tree takes longer than evaluating it on one row.
 _prepared: dict[int, Evaluator] = {}

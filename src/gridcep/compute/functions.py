@@ -1,7 +1,10 @@
 """Builds calls: checks their types, makes casts explicit and folds constants."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import count
 
 import pyarrow as pa
 
@@ -41,12 +44,36 @@ _ALIASES = {
     "parse_datetime": "to_timestamp",
     "from_iso8601_timestamp": "to_timestamp",
     "format_datetime": "date_format",
+    **dict.fromkeys(("json_extract_string", "json_extract_scalar", "->>"), "json_value"),
+    "->": "json_extract",
+    "to_hex": "hex",
+    "unhex": "from_hex",
+    "base64": "to_base64",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "xor",
+    "bitwise_not": "~",
 }
 # Calls that the language writes in some other way than name(arguments).
 _SYNTAX = {
     *("neg", "and", "or", "not", "is_null", "is_distinct", "in", "like", "case", "field", "element"),
     *("array", "same_items", "add_period", "production_time", "notification_time"),
     *("from_micros", "to_micros", "period_start", "period_end", "hop_bound"),
+    *(
+        "places_where",
+        "places_by",
+        "items_at",
+        "at_time_zone",
+        "base64_to_hex",
+        "hex_to_base64",
+        "format_number",
+    ),
+}
+# There is no type for bytes, which need not be text on their way from one code to the other.
+_RECODINGS = {("hex", "from_base64"): "base64_to_hex", ("to_base64", "from_hex"): "hex_to_base64"}
+_PLACEHOLDERS = {
+    "{": re.compile(r"(\{\{|\}\})|\{(\d{0,3})(?::([^{}]*))?\}|[{}]"),
+    "%": re.compile(r"(%%)|%()([-+ #0,]*\d*(?:\.\d+)?[sdixXoeEfgG])|%"),
 }
 _COMPARING = ("=", "<>", "<", "<=", ">", ">=", "is_distinct", "in")
 _WIDER = {BIGINT: DOUBLE, DATE: TIMESTAMP}
@@ -66,6 +93,8 @@ def call(name: str, args: Sequence[Expr], timezone: str = "UTC") -> Expr:
     if name in ("=", "<>", "in") and len(args) > 1 and any(pa.types.is_list(arg.type) for arg in args):
         equal = call("or", [_same_items((args[0], other), timezone) for other in args[1:]])
         return call("not", [equal]) if name == "<>" else equal
+    if len(args) == 1 and isinstance(args[0], Call) and (both := _RECODINGS.get((name, args[0].function))):
+        name, args = both, args[0].args
     if name == "array_join" and args and pa.types.is_list(args[0].type):
         args = [cast(args[0], pa.list_(TEXT), timezone), *args[1:]]
     for signature in LIBRARY[name]:
@@ -201,6 +230,8 @@ def _folded(expr: Call) -> Expr:
     if not all(isinstance(arg, Literal) for arg in expr.args):
         return expr
     result = evaluate(expr, pa.record_batch([pa.nulls(1)], names=["none"]))
+    if result.null_count and any(expr.function == inner for _, inner in _RECODINGS):
+        return expr
     if expr.type in (TIMESTAMP, INTERVAL, DATE) and not result.null_count:
         return Literal(expr.type, int(numbers(result)[0]))
     return Literal(expr.type, result[0].as_py())
@@ -333,6 +364,55 @@ def _to_iso8601(args: tuple[Expr, ...], timezone: str) -> Expr:
     return cast(args[0], TEXT, timezone)
 
 
+def _format(args: tuple[Expr, ...], timezone: str, style: str | None = None) -> Expr:
+    """The pieces of the template, and between them the values as text."""
+    template = _constant_text(args[0] if args else Literal(NULL, None), "The template")
+    style = style or ("{" if re.search(r"\{[\d:}]", template) or "%" not in template else "%")
+    parts, done, following = [], 0, count()
+    for found in _PLACEHOLDERS[style].finditer(template):
+        parts.append(_text(template[done : found.start()] + (found[1] or "")[:1]))
+        done = found.end()
+        if found[1]:
+            continue
+        if found[2] is None or (place := int(found[2] or next(following)) + 1) >= len(args):
+            raise ProgramError(
+                f"In the template, {found[0]!r} at character {found.start() + 1} stands for no value."
+            )
+        parts.append(_formatted(args[place], found[3] or "", style, timezone))
+    return call("||", [*parts, _text(template[done:])], timezone)
+
+
+def _formatted(value: Expr, spec: str, style: str, timezone: str) -> Expr:
+    if style == "%":
+        spec = re.sub(r"^-", "<", spec).replace("i", "d")
+    text = cast(value, TEXT, timezone)
+    if padding := re.fullmatch(
+        r"([<>]?)(\d{1,2})?s" + "?" * (value.type not in (BIGINT, DOUBLE) or not spec), spec
+    ):
+        if not padding[2]:
+            return text
+        width, pad = (
+            Literal(BIGINT, int(padding[2])),
+            "rpad" if (padding[1] or "<>"[style == "%"]) == "<" else "lpad",
+        )
+        return call("case", [call("<", [call("length", [text]), width]), call(pad, [text, width]), text])
+    if value.type not in (BIGINT, DOUBLE, NULL):
+        raise ProgramError(f"{spec!r} is no format for {type_name(value.type)}.")
+    return call("format_number", [value, _text(spec)])
+
+
+def _text(text: str) -> Expr:
+    return Literal(TEXT, text)
+
+
+def _split_index(args: tuple[Expr, ...], timezone: str) -> Expr:
+    _expect("split_index", args, 3)
+    place = call(
+        "case", [call(">=", [args[2], Literal(BIGINT, 0)]), call("+", [args[2], Literal(BIGINT, 1)])]
+    )
+    return call("split_part", [*args[:2], place], timezone)
+
+
 def _pi(args: tuple[Expr, ...], timezone: str) -> Expr:
     _expect("pi", args, 0)
     return Literal(DOUBLE, math.pi)
@@ -350,4 +430,7 @@ _SPECIAL: dict[str, Callable[[tuple[Expr, ...], str], Expr]] = {
     "to_date": _date,
     "to_iso8601": _to_iso8601,
     "pi": _pi,
+    "format": _format,
+    "printf": partial(_format, style="%"),
+    "split_index": _split_index,
 }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from gridcep.compute import folds, summaries
+from gridcep.compute import folds, merges, partials, summaries
 from gridcep.compute.columns import Vector, column, numbers, spread, take
 from gridcep.compute.keys import KeyTable
 from gridcep.model.expr import Aggregate
@@ -39,6 +39,11 @@ def _summarise(agg: Aggregate, arrays: list[pa.Array], starts: Vector, ends: Vec
     if name in ("count", "count_if"):
         return column(counts, BIGINT)
     values = arrays[0]
+    if name in (*summaries.PAIRED, *summaries.STEPPING):
+        rows = partials.lifted(agg, arrays)
+        merged = np.zeros((len(starts), rows.shape[1]), np.int64)
+        merges.merge_ranges(partials.operation(agg), rows, starts, ends, merged)
+        return partials.finish(agg, merged)
     if name in ("first", "last"):
         return take(values, starts if name == "first" else ends - 1, counts > 0)
     if name in summaries.COLLECTING:

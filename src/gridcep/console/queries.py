@@ -1,6 +1,6 @@
 """Routes that list and change the rules."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import msgspec
@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request
 
 from gridcep.console.calls import answer, require_intake
 from gridcep.model.errors import ProgramError
+from gridcep.plan.warnings import live_warnings
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.rules import split
 from gridcep.runtime.live.server import Server
@@ -39,6 +40,13 @@ class _Submission(msgspec.Struct):
     sql: str
 
 
+@dataclass(frozen=True)
+class Edited(Changes):
+    """With what is doubtful about the new queries, such as that one will never answer."""
+
+    warnings: tuple[str, ...] = ()
+
+
 def routes(server: Server) -> APIRouter:
     router = APIRouter(prefix="/queries", tags=["Rules"])
 
@@ -50,26 +58,30 @@ def routes(server: Server) -> APIRouter:
             for each in rules.statements()
         ]
 
+    def warned(changes: Changes) -> Edited:
+        warnings = live_warnings(server.pipeline.plan, [*changes.added, *changes.reset])
+        return Edited(**asdict(changes), warnings=tuple(warnings))
+
     @router.get("")
     async def list_rules() -> list[Rule]:
         """Every statement of the running program."""
         return await answer(server.ask(current_rules))
 
-    @router.post("", status_code=201, openapi_extra=_SQL_BODY)
-    async def add_rules(request: Request) -> Changes:
+    @router.post("", status_code=201, openapi_extra=_SQL_BODY, response_model_exclude_defaults=True)
+    async def add_rules(request: Request) -> Edited:
         """Adds one or more CREATE statements, all or none. 409 if a name is taken."""
         sql = await _sql(request)
         require_intake(server)
-        return await answer(server.edit(lambda rules: rules.put(sql, exists=False), sql))
+        return warned(await answer(server.edit(lambda rules: rules.put(sql, exists=False), sql)))
 
-    @router.put("/{name:path}", openapi_extra=_SQL_BODY)
-    async def put_rule(name: str, request: Request) -> Changes:
+    @router.put("/{name:path}", openapi_extra=_SQL_BODY, response_model_exclude_defaults=True)
+    async def put_rule(name: str, request: Request) -> Edited:
         """Replaces the statement of this name, or adds it. Others in the body change along with it."""
         sql = await _sql(request)
         require_intake(server)
         if name.casefold() not in (statement.name.casefold() for statement in split(sql)):
             raise ProgramError(f"The body should hold CREATE STREAM {name[:200]} AS SELECT ...")
-        return await answer(server.edit(lambda rules: rules.put(sql), sql))
+        return warned(await answer(server.edit(lambda rules: rules.put(sql), sql)))
 
     @router.delete("/{name:path}")
     async def remove_rule(name: str) -> Changes:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gridcep.compute import folds
 from gridcep.compute.accumulators import Accumulators
+from gridcep.compute.aggregates import depends_on_order
 from gridcep.compute.columns import Vector, column, grown, numbers, take
 from gridcep.compute.keys import KeyTable
 from gridcep.model.events import Batch, seqs, times
@@ -34,7 +35,6 @@ from gridcep.state.tracking import Tracker
 _MOST_AT_ONCE = 1 << 17
 # The groups that close in one slice of work.
 _SLICE = 8192
-_ORDER_MATTERS = ("first", "last", "min_by", "max_by", "array_agg", "listagg")
 
 
 class WindowOperator(Operator):
@@ -62,7 +62,7 @@ class WindowOperator(Operator):
     def takes_stragglers(self) -> bool:
         """Whether a row may come after later ones, until time reaches its `first_due`."""
         return isinstance(self._stage.shape, Hopping | Whole) and not any(
-            isinstance(named.expr, Aggregate) and named.expr.function in _ORDER_MATTERS
+            isinstance(named.expr, Aggregate) and depends_on_order(named.expr.function)
             for named in self._stage.aggregates
         )
 

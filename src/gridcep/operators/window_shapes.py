@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute import folds
-from gridcep.compute.calendar import Periods
+from gridcep.compute.calendar import Periods, add_period
 from gridcep.compute.columns import Vector, grown, spread
 from gridcep.compute.keys import KeyTable
 from gridcep.model.events import Batch
 from gridcep.model.time import DAY, FOREVER
-from gridcep.plan.window import Counted, Hopping, Session, Window
+from gridcep.plan.window import Closing, Counted, Cumulating, Hopping, Session, Window
 from gridcep.state.tables import by_key, keys_in, number_columns, numbers_in
 from gridcep.state.tracking import Tracker
 
@@ -197,6 +197,45 @@ class _Counted(_Keyed):
         return len(self._keys) if self._size < self._slide else 0
 
 
+class _Cumulating(Shape):
+    """A window's number is its period's times `overlap`, plus its steps less one."""
+
+    def __init__(self, shape: Cumulating, timezone: str) -> None:
+        self._step, self._timezone = shape.step, timezone
+        self._periods = Periods(shape.size, timezone, shape.offset)
+        shortest = shape.step.micros or (shape.step.days + 28 * shape.step.months) * (DAY - DAY // 12)
+        self.overlap = shape.size.longest // shortest + 2
+
+    def assign(self, keys: list[pa.Array], times: Vector) -> Memberships:
+        periods, which = np.unique(self._periods.numbers(times), return_inverse=True)
+        numbers = (periods[:, None] * self.overlap + np.arange(self.overlap)).ravel()
+        # The ends never fall, and those past a period's last window equal its end.
+        ends = self._ends(numbers)
+        last = np.searchsorted(ends, self._periods.starts(periods + 1))
+        return _between(numbers[np.searchsorted(ends, times, "right")], numbers[last][which])
+
+    def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
+        return self._ends(numbers)
+
+    def bounds(self, numbers: Vector, groups: Vector) -> tuple[Vector, Vector]:
+        return self._periods.starts(numbers // self.overlap), groups[:, DUE]
+
+    def _ends(self, numbers: Vector) -> Vector:
+        periods, steps, step = numbers // self.overlap, numbers % self.overlap + 1, self._step
+        ends = self._periods.starts(periods) + steps * step.micros
+        if not step.micros:
+            ends = add_period(ends, steps * step.months, steps * step.days, self._timezone)
+        return np.asarray(np.minimum(ends, self._periods.starts(periods + 1)))
+
+
+class _Closing(Shape):
+    def assign(self, keys: list[pa.Array], times: Vector) -> Memberships:
+        return Memberships(None, np.asarray(keys[-1].view(pa.int64())))
+
+    def due(self, numbers: Vector, groups: Vector, slots: Vector) -> Vector:
+        return numbers
+
+
 class _Whole(Shape):
     def assign(self, keys: list[pa.Array], times: Vector) -> Memberships:
         return Memberships(None, np.zeros(len(times), np.int64))
@@ -209,6 +248,10 @@ def shape_of(stage: Window) -> Shape:
     types = [stage.input_schema.field(key).type for key in stage.keys]
     if isinstance(stage.shape, Hopping):
         return _Hopping(stage.shape, stage.timezone)
+    if isinstance(stage.shape, Cumulating):
+        return _Cumulating(stage.shape, stage.timezone)
+    if isinstance(stage.shape, Closing):
+        return _Closing()
     if isinstance(stage.shape, Session):
         return _Sessions(stage.shape, types)
     return _Counted(stage.shape, types) if isinstance(stage.shape, Counted) else _Whole()

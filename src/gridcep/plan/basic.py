@@ -133,7 +133,12 @@ class Sort(Stage):
 
     kind = "sort"
     operator = "basic.SortOperator"
+    remedy = "Add LIMIT, or order by the stream's time."
     naming = ("keys", "time_column")
+    streaming_form = (
+        "Order windows and patterns by the events' own TIME. For a top ten, write "
+        "QUALIFY row_number() OVER (PARTITION BY time_bucket(1 HOUR, ts) ORDER BY v DESC) <= 10."
+    )
 
     keys: tuple[SortKey, ...]
     time_column: str | None = None

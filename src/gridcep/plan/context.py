@@ -34,6 +34,7 @@ class Context(Stage):
 
     kind = "context"
     operator = "context.ContextOperator"
+    remedy = "Give the context a limit with FOR."
     needs_order = True
     naming = ("keys",)
     showing = ("carried",)

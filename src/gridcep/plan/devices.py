@@ -195,8 +195,8 @@ def _onward(stage: Stage, ports: Sequence[list[_Way]], device: tuple[str, ...]) 
     before = [way for each in ports for way in each]
     if isinstance(stage, Union) and len(before) <= _MOST_BRANCHES:
         return before
-    if stage.looks_up_table:
-        return [replace(way, columns=_looked_up(stage, way.columns)) for way in ports[1]]
+    if stage.looks_up_table or (stage.stateless and len(ports) == 1):
+        return [replace(way, columns=_copied(stage, way.columns)) for way in ports[-1]]
     shown = device if set(device) <= set(stage.schema.names) and not stage.answers_at_end else ()
     # A window or a silence that follows the fleet has waited for the batches, so nothing after it need.
     has_waited = not device and stage.waits_always
@@ -214,8 +214,8 @@ def _onward(stage: Stage, ports: Sequence[list[_Way]], device: tuple[str, ...]) 
     ]
 
 
-def _looked_up(stage: Stage, known: Mapping[str, Expr]) -> dict[str, Expr]:
-    kept = stage.copies_of([set(), set(known)])
+def _copied(stage: Stage, known: Mapping[str, Expr]) -> dict[str, Expr]:
+    kept = stage.copies_of([set(known)] * len(stage.inputs))
     return {name: expr for name, expr in known.items() if name in kept}
 
 

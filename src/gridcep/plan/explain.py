@@ -11,18 +11,12 @@ from gridcep.model.qos import Qos
 from gridcep.model.types import type_name
 from gridcep.plan.basic import Select, Source
 from gridcep.plan.devices import Timekeeping, map_devices
-from gridcep.plan.graph import Plan, Query, upstream
+from gridcep.plan.graph import Plan, Query, stages_on_tables, upstream
 from gridcep.plan.stage import Stage
+from gridcep.plan.warnings import doubtful, never_answering
 
 Json: TypeAlias = dict[str, Any]
 
-_REMEDIES = {
-    "match": "Add WITHIN after the PATTERN.",
-    "situation": "Add WITHIN.",
-    "context": "Give the context a limit with FOR.",
-    "window": "Group by a window or a context.",
-    "sort": "Add LIMIT, or order by the stream's time.",
-}
 _QOS_TERMS = {
     "latency_ms": "latency <= {:g} ms",
     "priority": "priority = {}",
@@ -49,15 +43,20 @@ def explain(plan: Plan) -> Json:
             users[stage_id].append(stream)
     stages = [stage for stage in plan.stages if stage.id in users]
     timekeeping = map_devices(plan).stages
+    findings = [*never_answering(plan), *doubtful(plan)]
+    explained = stages_on_tables(plan) | {finding.stage.id for finding in findings}
     places = {query.name: query.place for query in plan.queries}
     return {
         "strata": {stream["name"]: stream["stratum"] for stream in streams if stream["kind"] != "table"},
         "streams": streams,
         "operators": [_operator(stage, plan, users[stage.id], timekeeping[stage.id]) for stage in stages],
         "warnings": [
-            _warning(stage, name := users[stage.id][0]["name"], places.get(name))
-            for stage in stages
-            if stage.state_bound is None
+            *(_warning(each.query.name, each.stage, each.message, each.query.place) for each in findings),
+            *(
+                _warning(name := users[stage.id][0]["name"], stage, _unbounded(stage, name), places.get(name))
+                for stage in stages
+                if stage.state_bound is None and stage.id not in explained
+            ),
         ],
     }
 
@@ -139,12 +138,13 @@ def _written(stage: Stage, column: str) -> str:
     )
 
 
-def _warning(stage: Stage, stream: str, fallback: Place | None) -> Json:
+def _unbounded(stage: Stage, stream: str) -> str:
+    return f'In {stream}, nothing bounds the state of "{stage.describe()}". {stage.remedy}'.strip()
+
+
+def _warning(stream: str, stage: Stage, message: str, fallback: Place | None) -> Json:
     place = stage.place or fallback
-    message = (
-        f'In {stream}, nothing bounds the state of "{stage.describe()}". {_REMEDIES.get(stage.kind, "")}'
-    )
-    return {"stream": stream, "operator": stage.id, "place": place and str(place), "message": message.strip()}
+    return {"stream": stream, "operator": stage.id, "place": place and str(place), "message": message}
 
 
 def spell(expr: Expr, nested: bool = False) -> str:

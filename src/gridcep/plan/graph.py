@@ -102,5 +102,14 @@ def upstream(stages: Iterable[Stage], stop: Container[str] = ()) -> tuple[Stage,
     return tuple(done.values())
 
 
+def stages_on_tables(plan: Plan) -> set[str]:
+    """The ids of the stages that no stream reaches."""
+    found: set[str] = set()
+    for stage in plan.stages:
+        if stage.is_table if isinstance(stage, Source) else all(s.id in found for s in stage.inputs):
+            found.add(stage.id)
+    return found
+
+
 def _listed(names: list[str]) -> str:
     return f" It has: {', '.join(names[:20])}." if names else ""

@@ -21,9 +21,11 @@ class Join(Stage):
 
     kind = "join"
     operator = "join.JoinOperator"
+    remedy = "Limit how early a partner may be, as in b.ts >= a.ts - 1 HOUR."
     needs_order = True
     naming = ("on", "until")
     showing = ("kept", "found", "aggregates")
+    streaming_form = "Limit how late a partner may be, as in b.ts <= a.ts + 1 HOUR."
 
     # These six are as in a Lookup.
     on: tuple[str, ...]
@@ -100,5 +102,4 @@ class Join(Stage):
         return replace(self, kept=kept, found=found, aggregates=aggregates), reads
 
     def describe(self) -> str:
-        when = ", at the end of the input" * self.answers_at_end
-        return f"join with {self.name}{', if there' * self.outer}{when}"
+        return f"join with {self.name}{', if there' * self.outer}"

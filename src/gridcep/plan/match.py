@@ -38,6 +38,7 @@ class Match(Stage):
 
     kind = "match"
     operator = "match.MatchOperator"
+    remedy = "Add WITHIN after the PATTERN."
     needs_order = True
     passes_keys = True
     naming = ("partition_by",)

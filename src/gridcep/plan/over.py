@@ -72,10 +72,15 @@ class Over(Stage):
 
     kind = "over"
     operator = "over.OverOperator"
+    remedy = "Give the frame a start."
     needs_order = True
     passes_keys = True
     naming = ("keys", "breaks", "closes")
     showing = ("carried",)
+    streaming_form = (
+        "Order by the events' time and end the frame, or add a key such as time_bucket(1 HOUR, ts) to "
+        "PARTITION BY."
+    )
 
     keys: tuple[str, ...]
     functions: tuple[Named, ...]
@@ -185,5 +190,4 @@ class Over(Stage):
         names = ", ".join(
             dict.fromkeys("a row's value" if c.function == NTH else c.function for c in self.calls)
         )
-        when = ", at the end of the input" if self.answers_at_end else ""
-        return f"{names} over {'sorted rows' if self.order else 'time'}{by_keys(self.keys)}{when}"
+        return f"{names} over {'sorted rows' if self.order else 'time'}{by_keys(self.keys)}"

@@ -63,6 +63,7 @@ class Situation(Stage):
 
     kind = "situation"
     operator = "situation.SituationOperator"
+    remedy = "Add WITHIN."
     needs_order = True
     naming = ("partition_by", "distinct", "instance")
     showing = ("measures",)

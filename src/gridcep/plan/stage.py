@@ -31,6 +31,9 @@ class Stage(ABC):
     result_lag: ClassVar[int] = 0
     # Whether its results hold `split_keys` under the same names.
     passes_keys: ClassVar[bool] = False
+    # What to write instead, where it `answers_at_end`, and where nothing bounds its state.
+    streaming_form: ClassVar[str] = ""
+    remedy: ClassVar[str] = ""
 
     # The fields that name input columns, and those that only say what a result shows.
     naming: ClassVar[tuple[str, ...]] = ()

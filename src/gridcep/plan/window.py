@@ -88,6 +88,35 @@ class Counted:
 
 
 @dataclass(frozen=True)
+class Cumulating:
+    """Windows that all start with their period of `size`, and end a `step` further each, up to its end."""
+
+    tag: ClassVar[str] = "cumulating"
+
+    size: Period
+    step: Period
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        _check_sizes(_nominal(self.size), _nominal(self.step), LONGEST_DURATION)
+        if _nominal(self.step) > _nominal(self.size) or (self.size.micros and not self.step.micros):
+            raise ProgramError("The step of CUMULATE comes first, and must be shorter than the size.")
+
+    def __str__(self) -> str:
+        return f"{self.size} so far, every {self.step}"
+
+
+@dataclass(frozen=True)
+class Closing:
+    """The last key is the time at which a group is complete. Its bounds are its first time and that one."""
+
+    tag: ClassVar[str] = "closing"
+
+    def __str__(self) -> str:
+        return "as time passes"
+
+
+@dataclass(frozen=True)
 class Whole:
     """A GROUP BY without a window, answered at the end of the input. Its bounds are NULL."""
 
@@ -106,12 +135,16 @@ class Window(Stage):
 
     kind = "window"
     operator = "window.WindowOperator"
+    remedy = "Group by a window or a context."
     needs_order = True
     passes_keys = True
     naming = ("keys",)
     showing = ("aggregates",)
+    streaming_form = (
+        "Add a key that rises with time to GROUP BY or DISTINCT, such as time_bucket(1 HOUR, ts)."
+    )
 
-    shape: Hopping | Session | Counted | Whole
+    shape: Hopping | Cumulating | Closing | Session | Counted | Whole
     keys: tuple[str, ...]
     aggregates: tuple[Named, ...]
     timezone: str = "UTC"
@@ -126,7 +159,7 @@ class Window(Stage):
     def state_bound(self) -> str | None:
         collects = any(keeps_values(aggregate.expr) for aggregate in self.aggregates)
         values = ", and the values that it collects" if collects else ""
-        if isinstance(self.shape, Hopping | Session):
+        if isinstance(self.shape, Hopping | Cumulating | Closing | Session):
             return f"one row for each key of an open window{values}"
         if self.keys or (collects and isinstance(self.shape, Whole)):
             return None
@@ -134,7 +167,7 @@ class Window(Stage):
 
     @property
     def horizon(self) -> int | None:
-        return self.shape.size.longest - 1 if isinstance(self.shape, Hopping) else None
+        return self.shape.size.longest - 1 if isinstance(self.shape, Hopping | Cumulating) else None
 
     @property
     def split_keys(self) -> tuple[str, ...]:
@@ -146,7 +179,7 @@ class Window(Stage):
 
     @property
     def waits_always(self) -> bool:
-        return isinstance(self.shape, Hopping | Session)
+        return isinstance(self.shape, Hopping | Cumulating | Closing | Session)
 
     @property
     def answers_at_end(self) -> bool:

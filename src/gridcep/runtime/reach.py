@@ -4,6 +4,7 @@ from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS
 from gridcep.plan.agent import Agent
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
+from gridcep.plan.graph import stages_on_tables as stages_on_tables
 
 
 def is_built_in(source: Source) -> bool:
@@ -27,12 +28,3 @@ def supervised_stages(plan: Plan) -> set[str]:
     """
     supervised = (query.stage for query in plan.queries if query.marked or isinstance(query.stage, Agent))
     return {stage.id for stage in upstream(supervised)}
-
-
-def stages_on_tables(plan: Plan) -> set[str]:
-    """The ids of the stages that no stream reaches."""
-    found: set[str] = set()
-    for stage in plan.stages:
-        if stage.is_table if isinstance(stage, Source) else all(s.id in found for s in stage.inputs):
-            found.add(stage.id)
-    return found

@@ -1,10 +1,15 @@
 """SQL's operators and special forms, as calls of plain functions."""
 
+import re
 from collections.abc import Callable
+from dataclasses import astuple
 from itertools import islice
 
+import numpy as np
+
+from gridcep.compute.calendar import Periods, to_wall
 from gridcep.model.expr import Expr, Literal
-from gridcep.model.time import Period
+from gridcep.model.time import DAY, HOUR, MINUTE, SECOND, Period
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, INTERVAL, NULL, TEXT, TIMESTAMP
 from gridcep.sql import limits, literals
 from gridcep.sql.resolver import Resolver
@@ -13,6 +18,7 @@ from gridcep.sql.syntax import Node
 Form = Callable[[Resolver, Node], Expr]
 
 _CONSTANTS = {"NULL": Literal(NULL, None), "TRUE": Literal(BOOLEAN, True), "FALSE": Literal(BOOLEAN, False)}
+_ORIGIN = 10_959 * DAY
 _TRIMS = {"BOTH": "trim", "LEADING": "ltrim", "TRAILING": "rtrim"}
 
 
@@ -26,7 +32,7 @@ def shifted(scope: Resolver, moment: Expr, period: Period, times: int = 1) -> Ex
 
 def _binary(scope: Resolver, node: Node) -> Expr:
     left, sign, right = node
-    operator = sign.words
+    operator = sign.words.replace(" ", "")
     if operator == "+" and left.kind == "duration":
         left, right = right, left
     first = scope.bind(left)
@@ -63,6 +69,10 @@ def _between(scope: Resolver, node: Node) -> Expr:
     return scope.call("and", scope.call(">=", value, low), scope.call("<=", value, high))
 
 
+def _ilike(scope: Resolver, node: Node) -> Expr:
+    return scope.call("like", *(scope.call("lower", scope.bind(part)) for part in node))
+
+
 def _is(scope: Resolver, node: Node) -> Expr:
     value, other = node
     if other.words == "NULL":
@@ -83,6 +93,12 @@ def _case(scope: Resolver, node: Node) -> Expr:
 
 def _cast(scope: Resolver, node: Node) -> Expr:
     value, target = node
+    if target.kind == "type" and target[0].text.upper() == "TIME":
+        return (
+            _time_literal(scope, value)
+            if value.kind == "string"
+            else scope.call("time_of_day", scope.bind(value))
+        )
     expr = scope.cast(scope.bind(value), literals.data_type(target))
     if len(target.children) > 1 and target[0].text.upper() in ("DECIMAL", "NUMERIC"):
         scale = literals.whole_number(target[2], "The scale", most=38) if len(target.children) > 2 else 0
@@ -99,6 +115,48 @@ def _moment(scope: Resolver, node: Node) -> Expr:
         example = "DATE '2026-03-29'" if is_date else "TIMESTAMP '2026-03-29 14:30:00'"
         raise node.error(f"There is no such {'date' if is_date else 'time'}. Write it like {example}.")
     return expr
+
+
+def _time_literal(scope: Resolver, node: Node) -> Expr:
+    """A time of day is the interval that the clock shows since midnight."""
+    found = re.fullmatch(r"(\d\d?):([0-5]\d)(?::([0-5]\d(?:\.\d{1,6})?))?", node[0].text.strip())
+    micros = found and int(found[1]) * HOUR + int(found[2]) * MINUTE + round(float(found[3] or 0) * SECOND)
+    if micros is None or micros > DAY:
+        raise node.error("There is no such time of day. Write it like TIME '07:30' or TIME '22:15:30'.")
+    return Literal(INTERVAL, micros)
+
+
+def _bucket(scope: Resolver, node: Node) -> Expr:
+    """The start of the period that holds a time. Without an origin, periods count from Monday 2000-01-03."""
+    name, *args = node
+    if len(args) not in (2, 3) or args[0].kind != "duration":
+        raise node.error(
+            f"Write {name.text}(15 MINUTES, time), and perhaps an origin or an offset after those."
+        )
+    period, time = literals.period(args[0]), scope.bind(args[1])
+    origin = scope.bind(args[2]) if args[2:] else Literal(INTERVAL, 0)
+    if origin.type in (TEXT, DATE):
+        origin = scope.cast(origin, TIMESTAMP)
+    if not isinstance(origin, Literal) or origin.type not in (TIMESTAMP, INTERVAL) or origin.value is None:
+        raise args[2].error("This must be a constant time or duration.")
+    if name.text.casefold() == "date_bin" and period.days:
+        period = Period(micros=period.days * DAY)
+    zone, length = scope.environment.timezone, period.micros or period.days * DAY
+    if period.months and origin.type == TIMESTAMP:
+        raise args[2].error("Months start on their first day. Give an offset instead of an origin.")
+    if period.months:
+        offset = origin.value
+    else:
+        moment = np.array([origin.value if origin.type == TIMESTAMP else _ORIGIN + origin.value])
+        # Only periods of a fixed length from a given moment do not go by the clock.
+        is_absolute = origin.type == TIMESTAMP and period.micros
+        moment = to_wall(moment, zone) if origin.type == TIMESTAMP and period.days else moment
+        offset = (
+            int((moment - Periods(period, zone if is_absolute else "UTC").starts(np.zeros(1, np.int64)))[0])
+            % length
+        )
+    start = scope.call("period_start", time, *(Literal(BIGINT, n) for n in (*astuple(period), offset)))
+    return scope.cast(start, DATE) if time.type == DATE else start
 
 
 def _trim(scope: Resolver, node: Node) -> Expr:
@@ -153,7 +211,7 @@ def _scalar_query(scope: Resolver, node: Node) -> Expr:
         or select.kind != "select"
         or len(select.children) > 1
         or len(items.children) > 1
-        or items[0].kind == "star"
+        or items[0].kind != "select_item"
     ):
         raise node.error("A subquery without FROM must be one value.")
     return scope.bind(items[0][0])
@@ -184,6 +242,10 @@ FORMS: dict[str, Form] = {
     "duration": lambda scope, node: Literal(INTERVAL, literals.duration(node, positive=False)),
     "timestamp_literal": _moment,
     "date_literal": _moment,
+    "time_literal": _time_literal,
+    "at_time_zone": _call("at_time_zone"),
+    "time_bucket()": _bucket,
+    "date_bin()": _bucket,
     "disjunction": _logic("or"),
     "conjunction": _logic("and"),
     "not": _logic("not"),
@@ -195,6 +257,10 @@ FORMS: dict[str, Form] = {
     "not_in": _negated(_call("in")),
     "like": _call("like"),
     "not_like": _negated(_call("like")),
+    "ilike": _ilike,
+    "not_ilike": _negated(_ilike),
+    "complement": _call("~"),
+    "expansion": lambda scope, node: scope.bind(node[0]),
     "is": _is,
     "is_not": _negated(_is),
     "is_distinct": _call("is_distinct"),

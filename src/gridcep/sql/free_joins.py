@@ -52,7 +52,9 @@ def _one_way(binder: Binder, sides: tuple[Relation, Relation], node: Node, kind:
         nearest = nearest_row(pairing.offered, nearness)
     is_outer = kind not in ("INNER", "CROSS")
     joined, of_times = pairing.relation(terms, node, outer=is_outer, aggregates=nearest)
-    timed = (replace(a, of_time=of_times[a.expr]) if a.expr in of_times else a for a in attributes)
+    timed = (
+        replace(a, of_time=of_times[a.expr]) if a.expr in of_times and not is_outer else a for a in attributes
+    )
     joined = replace(joined, attributes=tuple(timed))
     return joined if is_outer else merge_equals(joined, terms, pairing.offered)
 
@@ -83,7 +85,7 @@ def _of_where(binder: Binder, joined: Relation, node: Node) -> Iterator[Expr]:
         if node not in parts:
             continue
         if any(
-            part.kind != "join" or join_kind(part).name in ("RIGHT", "FULL")
+            part.kind != "unnest" and (part.kind != "join" or join_kind(part).name in ("RIGHT", "FULL"))
             for part in parts[parts.index(node) :]
         ):
             if node.find("comma"):

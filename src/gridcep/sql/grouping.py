@@ -1,33 +1,53 @@
 """GROUP BY and aggregates."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from gridcep.compute.aggregates import aggregate
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import CLOCK, PRIORITY, TIME, is_hidden
 from gridcep.model.expr import Aggregate, Call, Column, Expr, Literal, Named
-from gridcep.model.time import UNITS, Period
-from gridcep.model.types import DATE, INTERVAL, NULL, TIMESTAMP
+from gridcep.model.types import BIGINT, INTERVAL, NULL, TIMESTAMP
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
-from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Hopping, Session, Whole, Window
+from gridcep.plan.window import (
+    WINDOW_END,
+    WINDOW_START,
+    Closing,
+    Counted,
+    Cumulating,
+    Hopping,
+    Session,
+    Whole,
+    Window,
+)
 from gridcep.sql import event_model, limits
+from gridcep.sql.fill import filled
 from gridcep.sql.names import positions, unused
+from gridcep.sql.ordered_aggregates import ordered
 from gridcep.sql.over_calls import OverCall, bind_over
-from gridcep.sql.relation import CAUSES, Attribute, Bound, Edge, Relation
+from gridcep.sql.relation import CAUSES, Attribute, Bound, Edge, Moment, Relation
 from gridcep.sql.resolver import Environment
-from gridcep.sql.scope import Scope
+from gridcep.sql.rising import closing_time, next_moment, tumbling
+from gridcep.sql.scope import Scope, plain_arguments
 from gridcep.sql.syntax import Node
 from gridcep.sql.windows import PENDING_BOUNDS, with_bounds
 
-Shape = Hopping | Session | Counted | Whole
+Shape = Hopping | Cumulating | Closing | Session | Counted | Whole
 # Rewrites an expression over a group's events as one over its result.
 Lift = Callable[[Expr], Expr]
 
 _FIRST_CAUSE, _LAST_CAUSE = "$first_cause", "$last_cause"
 # A group's result has these of its own, so they need no GROUP BY.
 _OF_EVERY_EVENT = (TIME, CLOCK, PRIORITY, CAUSES)
+
+
+@dataclass(frozen=True)
+class Grouping(Expr):
+    """A bit for each of these keys, which is set where a result's grouping leaves it out."""
+
+    keys: tuple[Expr, ...]
 
 
 class GroupScope(Scope):
@@ -39,6 +59,7 @@ class GroupScope(Scope):
         # The output columns, which later clauses may name where no input column has that name.
         self.aliases: Sequence[Attribute] = ()
         self.windows: Sequence[Node] = ()
+        self.groupings: dict[Grouping, Node] = {}
         self._for_rows = False
         # Where each column was first read, for the message if it is not grouped.
         self.readers: dict[str, tuple[Attribute, Node]] = {}
@@ -60,6 +81,12 @@ class GroupScope(Scope):
     def over(self, node: Node) -> Expr:
         return super().over(node) if self._for_rows else bind_over(self, node, self.windows)
 
+    def function(self, node: Node) -> Expr:
+        if self._for_rows or node.kind != "function" or node[0].text.casefold() != "grouping":
+            return super().function(node)
+        self.groupings[found := Grouping(BIGINT, tuple(map(self.key, plain_arguments(node))))] = node
+        return found
+
     def row_condition(self, node: Node) -> Expr:
         """Of WHERE, which comes before aggregates and windows."""
         self._for_rows = True
@@ -70,7 +97,12 @@ class GroupScope(Scope):
     def aggregate(self, node: Node) -> Expr:
         if self._for_rows:
             return super().aggregate(node)
-        call = Scope(self.environment, self.relation).aggregate_call(node)
+        rows = Scope(self.environment, self.relation)
+        if node.find("order_by", "within_group"):
+            return ordered(rows, node, self._used)
+        return self._used(rows.aggregate_call(node))
+
+    def _used(self, call: Aggregate) -> Expr:
         self.aggregates[call] = None
         return call
 
@@ -83,11 +115,20 @@ class GroupScope(Scope):
 
 def group(scope: GroupScope, keys: Sequence[Expr], where: Expr | None, select: Node) -> tuple[Relation, Lift]:
     relation, shape, edges = _windows(scope, keys, where)
-    enclosure = relation.enclosure
+    enclosure, rows = relation.enclosure, Scope(scope.environment, relation)
+    cut: dict[Expr, Expr] = {}
+    closes = None
+    if isinstance(shape, Whole):
+        shape, cut, closes = _rising(rows, keys)
+    fill = select.find("fill")
     keys = [*map(relation.column, enclosure.keys if enclosure else ()), *keys]
     inputs = _Inputs()
-    results: dict[Expr, Expr] = {key: inputs.column(key) for key in keys if key not in edges}
+    results: dict[Expr, Expr] = {
+        key: inputs.column(key) for key in keys if key not in (*edges, *(cut if fill else ()))
+    }
     key_names = tuple(inputs.names.values())
+    if closes is not None:
+        key_names += (inputs.column(closes).name,)
     aggregates = []
     for number, call in enumerate(scope.aggregates):
         args = tuple(arg if isinstance(arg, Literal) else inputs.column(arg) for arg in call.args)
@@ -103,7 +144,7 @@ def group(scope: GroupScope, keys: Sequence[Expr], where: Expr | None, select: N
         if in_context:
             stage = in_context(ahead, key_names, tuple(aggregates))
         else:
-            zone = scope.environment.timezone if isinstance(shape, Hopping) else "UTC"
+            zone = scope.environment.timezone if isinstance(shape, Hopping | Cumulating) else "UTC"
             stage = Window(
                 inputs=(ahead,),
                 shape=shape,
@@ -114,8 +155,11 @@ def group(scope: GroupScope, keys: Sequence[Expr], where: Expr | None, select: N
             )
     bounds = {edge: _result_bound(scope, shape, edge) for edge in set(edges.values())}
     results |= {expr: bounds[edge].expr for expr, edge in edges.items()}
-    grouped = Relation(stage, tuple(bounds.values()), relation.timed, relation.priority)
-    return _with_causes(scope, grouped), lambda expr: expr.rewrite(lambda part: _lifted(scope, results, part))
+    if fill:
+        stage, results = filled(rows, stage, fill), results | cut
+    timed = [_timed_key(rows, key, results[key], shape, closes) for key in keys if key not in edges]
+    grouped = Relation(stage, (*bounds.values(), *timed), relation.timed, relation.priority)
+    return _with_causes(scope, grouped), lambda expr: lifted(scope, results, expr)
 
 
 def distinct(environment: Environment, relation: Relation, node: Node) -> Relation:
@@ -156,7 +200,12 @@ def _windows(
             part for expr in [*others, *scope.aggregates, *([where] if where else [])] for part in expr.walk()
         }
         if early.isdisjoint(PENDING_BOUNDS) and (
-            isinstance(pending.shape, Hopping) or others == set(pending.keys)
+            isinstance(pending.shape, Hopping)
+            or (
+                isinstance(pending.shape, Cumulating)
+                and any(PENDING_BOUNDS.get(key, Edge.START) is not Edge.START for key in keys)
+            )
+            or (isinstance(pending.shape, Session | Counted) and others == set(pending.keys))
         ):
             return relation, pending.shape, dict(PENDING_BOUNDS)
         if isinstance(pending.shape, Counted):
@@ -171,23 +220,37 @@ def _windows(
         if bound and bound.shape.size == bound.shape.slide:
             same = [a for a in relation.attributes if a.bound and a.bound.shape == bound.shape]
             return relation, bound.shape, {a.expr: a.bound.edge for a in same if a.bound}
-    for key in keys:
-        if period := _calendar_period(relation, key):
-            return relation, Hopping(period, period), {}
     return relation, Whole(), {}
 
 
-def _calendar_period(relation: Relation, key: Expr) -> Period | None:
-    """The days or months that a key tells apart, at whose end its groups are complete."""
-    match key:
-        case Call(function="date_trunc", args=(Literal(value=str(unit)), time, *_)):
-            period = UNITS.get(unit.casefold())
-        case Call(function="cast", args=(time, *_)) if key.type == DATE:
-            period = Period(days=1)
-        case _:
-            return None
-    is_time = time.type == TIMESTAMP and relation.describing("", time).is_time
-    return period if is_time and period and not period.micros else None
+def _rising(scope: Scope, keys: Sequence[Expr]) -> tuple[Shape, dict[Expr, Expr], Expr | None]:
+    """When groups without a window are complete, the keys that are their start, and their closing time."""
+    shapes = {key: shape for key in keys if (shape := tumbling(scope, key))}
+    closes = closing_time(scope, keys)
+    by_days = {key: shape for key, shape in shapes.items() if not shape.size.micros}
+    if scope.relation.enclosure:
+        # Shorter groups end with their context's instance.
+        shapes, closes = by_days, None
+    rising = [key for key in keys if closing_time(scope, [key])]
+    if shapes := by_days or (shapes if len(rising) == 1 else {}):
+        shape, start = next(iter(shapes.values())), Column(TIMESTAMP, WINDOW_START)
+        return shape, {key: scope.cast(start, key.type) for key in shapes if shapes[key] == shape}, None
+    return Closing() if closes else Whole(), {}, closes
+
+
+def _timed_key(scope: Scope, key: Expr, result: Expr, shape: Shape, closes: Expr | None) -> Attribute:
+    """What a key of the results says about their time."""
+    if closes is not None and closes == next_moment(scope):
+        return replace(scope.relation.describing("", key), name="$key", expr=result)
+    if isinstance(shape, Hopping) and tumbling(scope, key) == shape:
+        is_time = key.type == TIMESTAMP
+        bound, of_time = (
+            Bound(shape, Edge.START, closed=True) if is_time else None,
+            scope.relation.of_time(key),
+        )
+        return Attribute("$key", result, bound=bound, in_step=True, of_time=None if is_time else of_time)
+    is_deciding = closes is not None and closing_time(scope, [key]) == closes
+    return Attribute("$key", result, in_step=is_deciding)
 
 
 def _result_bound(scope: Scope, shape: Shape, edge: Edge) -> Attribute:
@@ -196,6 +259,9 @@ def _result_bound(scope: Scope, shape: Shape, edge: Edge) -> Attribute:
     if is_time:
         expr = scope.call("-", expr, Literal(INTERVAL, 1))
     bound = Bound(shape, edge, closed=True) if isinstance(shape, Hopping) else None
+    if edge is Edge.END and isinstance(shape, Cumulating | Session):
+        of_time = Call(TIMESTAMP, (Moment(TIMESTAMP), Literal(INTERVAL, 1)), "+")
+        return Attribute(edge.name, expr, in_step=True, of_time=of_time)
     return Attribute(edge.name, expr, is_time=is_time, bound=bound)
 
 
@@ -216,6 +282,11 @@ def _with_causes(scope: Scope, grouped: Relation) -> Relation:
     return grouped.extended(
         [Named(CAUSES, event_model.all_causes([first, scope.call("nullif", last, first)]))]
     )
+
+
+def lifted(scope: GroupScope, results: dict[Expr, Expr], expr: Expr) -> Expr:
+    """Over a group's result, in which `results` has the keys and the aggregates."""
+    return expr.rewrite(lambda part: _lifted(scope, results, part))
 
 
 def _lifted(scope: GroupScope, results: dict[Expr, Expr], part: Expr) -> Expr | None:

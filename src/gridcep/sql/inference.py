@@ -139,12 +139,34 @@ def _orderings(statement: Statement, surely_time: bool) -> Iterator[tuple[Node, 
 
 
 def _window_orders(statement: Statement) -> Iterator[tuple[Node, Node]]:
-    """What OVER reads in ascending order of a column, and that column's name."""
-    for select in statement.nodes.get("select", ()) if "window_spec" in statement.nodes else ():
+    """What OVER, FILL or GROUP BY TUMBLE reads in order of a column, and that column's name."""
+    for select in statement.nodes.get("select", ()):
+        for key in (key for key in select.inside("group_by") if key.kind == "function"):
+            is_window = key[0].text.casefold() in ("tumble", "hop", "session") or select.find("fill")
+            yield from (
+                (select.child("from")[0], name)
+                for name in map(_column_name, key)
+                if name and is_window and select.find("from")
+            )
+        if select.find("fill") and (source := select.find("from")):
+            items = (
+                part
+                for item in select.child("select_items")
+                for part in item.children[:1]
+                if part.kind == "function"
+            )
+            cuts = (
+                part for part in items if part[0].text.casefold() in ("time_bucket", "date_bin", "date_trunc")
+            )
+            yield from ((source[0], name) for cut in cuts for name in map(_column_name, cut) if name)
         specs = (
             p for clause in select if clause.kind != "from" for p in clause.walk() if p.kind == "window_spec"
         )
-        for key in (key for spec in specs for key in spec.inside("order_by")[:1]):
+        for key in (
+            key
+            for spec in (specs if "window_spec" in statement.nodes else ())
+            for key in spec.inside("order_by")[:1]
+        ):
             if len(key.children) == 1 and (name := _column_name(key[0])) and (source := select.find("from")):
                 yield source[0], name
 
@@ -199,4 +221,4 @@ def _before_select(select: Node, name: Node) -> Node | None:
         output = item[1] if len(item.children) > 1 else _column_name(item[0])
         if output and output.text.casefold() == name.text.casefold():
             return _column_name(item[0])
-    return name if items.find("star") else None
+    return name if items.find("star", "changed_star") else None

@@ -7,6 +7,7 @@ from gridcep.sql import (
     queries,
     recognize,
     requirements,
+    shapes,
     silence,
     situations,
     stream_joins,
@@ -24,6 +25,7 @@ LANGUAGE = (
     | lookups.EXTENSION
     | alarms.EXTENSION
     | situations.EXTENSION
+    | shapes.EXTENSION
     | silence.EXTENSION
     | stream_joins.EXTENSION
 )

@@ -84,8 +84,6 @@ def bind_over(scope: Scope, node: Node, named: Sequence[Node]) -> Expr:
         raise call[0].error(
             f'"{call[0].text}" takes no OVER, as it is no aggregate or window function.{hint}'
         )
-    if order := call.find("order_by"):
-        raise order.error("With OVER, the rows are in the order of the window. Put ORDER BY there.")
     total = scope.aggregate_call(call)
     if total.function in ("first", "last") and not total.distinct:
         return spec.nth(total.args[0], spec.frame, 1 if total.function == "first" else -1, True)

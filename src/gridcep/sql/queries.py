@@ -2,24 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+from gridcep.compute.aggregates import aggregate
 from gridcep.compute.functions import common_type
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import PRIORITY, SEQ, is_hidden
-from gridcep.model.expr import Column, Expr, Literal, Named, SortKey
+from gridcep.model.expr import Aggregate, Column, Expr, Literal, Named, SortKey
 from gridcep.model.types import BIGINT, TEXT, type_name
 from gridcep.plan.basic import Select, Sort, Union
+from gridcep.plan.over import WHOLE_PARTITION
 from gridcep.sql import event_model, limits, literals
 from gridcep.sql.binder import Binder, Extension, renamed
-from gridcep.sql.grouping import GroupScope, distinct, group
+from gridcep.sql.grouping import GroupScope, Lift, distinct, group, lifted
+from gridcep.sql.grouping_sets import grouping_sets
 from gridcep.sql.names import nearest, new_name, positions
 from gridcep.sql.over import first_of_each, has_over, with_over
-from gridcep.sql.over_calls import check_windows
+from gridcep.sql.over_calls import OverCall, Spec, check_windows
 from gridcep.sql.relation import CAUSES, Attribute, Relation
 from gridcep.sql.scope import Scope
 from gridcep.sql.subqueries import QueryScope, has_subquery, with_subqueries
 from gridcep.sql.syntax import Node
-from gridcep.sql.windows import PENDING_BOUNDS, with_bounds
+from gridcep.sql.windows import PENDING_BOUNDS, group_window, with_bounds
 
 _SORT_KEY = "$order"
 
@@ -62,7 +66,7 @@ def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Rel
     first = None
     if source[0].kind in binder.language.selects:
         first, node = binder.language.selects[source[0].kind](binder, node)
-    relation = _from(binder, source, first)
+    relation, node = group_window(binder, _from(binder, source, first), node)
     where = next(map(QueryScope(binder, relation).row_condition, node.inside("where")), None)
     if where is not None and has_subquery(where):
         if any(part in PENDING_BOUNDS for part in where.walk()):
@@ -103,14 +107,10 @@ def _rows(
     having, qualify = (next(map(scope.condition, node.inside(kind)), None) for kind in ("having", "qualify"))
     if having is not None and has_over(having):
         raise node.child("having").error("HAVING comes before OVER. Filter by a window's value with QUALIFY.")
-    group_keys = [scope.group_key(key, _position(key, scope.aliases)) for key in node.inside("group_by")]
-    if any(map(has_subquery, group_keys)):
-        raise node.child("group_by").error(
-            "GROUP BY cannot use a subquery. Give it a name in an inner query."
-        )
+    sets = _grouping_sets(scope, node)
     exprs, last_filter = [*(output.expr for output in outputs), *filter(None, [qualify])], "where"
-    if group_keys or scope.aggregates or having is not None:
-        relation, lift = group(scope, group_keys, where, node)
+    if node.find("group_by") or scope.aggregates or scope.groupings or having is not None:
+        relation, lift = _grouped(binder, scope, sets, where, node)
         exprs, where, last_filter = list(map(lift, exprs)), having and lift(having), "having"
         if where is not None:
             relation, (where,) = with_subqueries(binder, relation, [where], filters=True)
@@ -131,6 +131,48 @@ def _rows(
     return relation.projected([relation.describing(*each) for each in named], where, label)
 
 
+def _grouping_sets(scope: GroupScope, select: Node) -> list[list[Expr]]:
+    clause = select.find("group_by")
+    if clause is None:
+        return [[]]
+    key = clause[0]
+    if clause.label.upper() == "GROUP BY ALL" and not (scope.find(key[0]) or _output(key, scope.aliases)):
+        own = (output.expr for output in scope.aliases if output.expr.columns())
+        sets = [
+            [scope.key(key, e) for e in own if not any(isinstance(p, Aggregate | OverCall) for p in e.walk())]
+        ]
+    else:
+        sets = grouping_sets(clause, lambda key: scope.group_key(key, _position(key, scope.aliases)))
+    if any(has_subquery(key) for keys in sets for key in keys):
+        raise clause.error("GROUP BY cannot use a subquery. Give it a name in an inner query.")
+    return sets
+
+
+def _grouped(
+    binder: Binder, scope: GroupScope, sets: Sequence[Sequence[Expr]], where: Expr | None, select: Node
+) -> tuple[Relation, Lift]:
+    if len(sets) == 1 and not scope.groupings:
+        return group(scope, sets[0], where, select)
+    keys = list(dict.fromkeys(key for own in sets for key in own))
+    for grouping, node in scope.groupings.items():
+        if not (0 < len(grouping.keys) < 63 and set(grouping.keys) <= set(keys)):
+            raise node.error("GROUPING takes keys of GROUP BY.")
+    parts = []
+    for own in sets:
+        relation, lift = group(scope, own, where, select)
+        values = [lift(key) if key in own else Literal(key.type, None) for key in keys]
+        values += map(lift, scope.aggregates)
+        bits = (
+            sum((key not in own) << at for at, key in enumerate(reversed(g.keys))) for g in scope.groupings
+        )
+        values += (Literal(BIGINT, number) for number in bits)
+        parts.append((relation.projected([relation.describing("value", value) for value in values]), select))
+    united = _all_of(binder, parts)
+    columns = (attribute.expr for attribute in united.attributes)
+    results = dict(zip([*keys, *scope.aggregates, *scope.groupings], columns, strict=True))
+    return united, partial(lifted, scope, results)
+
+
 def _select_list(scope: GroupScope, items: Node) -> list[Attribute]:
     outputs: list[Attribute] = []
     scope.aliases = outputs
@@ -144,6 +186,8 @@ def _select_list(scope: GroupScope, items: Node) -> list[Attribute]:
 def _outputs(scope: GroupScope, item: Node) -> list[Attribute]:
     if item.kind == "star":
         return [Attribute(known.name, scope.read(known, item)) for known in _starred(scope, item)]
+    if item.kind == "changed_star":
+        return _changed(scope, item)
     expr = item[0]
     if len(item.children) > 1:
         name = new_name(item[1])
@@ -152,6 +196,26 @@ def _outputs(scope: GroupScope, item: Node) -> list[Attribute]:
     else:
         name = expr.label
     return [Attribute(name, scope.bind(expr))]
+
+
+def _changed(scope: GroupScope, item: Node) -> list[Attribute]:
+    """The columns of `*` after EXCLUDE and REPLACE."""
+    columns = _outputs(scope, item[0])
+    names, changes = [column.name for column in columns], dict[int, Expr | None]()
+    written = [
+        *((name, None) for name in item.inside("excluded")),
+        *((name, value) for value, name in item.inside("replaced")),
+    ]
+    for name, value in written:
+        if not (found := positions(name, names)) or found[0] in changes:
+            raise name.error(f'There is no column "{name.text}" left to change.{nearest(name, names)}')
+        changes |= dict.fromkeys(found, value and scope.bind(value))
+    kept = [
+        Attribute(own.name, expr) for at, own in enumerate(columns) if (expr := changes.get(at, own.expr))
+    ]
+    if not kept:
+        raise item.error("This leaves no column.")
+    return kept
 
 
 def _starred(scope: Scope, star: Node) -> Sequence[Attribute]:
@@ -188,12 +252,60 @@ def _from(binder: Binder, node: Node, first: Relation | None = None) -> Relation
 
 
 def _union(binder: Binder, node: Node) -> Relation:
-    parts: list[tuple[Relation, Node]] = [(binder.relation(node[0]), node[0])]
+    """INTERSECT binds more tightly than UNION and EXCEPT."""
+    terms: list[tuple[Node, Relation, Node]] = [(node, binder.relation(node[0]), node[0])]
     for kind, term in zip(node.children[1::2], node.children[2::2], strict=True):
-        parts.append((binder.relation(term), term))
+        relation = binder.relation(term)
+        if kind.words.startswith("INTERSECT"):
+            kind, relation = terms[-1][0], _compared(binder, terms.pop()[1:], (relation, term), kind)
+        terms.append((kind, relation, term))
+    parts = [terms[0][1:]]
+    for kind, relation, term in terms[1:]:
+        if kind.words.startswith("EXCEPT"):
+            left = parts[0] if len(parts) == 1 else (_all_of(binder, parts), term)
+            parts = [(_compared(binder, left, (relation, term), kind), term)]
+            continue
+        parts.append((relation, term))
         if kind.words != "UNION ALL":
             parts = [(distinct(binder.environment, _all_of(binder, parts), kind), term)]
     return parts[0][0] if len(parts) == 1 else _all_of(binder, parts)
+
+
+def _compared(
+    binder: Binder, left: tuple[Relation, Node], right: tuple[Relation, Node], kind: Node
+) -> Relation:
+    """EXCEPT and INTERSECT group the rows of both sides. With ALL, the n-th copies of a row form a group."""
+    sides = []
+    for side, row in enumerate(_aligned(binder, [left, right])):
+        relation, term = (left, right)[side]
+        row = [attribute for attribute in row if not is_hidden(attribute.name)]
+        copy: Expr = Literal(BIGINT, 1)
+        if kind.words.endswith("ALL"):
+            keys = tuple(binder.scope(relation).key(term, attribute.expr) for attribute in row)
+            relation, (copy,) = with_over(
+                binder, relation, [Spec(keys, (), WHOLE_PARTITION, kind.place).ranking("row_number")]
+            )
+        sides.append(
+            (
+                relation.projected([*row, Attribute("copy", copy), Attribute("side", Literal(BIGINT, side))]),
+                term,
+            )
+        )
+    both = _all_of(binder, sides)
+    scope, (*row, copies, marks) = GroupScope(binder.environment, both), both.attributes
+    keys = tuple(scope.key(kind, attribute.expr) for attribute in row)
+    first, last = aggregate("min", [marks.expr]), aggregate("max", [marks.expr])
+    scope.aggregates = dict.fromkeys([first, last])
+    grouped, lift = group(scope, [*keys, copies.expr], None, kind)
+    test = (
+        scope.call("<", first, last)
+        if kind.words.startswith("INTERSECT")
+        else scope.call("=", last, Literal(BIGINT, 0))
+    )
+    outputs = [
+        grouped.describing(attribute.name, lift(key)) for attribute, key in zip(row, keys, strict=True)
+    ]
+    return grouped.projected(outputs, lift(test), kind.words)
 
 
 def _all_of(binder: Binder, parts: Sequence[tuple[Relation, Node]]) -> Relation:

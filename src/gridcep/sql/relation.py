@@ -11,7 +11,7 @@ from gridcep.model.expr import Call, Column, Expr, Named
 from gridcep.model.types import BIGINT, DATE, TIMESTAMP
 from gridcep.plan.basic import Select
 from gridcep.plan.stage import Stage
-from gridcep.plan.window import Counted, Hopping, Session
+from gridcep.plan.window import Counted, Cumulating, Hopping, Session
 from gridcep.sql.names import unused
 
 # Inside a query, its evidence: JSON objects with commas between them, so that joining two is cheap.
@@ -101,7 +101,7 @@ class Enclosure:
 class PendingWindow:
     """Windows whose bounds are not a function of one event. A GROUP BY can spare working them out."""
 
-    shape: Hopping | Session | Counted
+    shape: Hopping | Cumulating | Session | Counted
     keys: tuple[Expr, ...]
     place: Place
 
@@ -143,7 +143,7 @@ class Relation:
     def describing(self, name: str, expr: Expr) -> Attribute:
         """An attribute for this expression, with what is known of its link to the event's time."""
         for known in self.attributes:
-            if (known.is_time or known.bound or known.in_step) and known.expr == expr:
+            if (known.is_time or known.bound or known.in_step or known.of_time) and known.expr == expr:
                 return replace(known, name=name, qualifier=None, starred=True)
         return Attribute(name, expr, of_time=self.of_time(expr))
 

@@ -3,12 +3,21 @@
 from collections.abc import Iterable
 from dataclasses import astuple, replace
 
-from gridcep.model.expr import Call, Expr, Literal
+import numpy as np
+
+from gridcep.compute.calendar import to_wall
+from gridcep.compute.functions import call
+from gridcep.model.events import TIME
+from gridcep.model.expr import Call, Column, Expr, Literal
 from gridcep.model.time import DAY, HOUR, UNITS, Period
 from gridcep.model.types import BIGINT, DATE, INTERVAL, TEXT, TIMESTAMP
-from gridcep.sql.event_model import event_time
+from gridcep.plan.window import Hopping
 from gridcep.sql.relation import Bound, Edge, Moment
 from gridcep.sql.resolver import Resolver
+
+_SEASONS = np.array([20_468, 20_649]) * DAY
+# What stands for a closing time beyond the year 9999.
+_LAST = Literal(TIMESTAMP, 2_932_897 * DAY - 1)
 
 
 def closing_time(scope: Resolver, keys: Iterable[Expr]) -> Expr | None:
@@ -17,12 +26,20 @@ def closing_time(scope: Resolver, keys: Iterable[Expr]) -> Expr | None:
     for key in keys:
         known = scope.relation.describing("", key)
         if known.is_time or known.in_step or (known.bound and known.bound.closed):
-            return _moved(scope, event_time(), 1)
+            return next_moment(scope)
         if (made := scope.relation.of_time(key)) and (
             last := last_time(scope, made, scope.cast(key, TIMESTAMP))
         ):
             lasts.append(last)
-    return _moved(scope, scope.call("least", *lasts) if lasts[1:] else lasts[0], 1) if lasts else None
+    if not lasts:
+        return None
+    return scope.call(
+        "coalesce", _moved(scope, scope.call("least", *lasts) if lasts[1:] else lasts[0], 1), _LAST
+    )
+
+
+def next_moment(scope: Resolver) -> Expr:
+    return scope.call("from_micros", scope.call("+", Column(BIGINT, TIME), Literal(BIGINT, 1)))
 
 
 def last_time(scope: Resolver, expr: Expr, most: Expr) -> Expr | None:
@@ -54,6 +71,9 @@ def last_time(scope: Resolver, expr: Expr, most: Expr) -> Expr | None:
                 if period.micros
                 else _period_last(scope, most, period)
             )
+        case Call(function="at_time_zone", args=(inner, Literal(value=str(zone)), here)):
+            # The clocks of either zone may go back, and show the same time again.
+            last = _moved(scope, call("at_time_zone", [most, here], zone), 2 * HOUR)
         case Call(function="period_start", args=(inner, *period_settings, _)):
             last = _moved(scope, scope.call("period_end", most, *period_settings), -1)
         case Call(function="cast", args=(inner, *_)) if {expr.type, inner.type} == {DATE, TIMESTAMP}:
@@ -61,6 +81,26 @@ def last_time(scope: Resolver, expr: Expr, most: Expr) -> Expr | None:
         case _:
             return None
     return last_time(scope, inner, last)
+
+
+def tumbling(scope: Resolver, key: Expr) -> Hopping | None:
+    """The windows whose start a key is, if it is cut from the events' own time."""
+    match scope.relation.of_time(key):
+        case Call(function="period_start", args=(time, *settings, _)):
+            micros, days, months, offset = (each.value for each in settings if isinstance(each, Literal))
+            period = Period(micros, days, months)
+        case Call(function="date_trunc", args=(Literal(value=str(unit)), time, *_)) if (
+            unit.casefold() in UNITS
+        ):
+            period, offset = UNITS[unit.casefold()], 0
+            if period.micros and len(set(to_wall(_SEASONS, scope.environment.timezone) % period.micros)) > 1:
+                # Where the clocks change by half an hour, hours on the clock are not equally long.
+                return None
+        case Call(function="cast", args=(time, *_)) if key.type == DATE:
+            period, offset = Period(days=1), 0
+        case _:
+            return None
+    return Hopping(period, period, offset) if time == Moment(TIMESTAMP) else None
 
 
 def offsets(of_time: Expr) -> tuple[int, int] | None:

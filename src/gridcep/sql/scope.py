@@ -24,23 +24,30 @@ WINDOW_FUNCTIONS = (
     "cume_dist",
     "ntile",
 )
+# Flink's older spelling of windows, in GROUP BY and in the SELECT list.
+GROUP_WINDOWS = tuple(
+    f"{kind}{end}" for kind in ("tumble", "hop", "session") for end in ("", "_start", "_end", "_rowtime")
+)
 # What other dialects have.
 _ADVICE = {
-    **dict.fromkeys(
-        ("tumble", "hop", "session"), " Write FROM TABLE(TUMBLE(TABLE t, DESCRIPTOR(ts), 1 HOUR))."
-    ),
-    **dict.fromkeys(
-        ("tumble_start", "tumble_end"), " Read window_start and window_end of TABLE(TUMBLE(...))."
-    ),
-    **dict.fromkeys(
-        ("json_value", "json_extract", "json_extract_scalar"), " Read a nested field as column.field."
-    ),
+    **dict.fromkeys(GROUP_WINDOWS, " It goes with GROUP BY TUMBLE(ts, 1 HOUR), HOP or SESSION."),
+    "unnest": " Write FROM stream CROSS JOIN UNNEST(array) AS u(item).",
     **dict.fromkeys(("approx_distinct", "approx_count_distinct"), " Write count(DISTINCT x)."),
     "now": " The clock's time is production_time().",
 }
 # What a call of an aggregate may hold beside its arguments.
-_MODIFIERS = ("distinct", "star", "function_filter")
-_KEEP_NULLS = ("array_agg", "first", "last", "first_value", "last_value", "max_by", "min_by")
+_MODIFIERS = ("distinct", "star", "function_filter", "order_by", "within_group")
+_KEEP_NULLS = (
+    "array_agg",
+    "first",
+    "last",
+    "first_value",
+    "last_value",
+    "max_by",
+    "min_by",
+    "arg_max",
+    "arg_min",
+)
 
 
 class Scope(Resolver):
@@ -113,6 +120,8 @@ class Scope(Resolver):
     def aggregate_call(self, node: Node) -> Aggregate:
         """An aggregate whose arguments are bound in this scope."""
         name, star = node[0].text.casefold(), node.find("star")
+        if order := node.find("order_by", "within_group"):
+            raise order.error("Here an aggregate takes its values in the order of their events.")
         if star and (name != "count" or star.children):
             raise star.error("Only count takes *, as count(*).")
         args = [self.bind(arg) for arg in node.children[1:] if arg.kind not in _MODIFIERS]

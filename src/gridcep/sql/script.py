@@ -10,6 +10,7 @@ from gridcep.model.events import CLOCK_FAULTS, QUALITY_EVENTS, VIOLATIONS
 from gridcep.model.types import DOUBLE, TEXT, TIMESTAMP
 from gridcep.sql import limits
 from gridcep.sql.aliases import settle_aliases
+from gridcep.sql.macros import expand_macros
 from gridcep.sql.names import new_name, refuse_repeats
 from gridcep.sql.syntax import Node
 
@@ -110,6 +111,7 @@ def statements_of(tree: Node) -> tuple[Statement, ...]:
         )
     if len(tree.children) > limits.STATEMENTS:
         raise tree[limits.STATEMENTS].error(f"A program may have {limits.STATEMENTS:,} statements at most.")
+    expand_macros(tree.children)
     statements = tuple(map(_statement, tree))
     first: dict[str, Statement] = {}
     for statement in statements:
@@ -133,7 +135,9 @@ def _statement(node: Node) -> Statement:
             statement.nodes.setdefault(part.kind, []).append(part)
     if "with" in statement.nodes:
         statement.local = dict(_local_names(node, {}))
-    references = [name for kind in _REFERENCES for name in statement.nodes.get(kind, ())]
+    # What a macro reads counts for the statements that call it.
+    kinds = () if node.kind == "macro" else _REFERENCES
+    references = [name for kind in kinds for name in statement.nodes.get(kind, ())]
     statement.references = sorted((n for n in references if n not in statement.local), key=lambda n: n.start)
     statement.functions = frozenset(call[0].text.casefold() for call in statement.nodes.get("function", ()))
     return statement

@@ -129,7 +129,12 @@ def _united(
     if len(results) == 1:
         return results[0]
     results = [result.projected(result.attributes) for result in results]
-    return replace(results[0], stage=Union(inputs=tuple(result.stage for result in results)))
+    attributes = (
+        same[0] if all(a.of_time for a in same) else same[0].untimed
+        for same in zip(*(result.attributes for result in results), strict=True)
+    )
+    stage = Union(inputs=tuple(result.stage for result in results))
+    return replace(results[0], stage=stage, attributes=tuple(attributes))
 
 
 def _rows(
@@ -154,7 +159,7 @@ def _rows(
         new.expr: around(of_time, -within, 0)
         for operand in operands
         for old, new in zip(operand.port.relation.attributes, own[operand.step.name], strict=True)
-        if within and (of_time := operand.port.relation.of_time(old.expr))
+        if within and not operand.step.absent and (of_time := operand.port.relation.of_time(old.expr))
     }
     return draft.relation(
         [

@@ -111,6 +111,7 @@ EXTENSION = Extension(
         "declared_stream": _declared_stream,
         "derived_stream": _derived_stream,
         "bare_query": _derived_stream,
+        "macro": lambda binder, node: None,
     },
     inputs={"declared_stream": _need},
 )

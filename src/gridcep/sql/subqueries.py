@@ -144,7 +144,7 @@ class QueryScope(GroupScope):
 def _is_plain(binder: Binder, query: Node, select: Node) -> bool:
     """Whether it only filters rows, and perhaps aggregates them all. Only then can it read the event."""
     others = select.find("group_by", "having", "qualify", "distinct_on") or query.find("with", "offset")
-    is_over = any(part.kind == "over" for part in select.child("select_items").walk())
+    is_over = any(part.kind in ("over", "changed_star") for part in select.child("select_items").walk())
     is_distinct = select.find("distinct") is not None
     return not (others or is_over or is_distinct or select.child("from")[0].kind in binder.language.selects)
 

@@ -33,6 +33,7 @@ _OPERATORS |= {
     "IGNORE",
     "RESPECT",
 }
+_OPERATORS |= {"AT", "ILIKE", "&", "|", "->", "::"}
 _LIKELIEST = (
     ",",
     ")",
@@ -60,21 +61,18 @@ _PATTERN_CLAUSES = ("PARTITION", "ORDER", "MEASURES", "ONE", "AFTER", "PATTERN",
 ADVICE = {
     "WATERMARK": "After the columns, write TIME ts LATENESS 5 SECONDS.",
     "INSERT": "Write CREATE STREAM name AS SELECT.",
-    "VIEW": "Write CREATE STREAM name AS SELECT.",
-    "EXCEPT": "Queries are combined only by UNION.",
-    "INTERSECT": "Queries are combined only by UNION.",
+    "EXCEPT": "Write a SELECT after EXCEPT.",
+    "INTERSECT": "Write a SELECT after INTERSECT.",
     "EMIT": "A result comes out as soon as it is final. There is no EMIT.",
-    "FILL": "A window without events gives no row. There is no FILL.",
+    "FILL": "Write FILL (NULL), (PREVIOUS), (LINEAR) or a constant, after GROUP BY.",
     "QUALIFY": "Write QUALIFY and a condition, after HAVING and before ORDER BY.",
     "TABLESAMPLE": "Every event is read. Choose some with WHERE or LIMIT.",
     "LATERAL": "A query in FROM cannot read the columns beside it. Put the condition in ON.",
     **dict.fromkeys(("IGNORE", "RESPECT"), "This goes with OVER, as in lag(x) IGNORE NULLS OVER (...)."),
     "VALUES": "Rows come only from inputs.",
     "TOP": "Write LIMIT at the end of the query.",
-    "ILIKE": "Write lower(x) LIKE.",
-    "AT": "Times are read and shown in the zone of --timezone.",
-    "UNNEST": "Arrays are not spread into rows. Read an element as array[1].",
-    ":": "To change a type, write CAST(x AS type).",
+    "UNNEST": "Write FROM stream CROSS JOIN UNNEST(array) AS u(item).",
+    ":": "A :name needs a value from --param, and a cast is written x::type.",
 }
 
 
@@ -87,8 +85,6 @@ def explain(tokens: Sequence[Node], expected: Expected) -> ProgramError:
         token = tokens[index]
         if token.kind in ("NAME", SYMBOL) and token.text.upper() in ADVICE:
             return token.error(f"Unexpected {_shown(token)}. {ADVICE[token.text.upper()]}")
-        if token.text.upper() == "TIME" and index < last and tokens[last].kind == "STRING":
-            return token.error("A time of day is text. Write '18:00:00', or compare hour(ts).")
         if token.kind == "NAME" and (meant := _meant(token, wanted if index == last else expected(index))):
             return token.error(f"Unexpected {_shown(token)}. Did you mean {meant}?")
     if last > 1 and [token.source.upper() for token in tokens[-3:-1]] == ["WATERMARK", "FOR"]:
@@ -141,8 +137,6 @@ def _hint(tokens: Sequence[Node], wanted: set[str]) -> str:
         return "" if "'AS" in wanted else f" The clauses of MATCH_RECOGNIZE go in this order: {order}."
     if word == "NOT" and {"'PRECISION", "',"} <= wanted:
         return " Columns take no NOT NULL: filter with WHERE."
-    if word == "ORDER" and "'TO" in wanted:
-        return " An aggregate takes its values in the order of their events."
     if before + word == "==":
         return ' Write one "=".'
     if token.kind == KEYWORD and "NAME" in wanted and "'CASE" not in wanted and "';" not in wanted:

@@ -53,6 +53,8 @@ def _names(node: Node) -> Iterator[str]:
         yield node[-1].text.casefold()
     elif node.kind == "case_when":
         yield from _names(node[1])
+    elif node.kind == "over":
+        yield from _names(node[0])
     elif not (node.kind in ("cast", "function_filter") or _counts(node)):
         for child in node:
             yield from _names(child)

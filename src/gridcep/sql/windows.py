@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 
-from gridcep.compute.aggregates import aggregate
+from gridcep.compute.aggregates import aggregate, depends_on_order
 from gridcep.model.errors import ProgramError, suggestion
 from gridcep.model.expr import Column, Expr, Literal, Named, Navigate, SortKey
 from gridcep.model.time import DAY, HOUR, MINUTE, Period
@@ -11,18 +11,22 @@ from gridcep.model.types import BIGINT, DATE, INTERVAL, TIMESTAMP, type_name
 from gridcep.plan.basic import Sort, Union
 from gridcep.plan.match import Match, RowsPerMatch
 from gridcep.plan.pattern import Concatenation, Quantified, Variable
-from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Hopping, Session
+from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Cumulating, Hopping, Session
 from gridcep.sql import event_model, limits, literals
 from gridcep.sql.binder import Binder, Extension
-from gridcep.sql.relation import Attribute, Bound, Edge, PendingWindow, Relation
-from gridcep.sql.scope import Scope
-from gridcep.sql.syntax import Node
+from gridcep.sql.relation import Attribute, Bound, Edge, Moment, PendingWindow, Relation
+from gridcep.sql.rising import offsets
+from gridcep.sql.scope import GROUP_WINDOWS, Scope, plain_arguments
+from gridcep.sql.syntax import Node, branch, token
 
 _NAMES = {Edge.START: WINDOW_START, Edge.END: WINDOW_END, Edge.LAST_MOMENT: "window_time"}
 _COLUMNS = {edge: Column(TIMESTAMP, f"${name}") for edge, name in _NAMES.items()}
 # What stands for the bounds of a PendingWindow. They become columns in `with_bounds`.
 PENDING_BOUNDS: dict[Expr, Edge] = {column: edge for edge, column in _COLUMNS.items()}
 _PARAMETERS = {"TUMBLE": ("size", "offset"), "HOP": ("slide", "size", "offset"), "SESSION": ("gap",)}
+_PARAMETERS["CUMULATE"] = ("step", "size", "offset")
+
+Shape = Hopping | Cumulating | Session | Counted
 
 
 def _window_table(binder: Binder, node: Node) -> Relation:
@@ -37,31 +41,119 @@ def _window_table(binder: Binder, node: Node) -> Relation:
             "Name the time column after the table, as in TUMBLE(TABLE t, DESCRIPTOR(ts), 1 HOUR)."
         )
     shape = _shape(call, arguments[times[0] + 1 :])
-    relation = _in_order_of(binder.scope(relation), arguments[times[0]][-1][0], shape)
-    scope = binder.scope(relation)
+    scope, time = binder.scope(relation), arguments[times[0]][-1][0]
     names = [*call[1].inside("window_keys"), *(key[0] for key in further_keys)]
-    keys = tuple(scope.key(name, scope.attribute(name).expr) for name in names)
-    if isinstance(shape, Hopping) and shape.size == shape.slide:
-        edges, pending = _edges(scope, shape), None
-        bounds = [Attribute(_NAMES[edge], expr, bound=Bound(shape, edge)) for edge, expr in edges.items()]
-    else:
-        pending = PendingWindow(shape, keys, call.place)
-        bounds = [Attribute(_NAMES[edge], column) for edge, column in _COLUMNS.items()]
+    keys = [scope.key(name, scope.attribute(name).expr) for name in names]
+    relation, bounds = _windowed(binder, relation, scope.attribute(time), time, shape, keys, call)
     # The bounds of earlier windows give way to these.
     kept = [
         attribute for attribute in relation.attributes if attribute.name.casefold() not in _NAMES.values()
     ]
-    windowed = replace(relation, attributes=(*kept, *bounds), window=pending)
+    windowed = replace(relation, attributes=(*kept, *bounds))
     return binder.aliased(
         windowed.qualified(source[0].text) if source.kind == "stream_name" else windowed, node
     )
 
 
-def _shape(call: Node, arguments: Sequence[Node]) -> Hopping | Session | Counted:
+def group_window(binder: Binder, relation: Relation, select: Node) -> tuple[Relation, Node]:
+    """For Flink's GROUP BY TUMBLE(ts, size): the relation with the bounds, and a SELECT that reads those."""
+
+    def name_of(node: Node) -> str:
+        name = node[0].text.casefold() if node.kind == "function" else ""
+        return name if name in GROUP_WINDOWS and name not in binder.environment.functions else ""
+
+    calls = [key for key in select.inside("group_by") if name_of(key) and "_" not in name_of(key)]
+    if not calls:
+        return relation, select
+    if calls[1:]:
+        raise calls[1].error("GROUP BY takes one window.")
+    call, written = calls[0], plain_arguments(calls[0])
+    if len(written) < 2:
+        raise call.error(f"Write the time first and then the lengths, as in {call[0].text}(ts, 1 HOUR).")
+    scope = binder.scope(relation := with_bounds(binder.scope(relation), relation))
+    shape = _shape(call, [branch(length, "window_argument", [length]) for length in written[1:]])
+    keys = [scope.key(key) for key in select.inside("group_by") if key is not call]
+    time = relation.describing(written[0].label, scope.bind(written[0]))
+    relation, bounds = _windowed(binder, relation, time, written[0], shape, keys, call)
+    names = dict(zip(("start", "end", "rowtime"), bounds, strict=True))
+
+    def rewritten(node: Node) -> Node:
+        if not name_of(node):
+            is_own = node.children and node.kind not in ("from", "scalar_query")
+            return branch(node, node.kind, list(map(rewritten, node))) if is_own else node
+        kind, _, edge = name_of(node).partition("_")
+        same = [arg.label.casefold() for arg in node.children[2:]] == [
+            arg.label.casefold() for arg in written[1:]
+        ]
+        if kind != name_of(call) or not same or scope.bind(node[1]) != time.expr:
+            raise node.error(f"This must name the window of GROUP BY, which is {call.label}.")
+        return branch(node, "column", [token(node, f"{kind} {edge or 'start'}")])
+
+    named = (replace(bound, name=f"{name_of(call)} {edge}", starred=False) for edge, bound in names.items())
+    return replace(relation, attributes=(*relation.attributes, *named)), rewritten(select)
+
+
+def _windowed(
+    binder: Binder,
+    relation: Relation,
+    time: Attribute,
+    name: Node,
+    shape: Shape,
+    keys: Sequence[Expr],
+    call: Node,
+) -> tuple[Relation, list[Attribute]]:
+    """The relation as its windows need it, and their three bounds."""
+    scope = binder.scope(relation)
+    if time.expr.type not in (TIMESTAMP, DATE):
+        raise name.error(
+            f'"{time.name}" is {type_name(time.expr.type)}, and windows need a TIMESTAMP. '
+            "Declare the stream, or convert the column in a subquery."
+        )
+    if not (time.is_time or (time.bound and _nests(time.bound, shape))):
+        # Without a sort the events keep the order of their own time, which may not be that of this one.
+        is_orderless = not any(map(depends_on_order, binder.statement.functions))
+        if is_orderless and isinstance(shape, Hopping) and (near := _near_time(scope, time, shape, call)):
+            return near
+        value = scope.cast(time.expr, TIMESTAMP)
+        known = relation.extended(
+            where=scope.call("not", scope.call("is_null", value)), label=f"{time.name} IS NOT NULL"
+        )
+        relation = resorted(known, [SortKey(value)], name)
+    if isinstance(shape, Hopping) and shape.size == shape.slide:
+        edges = _edges(scope, shape, event_model.event_time())
+        bounds = [Attribute(_NAMES[edge], expr, bound=Bound(shape, edge)) for edge, expr in edges.items()]
+        return replace(relation, window=None), bounds
+    bounds = [Attribute(_NAMES[edge], column) for edge, column in _COLUMNS.items()]
+    return replace(relation, window=PendingWindow(shape, tuple(keys), call.place)), bounds
+
+
+def _near_time(
+    scope: Scope, time: Attribute, shape: Hopping, call: Node
+) -> tuple[Relation, list[Attribute]] | None:
+    """For a time that lies near the events' own, as after a join. Its windows close once that has passed."""
+    relation, of_time = scope.relation, scope.relation.of_time(time.expr)
+    span = offsets(of_time) if of_time else None
+    if span is None or _copies(scope, shape) > limits.WINDOW_COPIES:
+        return None
+    value = scope.cast(time.expr, TIMESTAMP)
+    if shape.size == shape.slide:
+        edges = _edges(scope, shape, value)
+    else:
+        relation = _hops(scope, relation, shape, PendingWindow(shape, (), call.place), value)
+        last = scope.call("-", _COLUMNS[Edge.END], Literal(INTERVAL, 1))
+        edges = {**_COLUMNS, Edge.LAST_MOMENT: last}
+    bounds = [
+        Attribute(_NAMES[edge], expr, of_time=Moment(TIMESTAMP, Bound(shape, edge), *span))
+        for edge, expr in edges.items()
+    ]
+    return replace(relation, window=None), bounds
+
+
+def _shape(call: Node, arguments: Sequence[Node]) -> Shape:
     kind = call[0].text.upper()
     if kind not in _PARAMETERS:
-        hint = "" if kind == "CUMULATE" else suggestion(kind, _PARAMETERS)
-        raise call[0].error(f'There are no "{call[0].text}" windows.{hint or " Use TUMBLE, HOP or SESSION."}')
+        hint = suggestion(kind, _PARAMETERS) or " Use TUMBLE, HOP, CUMULATE or SESSION."
+        raise call[0].error(f'There are no "{call[0].text}" windows.{hint}')
     parameters = _PARAMETERS[kind]
     given = {
         argument[0].text.casefold() if len(argument.children) > 1 else parameter: argument[-1]
@@ -69,13 +161,13 @@ def _shape(call: Node, arguments: Sequence[Node]) -> Hopping | Session | Counted
     }
     required = [parameter for parameter in parameters if parameter != "offset"]
     kinds = {value.kind for value in given.values()}
-    is_counted = kinds == {"event_count"} and kind != "SESSION" and "offset" not in given
+    is_counted = kinds == {"event_count"} and kind in ("TUMBLE", "HOP") and "offset" not in given
     if (
         len(given) != len(arguments)
         or not {*required} <= given.keys() <= {*parameters}
         or not (is_counted or kinds == {"duration"})
     ):
-        counts = "" if kind == "SESSION" else " or 100 EVENTS"
+        counts = " or 100 EVENTS" if kind in ("TUMBLE", "HOP") else ""
         raise call.error(
             f"Write {kind}(TABLE t, DESCRIPTOR(ts), {', '.join(required)}), "
             f"with lengths such as 15 MINUTES{counts}."
@@ -89,26 +181,12 @@ def _shape(call: Node, arguments: Sequence[Node]) -> Hopping | Session | Counted
                 *(literals.whole_number(count[0], "A number of events", 1) for count in (size, slide))
             )
         offset = literals.duration(given["offset"], positive=False) if "offset" in given else 0
+        if kind == "CUMULATE":
+            return Cumulating(literals.period(size), literals.period(given["step"]), offset)
         return Hopping(literals.period(size), literals.period(slide), offset)
 
 
-def _in_order_of(scope: Scope, name: Node, shape: Hopping | Session | Counted) -> Relation:
-    column = scope.attribute(name)
-    if column.expr.type not in (TIMESTAMP, DATE):
-        raise name.error(
-            f'"{column.name}" is {type_name(column.expr.type)}, and windows need a TIMESTAMP. '
-            "Declare the stream, or convert the column in a subquery."
-        )
-    if column.is_time or (column.bound and _nests(column.bound, shape)):
-        return scope.relation
-    time = scope.cast(column.expr, TIMESTAMP)
-    known = scope.relation.extended(
-        where=scope.call("not", scope.call("is_null", time)), label=f"{name.text} IS NOT NULL"
-    )
-    return resorted(known, [SortKey(time)], name)
-
-
-def _nests(bound: Bound, outer: Hopping | Session | Counted) -> bool:
+def _nests(bound: Bound, outer: Shape) -> bool:
     """Whether the start of a window always lies in the same outer windows as the rest of it."""
     inner = bound.shape
     if not isinstance(outer, Hopping) or bound.edge is not Edge.START or inner.size != inner.slide:
@@ -140,12 +218,10 @@ def resorted(relation: Relation, keys: Sequence[SortKey], node: Node) -> Relatio
     return replace(relation, stage=stage, attributes=tuple(attributes), timed=timed)
 
 
-def _edges(scope: Scope, shape: Hopping) -> dict[Edge, Expr]:
+def _edges(scope: Scope, shape: Hopping, time: Expr) -> dict[Edge, Expr]:
     """Of the slide that holds the event."""
     numbers = [Literal(BIGINT, number) for number in (*astuple(shape.slide), shape.offset)]
-    start, end = (
-        scope.call(name, event_model.event_time(), *numbers) for name in ("period_start", "period_end")
-    )
+    start, end = (scope.call(name, time, *numbers) for name in ("period_start", "period_end"))
     return {Edge.START: start, Edge.END: end, Edge.LAST_MOMENT: scope.call("-", end, Literal(INTERVAL, 1))}
 
 
@@ -156,7 +232,12 @@ def with_bounds(scope: Scope, relation: Relation) -> Relation:
         return relation
     relation = replace(relation, window=None)
     if isinstance(pending.shape, Hopping):
-        relation = _hops(scope, relation, pending.shape, pending)
+        relation = _hops(scope, relation, pending.shape, pending, event_model.event_time())
+    elif isinstance(pending.shape, Cumulating):
+        raise ProgramError(
+            "CUMULATE needs GROUP BY window_end, and only SELECT and HAVING can read its bounds.",
+            pending.place,
+        )
     else:
         relation = _runs(scope, relation, pending.shape, pending)
     step = Literal(INTERVAL, 0 if isinstance(pending.shape, Counted) else 1)
@@ -165,12 +246,16 @@ def with_bounds(scope: Scope, relation: Relation) -> Relation:
     )
 
 
-def _hops(scope: Scope, relation: Relation, shape: Hopping, pending: PendingWindow) -> Relation:
+def _copies(scope: Scope, shape: Hopping) -> int:
     slide, size = shape.slide, shape.size
     shortest = slide.micros or (slide.days + 28 * slide.months) * DAY
     # A change of the clocks brings the starts of days closer, while a size in hours stays as it is.
     may_shrink = size.micros and not slide.micros and scope.environment.timezone != "UTC"
-    copies = -(-(size.longest + (2 * HOUR if may_shrink else 0)) // shortest)
+    return -(-(size.longest + (2 * HOUR if may_shrink else 0)) // shortest)
+
+
+def _hops(scope: Scope, relation: Relation, shape: Hopping, pending: PendingWindow, time: Expr) -> Relation:
+    copies, size = _copies(scope, shape), shape.size
     if copies > limits.WINDOW_COPIES:
         raise ProgramError(
             f"An event would be copied into more than {limits.WINDOW_COPIES} windows. "
@@ -179,20 +264,18 @@ def _hops(scope: Scope, relation: Relation, shape: Hopping, pending: PendingWind
         )
     selects = []
     for back in range(copies):
-        start, end = (_hop_bound(scope, shape, back, length) for length in (Period(), size))
+        start, end = (_hop_bound(scope, time, shape, back, length) for length in (Period(), size))
         bounds = [Named(_COLUMNS[Edge.START].name, start), Named(_COLUMNS[Edge.END].name, end)]
-        selects.append(
-            relation.extended(bounds, scope.call("<", event_model.event_time(), end), "in the window").stage
-        )
+        selects.append(relation.extended(bounds, scope.call("<", time, end), "in the window").stage)
     return replace(
         relation, stage=Union(inputs=tuple(selects), place=pending.place) if copies > 1 else selects[0]
     )
 
 
-def _hop_bound(scope: Scope, shape: Hopping, back: int, length: Period) -> Expr:
+def _hop_bound(scope: Scope, time: Expr, shape: Hopping, back: int, length: Period) -> Expr:
     """`length` after the start of the window that began `back` slides before the event's latest."""
     settings = (*astuple(shape.slide), shape.offset, back, *astuple(length))
-    return scope.call("hop_bound", event_model.event_time(), *(Literal(BIGINT, n) for n in settings))
+    return scope.call("hop_bound", time, *(Literal(BIGINT, n) for n in settings))
 
 
 def _runs(scope: Scope, relation: Relation, shape: Session | Counted, pending: PendingWindow) -> Relation:

@@ -14,11 +14,12 @@ from gridcep.plan.basic import Select, Source, Union
 from gridcep.plan.graph import Plan
 from gridcep.plan.sharing import SharedFilter
 from gridcep.plan.stage import Stage
+from gridcep.plan.unnest import Unnest
 from gridcep.state.contents import contents
 from gridcep.state.spelling import Speller, digest, operands
 
 # Saved manifests have roles, not stages.
-STATELESS = (Source.kind, Select.kind, Union.kind)
+STATELESS = (Source.kind, Select.kind, Union.kind, Unnest.kind)
 _OF_EVERY_STAGE = (TIME, SEQ, PRIORITY)
 
 

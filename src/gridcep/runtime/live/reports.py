@@ -11,8 +11,8 @@ from gridcep.formats.values.conversion import find_name
 from gridcep.formats.values.events import stored_fields
 from gridcep.formats.writers import printable
 from gridcep.model.time import BEGINNING, SECOND
-from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan, upstream
+from gridcep.plan.graph import Plan
+from gridcep.plan.warnings import live_warnings
 from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.assumptions import declaration
 from gridcep.runtime.live.rules import Rules, undeclared
@@ -68,17 +68,8 @@ def doubt_about_columns(plan: Plan, rules: Rules) -> str | None:
 
 
 def warn_of_unbounded_state(plan: Plan, queries: Sequence[str]) -> None:
-    """Once for each stage that a stream feeds. A table ends, and so bounds what is made of it."""
-    endless: set[str] = set()
-    for stage in plan.stages:
-        if (isinstance(stage, Source) and not stage.is_table) or any(s.id in endless for s in stage.inputs):
-            endless.add(stage.id)
-    chosen = set(queries)
-    for query in (query for query in plan.queries if query.name in chosen):
-        for stage in upstream([query.stage]):
-            if stage.id in endless and stage.state_bound is None:
-                endless.remove(stage.id)
-                _log.warning("%s may grow without bound on a live stream: %s.", query.name, stage.describe())
+    for message in live_warnings(plan, queries):
+        _log.warning("%s", message)
 
 
 class BurstLog:
