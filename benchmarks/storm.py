@@ -6,6 +6,8 @@ times the work that this machine can do. An urgent filter passes fire alarms on 
 publishes, and another times each alert from its publishing to its return.
 """
 
+from functools import partial
+from urllib.error import HTTPError
 import argparse
 import json
 import multiprocessing
@@ -162,7 +164,18 @@ def _raise_alarms(server: Serve, keys: int) -> None:
         request = Request(
             f"{server.url}/streams/Other/events", body, {"Content-Type": "application/x-ndjson"}
         )
+        wait_until(partial(_is_taken, request), 600)
+
+
+def _is_taken(request: Request) -> bool:
+    try:
         urlopen(request).close()
+    except HTTPError as refusal:
+        with refusal:
+            if refusal.code != 503:
+                raise
+        return False
+    return True
 
 
 def _status(server: Serve) -> dict:
