@@ -6,8 +6,6 @@ times the work that this machine can do. An urgent filter passes fire alarms on 
 publishes, and another times each alert from its publishing to its return.
 """
 
-from functools import partial
-from urllib.error import HTTPError
 import argparse
 import json
 import multiprocessing
@@ -17,7 +15,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from heapq import merge
+from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import numpy as np

@@ -1,12 +1,14 @@
 import random
 from contextlib import closing
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
 from gridcep.model.errors import DataError
-from gridcep.model.state import encode
+from gridcep.model.state import Frozen, encode
 from gridcep.state import log
+from gridcep.state.capture import Capture
 from gridcep.state.store import Checkpoints
 
 
@@ -69,3 +71,16 @@ def test_a_damaged_part_falls_back_or_is_refused_with_its_file(tmp_path, caplog)
     first.write_bytes(first.read_bytes().replace(b"\x01\0\0\0\0\0\0\0" * 2, bytes(16)))
     with pytest.raises(DataError, match=f"No checkpoint .* {first} is damaged at byte 0"):
         loaded(tmp_path)
+
+
+def test_a_detached_state_is_of_the_moment_at_which_it_was_captured():
+    numbers, ids, queued = np.arange(3), {1: 2, 3: None}, Frozen([["events", part(1)]])
+    state = {
+        "own": [numbers, pa.array(numbers), {"rows": pa.record_batch({"v": numbers})}, ids],
+        "queue": queued,
+    }
+    expected = encode(state)
+    detached = Capture(None).finish(lambda: state).detached()
+    numbers[:], ids[1] = 9, 9
+    assert encode(detached) == expected != encode(state)
+    assert detached["queue"] is queued

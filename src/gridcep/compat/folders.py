@@ -19,7 +19,7 @@ _MAGIC = b"GCEP"
 _HEADER = struct.Struct("<4sHQI")
 _CHECKSUM_BYTES = 4
 _JOURNALS = f"journal-{'[0-9]' * 10}"
-_RUN_CHECKPOINT, _RUN_RESULTS, _RUN_VERSION = "run-checkpoint", "run-results", 3
+_RUN_CHECKPOINT, _RUN_RESULTS, _RUN_VERSION = "run-checkpoint", "run-results", 2
 _LENGTH = struct.Struct("<Q")
 
 

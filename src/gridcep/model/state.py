@@ -19,6 +19,10 @@ State: TypeAlias = dict[str, Any]
 _NUMPY, _BATCH, _ARRAY = 1, 2, 3
 
 
+class Frozen(list[Any]):
+    """A list in which nothing will change, so that a checkpoint can leave it to another thread."""
+
+
 def batch_to_bytes(batch: Batch) -> bytes:
     """Arrow IPC, which writes only a slice's own rows."""
     sink = pa.BufferOutputStream()
@@ -35,6 +39,12 @@ def batch_from_bytes(data: bytes) -> Batch:
 
 def encode(state: State) -> bytes:
     return msgspec.msgpack.encode(state, enc_hook=_to_extension)
+
+
+def pinned(value: object) -> object | None:
+    """An array or a batch as it will be encoded, and so apart from the memory that it shared."""
+    is_shared = isinstance(value, np.ndarray | pa.Array | pa.RecordBatch | LazyTable)
+    return msgspec.Raw(msgspec.msgpack.encode(value, enc_hook=_to_extension)) if is_shared else None
 
 
 def decode(data: bytes) -> State:

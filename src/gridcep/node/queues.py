@@ -12,6 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, Batch, concat, seqs, times
+from gridcep.model.state import Frozen
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import ANNOUNCED, Clocks
 from gridcep.node.messages import End, Mark, Watermark, from_state, to_state
@@ -172,7 +173,7 @@ class EventQueue:
     def snapshot(self) -> list[Any]:
         parcels = [(parcel.arrival, 0, parcel.batch) for level in self._levels.values() for parcel in level]
         marks = [(arrival, 1, mark) for arrival, mark in self._marks]
-        return [to_state(entry[2]) for entry in sorted([*parcels, *marks], key=lambda entry: entry[:2])]
+        return Frozen(to_state(entry[2]) for entry in sorted([*parcels, *marks], key=lambda entry: entry[:2]))
 
     def restore(self, state: list[Any], now: int) -> None:
         for message in map(from_state, state):

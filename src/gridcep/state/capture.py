@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from gridcep.model.events import Batch
-from gridcep.model.state import State
+from gridcep.model.state import Frozen, State, pinned
 from gridcep.model.tables import Mapped
 from gridcep.model.time import FOREVER
 from gridcep.state.tracking import Table, Tracker, Write
@@ -20,6 +20,7 @@ from gridcep.state.tracking import Table, Tracker, Write
 # A few milliseconds of work.
 SLICE_ROWS = 16_384
 _TABLE, _BATCH = "$parts", "$part"
+_SCALARS = {int, float, str, bytes, bool, type(None)}
 
 
 class Captured(NamedTuple):
@@ -27,6 +28,11 @@ class Captured(NamedTuple):
     state: State
     # The names of all parts that it refers to, those of earlier checkpoints included.
     parts: set[Any]
+
+    def detached(self) -> State:
+        """The state in a form that any thread may encode, at any time."""
+        state: State = _rebuilt(self.state, pinned)
+        return state
 
 
 class Capture:
@@ -136,10 +142,15 @@ def _rows_that_hold(read: Callable[[Any], Batch], entry: tuple[Any, bytes | None
 
 def _rebuilt(value: Any, replacement: Callable[[Any], Any]) -> Any:
     """A copy of nested dicts and lists, in which `replacement` may give another value for any."""
-    if isinstance(value, int | str | None):
+    if isinstance(value, int | str | Frozen | None):
         return value
     if (other := replacement(value)) is not None:
         return other
+    if not isinstance(value, dict | list | tuple):
+        return value
+    # Such as the 65,535 packet ids of an MQTT session, which would take long one by one.
+    if set(map(type, value.values() if isinstance(value, dict) else value)) <= _SCALARS:
+        return dict(value) if isinstance(value, dict) else list(value)
     if isinstance(value, dict):
         return {key: _rebuilt(each, replacement) for key, each in value.items()}
-    return [_rebuilt(each, replacement) for each in value] if isinstance(value, list | tuple) else value
+    return [_rebuilt(each, replacement) for each in value]

@@ -105,12 +105,11 @@ class Checkpointer:
         while (captured := subject.capture(self._capture)) is None:
             yield from self._off_loop(self._write_parts)
         marks, position = subject.retry(outputs.marks), store.position
-        save, self._cut_at = (
-            partial(store.save, encode(captured.state | marks), position, captured.parts),
-            position,
-        )
+        state, parts, self._cut_at = captured.detached() | marks, captured.parts, position
         del captured
-        yield from self._off_loop(self._write_parts, subject.sync, save)
+        yield from self._off_loop(
+            self._write_parts, subject.sync, lambda: store.save(encode(state), position, parts)
+        )
         self.count, self._saved_at = self.count + 1, position
         subject.checkpointed()
         yield from self._off_loop(partial(outputs.checkpointed, marks), return_free_memory)
