@@ -27,9 +27,10 @@ def with_parameters(text: str, file: str, values: Mapping[str, str]) -> str:
             space = " " * (source.text[sign.start - 1 : sign.start] not in " \n(")
             parts += [source.text[done : sign.start], space, _constant(folded[name.text.casefold()])]
             done = name.end
-    for name in values:
-        if name.casefold() not in used:
-            raise ProgramError(f"{file} has no :{name} for --param to give.{suggestion(name, used.values())}")
+    for given in values:
+        if given.casefold() not in used:
+            hint = suggestion(given, used.values())
+            raise ProgramError(f"{file} has no :{given} for --param to give.{hint}")
     return "".join(parts) + source.text[done:]
 
 

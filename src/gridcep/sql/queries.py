@@ -209,7 +209,8 @@ def _changed(scope: GroupScope, item: Node) -> list[Attribute]:
     for name, value in written:
         if not (found := positions(name, names)) or found[0] in changes:
             raise name.error(f'There is no column "{name.text}" left to change.{nearest(name, names)}')
-        changes |= dict.fromkeys(found, value and scope.bind(value))
+        new = None if value is None else scope.bind(value)
+        changes.update(dict.fromkeys(found, new))
     kept = [
         Attribute(own.name, expr) for at, own in enumerate(columns) if (expr := changes.get(at, own.expr))
     ]
