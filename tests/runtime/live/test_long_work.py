@@ -1,6 +1,7 @@
 """What takes long does not keep the server from its events, its health or a stop."""
 
 import json
+import os
 import threading
 import urllib.error
 import urllib.request
@@ -12,6 +13,7 @@ from gridcep.model.errors import DataError
 from gridcep.runtime.job import read_whole
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.memory_input import MemoryInput
+from gridcep.state import log
 from tests.runtime.live.rig import at
 from tests.services import free_port, read_lines, wait_until
 
@@ -60,6 +62,23 @@ def test_events_go_on_while_rules_compile_and_a_table_is_read(make_rig, monkeypa
         may_end.set(), server.stop(), loop.join()
     assert len(threads) == 2 and loop not in threads
     assert rig.results("Named") == [("old",), ("new" if is_sound else "old",)]
+
+
+def test_a_table_that_only_the_journal_knows_is_recovered_and_later_leaves_the_disk(make_rig, monkeypatch):
+    monkeypatch.setattr(log, "SEGMENT_BYTES", 100)
+    names = ["old"]
+    rig = make_rig(
+        COPY + NAMED, tables={"names": lambda source: with_hidden({"v": [1], "name": names}, source)}
+    )
+    names[0] = "new"
+    rig.do(rig.server.reload(lambda: rig.settings.rules))
+    rig.send("S", {"ts": at(0), "v": 1})
+    rig.crash()
+    max(rig.settings.state.glob("checkpoint-*")).write_bytes(b"")
+    os.truncate(rig.folder / "out.jsonl", 0)
+    assert rig.start().results("Named") == [("new",)]
+    rig.server.checkpoint()
+    assert not any(path.stat().st_size for path in rig.settings.state.glob("tables-*"))
 
 
 def with_hidden(rows, source):

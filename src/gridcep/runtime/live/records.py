@@ -46,6 +46,8 @@ class Change(msgspec.Struct, tag="change"):
     revive: bool = False
     # Of those tables' values, by which a later start knows that they have not changed.
     digests: dict[str, int] = {}
+    # In the journal, these stand for `tables`: where the state folder has each one's rows.
+    places: dict[str, int] = {}
 
 
 class _Rules(msgspec.Struct):

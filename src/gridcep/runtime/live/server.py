@@ -27,6 +27,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 import pyarrow as pa
+from msgspec.structs import replace
 
 from gridcep.connectors.live.contract import Messages, Outage
 from gridcep.model.errors import DataError, ProgramError
@@ -336,7 +337,9 @@ class Server:
         ):
             self.pipeline.engine.guard(guard.before_step if guard.is_wary else None)
             for number, entry in enumerate(self.store.entries()):
-                self.pipeline.replay(decode_record(entry), readable=guard.may_read(number))
+                if isinstance(record := decode_record(entry), Change):
+                    record.tables |= {name: self.store.read_table(at) for name, at in record.places.items()}
+                self.pipeline.replay(record, readable=guard.may_read(number))
                 self.retry(self._outputs.write)
                 self.pipeline.show()
             self.pipeline.go_live()
@@ -384,9 +387,9 @@ class Server:
     def _change(self, rules: Rules, plan: Plan, *, read_tables: bool, revive: bool = False) -> Changes:
         pipeline = self.pipeline
         tables = dict(self._new_tables(plan, read_all=read_tables))
-        rows = {name: table.rows for name, table in tables.items()}
-        digests = {name: table.digest for name, table in tables.items()}
-        change = Change(rules, self.settings.timing, rows, revive, digests)
+        change = Change(rules, self.settings.timing, revive=revive)
+        for name, (table, place) in tables.items():
+            change.tables[name], change.digests[name], change.places[name] = table.rows, table.digest, place
         if (rules, change.timing) == (pipeline.rules, pipeline.generator.timing) and not (
             change.tables or revive
         ):
@@ -394,12 +397,13 @@ class Server:
         else:
             loaded = pipeline.tables.keys() & change.tables.keys()
             is_edited, changes = rules.text != pipeline.rules.text, pipeline.change(change, plan)
-            self.retry(partial(self.store.append, encode_record(change)))
+            self.retry(partial(self.store.append, encode_record(replace(change, tables={}))))
             self._commit()
             for name in loaded:
                 _log.warning("The table %s has changed.", plan.source(name).name)
             if is_edited or changes.added or changes.removed or changes.reset:
                 _log.warning("%s", describe_changes(changes))
+        self.store.note_tables_used()
         if self._is_running:
             self.checkpointer.begin()
         else:
@@ -418,7 +422,8 @@ class Server:
             pipeline.change(change := Change(rules, timing), plan)
             self.retry(partial(self.store.append, encode_record(change)))
 
-    def _new_tables(self, plan: Plan, *, read_all: bool) -> Iterator[tuple[str, Table]]:
+    def _new_tables(self, plan: Plan, *, read_all: bool) -> Iterator[tuple[str, tuple[Table, int]]]:
+        """Each with its place in the state folder."""
         known = {source.name.casefold(): (source.id, source.columns) for source in self.pipeline.plan.sources}
         for source in plan.sources:
             name = source.name.casefold()
@@ -428,7 +433,7 @@ class Server:
             if name in self.settings.tables and (read_all or loaded is None):
                 table = self._read_table(source)
                 if loaded not in (table.digest, table.checksum):
-                    yield name, table
+                    yield name, (table, self._orders.once("write", self.store.write_table, table.rows))
 
     def _read_table(self, source: Source) -> Table:
         read = self.settings.tables[source.name.casefold()]

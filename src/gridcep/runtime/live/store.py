@@ -7,6 +7,7 @@ leave it behind the truth but never ahead, and it needs a sync only when it name
 
 import logging
 import zlib
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import pairwise
@@ -18,6 +19,7 @@ import msgspec
 from gridcep.compat import folders
 from gridcep.model.errors import DataError
 from gridcep.model.state import State
+from gridcep.model.time import FOREVER
 from gridcep.state.disk import FolderLock, overwrite, sync_path
 from gridcep.state.log import Log
 from gridcep.state.store import Checkpoints
@@ -47,6 +49,8 @@ class Store:
         self._lock = FolderLock(folder)
         self.checkpoints = Checkpoints(folder, folders.checkpoint)
         self._journal = Log(folder, "journal-")
+        # The rows of tables that the journal refers to. And how far it had used them, at its positions.
+        self._tables, self._tables_used = Log(folder, "tables-"), deque[tuple[int, int]]()
         self._record, self._recording = folder / _ACKNOWLEDGED, Lock()
         # The journal must be whole from here on, and the start of the last file that is durably recorded.
         self._floor, self._recorded_start = 0, -1
@@ -106,6 +110,22 @@ class Store:
         with suppress(OSError):
             self._write_record(durably=self._journal.starts[-1] != self._recorded_start)
 
+    def write_table(self, rows: bytes) -> int:
+        """On any thread, but on one at a time. Gives their place, at which they are durable."""
+        place = self._tables.end
+        try:
+            self._tables.append([rows], durably=True)
+        except OSError as error:
+            raise DataError(f"Cannot write {error.filename or self.folder}: {error.strerror}.") from None
+        return place
+
+    def read_table(self, place: int) -> bytes:
+        return next(self._tables.read(place, FOREVER))[1]
+
+    def note_tables_used(self) -> None:
+        """No later entry will refer to those that are written by now."""
+        self._tables_used.append((self.position, self._tables.end))
+
     def save(self, state: bytes, position: int, parts: Collection[int] = ()) -> None:
         """A checkpoint that was taken when the journal was synced up to `position`."""
         if not self._record.exists():
@@ -118,10 +138,13 @@ class Store:
         self.checkpoints.prune()
         if fallback is not None:
             self._journal.release(fallback)
+            while self._tables_used and self._tables_used[0][0] <= fallback:
+                self._tables.release(self._tables_used.popleft()[1])
             folders.delete_journals(self.folder)
 
     def close(self) -> None:
         self._journal.close()
+        self._tables.close()
         self.checkpoints.close()
         self._lock.close()
 
