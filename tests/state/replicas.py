@@ -1,6 +1,7 @@
 """A plan whose stages have any number of replicas, fed with what the sources of a real run were given."""
 
 import random
+import warnings
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
@@ -135,7 +136,8 @@ def recorded(seed):
             messages.append((unit.stage.id, message))
         receive(unit, lane, message)
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Totals gives no result")
         patch.setattr(Unit, "receive", record)
         engine = gridcep.Engine(sql, tables={"Tariff": fleet.tariffs})
         sent = sorted(fleet.sent, key=lambda each: seconds(each.event["ts"]))

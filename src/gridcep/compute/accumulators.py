@@ -1,7 +1,8 @@
 """Running aggregates for many groups at once. A group is a slot, as a KeyTable hands them out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -66,6 +67,12 @@ class Accumulators:
         slots = self._admit(slots)
         for fold, struct in zip(self._folds, saved, strict=True):
             fold.load(slots, struct.flatten())
+
+    def keepers(self) -> Iterator[tuple[int, "Keeper"]]:
+        """Those that keep values one by one, each with the place of its aggregate."""
+        for place, fold in enumerate(self._folds):
+            own = (fold, fold.inner) if isinstance(fold, _Distinct) else (fold,)
+            yield from ((place, each) for each in own if isinstance(each, Keeper))
 
     def _admit(self, slots: Vector) -> Vector:
         slots = np.ascontiguousarray(slots, np.int32)
@@ -285,8 +292,56 @@ class _Lists:
         self._lists[slots] = 0
 
 
-class _Collect(_Fold):
+class _Watcher(Protocol):
+    @property
+    def is_on(self) -> bool: ...
+
+    def touch(self, slots: Vector) -> None: ...
+
+    def reset(self) -> None: ...
+
+
+class Keeper(_Fold):
+    """An aggregate that keeps values, as numbered items."""
+
+    kind: ClassVar[str]
+    # Told of the items that come and go. It then saves them too, and `save` leaves them out.
+    watcher: _Watcher | None = None
+
+    @property
+    @abstractmethod
+    def items(self) -> int: ...
+
+    @abstractmethod
+    def item_capacity(self) -> int: ...
+
+    @abstractmethod
+    def has(self, items: Vector) -> Vector: ...
+
+    @abstractmethod
+    def read(self, items: Vector) -> tuple[Vector, pa.Array]:
+        """Their groups and values."""
+
+    @abstractmethod
+    def put(self, pieces: Iterable[tuple[Vector, Vector, pa.Array]]) -> None:
+        """Takes back all items: their groups, the numbers that they had, and their values."""
+
+    def _listed(self, chains: _Lists, slots: Vector) -> pa.Array:
+        if self.watcher is not None:
+            return lists(np.zeros(len(slots), np.int64), pa.nulls(0, self.agg.args[0].type))
+        return lists(chains.lengths(slots), self.read(chains.items(slots))[1])
+
+    def _touch(self, items: Vector) -> None:
+        if self.watcher is not None:
+            self.watcher.touch(items)
+
+
+class _Collect(Keeper):
     """Keeps every value, in one log for all groups. The log is compacted once most of it is cleared."""
+
+    kind = "all"
+    _positions: _Lists
+    _begins: Vector
 
     def __init__(self, agg: Aggregate) -> None:
         super().__init__(agg)
@@ -304,11 +359,15 @@ class _Collect(_Fold):
     def reserve(self, capacity: int) -> None:
         super().reserve(capacity)
         self._positions.reserve(capacity)
+        self._begins = grown(self._begins, capacity)
 
     def clear(self, slots: Vector) -> None:
         self._held -= int(self.state[0][slots].sum())
         super().clear(slots)
+        if self.watcher is not None and self.watcher.is_on:
+            self.watcher.touch(self._positions.items(slots))
         self._positions.clear(slots)
+        self._begins[slots] = self._size
         # Compacting also looks at every slot, which the last term pays for.
         if self._size > 2 * self._held + len(self.state[0]) // 8:
             live = np.flatnonzero(self.state[0]).astype(np.int32)
@@ -320,12 +379,34 @@ class _Collect(_Fold):
         return self._held
 
     def save(self, slots: Vector) -> dict[str, pa.Array]:
-        return {"all": lists(self.state[0][slots], self._values_of(slots))}
+        return {self.kind: self._listed(self._positions, slots)}
 
     def load(self, slots: Vector, fields: list[pa.Array]) -> None:
         self.add(np.repeat(slots, list_lengths(fields[0])), [fields[0].flatten()])
 
+    @property
+    def items(self) -> int:
+        return self._held
+
+    def item_capacity(self) -> int:
+        return self._size
+
+    def has(self, items: Vector) -> Vector:
+        return np.asarray(items >= self._begins[self._owners[items]])
+
+    def read(self, items: Vector) -> tuple[Vector, pa.Array]:
+        return self._owners[items], self._values_at(items)
+
+    def put(self, pieces: Iterable[tuple[Vector, Vector, pa.Array]]) -> None:
+        if saved := list(zip(*pieces, strict=True)):
+            order = np.argsort(np.concatenate(saved[1]), kind="stable")
+            self.add(np.concatenate(saved[0])[order], [take(pa.concat_arrays(saved[2]), order)])
+
     def _start_log(self) -> None:
+        if self.watcher is not None:
+            self.watcher.reset()
+        # For each position its group, and for each group the position before which its values are cleared.
+        self._owners, self._begins = np.zeros(0, np.int32), np.zeros(len(self.state[0]), np.int32)
         self._pieces: list[pa.Array] = []
         self._size = self._held = 0
         self._positions = _Lists()
@@ -333,6 +414,8 @@ class _Collect(_Fold):
 
     def _log(self, slots: Vector, values: pa.Array) -> None:
         self._positions.append(slots, np.arange(self._size, self._size + len(slots), dtype=np.int32))
+        self._owners = grown(self._owners, self._size + len(slots))
+        self._owners[self._size : self._size + len(slots)] = slots
         self._size += len(slots)
         self._held += len(slots)
         # A copy: a slice would keep its whole parent alive.
@@ -342,7 +425,9 @@ class _Collect(_Fold):
             self._pieces[-2:] = [pa.concat_arrays(self._pieces[-2:])]
 
     def _values_of(self, slots: Vector) -> pa.Array:
-        positions = self._positions.items(slots)
+        return self._values_at(self._positions.items(slots))
+
+    def _values_at(self, positions: Vector) -> pa.Array:
         if len(self._pieces) != 1 and 16 * len(positions) >= self._size:
             self._pieces = [concatenated(self._pieces, self._type)]
         if len(self._pieces) == 1:
@@ -354,52 +439,71 @@ class _Collect(_Fold):
         return take(pa.concat_arrays(parts), np.argsort(order))
 
 
-class _Distinct(_Fold):
+class _Distinct(Keeper):
     """Passes on the first row of each value in a group. Its own slots are those of (group, value) pairs."""
+
+    kind = "seen"
 
     def __init__(self, inner: _Fold) -> None:
         super().__init__(inner.agg, owner=np.int32)
-        self._inner = inner
+        self.inner = inner
         self._pairs = KeyTable([BIGINT, inner.agg.args[0].type])
         self._by_group = _Lists()
         self._winners: Vector = np.zeros(0, np.int64)
 
     def add(self, slots: Vector, arrays: list[pa.Array]) -> None:
         if len(rows := self._first_rows(slots, arrays[0])):
-            self._inner.add(slots[rows], [take(array, rows) for array in arrays])
+            self.inner.add(slots[rows], [take(array, rows) for array in arrays])
 
     def results(self, slots: Vector) -> pa.Array:
-        return self._inner.results(slots)
+        return self.inner.results(slots)
 
     def reserve(self, capacity: int) -> None:
-        self._inner.reserve(capacity)
+        self.inner.reserve(capacity)
         self._by_group.reserve(capacity)
 
     def clear(self, slots: Vector) -> None:
-        self._inner.clear(slots)
+        self.inner.clear(slots)
         counts, owners = self.state
         if 16 * self._by_group.count(slots) < len(owners):
             pairs = self._by_group.items(slots)
         else:
             # For many, one pass in the order of memory beats following the lists.
-            chosen = np.zeros(len(self._inner.state[0]), bool)
+            chosen = np.zeros(len(self.inner.state[0]), bool)
             chosen[slots] = True
             pairs = np.flatnonzero(chosen[owners] & (counts > 0))
         self._by_group.clear(slots)
         self._pairs.release(pairs)
+        self._touch(pairs)
         super().clear(pairs)
 
     def held(self) -> int:
-        return len(self._pairs) + self._inner.held()
+        return len(self._pairs) + self.inner.held()
 
     def save(self, slots: Vector) -> dict[str, pa.Array]:
-        _, values = self._pairs.keys(self._by_group.items(slots))
-        return self._inner.save(slots) | {"seen": lists(self._by_group.lengths(slots), values)}
+        return self.inner.save(slots) | {self.kind: self._listed(self._by_group, slots)}
 
     def load(self, slots: Vector, fields: list[pa.Array]) -> None:
         *inner, seen = fields
         self._first_rows(np.repeat(slots, list_lengths(seen)), seen.flatten())
-        self._inner.load(slots, inner)
+        self.inner.load(slots, inner)
+
+    @property
+    def items(self) -> int:
+        return len(self._pairs)
+
+    def item_capacity(self) -> int:
+        return self._pairs.capacity
+
+    def has(self, items: Vector) -> Vector:
+        return np.asarray(self._pairs.in_use(items))
+
+    def read(self, items: Vector) -> tuple[Vector, pa.Array]:
+        return self.state[1][items], self._pairs.keys(items)[1]
+
+    def put(self, pieces: Iterable[tuple[Vector, Vector, pa.Array]]) -> None:
+        for slots, _, values in pieces:
+            self._first_rows(slots, values)
 
     def _first_rows(self, slots: Vector, values: pa.Array) -> Vector:
         """Notes the values, and gives the rows of those that are new to their groups."""
@@ -411,6 +515,7 @@ class _Distinct(_Fold):
         rows = _winning_rows(pairs, self._winners)
         if len(rows):
             owners[pairs[rows]] = slots[rows]
+            self._touch(pairs[rows])
             self._by_group.append(slots[rows], pairs[rows])
         return rows
 

@@ -11,6 +11,7 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.operators.contract import Operator, Outlook
+from gridcep.operators.kept_values import KeptValues
 from gridcep.operators.keyed import (
     NONE,
     Numbers,
@@ -251,7 +252,7 @@ class ContextAggregateOperator(Operator):
         self._index = RowIndex()
         self._accumulators = Accumulators([named.expr for named in stage.aggregates])
         self._facts: Vector = np.zeros((0, len(_GROUP)), np.int64)
-        self._tracker = Tracker()
+        self._tracker, self._kept = Tracker(), KeptValues(self._groups, self._accumulators)
         self.key_names = stage.instance
         self._started = 0
         self._latest = BEGINNING
@@ -334,7 +335,7 @@ class ContextAggregateOperator(Operator):
         return before - self.held()
 
     def snapshot(self) -> State:
-        tables = {"groups": by_key(self._tracker, self._groups, self._saved, self.held())}
+        tables = {"groups": by_key(self._tracker, self._groups, self._saved), **self._kept.tables()}
         return super().snapshot() | {"tables": tables, "latest": self._latest, "started": self._started}
 
     def restore(self, state: State) -> None:
@@ -348,6 +349,7 @@ class ContextAggregateOperator(Operator):
             self._facts[groups] = numbers_in(rows, _GROUP)
             self._accumulators.load(groups, values_in(rows))
             instances.append(self._instances.slots(keys_in(rows)[: len(self.key_names)], rows.num_rows))
+        self._kept.restore(state["tables"])
         order = self._oldest_first()
         self._index.run(order, order.astype(np.int32), np.concatenate(instances)[order], 0, 1)
 

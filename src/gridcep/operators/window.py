@@ -16,6 +16,7 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import BIGINT, TIMESTAMP
 from gridcep.operators.contract import Operator, Outlook
+from gridcep.operators.kept_values import KeptValues
 from gridcep.operators.keyed import enter_owned, owned, release
 from gridcep.operators.owners import Owners, earliest
 from gridcep.operators.window_shapes import (
@@ -55,7 +56,7 @@ class WindowOperator(Operator):
         # The groups that are due and wait for their slice, in order.
         self._closing: Vector = np.empty(0, np.int32)
         self._finished = False
-        self._tracker = Tracker()
+        self._tracker, self._kept = Tracker(), KeptValues(self._table, self._accumulators)
         self.key_names = stage.keys
 
     @property
@@ -139,8 +140,8 @@ class WindowOperator(Operator):
 
     def snapshot(self) -> State:
         """The last column of a group's key is the number of its window."""
-        groups = by_key(self._tracker, self._table, self._saved, self.held())
-        tables = {"groups": groups, "keys": self._shape.save()}
+        groups = by_key(self._tracker, self._table, self._saved)
+        tables = {"groups": groups, "keys": self._shape.save(), **self._kept.tables()}
         return super().snapshot() | {"tables": tables, "finished": self._finished}
 
     def restore(self, state: State) -> None:
@@ -154,6 +155,7 @@ class WindowOperator(Operator):
             self._groups[slots] = numbers_in(rows, GROUP_RECORD)
             self._accumulators.load(slots, values_in(rows))
             self._next_due = int(self._groups[slots, DUE].min(initial=self._next_due))
+        self._kept.restore(state["tables"])
 
     def _saved(self, slots: Vector) -> Columns:
         records = number_columns(GROUP_RECORD, self._groups.take(slots, axis=0))

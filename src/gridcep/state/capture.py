@@ -76,7 +76,8 @@ class Capture:
         self._last_backlog, room = backlog, self._allowance
         # The largest backlog first, so that a small table that keeps changing is not copied again and again.
         for table in sorted(self._tables.values(), key=lambda table: -table.tracker.backlog(table)):
-            room -= table.tracker.copy(table, room, self._write)
+            if 8 * room > self._allowance:
+                room -= table.tracker.copy(table, room, self._write)
         return False
 
     def _survey(self, snapshot: Callable[[], State]) -> State:

@@ -13,7 +13,15 @@ from gridcep.model.events import PORT, Batch
 from gridcep.model.state import State
 from gridcep.model.tables import Mapped
 from gridcep.state.manifest import Entry
-from gridcep.state.tables import EVENT, VALUES, event_column, events_in, value_columns
+from gridcep.state.tables import (
+    EVENT,
+    OF_AGGREGATE,
+    VALUES,
+    event_column,
+    events_in,
+    kept_table,
+    value_columns,
+)
 
 # The columns of a device's record that concern one input. They are learnt again.
 _OF_ONE_INPUT = ("proven", "cap")
@@ -81,7 +89,11 @@ class Migration:
             {key: value for key, value in state.items() if key not in ("outlets", "operator")}
         )
         operator = moved["operator"] = dict(state["operator"])
-        operator["tables"] = {name: Mapped(self._rows, table) for name, table in operator["tables"].items()}
+        operator["tables"] = {
+            heir: Mapped(self._rows, table)
+            for name, table in operator["tables"].items()
+            for heir in self._heirs(name)
+        }
         if "results" in operator:
             operator["results"] = (
                 list(map(self.results, operator["results"])) if self.results.is_complete else []
@@ -119,6 +131,14 @@ class Migration:
             # The devices' table holds no input.
             return {key: each if key == "table" else self._copy(each) for key, each in value.items()}
         return value
+
+    def _heirs(self, table: str) -> list[str]:
+        """What a table is called now. That of an aggregate follows it."""
+        kind, is_kept, earlier = table.partition(OF_AGGREGATE)
+        if not is_kept:
+            return [table]
+        places = enumerate(map(self.old.slots.index, self.new.slots))
+        return [kept_table(kind, place) for place, before in places if before == int(earlier)]
 
     def _rows(self, rows: Batch) -> Batch:
         columns = dict(zip(rows.schema.names, rows.columns, strict=True))

@@ -3,6 +3,7 @@
 - `key0`, `key1` and so on are the row's key.
 - `event` is a struct of input columns, under their own names.
 - A struct whose name ends in `values` has a field for each of the stage's aggregates, in their order.
+- A table that is named by `kept_table` belongs to one of those aggregates.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +22,7 @@ from gridcep.state.tracking import Slots, Table, Tracker
 
 Columns: TypeAlias = Mapping[str, pa.Array]
 
-EVENT, VALUES = "event", "values"
+EVENT, VALUES, OF_AGGREGATE = "event", "values", " of aggregate "
 
 
 def by_key(tracker: Tracker, keys: KeyTable, columns: Callable[[Slots], Columns], weight: int = 0) -> Table:
@@ -66,6 +67,10 @@ def value_columns(values: Sequence[pa.Array], name: str = VALUES) -> dict[str, p
 
 def values_in(rows: Batch, name: str = VALUES) -> list[pa.Array]:
     return rows.column(name).flatten() if name in rows.schema.names else []
+
+
+def kept_table(kind: str, place: int) -> str:
+    return f"{kind}{OF_AGGREGATE}{place}"
 
 
 def event_column(events: Batch) -> dict[str, pa.Array]:

@@ -120,9 +120,10 @@ class Tracker:
         return int((_SCATTERED * slots + max(0, table.capacity() - len(self._changed))) * table.slot_cost)
 
     def copy(self, table: Table, most: int, write: Write) -> int:
-        """Writes about `most` rows of slots that have changed. Fewer means that none is left."""
-        cost = 0
-        while cost < most:
+        """Writes about `most` rows of slots that have changed. Says how much work that was, in rows."""
+        # Even a round that finds few rows takes time, and what little room is left would make a tiny part.
+        cost, least = 0, max(1, min(most, PART_SLOTS) // 8)
+        while cost + least <= most:
             each = table.slot_cost * (1 if len(self._changed) < table.capacity() else _SCATTERED)
             wanted = max(1, min(table.part_slots, int((most - cost) / each)))
             if not len(slots := self._next_slots(table, wanted)):
@@ -132,7 +133,7 @@ class Tracker:
             if len(used := slots[sizes > 0]):
                 self._add(write(table.rows(used)), used, sizes[sizes > 0])
             self._changed[slots] = False
-            cost += int(len(used) * each) + len(slots) // _FREE_SLOTS_PER_ROW
+            cost += max(least, int(len(used) * each) + len(slots) // _FREE_SLOTS_PER_ROW)
         return cost
 
     def listing(self) -> list[tuple[Any, bytes | None]]:
