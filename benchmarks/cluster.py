@@ -36,7 +36,6 @@ from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.files.readers import Files
 from gridcep.runtime.cluster.files.remote_input import RemoteInput
 from gridcep.runtime.cluster.files.run import Arrangements, FileRun
-from gridcep.runtime.cluster.files.share import KeyOwners, by_owner
 from gridcep.runtime.cluster.isolation import isolate_this_process
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.live.engine import ClusterEngine
@@ -222,22 +221,22 @@ def by_customer(batches: Iterable[Batch], producers: Sequence[str]) -> Iterator[
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         paths = [str(Path(folder, f"{node}.csv")) for node in producers]
         streams = {path: stack.enter_context(Path(path).open("wb")) for path in paths}
-        keys = KeyOwners(Routing("Trade", tuple(producers), tuple(paths), "customer"))
+        routing = Routing("Trade", tuple(producers), tuple(paths), "customer")
         for number, batch in enumerate(batches):
             for stream in () if number else streams.values():
                 stream.write(",".join(batch.schema.names).encode() + b"\n")
-            for place, own in by_owner(batch, keys.owners(batch)).items():
-                pyarrow.csv.write_csv(own, streams[paths[place]], plain)
+            for path, own in routing.split(batch):
+                pyarrow.csv.write_csv(own, streams[path], plain)
         stack.close()
         yield paths
 
 
-def as_in_the_paper(names: Sequence[str], producers: Sequence[str]) -> TopologyPlacer:
-    """A star around the last node, where the results are wanted."""
+def star(names: Sequence[str]) -> TopologyPlacer:
+    """Every node is a producer. The last is in the middle, and the results are wanted there."""
     topology = {
         "nodes": {name: {} for name in names},
         "links": [{"a": name, "b": names[-1], "latency": 1} for name in names[:-1]],
-        "producers": {"Trade": {"nodes": producers, "key": "customer"}},
+        "producers": {"Trade": {"nodes": names, "key": "customer"}},
         "consumers": {"SpeculativeCustomer": names[-1]},
     }
     return _PlacedOnce(parse_topology(json.dumps(topology)))
@@ -246,14 +245,12 @@ def as_in_the_paper(names: Sequence[str], producers: Sequence[str]) -> TopologyP
 def strata_runs(
     pool: WorkerPool, workload: Workload, nodes: int, costs: CallCosts, repeats: int
 ) -> Iterator[tuple[str, Timing]]:
-    """From four nodes on, the second stratum has one to itself, as in the paper."""
     names = [f"worker-{number + 1}" for number in range(nodes)]
-    producers = names[:-1] if nodes >= _SIMULATED_NODES[0] else names
-    with by_customer(batches_of(workload.path), producers) as paths:
-        own, placer = Files("Trade", paths, ReadOptions(), producers), as_in_the_paper(names, producers)
+    with by_customer(batches_of(workload.path), names) as paths:
+        own, placer = Files("Trade", paths, ReadOptions(), names), star(names)
         if nodes <= min(len(os.sched_getaffinity(0)), len(pool.workers)):
             yield _MEASURED, time_run(pool, workload.sql, own, placer, repeats)
-            placer = as_in_the_paper(names, producers)
+            placer = star(names)
         yield _OWN_FILES, time_run(VirtualPool(names, costs), workload.sql, own, placer, repeats)
         if nodes > 1:
             shared = Files("Trade", paths, ReadOptions())
@@ -300,7 +297,7 @@ def modelled_run(rows: int, nodes: int, costs: CallCosts, repeats: int) -> Timin
         files, runs = Files("Trade", paths, ReadOptions(), names), []
         for _ in range(repeats):
             with tempfile.TemporaryDirectory() as folder, closing(Ledger(Path(folder))) as ledger:
-                placer = as_in_the_paper(names, names)
+                placer = star(names)
                 runs.append(_time_once(VirtualPool(names, costs), SPECULATORS, files, placer, ledger))
     return min(runs, key=lambda run: run.seconds)
 
@@ -398,7 +395,7 @@ def show(figures: Mapping[str, Any]) -> None:
     print(
         "\nThe paper has 288% in raw events and 328.5% in derived events on four nodes. Here both rise\n"
         "alike, since every run has the same rows. In the measured rows, and with divided input, each\n"
-        "node of the first stratum reads its own customers' file, as in the paper. With no topology the\n"
+        "node reads its own customers' file, as in the paper, and runs both strata. With no topology the\n"
         "workers share those files and split the events by key. Simulated rows run deploy's code with a\n"
         "clock for each node, which moves by its processor time and by Ray's measured cost of each call\n"
         "and byte. There the driver has a core of its own and the network no limit; in the measured\n"

@@ -68,7 +68,8 @@ def run_results(folder: Path, saved: State) -> Iterator[State]:
     with path.open("rb") as stream:
         while stream.tell() < saved["committed"]:
             length = min(_LENGTH.unpack(stream.read(_LENGTH.size))[0], saved["committed"])
-            yield unseal(stream.read(length), "run commit", _RUN_VERSION)
+            commit = unseal(stream.read(length), "run commit", _RUN_VERSION)
+            yield commit | {"results": {name: [batch] for name, batch in commit["results"].items()}}
 
 
 def delete_run(folder: Path) -> None:

@@ -19,6 +19,7 @@ from gridcep.placement.pins import match_pins
 from gridcep.placement.problem import Problem, Solution, Status
 from gridcep.placement.solve import solve
 from gridcep.plan.graph import Plan
+from gridcep.plan.ties import divisible_stages
 from gridcep.state.manifest import Manifest
 
 # Copies are not tried where units times nodes would pass this.
@@ -109,7 +110,7 @@ def _ways_to_copy(setting: Setting) -> list[Groups]:
     plan, producers = setting.plan, setting.pins.producers
     sources = {stage: pinned.nodes for stage, pinned in producers.items()}
     ways: list[Groups] = []
-    for way in (splittable(plan, producers, keyed=True), splittable(plan, producers, keyed=False), sources):
+    for way in (*(splittable(plan, producers, keyed=own) for own in (divisible_stages(plan), ())), sources):
         groups: Groups = {stage: [(node,) for node in nodes] for stage, nodes in way.items()}
         small = sum(map(len, way.values())) * len(setting.network) <= _MOST_CHOICES
         if groups not in ways and (small or way is sources):
@@ -119,7 +120,7 @@ def _ways_to_copy(setting: Setting) -> list[Groups]:
 
 def _earlier_groups(setting: Setting, previous: Deployment) -> Groups | None:
     """The units as they were, if they still fit the plan: a unit's state can move, but not be divided."""
-    possible = splittable(setting.plan, setting.pins.producers, keyed=True)
+    possible = splittable(setting.plan, setting.pins.producers, keyed={s.id for s in setting.plan.stages})
     groups: dict[str, list[tuple[str, ...]]] = {}
     for unit in previous.units:
         if unit.producers and unit.stage in possible:

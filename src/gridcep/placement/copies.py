@@ -1,6 +1,6 @@
 """Which stages can run as one copy for each producer of their stream without changing the results."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from gridcep.model.topology import Producers
@@ -18,15 +18,17 @@ class _Split:
     keys: frozenset[str]
 
 
-def splittable(plan: Plan, producers: Mapping[str, Producers], *, keyed: bool) -> dict[str, tuple[str, ...]]:
-    """The producers by stage id: for sources and their filters, and if `keyed` for key-local stages too."""
+def splittable(
+    plan: Plan, producers: Mapping[str, Producers], *, keyed: Collection[str]
+) -> dict[str, tuple[str, ...]]:
+    """The producers by stage id: for sources and their filters, and for the key-local ones among `keyed`."""
     splits: dict[str, _Split] = {}
     for stage in plan.stages:
         if isinstance(stage, Source):
             splits[stage.id] = _at_source(stage, producers[stage.id])
         elif stage.inputs and all(source.id in splits for source in stage.inputs):
             inputs = [splits[source.id] for source in stage.inputs]
-            split = _through(stage, inputs) if keyed or isinstance(stage, Select) else None
+            split = _through(stage, inputs) if stage.id in keyed or isinstance(stage, Select) else None
             if split and len(split.producers) > 1:
                 splits[stage.id] = split
     return {stage: split.producers for stage, split in splits.items()}

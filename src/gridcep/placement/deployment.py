@@ -8,13 +8,16 @@ from functools import cached_property
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from gridcep.compute.checksums import crc32s
 from gridcep.model.errors import Place, ProgramError
 from gridcep.model.events import Batch, seqs
 from gridcep.state.manifest import Manifest
 
 FORMAT_VERSION = 2
+_SIEVE = 2**14 - 1
 
 
 @dataclass(frozen=True)
@@ -51,11 +54,17 @@ class Routing:
 
     def owners(self, batch: Batch) -> NDArray[np.int64]:
         """For each event, an index into `units`. Without a key the producers take turns."""
-        if self.key is None or len(self.units) == 1:
+        if len(self.units) == 1:
+            return np.zeros(batch.num_rows, np.int64)
+        if self.key is None:
             return np.asarray(seqs(batch) % len(self.units))
-        keys = batch.column(self.key).dictionary_encode(null_encoding="encode")
-        owners = [self.owner(value) for value in keys.dictionary.cast(pa.string()).to_pylist()]
-        return np.take(np.array(owners, dtype=np.int64), np.asarray(keys.indices))
+        keys = batch.column(self.key).cast(pa.string())
+        sums, (names, places, may_be_named) = crc32s(keys), self._named
+        owners = (sums.astype(np.uint32) % np.uint32(len(self.units))).astype(np.int64)
+        if len(rows := np.flatnonzero(may_be_named[sums & _SIEVE])):
+            found = np.asarray(pc.index_in(keys.take(rows), names).fill_null(-1))
+            owners[rows] = np.where(found < 0, owners[rows], places[found])
+        return owners
 
     def owner(self, value: str | None) -> int:
         """The assigned producer, else the one of that name, else one chosen by a stable hash."""
@@ -65,13 +74,25 @@ class Routing:
 
     def split(self, batch: Batch) -> list[tuple[str, Batch]]:
         """The units that get events, each with its own in their order."""
+        if not batch.num_rows:
+            return []
         if len(self.units) == 1:
-            return [(self.units[0], batch)] if batch.num_rows else []
+            return [(self.units[0], batch)]
         owners = self.owners(batch)
-        grouped = batch.take(np.argsort(owners, kind="stable"))
+        if owners.min() == owners.max():
+            return [(self.units[owners[0]], batch)]
+        # Small numbers are sorted by counting.
+        grouped = batch.take(np.argsort(owners.astype(np.min_scalar_type(len(self.units))), kind="stable"))
         counts = np.bincount(owners)
         starts = np.cumsum(counts) - counts
         return [(self.units[i], grouped.slice(starts[i], counts[i])) for i in np.flatnonzero(counts)]
+
+    @cached_property
+    def _named(self) -> tuple[pa.Array, NDArray[np.int64], NDArray[np.bool_]]:
+        """The keys that go by name, their owners, and a sieve of the low bits of their checksums."""
+        names, sieve = pa.array(list(self._known), pa.string()), np.zeros(_SIEVE + 1, np.bool_)
+        sieve[crc32s(names) & _SIEVE] = True
+        return names, np.array(list(self._known.values())), sieve
 
     @cached_property
     def _known(self) -> Mapping[str | None, int]:

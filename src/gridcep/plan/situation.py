@@ -65,6 +65,7 @@ class Situation(Stage):
     operator = "situation.SituationOperator"
     remedy = "Add WITHIN."
     needs_order = True
+    passes_keys = True
     naming = ("partition_by", "distinct", "instance")
     showing = ("measures",)
     purpose_column = FITS

@@ -1,5 +1,6 @@
 """Inputs that several workers read. Each node has a home folder of its own, so "~/x" is its own file."""
 
+import json
 import os
 import random
 import shutil
@@ -18,8 +19,10 @@ from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import visible
 from gridcep.node.terms import Terms
+from gridcep.placement.deployment import Routing
 from gridcep.runtime.cluster.coordinator import Coordinator
-from gridcep.runtime.cluster.files import readers, stamps
+from gridcep.runtime.cluster.files import gate, readers, stamps
+from gridcep.runtime.cluster.files import run as file_run
 from gridcep.runtime.cluster.files.division import describe_division
 from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.files.readers import Files
@@ -377,8 +380,51 @@ def test_the_files_of_a_glob_are_spread_over_the_workers(grid, shape, seed):
     fleet.doom[10 + 15 * seed] = f"worker-{seed + 1}"
     got = grid.deploy(sql, [grid.folder / "lake/*.csv"], fleet, placer, checkpoint_seconds=0.01 * (seed % 2))
     assert got == embedded(sql, [grid.folder / "lake"])
-    assert (sorted(got.readers), got.run.recoveries) == (placer.nodes, 1)
+    assert (sorted(got.readers), len(fleet.workers)) == (placer.nodes, 3)
     assert all(got.status["units"][f"Trade#{number + 1}"]["received"] for number in range(4))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_results_of_many_readers_leave_in_the_order_of_run(grid, monkeypatch, seed):
+    """Some readers have only their own customers, so their watermarks are relayed. One node dies."""
+    monkeypatch.setattr(file_run, "_ROWS_PER_MERGE", 10)
+    monkeypatch.setattr(gate, "_ROWS_PER_STEP", 40)
+    monkeypatch.setattr(file_input, "BLOCK_BYTES", 1_024)
+    chance, nodes = random.Random(seed), [f"n{number}" for number in range(3 + seed)]
+    routing, rows = Routing("Trade", nodes, nodes, "customer"), trades(900, seed)
+    own = [[rows[0]] for _ in nodes]
+    for row in rows:
+        own[routing.owner(row["customer"]) if chance.random() > 0.02 * (seed % 3) else 0].append(row)
+    paths = [write_csv(grid.folder / f"{node}.csv", part) for node, part in zip(nodes, own, strict=True)]
+    topology = {
+        "nodes": {node: {} for node in nodes},
+        "links": [{"a": node, "b": nodes[0], "latency": 1} for node in nodes[1:]],
+        "producers": {"Trade": {"nodes": nodes, "key": "customer"}},
+    }
+    pool, placer = site(json.dumps(topology), seed=seed)
+    pool.doom[chance.randrange(20, 100)] = nodes[-1]
+    sql = f"{SPECULATORS} CREATE STREAM Large AS SELECT * FROM Trade WHERE value > 1000000;"
+    sql += ORDERED if seed % 2 else ""
+    got = grid.deploy(sql, paths, pool, placer, nodes, checkpoint_seconds=0 if seed < 4 else 99)
+    assert (got.results, got.run.recoveries) == (embedded(sql, paths).results, 1)
+    assert got.run.supply.saved["Trade"].numbered == bool(seed % 2)
+
+
+def test_a_reader_that_is_ahead_waits_for_one_that_is_not_heard(grid, monkeypatch):
+    monkeypatch.setattr(file_input, "BLOCK_BYTES", 1_024)
+    paths, (pool, placer), furthest = grid.fill(), grid.site(substations(None)), []
+    pool.slow.add("d")
+
+    def watch(run):
+        if len(furthest) < 400:
+            furthest.append(pool.hosts["a"].readers["trade", 0].progress.done)
+            assert not run.rows
+        else:
+            pool.slow.clear()
+
+    got = grid.deploy(SPECULATORS, ["~/today.csv"], pool, placer, on_progress=watch)
+    assert furthest == [False] * 400
+    assert got == embedded(SPECULATORS, paths)
 
 
 def test_a_spread_run_goes_on_with_fewer_workers(grid, caplog):

@@ -2,8 +2,23 @@
 
 import pytest
 
+from gridcep.connectors.files.input import FileInput
 from gridcep.plan.ties import divisible_stages
-from tests.runtime.cluster.rig import NAMES, TRADE, example, live_reference, plan_of, play, trades
+from gridcep.runtime.job import Job, run_embedded
+from gridcep.sql.compile import parse
+from tests.runtime.cluster.rig import (
+    NAMES,
+    TRADE,
+    deployed,
+    embedded,
+    example,
+    live_reference,
+    plan_of,
+    play,
+    site,
+    trades,
+    write_csv,
+)
 from tests.runtime.cluster.test_cluster_engine import engine_for
 
 # One sale completes a match for each of several buyers.
@@ -32,6 +47,41 @@ def test_a_rule_behind_replicas_sees_simultaneous_results_in_the_order_of_one_pr
     engine, _, results = engine_for(sql, workers=7)
     play(engine, [trades(200)])
     assert results == live_reference(sql, [trades(200)])
+
+
+@pytest.mark.parametrize(
+    ("then", "copies"), [("", 1), ("PER customer", 2)]
+)
+def test_a_pattern_runs_beside_each_producer_only_if_no_rule_sees_its_ties_change(tmp_path, then, copies):
+    sql = f"{EITHER} CREATE STREAM First AS SELECT customer FROM Notice THROTTLE 1 SECOND {then};"
+    paths = {
+        name: write_csv(tmp_path / f"{name}.csv", trades(600, seed, customers=8))
+        for seed, name in enumerate(["Trade", "Quote"])
+    }
+    topology = """
+        nodes: {c: {}, a: {}, b: {}}
+        links: [{a: a, b: c, latency: 1 ms}, {a: b, b: c, latency: 1 ms}]
+        producers: {Trade: {nodes: [a, b], key: customer}, Quote: {nodes: [a, b], key: customer}}
+        consumers: {First: c}"""
+    results, _, status, _ = deployed(sql, paths, *site(topology))
+    assert results == embedded(sql, paths)
+    assert sum(name.startswith("Notice.situation") for name in status["units"]) == copies
+
+
+def test_simultaneous_results_of_two_streams_are_written_in_the_order_of_run(tmp_path):
+    class InOrder(list):
+        def deliver(self, query, batch):
+            self.extend(batch.column("customer").to_pylist())
+
+    paths = {
+        name: write_csv(tmp_path / f"{name}.csv", trades(300, seed, customers=8)[10 * (1 - seed) :])
+        for seed, name in enumerate(["Quote", "Trade"])
+    }
+    expected = InOrder()
+    Job(parse(EITHER), {name: FileInput(name, [path]) for name, path in paths.items()}).run(
+        lambda plan, rounds: run_embedded(plan, rounds, expected.deliver)
+    )
+    assert deployed(EITHER, paths, *site(workers=2), InOrder)[0] == expected
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def placement(sql, *, key=False, beside=False, plan=None):
     consumers = {query.name: "control" for query in plan.queries}
     topology = f"{NETWORK}producers: {json.dumps(producers)}\nconsumers: {json.dumps(consumers)}"
     with patch.object(
-        application, "splittable", lambda *given, keyed: splittable(*given, keyed=keyed and beside)
+        application, "splittable", lambda *given, keyed: splittable(*given, keyed=keyed if beside else ())
     ):
         deployment = placed(plan, topology)
     copies = Counter(unit.stage for unit in deployment.units)

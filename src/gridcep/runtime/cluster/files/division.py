@@ -1,7 +1,7 @@
 """Finds an input's files on the nodes, and divides them into portions, each of which has one reader."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -166,7 +166,7 @@ class _View:
 
     def _add_digests(self, earlier: Sequence[Stamp]) -> None:
         """Only the whole content tells a copy from a file that merely looks like one."""
-        known = _by_name([*earlier, *(stamp for own in self._stamps.values() for stamp in own.values())])
+        known = _by_name({*earlier, *(stamp for own in self._stamps.values() for stamp in own.values())})
         wanted = {
             worker: [
                 n for n, s in own.items() if s.sample and any(s.resembles(o) and s != o for o in known[n])
@@ -179,7 +179,7 @@ class _View:
             own |= {name: replace(own[name], digest=digest) for name, digest in digests.items()}
 
 
-def _by_name(found: Sequence[Stamp]) -> dict[str, list[Stamp]]:
+def _by_name(found: Iterable[Stamp]) -> dict[str, list[Stamp]]:
     named: dict[str, list[Stamp]] = defaultdict(list)
     for stamp in found:
         named[stamp.name].append(stamp)

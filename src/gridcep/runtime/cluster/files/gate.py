@@ -3,9 +3,13 @@
 A gate's events are in no checkpoint. It saves how far it has let them in, and the rest is read again.
 """
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gridcep.model.events import Batch, concat, in_order, seqs, times, with_seqs
 from gridcep.model.time import BEGINNING, FOREVER
@@ -15,7 +19,7 @@ from gridcep.runtime.cluster.files.ranks import add_earlier
 from gridcep.runtime.cluster.files.readers import START, Position, count_before, first_position
 
 # Few enough that little is queued in the units when a checkpoint comes.
-_ROWS_PER_STEP = 1 << 17
+_ROWS_PER_STEP = 100_000
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,8 @@ class Gate:
         # Each batch is in order. The second list has the positions of all events of the stream, if needed.
         self._events: list[Batch] = []
         self._positions: list[Batch] = []
-        # Merged events that wait for room, their numbers, and the cut behind them.
-        self._ready: Batch | None = None
-        self._ready_numbers = np.zeros(0, np.int64)
+        # Merged events that wait for room, each batch with the cut before it; and the cut behind them all.
+        self._ready: deque[tuple[Batch, Cut]] = deque()
         self._after = cut
 
     def receive(self, batch: Batch, *, only_positions: bool = False) -> None:
@@ -50,28 +53,22 @@ class Gate:
         """Some events before `limit`. No reader will send one before `watermark`. True if there is news."""
         if self._has_ended:
             return False
-        if self._ready is None and limit > self.cut.position:
+        if not self._ready and limit > self.cut.position:
             self._merge(limit)
-        ready, before = self._ready, (self.entered, self._watermark)
-        if ready is not None and not self.inlet.queue.rows:
-            batch, rest = ready.slice(0, _ROWS_PER_STEP), ready.slice(min(_ROWS_PER_STEP, ready.num_rows))
-            numbers, self._ready_numbers = np.split(self._ready_numbers, [_ROWS_PER_STEP])
-            self.inlet.put(with_seqs(batch, numbers) if self._numbers else batch, 0)
+        before = self.entered, self._watermark
+        while self._ready and not self.inlet.queue.rows and self.entered < before[0] + _ROWS_PER_STEP:
+            self.inlet.put(batch := self._ready.popleft()[0], 0)
             self.entered += batch.num_rows
-            self._ready = rest if rest.num_rows else None
-        if self._ready is None:
-            self.cut = self._after
-        else:
-            self.cut = Cut(first_position(self._ready), int(self._ready_numbers[:1].sum()))
-        held = self._events if self._ready is None else [self._ready]
-        waiting = min((first_position(batch)[0] for batch in held), default=FOREVER)
+        self.cut = self._ready[0][1] if self._ready else self._after
+        held = [self.cut.position] if self._ready else map(first_position, self._events)
+        waiting = min((time for time, _ in held), default=FOREVER)
         self._watermark = max(self._watermark, min(watermark, waiting))
         self._mark(Watermark(self._watermark))
         return (self.entered, self._watermark) != before
 
     def end(self, time: int) -> bool:
         """Once no reader has more. True if this has ended it, which takes until it is empty."""
-        if self._has_ended or self._ready is not None or self._events:
+        if self._has_ended or self._ready or self._events:
             return False
         self._mark(Watermark(time))
         self._mark(End())
@@ -85,16 +82,25 @@ class Gate:
 
     def _merge(self, limit: Position) -> None:
         events, positions = _take_before(self._events, limit), _take_before(self._positions, limit)
-        count = sum(batch.num_rows for batch in positions or events)
-        if events:
-            ready = self._ready = in_order(concat(events)) if events[1:] else events[0]
-            if self._numbers:
-                # The only gate of a stream gets all of its events, and no positions beside them.
-                ranks = np.zeros(ready.num_rows, np.int64) if positions else np.arange(ready.num_rows)
-                for others in positions:
-                    add_earlier(times(ready), seqs(ready), times(others), seqs(others), ranks)
-                self._ready_numbers = ranks + self.cut.number
-        self._after = Cut(limit, self.cut.number + count)
+        self._after = Cut(limit, self.cut.number + sum(batch.num_rows for batch in positions or events))
+        overlap = (first_position(a.slice(len(a) - 1)) > first_position(b) for a, b in pairwise(events))
+        if events[1:] and (self._numbers or any(overlap)):
+            events = [in_order(concat(events))]
+        for batch in events:
+            numbers = self.cut.number + _ranks(batch, positions) if self._numbers else None
+            for start in range(0, batch.num_rows, _ROWS_PER_STEP):
+                part = batch.slice(start, _ROWS_PER_STEP)
+                cut = Cut(first_position(part), 0 if numbers is None else int(numbers[start]))
+                own = part if numbers is None else with_seqs(part, numbers[start : start + _ROWS_PER_STEP])
+                self._ready.append((own, cut))
+
+
+def _ranks(events: Batch, positions: Sequence[Batch]) -> NDArray[np.int64]:
+    """The only gate of a stream gets all of its events, and no positions beside them."""
+    ranks = np.zeros(events.num_rows, np.int64) if positions else np.arange(events.num_rows)
+    for others in positions:
+        add_earlier(times(events), seqs(events), times(others), seqs(others), ranks)
+    return ranks
 
 
 def _take_before(batches: list[Batch], limit: Position) -> list[Batch]:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gridcep.connectors.files.input import FileInput, Reread
 from gridcep.formats.converters import Converter
@@ -122,7 +123,6 @@ class Reader(FileInput):
         for stored, index in zip(self._files, portion.files, strict=True):
             stored.label = labels[index]
         self._stripe = portion.stripe
-        # What turns the number of a file in the portion into that in the input.
         self._shifts = (np.array(portion.files) - np.arange(len(portion.files))) << LINE_BITS
         self._is_alone = len(division.portions) == 1
         self.progress = Progress()
@@ -147,8 +147,8 @@ class Reader(FileInput):
     def sample(self, brief: Brief, rows: int) -> list[bytes]:
         self.begin(brief)
         sample = []
-        while rows > 0 and (batch := self.read()[0]) is not None:
-            sample.append(batch_to_bytes(batch.slice(0, rows)))
+        while rows > 0 and (batches := self.read()[0]):
+            sample.append(batch_to_bytes(batch := concat(batches).slice(0, rows)))
             rows -= batch.num_rows
         self.rewind()
         return sample
@@ -162,7 +162,7 @@ class Reader(FileInput):
             self._batches.close()
         self._batches, self._rejects, self._rejects_seen = None, [], 0
 
-    def read(self, size: int = 1) -> tuple[Batch | None, Position, list[Reject]]:
+    def read(self, size: int = 1) -> tuple[list[Batch], Position, list[Reject]]:
         """So many times the usual number of events, the position of the next, and the new rejects."""
         if self._batches is None:
             self._batches = self._events()
@@ -182,7 +182,7 @@ class Reader(FileInput):
             accepted_from=tuple(self.accepted_from if following == END else ()),
         )
         rejects, self._rejects = self._rejects, []
-        return concat(parts) if parts else None, following, rejects
+        return parts, following, rejects
 
     def close(self) -> None:
         self.rewind()
@@ -197,7 +197,7 @@ class Reader(FileInput):
                     if self._is_alone:
                         batch = with_seqs(read, np.arange(count, count + read.num_rows))
                     else:
-                        batch = with_seqs(read, seqs(read) + self._shifts[seqs(read) >> LINE_BITS])
+                        batch = with_seqs(read, seqs(read) + self._shift(seqs(read)))
                     known = max(brief.after.skipped - count, count_before(batch, brief.start))
                     count, self._latest = count + batch.num_rows, int(times(batch)[-1])
                     if known < batch.num_rows:
@@ -205,6 +205,10 @@ class Reader(FileInput):
             self.accepted_from = own.accepted_from
         except Reread:
             raise Doubt(self.name, None) from None
+
+    def _shift(self, own: NDArray[np.int64]) -> NDArray[np.int64]:
+        """What turns the number of a file in the portion into that in the input."""
+        return np.asarray(self._shifts if len(self._shifts) == 1 else self._shifts[own >> LINE_BITS])
 
     def _striped(self) -> "Reader":
         """A copy that reads its stripes alone, while a survey still covers the whole file."""

@@ -103,7 +103,7 @@ class RemoteInput(FileInput):
     def follow(self, preferred: Sequence[str | None]) -> None:
         """Gives each portion a worker that is alive and has its very files: the preferred one if it can.
 
-        A portion with None is not needed any more.
+        A portion with None is left as it is.
         """
         for number, portion in enumerate(self.division.portions):
             if (first := preferred[number]) is None:

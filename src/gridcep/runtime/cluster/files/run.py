@@ -7,7 +7,6 @@ and made again, so nothing is lost and nothing comes twice.
 import hashlib
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -17,14 +16,15 @@ import msgspec
 from gridcep.compat.formats import run_checkpoint
 from gridcep.connectors.files.input import Reread
 from gridcep.model.errors import DataError
-from gridcep.model.events import Batch, Reject
+from gridcep.model.events import Reject
 from gridcep.model.state import State
 from gridcep.node.ends import Deliver
-from gridcep.plan.graph import Plan, Query
+from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.carry import carried_checkpoint, transfer_of
 from gridcep.runtime.cluster.checkpoint import Checkpoint, Cut
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
 from gridcep.runtime.cluster.files.ledger import Ledger
+from gridcep.runtime.cluster.files.output import Output
 from gridcep.runtime.cluster.files.readers import Doubt
 from gridcep.runtime.cluster.files.remote_input import RemoteInput
 from gridcep.runtime.cluster.files.share import READING, Reading
@@ -41,6 +41,7 @@ _log = logging.getLogger(__name__)
 
 # Results and rejects that wait for a checkpoint, for each worker.
 _MOST_HELD_ROWS = 250_000
+_ROWS_PER_MERGE = 400_000
 _CHECKPOINT_SHARE = 0.05
 
 
@@ -77,13 +78,9 @@ class FileRun:
         self._layout: Layout | None = None
         self._losses = 0
         self._checkpoint_due = self._checkpoint_began = 0.0
-        # Those that no checkpoint covers yet.
-        self._rejects: list[Reject] = []
         self._fingerprint = ""
         self._manifest: State = {}
-        # By stream and file.
-        self._rejected: Counter[tuple[str, str]] = Counter()
-        self._first_rejects: dict[tuple[str, str], Reject] = {}
+        self._output = Output(plan, arrangements.deliver, arrangements.reject)
         if isinstance(placer, StrataPlacer):
             divisions = {name: opened.division for name, opened in self._inputs.items()}
             placer.readers = {name: [p.node for p in each.portions] for name, each in divisions.items()}
@@ -111,7 +108,8 @@ class FileRun:
                 return self._epoch()
             except Doubt as raised:
                 doubt = raised
-            except Reread:
+            except (Reread, AllRejected):
+                # The same files would end the same way.
                 if ledger is not None:
                     ledger.clear()
                 raise
@@ -135,26 +133,30 @@ class FileRun:
             layout = replace(layout, suspended=tuple(dict.fromkeys([*missed, *layout.suspended])))
         if self._layout is None and before is not None:
             layout = before = self._rescaled(layout)
-        self.supply.seat_readers(layout)
+        self.supply.seat_readers(layout, after_loss=self.recoveries > 0)
         report_change(before, layout)
         self._layout = layout
-        coordinator.start(self.plan, layout, self._saved, self._arranged.wanted)
+        self._start(layout)
         self.supply.begin(layout, self._arranged.until)
-        self._rejects = []
         self._checkpoint_due = self._arranged.clock() + self._arranged.checkpoint_seconds
         self._read_all()
         status = coordinator.status()
+        self._output.add(coordinator.take_results())
         self.supply.note(self.supply.readings)
-        self._hand_on(self._take_output(coordinator.take_results()))
-        self._require_rows()
+        self._output.hand_on(self._take_commit(None))
+        self._output.require_rows(self.supply.was_accepted)
         return status
+
+    def _start(self, layout: Layout) -> None:
+        self.coordinator.start(self.plan, layout, self._saved, self._arranged.wanted)
+        self._output.begin(layout.deployment)
 
     def _rescaled(self, layout: Layout) -> Layout:
         """For a run that goes on with other workers. Its replicas first work off what they hold."""
         coordinator = self.coordinator
         wanted = self._placer.redivide(self.plan, coordinator.pool.workers, layout)
         if wanted.divides_anew(layout):
-            coordinator.start(self.plan, layout, self._saved, self._arranged.wanted)
+            self._start(layout)
             coordinator.settle()
             self._checkpoint_began = self._arranged.clock()
             coordinator.begin_checkpoint()
@@ -166,68 +168,55 @@ class FileRun:
             self._saved = divided
         return wanted
 
-    def _require_rows(self) -> None:
-        """As in a run on one machine. The checkpoint goes, since the same files would end the same way."""
-        for (stream, file), first in self._first_rejects.items():
-            if not any(file in at.accepted_from for at in self.supply.saved[stream].portions):
-                if self._arranged.ledger is not None:
-                    self._arranged.ledger.clear()
-                lost = f"Every row of this file was rejected, {self._rejected[stream, file]:,} in all."
-                raise AllRejected(f"{lost} The first: {first.cause}", first.place)
-
     def _read_all(self) -> None:
         """The workers read by themselves. The driver takes their results, and steps in at a deadlock."""
-        coordinator, arranged = self.coordinator, self._arranged
+        coordinator, arranged, output = self.coordinator, self._arranged, self._output
         while coordinator.busy or coordinator.relax() or coordinator.stuck_at is not None:
             if not coordinator.busy:
                 coordinator.break_deadlock()
             if coordinator.stuck_at is not None:
                 coordinator.hurry()
-            self._rejects += cast(list[Reject], coordinator.listen())
-            if self._rejects and arranged.strict:
-                arranged.reject(self._rejects[0])
+            rejects = cast(list[Reject], coordinator.listen())
+            if rejects and arranged.strict:
+                arranged.reject(rejects[0])
+            output.add(coordinator.results, rejects)
+            coordinator.results.clear()
             if (cut := coordinator.take_checkpoint()) is not None:
                 self._commit(cut)
-            elif coordinator.busy and not coordinator.is_checkpointing and self._is_checkpoint_due():
-                self._checkpoint_began = self._arranged.clock()
-                coordinator.begin_checkpoint()
+            elif coordinator.busy and not coordinator.is_checkpointing:
+                self._merge_or_checkpoint()
             arranged.on_progress(self)
 
-    def _is_checkpoint_due(self) -> bool:
-        coordinator = self.coordinator
-        held = len(self._rejects) + sum(batch.num_rows for _, batch in coordinator.results)
-        return self._arranged.clock() >= self._checkpoint_due or held > _MOST_HELD_ROWS * len(
-            coordinator.reports
-        )
+    def _merge_or_checkpoint(self) -> None:
+        """Results are put in order while the workers go on, so that little is left for the end."""
+        now, workers = self._arranged.clock(), len(self.coordinator.reports)
+        if now >= self._checkpoint_due or self._output.uncommitted > _MOST_HELD_ROWS * workers:
+            self._checkpoint_began = now
+            self.coordinator.begin_checkpoint()
+        elif self._output.unmerged > _ROWS_PER_MERGE and len(readings := self.supply.readings) == workers:
+            self._output.merge(_watermarks(readings))
 
     def _commit(self, cut: Cut) -> None:
         self._saved, units = cut.checkpoint, cut.checkpoint.units
-        readings = [units.pop(key) for key in list(units) if key.startswith(READING)]
-        if self.supply.note([msgspec.msgpack.decode(data, type=Reading) for data in readings]):
+        parts = [units.pop(key) for key in list(units) if key.startswith(READING)]
+        readings = [msgspec.msgpack.decode(part, type=Reading) for part in parts]
+        if self.supply.note(readings):
             self._losses = 0
-        output = self._take_output(cut.results)
+        self._output.add(cut.results)
+        output = self._take_commit(_watermarks(readings))
         if (ledger := self._arranged.ledger) is not None:
             saved = {"deployment": self._saved.to_state(), "manifest": self._manifest}
-            ledger.commit(self._fingerprint, saved | self.supply.to_state(), output)
-        self._hand_on(output)
+            saved |= {"early": self._output.early, **self.supply.to_state()}
+            ledger.commit(self._fingerprint, saved, output)
+        self._output.hand_on(output)
         self.checkpoints += 1
         pause = (self._arranged.clock() - self._checkpoint_began) / _CHECKPOINT_SHARE
         seconds = self._arranged.checkpoint_seconds
         self._checkpoint_due = self._arranged.clock() + max(seconds, min(pause, 10 * seconds))
 
-    def _take_output(self, results: Iterable[tuple[Query, Batch]]) -> State:
-        """Rejects go by file and line, since readers report in any order."""
-        rejects, self._rejects = self._rejects, []
-        rejects.sort(key=lambda r: (r.stream, self._inputs[r.stream].numbers[r.place.file], r.place.line))
-        return {"results": {q.name: batch for q, batch in results}, "rejects": msgspec.to_builtins(rejects)}
-
-    def _hand_on(self, output: State) -> None:
-        for reject in msgspec.convert(output["rejects"], list[Reject]):
-            self._rejected[reject.stream, reject.place.file] += 1
-            self._first_rejects.setdefault((reject.stream, reject.place.file), reject)
-            self._arranged.reject(reject)
-        for name, batch in output["results"].items():
-            self._arranged.deliver(self.plan.query(name), batch)
+    def _take_commit(self, watermarks: Mapping[str, int] | None) -> State:
+        self._output.merge(watermarks)
+        return self._output.take_commit({name: opened.numbers for name, opened in self._inputs.items()})
 
     def _resume(self, ledger: Ledger) -> None:
         arranged, plan = self._arranged, self.plan
@@ -253,8 +242,14 @@ class FileRun:
             _log.warning("The checkpoint does not fit %s any more. Starting afresh.", ", ".join(reset))
             ledger.clear()
             return
-        self._saved = checkpoint
+        self._saved, self._output.early = checkpoint, saved.get("early", {})
         self.supply.restore(saved)
         _log.warning("Going on from the checkpoint, after %s events.", f"{self.rows:,}")
         for output in ledger.commits():
-            self._hand_on(output)
+            self._output.hand_on(output)
+
+
+def _watermarks(readings: Iterable[Reading]) -> dict[str, int]:
+    """By query, the lowest among its units."""
+    pairs = sorted((pair for reading in readings for pair in reading.watermarks), reverse=True)
+    return dict(pairs)

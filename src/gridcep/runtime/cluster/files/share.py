@@ -1,24 +1,22 @@
 """A worker's share in a run over files: it reads its portions, and keeps pace with the other readers.
 
-- After each read it sends the events to the gates of their source units, and to every worker that has a gate
-  its watermark: the position of its next event.
+- After each read it sends the events to the gates of their source units. Then every worker that has a gate
+  learns its watermark: the position of its next event.
 - A gate lets in what lies before the watermarks of all readers. Tables go first, and streams move in step.
-- A reader stays within a few reads of the slowest gate of its stream, whose cut is its credit.
+- A reader stays within a few reads of the slowest gate that it feeds, whose cut is its credit.
+
+A watermark must not overtake events, so a reader that has sent any to another worker tells each worker
+itself. The watermarks of the others are relayed, which among n workers takes log n calls instead of n.
 """
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import msgspec
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from gridcep.model.events import SEQ, TIME, Batch
+from gridcep.model.events import SEQ, TIME, Batch, concat
 from gridcep.model.state import batch_from_bytes, batch_to_bytes
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.ends import admit
@@ -29,13 +27,12 @@ from gridcep.runtime.cluster.share import Assignment, Report, Share
 
 # The key under which a worker's snapshot has its `Reading`.
 READING = "$reading "
-# A read is followed by a call to each peer, so it grows by its usual size for every so many of them.
-_PEERS_PER_READ = 8
+# A read grows by its usual size for every so many workers to tell, directly or in each step of the relay.
+_PEERS_PER_READ, _RELAYS_PER_READ = 8, 2
 # How many reads of the usual size a reader may be ahead. Only this lets files that follow in time overlap.
 _MOST_AHEAD = 10
 # With this many, credit comes along with the peers' watermarks, and needs no call of its own.
-_LEAST_READS_AHEAD = 3
-_MOST_REMEMBERED_KEYS = 200_000
+_LEAST_READS_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -60,6 +57,8 @@ class Reading(msgspec.Struct):
     portions: dict[str, dict[int, Progress]]
     cuts: dict[str, dict[int, Cut]]
     entered: dict[str, int]
+    # Of each unit here that gives some of a query's results.
+    watermarks: list[tuple[str, int]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +72,7 @@ class _Mark(msgspec.Struct, array_like=True):
     time: int = BEGINNING
     # The reader goes on once all gates have come this far.
     awaits: Position = START
+    is_direct: bool = False
 
 
 class _Note(msgspec.Struct, array_like=True):
@@ -85,48 +85,19 @@ class _Note(msgspec.Struct, array_like=True):
     cuts: dict[str, Position] = {}
 
 
-class KeyOwners:
-    """`Routing.owners`, which runs Python for each key, with a memory."""
-
-    def __init__(self, routing: Routing) -> None:
-        self._routing = routing
-        self._known: pa.Array | None = None
-        self._owners = np.zeros(0, np.min_scalar_type(len(routing.units)))
-
-    def owners(self, batch: Batch) -> NDArray[Any]:
-        keys = batch.column(self._routing.key)
-        if self._known is None or len(self._known) > _MOST_REMEMBERED_KEYS:
-            self._known, self._owners = keys[:0], self._owners[:0]
-        if (found := pc.index_in(keys, self._known)).null_count:
-            new = keys.filter(found.is_null()).unique()
-            owners = self._routing.owners(pa.record_batch({self._routing.key: new}))
-            self._known = pa.concat_arrays([self._known, new])
-            self._owners = np.append(self._owners, owners.astype(self._owners.dtype))
-            found = pc.index_in(keys, self._known)
-        return np.take(self._owners, np.asarray(found))
-
-
-def by_owner(batch: Batch, owners: NDArray[Any]) -> dict[int, Batch]:
-    """Each part keeps its order."""
-    if owners.min() == owners.max():
-        return {int(owners[0]): batch}
-    grouped, counts = batch.take(np.argsort(owners, kind="stable")), np.bincount(owners)
-    starts = np.cumsum(counts) - counts
-    return {place: grouped.slice(starts[place], n) for place, n in enumerate(counts.tolist()) if n}
-
-
 class _Stream:
     """What one worker knows of a stream or table."""
 
     def __init__(self, routing: Routing, feeding: Feeding, hosts: Sequence[str], *, is_table: bool) -> None:
         self.name, self.routing, self.feeding, self.is_table = routing.stream, routing, feeding, is_table
-        # The worker of each source unit, and how far the gates of each such worker have come.
-        self.hosts, self.credit = hosts, dict.fromkeys(hosts, START)
+        # The worker of each source unit, and for each other such worker, how far its gates have come.
+        self.hosts = hosts
+        self.credit = {host: START for place, host in enumerate(hosts) if place not in feeding.cuts}
         self.marks = dict.fromkeys(feeding.readers, _Mark())
+        self._places = {unit: place for place, unit in enumerate(routing.units)}
         self.gates: dict[int, Gate] = {}
         # By worker, the cut that it was last told.
         self.told: dict[str, Position] = {}
-        self._keys = KeyOwners(routing)
 
     @property
     def watermark(self) -> Position:
@@ -140,16 +111,35 @@ class _Stream:
     def cut(self) -> Position:
         return min((gate.cut.position for gate in self.gates.values()), default=END)
 
-    def split(self, batch: Batch, home: str | None) -> dict[int, Batch]:
+    def has_credit(self, portion: int) -> bool:
+        """A table needs none: it may wait for room until the streams move, which wait until it is read."""
+        mark = self.marks[portion]
+        return self.is_table or mark.awaits <= min(
+            [self.cut, *(self.credit.values() if mark.is_direct else ())]
+        )
+
+    def split(self, batches: Sequence[Batch], home: str | None) -> dict[int, list[Batch]]:
         """By the place of the source unit in the routing."""
-        routing = self.routing
-        if len(routing.units) == 1 or (routing.key is None and home in routing.producers):
-            return {routing.producers.index(home) if home in routing.producers else 0: batch}
-        return by_owner(batch, routing.owners(batch) if routing.key is None else self._keys.owners(batch))
+        routing, parts = self.routing, defaultdict[int, list[Batch]](list)
+        if routing.key is None and home in routing.producers:
+            return {routing.producers.index(home): list(batches)}
+        for unit, part in (pair for batch in batches for pair in routing.split(batch)):
+            parts[self._places[unit]].append(part)
+        return parts
 
     def receive(self, place: int | None, batch: Batch) -> None:
         for gate in self.gates.values() if place is None else [self.gates[place]]:
             gate.receive(batch, only_positions=place is None)
+
+
+@dataclass
+class _Relay:
+    """This worker passes on the watermarks of these portions, whenever the lowest of them has risen."""
+
+    worker: str
+    stream: _Stream
+    portions: list[int]
+    lowest: Position = START
 
 
 class FileShare(Share):
@@ -162,6 +152,7 @@ class FileShare(Share):
         self._trails: dict[tuple[_Stream, int], deque[Position]] = {}
         self._inbox: list[_Note] = []
         self._outbox: dict[str, _Note] = {}
+        self._relays: list[_Relay] = []
         super().__init__(worker, assignment)
 
     def begin(self, feedings: Mapping[str, Feeding], until: int | None) -> None:
@@ -169,9 +160,7 @@ class FileShare(Share):
         self._until = BEGINNING if until is None else until
         routings = self._assignment.deployment.routings
         hosts = {routing.stream: [self._placed[unit].node for unit in routing.units] for routing in routings}
-        self._peers = {host for own in hosts.values() for host in own} - {self._worker}
-        self._read_size = 1 + len(self._peers) // _PEERS_PER_READ
-        ahead = max(_LEAST_READS_AHEAD, _MOST_AHEAD // self._read_size)
+        ring = self._ring = sorted({host for own in hosts.values() for host in own})
         for routing in routings:
             name, feeding = routing.stream, feedings[routing.stream]
             is_table = self._assignment.plan.source(name).is_table
@@ -181,7 +170,9 @@ class FileShare(Share):
                 stream.gates[place] = Gate(inlet, cut, numbers=feeding.numbered)
             for number, (brief, _) in feeding.briefs.items():
                 self._readers[name.casefold(), number].begin(brief)
-                self._trails[stream, number] = deque([START] * ahead, ahead)
+                self._trails[stream, number] = deque([START], _MOST_AHEAD)
+            if self._worker in ring:
+                self._relays += _relays(stream, ring, ring.index(self._worker))
 
     def take_note(self, note: bytes) -> None:
         self._inbox.append(msgspec.msgpack.decode(note, type=_Note))
@@ -197,11 +188,17 @@ class FileShare(Share):
 
     def orders(self) -> Mapping[str, Callable[..., object]]:
         """Credit goes along with every note. It gets one of its own only if this worker is idle."""
+        for relay in self._relays:
+            marks = [(relay.stream.name, number, relay.stream.marks[number]) for number in relay.portions]
+            if (lowest := min(mark.watermark for *_, mark in marks)) > relay.lowest:
+                relay.lowest = lowest
+                if relayed := [each for each in marks if not each[2].is_direct]:
+                    self._note_to(relay.worker).marks += relayed
         cuts = {stream: stream.cut for stream in self._streams.values() if stream.gates}
         for stream, cut in () if self._continuing else cuts.items():
             for number, worker in stream.feeding.readers.items():
-                is_due = stream.told.get(worker, START) < stream.marks[number].awaits <= cut
-                if is_due and worker != self._worker:
+                mark, told = stream.marks[number], stream.told.get(worker, START)
+                if mark.is_direct and told < mark.awaits <= cut and worker != self._worker:
                     self._note_to(worker)
         notes, self._outbox = self._outbox, {}
         for worker, note in notes.items():
@@ -220,7 +217,9 @@ class FileShare(Share):
         return super().snapshot() | {READING + self._worker: msgspec.msgpack.encode(self._reading())}
 
     def _reading(self) -> Reading:
-        reading = Reading({}, {}, {})
+        outputs = self._assignment.deployment.outputs
+        own = ((query, u) for query in self._assignment.wanted for u in outputs[query] if u in self._units)
+        reading = Reading({}, {}, {}, [(query, self._units[u].feeder.watermark()) for query, u in own])
         for stream, number in self._trails:
             reader = self._readers[stream.name.casefold(), number]
             reading.portions.setdefault(stream.name, {})[number] = reader.progress
@@ -234,7 +233,8 @@ class FileShare(Share):
             for name, place, data in note.events:
                 self._streams[name].receive(place, batch_from_bytes(data))
             for name, number, mark in note.marks:
-                self._streams[name].marks[number] = mark
+                if mark.watermark > self._streams[name].marks[number].watermark:
+                    self._streams[name].marks[number] = mark
             for name, cut in note.cuts.items():
                 self._streams[name].credit[note.origin] = cut
         self._inbox.clear()
@@ -259,43 +259,51 @@ class FileShare(Share):
 
     def _read(self) -> bool:
         """The portion that is furthest behind, among those with credit. False if there is none."""
-        for stream in self._streams.values():
-            if stream.gates:
-                stream.credit[self._worker] = stream.cut
         able = [
             (not stream.is_table, trail[-1], stream.name, number)
             for (stream, number), trail in self._trails.items()
-            # A table may have to wait for room until the streams move, and they wait until it is read.
-            if trail[-1] != END and (stream.is_table or trail[0] <= min(stream.credit.values()))
+            if trail[-1] != END and stream.has_credit(number)
         ]
         if not able:
             return False
         *_, name, number = min(able)
         stream, reader = self._streams[name], self._readers[name.casefold(), number]
-        batch, following, rejects = reader.read(self._read_size)
+        is_direct = stream.marks[number].is_direct or self._worker not in self._ring
+        batches, following, rejects = reader.read(size := self._read_size(is_direct=is_direct))
         self.notes += rejects
-        if batch is not None:
-            self._send(stream, admit(self._assignment.plan.source(name), batch), number)
+        if batches:
+            source = self._assignment.plan.source(name)
+            is_direct |= self._send(stream, [admit(source, batch) for batch in batches], number)
         trail = self._trails[stream, number]
         trail.append(following)
-        mark = _Mark(following, reader.progress.time, START if following == END else trail[0])
+        awaits = trail[-min(len(trail), max(_LEAST_READS_AHEAD, _MOST_AHEAD // size))]
+        mark = _Mark(following, reader.progress.time, START if following == END else awaits, is_direct)
         stream.marks[number] = mark
-        for worker in self._peers:
-            self._note_to(worker).marks.append((name, number, mark))
+        for worker in self._ring if is_direct else ():
+            if worker != self._worker:
+                self._note_to(worker).marks.append((name, number, mark))
         return True
 
-    def _send(self, stream: _Stream, batch: Batch, number: int) -> None:
-        for place, part in stream.split(batch, stream.feeding.briefs[number][1]).items():
-            if place in stream.gates:
+    def _read_size(self, *, is_direct: bool) -> int:
+        peers = len(self._ring) - 1
+        return 1 + (peers // _PEERS_PER_READ if is_direct else peers.bit_length() // _RELAYS_PER_READ)
+
+    def _send(self, stream: _Stream, batches: Sequence[Batch], number: int) -> bool:
+        """True if any of it goes to another worker."""
+        sent: list[tuple[str, int | None, bytes]] = []
+        for place, parts in stream.split(batches, stream.feeding.briefs[number][1]).items():
+            if place not in stream.gates:
+                sent.append((stream.hosts[place], place, batch_to_bytes(concat(parts))))
+                continue
+            for part in parts:
                 stream.receive(place, part)
-            else:
-                self._note_to(stream.hosts[place]).events.append((stream.name, place, batch_to_bytes(part)))
         if stream.feeding.numbered and len(stream.hosts) > 1:
-            positions = batch.select([TIME, SEQ])
-            stream.receive(None, positions)
+            stream.receive(None, positions := concat([batch.select([TIME, SEQ]) for batch in batches]))
             data = batch_to_bytes(positions)
-            for worker in set(stream.hosts) - {self._worker}:
-                self._note_to(worker).events.append((stream.name, None, data))
+            sent += [(worker, None, data) for worker in stream.credit]
+        for worker, gate, data in sent:
+            self._note_to(worker).events.append((stream.name, gate, data))
+        return bool(sent)
 
     def _note_to(self, worker: str) -> _Note:
         if worker not in self._outbox:
@@ -307,3 +315,11 @@ class FileShare(Share):
             for unit in routing.units:
                 if (inlet := self._node.inlets.get(unit)) is not None:
                     self._entrances.streams.setdefault(routing.stream, {})[unit] = inlet
+
+
+def _relays(stream: _Stream, ring: Sequence[str], place: int) -> Iterator[_Relay]:
+    """The worker that is 1, 2, 4 or more places on hears of as many workers, up to this one."""
+    for step in (1 << level for level in range((len(ring) - 1).bit_length())):
+        block = {ring[place - back] for back in range(step)}
+        if portions := [number for number, worker in stream.feeding.readers.items() if worker in block]:
+            yield _Relay(ring[(place + step) % len(ring)], stream, portions)

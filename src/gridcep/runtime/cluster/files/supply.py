@@ -84,6 +84,9 @@ class Supply:
                     saved.cuts[place] = cut
         return sum(saved.rows for saved in self.saved.values()) > before
 
+    def was_accepted(self, stream: str, file: str) -> bool:
+        return any(file in at.accepted_from for at in self.saved[stream].portions)
+
     def to_state(self) -> State:
         inputs = {name.casefold(): opened.to_state() for name, opened in self._inputs.items()}
         return {"streams": msgspec.to_builtins(self.saved), "inputs": inputs}
@@ -99,17 +102,20 @@ class Supply:
         opened.follow(opened.workers)
         opened.resolve(doubt, source)
 
-    def seat_readers(self, layout: Layout) -> None:
+    def seat_readers(self, layout: Layout, *, after_loss: bool) -> None:
         """Each goes beside its producer's source unit, if its files can be seen from there."""
         wired = layout.wired
         for routing in (routing for routing in wired.routings if routing.stream in self._inputs):
-            opened, unread = self._inputs[routing.stream], set(self.saved[routing.stream].unread())
+            opened, unread = self._inputs[routing.stream], self.saved[routing.stream].unread()
             beside = {
                 node: wired.by_name[u].node for node, u in zip(routing.producers, routing.units, strict=True)
             }
             nodes = (portion.node for portion in opened.division.portions)
-            preferred = map(beside.get, nodes, opened.workers)
-            opened.follow([worker if number in unread else None for number, worker in enumerate(preferred)])
+            preferred = list(map(beside.get, nodes, opened.workers))
+            moving = {
+                number for number in unread if after_loss or preferred[number] != opened.workers[number]
+            }
+            opened.follow([worker if number in moving else None for number, worker in enumerate(preferred)])
 
     def begin(self, layout: Layout, until: int | None) -> None:
         """Once the epoch has started. From then on the workers need no word from the driver."""
