@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchmarks import servers
+from benchmarks import live_formats, servers
 from benchmarks.measure import BenchmarkError, Row, show_rows
 from tests.services import Kafka, Mosquitto, Serve, find_mosquitto, wait_until
 
@@ -116,6 +116,52 @@ def kafka_intake(count: int) -> Row:
     return _intake_row("Kafka intake", ours, bare, 50)
 
 
+def format_intake(count: int) -> list[Row]:
+    """The same events in each format, behind one filter. Sparkplug needs MQTT, and the others take Kafka."""
+    events = [json.loads(event) for event in _backlog(count, Kafka.PARTITIONS)]
+    kafka = Kafka({"compression.type": "zstd", "linger.ms": 50, "queue.buffering.max.messages": count})
+    rates = {}
+    for name, encoding in live_formats.encodings().items():
+        if name == "sparkplug":
+            continue
+        topic = kafka.new_topic()
+        for partition in range(kafka.PARTITIONS):
+            kafka.publish(topic, map(encoding.encode, events[partition :: kafka.PARTITIONS]), partition)
+        url = f"events={kafka.url(topic)}?{encoding.options}"
+        with servers.serve(encoding.program, "--input", url, "--output", "Marker=stdout") as server:
+            rates[name] = _drain(server, count - _KAFKA_POLL, 2 * kafka.PARTITIONS)
+            _require_all_accepted(server, count)
+    rows = [_format_row(name, rate, rates["json"]) for name, rate in rates.items() if name != "json"]
+    if find_mosquitto() is not None:
+        few = [json.loads(event) for event in _backlog(count // 8, 1)]
+        rows.append(_format_row("sparkplug", *(_mqtt_rate(name, few) for name in ("sparkplug", "json"))))
+    return rows
+
+
+def _mqtt_rate(name: str, events: list[dict[str, object]]) -> dict[str, float]:
+    encoding, topic = live_formats.encodings()[name], "spBv1.0/grid/NDATA/gateway"
+    with servers.mosquitto() as broker:
+        url = f"events={broker.url(topic)}?{encoding.options}"
+        with servers.serve(encoding.program, "--input", url, "--output", "Marker=stdout") as server:
+            server.start().stop()
+            for start in range(0, len(events), 10_000):
+                broker.publish(topic, map(encoding.encode, events[start : start + 10_000]))
+            rate = _drain(server, len(events) - _MQTT_POLL, 2)
+            _require_all_accepted(server, len(events))
+    return rate
+
+
+def _format_row(name: str, own: dict[str, float], of_json: dict[str, float]) -> Row:
+    details = {
+        f"{who}_{key}": round(v)
+        for who, rates in ((name, own), ("json", of_json))
+        for key, v in rates.items()
+    }
+    return Row(
+        f"Intake of {name}", 100 * own["per_second"] / of_json["per_second"], 50, "% of JSON", True, details
+    )
+
+
 def _publish_steadily(
     broker: Mosquitto, seconds: float, each_second: Callable[[], None] = lambda: None
 ) -> int:
@@ -188,7 +234,7 @@ def soak(seconds: float) -> Row:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.live", description=__doc__)
     parser.add_argument("--json", action="store_true")
-    parser.add_argument("--only", nargs="+", choices=["mqtt", "kafka", "latency", "soak"])
+    parser.add_argument("--only", nargs="+", choices=["mqtt", "kafka", "formats", "latency", "soak"])
     parser.add_argument("--mqtt-messages", type=int, default=MQTT_MESSAGES)
     parser.add_argument("--kafka-messages", type=int, default=KAFKA_MESSAGES)
     parser.add_argument("--latency-seconds", type=float, default=30)
@@ -199,13 +245,14 @@ def main() -> int:
     measures = {
         "mqtt": lambda: mqtt_intake(arguments.mqtt_messages),
         "kafka": lambda: kafka_intake(arguments.kafka_messages),
+        "formats": lambda: format_intake(arguments.kafka_messages // 2),
         "latency": lambda: latency(arguments.latency_seconds),
         "soak": lambda: soak(max(2, arguments.soak_seconds)),
     }
     rows = []
     for name in arguments.only or measures:
         print(f"{name} ...", file=sys.stderr)
-        rows.append(measures[name]())
+        rows += found if isinstance(found := measures[name](), list) else [found]
     show_rows(rows, as_json=arguments.json)
     return 0
 

@@ -105,6 +105,7 @@ def conform(
     *,
     epoch_unit: str | None = None,
     date_order: str | None = None,
+    received: int | None = None,
     second_pass: Callable[[Batch, NDArray[np.int64]], NDArray[np.bool_] | None] | None = None,
 ) -> Batch:
     """The rows as a batch of `source.input_schema`, in the order given.
@@ -125,13 +126,16 @@ def conform(
         for row in rows.add(field.name, converted):
             rows.causes[row] = complaint(field.name, cell(raw, row), field.type, parsing)
     rows.causes.update(columns.causes)
+    rows.derive(source, received)
     rows.require_time(source)
     for row, cause in sorted(rows.causes.items()):
         on_reject(Reject(source.name, Place(source.name, row + 1), cause, columns.text(row)))
     rows, known = rows.accepted(), None
     if second_pass is not None and (again := rows.again.get(source.time_column or "")) is not None:
         known = second_pass(rows.batch(source, source.name, rows.lines + (first_seq - 1)), again)
-    rows = resolve_folds(rows, source.time_column, known=known)
+    if rows.again:
+        rows = resolve_folds(rows, source.time_column, known=known)
+        rows.derive(source, received)
     batch = rows.batch(source, source.name, rows.lines + (first_seq - 1))
     if source.key and (twins := duplicate_key(batch, source)):
         first, second, key = twins

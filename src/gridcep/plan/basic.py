@@ -26,6 +26,8 @@ class Source(Stage):
     name: str
     # May end with PRODUCER and RECEIVED, if a query reads them: the driver fills those in.
     columns: tuple[pa.Field, ...] = field(compare=False)
+    # Those of `columns` that the reader works out from the others and from RECEIVED.
+    derived: tuple[Named, ...] = field(default=(), compare=False)
     # A TIMESTAMP column, or a BIGINT one that only gives an order. None: all events have time 0, and
     # all rows of a table hold from the beginning.
     time_column: str | None = None

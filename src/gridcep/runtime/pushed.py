@@ -15,6 +15,7 @@ from gridcep.model.time import BEGINNING
 from gridcep.node.lateness import Late
 from gridcep.plan.basic import Source
 from gridcep.plan.devices import DeviceKey
+from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.memory_input import in_order
 
@@ -38,6 +39,7 @@ class PushedStream:
             timezone,
             rejects.append,
             self.counts.total(),
+            received=wall_clock(),
             second_pass=lambda batch, again: fleet.second_pass(Events(batch), again, None),
         )
         self.counts.update(accepted=batch.num_rows, rejected=len(rejects))

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from gridcep.model.events import DEFAULT_PRIORITY, LEAST_URGENT, MOST_URGENT
-from gridcep.model.expr import Literal
+from gridcep.model.events import DEFAULT_PRIORITY, LEAST_URGENT, MOST_URGENT, RECEIVED
+from gridcep.model.expr import Literal, Named
 from gridcep.model.types import BIGINT, NULL, TIMESTAMP, is_number, type_name
 from gridcep.plan.basic import Source
 from gridcep.sql import literals
 from gridcep.sql.binder import Binder, Extension, of_source
-from gridcep.sql.names import nearest, positions
+from gridcep.sql.event_model import as_read
+from gridcep.sql.names import nearest, new_name, positions, refuse_repeats
 from gridcep.sql.relation import Relation
 from gridcep.sql.script import InputNeed
 from gridcep.sql.syntax import Node
@@ -21,12 +22,35 @@ def _need(node: Node) -> InputNeed:
     for at, option in enumerate(node):
         if option.kind in kinds[:at]:
             raise option.error(f"{option.label.split()[0].upper()} is given twice.")
-    columns = literals.fields(node[1])
-    time = _time_column(node, columns)
+    columns = _stored_columns(node)
+    # The types of computed columns are known only once they are bound.
+    time = None if node[1].find("computed_column") else _time_column(node, columns)
     is_real = time is not None and time.type == TIMESTAMP
     return InputNeed(
         node[0].text, columns, time and time.name, time is not None, is_real, place=node[0].place
     )
+
+
+def _stored_columns(node: Node) -> tuple[pa.Field, ...]:
+    refuse_repeats([column[0] for column in node[1]], "column")
+    stored = [column for column in node[1] if column.kind == "column_definition"]
+    return tuple(pa.field(new_name(column[0]), literals.data_type(column[1])) for column in stored)
+
+
+def _computed_columns(binder: Binder, node: Node, stored: tuple[pa.Field, ...]) -> tuple[Named, ...]:
+    given = Source(name=node[0].text, columns=(*stored, pa.field(RECEIVED, TIMESTAMP)))
+    events = as_read(of_source(given), given.name, ["reception_time"], evidence=False)
+    scope, computed = binder.scope(events.qualified(given.name)), []
+    for name, definition in (column for column in node[1] if column.kind == "computed_column"):
+        expr = scope.bind(definition)
+        if not expr.columns() <= {column.name for column in given.columns}:
+            raise definition.error(
+                "A computed column can read only the stream's own columns and reception_time()."
+            )
+        if expr.type == NULL:
+            raise definition.error("This is always NULL, so it has no type. CAST it.")
+        computed.append(Named(new_name(name), expr))
+    return tuple(computed)
 
 
 def _time_column(node: Node, columns: tuple[pa.Field, ...]) -> pa.Field | None:
@@ -68,12 +92,18 @@ def _wait(node: Node, option: str, words: str) -> int:
 
 def _declared_stream(binder: Binder, node: Node) -> Source:
     need = _need(node)
-    columns = need.columns or ()
+    derived = _computed_columns(binder, node, need.columns or ())
+    stored, computed = iter(need.columns or ()), iter(derived)
+    columns = tuple(
+        next(computed).field if each.kind == "computed_column" else next(stored) for each in node[1]
+    )
+    time = _time_column(node, columns)
     producer, identity = (_column(node, option, columns) for option in ("producer_option", "id_option"))
     source = Source(
         name=need.name,
         columns=columns,
-        time_column=need.time_column,
+        derived=derived,
+        time_column=time and time.name,
         lateness=_wait(node, "lateness_option", "LATENESS"),
         delivered=_wait(node, "delivered_option", "DELIVERED WITHIN"),
         producer_column=producer and producer.name,

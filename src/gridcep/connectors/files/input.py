@@ -264,6 +264,9 @@ class FileInput:
             with contextlib.closing(self._rows(index, converters, source, on_reject)) as parts:
                 for rows in resolve_folds_in_stream(parts, source.time_column):
                     self.accepted_from.add(file.label)
+                    if self._options.timezone != "UTC":
+                        # Times in a repeated hour are final only now.
+                        rows.derive(source, None)
                     yield rows.batch(source, file.stem, rows.lines + (index << LINE_BITS))
         self._files_done = len(self._files)
 
@@ -292,6 +295,7 @@ class FileInput:
                 for converter, column in pairs:
                     for row in rows.add(converter.target.name, column):
                         rows.causes[row] = converter.complaint(chunk, row)
+                rows.derive(source, None)
                 rows.require_time(source)
                 for fault in _faults(chunk, rows):
                     on_reject(

@@ -32,7 +32,7 @@ _TESTS = (*_ORDERS, "=", "<>", "in", "is_null", "is_distinct", "not", "and", "or
 
 def prefilter_of(plan: Plan, source: Source) -> Expr | None:
     """A condition that every row meets which some query goes on with."""
-    if source.is_table or any(query.stage.id == source.id for query in plan.queries):
+    if source.is_table or source.derived or any(query.stage.id == source.id for query in plan.queries):
         return None
     readers = [stage for stage in plan.stages if any(each.id == source.id for each in stage.inputs)]
     conditions = []

@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.compute.columns import filled, present
+from gridcep.compute.evaluate import evaluate
 from gridcep.compute.time_text import parse_times
 from gridcep.formats.values.arrays import Longs, as_text
 from gridcep.formats.values.conversion import Converted
+from gridcep.model.errors import ProgramError
 from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, is_hidden
 from gridcep.model.time import BEGINNING, DAY, FOREVER
 from gridcep.model.types import BIGINT, DATE, DOUBLE, TEXT, TIMESTAMP
@@ -18,9 +20,14 @@ from gridcep.plan.basic import Source
 _LAST = FOREVER - 1
 
 
+def visible_fields(source: Source) -> list[pa.Field]:
+    return [column for column in source.columns if not is_hidden(column.name)]
+
+
 def stored_fields(source: Source) -> list[pa.Field]:
     """The columns that the data must supply."""
-    return [column for column in source.columns if not is_hidden(column.name)]
+    derived = {column.name for column in source.derived}
+    return [column for column in visible_fields(source) if column.name not in derived]
 
 
 @dataclass
@@ -44,6 +51,22 @@ class Rows:
         if column.bad is None:
             return []
         return [row for row in np.flatnonzero(column.bad).tolist() if row not in self.causes]
+
+    def derive(self, source: Source, received: int | None) -> None:
+        """Adds the computed columns. Only events that came live have a time at which they were `received`."""
+        if not source.derived:
+            return
+        if received is None and (
+            named := next((c for c in source.derived if RECEIVED in c.expr.columns()), None)
+        ):
+            raise ProgramError(
+                f"The column {named.name} of {source.name} needs reception_time(), "
+                "which stored rows do not have. To run over them, declare it as a TIMESTAMP that they hold.",
+                source.place,
+            )
+        clock = pa.array(np.full(len(self), received or 0), TIMESTAMP)
+        batch = pa.record_batch({**self.columns, RECEIVED: clock})
+        self.columns.update({column.name: evaluate(column.expr, batch) for column in source.derived})
 
     def require_time(self, source: Source) -> None:
         moments = self.columns.get(source.time_column or "")

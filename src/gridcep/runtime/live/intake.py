@@ -17,7 +17,7 @@ from gridcep.formats.decoding import decode, texts
 from gridcep.formats.frames import conform
 from gridcep.formats.messages import Decoded, Messages
 from gridcep.formats.plain import PlainRows
-from gridcep.formats.values.events import stored_fields
+from gridcep.formats.values.events import visible_fields
 from gridcep.model.events import PRODUCER, RECEIVED, SEQ, TIME, Batch, Reject, times
 from gridcep.model.state import State
 from gridcep.model.time import SECOND, format_duration
@@ -86,11 +86,7 @@ class Admission:
         self.late.append(self._side_row("late", origin, cause, text))
 
     def origin(self, messages: Messages, index: int) -> str:
-        partition = f"[{messages.partition}]" if messages.partition else ""
-        detail = messages.origins[index] if messages.origins else None
-        if isinstance(detail, str):
-            return self.arrival.label + ("" if self.arrival.label.endswith(f"/{detail}") else f" ({detail})")
-        return f"{self.arrival.label}{partition}" + ("" if detail is None else f":{detail}")
+        return messages.origin(self.arrival.label, index)
 
     def decode(self, messages: Messages, time_column: str | None) -> Decoded:
         decoded = decode(messages, time_column)
@@ -195,7 +191,7 @@ class Intake:
         self.source = source
         self._timezone = timezone
         # Without its key, since a live table's later row replaces an earlier one, in whichever batch.
-        self._in_payload = replace(source, columns=tuple(stored_fields(source)), key=())
+        self._in_payload = replace(source, columns=tuple(visible_fields(source)), key=())
         self._plain = PlainRows(self._in_payload, timezone)
 
     def admit(self, arrival: Arrival, clock: int) -> Admission:
@@ -271,13 +267,18 @@ class Intake:
 
     def _conform(self, admission: Admission, messages: Messages) -> _Events | None:
         is_bare = messages.format == "json" and not (messages.columns or messages.unreadable)
-        if is_bare and (batch := self._plain.read(messages.payloads, self.next_seq)) is not None:
+        if (
+            is_bare
+            and (batch := self._plain.read(messages.payloads, self.next_seq, admission.clock)) is not None
+        ):
             return _Events(batch, np.arange(batch.num_rows), messages, None)
         decoded = admission.decode(messages, self.source.time_column)
         if not decoded.rows:
             return None
         rows = np.arange(len(decoded.rows))
-        if isinstance(decoded.rows, list) and (batch := self._plain.conform(decoded.rows, self.next_seq)):
+        if isinstance(decoded.rows, list) and (
+            batch := self._plain.conform(decoded.rows, self.next_seq, admission.clock)
+        ):
             return _Events(batch, rows, messages, decoded)
         rejects: list[Reject] = []
         timing = self._generator.timing
@@ -294,6 +295,7 @@ class Intake:
             self._timezone,
             rejects.append,
             self.next_seq,
+            received=admission.clock,
             second_pass=second_pass,
             **parsing,
         )
