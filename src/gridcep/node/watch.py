@@ -1,8 +1,9 @@
 """Watches each query's latency, from detection to reception, against its bound."""
 
+import math
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,8 @@ class Watch:
         self._quiet_until: dict[str, int] = {}
         # While a server feeds the engine: when what it now brings could first have been read.
         self.arrived: int | None = None
+        # Shares of those events, each with a later time for the rest.
+        self.later: Sequence[tuple[float, int]] = ()
         # A server takes the results on, and has them recorded once their sinks have them.
         self.forward: Callable[[Query, NDArray[np.int64], int], None] | None = None
         # For each query, where its results' time went, and where it went in the latest violation.
@@ -138,13 +141,19 @@ class Detections:
         self._latest = BEGINNING
         self._in_order = True
 
-    def note_events(self, batch: Batch, lateness: int, now: int) -> None:
-        moments = times(batch)
+    def note_events(
+        self, batch: Batch, lateness: int, now: int, later: Sequence[tuple[float, int]] = ()
+    ) -> None:
+        moments, positions, first = times(batch), seqs(batch), 0
         self._in_order = self._in_order and int(moments.min()) >= self._latest - lateness
-        self._latest = max(self._latest, int(moments.max()))
-        self._by_position.reached(int(seqs(batch).max()), now)
-        if self._in_order:
-            self._by_time.reached(self._latest, now)
+        for share, then in (*later, (1.0, now)):
+            if (end := math.ceil(share * batch.num_rows)) > first:
+                self._latest = max(self._latest, int(moments[first:end].max()))
+                self._by_position.reached(int(positions[first:end].max()), now)
+                if self._in_order:
+                    self._by_time.reached(self._latest, now)
+                first = end
+            now = then
 
     def note_watermark(self, watermark: int, now: int) -> None:
         self._by_time.reached(watermark, now)

@@ -49,7 +49,8 @@ class Streams:
         stream.events += batch.num_rows
         stream.latest = max(stream.latest, int(times(batch).max()))
         if self._clock is not None:
-            stream.arrivals.note_events(batch, stream.source.lateness, self.watch.arrived or self._clock())
+            arrived = self.watch.arrived or self._clock()
+            stream.arrivals.note_events(batch, stream.source.lateness, arrived, self.watch.later)
             if self.watch.arrived is not None:
                 self._busy_since = min(self._busy_since or FOREVER, self.watch.arrived)
         self._enter(stream.source, batch)

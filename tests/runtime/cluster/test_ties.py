@@ -49,9 +49,7 @@ def test_a_rule_behind_replicas_sees_simultaneous_results_in_the_order_of_one_pr
     assert results == live_reference(sql, [trades(200)])
 
 
-@pytest.mark.parametrize(
-    ("then", "copies"), [("", 1), ("PER customer", 2)]
-)
+@pytest.mark.parametrize(("then", "copies"), [("", 1), ("PER customer", 2)])
 def test_a_pattern_runs_beside_each_producer_only_if_no_rule_sees_its_ties_change(tmp_path, then, copies):
     sql = f"{EITHER} CREATE STREAM First AS SELECT customer FROM Notice THROTTLE 1 SECOND {then};"
     paths = {

@@ -1,6 +1,8 @@
 """The clock moves only where a test says that time passes, so each part is known exactly."""
 
 import json
+import select
+import socket
 import threading
 
 import pytest
@@ -84,6 +86,26 @@ def test_latency_runs_from_the_input_to_the_sink_and_its_parts_add_up(fed, monke
     assert (status["latency_ms"]["max"], status["last_violation_ms"]) == (237, parts)
     assert {name: part["max"] for name, part in status["latency_parts_ms"].items()} == parts
     assert status["bound_kept"] is False and rig.results("Page") == [(237,)]
+
+
+def test_a_message_that_comes_during_long_work_counts_from_about_then(fed):
+    ours, theirs = socket.socketpair()
+    broker, coming = Broker(), [[], [0], [0], [1], [0]]
+
+    def poll():
+        values = ours.recv(99) if select.select([ours], [], [], 0)[0] else b""
+        payloads = [json.dumps({"ts": at(second), "v": v}).encode() for second, v in enumerate(values)]
+        return Delivery([Messages(payloads)] if values else [], caught_up={"": True})
+
+    with ours, theirs:
+        broker.fileno, broker.poll = ours.fileno, poll
+        rig = fed(broker)
+        for values in coming:
+            theirs.send(bytes(values))
+            wait(rig, 30)
+            rig.server.pipeline.engine.node.before_step(None)
+        rig.server.step()
+        assert urgent(rig)["latency_parts_ms"]["input"]["max"] == urgent(rig)["latency_ms"]["max"] == 60
 
 
 def test_a_post_counts_from_when_it_came(make_rig):

@@ -147,6 +147,7 @@ class Pipeline(Reader):
         for admission in admissions:
             stream = admission.arrival.stream
             watch.arrived = (self._is_live and admission.arrival.since) or None
+            watch.later = admission.arrival.later if watch.arrived and len(admission.batches) == 1 else ()
             if supervisor is not None and is_hidden(stream):
                 _tell(supervisor, admission)
             for batch in admission.batches:
@@ -157,7 +158,7 @@ class Pipeline(Reader):
             for channel, rows in ((REJECTS, admission.rejects), (LATE, admission.late)):
                 if rows:
                     self._emit(channel, pa.RecordBatch.from_pylist(rows, SIDE_SCHEMA))
-        watch.arrived = (self._is_live and step.since) or None
+        watch.arrived, watch.later = (self._is_live and step.since) or None, ()
         for stream, told in clocks.items():
             self.engine.tell(stream, told)
             if self._parts.recent is not None:

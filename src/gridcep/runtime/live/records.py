@@ -24,6 +24,8 @@ class Arrival(msgspec.Struct):
     spread: bool = False
     # When it could first have been read, if that is known.
     since: int = 0
+    # Shares of its messages, each with a later time before which the rest had not come.
+    later: list[tuple[float, int]] = []
 
 
 class Step(msgspec.Struct, tag="step"):

@@ -343,9 +343,9 @@ class Server:
                 self.retry(self._outputs.write)
                 self.pipeline.show()
             self.pipeline.go_live()
-            self.pipeline.engine.guard(None)
         self._note_caught_up()
         self._timer = Timer(self.pipeline.engine.watch, self._outputs, self._clock)
+        self.pipeline.engine.guard(lambda _: self._timer.look())
         self._backpressure = Backpressure(self.pipeline, self.inputs)
         checkpointer = Checkpointer(self, self.store, self._outputs, settings.checkpoint_seconds)
         self.checkpointer = stack.enter_context(closing(checkpointer))
@@ -440,6 +440,7 @@ class Server:
         return self._orders.once("table", lambda source: Table.of(read(source)), source)
 
     def _take_in(self) -> bool:
+        self._timer.look(is_last=True)
         began = self._clock()
         polled = [(each, each.source.poll()) for each in self._unheld_inputs()]
         clock = self._clock()

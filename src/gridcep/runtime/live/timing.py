@@ -1,14 +1,18 @@
 """Times each result from when its event could first have been read until every sink has it.
 
-Nothing says when a message reached a socket. It came after the input was last seen empty, so that is where
-its latency begins: at most one step too early, unless the input has a backlog.
+Nothing says when a message reached a socket. So between its pieces of work the loop looks how many bytes wait
+there, and a message counts from the last look at which it had not come. That errs towards late: by one piece
+of work, or by the age of a backlog.
 """
 
+import fcntl
+import sys
+import termios
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,6 +29,7 @@ from gridcep.runtime.live.reader import TICK, Polled
 from gridcep.runtime.live.records import Arrival
 
 _KEPT_STEPS = 16_384
+_BETWEEN_LOOKS = 2 * MILLISECOND
 
 
 @dataclass
@@ -36,6 +41,8 @@ class _Intake:
     is_behind: bool = True
     # The messages that waited for the server to connect, for who knows how long.
     untimed: int = 0
+    # Since it was read: the clock at each look, and the bytes that waited.
+    looks: list[tuple[int, int]] = field(default_factory=list)
 
 
 @dataclass
@@ -80,6 +87,9 @@ class Timer:
         self._read_at: dict[int, int] = {}
         self._spans = {"journal": _Spans(), "checkpoint": _Spans()}
         self._is_spending = False
+        # The inputs whose sockets the last poll emptied.
+        self._emptied: list[Input] = []
+        self._looked_at = 0
         self._unwritten: list[_Results] = []
         # The sinks' threads add to it.
         self._sent: deque[tuple[_Results, int]] = deque()
@@ -94,23 +104,49 @@ class Timer:
             if is_outer:
                 self._is_spending = False
                 self._spans[part].add(began, self._clock())
+                self.look()
+
+    def look(self, *, is_last: bool = False) -> None:
+        """The last look, just before a poll, tells what share of its messages the earlier ones saw."""
+        if not self._emptied or not (is_last or abs(self._clock() - self._looked_at) >= _BETWEEN_LOOKS):
+            return
+        self._looked_at = now = self._clock()
+        for each in self._emptied:
+            intake = self._intakes[each.key]
+            if (intake.looks or not is_last) and (descriptor := each.source.fileno()) is not None:
+                with suppress(OSError):
+                    waiting = int.from_bytes(
+                        fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder
+                    )
+                    intake.looks.append((now, waiting))
 
     def slept(self, inputs: Sequence[Input], until: int) -> None:
         """It would have been woken if one of these had brought anything earlier."""
         self._attentive_at = until
         for each in inputs:
             if each.source.connected and each.source.fileno() is not None:
-                self._intake(each.key).since = until
+                intake = self._intake(each.key)
+                intake.since, intake.looks = until, []
 
     def note_poll(self, polled: Polled, arrivals: Sequence[Arrival], began: int, clock: int) -> int:
         """Dates the arrivals. Gives the moment from which the step's watermarks could have been known."""
+        emptied = {each.key: each for each, got in polled if each.source.connected and not got.more}
         for arrival in arrivals:
-            arrival.since = arrival.since or self._intake(arrival.input).since
-            self._read_at[arrival.since] = clock
-            if len(self._read_at) > _KEPT_STEPS:
-                self._read_at = dict(list(self._read_at.items())[_KEPT_STEPS // 2 :])
+            if not arrival.since:
+                intake = self._intake(arrival.input)
+                arrival.since, total = intake.since, intake.looks[-1][1] if intake.looks else 0
+                for then, waiting in intake.looks:
+                    if not waiting:
+                        arrival.since = then
+                    elif waiting < total and arrival.input in emptied:
+                        arrival.later.append((waiting / total, then))
+            self._read_at |= dict.fromkeys([arrival.since, *(then for _, then in arrival.later)], clock)
+        if len(self._read_at) > _KEPT_STEPS:
+            self._read_at = dict(list(self._read_at.items())[_KEPT_STEPS // 2 :])
+        self._emptied, self._looked_at = list(emptied.values()), clock
         for each, got in polled:
-            intake, is_drained = self._intake(each.key), each.source.connected and not got.more
+            intake, is_drained = self._intake(each.key), each.key in emptied
+            intake.looks = []
             if intake.caught_up_at is None:
                 intake.untimed += sum(len(messages.payloads) for messages in got.messages)
             # Each poll of a backlog gets its own, by which its results find when they were read.
