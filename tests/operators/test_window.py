@@ -153,7 +153,7 @@ def test_a_large_overlap_is_worked_through_in_pieces():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: Hopping(Period(DAY), Period(1_000_000)), "86,400 windows; the limit is 10,000"),
+        (lambda: Hopping(Period(DAY), Period(1_000)), "86,400,000 windows; the limit is 1,000,000"),
         (lambda: Counted(0, 1), "more than zero"),
         (lambda: Session(2**62), "at most 1,000 years"),
         (lambda: Hopping(Period(months=1), Period(HOUR)), "must slide by days"),

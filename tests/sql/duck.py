@@ -56,11 +56,11 @@ def from_duck(sql, timezone="UTC", **tables):
     _DUCK.execute(f"SET TimeZone = '{timezone}'")
     for name, table in tables.items():
         _DUCK.register(name, table.append_column("pos", pa.array(range(table.num_rows), pa.int64())))
-    return _rows(_DUCK.sql(sql).to_arrow_table())
+    return rows_of(_DUCK.sql(sql).to_arrow_table())
 
 
 def from_files(sql, timezone="UTC", **tables):
-    return _rows(gridcep.query(declared(tables) + sql, timezone=timezone, **tables))
+    return rows_of(gridcep.query(declared(tables) + sql, timezone=timezone, **tables))
 
 
 def from_engine(sql, chance, timezone="UTC", passing=400, **tables):
@@ -74,7 +74,7 @@ def from_engine(sql, chance, timezone="UTC", passing=400, **tables):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*gives no result while")
             engine = gridcep.Engine(program, timezone=timezone, snapshot=snapshot, on_reject=refuse)
-        engine.subscribe("result", lambda table: found.extend(_rows(table)))
+        engine.subscribe("result", lambda table: found.extend(rows_of(table)))
         return engine
 
     engine = start()
@@ -113,7 +113,7 @@ def assert_same(found, expected, sql):
         assert all(map(_is_close, row, wanted)) and len(row) == len(wanted), (sql, row, wanted)
 
 
-def _rows(table):
+def rows_of(table):
     columns = []
     for column in table.columns:
         if pa.types.is_decimal(column.type):

@@ -201,7 +201,8 @@ CREATE STREAM n (ts TIMESTAMP, k BIGINT) TIME ts; CREATE TABLE t (k TEXT, size B
         ("SELECT t.sise FROM s JOIN t USING (k)", "sise", 'mean "size"'),
         ("SELECT size FROM n JOIN t USING (k)", "k", "BIGINT.*TEXT"),
         ("SELECT size FROM s RIGHT JOIN t USING (k)", "RIGHT", "LEFT JOIN"),
-        ("CREATE TABLE g AS SELECT k, count(*) c FROM t GROUP BY k; SELECT c FROM s JOIN g ON c = v",
+        ("CREATE TABLE h (k TEXT, since TIMESTAMP) KEY k VALID FROM since; "
+         "CREATE TABLE g AS SELECT k, count(*) c FROM h GROUP BY k; SELECT c FROM s JOIN g ON c = v",
          "JOIN", "its k"),
         ("SELECT * FROM ALARM (s) RAISE WHEN v", "v", "true or false"),
         ("SELECT * FROM ALARM (s) RAISE WHEN ANY k HAS v > 1 CLEAR WHEN EVERY v HAS v < 1",

@@ -263,3 +263,32 @@ def test_sunday_is_not_day_zero():
 )
 def test_refusals(sql, said):
     assert said in refusal(METERS + sql)[0]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_windows_that_share_their_rows_answer_as_the_others_do(seed, monkeypatch):
+    chance = random.Random(seed)
+    slide, size = sorted(chance.sample([1, 2, 3, 7, 12], 2))
+    sql = f"""SELECT k, window_start, window_end, median(v), sum(v), count(*), first(s), last(n), max(s),
+        count(DISTINCT n)
+        FROM HOP(TABLE e, DESCRIPTOR(ts), {slide} SECONDS, {size} SECONDS, 500 ms) GROUP BY k,
+        window_start, window_end"""
+    table = duck.events(chance, duck.some(chance))
+    expected = duck.from_files(sql, e=table)
+    monkeypatch.setattr("gridcep.plan.sliding._MOST_COPIES", 1)
+    monkeypatch.setattr("gridcep.operators.sliding._ROWS_AT_ONCE", 8)
+    assert "sliding" in [stage.kind for stage in plan(duck.declared("e") + sql).stages]
+    assert duck.from_files(sql, e=table) == expected
+    found, early = duck.from_engine(sql, chance, e=table)
+    duck.assert_same(found, expected, sql)
+    assert early == len(found)
+
+
+def test_a_median_over_a_day_that_slides_by_a_second_keeps_only_its_rows():
+    sql = "SELECT median(v) AS v FROM HOP(TABLE m, DESCRIPTOR(ts), 1 SECOND, 24 HOURS) GROUP BY window_start"
+    engine, found = gridcep.Engine(METERS + sql), []
+    engine.subscribe("result", lambda table: found.extend(table["v"].to_pylist()))
+    engine.push("m", readings(*((n, "a", float(n)) for n in range(3000))))
+    engine.advance(at(3000))
+    assert found == [n / 2 for n in range(3000)]
+    assert len(engine.snapshot()) < 3000 * 200

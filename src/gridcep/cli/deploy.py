@@ -20,13 +20,13 @@ from gridcep.cli.deploy_options import (
     Workers,
 )
 from gridcep.cli.file_options import FileFlags, with_file_flags
+from gridcep.cli.program_options import read_program
 from gridcep.cli.results import Destinations
 from gridcep.cli.serve_node import RegionFlags
 from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors
 from gridcep.cli.serving import Api, log_to_standard_error
 from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.live.address import STANDARD_OUTPUT
-from gridcep.connectors.text import read_text
 from gridcep.connectors.topology.network import load_topology
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import parse_moment, zone
@@ -92,7 +92,7 @@ def command(
 
     def read_rules() -> Rules:
         return Rules(
-            str(app), read_text(app), timezone, evidence, supervised=control.given or bool(controllers)
+            str(app), read_program(app), timezone, evidence, supervised=control.given or bool(controllers)
         )
 
     _refuse("files", {"--until": until, "--strict": strict or None})

@@ -14,10 +14,10 @@ from typing import Any
 from gridcep.cli.deploy_options import Cluster
 from gridcep.cli.file_options import FileFlags
 from gridcep.cli.job_options import named_values, spare_inputs
+from gridcep.cli.program_options import read_program
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts
 from gridcep.connectors.files.input import FileInput
-from gridcep.connectors.text import read_text
 from gridcep.model.errors import DataError, ProgramError, RequirementError
 from gridcep.model.topology import Topology
 from gridcep.placement.pins import match_pins
@@ -59,7 +59,7 @@ class FileOrders:
 def deploy_files(cluster: Cluster, orders: FileOrders) -> None:
     if cluster.address == LOCAL:
         isolate_this_process()
-    script = parse(read_text(orders.app), str(orders.app))
+    script = parse(read_program(orders.app), str(orders.app))
     streams = [need.name for need in script.inputs() if not need.is_table]
     tables = named_values("--table", orders.tables)
     paths = _paths_by_stream(orders.inputs, streams, cluster.topology)

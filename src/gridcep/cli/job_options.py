@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from gridcep.cli.file_options import FileFlags
+from gridcep.cli.program_options import read_program
 from gridcep.connectors.files.input import FileInput
 from gridcep.connectors.files.output import refuse_overwriting
-from gridcep.connectors.text import read_text
 from gridcep.model.errors import ProgramError
 from gridcep.model.time import zone
 from gridcep.runtime.job import Job
@@ -97,7 +97,7 @@ def open_job(
     app: Path, inputs: Sequence[str] | None, tables: Sequence[str] | None, flags: FileFlags, timezone: str
 ) -> Job:
     zone(timezone)
-    script = parse(read_text(app), str(app))
+    script = parse(read_program(app), str(app))
     streams = [need.name for need in script.inputs() if not need.is_table]
     # Where nothing else is read, a file without a name takes the place of a built-in stream.
     streams = streams or [need.name for need in script.built_in]

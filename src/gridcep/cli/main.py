@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.abc import MetaPathFinder
 from typing import Annotated
@@ -29,6 +29,7 @@ COMMANDS = (
     "quality",
 )
 
+_READ_PROGRAMS = ("run", "explain", "why", "place", "simulate", "serve", "deploy")
 _INTERRUPTED = 130
 
 
@@ -43,8 +44,10 @@ class _WithoutPandas(MetaPathFinder):
 def main() -> None:
     # Nothing here multiplies matrices, and OpenBLAS would start a thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    # Users' own connectors, and Ray, may need pandas.
-    if sys.argv[1:2] != ["deploy"] and not any("python:" in argument for argument in sys.argv):
+    # Users' own connectors and functions, and Ray, may need pandas.
+    if sys.argv[1:2] != ["deploy"] and not any(
+        "python:" in word or word.startswith("--function") for word in sys.argv
+    ):
         sys.meta_path.insert(0, _WithoutPandas())
     try:
         _loaded(sys.argv[1:])(prog_name="gridcep")
@@ -78,8 +81,16 @@ def _application(arguments: Sequence[str]) -> typer.Typer:
         if hasattr(module, "commands"):
             application.add_typer(module.commands, name=name)
         else:
-            application.command(name)(module.command)
+            application.command(name)(_with_flags(name, module.command))
     return application
+
+
+def _with_flags(name: str, command: Callable[..., None]) -> Callable[..., None]:
+    if name not in _READ_PROGRAMS:
+        return command
+    from gridcep.cli.program_options import with_program_flags
+
+    return with_program_flags(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -2,12 +2,12 @@
 
 from gridcep.cli import job_options as shared
 from gridcep.cli import live_options as live
+from gridcep.cli.program_options import read_program
 from gridcep.cli.serve_node import RegionFlags
 from gridcep.cli.serve_sensors import Commands, SensorFlags, Sensors, TopologyFile, read_topology
 from gridcep.cli.serving import Api, log_to_standard_error, serve
 from gridcep.cli.tokens import TokenFile, read_token
 from gridcep.connectors.live.address import STANDARD_OUTPUT
-from gridcep.connectors.text import read_text
 from gridcep.formats.options import ReadOptions
 from gridcep.runtime.live.outputs import Route
 from gridcep.runtime.live.rules import Rules
@@ -47,7 +47,9 @@ def command(
     def read_rules() -> Rules:
         supervised = control.given or bool(controllers)
         may_infer = not (region.given or supervised)
-        return Rules(str(app), read_text(app), timezone, evidence, supervised=supervised, may_infer=may_infer)
+        return Rules(
+            str(app), read_program(app), timezone, evidence, supervised=supervised, may_infer=may_infer
+        )
 
     log_to_standard_error()
     control = SensorFlags(sensors, commands)

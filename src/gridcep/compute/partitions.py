@@ -184,6 +184,52 @@ class Partitions:
             self._drain(slots[i], times[i], ended or (closes != _FOREVER and closes <= times[i]))
         return self._finish(results)
 
+    def keep(self, slots: ConstInts, rows: LongTable, some_end: Long, slide: Long) -> None:
+        """For windows that end every `slide`: takes rows that give no results of their own."""
+        i: Long
+        assert rows.shape[1] == self._width
+        for i in range(slots.shape[0]):
+            self._turn_to(slots[i])
+            if not self._record[_COUNT]:
+                self._record[_DUE] = _end_after(rows[i, _ORDER], some_end, slide)
+            self._append(cython.address(rows[i, 0]), False)
+            self.waiting, self._record[_NEXT] = self.waiting - 1, self._record[_COUNT]
+
+    def slide(self, slots: ConstInts, times: Longs, size: Long, slide: Long) -> Any:
+        """Gives each window with rows that has ended by its partition's time. A result's TAG is its end.
+
+        A partition's DUE is the end of its next such window, and FOREVER once it has none.
+        """
+        i: Long
+        at: cython.int
+        most: Long = 0
+        for i in range(slots.shape[0]):
+            if times[i] >= self._records[slots[i], _DUE]:
+                most += (times[i] - self._records[slots[i], _DUE]) // slide + 1
+        results = self._start(most)
+        for i in range(slots.shape[0]):
+            self._turn_to(slots[i])
+            record: Words = self._record
+            edges: Words = record + self._functions[0].in_record
+            while record[_DUE] <= times[i]:
+                end: Long = record[_DUE]
+                low: Long = self._first_from(edges[_FROM], end - size)
+                high: Long = self._first_from(max(low, edges[_TO]), end)
+                result: Words = cython.address(self._results[self._made, 0])
+                result[0], result[1], self._made = end, slots[i], self._made + 1
+                for at in range(self._count):
+                    state: Words = record + self._functions[at].in_record
+                    state[_FROM], state[_TO] = low, high
+                    self._answer(self._functions + at, 0, result + self._functions[at].in_result)
+                low = self._first_from(low, end + slide - size)
+                if low < record[_COUNT]:
+                    record[_DUE] = max(end + slide, _end_after(self._row(low)[_ORDER], end, slide))
+                else:
+                    record[_DUE] = _FOREVER
+            if not self._gathers:
+                self._trim()
+        return self._finish(results)
+
     def trim(self, slots: ConstInts) -> None:
         """With a GATHER, rows stay until the caller has read its frames and calls this."""
         i: Long
@@ -259,6 +305,14 @@ class Partitions:
 
     @cython.cfunc
     @cython.inline
+    @cython.exceptval(check=False)
+    def _first_from(self, number: Long, edge: Long) -> Long:
+        while number < self._record[_COUNT] and self._row(number)[_ORDER] < edge:
+            number += 1
+        return number
+
+    @cython.cfunc
+    @cython.inline
     def _fit(self, needed: Long) -> cython.void:
         if self._ring.size and needed <= self._ring.size <= 8 * needed:
             return
@@ -325,8 +379,7 @@ class Partitions:
             state[_FROM] = row[_PEER]
         elif function.start_kind != _UNBOUNDED:
             edge = self._shifted(row[_ORDER], function.start)
-            while state[_FROM] < count and self._row(state[_FROM])[_ORDER] < edge:
-                state[_FROM] += 1
+            state[_FROM] = self._first_from(state[_FROM], edge)
         is_complete: cython.bint = False
         if function.end_kind == _UNBOUNDED:
             state[_TO] = count
@@ -582,6 +635,14 @@ def _checked(memory: cython.p_void) -> cython.p_void:
     if not memory:
         raise MemoryError
     return memory
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _end_after(moment: Long, some_end: Long, slide: Long) -> Long:
+    # C's remainder has the sign of the number.
+    return moment + slide - ((moment - some_end) % slide + slide) % slide
 
 
 @cython.cfunc

@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
+from gridcep.compute.installed import NamedFunction, install, installed
 from gridcep.connectors.files.input import FileInput
 from gridcep.formats.options import ReadOptions
 from gridcep.formats.writers import json_lines
@@ -38,6 +39,7 @@ class Trial(msgspec.Struct):
     samples: dict[str, bytes]
     epoch_unit: str | None = None
     date_order: str | None = None
+    functions: tuple[NamedFunction, ...] = msgspec.field(default_factory=installed)
 
 
 class _Results(msgspec.Struct):
@@ -70,6 +72,7 @@ def run_trial(trial: Trial) -> bytes:
 
 
 def _outcome(trial: Trial) -> dict[str, object]:
+    install(trial.functions)
     script = parse(trial.program)
     options = ReadOptions(trial.timezone, trial.date_order, trial.epoch_unit)
     inputs: dict[str, Input] = {need.name: MemoryInput([]) for need in script.inputs()}

@@ -12,7 +12,7 @@ from gridcep.compute.columns import Vector, column, lists, numbers, present, tak
 from gridcep.compute.evaluate import evaluate
 from gridcep.compute.partitions import COUNT, FIRST, NEXT, Partitions
 from gridcep.compute.ranges import aggregate_ranges
-from gridcep.model.events import Batch
+from gridcep.model.events import Batch, times
 from gridcep.model.expr import Literal
 from gridcep.model.types import BIGINT, TEXT
 from gridcep.operators.keyed import NONE
@@ -170,14 +170,19 @@ class Frames:
         closes: Vector | None,
     ) -> Answers:
         """Each row comes out with its tag, here or later. The slots must have been reserved."""
-        rows = np.empty((batch.num_rows, self._row_width), np.int64)
-        rows[:, partitions.ORDER], rows[:, partitions.TAG] = order, tags
-        for function in self._functions:
-            function.lift(batch, rows)
+        rows = self._lifted(batch, order, tags)
         marks = _NO_BREAKS if breaks is None else breaks.view(np.uint8)
         return self._answers(
             self.partitions.add(slots, rows, marks, _NO_CLOSES if closes is None else closes)
         )
+
+    def keep(self, slots: Vector, batch: Batch, some_end: int, slide: int) -> None:
+        self.partitions.keep(slots, self._lifted(batch, times(batch), 0), some_end, slide)
+
+    def slide(self, slots: Vector, until: Vector, size: int, slide: int) -> tuple[Vector, Answers]:
+        """The slots of the windows that have ended, and their answers, whose tags are their ends."""
+        results = self.partitions.slide(slots, until, size, slide)
+        return results[:, 1].astype(np.int32), self._answers(results)
 
     def settle(self, slots: Vector, times: Vector | int, ended: bool = False) -> Answers:
         return self._answers(self.partitions.settle(slots, np.zeros(len(slots), np.int64) + times, ended))
@@ -223,6 +228,13 @@ class Frames:
                 records[:, box.in_record + 2] = numbers(box.put(saved[f"record{number}"]))
         self.partitions.load(slots, records)
         self._copy(slots, records[:, FIRST], records[:, COUNT], 0, self._row_width, rows)
+
+    def _lifted(self, batch: Batch, order: Vector, tags: Vector | int) -> Vector:
+        rows = np.empty((batch.num_rows, self._row_width), np.int64)
+        rows[:, partitions.ORDER], rows[:, partitions.TAG] = order, tags
+        for function in self._functions:
+            function.lift(batch, rows)
+        return rows
 
     def _copy(
         self, slots: Vector, starts: Vector, ends: Vector, at: int, width: int, new: Vector | None = None

@@ -7,16 +7,24 @@ from gridcep.compute.columns import column, flags, list_lengths, spread, take
 from gridcep.compute.evaluate import evaluate, holds
 from gridcep.model.events import SEQ, TIME, Batch
 from gridcep.model.types import BIGINT
-from gridcep.operators.contract import Operator
+from gridcep.operators.contract import Multiplier
 from gridcep.plan.unnest import Unnest
 
+_ITEMS_AT_ONCE = 1 << 18
 
-class UnnestOperator(Operator):
+
+class UnnestOperator(Multiplier):
     def __init__(self, stage: Unnest) -> None:
         super().__init__()
         self._stage = stage
 
-    def push(self, batch: Batch) -> list[Batch]:
+    def push_some(self, batch: Batch) -> tuple[list[Batch], int]:
+        # An array that is written out may be far larger than its event.
+        written = max(len(named.expr.children) for named in self._stage.arrays)
+        part = batch.slice(0, max(1, _ITEMS_AT_ONCE // max(1, written)))
+        return self._spread(part), part.num_rows
+
+    def _spread(self, batch: Batch) -> list[Batch]:
         stage = self._stage
         arrays = [evaluate(named.expr, batch) for named in stage.arrays]
         lengths = [list_lengths(array) for array in arrays]

@@ -19,16 +19,18 @@ WINDOW_END = "window_end"
 
 # Each event is added to every window that holds it, so this bounds the work for one event.
 MOST_OVERLAP = 10_000
+# And this the results for one event.
+MOST_SHARED = 1_000_000
 
 
-def _check_sizes(size: int, slide: int, longest: int) -> None:
+def _check_sizes(size: int, slide: int, longest: int, most: int = MOST_OVERLAP) -> None:
     if size <= 0 or slide <= 0:
         raise ProgramError("A window's size, slide and gap must be more than zero.")
     if max(size, slide) > longest:
         raise ProgramError("A window can span at most 1,000 years, or 10^15 events.")
-    if size > MOST_OVERLAP * slide:
+    if size > most * slide:
         raise ProgramError(
-            f"Each event would lie in {size // slide:,} windows; the limit is {MOST_OVERLAP:,}. "
+            f"Each event would lie in {size // slide:,} windows; the limit is {most:,}. "
             "Use a longer slide, or aggregate short tumbling windows first."
         )
 
@@ -48,7 +50,9 @@ class Hopping:
     offset: int = 0
 
     def __post_init__(self) -> None:
-        _check_sizes(_nominal(self.size), _nominal(self.slide), LONGEST_DURATION)
+        # Windows of a fixed length can share their rows.
+        most = MOST_SHARED if self.slide.micros else MOST_OVERLAP
+        _check_sizes(_nominal(self.size), _nominal(self.slide), LONGEST_DURATION, most)
         if abs(self.offset) > LONGEST_DURATION:
             raise ProgramError("A window's offset can be at most 1,000 years.")
         if self.size.months and self.slide.micros:
@@ -139,7 +143,7 @@ class Window(Stage):
     needs_order = True
     passes_keys = True
     naming = ("keys",)
-    showing = ("aggregates",)
+    showing: ClassVar[tuple[str, ...]] = ("aggregates",)
     streaming_form = (
         "Add a key that rises with time to GROUP BY or DISTINCT, such as time_bucket(1 HOUR, ts)."
     )

@@ -49,6 +49,14 @@ class Extension:
         )
 
 
+@dataclass(frozen=True)
+class DerivedTable:
+    """What CREATE TABLE ... AS stands for. `by_group` is set if a join can work out each event's group."""
+
+    rows: Relation
+    by_group: Any = None
+
+
 @dataclass
 class Binder:
     language: Extension
@@ -117,6 +125,8 @@ class Binder:
         found = self.lookup(name)
         if name in self.statement.local:
             return self.named[self.statement.local[name]].qualified(name[0].text)
+        if isinstance(found, DerivedTable):
+            return found.rows.qualified(name[0].text)
         if not isinstance(found, Source | Relation):
             raise name.error(f"{name[0].text} is not a stream or a table, so it has no rows to read.")
         relation = of_source(found) if isinstance(found, Source) else found

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
+from gridcep.compute import installed
 from gridcep.compute.functions import call
 from gridcep.model.errors import Document, Place, ProgramError, suggestion
 from gridcep.model.events import DEFAULT_PRIORITY, EVIDENCE, PRIORITY, PRODUCER, RECEIVED, is_hidden
@@ -13,7 +14,7 @@ from gridcep.model.qos import Qos
 from gridcep.model.time import zone
 from gridcep.model.types import BIGINT, TEXT, TIMESTAMP
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan, Query
+from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.plan.rewrites import narrow_sources, optimize
 from gridcep.plan.sharing import share_scans
 from gridcep.sql import event_model, inference, lexer
@@ -35,6 +36,7 @@ from gridcep.sql.script import (
     statements_of,
 )
 from gridcep.sql.syntax import Node
+from gridcep.sql.values import NOTHING
 
 
 def parse_statements(text: str | bytes, file: str) -> tuple[Statement, ...]:
@@ -88,7 +90,9 @@ def compile_plan(
     `finite` inputs can be sorted, so an aggregate such as last() gets even undeclared ones in order of time.
     """
     zone(timezone)
-    environment = Environment(timezone, {name.casefold(): f for name, f in (functions or {}).items()})
+    environment = Environment(
+        timezone, {name.casefold(): f for name, f in {**installed.typed(), **(functions or {})}.items()}
+    )
     planner = _Planner(
         script.given(inferred or ()),
         environment,
@@ -119,7 +123,7 @@ class _Planner:
     strata: dict[str, int] = field(default_factory=dict)
     queries: dict[Statement, Query] = field(default_factory=dict)
     # The sources and the queries' outputs, by object. A query's rewrites stop at these.
-    settled: set[object] = field(default_factory=set)
+    settled: set[object] = field(default_factory=lambda: {NOTHING})
 
     def __post_init__(self) -> None:
         called = {name for statement in self.script.statements for name in statement.functions}
@@ -201,6 +205,8 @@ class _Planner:
         queries = [
             self.queries[statement] for statement in self.script.statements if statement in self.queries
         ]
+        if NOTHING in upstream(query.stage for query in queries):
+            sources.append(NOTHING)
         return Plan(tuple(sources), tuple(queries), self.environment.timezone)
 
 

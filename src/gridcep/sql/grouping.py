@@ -10,6 +10,7 @@ from gridcep.model.events import CLOCK, PRIORITY, TIME, is_hidden
 from gridcep.model.expr import Aggregate, Call, Column, Expr, Literal, Named
 from gridcep.model.types import BIGINT, INTERVAL, NULL, TIMESTAMP
 from gridcep.plan.basic import Select
+from gridcep.plan.sliding import Sliding, should_slide
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import (
     WINDOW_END,
@@ -145,7 +146,9 @@ def group(scope: GroupScope, keys: Sequence[Expr], where: Expr | None, select: N
             stage = in_context(ahead, key_names, tuple(aggregates))
         else:
             zone = scope.environment.timezone if isinstance(shape, Hopping | Cumulating) else "UTC"
-            stage = Window(
+            slides = isinstance(shape, Hopping) and should_slide(shape, tuple(aggregates))
+            kind: type[Window] = Sliding if slides else Window
+            stage = kind(
                 inputs=(ahead,),
                 shape=shape,
                 keys=key_names,

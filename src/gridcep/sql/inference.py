@@ -32,7 +32,7 @@ def undeclared_inputs(
             key = reference[0].text.casefold()
             if key not in declared and key not in needs:
                 needs[key] = InputNeed(reference[0].text, place=reference.place)
-            if key in needs and reference.kind == "table_name":
+            if key in needs and (reference.kind == "table_name" or statement.node.kind == "derived_table"):
                 needs[key] = replace(needs[key], is_table=True)
     if not needs:
         return []

@@ -1,14 +1,16 @@
 """CREATE TABLE."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from gridcep.compute.aggregates import aggregate, is_aggregate
+from gridcep.model.errors import ProgramError
 from gridcep.model.expr import Expr, Named
 from gridcep.model.types import TIMESTAMP, type_name
 from gridcep.plan.basic import Source
-from gridcep.sql.binder import Binder, Extension, of_source
+from gridcep.sql.binder import Binder, DerivedTable, Extension, of_source, renamed
 from gridcep.sql.literals import data_type
 from gridcep.sql.names import nearest, new_name, positions, refuse_repeats
 from gridcep.sql.script import InputNeed
@@ -71,10 +73,23 @@ def _need(node: Node) -> InputNeed:
     return InputNeed(table.name, table.columns, table.time_column, is_table=True, place=table.place)
 
 
-def _derived_table(binder: Binder, node: Node) -> Table:
-    name = node.child("table_name")
-    if not binder.is_table(name):
-        raise name.error(f"CREATE TABLE ... AS reads a table from a file, and {name[0].text} is not one.")
+def _derived_table(binder: Binder, node: Node) -> DerivedTable:
+    for name in binder.statement.references:
+        if not (binder.is_table(name) or isinstance(binder.lookup(name), DerivedTable)):
+            raise name.error(f"CREATE TABLE ... AS reads tables, and {name[0].text} is not one.")
+    query = node.child("query")
+    rows, select = renamed(binder.relation(query), node), query[0]
+    kinds = {part.kind for part in select} - {"where"}
+    if len(node.children) == 2 and len(query.children) == 1 and kinds == {"select_items", "from", "group_by"}:
+        source, *rest = select.child("from")
+        if not rest and source.kind == "stream" and len(source.children) == 1 and binder.is_table(source[0]):
+            with suppress(ProgramError):
+                return DerivedTable(rows, _grouped(binder, node[0].text, select, source[0]))
+    return DerivedTable(rows)
+
+
+def _grouped(binder: Binder, label: str, node: Node, name: Node) -> Table:
+    """For a SELECT of nothing but its keys and aggregates. It follows the versions of its source."""
     source: Source = binder.lookup(name)
     scope = binder.scope(of_source(source).qualified(name[0].text))
     keys = {scope.key(key): key for key in node.inside("group_by")}
@@ -95,14 +110,14 @@ def _derived_table(binder: Binder, node: Node) -> Table:
         if all(group.expr != key for group in groups):
             raise written.error(f"Select {written.label} too, since a join finds a group by it.")
     where = next((scope.condition(test) for test in node.inside("where")), None)
-    return Table(node[0].text, source, tuple(columns), where, tuple(groups))
+    return Table(label, source, tuple(columns), where, tuple(groups))
 
 
 def table_of(binder: Binder, right: Node | None) -> Table | None:
     found = right and binder.lookup(right[0])
     if isinstance(found, Source) and found.is_table:
         return Table(found.name, found, tuple(Named(a.name, a.expr) for a in of_source(found).attributes))
-    return found if isinstance(found, Table) else None
+    return found.by_group if isinstance(found, DerivedTable) else None
 
 
 EXTENSION = Extension(

@@ -11,6 +11,7 @@ from gridcep.plan.basic import Select, Sort, Source
 from gridcep.plan.graph import upstream
 from gridcep.plan.join import Join
 from gridcep.plan.lookup import Lookup
+from gridcep.plan.unnest import Unnest
 from gridcep.sql import event_model
 from gridcep.sql.binder import Binder
 from gridcep.sql.join_bounds import inequalities
@@ -19,6 +20,7 @@ from gridcep.sql.rising import last_time, offsets
 from gridcep.sql.situation_draft import is_known
 from gridcep.sql.syntax import Node
 from gridcep.sql.table_joins import claim, equalities, indexed_by
+from gridcep.sql.values import constant_arrays
 
 
 def is_on_tables(relation: Relation) -> bool:
@@ -45,6 +47,8 @@ class Pairing:
     ) -> tuple[Relation, dict[Expr, Expr]]:
         """The events with the rows' columns, or with aggregates over them. Also the `of_time` of those."""
         events, scope = self._events, self._binder.scope(self._events)
+        if (arrays := constant_arrays(self._rows)) and not aggregates:
+            return self._with_constants(arrays, terms, outer), {}
         pairs, rest = equalities(terms, self.offered)
         on = indexed_by(scope, pairs, self.taken)
         given = [Named(name, event) for name, (event, _) in on.items()]
@@ -88,6 +92,20 @@ class Pairing:
         if least is None or most is None:
             return joined, {}
         return joined, {a.expr: around(a.of_time, least, most) for a in self._timed.attributes if a.of_time}
+
+    def _with_constants(self, arrays: Sequence[Named], terms: Sequence[Expr], outer: bool) -> Relation:
+        """Each event is tried with every row of VALUES, so it waits for nothing."""
+        by_name = {named.name: named.expr for named in arrays}
+        own = (Named(name, by_name[read]) for name, c in self.offered.items() for read in c.expr.columns())
+        stage = Unnest(
+            inputs=(self._events.stage,),
+            kept=self._events.columns_but(),
+            arrays=tuple(own),
+            number=claim("$number", self.taken),
+            where=call("and", terms) if terms else None,
+            outer=outer,
+        )
+        return replace(self._events, stage=stage)
 
     def _keyed(self, columns: dict[str, Expr], on: Sequence[str]) -> tuple[Select | Sort, tuple[str, ...]]:
         """A table as a Lookup wants it, and its key."""

@@ -19,19 +19,24 @@ from gridcep.sql.grouping_sets import grouping_sets
 from gridcep.sql.names import nearest, new_name, positions
 from gridcep.sql.over import first_of_each, has_over, with_over
 from gridcep.sql.over_calls import OverCall, Spec, check_windows
+from gridcep.sql.recursion import reads_itself, recursive
 from gridcep.sql.relation import CAUSES, Attribute, Relation
 from gridcep.sql.scope import Scope
 from gridcep.sql.subqueries import QueryScope, has_subquery, with_subqueries
 from gridcep.sql.syntax import Node
+from gridcep.sql.values import one_row, values
 from gridcep.sql.windows import PENDING_BOUNDS, group_window, with_bounds
 
 _SORT_KEY = "$order"
 
 
 def _query(binder: Binder, node: Node) -> Relation:
-    for named in node.inside("with"):
-        binder.named[named] = renamed(binder.relation(named.child("query")), named)
-    body, order = node.child("select", "union", "query"), node.inside("order_by")
+    for named in (named for clause in node.all("with") for named in clause.all("named_query")):
+        if node.child("with").find("recursive") and reads_itself(binder, named, named):
+            binder.named[named] = recursive(binder, named)
+        else:
+            binder.named[named] = renamed(binder.relation(named.child("query")), named)
+    body, order = node.child("select", "values", "union", "query"), node.inside("order_by")
     if body.kind == "select":
         relation, keys = _select(binder, body, order)
     else:
@@ -61,12 +66,12 @@ def _sorted(binder: Binder, relation: Relation, keys: Sequence[SortKey], node: N
 def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Relation, list[SortKey]]:
     """The result, in which hidden attributes hold what it is to be sorted by."""
     source = node.find("from")
-    if source is None:
+    if source is None and node in binder.statement.node.inside("query"):
         raise node.error("This SELECT has no FROM. Name the stream that it reads.")
     first = None
-    if source[0].kind in binder.language.selects:
+    if source and source[0].kind in binder.language.selects:
         first, node = binder.language.selects[source[0].kind](binder, node)
-    relation, node = group_window(binder, _from(binder, source, first), node)
+    relation, node = group_window(binder, _from(binder, source, first) if source else one_row(), node)
     where = next(map(QueryScope(binder, relation).row_condition, node.inside("where")), None)
     if where is not None and has_subquery(where):
         if any(part in PENDING_BOUNDS for part in where.walk()):
@@ -160,13 +165,13 @@ def _grouped(
     parts = []
     for own in sets:
         relation, lift = group(scope, own, where, select)
-        values = [lift(key) if key in own else Literal(key.type, None) for key in keys]
-        values += map(lift, scope.aggregates)
+        row = [lift(key) if key in own else Literal(key.type, None) for key in keys]
+        row += map(lift, scope.aggregates)
         bits = (
             sum((key not in own) << at for at, key in enumerate(reversed(g.keys))) for g in scope.groupings
         )
-        values += (Literal(BIGINT, number) for number in bits)
-        parts.append((relation.projected([relation.describing("value", value) for value in values]), select))
+        row += (Literal(BIGINT, number) for number in bits)
+        parts.append((relation.projected([relation.describing("value", value) for value in row]), select))
     united = _all_of(binder, parts)
     columns = (attribute.expr for attribute in united.attributes)
     results = dict(zip([*keys, *scope.aggregates, *scope.groupings], columns, strict=True))
@@ -377,6 +382,7 @@ EXTENSION = Extension(
         "query": _query,
         "select": lambda binder, node: _select(binder, node)[0],
         "union": _union,
+        "values": values,
         "from": _from,
         "stream_name": Binder.stream,
         "table_name": Binder.stream,

@@ -150,11 +150,12 @@ def _local_names(node: Node, visible: dict[str, Node]) -> Iterator[tuple[Node, N
         if child.kind != "with":
             yield from _local_names(child, visible)
             continue
-        refuse_repeats([query[0] for query in child], "name")
+        refuse_repeats([query[0] for query in child.all("named_query")], "name")
         visible = dict(visible)
-        for query in child:
-            yield from _local_names(query, visible)
-            visible[query[0].text.casefold()] = query
+        for query in child.all("named_query"):
+            own = {query[0].text.casefold(): query}
+            yield from _local_names(query, visible | own if child.find("recursive") else visible)
+            visible |= own
 
 
 def spell_reads(statements: Sequence[Statement]) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from gridcep.compute.functions import call, cast, common_type
+from gridcep.model.errors import ProgramError
 from gridcep.model.expr import Call, Column, Expr
 from gridcep.plan.basic import Select, Union
 from gridcep.plan.situation import Form, Pick, Step
@@ -65,7 +66,11 @@ def _join(binder: Binder, left: Relation, node: Node) -> Relation:
     if as_of := source.find("as_of"):
         _check_as_of(binder, left, as_of, node)
     table = table_of(binder, node.find("stream"))
-    if table is not None and (table.groups or not node.find("comma")):
+    if table is not None and table.groups and table.source.time_column is None:
+        # Without versions to follow, any other join can use the table's rows instead.
+        with suppress(ProgramError):
+            return table_join(binder, left, table, node)
+    elif table is not None and (table.groups or not node.find("comma")):
         return table_join(binder, left, table, node)
     right = binder.relation(source)
     if len(limits := node.all("within")) > 1:

@@ -69,7 +69,7 @@ ADVICE = {
     "TABLESAMPLE": "Every event is read. Choose some with WHERE or LIMIT.",
     "LATERAL": "A query in FROM cannot read the columns beside it. Put the condition in ON.",
     **dict.fromkeys(("IGNORE", "RESPECT"), "This goes with OVER, as in lag(x) IGNORE NULLS OVER (...)."),
-    "VALUES": "Rows come only from inputs.",
+    "VALUES": "Write (VALUES (1, 2), (3, 4)) AS name(a, b).",
     "TOP": "Write LIMIT at the end of the query.",
     "UNNEST": "Write FROM stream CROSS JOIN UNNEST(array) AS u(item).",
     ":": "A :name needs a value from --param, and a cast is written x::type.",

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from gridcep.compute.installed import NamedFunction, install, installed
 from gridcep.connectors.live.contract import Delivery, LiveSource, Messages, Outage, Position
 from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import Error
@@ -59,6 +60,7 @@ class Brief:
     folder: str
     environment: Mapping[str, str]
     why_bytes: float
+    functions: tuple[NamedFunction, ...] = field(default_factory=installed)
 
 
 @dataclass
@@ -90,6 +92,7 @@ class NodeReader(Reader):
         with suppress(OSError):
             os.chdir(brief.folder)
         os.environ.update(brief.environment)
+        install(brief.functions)
         self.clock = wall_clock
         self.open_source: Callable[..., LiveSource] = open_source
         self.waits = lambda: {name: own for name, own in self._orders.waits.items() if name in self.intakes}
