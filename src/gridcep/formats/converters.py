@@ -54,7 +54,9 @@ class Converter:
         values = without_marks(values) if values.type in (TEXT, MIXED) else values
         clock = without_marks(convert(_column(chunk, self.clock), TEXT, self.parsing).values)
         clock = without_tight_ends(clock) if self.parsing.tight_intervals else clock
-        return to_instants(add_clock(to_moments(values, self.parsing), clock), values, self.parsing.timezone)
+        return to_instants(
+            add_clock(to_moments(values, self.parsing), clock), values, self.parsing.timezone, clock
+        )
 
     def raw(self, chunk: Chunk) -> pa.Array:
         return _column(chunk, self.column)

@@ -103,7 +103,8 @@ class Delimited(Format):
         types = types or dict.fromkeys(self.names[:1], TEXT)
         carried, carried_lines = b"", 0
         units = [
-            Fault(line, "a row of units under the header", text) for line, text in self.dialect.unit_lines
+            Fault(line, "a row of units or totals under the header", text)
+            for line, text in self.dialect.unit_lines
         ]
         with contextlib.closing(self._parsed_blocks(size, types)) as blocks:
             for block, chunk in blocks:
@@ -142,9 +143,30 @@ class Delimited(Format):
         numbered = enumerate(tail, block.line_count - len(tail))
         filled = [(index, shown(line)) for index, line in numbered if line.strip()]
         totals = [index for index, line in filled if self._is_total(line)]
-        if len(filled) > 2 and not totals and self._spans_all(filled[-1][1], filled[-2][1]):
+        if (
+            len(filled) > 2
+            and not totals
+            and (
+                self._spans_all(filled[-1][1], filled[-2][1])
+                or self._is_bare_sum([line for _, line in filled])
+            )
+        ):
             totals.append(filled[-1][0])
         return totals
+
+    def _is_bare_sum(self, lines: list[str]) -> bool:
+        """Whether the last line has only numbers, no date where the others do, and one above all theirs."""
+        if re.search(rf"{DATE_LIKE}|[^\W\d]", lines[-1]) or not all(
+            re.search(DATE_LIKE, line) for line in lines[:-1]
+        ):
+            return False
+        rows = [split_record(line, self.separator) or [] for line in lines]
+        for *others, last in zip(*rows, strict=False):
+            with contextlib.suppress(ValueError):
+                figures = [abs(float(cell.replace(",", "."))) for cell in (*others, last)]
+                if 0 < 0.999 * sum(figures[:-1]) <= figures[-1] and len(rows[-1]) == len(rows[0]):
+                    return True
+        return False
 
     def _spans_all(self, line: str, previous: str) -> bool:
         """Whether, of intervals that follow one another, the last runs from the first's start to the end."""

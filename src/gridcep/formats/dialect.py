@@ -99,7 +99,14 @@ def sniff(lines: Sequence[str], options: ReadOptions) -> Dialect:
     """With a `header_row`, the lines are those from it on."""
     lines = [line.rstrip("\r") for line in lines[:SNIFFED_LINES]]
     best = _sniff(lines, options)
-    if best.named_fields == 1 or (options.separator == " " and "  " in "".join(lines[-3:])):
+    is_quoted_whole = all(
+        line.startswith('"') and len(split_record(line, best.separator) or "") == 1 for line in lines[-2:]
+    )
+    if (
+        best.named_fields == 1
+        or is_quoted_whole
+        or (options.separator == " " and "  " in "".join(lines[-3:]))
+    ):
         for name, rewrite in REWRITES.items():
             is_aligned = name != "quoted rows"
             if (is_aligned and options.separator not in (None, " ")) or (
@@ -197,6 +204,15 @@ def _filled(cells: Sequence[str]) -> int:
     return count
 
 
+def _sums_up(first: list[str], second: list[str], third: list[str]) -> bool:
+    """Whether the first row's interval begins with the next two, which follow one another, and holds both."""
+    dated = [cells for cells in zip(first, second, third, strict=False) if re.match(DATE_LIKE, cells[0])]
+    return any(
+        start[0] == start[1] != start[2] == end[1] != end[0] and first[0] in (second[0], "")
+        for start, end in pairwise(dated)
+    )
+
+
 class _Table:
     """The lines as one separator would cut them."""
 
@@ -211,11 +227,11 @@ class _Table:
         self._width = self._usual_width()
         body = [row for row in rows if len(row.cells) == self._width]
         self._values = self._value_fields(body)
+        self._is_stated = header_row is not None
         if header_row is None:
             header = self._find_header() or self._header_above(body)
         else:
             header = self._cut_anew(rows[0]) or rows[0] if header_row else None
-        self._is_stated = header_row is not None
         if header and _filled(header.cells) > self._width:
             self._width = len(header.cells)
         self.dialect = replace(self._dialect(header, body), separator=separator)
@@ -308,12 +324,16 @@ class _Table:
             for separator in (*_SEPARATORS, None):
                 cells = [cell.strip(' "') for cell in row.cells[0].lstrip("# ").split(separator)]
                 # Between spaces, the words of a title could pass for names.
-                if len(cells) == self._width and all(map(_is_word, cells)) and (separator or self._width > 2):
+                if (
+                    len(cells) == self._width
+                    and all(map(_is_word, cells))
+                    and (separator or self._width > 2 or self._is_stated)
+                ):
                     return replace(row, cells=cells)
         return None
 
     def _unit_rows(self, header: _Row) -> list[_Row]:
-        """Rows under the header that have words, and no value, where the data has numbers and times."""
+        """Rows under the header that have words, and no value, where the data has numbers; or its totals."""
 
         def gives_units(row: _Row) -> bool:
             cells = [row.cells[position] for position in self._values if position < len(row.cells)]
@@ -324,6 +344,8 @@ class _Table:
 
         below = [row for row in self._rows if row.first_line > header.first_line]
         units = list(takewhile(gives_units, below[:_MOST_UNIT_ROWS]))
+        if not units and len(below) > 2 and _sums_up(*(row.cells for row in below[:3])):
+            return below[:1]
         return [row for row in units if not row.cells[0].startswith("#")]
 
     def _is_full(self, row: _Row) -> bool:
@@ -369,9 +391,9 @@ class _Table:
             below = [row for row in self._rows if row.first_line >= skip]
             widths = Counter(len(row.cells) for row in below if any(map(_is_value, row.cells)))
             # One short row was cut off. Many, all as short, leave out their empty last fields.
-            usual = [
-                w for w, count in widths.items() if count == len(below) or count >= max(3, len(below) / 5)
-            ]
+            # Fewer will do if what they leave out is only text, such as a note.
+            many, values = max(3, len(below) / 5), max(self._values, default=0)
+            usual = [w for w, n in widths.items() if n == len(below) or n >= many or (n > 1 and w > values)]
             least = min([least, *(width for width in usual if width > 1)])
         elif self._is_stated:
             skip = 0

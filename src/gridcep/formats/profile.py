@@ -77,6 +77,7 @@ _KIND_OF_TYPE = {
 }
 _KIND_OF_SHAPE = (Kind.WHOLE, Kind.POINT, Kind.POINT_AND_THREE, Kind.CODE, Kind.TEXT)
 _RESERVED = frozenset(word.encode() for word in (*MISSING_MARKS, "true", "false", "inf", "infinity"))
+_MONTH = r"[A-Za-z]{3,9}\.?[- ]\d{4}|\d\d?[-/.]\d{4}"
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d)"
 # The first that fits decides.
 _PATTERNS = (
@@ -320,7 +321,7 @@ def fallback_of(parts: Sequence[tuple[Profile, str]], kind: pa.DataType) -> Fall
     kinds: Counter[Kind] = _total(_settled(profile, decimal) for profile, decimal in parts)
     total = max(1, kinds.total())
     if kind != TEXT:
-        has_words = kind in (BIGINT, DOUBLE) and kinds[Kind.TEXT] + kinds[Kind.CODE] + kinds[Kind.BOOLEAN]
+        has_words = kind in (BIGINT, DOUBLE, BOOLEAN) and (kinds[Kind.TEXT] or kinds[Kind.CODE])
         return Fallback(TEXT, 1) if has_words else Fallback()
     moments, figures = kinds[Kind.DATE] + kinds[Kind.TIME], kinds[Kind.WHOLE] + kinds[Kind.FRACTION]
     has_ids = bool(kinds[Kind.DIGITS] or kinds[Kind.CODE])
@@ -329,7 +330,10 @@ def fallback_of(parts: Sequence[tuple[Profile, str]], kind: pa.DataType) -> Fall
         return Fallback(TIMESTAMP if kinds[Kind.TIME] else DATE, moments / total, has_ids, misorders)
     number = DOUBLE if kinds[Kind.FRACTION] else BIGINT if figures and not kinds[Kind.DIGITS] else None
     return Fallback(
-        number, figures / total if number else 0, has_ids, misorders or (not has_ids and 2 * figures >= total)
+        number,
+        figures / total if number else 0,
+        has_ids,
+        misorders or (figures > 1 and not kinds[Kind.DIGITS]),
     )
 
 
@@ -338,7 +342,7 @@ def _misorders(text: pa.Array) -> bool:
         return False
     figures = text.filter(matches(text, r"\W?-?\d[\d.,:]*\s?\D{0,8}"))
     is_uneven = len(pc.unique(pc.binary_length(figures))) > 1
-    dates = matches(text, r"\d\d?[-/. ]\w+[-/. ]\d\d.*\d:\d\d.*|\d\d?[-/.]\d\d?[-/.]\d{4}.*").sum()
+    dates = matches(text, r"\d\d?[-/. ]\w+[-/. ]\d\d.*\d:\d\d.*|\d\d?[-/.]\d\d?[-/.]\d{4}.*|" + _MONTH).sum()
     return bool(2 * max(dates, len(figures) * is_uneven) >= len(text))
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeVar
 
@@ -21,6 +21,7 @@ from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.retyping import Schemas, holds_for_any_types, retyped, types_that_compile
 from gridcep.runtime.timeline import Arrival, read_ahead, rounds
 from gridcep.sql.compile import compile_plan
+from gridcep.sql.resolver import NoSuchColumn
 from gridcep.sql.script import Script
 from gridcep.sql.usage import usage_of
 
@@ -31,7 +32,7 @@ _SHOWN_REJECTS = 5
 _LEAST_COMPARED = 0.1
 _AS_TEXT = (
     'The column "{column}" of {name} is compared or sorted as text, in which 10 comes before 9. '
-    "Declare its type or CAST it, or mark its other values with --null."
+    "For numbers, write TRY_CAST({column} AS DOUBLE), or name its other values with --null."
 )
 _EVENTS_PER_STAGE = 500
 _LARGEST_HELPING = 1 << 20
@@ -157,7 +158,8 @@ class Job:
         try:
             plan = self._compile(schemas)
         except ProgramError as refusal:
-            schemas = self._mended(schemas, refusal)
+            with self._hinting_at_headers():
+                schemas = self._mended(schemas, refusal)
             plan = self._compile(schemas)
         for name, column, other in self._text_among(schemas, usage.compared | usage.sorted_by):
             # A comparison is worth rejecting the other values for. An order is not.
@@ -207,6 +209,16 @@ class Job:
             if other.share >= (0.5 if other.has_ids else _LEAST_COMPARED)
         }
         return retyped(schemas, types_that_compile(self._compile, schemas, fallbacks))
+
+    @contextmanager
+    def _hinting_at_headers(self) -> Iterator[None]:
+        try:
+            yield
+        except NoSuchColumn as error:
+            files = [opened for opened in self.inputs.values() if isinstance(opened, FileInput)]
+            if bare := next((each.name for each in files if each.facts.get("header") == "none"), None):
+                error.message += f" No header was found in {bare}: see --header-row and --columns."
+            raise
 
     def _given(self, name: str) -> Input:
         opened = self._input(name)

@@ -39,7 +39,7 @@ def by_value(text):
     return [[float(cell) if re.fullmatch(r"-?[\d.]+", cell) else cell for cell in row] for row in rows]
 
 
-@pytest.mark.parametrize("name", [name for name in FOLDERS if name != "wide-column-per-interval"])
+@pytest.mark.parametrize("name", FOLDERS)
 def test_the_answer_is_right_or_the_advice_leads_to_it(name, monkeypatch):
     monkeypatch.chdir(EXPORTS / name)
     arguments = f"app.sql --format csv {Path('args').read_text()}"

@@ -111,6 +111,9 @@ def test_a_bad_day_of_nem12_is_rejected_and_the_others_are_read(save):
         ("date,time,v\n2026-02-13,12:00 - 12:30,1\n", {}),
         ("date,time (UTC+1),v\n2026-02-13,13:00,1\n", {}),
         ("ts                  v\n2026-02-13 12:00    1\n2026-02-13 13:00   10\n", {}),
+        ('ts;v\n"2026-02-13 12:00;""1"""\n"2026-02-13 13:00;""2"""\n', {}),
+        ("ts v\n2026-02-13 12:00\t1\n2026-02-13 13:00\t2\n", {"header_row": 1}),
+        ('// exported\n[\n{"ts": "2026-02-13 12:00",\n"v": 1}]', {}),
         ("Site 7\n\nts,v,note\n2026-02-13 12:00,1\n2026-02-13 13:00,2\n", {}),
         ("ts,v,a,b,c\n" + "2026-02-13 12:00,1\n" * 3 + "2026-02-13 13:00,2,x,y,z\n", {}),
     ],
@@ -145,6 +148,9 @@ def test_numbers_that_come_after_the_sample_are_compared_as_numbers(save, small_
     [
         ("SELECT v FROM e ORDER BY v", ["9", "10", "11", "off", "off"]),
         ("SELECT max(v) AS m FROM e WHERE v <> 'off'", ["9", "10", "11", "off", "off"]),
+        ("SELECT max(v) AS m FROM e", ["95", "1200", *["on", "off"] * 20]),
+        ("SELECT max(v) AS m FROM e", ["95", "1200", "on", "off", "mode1"]),
+        ("SELECT max(v) AS m FROM e", ["Jan 2026", "Feb 2026"]),
         ("SELECT max(v) AS m FROM e", ["9 kWh", "10 kWh"]),
     ],
 )
@@ -165,3 +171,37 @@ def test_inspect_shows_what_it_knows_before_it_asks(save):
     assert "header     line 3" in shown
     assert "CREATE STREAM events (day TIMESTAMP, kWh DOUBLE) TIME day;" in shown
     assert "--date-order" in said
+
+
+@pytest.mark.parametrize("text", ["ts,v\n26.10.2025 {},1\n", "date,time,v\n26.10.2025,{},1\n"])
+def test_a_mark_tells_the_second_pass_from_the_first(save, text):
+    hours = [
+        read(save(text.format(mark)), "ts", timezone="Europe/Berlin")["ts"][0].hour
+        for mark in ("02:00", "2A:00", "02:00*", "2B:00")
+    ]
+    assert hours == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("text", "timezone", "note"),
+    [
+        ("TimeUTC,v\n2026-02-13 12:00,1\n", "Asia/Tokyo", "read in the zone that it names"),
+        ("Time (CET),v\n2026-02-13 12:00,1\n", "UTC", "read as UTC. Set --timezone"),
+        ("ts,v\n2602131200,1\n", "UTC", "read as seconds since 1970"),
+        ("ts,v\n2026-01-01,1\n2026-01-02,2\n2026-01-03,4\n,7\n", "UTC", "a row of totals"),
+        (
+            "a,b,v\n2026-01-01,2026-01-03,3\n2026-01-01,2026-01-02,1\n2026-01-02,2026-01-03,2\n",
+            "UTC",
+            "totals",
+        ),
+        ("ts,v,w\n,-,-\n2026-01-01,1,1\n2026-01-02,2,2\n", "UTC", "a row of units"),
+    ],
+)
+def test_what_was_assumed_is_said(save, text, timezone, note):
+    with pytest.warns(UserWarning, match=note):
+        gridcep.query("SELECT detection_time() AS at FROM e", e=save(text), timezone=timezone)
+
+
+def test_a_column_that_is_missing_for_want_of_a_header_says_so(save):
+    with pytest.raises(ProgramError, match="No header was found in e: see --header-row"):
+        gridcep.query("SELECT v FROM e", e=save("1,2\n3,4\n"))

@@ -1,7 +1,7 @@
 """Decides the columns of an input from the surveys of its files, and the converters for reading them."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -22,8 +22,12 @@ from gridcep.model.types import BIGINT, DATE, DOUBLE, INTERVAL, NULL, TEXT, TIME
 from gridcep.plan.basic import Source
 
 _TIME_NAME = r"(?i)_?(ts|time|timestamp|datetime|epoch|event_?time)"
-_NAMED_ZONE = r"(?i)(?<![a-z])(?:utc|gmt)(?: ?([+-](?:0?\d|1[0-2]))(?::?00)?)?(?![a-z\d:]| ?[+-] ?\d)"
+_NAMED_ZONE = (
+    r"(?i)(?:(?<![a-z])(?:utc|gmt)|(?-i:(?<=[a-z])(?:UTC|GMT|Utc)))"
+    r"(?: ?([+-](?:0?\d|1[0-2]))(?::?00)?)?(?![a-z\d:]| ?[+-] ?\d)"
+)
 _OTHER_ZONE = r"(?i)local|bst|offset"
+_LOCAL_ZONE = r"(?i)(?<![a-z])(?:ces?t|mes?z|ees?t|bst|[pmec]dt|[pm]st|aest|local|lokal)(?![a-z])"
 _LISTED = 12
 # Fewer unreadable times than this are bad rows, not a sign of the wrong column.
 _ENOUGH = 10
@@ -75,6 +79,25 @@ class Inference:
         # These zones' names have the sign the other way round.
         hours = int(named[1] or 0)
         return f"Etc/GMT{-hours:+}" if hours else "UTC"
+
+    def notes(self, name: str, converters: Sequence[Converter]) -> Iterator[str]:
+        """What was assumed of the times in the first file of the input of this name."""
+        options = self._options
+        for each in converters:
+            if each.target.type != TIMESTAMP or each.column is None or each.parsing.time_format:
+                continue
+            column, profile = each.clock or each.column, self._surveys[0].profile(each.column)
+            first = as_text(cell(profile.leading, 0)) if len(profile.leading) else ""
+            if profile.iso_type == TIMESTAMP or self._surveys[0].own_types.get(each.column) == TIMESTAMP:
+                continue
+            if profile.is_numeric:
+                if not options.epoch_unit and re.fullmatch(r"(19|[2-4]\d)\d{8}", first):
+                    reading = "was read as seconds since 1970, and so lies after 2029"
+                    yield f'"{first}" in column {column} {reading}. --time-format or --epoch-unit settles it.'
+            elif each.parsing.timezone != options.timezone:
+                yield f'"{column}" was read in the zone that it names. --timezone {name}=ZONE sets another.'
+            elif options.timezone == "UTC" and not options.own_timezone and re.search(_LOCAL_ZONE, column):
+                yield f'Times in "{column}" without a zone were read as UTC. Set --timezone if need be.'
 
     def converters(self, source: Source) -> list[list[Converter]]:
         """For each file, one for each column."""

@@ -31,7 +31,7 @@ from gridcep.model.errors import DataError, Place
 from gridcep.model.events import LINE_BITS, SEQ, Batch, Reject, concat, seqs, times
 from gridcep.model.expr import Expr
 from gridcep.model.time import BEGINNING
-from gridcep.model.types import TEXT, TIMESTAMP
+from gridcep.model.types import TEXT
 from gridcep.plan.basic import Source
 
 OnReject: TypeAlias = Callable[[Reject], None]
@@ -58,7 +58,7 @@ class FileInput:
         self._asked: tuple[str | None, bool] = (None, False)
         self._answer: pa.Schema | None = None
         self._files_done = 0
-        self._zone_notes: list[str] = []
+        self._time_notes: list[str] = []
         # The labels of the files from which the latest pass has accepted a row.
         self.accepted_from: set[str] = set()
         # If set, `batches` may leave out the rows that fail it. It counts those of the latest pass.
@@ -122,7 +122,7 @@ class FileInput:
         """What was assumed, and could have been otherwise. Each is told once, for the first file."""
         files: dict[str, list[str]] = {}
         for survey in self._surveys:
-            for note in (*survey.notes, *self._zone_notes):
+            for note in (*survey.notes, *self._time_notes):
                 files.setdefault(note, []).append(survey.stored.label)
         others = {
             note: f" and {len(labels) - 1:,} more" * (len(labels) > 1) for note, labels in files.items()
@@ -153,14 +153,7 @@ class FileInput:
         self._require_same_types(source)
         self._inference.check(source)
         converters = self._inference.converters(source)
-        self._zone_notes = [
-            f'"{each.clock or each.column}" was read in the zone that it names. '
-            f"--timezone {self.name}=ZONE sets another."
-            for each in (converters[0] if converters else ())
-            if each.target.type == TIMESTAMP
-            and each.column
-            and each.parsing.timezone != self._options.timezone
-        ]
+        self._time_notes = list(self._inference.notes(self.name, converters[0])) if converters else []
         return converters
 
     def in_order(

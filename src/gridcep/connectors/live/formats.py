@@ -32,8 +32,7 @@ _OF_LINES = ("json", "raw", "csv", "influx")
 
 def format_of(address: Address, options: ReadOptions) -> tuple[str, Address, ReadOptions]:
     """The format's name, the address that is left for the transport, and the options with those for CSV."""
-    has_lines = address.scheme in ("file", "http")
-    name = address.choice("format", _OF_LINES if has_lines else tuple(_OPTIONS))
+    name = address.choice("format", _OF_LINES if address.scheme == "file" else tuple(_OPTIONS))
     rest = {key: value for key, value in address.options.items() if key not in ("format", *_OPTIONS[name])}
     given: dict[str, Any] = {key: address.options[key] for key in _OPTIONS["csv"] if key in address.options}
     if "separator" in given:

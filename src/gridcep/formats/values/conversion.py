@@ -140,7 +140,10 @@ def to_moments(values: pa.Array, parsing: ParseOptions) -> times.Moments:
     return moments
 
 
-def to_instants(moments: times.Moments, original: pa.Array, timezone: str) -> Converted:
+def to_instants(
+    moments: times.Moments, original: pa.Array, timezone: str, clock: pa.Array | None = None
+) -> Converted:
+    """`clock` has the times of day, if `original` has only the dates."""
     micros, again = moments.micros, None
     valid = moments.valid & in_range(micros)
     if timezone != "UTC" and not valid.all():
@@ -148,9 +151,8 @@ def to_instants(moments: times.Moments, original: pa.Array, timezone: str) -> Co
     if timezone != "UTC" and (local := moments.local & valid).any():
         micros = micros.copy()
         micros[local], repeats = occurrences(micros[local], timezone)
-        if repeats.any() and original.type == TEXT:
-            # A star marks the second pass.
-            starred = flags(pc.ends_with(original, "*"))[local]
+        if repeats.any() and (written := original if clock is None else clock).type == TEXT:
+            starred = flags(pc.match_substring_regex(written, times.SECOND_PASS))[local]
             micros[local] += repeats * starred
             repeats = repeats * ~starred
         if repeats.any():

@@ -47,7 +47,9 @@ ZONES = "|".join(_ZONE_HOURS)
 
 # The column that joins a date with a time of day.
 JOINED_TIME = "ts"
-CLOCK = rf"(?i)\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?({ZONES})? ?([+-]\d\d(:?\d\d)?)?"
+CLOCK = rf"(?i)\d\d?[ab]?:\d\d(:\d\d([.,]\d+)?)? ?([ap]\.?m\.?)? ?({ZONES})? ?([+-]\d\d(:?\d\d)?)?"
+# 02:00* and 2B:00 are in the second pass through the hour that comes twice.
+SECOND_PASS = r"\*$|\dB:"
 _UNTIL = "(?: - | ?\u2013 ?| to | bis |/)"
 CLOCK += rf"(\*|{_UNTIL}\d\d?:\d\d.*)?"
 _DAY = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}"
@@ -147,6 +149,8 @@ def spell_out(text: pa.Array) -> pa.Array:
     """Puts the dashes and colons into times such as 20240131T1030, and a last year beside its date."""
     if flags(pc.match_substring_regex(text, _YEAR_LAST)).any():
         text = pc.replace_substring_regex(text, _YEAR_LAST, r"\2 \1 \4 \3")
+    if flags(pc.match_substring_regex(text, r"\d[AB]:")).any():
+        text = pc.replace_substring_regex(text, r"(\d)[AB](:\d\d)", r"\1\2")
     if flags(pc.match_substring_regex(text, r"^\d{8}")).any():
         for pattern, replacement in _COMPACT:
             text = pc.replace_substring_regex(text, pattern, replacement)
@@ -194,7 +198,7 @@ def add_clock(days: Moments, clock: pa.Array) -> Moments:
     """Joins a column of dates with a column of times of day."""
     coded = clock.fill_null("").dictionary_encode()
     clocks = WrittenTimes(
-        starts_of(pc.binary_join_element_wise("1970-01-01", coded.dictionary, " "))
+        starts_of(spell_out(pc.binary_join_element_wise("1970-01-01", coded.dictionary, " ")))
     ).moments(None)
     clocks = clocks.take(filled(coded.indices.cast(BIGINT)), days.valid)
     return Moments(days.micros // DAY * DAY + clocks.micros, clocks.valid, clocks.local, clocks.timed)
