@@ -350,6 +350,34 @@ def frozen_node(nodes, folder):
         finish(deployment, {"Speculation": by_run(folder, rows, "Speculation")})
 
 
+def hung_worker(nodes, folder):
+    """Its process is stopped on a healthy node: until it is replaced, and then across `gridcep stop`."""
+    rows, other = trades(600), rig.TRADE.replace("Trade", "Other")
+    sql = f"{rig.SPECULATORS} {other} CREATE STREAM Copy AS SELECT ts FROM Other;"
+    topology = f"{LINE}  Other: c\nconsumers: {{Copy: c, SpeculativeCustomer: c}}"
+    with Deployment(folder, nodes.address, sql, topology, "--idle=inf") as deployment:
+        deployment.start().post("Trade", rows[:200])
+        assert (deployment.worker_of(MATCHER), deployment.worker_of("Copy.project")) == ("b", "c")
+        sleeper = nodes.worker("b")
+        with frozen([sleeper]):
+            deployment.post("Trade", rows[200:300])
+            deployment.post("Other", rows[:10])
+            eventually(lambda: len(deployment.results("Copy")) == 10)
+            assert deployment.engine["recoveries"] == 0
+            eventually(lambda: deployment.health == "degraded")
+            assert deployment.fetch("queries/Copy", method="DELETE")[0] == 503
+            deployment.wait_for("b is lost: it hangs on a healthy node, and is replaced.")
+            eventually(lambda: deployment.engine["recoveries"] and deployment.health == "ok")
+            eventually(lambda: nodes.have_ended([sleeper]))
+        assert deployment.worker_of(MATCHER) == "b"
+        with frozen([nodes.worker("b")]):
+            deployment.post("Trade", rows[300:400])
+            deployment.stop()
+            assert deployment.log.count("is lost") == 1
+        deployment.start().post("Trade", rows[400:])
+        finish(deployment, {"Speculation": by_run(folder, rows, "Speculation", rig.SPECULATORS)})
+
+
 def lost_head(nodes, folder):
     """It ends the cluster. The deployment goes on with a private one."""
     rows = trades(600)

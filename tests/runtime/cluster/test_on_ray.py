@@ -50,7 +50,7 @@ def test_on_three_nodes(scenario, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["rules_and_why", "own_clocks", "shedding_and_strain", "sizing", "suspension"]
+    "name", ["rules_and_why", "own_clocks", "shedding_and_strain", "sizing", "suspension", "hung_worker"]
 )
 def test_live(scenario, name):
     scenario(name)
