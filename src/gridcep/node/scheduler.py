@@ -42,6 +42,8 @@ class Node:
         self.units: dict[str, Unit] = {}
         # Whether senders leave lossy receivers to shed at once, instead of waiting until `shed_backlog`.
         self.impatient = False
+        # With a clock: about how long one step may take, even where no query has a bound on latency.
+        self.longest_step: int | None = None
         self.troubled: dict[Unit, None] = {}
         self.before_step: Callable[[Unit], None] | None = None
         self._depth: dict[Unit, int] = {}
@@ -193,12 +195,14 @@ class Node:
 
     def _step_events(self, unit: Unit) -> list[int]:
         """The events to fetch and to release in a time that work at least as urgent can afford to wait."""
-        if self.now is None or not self._tightest_bound:
+        if self.now is None or not (self._tightest_bound or self.longest_step):
             return [FOREVER, FOREVER]
         urgency = unit.urgency()
         priority = unit.terms.priority if urgency is None else urgency[0]
-        bounds = [bound for level, bound in self._tightest_bound.items() if level <= priority]
-        if not bounds:
+        limits = [
+            bound / _STEPS_PER_BOUND for level, bound in self._tightest_bound.items() if level <= priority
+        ]
+        if not (limits := limits + ([self.longest_step] if self.longest_step else [])):
             return [FOREVER, FOREVER]
-        micros, costs = min(bounds) / _STEPS_PER_BOUND, (self._fetching.get(unit), self._releasing.get(unit))
+        micros, costs = min(limits), (self._fetching.get(unit), self._releasing.get(unit))
         return [_FIRST_STEP_EVENTS if cost is None else max(1, int(micros / cost)) for cost in costs]

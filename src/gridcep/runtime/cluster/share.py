@@ -37,6 +37,8 @@ _SLICES_PER_BOUND = 16
 # A call costs about a millisecond, so over files, where nobody is in a hurry, there are fewer.
 _UNTIMED_SLICE = 200 * MILLISECOND
 _USUAL_RESULT_GAP = 50 * MILLISECOND
+# So that a worker that is busy can be told from one that hangs.
+_LONGEST_STEP = 200 * MILLISECOND
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class Share:
         self.snapshots = Snapshots(self._units, self._slice / SECOND / 4)
         self._to_driver: list[Sender] = []
         self._continuing = False
+        self._node.longest_step = _LONGEST_STEP
         self._node.tick()
         self._connect_crossings()
         self._connect_entries()

@@ -327,8 +327,9 @@ class ClusterEngine(Streams):
 
     def _checkpoint_at_rest(self) -> None:
         self._feed()
-        if not self._pace.settle(give_up=lambda: self.coordinator.late):
-            self._checkpoint(patient=False)
+        with self.coordinator.readers_held():
+            if not self._pace.settle(give_up=lambda: self.coordinator.late):
+                self._checkpoint(patient=False)
 
     def _rescale(self, layout: Layout) -> bool:
         history = self._history
