@@ -28,7 +28,7 @@ class Deployed(Rig):
     topology = None
 
     def start(self):
-        self.fleet, placer = site(self.topology)
+        self.fleet, placer = site(self.topology, workers=5)
         maker = EngineMaker(self.fleet, placer)
         self.server = ClusterServer(self.settings, maker, None, lambda: self.now)
         self.server.maker = maker
@@ -50,6 +50,8 @@ class Deployed(Rig):
 @pytest.fixture
 def deploy(tmp_path, monkeypatch):
     monkeypatch.setattr("gridcep.state.disk.AppendFile.sync", lambda _: None)
+    # So that later strata have replicas too.
+    monkeypatch.setattr("gridcep.runtime.cluster.strata._USUAL_RATIO", 1)
     made = []
 
     def start(sql, topology=None, **settings):

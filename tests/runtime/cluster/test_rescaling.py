@@ -67,14 +67,27 @@ def test_state_moves_in_the_midst_of_work(journey):
     assert counted == sum(count for (query, _), count in results.items() if query == "Speculation")
 
 
-def test_replicas_merge_for_a_rule_that_depends_on_the_order_of_their_results():
+@pytest.mark.parametrize("beside_producers", [False, True])
+def test_replicas_merge_for_a_rule_that_depends_on_the_order_of_their_results(beside_producers):
+    def play_both(engine, numbers):
+        for number in numbers:
+            give(engine, number)
+            give(engine, number, "Other")
+            engine.run()
+
     first = f"""{TRADE} {TRADE.replace("Trade", "Other")} CREATE STREAM Both AS SELECT customer, a.ts
-        FROM ALL OF (Trade a, Other b) PARTITION BY customer WITHIN 1 MINUTE;"""
-    engine, _, _ = engine_for(first)
-    play(engine, STEPS[:2])
-    assert replicas(engine, "Both.situation") == 3
-    assert engine.replan(plan_of(f"{first} CREATE STREAM Few AS SELECT * FROM Both THROTTLE 1 MINUTE;")).kept
-    assert replicas(engine, "Both.situation") == 1
+        FROM ALL OF (Trade a WHERE side = 'buy', Other b WHERE side = 'sell')
+        PARTITION BY customer WITHIN 10 MINUTES;"""
+    second = f"{first} CREATE STREAM Few AS SELECT * FROM Both THROTTLE 1 SECOND;"
+    topology = BESIDE_PRODUCERS + "  Other: {nodes: [a, b], key: customer}\n" if beside_producers else None
+    (cluster, _, results), (reference, wanted) = engine_for(first, topology), engine_at("serve", first)
+    for engine in (reference, cluster):
+        play_both(engine, range(3))
+        before = replicas(engine, "Both.situation")
+        assert engine.replan(plan_of(second)).kept == ("Both",)
+        play_both(engine, range(3, 6))
+    assert (before, replicas(cluster, "Both.situation")) == (2 if beside_producers else 3, 1)
+    assert results == wanted and any(query == "Few" for query, _ in results)
 
 
 def test_replicas_for_which_events_wait_stay_until_they_have_room(monkeypatch):

@@ -16,8 +16,8 @@ class Misfit(RequirementError):
 
     def __init__(self) -> None:
         super().__init__(
-            "The units do not fit the topology as their saved state divides them. "
-            "Bring back the nodes and producers that it was made with, or use a new --state."
+            "The units do not fit as their saved state divides them, and it cannot be divided anew now. "
+            "Use the rules and the topology that it was made with, or a new --state."
         )
 
 
@@ -36,6 +36,8 @@ class Layout:
     homes: dict[str, tuple[int, ...]] | None = None
     # Without a topology, the number of workers for which the replicas were chosen.
     sized_for: int | None = None
+    # Whether it only runs until it is at rest, to be divided anew.
+    is_provisional: bool = False
 
     def running(self, plan: Plan) -> Plan:
         return replace(plan, queries=tuple(q for q in plan.queries if q.name not in self.suspended))
@@ -85,6 +87,10 @@ class Layout:
     def _shape(self, stage: str) -> object:
         units = [(unit.producers, [len(port) for port in unit.inputs]) for unit in self.by_stage[stage]]
         return units, stage in self.keyed, self.divided_by.get(stage)
+
+
+# To be placed after, where no state has to fit.
+UNDIVIDED = Layout(NOTHING, {})
 
 
 def lasting_name(unit: PlacedUnit) -> str:

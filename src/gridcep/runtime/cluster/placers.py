@@ -61,7 +61,9 @@ class StrataPlacer(Placer):
         layout = self._stratified(plan, workers, _nodes_by_stage(previous))
         new = {stage: places for stage, places in layout.divided_by.items() if stage not in previous.by_stage}
         divided_by = {s: places for s, places in previous.divided_by.items() if s in layout.keyed} | new
-        layout = replace(layout, divided_by=divided_by, sized_for=previous.sized_for or len(previous.workers))
+        layout = replace(
+            layout, divided_by=divided_by, sized_for=previous.sized_for or len(previous.workers or self.nodes)
+        )
         if layout.divides_anew(previous):
             raise Misfit
         return layout
@@ -138,9 +140,6 @@ class TopologyPlacer(Placer):
                 return replace(layout, suspended=tuple(q.name for q in plan.queries if q.name not in running))
         assert refusal is not None
         raise refusal
-
-    def redivide(self, plan: Plan, workers: Workers, layout: Layout) -> Layout:
-        return self.place(plan, workers, Layout(NOTHING, {})) if self._is_foreign(plan, layout) else layout
 
     def relieve(self, plan: Plan, workers: Workers, layout: Layout, busy: Mapping[str, float]) -> Layout:
         """Sources stay with their producers. All else leaves the worker, if the requirements allow it."""

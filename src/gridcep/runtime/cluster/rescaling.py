@@ -26,6 +26,7 @@ def rescaled(checkpoint: Checkpoint, plan: Plan, layout: Layout, *, live: bool) 
     before, checkpoint = checkpoint.layout, checkpoint.whole()
     assert before is not None
     anew = layout.divides_anew(before)
+    anew &= set(map(label_of, checkpoint.units))
     changed = [stage for stage in plan.stages if stage.id in anew]
     units, consumers = dict(checkpoint.units), dict(checkpoint.consumers)
     if _awaited(checkpoint, changed):
@@ -55,9 +56,7 @@ def _awaited(checkpoint: Checkpoint, stages: Sequence[Stage]) -> bool:
     units, changed = checkpoint.layout.by_stage, {stage.id for stage in stages}
     entries = {key for stage in changed for key in _entries(units[stage]) if key in checkpoint.units}
     senders = {source.id for stage in stages for source in stage.inputs} - changed
-    states = (
-        decode(checkpoint.units[lasting_name(unit)]) for stage in senders for unit in units.get(stage, ())
-    )
+    states = (decode(state) for name, state in checkpoint.units.items() if label_of(name) in senders)
     return any(decode(checkpoint.units[key])["queue"] for key in entries) or any(
         label_of(outlet) in changed for state in states for outlet in state["outlets"]
     )

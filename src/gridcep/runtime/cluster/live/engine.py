@@ -29,7 +29,7 @@ from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.carry import carried_layout, transfer_of
 from gridcep.runtime.cluster.checkpoint import Cut
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
-from gridcep.runtime.cluster.layout import Layout, Misfit
+from gridcep.runtime.cluster.layout import UNDIVIDED, Layout, Misfit
 from gridcep.runtime.cluster.live.from_serve import as_deployed
 from gridcep.runtime.cluster.live.history import History
 from gridcep.runtime.cluster.live.pace import STEP_MICROS, Pace
@@ -79,7 +79,7 @@ class ClusterEngine(Streams):
         self._covered = 0
         self._replaying = self._has_joined = False
         # Whether input has come since the last run that is worth waiting for.
-        self._has_input = False
+        self._has_input = self._is_overdue = False
         # Whether the one that `begin_checkpoint` asked for is under way, or complete and not yet saved.
         self._is_preparing = self.has_new_checkpoint = False
         # Why no epoch can get through the history, until the rules or the workers change.
@@ -157,10 +157,12 @@ class ClusterEngine(Streams):
     def run_for(self, micros: int) -> bool:
         """Says whether the workers may still be at work.
 
-        It waits for a whole step only if they were at rest before, so that a frozen one costs one such wait.
+        After a whole step has taken too long, none is waited for until they have come to rest.
         """
-        is_step = micros >= STEP_MICROS and self._has_input and self._busy_since is None
-        return self._run(micros / SECOND if is_step else min(micros / SECOND, _LONGEST_WAIT_SECONDS))
+        is_step = micros >= STEP_MICROS and self._has_input and not self._is_overdue
+        working = self._run(micros / SECOND if is_step else min(micros / SECOND, _LONGEST_WAIT_SECONDS))
+        self._is_overdue = working and (is_step or self._is_overdue)
+        return working
 
     def _run(self, seconds: float | None) -> bool:
         self._busy_since = self._busy_since or wall_clock()
@@ -230,7 +232,14 @@ class ClusterEngine(Streams):
         self._deliver_ready()
         transfer = transfer_of(self._history.checkpoint, self._manifest, plan)
         history, previous = self._history.carried(transfer), carried_layout(self._layout, transfer)
-        layout = self._place(plan, previous)
+        try:
+            layout = self._place(plan, previous)
+        except Misfit:
+            # The new rules do not allow the copies that there are.
+            layout = previous = self._place(plan, UNDIVIDED)
+            if (divided := rescaled(history.checkpoint, plan, layout, live=True)) is None:
+                raise
+            history = replace(history, checkpoint=divided)
         already = self._layout.suspended if self._layout else ()
         if crowded := [name for name in layout.suspended if name not in already]:
             raise ProgramError(f"With nodes lost, these rules would leave no room for {', '.join(crowded)}.")
@@ -314,15 +323,18 @@ class ClusterEngine(Streams):
             assert previous is not None
             if previous.by_stage.keys() != {stage.id for stage in previous.running(plan).stages}:
                 raise
-            # It only has to come to rest there, to be divided anew.
-            return replace(previous, workers=dict.fromkeys(previous.workers, min(self._pool.workers)))
+            workers = dict.fromkeys(previous.workers, min(self._pool.workers))
+            return replace(previous, workers=workers, is_provisional=True)
 
     def _redivide(self) -> None:
         """If the replicas no longer suit the rules, the number of workers or the topology."""
         assert self._layout is not None
         self.is_divided_as_wanted, self._redivided_at = False, time.monotonic()
         with suppress(Error):
-            wanted = self._placer.redivide(self.plan, self._pool.workers, self._layout)
+            if self._layout.is_provisional:
+                wanted = self._place(self.plan, UNDIVIDED)
+            else:
+                wanted = self._placer.redivide(self.plan, self._pool.workers, self._layout)
             self.is_divided_as_wanted = wanted is self._layout or self.move(wanted) or self._layout is wanted
 
     def _checkpoint_at_rest(self) -> None:
@@ -408,9 +420,8 @@ class ClusterEngine(Streams):
         self._collect()
         if not working and self.coordinator.stuck_at is None:
             self._history.caught_up()
-        if not working:
-            self._history.note_rest(self._fed, found_late=self.coordinator.found_late)
-            self.coordinator.found_late = False
+        self._history.note_step(self._fed, at_rest=not working, found_late=self.coordinator.found_late)
+        self.coordinator.found_late = False
         return working
 
     def _feed(self) -> None:

@@ -38,10 +38,11 @@ class History:
     ready: list[tuple[str, Batch]] = field(default_factory=list)
     # The time on the server's clock by which an epoch should have made `delivered` again.
     expected_until: int = BEGINNING
-    # Places in `inputs` at which the workers were at rest, just before and after they found late events.
+    # Places in `inputs` between the steps in which the workers may have found late events.
     # Given all at once, those events might not be late again, and would change results that have left.
     pauses: list[int] = field(default_factory=list)
-    _rested_at: int = 0
+    # The ends of the steps since they were last at rest.
+    _steps: list[int] = field(default_factory=lambda: [0])
     # Those of `delivered` that this epoch has yet to make again.
     _repeats: dict[str, Deduplicator] = field(default_factory=dict)
     # By label, the columns that `delivered` keeps.
@@ -64,10 +65,13 @@ class History:
         if self._repeats and next(told, BEGINNING) >= self.expected_until:
             self._repeats.clear()
 
-    def note_rest(self, place: int, *, found_late: bool) -> None:
+    def note_step(self, place: int, *, at_rest: bool, found_late: bool) -> None:
+        if place > self._steps[-1]:
+            self._steps.append(place)
         if found_late:
-            self.pauses = sorted({*self.pauses, self._rested_at, place})
-        self._rested_at = place
+            self.pauses = sorted({*self.pauses, *self._steps})
+        if at_rest:
+            self._steps = [place]
 
     def take(self, query: Query, batch: Batch) -> None:
         """Makes results ready, but for those that an earlier epoch has made."""
@@ -88,11 +92,8 @@ class History:
                 if isinstance(message, Watermark):
                     given[:] = [each for each in given if not isinstance(each, Watermark)]
                 given.append(message)
-        self.inputs, self._rested_at, self._known_by = (
-            self.inputs[place:],
-            max(0, self._rested_at - place),
-            {},
-        )
+        self.inputs, self._known_by = self.inputs[place:], {}
+        self._steps = [0, *(end - place for end in self._steps if end > place)]
         self.pauses = [pause - place for pause in self.pauses if pause > place]
         beyond = (
             (plan.query(channel.partition(">")[2]), message)
