@@ -39,6 +39,8 @@ PATTERN = """SELECT * FROM E MATCH_RECOGNIZE (PARTITION BY meter ORDER BY ts
 MEASURES FIRST(ts) AS began, LAST(ts) AS ended, {} AS size PATTERN {})"""
 RESTORED = """SELECT meter, g.ts AS began, r.ts AS ended, 2 AS size
 FROM SEQUENCE (E g WHERE g.v = 0, E r WHERE r.v > 0) PARTITION BY meter WITHIN 10 SECONDS"""
+PAIRED = """SELECT meter, g.ts AS began, r.ts AS ended, 2 AS size
+FROM SEQUENCE (E g WHERE g.v < 0, E r WHERE r.v = -g.v) PARTITION BY meter WITHIN 3 SECONDS"""
 SWING = PATTERN.format(2, "(A X*? B) WITHIN 3 SECONDS DEFINE B AS B.v > A.v + 12")
 SURGE = """SELECT meter, a.ts AS began, b.ts AS ended, 2 AS size
 FROM SEQUENCE (E a, E b WHERE b.v > a.v + 0.5) PARTITION BY meter WITHIN 400 MILLISECONDS CONSUME"""
@@ -74,6 +76,15 @@ def swings(seconds=20, meters=1000):
     numbers = np.arange(count)
     events = _table(numbers / (2 * meters), numbers % meters, chance.normal(230, 4, count))
     return Workload(SWING, events, OVERLOAD * 1000 / (2 * meters), meters)
+
+
+def tickets(seconds=20, rate=2000):
+    """Fifty hubs open tickets and close them after a second or so. No value tells what will match."""
+    chance, count = np.random.default_rng(0), seconds * rate // 2
+    opened, numbers = chance.uniform(0, seconds, count), np.arange(1, count + 1)
+    moments = np.append(opened, opened + chance.uniform(0.5, 1.5, count))
+    events = _table(moments, np.tile(numbers % 50, 2), np.append(-numbers, numbers))
+    return Workload(PAIRED, events, OVERLOAD * 1000 / rate, rate)
 
 
 def households(sql):
@@ -187,7 +198,7 @@ def compare(workload):
 
 
 def workloads():
-    made = {"storm": storm, "swings": swings}
+    made = {"storm": storm, "swings": swings, "tickets": tickets}
     if HOUSEHOLDS.is_dir():
         made |= {"surges": lambda: households(SURGE), "climbs": lambda: households(CLIMB)}
     return made

@@ -48,7 +48,9 @@ def test_an_absent_steps_event_is_vital_only_where_it_can_end_an_attempt():
 def test_it_learns_which_values_start_and_complete_matches():
     chance = random.Random(0)
     operator = lossy(MatchOperator(stage("A X*? B", {"B": f(">", at(V), f("+", at(V, "A"), 80))}, within=5)))
-    operator.push(events([chance.randrange(100) for _ in range(5000)]))
+    noise = events([chance.randrange(100) for _ in range(5000)])
+    for start in range(0, 5000, 1000):
+        operator.push(noise.slice(start, 1000))
     operator.push(events([50] * 600, times=[6000] * 600))
     low, middle, high, stray = operator.usefulness(
         events([2, 50, 97, 97], times=[6001] * 4, keys=[*"kkk", "new"])

@@ -1,7 +1,7 @@
 """Work on several cores whose results keep their order."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, Generic, TypeVar
 
@@ -46,6 +46,30 @@ class OrderedPool(Generic[_Item, _Result]):
     def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
+
+
+class Threads:
+    """Runs tasks side by side, the first on the caller's thread."""
+
+    def __init__(self) -> None:
+        self.size = threads()
+        self._pool: Any = None
+
+    def run(self, tasks: Sequence[Callable[[], None]]) -> None:
+        from concurrent.futures import ThreadPoolExecutor, wait
+
+        self._pool = self._pool or ThreadPoolExecutor(self.size, "gridcep-operator")
+        others = [self._pool.submit(task) for task in tasks[1:]]
+        try:
+            tasks[0]()
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.shutdown()
 
 
 def mapped_ahead(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Generator[_Result, None, None]:

@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# cython: show_performance_hints=False
 # mypy: warn-return-any=False
 """Attempts that are open, and matches that are settled."""
 
@@ -11,7 +12,7 @@ from cython.cimports.gridcep.matcher import records
 from cython.cimports.gridcep.matcher.kernel import Rows
 from cython.cimports.gridcep.matcher.records import EMPTY, NONE, OUTSIDE, AttemptRef, KeyRef, LongRef, Rules
 from cython.cimports.gridcep.matcher.threads import Threads
-from cython.cimports.gridcep.model.native import Bytes, Int, Long
+from cython.cimports.gridcep.model.native import Bytes, ConstLongs, Int, Long, Longs, LongTable
 
 from gridcep.matcher.kernel import enlarge
 
@@ -50,8 +51,7 @@ class Attempts:
             index = self.used
             self.used += 1
             if index == self.records.shape[0]:
-                enlarge(self.array)
-                self.records = self.array
+                self.grow()
         attempt: AttemptRef = cython.address(self.records[index])
         attempt.row, attempt.older, attempt.members = row, key.newest, 1
         attempt.end = attempt.younger = attempt.parent = attempt.threads = attempt.next_live = NONE
@@ -62,6 +62,11 @@ class Attempts:
             self.records[key.newest].younger = index
         key.newest = index
         return index
+
+    def grow(self) -> Int:
+        enlarge(self.array)
+        self.records = self.array
+        return 0
 
     def close(self, key: KeyRef, attempt: Int) -> Int:
         """No other attempt may point to it any more."""
@@ -123,6 +128,7 @@ class Attempts:
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _inherit(member: AttemptRef, parent: AttemptRef) -> cython.void:
     if parent.accepted_at > member.merged_at:
@@ -140,8 +146,8 @@ class Found:
         self.rules, self.rows, self.threads, self.deliver = rules, rows, threads, deliver
         self.cells = self.cell_array = np.zeros((1, rows.width), np.int64)
         self.marks = self.mark_array = np.zeros(1, np.int64)
-        self.matches = self.match_array = np.zeros((1, records.HIGH + 1), np.int64)
-        self.size = self.count = 0
+        self.matches = self.match_array = np.zeros((1, records.CAUSE + 1), np.int64)
+        self.size = self.count = self.cause = 0
         self.ended = False
 
     def add(self, slot: Int, number: Long, first: Int, last: Int, end_mark: Int) -> Long:
@@ -149,11 +155,8 @@ class Found:
 
         With the last row's mark given, the other rows have theirs noted, unless threads differed.
         """
-        if self.size >= _ROWS_PER_DELIVERY:
-            self.flush()
-        if self.count == self.matches.shape[0]:
-            enlarge(self.match_array, 2 * self.count)
-            self.matches = self.match_array
+        if self.size >= _ROWS_PER_DELIVERY or self.count == self.matches.shape[0]:
+            self.make_room()
         low: Long = self.size
         row: Int = first
         before: Long = 0 if last == EMPTY else self.rules.before
@@ -180,6 +183,7 @@ class Found:
         self.matches[at, records.SLOT], self.matches[at, records.NUMBER] = slot, number
         self.matches[at, records.LOW], self.matches[at, records.HIGH] = low, self.size
         self.matches[at, records.START], self.matches[at, records.END] = start, end
+        self.matches[at, records.CAUSE] = self.cause
         self.count += 1
         return end - start
 
@@ -209,9 +213,7 @@ class Found:
         """Gives the next row."""
         column: Int
         if self.size == self.marks.shape[0]:
-            enlarge(self.cell_array, 2 * self.size)
-            enlarge(self.mark_array, 2 * self.size)
-            self.cells, self.marks = self.cell_array, self.mark_array
+            self.grow()
         source: LongRef = cython.address(self.rows.cells[row, 0])
         target: LongRef = cython.address(self.cells[self.size, 0])
         for column in range(self.cells.shape[1]):
@@ -220,6 +222,20 @@ class Found:
         self.size += 1
         return self.rows.links[row].next
 
+    def make_room(self) -> Int:
+        """For one more match."""
+        if self.size >= _ROWS_PER_DELIVERY:
+            return self.flush()
+        enlarge(self.match_array, 2 * self.count)
+        self.matches = self.match_array
+        return 0
+
+    def grow(self) -> Int:
+        enlarge(self.cell_array, 2 * self.size)
+        enlarge(self.mark_array, 2 * self.size)
+        self.cells, self.marks = self.cell_array, self.mark_array
+        return 0
+
     def flush(self) -> Int:
         if self.count:
             self.deliver(
@@ -227,3 +243,21 @@ class Found:
             )
             self.size = self.count = 0
         return 0
+
+
+def pick_rows(marks: ConstLongs, matches: LongTable, wanted: Bytes, skipped: Long, first: cython.bint) -> Any:
+    """In each match, the row with a wanted mark that so many others precede or follow, or NONE."""
+    answer = np.empty(matches.shape[0], np.int64)
+    picked: Longs = answer
+    stride: Long = 1 if first else -1
+    index: Long
+    with cython.nogil:
+        for index in range(matches.shape[0]):
+            row: Long = matches[index, records.START] if first else matches[index, records.END] - 1
+            stop: Long = matches[index, records.END] if first else matches[index, records.START] - 1
+            left: Long = skipped
+            while row != stop and (left or not wanted[marks[row]]):
+                left -= wanted[marks[row]]
+                row += stride
+            picked[index] = NONE if row == stop else row
+    return answer

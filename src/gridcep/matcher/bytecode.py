@@ -101,6 +101,10 @@ class Assembler:
     def falls_back(self) -> bool:
         return bool(self._calls)
 
+    @property
+    def calls_python(self) -> bool:
+        return any(op in (Op.CALL, Op.COMPARE_TEXT) for op, *_ in self._code)
+
     def add(self, expr: Expr) -> int:
         """Gives the entry for `Evaluator.run`."""
         entry = len(self._code)

@@ -18,10 +18,11 @@ cdef class Extremes:
     cdef Longs span
     cdef Long stamp
 
-    cdef Int add(self, Int slot, Int row) except -1
-    cdef bint are_decisive(self, Int slot, Int row, Int last, Int first) except -1
-    cdef Int verdict(self, Int label) except -2
-    cdef Long run(self, Int entry, Int column, Long rank) except? -1
-    cdef Int survey(self, Int slot, Int last) except -1
-    cdef Int widen(self, LongRef span, Int row) except -1
-    cdef Int reserve(self, Int slot, Int row) except -1
+    cdef Int add(self, Int slot, Int row) except -1 nogil
+    cdef bint are_decisive(self, Int slot, Int row, Int last, Int first) except -1 nogil
+    cdef Int verdict(self, Int label) except -2 nogil
+    cdef Long run(self, Int entry, Int column, Long rank) except? 0x5A3C96E1D2B5 nogil
+    cdef Int survey(self, Int slot, Int last) except -1 nogil
+    cdef Int widen(self, LongRef span, Int row) except -1 nogil
+    cdef inline Int reserve(self, Int slot, Int row) except -1 nogil
+    cdef Int grow(self, Int slot, Int row) except -1 with gil

@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# cython: show_performance_hints=False
 # mypy: warn-return-any=False
 """Knows the least and greatest values among a key's rows from any row on, and what probes make of them.
 
@@ -58,10 +59,12 @@ class Extremes:
     def are_decisive(self, slot: Int, row: Int, last: Int, first: Int) -> cython.bint:
         """Whether the stored list `first` does the same on each of the key's rows from `row` to `last`."""
         at: Int
+        column: Int
         self.reserve(slot, row)
         if not self.of_keys[slot, 0] or self.of_rows[row, 0] != self.of_keys[slot, 0]:
             self.survey(slot, last)
-        for at in range(1, self.span.shape[0], SPAN_WIDTH):
+        for column in range(self.columns.shape[0]):
+            at = 1 + SPAN_WIDTH * column
             self.span[at + LEAST] = min(self.of_rows[row, at + LEAST], self.of_keys[slot, at + LEAST])
             self.span[at + GREATEST] = max(
                 self.of_rows[row, at + GREATEST], self.of_keys[slot, at + GREATEST]
@@ -104,9 +107,11 @@ class Extremes:
 
     def survey(self, slot: Int, last: Int) -> Int:
         at: Int
+        column: Int
         self.stamp += 1
         self.of_keys[slot, 0] = self.span[0] = self.stamp
-        for at in range(1, self.span.shape[0], SPAN_WIDTH):
+        for column in range(self.columns.shape[0]):
+            at = 1 + SPAN_WIDTH * column
             self.of_keys[slot, at + LEAST] = self.span[at + LEAST] = INT64_MAX
             self.of_keys[slot, at + GREATEST] = self.span[at + GREATEST] = INT64_MIN
             self.of_keys[slot, at + HAS_NULL] = self.span[at + HAS_NULL] = False
@@ -132,6 +137,9 @@ class Extremes:
         return 0
 
     def reserve(self, slot: Int, row: Int) -> Int:
+        return self.grow(slot, row) if row >= self.of_rows.shape[0] or slot >= self.of_keys.shape[0] else 0
+
+    def grow(self, slot: Int, row: Int) -> Int:
         if row >= self.of_rows.shape[0]:
             enlarge(self.row_array, row + 1)
             self.of_rows = self.row_array
@@ -143,6 +151,7 @@ class Extremes:
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _ranked(bits: Long) -> Long:
     """Turns a double's bits into a whole number that is ordered alike, and back."""

@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# cython: show_performance_hints=False
 # mypy: warn-return-any=False
 """Retained rows, and the evaluator of scalar conditions over them. Values are cells: see cells.py."""
 
@@ -77,6 +78,7 @@ class Rows:
         self.count -= 1
         return following
 
+    @cython.boundscheck(False)  # type: ignore[untyped-decorator]
     def shift(self, row: Int, offset: Long) -> Int:
         """The row so many places along the chain, or -1."""
         while offset < 0 and row != NONE:
@@ -101,13 +103,17 @@ class Rows:
 @cython.final
 @cython.cclass
 class Evaluator:
-    """Runs what bytecode.Assembler wrote. The caller fills the first `slots` with operands."""
+    """Runs what bytecode.Assembler wrote. The caller fills the first `slots` with operands.
+
+    The hottest loops check no bounds: the assembler's numbers and the ids of rows are always in range.
+    """
 
     def __init__(self, tables: tuple[Any, Any, Any], rows: Rows, helpers: tuple[_Helper, _Helper]) -> None:
         self.code, self.loads, self.slots = tables
         self.rows = rows
         self.call, self.compare_text = helpers
 
+    @cython.boundscheck(False)  # type: ignore[untyped-decorator]
     def run(self, entry: Int) -> Long:
         """The cell that the code at `entry` gives. A condition holds when that is 1."""
         while True:
@@ -115,14 +121,19 @@ class Evaluator:
             entry += 1
             left: Long = self.read(step.left)
             right: Long = self.read(step.right)
-            if records.JUMP <= step.op <= records.JUMP_IF_KNOWN:
-                if _jumps(step.op, left, right):
-                    entry = step.extra
-            elif step.target == NONE:
-                return self.compute(step, left, right)
+            result: Long
+            if step.op == records.COMPARE_DOUBLE or step.op == records.COMPARE_LONG:
+                result = _compare(step, left, right)
+            elif records.JUMP <= step.op <= records.JUMP_IF_KNOWN:
+                entry = step.extra if _jumps(step.op, left, right) else entry
+                continue
             else:
-                self.slots[step.target] = self.compute(step, left, right)
+                result = self.compute(step, left, right)
+            if step.target == NONE:
+                return result
+            self.slots[step.target] = result
 
+    @cython.boundscheck(False)  # type: ignore[untyped-decorator]
     def read(self, operand: Int) -> Long:
         if operand >= 0:
             return self.slots[operand]
@@ -136,15 +147,11 @@ class Evaluator:
         if step.op <= records.OR:
             return _logic(step.op, left, right)
         if step.op == records.CALL:
-            return self.call(step.extra)
+            return self.ask_python(step, left, right)
         if left == NULL_CELL or right == NULL_CELL:
             return NULL_CELL
-        if step.op == records.COMPARE_DOUBLE:
-            return _compare_doubles(_to_double(left), _to_double(right)) & step.extra != 0
-        if step.op == records.COMPARE_LONG:
-            return _compare_longs(left, right) & step.extra != 0
         if step.op == records.COMPARE_TEXT:
-            return _compare_longs(self.compare_text(left, right), 0) & step.extra != 0
+            return self.ask_python(step, left, right)
         if step.op == records.TO_DOUBLE:
             return _to_cell(cython.cast(cython.double, left))
         if step.op == records.TO_LONG:
@@ -160,6 +167,11 @@ class Evaluator:
             return _to_cell(_round(step.op, _to_double(left), _to_double(right), step.extra))
         return _double_arithmetic(step.op, _to_double(left), _to_double(right))
 
+    def ask_python(self, step: InstructionRef, left: Long, right: Long) -> Long:
+        if step.op == records.CALL:
+            return self.call(step.extra)
+        return _compare_longs(self.compare_text(left, right), 0) & step.extra != 0
+
     def contains(self, first: Long, count: Int, cell: Long) -> cython.bint:
         """Searches so many slots, whose cells ascend."""
         while count > 1:
@@ -171,6 +183,7 @@ class Evaluator:
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _to_double(cell: Long) -> cython.double:
     number: Number = cython.declare(Number)
@@ -180,6 +193,7 @@ def _to_double(cell: Long) -> cython.double:
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _to_cell(value: cython.double) -> Long:
     number: Number = cython.declare(Number)
@@ -189,6 +203,7 @@ def _to_cell(value: cython.double) -> Long:
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _jumps(op: Int, left: Long, right: Long) -> cython.bint:
     if op == records.JUMP_UNLESS:
@@ -200,6 +215,7 @@ def _jumps(op: Int, left: Long, right: Long) -> cython.bint:
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _logic(op: Int, left: Long, right: Long) -> Long:
     if op == records.MOVE:
@@ -216,6 +232,19 @@ def _logic(op: Int, left: Long, right: Long) -> Long:
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
+@cython.exceptval(check=False)
+def _compare(step: InstructionRef, left: Long, right: Long) -> Long:
+    if left == NULL_CELL or right == NULL_CELL:
+        return NULL_CELL
+    if step.op == records.COMPARE_LONG:
+        return _compare_longs(left, right) & step.extra != 0
+    return _compare_doubles(_to_double(left), _to_double(right)) & step.extra != 0
+
+
+@cython.cfunc
+@cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _compare_longs(left: Long, right: Long) -> Int:
     return (left < right) * records.LESS + (left == right) * records.EQUAL + (left > right) * records.GREATER
@@ -223,6 +252,7 @@ def _compare_longs(left: Long, right: Long) -> Int:
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _compare_doubles(left: cython.double, right: cython.double) -> Int:
     outcome: Int = (
@@ -232,11 +262,12 @@ def _compare_doubles(left: cython.double, right: cython.double) -> Int:
 
 
 @cython.cfunc
+@cython.nogil
 @cython.exceptval(check=False)
 def _long_arithmetic(op: Int, left: Long, right: Long) -> Long:
     """Overflow and division by zero give NULL. Division cuts towards zero."""
     if op == records.ADD_LONG:
-        fits = left <= INT64_MAX - right if right > 0 else left >= INT64_MIN - right
+        fits: cython.bint = left <= INT64_MAX - right if right > 0 else left >= INT64_MIN - right
         return left + right if fits else NULL_CELL
     if op == records.SUBTRACT_LONG:
         fits = left >= INT64_MIN + right if right > 0 else left <= INT64_MAX + right
@@ -254,6 +285,7 @@ def _long_arithmetic(op: Int, left: Long, right: Long) -> Long:
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _product_fits(left: Long, right: Long) -> cython.bint:
     if left > 0:
@@ -264,6 +296,7 @@ def _product_fits(left: Long, right: Long) -> cython.bint:
 
 
 @cython.cfunc
+@cython.nogil
 @cython.exceptval(check=False)
 def _double_arithmetic(op: Int, left: cython.double, right: cython.double) -> Long:
     if op == records.ADD_DOUBLE:
@@ -282,12 +315,14 @@ def _double_arithmetic(op: Int, left: cython.double, right: cython.double) -> Lo
 
 
 @cython.cfunc
+@cython.nogil
 @cython.exceptval(check=False)
 def _to_long(value: cython.double) -> Long:
     return cython.cast(Long, math.round(value)) if -(2.0**63) <= value < 2.0**63 else NULL_CELL
 
 
 @cython.cfunc
+@cython.nogil
 @cython.exceptval(check=False)
 def _round(op: Int, given: cython.double, scale: cython.double, to_decimals: cython.bint) -> cython.double:
     """As in compute/arithmetic.py: by the number as it was written, not as it is stored."""
@@ -302,6 +337,7 @@ def _round(op: Int, given: cython.double, scale: cython.double, to_decimals: cyt
 
 
 @cython.cfunc
+@cython.nogil
 @cython.exceptval(check=False)
 def _real_function(function: Int, left: cython.double, right: cython.double) -> cython.double:
     if function == records.SQRT:

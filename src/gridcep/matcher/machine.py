@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# cython: show_performance_hints=False
 # mypy: warn-return-any=False
 """Runs the attempts of every key, and settles them in the order of their first rows.
 
@@ -26,9 +27,8 @@ import numpy as np
 from cython.cimports.gridcep.matcher import records
 from cython.cimports.gridcep.matcher.attempts import Attempts, Found
 from cython.cimports.gridcep.matcher.extremes import Extremes
-from cython.cimports.gridcep.matcher.kernel import Rows
-from cython.cimports.gridcep.matcher.records import EMPTY, NONE, AttemptRef, KeyRef, Keys, Rules, prefetch
-from cython.cimports.gridcep.matcher.threads import Agenda, Seen, Threads
+from cython.cimports.gridcep.matcher.records import EMPTY, NONE, AttemptRef, KeyRef, Rules, prefetch
+from cython.cimports.gridcep.matcher.threads import Agenda, Seen
 from cython.cimports.gridcep.model.native import (
     Bytes,
     ConstInts,
@@ -54,6 +54,8 @@ _KEY = np.dtype(
     align=True,
 )
 _NEVER = cython.declare(Long, time.FOREVER)
+# Getting the GIL back can take longer than the work on fewer rows.
+_WORTH_RELEASING = cython.declare(Long, 1024)
 _KEYS_IN_CACHE = cython.declare(Long, 2048)
 _LONGEST_WAY_BACK = cython.declare(Int, 8)
 # After so many attempts or steps, the search for a key's next result settles for a time that is too early.
@@ -61,8 +63,6 @@ _FORESIGHT = cython.declare(Long, 1024)
 _MOST_LEAPS = cython.declare(Long, 16_384)
 
 
-@cython.final
-@cython.cclass
 class Machine:
     """Holds a record for each key's slot.
 
@@ -72,55 +72,23 @@ class Machine:
     many one by one.
     """
 
-    rules: Rules
-    rows: Rows
-    threads: Threads
-    found: Found
-    attempts: Attempts
-    seen: Seen
-    # None unless the conditions have probes.
-    extremes: Extremes
-    keys: Keys
-    skips: Bytes
-    # A key's times only rise, so a stale entry is too early, and is mended when it comes first.
-    deadlines: Agenda
-    floors: Agenda
-    reaches: Longs
-    idle: Ints
-    idle_count: Int
-    tick: Long
-    # How many rows the heads have passed. With the threads' steps, that is the work done.
-    passed: Long
-    work_limit: Long
-    paused: list[int]
-    ended: cython.bint
-    skip_error: Callable[[bool], Exception]
-    key_array = cython.declare(object, visibility="readonly")
-    reach_array = cython.declare(object, visibility="readonly")
-    # While set, attempts that are settled out of turn give no result: a restored key has given it before.
-    muted: cython.bint
-    by_key = cython.declare(cython.bint, visibility="public")
-    # Whether a key that fails is emptied and put on `failures`. Its further rows in that push are `dropped`.
-    isolating = cython.declare(cython.bint, visibility="public")
-    failures = cython.declare(list, visibility="public")
-    dropped = cython.declare(Long, visibility="public")
-    # A PatternReporter while the machine is observed.
-    reporter = cython.declare(object, visibility="public")
-    # Once it is a list, it gets the slot of each key that runs.
-    changed = cython.declare(list, visibility="public")
-
     def __init__(
         self, rules: Rules, found: Found, probes: Any, skips: Bytes, skip_error: Callable[[bool], Exception]
     ) -> None:
         self.extremes = Extremes(probes, found.rows, found.threads) if len(probes.table) else None
-        self.work_limit, self.paused = _NEVER, []
+        self.work_limit = _NEVER
+        self.paused: list[int] = []
         self.rules, self.found, self.rows, self.threads = rules, found, found.rows, found.threads
         self.skips, self.skip_error = skips, skip_error
         self.attempts, self.seen, self.deadlines, self.floors = Attempts(), Seen(), Agenda(), Agenda()
         self.reaches = self.reach_array = np.zeros(64, np.int64)
         self.key_array = np.zeros(0, _KEY)
         self.idle = np.zeros(16, np.int32)
-        self.failures = []
+        self.failures: list[tuple[int, str]] = []
+        self.idle_count = self.tick = self.passed = self.dropped = 0
+        self.ended = self.muted = self.by_key = self.isolating = self.calls_python = False
+        self.reporter: Any = None
+        self.changed: list[int] | None = None
         self.reserve(1)
 
     def reserve(self, slots: int) -> None:
@@ -148,33 +116,24 @@ class Machine:
 
     def push(self, slots: ConstInts, staged: LongTable) -> int:
         """Says how many rows it took."""
+        taken: Long
+        if self.needs_gil() or slots.shape[0] < _WORTH_RELEASING:
+            taken = self.take_rows(slots, staged)
+        else:
+            with cython.nogil:
+                taken = self.take_rows(slots, staged)
         index: Long
-        many_keys: cython.bint = self.keys.shape[0] > _KEYS_IN_CACHE
-        for index in range(slots.shape[0]):
-            if many_keys and index + 12 < slots.shape[0]:
-                self.warm_up(slots[index + 12], slots[index + 8], slots[index + 4])
-            if index and self.is_spent():
-                self.release_unused(slots[index:])
-                return index
-            key: KeyRef = cython.address(self.keys[slots[index]])
-            now: Long = staged[self.rules.time_column, index]
-            if self.isolating and self.has_failed(slots[index], now):
-                self.dropped += 1
-                continue
-            self.append(slots[index], self.rows.add(staged, index, key.last))
-            self.run(slots[index], now)
-            if index & 4095 == 4095:
-                # Lets the thread that reads the input go on.
-                with cython.nogil:
-                    pass
-        return len(slots)
+        # The caller has made these keys known for rows that were not taken.
+        for index in range(taken, slots.shape[0]):
+            self.note_if_idle(slots[index])
+        return taken
 
     def advance(self, now: Long) -> None:
-        while self.deadlines.count and self.deadlines.entries[0, 0] <= now and not self.is_spent():
-            slot: Int = self.deadlines.entries[0, 1]
-            self.deadlines.remove_first()
-            self.keys[slot].timed = False
-            self.run(slot, now)
+        if self.needs_gil() or not self.deadlines.count or self.rows.count < _WORTH_RELEASING:
+            self.meet_deadlines(now)
+        else:
+            with cython.nogil:
+                self.meet_deadlines(now)
 
     def advance_keys(self, slots: ConstInts, times: ConstLongs) -> None:
         index: Long
@@ -212,6 +171,7 @@ class Machine:
     def finish(self, slots: ConstInts) -> None:
         index: Long
         self.ended = self.found.ended = True
+        self.found.cause = 0
         for index in range(slots.shape[0]):
             if self.keys[slots[index]].head != NONE:
                 self.run(slots[index], -_NEVER)
@@ -332,8 +292,38 @@ class Machine:
             self.run(slots[index], -_NEVER)
         self.muted = False
 
-    @cython.cfunc
-    def warm_up(self, far: Int, middle: Int, near: Int) -> cython.int:
+    def needs_gil(self) -> cython.bint:
+        """Whether most rows would have to get it back."""
+        return self.calls_python or self.isolating or self.reporter is not None or self.changed is not None
+
+    def take_rows(self, slots: ConstInts, staged: LongTable) -> Long:
+        index: Long
+        many_keys: cython.bint = self.keys.shape[0] > _KEYS_IN_CACHE
+        for index in range(slots.shape[0]):
+            if many_keys and index + 12 < slots.shape[0]:
+                self.warm_up(slots[index + 12], slots[index + 8], slots[index + 4])
+            if index and self.is_spent():
+                return index
+            slot: Int = slots[index]
+            now: Long = staged[self.rules.time_column, index]
+            self.found.cause = index
+            if self.isolating and self.has_failed(slot, now):
+                self.dropped += 1
+                continue
+            self.append(slot, self.rows.add(staged, index, self.keys[slot].last))
+            self.run(slot, now)
+        return slots.shape[0]
+
+    def meet_deadlines(self, now: Long) -> Int:
+        while self.deadlines.count and self.deadlines.entries[0, 0] <= now and not self.is_spent():
+            slot: Int = self.deadlines.entries[0, 1]
+            self.found.cause = self.deadlines.entries[0, 0]
+            self.deadlines.remove_first()
+            self.keys[slot].timed = False
+            self.run(slot, now)
+        return 0
+
+    def warm_up(self, far: Int, middle: Int, near: Int) -> Int:
         """Fetches the state of coming keys into the cache, one link deeper at each distance."""
         prefetch(cython.address(self.keys[far].number))
         prefetch(cython.address(self.keys[far].wide))
@@ -349,31 +339,16 @@ class Machine:
             prefetch(cython.address(self.threads.records[self.attempts.records[key.live].threads]))
         return 0
 
-    @cython.cfunc
-    @cython.inline
-    def time_of(self, row: Int) -> cython.longlong:
+    def time_of(self, row: Int) -> Long:
         return self.rows.cells[row, self.rules.time_column]
 
-    @cython.cfunc
-    def awaited(self, attempt: Int) -> cython.ulonglong:
+    def awaited(self, attempt: Int) -> Hash:
         return self.threads.awaited(self.attempts.records[self.attempts.leader(attempt)].threads)
 
-    @cython.cfunc
-    @cython.inline
     def is_spent(self) -> cython.bint:
         return self.threads.work + self.passed >= self.work_limit
 
-    @cython.cfunc
-    def release_unused(self, slots: ConstInts) -> cython.int:
-        """The caller has made these keys known for rows that were not taken."""
-        index: Long
-        for index in range(slots.shape[0]):
-            self.note_if_idle(slots[index])
-        return 0
-
-    @cython.cfunc
-    @cython.inline
-    def append(self, slot: Int, row: Int) -> cython.int:
+    def append(self, slot: Int, row: Int) -> Int:
         key: KeyRef = cython.address(self.keys[slot])
         if self.extremes is not None:
             self.extremes.add(slot, row)
@@ -385,8 +360,7 @@ class Machine:
             key.head = key.last
         return 0
 
-    @cython.cfunc
-    def forget(self, key: KeyRef) -> cython.int:
+    def forget(self, key: KeyRef) -> Int:
         """Frees all that is known of the key, even in the middle of a step."""
         while key.oldest != NONE:
             self.threads.discard(self.attempts.records[key.oldest].threads)
@@ -400,7 +374,6 @@ class Machine:
         key.seen = key.repeated = 0
         return 0
 
-    @cython.cfunc
     def has_failed(self, slot: Int, now: Long) -> cython.bint:
         """Lets time pass first, so that it makes no difference whether a watermark came before the row."""
         key: KeyRef = cython.address(self.keys[slot])
@@ -408,25 +381,24 @@ class Machine:
             self.run(slot, now)
         return key.failed
 
-    @cython.cfunc
-    @cython.inline
-    def run(self, slot: Int, now: Long) -> cython.int:
+    def run(self, slot: Int, now: Long) -> Int:
+        is_plain: cython.bint = self.changed is None and not self.isolating
+        return self.run_key(slot, now) if is_plain else self.run_live(slot, now)
+
+    def run_live(self, slot: Int, now: Long) -> Int:
         if self.changed is not None:
             self.changed.append(slot)
-        return self.run_isolated(slot, now) if self.isolating else self.run_key(slot, now)
-
-    @cython.cfunc
-    def run_isolated(self, slot: Int, now: Long) -> cython.int:
         try:
             return self.run_key(slot, now)
         except KeyFailure as failure:
+            if not self.isolating:
+                raise
             self.failures.append((slot, failure.message))
         self.forget(cython.address(self.keys[slot]))
         self.keys[slot].failed = True
         return self.run_key(slot, now)
 
-    @cython.cfunc
-    def run_key(self, slot: Int, now: Long) -> cython.int:
+    def run_key(self, slot: Int, now: Long) -> Int:
         """Does all that the key's rows and the time allow."""
         key: KeyRef = cython.address(self.keys[slot])
         pauses: cython.bint = False
@@ -444,7 +416,7 @@ class Machine:
             else:
                 self.step(slot)
         if pauses and not key.paused:
-            self.paused.append(slot)
+            self.pause(slot)
         key.paused = pauses
         if key.oldest == NONE:
             key.wide = key.wide if pauses else self.rules.always_wide
@@ -459,20 +431,16 @@ class Machine:
             self.floors.add(floor, slot)
         return self.note_if_idle(slot)
 
-    @cython.cfunc
-    @cython.inline
-    def note_if_idle(self, slot: Int) -> cython.int:
+    def note_if_idle(self, slot: Int) -> Int:
         key: KeyRef = cython.address(self.keys[slot])
         if key.last == NONE and not key.listed:
             if self.idle_count == self.idle.shape[0]:
-                self.idle = np.resize(self.idle, 2 * self.idle_count)
+                self.grow_idle()
             key.listed = True
             self.idle[self.idle_count] = slot
             self.idle_count += 1
         return 0
 
-    @cython.cfunc
-    @cython.inline
     def is_settled(self, key: KeyRef, now: Long) -> cython.bint:
         """Whether the oldest attempt's `end` is final."""
         leader: Int = key.oldest if key.oldest == key.live else self.attempts.leader(key.oldest)
@@ -490,15 +458,13 @@ class Machine:
             return True
         return self.rules.within != 0 and self.time_of(key.head) + self.rules.within <= now
 
-    @cython.cfunc
-    def expiry(self, key: KeyRef) -> cython.longlong:
+    def expiry(self, key: KeyRef) -> Long:
         """When time alone settles the oldest attempt."""
         if key.oldest == NONE or not self.rules.within or key.cursor != NONE:
             return _NEVER
         return self.limit_of(key.head, self.attempts.records[self.attempts.leader(key.oldest)].threads)
 
-    @cython.cfunc
-    def limit_of(self, row: Int, threads: Int) -> cython.longlong:
+    def limit_of(self, row: Int, threads: Int) -> Long:
         """When time ends the attempt that starts at this row and has these threads left."""
         if threads == NONE:
             return -_NEVER
@@ -506,8 +472,7 @@ class Machine:
             return _NEVER
         return self.time_of(row) + self.rules.within
 
-    @cython.cfunc
-    def due(self, slot: Int, expiry: Long) -> cython.longlong:
+    def due(self, slot: Int, expiry: Long) -> Long:
         """When time will have ended the first attempt that has a match, and all before it. Never too late."""
         key: KeyRef = cython.address(self.keys[slot])
         if self.rules.shows_unmatched:
@@ -528,8 +493,7 @@ class Machine:
                 return _NEVER
         return due
 
-    @cython.cfunc
-    def due_untried(self, slot: Int, due: Long) -> cython.longlong:
+    def due_untried(self, slot: Int, due: Long) -> Long:
         """As `due`, for the attempts that a narrow key has yet to go back for. Keeps nothing of them."""
         key: KeyRef = cython.address(self.keys[slot])
         work: Long = self.threads.work
@@ -568,8 +532,7 @@ class Machine:
             self.threads.discard(threads)
             self.threads.work = work
 
-    @cython.cfunc
-    def floor(self, key: KeyRef) -> cython.longlong:
+    def floor(self, key: KeyRef) -> Long:
         if key.head == NONE:
             return _NEVER
         if not self.rules.one_row or self.rules.anchored_at_end:
@@ -582,8 +545,6 @@ class Machine:
             floor = min(floor, self.time_of(self.rows.shift(key.head, self.rules.shortest)))
         return floor
 
-    @cython.cfunc
-    @cython.inline
     def may_leap(self, slot: Int, row: Int, threads: Int) -> cython.bint:
         """Whether these threads, if this row leaves them as they are, stay so on all the key's later rows."""
         self.threads.look_at(row, self.keys[slot].number + 1)
@@ -591,8 +552,7 @@ class Machine:
             slot, row, self.keys[slot].last, threads
         )
 
-    @cython.cfunc
-    def catch_up(self, slot: Int) -> cython.int:
+    def catch_up(self, slot: Int) -> Int:
         """Shows a narrow key's attempt a row that an earlier one has seen. All those lie within its limit."""
         key: KeyRef = cython.address(self.keys[slot])
         attempt: Int = key.oldest
@@ -609,8 +569,7 @@ class Machine:
             key.scanned, key.ahead, key.seen = key.scanned + key.seen, unseen, 0
         return 0
 
-    @cython.cfunc
-    def step(self, slot: Int) -> cython.int:
+    def step(self, slot: Int) -> Int:
         """Shows the row at the cursor to every cohort, and to a new attempt."""
         key: KeyRef = cython.address(self.keys[slot])
         row: Int = key.cursor
@@ -643,12 +602,11 @@ class Machine:
                     self.note_acceptance(key, row, threads)
                 thinned |= self.record(key, leader, row, threads)
         if self.threads.work - work > self.threads.limit:
-            raise self.threads.too_many()
+            self.threads.overflow()
         if thinned:
             self.thin_out(slot)
         return self.pass_failures(slot) if starts else 0
 
-    @cython.cfunc
     def record(self, key: KeyRef, leader: Int, row: Int, threads: Int) -> cython.bint:
         """Keeps the outcome of a cohort's step, and says whether it or an older one now has no threads."""
         attempt: AttemptRef = cython.address(self.attempts.records[leader])
@@ -675,16 +633,14 @@ class Machine:
         self.attempts.merge(older, leader, self.tick)
         return True
 
-    @cython.cfunc
-    def note_acceptance(self, key: KeyRef, row: Int, threads: Int) -> cython.int:
+    def note_acceptance(self, key: KeyRef, row: Int, threads: Int) -> Int:
         if threads != NONE or not self.rules.eager:
             if not key.accepted:
                 key.accept_time = self.time_of(row)
             key.accepted = key.scanned
         return 0
 
-    @cython.cfunc
-    def thin_out(self, slot: Int) -> cython.int:
+    def thin_out(self, slot: Int) -> Int:
         """Takes the attempts without threads off the live list."""
         key: KeyRef = cython.address(self.keys[slot])
         previous: Int = NONE
@@ -700,8 +656,7 @@ class Machine:
             leader = following
         return 0
 
-    @cython.cfunc
-    def settle_cohort(self, slot: Int, leader: Int) -> cython.int:
+    def settle_cohort(self, slot: Int, leader: Int) -> Int:
         """Gives the matches of a cohort that has ended, without waiting for older attempts."""
         key: KeyRef = cython.address(self.keys[slot])
         left: Int = self.attempts.records[leader].members
@@ -719,16 +674,14 @@ class Machine:
             member = following
         return 0
 
-    @cython.cfunc
-    def report(self, slot: Int, first: Int, last: Int, end_mark: Int) -> cython.longlong:
+    def report(self, slot: Int, first: Int, last: Int, end_mark: Int) -> Long:
         key: KeyRef = cython.address(self.keys[slot])
         key.number += self.rules.numbered
         if last == EMPTY and not self.rules.shows_empty:
             return 0
         return self.found.add(slot, max(1, key.number), first, last, end_mark)
 
-    @cython.cfunc
-    def settle(self, slot: Int) -> cython.int:
+    def settle(self, slot: Int) -> Int:
         """Gives the oldest attempt's result, and goes where AFTER MATCH SKIP says."""
         key: KeyRef = cython.address(self.keys[slot])
         last: Int = self.attempts.records[key.oldest].end
@@ -744,15 +697,14 @@ class Machine:
             return self.move_head(slot, length)
         target: Long = self.found.find_row(self.skips, self.rules.skip == records.TO_LAST)
         if target <= 0:
-            raise self.skip_error(target == NONE)
+            self.refuse_skip(target == NONE)
         return self.move_head(slot, target)
 
-    @cython.cfunc
-    def move_head(self, slot: Int, skipped: Long) -> cython.int:
+    def move_head(self, slot: Int, skipped: Long) -> Int:
         """Closes the attempts at so many rows. A narrow key goes back to the row after them."""
         key: KeyRef = cython.address(self.keys[slot])
         if self.reporter is not None and skipped > 1:
-            self.reporter.skipped(key.head, skipped - 1)
+            self.report_skip(key.head, skipped - 1)
         for _ in range(skipped):
             if key.oldest != NONE and self.attempts.records[key.oldest].row == key.head:
                 self.attempts.close_oldest(key, self.threads)
@@ -768,8 +720,7 @@ class Machine:
         key.scanned = key.accepted = 0
         return 0
 
-    @cython.cfunc
-    def pass_failures(self, slot: Int) -> cython.int:
+    def pass_failures(self, slot: Int) -> Int:
         """Moves the head over rows that were tried as starts and have no attempt."""
         key: KeyRef = cython.address(self.keys[slot])
         key.repeated = 0
@@ -777,12 +728,11 @@ class Machine:
             self.pass_row(slot)
         return 0
 
-    @cython.cfunc
-    def pass_row(self, slot: Int) -> cython.int:
+    def pass_row(self, slot: Int) -> Int:
         key: KeyRef = cython.address(self.keys[slot])
         row: Int = key.head
         if self.reporter is not None:
-            self.reporter.left(row, key.number + 1)
+            self.report_left(row, key.number + 1)
         if self.rules.shows_unmatched and not key.covered:
             self.found.add(slot, 0, row, EMPTY, NONE)
         key.head = self.rows.links[row].next
@@ -801,4 +751,25 @@ class Machine:
             if row == key.last:
                 key.last = NONE
             self.rows.release(row)
+        return 0
+
+    # What takes the GIL stands apart, so that its callers need none.
+
+    def pause(self, slot: Int) -> Int:
+        self.paused.append(slot)
+        return 0
+
+    def grow_idle(self) -> Int:
+        self.idle = np.resize(self.idle, 2 * self.idle_count)
+        return 0
+
+    def refuse_skip(self, is_absent: cython.bint) -> Int:
+        raise self.skip_error(is_absent)
+
+    def report_skip(self, row: Int, count: Long) -> Int:
+        self.reporter.skipped(row, count)
+        return 0
+
+    def report_left(self, row: Int, number: Long) -> Int:
+        self.reporter.left(row, number)
         return 0

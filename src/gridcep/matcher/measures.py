@@ -9,6 +9,7 @@ import pyarrow as pa
 from gridcep.compute.columns import Vector, column, only_where, spread, take
 from gridcep.compute.evaluate import evaluate
 from gridcep.compute.ranges import aggregate_ranges
+from gridcep.matcher.attempts import pick_rows
 from gridcep.matcher.cells import Layout
 from gridcep.matcher.program import Program
 from gridcep.model.events import SEQ, TIME, Batch
@@ -17,7 +18,8 @@ from gridcep.model.types import BIGINT, BOOLEAN, TEXT
 from gridcep.plan.match import Match, RowsPerMatch
 
 # The columns of a match, as in records.pxd. Its rows are START to END, among copied rows LOW to HIGH.
-SLOT, NUMBER, LOW, START, END, HIGH = range(6)
+# CAUSE is the place in its push of the row that settled it, or the deadline that did.
+SLOT, NUMBER, LOW, START, END, HIGH, CAUSE = range(7)
 
 _LABEL, _NUMBER = "label", "number"
 
@@ -27,6 +29,7 @@ class Matches:
 
     def __init__(self, cells: Vector, marks: Vector, matches: Vector, one_row: bool) -> None:
         self.cells, self.marks, self.all_matches = cells, marks, matches
+        self._one_row = one_row
         starts, ends = matches[:, START], matches[:, END]
         # For each output row: its match, the row it shows, and the end of the rows that RUNNING sees.
         if one_row:
@@ -50,6 +53,16 @@ class Matches:
             self._selections[id(chosen_marks)] = (np.flatnonzero(chosen), ranks)
         rows, ranks = self._selections[id(chosen_marks)]
         return rows, ranks[self.matches[:, START]], ranks[self.matches[:, END] if final else self.running_end]
+
+    def pick(self, chosen_marks: Vector, target: Navigate) -> tuple[Vector, Vector]:
+        """For each output row, the row that FIRST or LAST goes to, and whether there is one."""
+        logical = min(target.logical, len(self.marks))
+        if self._one_row:
+            rows = pick_rows(self.marks, self.matches, chosen_marks.view(np.uint8), logical, target.first)
+            return rows, rows >= 0
+        chosen, starts, ends = self.ranges(chosen_marks, target.final)
+        places = starts + logical if target.first else ends - 1 - logical
+        return chosen.take(places, mode="clip") if len(chosen) else places, ends - starts > logical
 
     @cached_property
     def numbers(self) -> Vector:
@@ -132,12 +145,9 @@ class Measures:
         return Column(part.type, str(self._layout.column(part))) if _is_stored(part) else None
 
     def _navigate(self, found: Matches, target: Navigate, argument: Expr, inputs: list[str]) -> pa.Array:
-        chosen, starts, ends = found.ranges(self._marks[target.variables], target.final)
-        logical = min(target.logical, len(chosen))
-        valid = ends - starts > logical
+        rows, valid = found.pick(self._marks[target.variables], target)
         if not valid.any():
             return pa.nulls(len(valid), target.type)
-        rows = chosen.take(starts + logical if target.first else ends - 1 - logical, mode="clip")
         if target.physical:
             rows = rows + max(-len(found.marks), min(target.physical, len(found.marks)))
             valid &= (rows >= found.matches[:, LOW]) & (rows < found.matches[:, HIGH])

@@ -11,7 +11,7 @@ cdef extern from *:
     #endif
     """
     const Long NULL_CELL "GRIDCEP_NULL_CELL"
-    void prefetch "GRIDCEP_PREFETCH" (const void* address) noexcept
+    void prefetch "GRIDCEP_PREFETCH" (const void* address) noexcept nogil
 
 cdef enum:
     NONE = -1
@@ -31,7 +31,7 @@ cdef enum:
 
 # As in measures.py: the columns of a match, and the mark of a row outside it.
 cdef enum:
-    SLOT, NUMBER, LOW, START, END, HIGH
+    SLOT, NUMBER, LOW, START, END, HIGH, CAUSE
     OUTSIDE = -1
 
 # In the place of a mark: threads differ.

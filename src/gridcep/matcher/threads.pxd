@@ -10,9 +10,9 @@ cdef class Seen:
     cdef LongTable entries
     cdef Long round, count
 
-    cdef void clear(self) noexcept
-    cdef Int swap(self, Hash fingerprint, Int value) except -2
-    cdef Int grow(self) except -1
+    cdef void clear(self) noexcept nogil
+    cdef Int swap(self, Hash fingerprint, Int value) except -2 nogil
+    cdef Int grow(self) except -1 with gil
 
 
 @cython.final
@@ -38,32 +38,35 @@ cdef class Threads:
     cdef Int count_before
     cdef Int registers, at_end, side, count, used, free, run_count, position, accepted_path, mark, end_mark
 
-    cdef Int look_at(self, Int row, Long number) except -1
-    cdef Int start(self, bint at_start) except -2
-    cdef bint may_be_empty(self, bint at_start) except -1
-    cdef Int advance(self, Int first) except -2
-    cdef Int learn(self, Int first, Int at) except -2
-    cdef Int share(self) except -2
-    cdef bint begin(self, bint at_start) except -1
-    cdef bint step(self) except -1
-    cdef Int step_back(self) except -1
-    cdef bint is_unchanged(self) except -1
-    cdef inline bint fits(self, StepRef step, Int thread) except -1
-    cdef Int compute_registers(self, StepRef step, Int thread) except -1
-    cdef inline bint branch(self, StepRef step, Int path) except -1
-    cdef bint is_new(self, Int thread) except -1
-    cdef Int extend_path(self, Int path, Int mark) except -2
-    cdef Hash hash_thread(self, Int thread) except? 0
-    cdef Hash fingerprint(self, Int first) except? 0
-    cdef Int load(self, Int first) except -1
-    cdef Int store(self, Int first) except -2
-    cdef Int new_record(self) except -1
-    cdef Int discard(self, Int first) except -2
-    cdef bint equals(self, Int first, Int other) except -1
-    cdef bint waits_for_end(self, Int first) except -1
-    cdef Hash awaited(self, Int first) except? 0
-    cdef Int write_marks(self, Longs marks, Long start, bint at_end) except -1
-    cdef Int write_path(self, Int path, Int length, Longs marks, Long start) except -1
+    cdef Int look_at(self, Int row, Long number) except -1 nogil
+    cdef Int start(self, bint at_start) except -2 nogil
+    cdef bint may_be_empty(self, bint at_start) except -1 nogil
+    cdef Int advance(self, Int first) except -2 nogil
+    cdef Int learn(self, Int first, Int at) except -2 nogil
+    cdef bint can_share(self) noexcept nogil
+    cdef Int share(self) except -2 with gil
+    cdef bint begin(self, bint at_start) except -1 nogil
+    cdef bint step(self) except -1 nogil
+    cdef Int step_back(self) except -1 nogil
+    cdef bint is_unchanged(self) except -1 nogil
+    cdef inline bint fits(self, StepRef step, Int thread) except -1 nogil
+    cdef Int compute_registers(self, StepRef step, Int thread) except -1 nogil
+    cdef inline bint branch(self, StepRef step, Int path) except -1 nogil
+    cdef bint is_new(self, Int thread) except -1 nogil
+    cdef Int extend_path(self, Int path, Int mark) except -2 nogil
+    cdef Hash hash_thread(self, Int thread) except? 0 nogil
+    cdef Hash fingerprint(self, Int first) except? 0 nogil
+    cdef Int load(self, Int first) except -1 nogil
+    cdef Int store(self, Int first) except -2 nogil
+    cdef Int new_record(self) except -1 nogil
+    cdef Int make_room(self) except -1 with gil
+    cdef Int overflow(self) except -1 with gil
+    cdef Int discard(self, Int first) except -2 nogil
+    cdef bint equals(self, Int first, Int other) except -1 nogil
+    cdef bint waits_for_end(self, Int first) except -1 nogil
+    cdef Hash awaited(self, Int first) except? 0 nogil
+    cdef Int write_marks(self, Longs marks, Long start, bint at_end) except -1 nogil
+    cdef Int write_path(self, Int path, Int length, Longs marks, Long start) except -1 nogil
 
 
 @cython.final
@@ -72,6 +75,8 @@ cdef class Agenda:
     cdef LongTable entries
     cdef Long count
 
-    cdef Int add(self, Long time, Int slot) except -1
-    cdef Int postpone_first(self, Long time) except -1
-    cdef Int remove_first(self) except -1
+    cdef Int add(self, Long time, Int slot) except -1 nogil
+    cdef Int grow(self) except -1 with gil
+    cdef inline bint precedes(self, Long at, Long time, Long slot) except -1 nogil
+    cdef Int postpone_first(self, Long time) except -1 nogil
+    cdef Int remove_first(self) except -1 nogil

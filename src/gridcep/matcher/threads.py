@@ -1,4 +1,5 @@
 # cython: language_level=3, boundscheck=True, wraparound=False, cdivision=True, initializedcheck=False
+# cython: show_performance_hints=False
 # mypy: warn-return-any=False
 """The threads of one attempt, which advance together in order of preference, and two small containers."""
 
@@ -41,6 +42,7 @@ _RUN = np.dtype([("mark", np.int32), ("start", np.int32), ("previous", np.int32)
 
 @cython.cfunc
 @cython.inline
+@cython.nogil
 @cython.exceptval(check=False)
 def _mix(fingerprint: Hash, value: Hash) -> Hash:
     fingerprint = (fingerprint ^ value) * cython.cast(Hash, 0x5851F42D4C957F2D) + 1
@@ -141,7 +143,7 @@ class Threads:
         first: Int = self.first_start if at_start else self.other_start
         if first == NONE:
             self.begin(at_start)
-            first = self.share()
+            first = self.share() if self.can_share() else NONE
             if first == NONE:
                 return self.store(NONE)
             if at_start:
@@ -179,7 +181,7 @@ class Threads:
         self.load(first)
         self.moves[at].work = self.count
         self.accepted = self.step()
-        following: Int = self.share() if self.moves[at].knowledge == UNTRIED else NONE
+        following: Int = self.share() if self.moves[at].knowledge == UNTRIED and self.can_share() else NONE
         move: MoveRef = cython.address(self.moves[at])
         if following == NONE and self.count:
             move.knowledge = UNSHARED
@@ -189,10 +191,11 @@ class Threads:
         move.mark, move.end_mark = self.mark, self.end_mark
         return following
 
+    def can_share(self) -> cython.bint:
+        return not self.registers and 0 < self.count <= _LONGEST_SHARED and self.move_count < _MOST_MOVES
+
     def share(self) -> Int:
-        """The shared copy of the list in hand, or NONE if it can have none."""
-        if self.registers or not 0 < self.count <= _LONGEST_SHARED or self.move_count >= _MOST_MOVES:
-            return NONE
+        """The shared copy of the list in hand."""
         states = tuple(self.thread_array[self.side : 2 * self.count : 2, STATE].tolist())
         if states not in self.shared:
             first: Int = self.store(NONE)
@@ -299,9 +302,8 @@ class Threads:
             thread: Int = self.side + 2 * self.count
             if thread >= self.threads.shape[0]:
                 if self.count > self.limit:
-                    raise self.too_many()
-                enlarge(self.thread_array, 2 * len(self.thread_array))
-                self.threads = self.thread_array
+                    self.overflow()
+                self.make_room()
             self.threads[thread, STATE] = state
             self.threads[thread, PATH] = path
             for register in range(self.registers):
@@ -331,8 +333,7 @@ class Threads:
             return path
         run: Int = self.run_count
         if run == self.runs.shape[0]:
-            enlarge(self.run_array)
-            self.runs = self.run_array
+            self.make_room()
         self.runs[run].mark, self.runs[run].start, self.runs[run].previous = mark, self.position, path
         self.run_count += 1
         return run
@@ -398,12 +399,27 @@ class Threads:
             record = self.used
             self.used += 1
             if record == self.records.shape[0]:
-                enlarge(self.record_array)
-                if self.registers:
-                    enlarge(self.register_array)
-                self.records, self.stored = self.record_array, self.register_array
+                self.make_room()
         self.records[record].next = self.records[record].moves = NONE
         return record
+
+    def make_room(self) -> Int:
+        """Enlarges the tables that are full."""
+        if self.side + 2 * self.count >= self.threads.shape[0]:
+            enlarge(self.thread_array, 2 * len(self.thread_array))
+            self.threads = self.thread_array
+        if self.run_count == self.runs.shape[0]:
+            enlarge(self.run_array)
+            self.runs = self.run_array
+        if self.used > self.records.shape[0]:
+            enlarge(self.record_array)
+            if self.registers:
+                enlarge(self.register_array)
+            self.records, self.stored = self.record_array, self.register_array
+        return 0
+
+    def overflow(self) -> Int:
+        raise self.too_many()
 
     def discard(self, first: Int) -> Int:
         """Frees a stored list, unless it is shared, and gives NONE."""
@@ -462,7 +478,7 @@ class Threads:
 @cython.final
 @cython.cclass
 class Agenda:
-    """A binary heap of (time, slot)."""
+    """A binary heap of (time, slot). Equal times go by slot, whatever else is in the heap."""
 
     def __init__(self) -> None:
         self.entries = self.array = np.zeros((1, 2), np.int64)
@@ -471,23 +487,31 @@ class Agenda:
     def add(self, time: Long, slot: Int) -> Int:
         at: Long = self.count
         if at == self.entries.shape[0]:
-            enlarge(self.array)
-            self.entries = self.array
+            self.grow()
         self.count += 1
-        while at and self.entries[(at - 1) // 2, 0] > time:
+        while at and not self.precedes((at - 1) // 2, time, slot):
             parent: Long = (at - 1) // 2
             self.entries[at, 0], self.entries[at, 1] = self.entries[parent, 0], self.entries[parent, 1]
             at = parent
         self.entries[at, 0], self.entries[at, 1] = time, slot
         return 0
 
+    def grow(self) -> Int:
+        enlarge(self.array)
+        self.entries = self.array
+        return 0
+
+    def precedes(self, at: Long, time: Long, slot: Long) -> cython.bint:
+        return self.entries[at, 0] < time or (self.entries[at, 0] == time and self.entries[at, 1] < slot)
+
     def postpone_first(self, time: Long) -> Int:
         slot: Long = self.entries[0, 1]
         at: Long = 0
         while 2 * at + 1 < self.count:
             child: Long = 2 * at + 1
-            child += child + 1 < self.count and self.entries[child + 1, 0] < self.entries[child, 0]
-            if self.entries[child, 0] >= time:
+            if child + 1 < self.count:
+                child += self.precedes(child + 1, self.entries[child, 0], self.entries[child, 1])
+            if not self.precedes(child, time, slot):
                 break
             self.entries[at, 0], self.entries[at, 1] = self.entries[child, 0], self.entries[child, 1]
             at = child

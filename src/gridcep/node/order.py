@@ -13,7 +13,8 @@ from gridcep.plan.stage import Stage
 
 def feeder_for(stage: Stage, terms: Terms, ports: Ports) -> Feeder:
     """A union too merges by time, if one input could otherwise fill a bounded unit that waits for another."""
-    operator, timekeeping = build_operator(stage), terms.timekeeping
+    crew = terms.crew if terms.memory is None and not terms.lossy else None
+    operator, timekeeping = build_operator(stage, crew), terms.timekeeping
     operator.lossy = terms.lossy
     if not (stage.needs_order or (isinstance(stage, Union) and terms.unhurried and terms.lead is not None)):
         return Feeder(stage, terms, operator, ports)

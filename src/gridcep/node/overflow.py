@@ -1,15 +1,20 @@
 """Which of a unit's queued events go when it is full."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from gridcep.compute.python_calls import PythonCall
 from gridcep.model.events import SEQ, SOURCE_POSITIONS, Batch, concat, seqs, times
+from gridcep.model.expr import Literal, Named, columns_of
 from gridcep.node.queues import EventQueue
-from gridcep.operators.contract import Operator
+from gridcep.operators.build import build_operator
+from gridcep.plan.basic import Select
+from gridcep.plan.stage import Stage
 
 Rate: TypeAlias = Callable[[Batch], NDArray[np.float64]]
 
@@ -47,13 +52,30 @@ def shed_least_useful(
     return losses
 
 
-def rate_by_results(operator: Operator, events: Batch, readers: Sequence[Rate]) -> NDArray[np.float64]:
-    """For an operator without state: an event is worth the most that a reader makes of what comes of it."""
-    numbered = events.set_column(
-        events.schema.get_field_index(SEQ), SEQ, pa.array(np.arange(events.num_rows))
-    )
-    scores = np.zeros(events.num_rows)
-    for results in operator.push(numbered):
-        for rate in readers if results.num_rows else ():
-            np.maximum.at(scores, seqs(results) % SOURCE_POSITIONS, rate(results))
-    return scores
+class Preview:
+    """What a stage without state makes of events, as far as its readers need it to rate them."""
+
+    def __init__(self, stage: Stage, wanted: Collection[str]) -> None:
+        self.wanted = wanted
+        self.reads = set(wanted)
+        # A user's function may be the very work that there is no time for.
+        self.is_cheap = True
+        if isinstance(stage, Select):
+            blank = (
+                c if c.name in wanted else Named(c.name, Literal(c.expr.type, None)) for c in stage.columns
+            )
+            stage = replace(stage, columns=tuple(blank))
+            read = [column.expr for column in stage.columns] + ([] if stage.where is None else [stage.where])
+            self.reads = columns_of(read)
+            self.is_cheap = not any(isinstance(part, PythonCall) for expr in read for part in expr.walk())
+        self._operator = build_operator(stage)
+
+    def rate(self, events: Batch, readers: Sequence[Rate]) -> NDArray[np.float64]:
+        """An event is worth the most that a reader makes of what comes of it."""
+        numbers, scores = pa.array(np.arange(events.num_rows)), np.zeros(events.num_rows)
+        for results in self._operator.push(
+            events.set_column(events.schema.get_field_index(SEQ), SEQ, numbers)
+        ):
+            for rate in readers if results.num_rows else ():
+                np.maximum.at(scores, seqs(results) % SOURCE_POSITIONS, rate(results))
+        return scores

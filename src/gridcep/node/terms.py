@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from gridcep.model.events import DEFAULT_PRIORITY
 from gridcep.model.time import MILLISECOND
+from gridcep.operators.contract import Crew
 from gridcep.plan.devices import Timekeeping, map_devices
 from gridcep.plan.graph import Plan, Query, upstream
 
@@ -40,6 +41,8 @@ class Terms:
     homes: tuple[int, ...] = ()
     # Whether each stream brings its events in order, so that they tell the devices' times themselves.
     sorted_input: bool = False
+    # Only in a run that saves no state.
+    crew: Crew | None = None
 
     @property
     def keeps_arrival_order(self) -> bool:

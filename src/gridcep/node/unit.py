@@ -1,6 +1,6 @@
 """The event processing unit: input queues, an operator, and output queues, within a memory bound."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -9,10 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from gridcep.compute.python_calls import PythonCall
 from gridcep.model.errors import RequirementError
 from gridcep.model.events import CLOCK, TIME, Batch, concat
-from gridcep.model.expr import Expr
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import TIMESTAMP
@@ -26,7 +24,7 @@ from gridcep.node.losses import Doubts, Fallout, ShedSpans, loss_of
 from gridcep.node.messages import Channel, End, Loss, Mark, Message, Watermark
 from gridcep.node.order import feeder_for
 from gridcep.node.outlet import Outlet
-from gridcep.node.overflow import rate_by_results, shed_least_useful
+from gridcep.node.overflow import Preview, shed_least_useful
 from gridcep.node.ports import Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
@@ -110,8 +108,9 @@ class Unit:
         self._told = UNHEARD
         self._passes_clocks = terms.timekeeping is not None and terms.timekeeping.leads_to_order
         self._heeds_clocks = self._passes_clocks or stage.needs_order
-        self._reads_clock = any(CLOCK in expression.columns() for expression in _expressions(stage))
+        self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
         self._fallout = Fallout(stage)
+        self._preview: Preview | None = None
         self._state = 0
         self._unsent = 0
         self._producing = 0
@@ -522,7 +521,7 @@ class Unit:
             [each.queue for each in self.lanes],
             excess,
             lambda number, batch: self._prepare(self.lanes[number].port, batch),
-            self._rate if self._rates_events() else None,
+            None if self._rated_by() is None else self._rate,
         ):
             self.queued -= lost.num_rows
             self.counts.shed += lost.num_rows
@@ -536,24 +535,28 @@ class Unit:
             (c.unit, c.port) if isinstance(c, Lane) and isinstance(c.unit, Unit) else None for c in channels
         ]
 
-    def _rates_events(self) -> bool:
-        """A unit without state asks its readers, unless that takes a user's function, which may be slow."""
+    def _rated_by(self) -> Collection[str] | None:
+        """The columns by which it rates events, if it can. A unit without state asks its readers."""
         if not self.stage.stateless:
-            return self.operator.rates_events
-        parts = (part for expression in _expressions(self.stage) for part in expression.walk())
-        is_cheap = not any(isinstance(part, PythonCall) for part in parts)
-        return is_cheap and any(reader and reader[0]._rates_events() for reader in self._readers())
+            return self.operator.rated_by
+        asked = [
+            names for reader in self._readers() if reader and (names := reader[0]._rated_by()) is not None
+        ]
+        if not asked:
+            return None
+        wanted = {name for names in asked for name in names}
+        if self._preview is None or self._preview.wanted != wanted:
+            self._preview = Preview(self.stage, wanted)
+        return self._preview.reads if self._preview.is_cheap else None
 
     def _rate(self, events: Batch) -> NDArray[np.float64]:
-        if not self.stage.stateless:
+        if self._preview is None:
             return self.feeder.usefulness(events)
-        return rate_by_results(
-            self.operator, events, [partial(_rate_for, reader) for reader in self._readers()]
-        )
+        return self._preview.rate(events, [partial(_rate_for, reader) for reader in self._readers()])
 
     def rate_coming(self, port: int, batch: Batch) -> NDArray[np.float64] | None:
         """What events would be worth that came after those in its queues."""
-        if not self._rates_events():
+        if self._rated_by() is None:
             return None
         queued = [self._prepare(lane.port, lane.queue.sheddable()) for lane in self.lanes if lane.queue.rows]
         return self._rate(concat([*queued, self._prepare(port, batch)]))[-batch.num_rows :]
@@ -571,7 +574,6 @@ def _rate_for(reader: tuple[Unit, int] | None, batch: Batch) -> NDArray[np.float
     return np.full(batch.num_rows, 0.5) if scores is None else scores
 
 
-def _expressions(stage: Stage) -> list[Expr]:
-    if not isinstance(stage, Select):
-        return []
-    return [column.expr for column in stage.columns] + ([] if stage.where is None else [stage.where])
+def _reads_clock(stage: Select) -> bool:
+    expressions = [column.expr for column in stage.columns] + ([] if stage.where is None else [stage.where])
+    return any(CLOCK in expression.columns() for expression in expressions)

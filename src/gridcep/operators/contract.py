@@ -1,9 +1,9 @@
 """The one contract that all operators share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,15 @@ class KeyFault:
     cause: str
 
 
+class Crew(Protocol):
+    """Threads that a driver lends to operators."""
+
+    size: int
+
+    def run(self, tasks: Sequence[Callable[[], None]]) -> None:
+        """Returns once all are done. Raises the error of the first that failed."""
+
+
 class Operator(ABC):
     """Turns one stream of batches into another.
 
@@ -57,8 +66,6 @@ class Operator(ABC):
     version: ClassVar[int] = 2
     # The input columns that `key0`, `key1` and so on hold in its saved tables.
     key_names: Sequence[str] = ()
-    # Whether it knows the `usefulness` of events.
-    rates_events: ClassVar[bool] = False
 
     def __init__(self) -> None:
         # The input's watermark. `advance` keeps it, and a snapshot must hold it.
@@ -131,6 +138,11 @@ class Operator(ABC):
     def shed(self, count: int) -> int:
         """Frees about `count` of `held`, the least promising and then the oldest first; says how many."""
         return 0
+
+    @property
+    def rated_by(self) -> Collection[str] | None:
+        """The input columns that `usefulness` reads, or None if it knows nothing."""
+        return None
 
     def usefulness(self, batch: Batch) -> NDArray[np.float64]:
         """For each event, from 0 to 1, the matches that it is worth. They may bear on each other."""

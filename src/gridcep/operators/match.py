@@ -1,5 +1,6 @@
 """MATCH_RECOGNIZE."""
 
+from collections.abc import Collection
 from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -54,8 +55,6 @@ _KEY = {"behind": "settled", "covered": "covered", "number": "matches", "wide": 
 
 
 class MatchOperator(Isolating, Multiplier):
-    rates_events = True
-
     def __init__(self, stage: Match) -> None:
         super().__init__()
         self._stage = stage
@@ -78,6 +77,7 @@ class MatchOperator(Isolating, Multiplier):
         self._machine.by_key, self._machine.isolating = self.owners is not None, self._isolating
         self._faults = KeyFaults(stage.input_schema, stage.partition_by, stage.place)
         self._keys = key_table(stage.input_schema, stage.partition_by)
+        self._machine.calls_python = tables.assembler.calls_python
         self._falls_back = tables.assembler.falls_back
         self._relevance = stage.prefilter
         # The variables whose rows are dropped ahead of the machine, so that it cannot count them.
@@ -118,7 +118,11 @@ class MatchOperator(Isolating, Multiplier):
         if (set_aside := self._faults.concern(rows)) is not None:
             rows = rows.filter(~set_aside)
         taken = batch.num_rows
-        if rows.num_rows and (fed := self._feed(rows)) < rows.num_rows:
+        if (
+            rows.num_rows
+            and (fed := self._feed(rows, slots_of(self._keys, rows, self._stage.partition_by)))
+            < rows.num_rows
+        ):
             fed = fed if set_aside is None else int(np.flatnonzero(~set_aside)[fed])
             taken = fed if wanted is None else int(np.flatnonzero(wanted)[fed])
             set_aside = None if set_aside is None else set_aside[:fed]
@@ -207,6 +211,10 @@ class MatchOperator(Isolating, Multiplier):
             )
         return before - self.held()
 
+    @property
+    def rated_by(self) -> Collection[str]:
+        return self._worth.outline.columns
+
     def usefulness(self, batch: Batch) -> NDArray[np.float64]:
         return self._worth.of_events(
             batch, lambda keys, count: self._machine.awaiting(self._keys.find(keys, count))
@@ -294,11 +302,10 @@ class MatchOperator(Isolating, Multiplier):
     def _allow_a_slice(self) -> None:
         self._machine.allow((_SLOW_SLICE if self._falls_back else _SLICE) if self.sliced else None)
 
-    def _feed(self, rows: Batch) -> int:
+    def _feed(self, rows: Batch, slots: Vector) -> int:
         """Says how many the machine took."""
         staged = self._layout.stage(rows)
-        slots = self._reserved(slots_of(self._keys, rows, self._stage.partition_by))
-        taken: int = self._machine.push(slots, staged)
+        taken: int = self._machine.push(self._reserved(slots), staged)
         self._name_owners(slots[:taken])
         for name, index in self._verdicts.items():
             self._fitted[name] += int(np.count_nonzero(staged[index, :taken] == 1))
@@ -316,10 +323,13 @@ class MatchOperator(Isolating, Multiplier):
         # Results may share memory with `matches`, which the machine fills again.
         found = Matches(cells, marks, matches.copy(), self._rules.one_row)
         if len(found.shown):
-            columns = [*self._keys.keys(found.matches[:, SLOT]), *self._measures.compute(found)]
-            self._ready.append(pa.RecordBatch.from_arrays(columns, schema=self._stage.schema))
+            self._ready.append(self._measured(found))
         if self.lossy:
             self._learn(cells, marks, matches)
+
+    def _measured(self, found: Matches) -> Batch:
+        columns = [*self._keys.keys(found.matches[:, SLOT]), *self._measures.compute(found)]
+        return pa.RecordBatch.from_arrays(columns, schema=self._stage.schema)
 
     def _learn(self, cells: Vector, marks: Vector, matches: Vector) -> None:
         matches = matches[matches[:, END] > matches[:, START]]
@@ -348,7 +358,8 @@ class MatchOperator(Isolating, Multiplier):
         if self._machine.failures:
             self._note_failures()
         if len(idle := self._machine.take_idle()):
-            self._keys.release(idle)
+            # In order, so that the slots of later keys are the same on any number of threads.
+            self._keys.release(np.sort(idle))
             if len(self._victims):
                 self._victims = self._victims[~np.isin(self._victims, idle)]
             if self.owners is not None:

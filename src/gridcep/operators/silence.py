@@ -1,5 +1,7 @@
 """SILENCE OF: the sequence "an event, then no other", with a stand-in event for each key of a roster."""
 
+from collections.abc import Collection
+
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -29,8 +31,6 @@ class SilenceOperator(Operator):
     With time by device, a key that was never heard has no time of its own. Its stand-in is kept apart from
     the timers, and falls due on the fleet's time: see `begin` and `advance_unheard`.
     """
-
-    rates_events = True
 
     def __init__(self, stage: Silence) -> None:
         super().__init__()
@@ -123,6 +123,10 @@ class SilenceOperator(Operator):
         waiting = concat(self._waiting)
         self._waiting = [waiting.slice(count)] if count < waiting.num_rows else []
         return min(count, waiting.num_rows)
+
+    @property
+    def rated_by(self) -> Collection[str]:
+        return set(self._stage.input_schema.names)
 
     def usefulness(self, batch: Batch) -> NDArray[np.float64]:
         """Losing any event of an expected key may fake a silence."""

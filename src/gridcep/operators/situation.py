@@ -1,6 +1,6 @@
 """SEQUENCE, ALL OF and AT LEAST: keeps the rows of retained events, and measures the matches."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -42,8 +42,6 @@ _SLICE = 8192
 
 class SituationOperator(Isolating, Multiplier):
     """An event's number in the detector is its position on the shelf."""
-
-    rates_events = True
 
     def __init__(self, stage: Situation) -> None:
         super().__init__()
@@ -147,6 +145,10 @@ class SituationOperator(Isolating, Multiplier):
         freed = before - self.held()
         self._tidy()
         return freed
+
+    @property
+    def rated_by(self) -> Collection[str]:
+        return self._worth.outline.columns
 
     def usefulness(self, batch: Batch) -> NDArray[np.float64]:
         return self._worth.of_events(batch, self._detector.awaiting)

@@ -39,6 +39,7 @@ class Match(Stage):
     kind = "match"
     operator = "match.MatchOperator"
     remedy = "Add WITHIN after the PATTERN."
+    threaded_operator = "match_threads.ThreadedMatchOperator"
     needs_order = True
     passes_keys = True
     naming = ("partition_by",)

@@ -23,6 +23,8 @@ class Stage(ABC):
     kind: ClassVar[str]
     # The module in `operators` and the class that run it. A run loads only those that it uses.
     operator: ClassVar[str]
+    # The same for one that shares its keys among threads, if there is one.
+    threaded_operator: ClassVar[str | None] = None
     # Whether the operator must see its inputs as one stream, in order of time.
     needs_order: ClassVar[bool] = False
     # Whether it takes each event by itself, and holds none.

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from gridcep.connectors.files.input import FileInput, Reread
 from gridcep.connectors.files.prefilter import prefilter_of
+from gridcep.formats.parallel import Threads
 from gridcep.formats.profile import Fallback
 from gridcep.model.errors import DataError, ProgramError, suggestion
 from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS, Batch, Reject
@@ -318,12 +319,17 @@ def read_whole(opened: Input, source: Source, on_reject: Callable[[Reject], None
 
 def run_embedded(plan: Plan, arrivals: Rounds, deliver: Deliver, until: int | None = None) -> Runtime:
     """Runs to the end of the inputs on one node."""
+    with closing(Threads()) as crew:
+        return _run(plan, arrivals, deliver, until, crew)
+
+
+def _run(plan: Plan, arrivals: Rounds, deliver: Deliver, until: int | None, crew: Threads) -> Runtime:
     # A turn of every unit has a fixed cost, so a large plan takes its events in larger helpings.
     helping = min(_EVENTS_PER_STAGE * len(plan.stages), _LARGEST_HELPING)
     runtime = Runtime(
         plan,
         deliver,
-        adjust=lambda terms: replace(terms, queue=max(terms.queue, 2 * helping), unhurried=True),
+        adjust=lambda terms: replace(terms, queue=max(terms.queue, 2 * helping), unhurried=True, crew=crew),
     )
     for name, consumer in runtime.consumers.items():
         if is_shuffled(stage := consumer.query.stage):

@@ -2,7 +2,9 @@
 """Follows a pattern's outline through the events that wait, and rates each by the attempt that it serves.
 
 An event is worth the chance that its attempt becomes a match, over the events that the attempt takes to
-process from now on. So the events of one attempt are worth the same, and stay or go together.
+process from now on. So the events of one attempt are worth the same, and stay or go together. Where the
+outline is not exact, it is not known which attempt an event serves. Any that may serve one then keeps the
+worth that it was given.
 """
 
 from typing import Any
@@ -175,11 +177,11 @@ class Lookahead:
             return 0
         own: cython.double = self.learnt(role, event)
         if self.continued[event] >> role & 1 and not self.is_too_long(self.its_start[event], ended):
-            chance: cython.double = self.given(self.its_chance[event], missing) if self.is_exact else own
-            self.scores[event] = max(self.scores[event], min(_MOST, chance / self.its_cost[event]))
+            worth: cython.double = self.given(self.its_chance[event], missing) / self.its_cost[event]
+            self.scores[event] = max(self.scores[event], min(_MOST, worth if self.is_exact else own))
         if self.starts >> role & 1 and not self.is_too_long(self.times[event], ended):
-            chance = self.given(own, missing) if self.is_exact else own
-            self.scores[event] = max(self.scores[event], min(_MOST, chance / self.shortest))
+            worth = self.given(own, missing) / self.shortest
+            self.scores[event] = max(self.scores[event], min(_MOST, worth if self.is_exact else own))
         return 0
 
     @cython.cfunc

@@ -33,6 +33,8 @@ _TELLING = (BIGINT, DOUBLE, TEXT)
 @dataclass(frozen=True)
 class Outline:
     keys: tuple[str, ...]
+    # All the columns that are read to rate an event.
+    columns: frozenset[str]
     # For each event, the roles whose conditions on that event alone it meets.
     fits: Callable[[Batch], NDArray[np.int64]]
     # Values of an event that the other conditions read, and that may therefore tell what it is worth.
@@ -86,6 +88,7 @@ def outline_pattern(stage: Match, program: Program, tables: Tables, layout: Layo
     judged = all(isinstance(test, Cell) and not test.offset for test in tables.conditions.values())
     return Outline(
         keys=stage.partition_by,
+        columns=frozenset({*stage.partition_by, *columns_of([*own, *read])}),
         fits=partial(_pattern_fits, own, between),
         features=_telling(read),
         follows=tuple(follows),
@@ -122,6 +125,7 @@ def outline_situation(stage: Situation) -> Outline:
     is_plain = stage.form is Form.SEQUENCE and shortest == len(required) and not (absent or stage.consume)
     return Outline(
         keys=stage.partition_by,
+        columns=frozenset({*stage.partition_by, *columns_of(stage.conditions), FITS}),
         fits=partial(_situation_fits, count),
         features=_telling(
             Column(stage.input_schema.field(name).type, name) for name in sorted(columns_of(stage.conditions))

@@ -14,9 +14,13 @@ _SMALLEST_SAMPLE = 4 * _RANGES
 class Rates:
     """Numbers fall into ranges that hold equally many, and keys and texts into buckets by their hash."""
 
-    def __init__(self, roles: int, *, is_number: bool) -> None:
+    def __init__(self, roles: int, *, is_number: bool, only: int = -1) -> None:
+        """It counts the events of the roles in the mask `only`. With one role, they all share its counts."""
+        self._only = only
         self._is_number = is_number
         self._edges: Vector | None = None
+        self._least, self._most = np.inf, -np.inf
+        self._is_steady = not is_number
         self.seen, self.won = np.zeros((2, roles, _RANGES if is_number else _HASHED))
         self._lifts = np.ones_like(self.seen)
 
@@ -28,22 +32,27 @@ class Rates:
         return np.asarray(self._edges.searchsorted(columns[0].to_numpy(zero_copy_only=False), side="right"))
 
     def fit(self, columns: list[pa.Array]) -> None:
-        """Sets the ranges by these values, at first and once most have drifted into one outer range."""
-        outer = self.seen[:, [0, -1]].sum(axis=0).max()
-        if self._is_number and (self._edges is None or 2 * outer > self.seen.sum()):
-            values = np.sort(columns[0].drop_null().to_numpy())
-            if len(values) >= _SMALLEST_SAMPLE:
-                edges = values[np.arange(1, _RANGES) * len(values) // _RANGES]
-                if self._edges is None or not np.array_equal(edges, self._edges):
-                    self._edges, self.seen[:], self.won[:] = edges, 0, 0
+        """Starts anew with these values' ranges if many lie beyond the old ones. Serial numbers always do."""
+        if not self._is_number or len(values := columns[0].drop_null().to_numpy()) < _SMALLEST_SAMPLE:
+            return
+        has_drifted = bool(
+            4 * np.count_nonzero((values < self._least) | (values > self._most)) >= len(values)
+        )
+        self._is_steady = not has_drifted
+        if has_drifted:
+            values = np.sort(values)
+            self._edges = values[np.arange(1, _RANGES) * len(values) // _RANGES]
+            self._least, self._most = values[0], np.fmax.reduce(values)
+            self.seen[:], self.won[:], self._lifts[:] = 0, 0, 1
 
     def count(self, counts: Vector, roles: Vector, columns: list[pa.Array], rows: Vector | slice) -> None:
         """Adds to `seen` or `won`."""
-        np.add.at(counts.reshape(-1), roles * counts.shape[1] + self.buckets(columns)[rows], 1.0)
+        places = roles % len(counts) * counts.shape[1] + self.buckets(columns)[rows]
+        np.add.at(counts.reshape(-1), places[self._only >> roles & 1 == 1], 1.0)
 
     def settle(self) -> None:
         """A bucket is believed as far as the buckets differ by more than chance would make them."""
-        for role in np.flatnonzero(self.won.any(axis=1) & self.seen.any(axis=1)):
+        for role in np.flatnonzero(self.won.any(axis=1) & self.seen.any(axis=1) & self._is_steady):
             seen, won = self.seen[role], self.won[role]
             expected = seen * (won.sum() / seen.sum())
             spread = (((won - expected) ** 2).sum() - expected.sum()) / (expected**2).sum()

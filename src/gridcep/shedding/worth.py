@@ -1,5 +1,6 @@
 """Learns from a running pattern what its events and attempts are worth. None of this is saved."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -23,6 +24,7 @@ Awaiting: TypeAlias = Callable[[list[pa.Array], int], Vector]
 # Events are counted in lots of this size. All counts are halved whenever this many have come.
 _LOT = 512
 _MEMORY = 1 << 16
+_MOST_UNDECIDED = 8192
 # The parts of the time limit by which attempts are told apart.
 _AGES = 16
 # A ranking of attempts looks at no more than this many, unless far more must go.
@@ -36,13 +38,16 @@ class Worth:
         self.outline = outline
         roles = len(outline.follows)
         self._lookahead = Lookahead(outline)
-        self._by_key = [Rates(roles, is_number=False)] if outline.keys else []
+        # A key's starts stand for all its events, or it could keep them and lose what completes them.
+        self._by_key = [Rates(1, is_number=False, only=outline.starts)] if outline.keys else []
         self._rates = self._by_key + [
             Rates(roles, is_number=value.type != TEXT) for value in outline.features
         ]
         self._seen, self._won = np.zeros((2, roles))
         self._durations = np.zeros(_AGES)
         self._events: list[Batch] = []
+        # Lots whose matches may be yet to come.
+        self._undecided: deque[Batch] = deque()
         self._matched: list[tuple[Vector, list[pa.Array]]] = []
         self._uncounted = self._since_halving = self._rankings = 0
 
@@ -69,8 +74,9 @@ class Worth:
         order = np.lexsort((times(batch), slots))
         ends = np.cumsum(np.bincount(slots))
         awaited, since = awaiting([key.take(order[ends - 1]) for key in keys], len(ends))
-        chances = self._chances(columns, batch.num_rows)
-        events = times(batch)[order], outline.fits(batch)[order], chances[:, order].ravel()
+        fits = outline.fits(batch)
+        chances = self._chances(columns, len(fits)) if outline.is_exact else self._merits(columns, fits)
+        events = times(batch)[order], fits[order], chances[:, order].ravel()
         scores = np.empty(batch.num_rows)
         scores[order] = self._lookahead.rate(events, (ends, awaited, since), self._usual())
         return np.where(scores > 0, self._of_runs(keys), 0.0) if outline.needs_runs else scores
@@ -113,16 +119,30 @@ class Worth:
 
     def _chances(self, columns: list[pa.Array], count: int) -> Vector:
         """By role and event. The key and each value are taken to tell something of their own."""
-        chances = np.repeat(self._means()[:, None], count, axis=1)
+        return np.asarray(self._means()[:, None] * self._lifts(columns, count))
+
+    def _lifts(self, columns: list[pa.Array], count: int) -> Vector:
+        lifts = np.ones((len(self._seen), count))
         for rates, own in self._by_rates(columns):
-            chances *= rates.lifts(own)
-        return chances
+            lifts *= rates.lifts(own)
+        return lifts
+
+    def _merits(self, columns: list[pa.Array], fits: Vector) -> Vector:
+        """No role is preferred, and some keys are. So where values tell nothing, whole keys stay or go."""
+        lifts, in_role = self._lifts(columns, len(fits)), self._in_roles(fits)
+        lifts /= ((lifts * in_role).sum(axis=1, keepdims=True) + 1) / (in_role.sum(axis=1, keepdims=True) + 1)
+        if self.outline.keys:
+            lifts *= 1 + hash_keys(columns[: len(self.outline.keys)]) / 2.0**64
+        return np.asarray(lifts / (1 + lifts))
+
+    def _in_roles(self, fits: Vector) -> Vector:
+        return np.asarray(fits >> np.arange(len(self._seen))[:, None] & 1)
 
     def _of_runs(self, keys: list[pa.Array]) -> Vector | float:
         """Where a hole breaks a match, a key's events are all worth the same, and no two keys are alike."""
         if not keys:
             return 0.5
-        lift = self._by_key[0].lifts(keys)[int(self._won.argmax())] * (1 + hash_keys(keys) / 2.0**74)
+        lift = self._by_key[0].lifts(keys)[0] * (1 + hash_keys(keys) / 2.0**74)
         return np.asarray(lift / (1 + lift))
 
     def _by_rates(self, columns: Sequence[pa.Array]) -> Iterator[tuple[Rates, list[pa.Array]]]:
@@ -131,12 +151,20 @@ class Worth:
         return zip(self._rates, groups, strict=True)
 
     def _count(self) -> None:
-        batch = concat(self._events)
-        roles, rows = np.nonzero(self.outline.fits(batch) >> np.arange(len(self._seen))[:, None] & 1)
-        self._seen += np.bincount(roles, minlength=len(self._seen))
-        for rates, own in self._by_rates(self.describe(batch)):
-            rates.fit(own)
-            rates.count(rates.seen, roles, own, rows)
+        self._undecided.append(concat(self._events))
+        # Counted sooner, a key that has just been let in would seem never to match, and be shut out again.
+        shares = np.cumsum(self._durations)
+        wait = int(shares.searchsorted(0.9 * shares[-1]) + bool(shares[-1])) * self.outline.within // _AGES
+        settled = int(times(self._undecided[-1]).max()) - wait
+        while self._undecided and (
+            times(self._undecided[0]).max() <= settled or sum(map(len, self._undecided)) > _MOST_UNDECIDED
+        ):
+            batch = self._undecided.popleft()
+            roles, rows = np.nonzero(self._in_roles(self.outline.fits(batch)))
+            self._seen += np.bincount(roles, minlength=len(self._seen))
+            for rates, own in self._by_rates(self.describe(batch)):
+                rates.fit(own)
+                rates.count(rates.seen, roles, own, rows)
         if self._matched:
             all_roles, events = zip(*self._matched, strict=True)
             roles = np.concatenate(all_roles).astype(np.int64)
