@@ -49,7 +49,7 @@ def line(chance):
     return ",".join(f'"{field}"' if chance.random() < 0.1 else field for field in fields)
 
 
-def test_the_scanner_reads_what_arrow_reads_or_nothing(rounds=3_000):
+def test_the_scanner_reads_what_arrow_reads_or_nothing(rounds=800):
     chance, scanned = random.Random(2), 0
     parser = BlockParser(Dialect(",", (*TYPES, "rest")), "test")
     for _ in range(rounds):

@@ -69,3 +69,18 @@ def test_a_tables_rows_travel_as_columns_whatever_they_hold(tmp_path):
     (messages,) = reading.poll().messages
     assert (messages.format, len(texts(messages))) == ("arrow", 2)
     assert [(row["meter_id"], row["v"]) for row in events(reading)[0]] == [("/wA=", 1), ("7", 2.5)]
+
+
+@pytest.mark.parametrize(
+    ("options", "line"),
+    [
+        ("format=influx", "power,meter_id=m1 v=1.5 1767225600000000000"),
+        ("format=csv&separator=:&columns=v,meter_id,ts", "1.5:m1:2026-01-01"),
+    ],
+)
+def test_a_followed_file_may_state_its_format(tmp_path, options, line):
+    (tmp_path / "in.log").write_text(f"{line}\n")
+    reading = follow(f"file:{tmp_path}/in.log?{options}")
+    reading.poll()
+    (row,), faults = events(reading)
+    assert (str(row["ts"]), row["meter_id"], row["v"], faults) == ("2026-01-01 00:00:00+00:00", "m1", 1.5, [])
