@@ -1,5 +1,6 @@
 """A reader on a node. It is a process apart from the node's worker, and outlasts the epochs."""
 
+from gridcep.runtime.live.reader import Waiting
 import logging
 import os
 import time
@@ -95,7 +96,7 @@ class NodeReader(Reader):
         install(brief.functions)
         self.clock = wall_clock
         self.open_source: Callable[..., LiveSource] = open_source
-        self.waits = lambda: {name: own for name, own in self._orders.waits.items() if name in self.intakes}
+        self.waits = self._own_waits
         self._brief, self._plan = brief, rules.compile()
         self._lock, self._waiter = RLock(), Waiter()
         self._records = BufferingHandler(capacity=1_000)
@@ -228,6 +229,12 @@ class NodeReader(Reader):
         with self._lock:
             own = (kept for kept, _ in self._kept if kept[1].stream == stream)
             return [(at, p, shifted(e, p.shift), c) for at, p, e, c in own], self._keeps_all
+
+    def _own_waits(self) -> dict[str, Waiting]:
+        """The driver knows only the earliest deadline. One that a stream has passed may hide a later one."""
+        waits = {name: own for name, own in self._orders.waits.items() if name in self.intakes}
+        after = {name: self.generator.watermark(name) + 1 for name in waits}
+        return {name: own._replace(deadline=max(own.deadline, after[name])) for name, own in waits.items()}
 
     def _declare(self, names: Sequence[str]) -> None:
         sources = {name: self._plan.source(name) for name in names}
