@@ -60,9 +60,11 @@ class Node:
         self._fetching: dict[Unit, float] = {}
         self._releasing: dict[Unit, float] = {}
 
-    def add(self, name: str, stage: Stage, terms: Terms, ports: Sequence[int]) -> Unit:
-        """Add units after those that feed them."""
-        unit = self.units[name] = Unit(name, stage, terms, ports, self)
+    def add(
+        self, name: str, stage: Stage, terms: Terms, ports: Sequence[int], former: Unit | None = None
+    ) -> Unit:
+        """Add units after those that feed them. A `former` one of another node must then `move_to` this."""
+        unit = self.units[name] = former or Unit(name, stage, terms, ports, self)
         self._depth[unit] = len(self.units)
         self._senders[unit] = []
         if terms.latency is not None and not terms.fifo:

@@ -352,16 +352,25 @@ class Unit:
         self._ports.restore(state.get("ports", []))
         self.feeder.restore(state)
         self.feeder.late = LateLog(**state.get("late", {}))
-        for name, outlet in self.outlets.items():
-            outlet.queue.restore(state["outlets"].get(name, []), now)
-            # A receiver that is new has yet to learn the time.
-            failure = self.faults.failure
-            outlet.queue.put_mark(End(failure) if failure else Watermark(self.feeder.watermark()))
+        self.restore_outlets(state)
         self.counts = Counts(**state["counts"])
         self.finished = state["finished"]
         self._fallout.doubts = Doubts(state.get("doubts", ()))
         self._note_trouble()
         self._measure_state()
+
+    def restore_outlets(self, state: State) -> None:
+        now = self._host.now or 0
+        for name, outlet in self.outlets.items():
+            outlet.queue.restore(state["outlets"].get(name, []), now)
+            # A receiver that is new has yet to learn the time.
+            failure = self.faults.failure
+            outlet.queue.put_mark(End(failure) if failure else Watermark(self.feeder.watermark()))
+
+    def move_to(self, host: Host, stage: Stage) -> None:
+        """Goes on in a new plan that has the same stage. It must be connected again."""
+        self._host, self.stage, self.outlets, self._unsent = host, stage, {}, 0
+        self._note_trouble()
 
     def _next_lane(self) -> Lane | None:
         waiting = [lane for lane in self._busy if lane.queue.rows]

@@ -18,7 +18,7 @@ from gridcep.node.order import with_leads
 from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan, Query
+from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.runtime.reach import stages_fed_by, stages_on_tables, supervised_stages
 from gridcep.runtime.refill import restore_unit, saved_unit, starting_afresh
 from gridcep.runtime.streams import Stream, Streams
@@ -166,7 +166,7 @@ class Runtime(Streams):
         afresh = starting_afresh(senders, stages_on_tables(self.plan), carried)
         for name, unit in self.node.units.items():
             if name in carried:
-                restore_unit(unit, carried[name], afresh)
+                restore_unit(unit, carried[name], afresh, is_kept=name in self._kept)
         for stream in self.streams.values():
             if (origin := transfer.origins.get(label := stream.source.id)) is not None:
                 stream.watermark, stream.latest, stream.events, queued = state["inputs"][origin]
@@ -187,7 +187,7 @@ class Runtime(Streams):
         with suppress(RequirementError):
             self.run()
         state = self.snapshot()
-        self._build(plan)
+        self._build(plan, self._undisturbed(plan))
         return self.restore(state)
 
     def status(self) -> dict[str, Any]:
@@ -203,7 +203,23 @@ class Runtime(Streams):
             "violations": [vars(violation) for violation in self.watch.violations],
         }
 
-    def _build(self, plan: Plan) -> None:
+    def _undisturbed(self, plan: Plan) -> dict[str, Unit]:
+        """The units that may go on as they are, which spares copying their state. None feeds anything new."""
+        from gridcep.state.manifest import Manifest
+        from gridcep.state.transfer import Transfer
+
+        transfer = Transfer(self._described(), plan, Manifest.of(plan))
+        old, new = transfer.old.stages, transfer.new.stages
+        same = {
+            label
+            for label, origin in transfer.origins.items()
+            if label == origin and old[label] == new[label]
+        }
+        disturbed = {stage.id for stage in upstream(stage for stage in plan.stages if stage.id not in same)}
+        units = (self.node.units[label] for label in same - disturbed)
+        return {unit.name: unit for unit in units if unit.state and unit.faults.failure is None}
+
+    def _build(self, plan: Plan, formers: Mapping[str, Unit] | None = None) -> None:
         node = Worker("local", self._clock)
         node.before_step = self._before_step
         terms = with_leads(
@@ -214,8 +230,14 @@ class Runtime(Streams):
             {stage.id: stage for stage in plan.stages},
             {stage.id: [source.id for source in stage.inputs] for stage in plan.stages},
         )
+        kept = {name: unit for name, unit in (formers or {}).items() if unit.terms == terms[name]}
         for stage in plan.stages:
-            unit = node.add(stage.id, stage, terms[stage.id], range(max(1, len(stage.inputs))))
+            node.add(stage.id, stage, terms[stage.id], range(max(1, len(stage.inputs))), kept.get(stage.id))
+        # Only now, when nothing can fail.
+        for stage in plan.stages:
+            unit = node.units[stage.id]
+            if stage.id in kept:
+                unit.move_to(node, stage)
             for lane, source in enumerate(stage.inputs):
                 node.join(node.units[source.id], unit, lane)
             if isinstance(stage, Source):
@@ -223,7 +245,7 @@ class Runtime(Streams):
         consumers = {query.name: Consumer(query, self._receive) for query in plan.queries}
         for name, consumer in consumers.items():
             node.units[consumer.query.stage.id].connect(name, consumer)
-        self.node, self.consumers = node, consumers
+        self.node, self.consumers, self._kept = node, consumers, set(kept)
         self._adopt(plan)
         # By source: a table's rows, kept for rules that are added later; and the units that its events reach.
         self._rows: dict[str, list[Batch]] = {}

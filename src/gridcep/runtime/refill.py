@@ -34,7 +34,7 @@ def saved_unit(unit: Unit) -> State:
     return state
 
 
-def restore_unit(unit: Unit, state: State, afresh: Collection[str]) -> None:
+def restore_unit(unit: Unit, state: State, afresh: Collection[str], *, is_kept: bool = False) -> None:
     """Then feed each table whose source unit is among `afresh` all its rows."""
     queues, is_refilled = state["outlets"], unit.name in afresh
     for name, outlet in unit.outlets.items():
@@ -46,7 +46,7 @@ def restore_unit(unit: Unit, state: State, afresh: Collection[str]) -> None:
             outlet.skip = _skip(queue) + state["counts"]["emitted"] - unsent
     if not is_refilled:
         messages = {name: [entry for entry in queue if entry[0] != _SKIP] for name, queue in queues.items()}
-        unit.restore(state | {"outlets": messages})
+        (unit.restore_outlets if is_kept else unit.restore)(state | {"outlets": messages})
         # A barrier found these on their way.
         for loss in state.get("losses", ()):
             unit.lanes[0].send(from_state(loss))

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 from gridcep.model.errors import DataError
+from gridcep.operators.alarm import AlarmOperator
 from gridcep.runtime.job import read_whole
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.memory_input import MemoryInput
@@ -130,3 +131,29 @@ def test_a_step_that_never_ends_keeps_neither_health_nor_a_stop_waiting(serve, t
     (tmp_path / "hanging").unlink()
     server.start().stop()
     assert read_lines(tmp_path / "out.jsonl") == [{"v": 1}]
+
+
+LOW = """CREATE STREAM Low AS SELECT v, state FROM ALARM (S) PARTITION BY v
+    RAISE WHEN second(ts) < 5 CLEAR WHEN second(ts) >= 5;"""
+
+
+@pytest.mark.parametrize(
+    ("added", "is_copied"),
+    [
+        ("SELECT v + 1 AS w FROM S", False),
+        ("SELECT v FROM SILENCE OF S PARTITION BY v FOR 1 HOUR", False),
+        ("SELECT v + 1 AS w FROM Low", True),
+    ],
+)
+def test_a_new_rule_copies_only_the_state_that_leads_to_it(make_rig, monkeypatch, added, is_copied):
+    rig, restore, copies = make_rig(COPY + LOW), AlarmOperator.restore, []
+    monkeypatch.setattr(AlarmOperator, "restore", lambda *args: (copies.append(1), restore(*args)))
+    rig.send("S", {"ts": at(0), "v": 1}, {"ts": at(0), "v": 2})
+    rig.go_to(1)
+    assert "Low" in rig.put(f"CREATE STREAM New AS {added}").kept
+    assert bool(copies) == is_copied
+    rig.live("S", 6, v=1)
+    rig.crash()
+    rig.start().live("S", 7, v=2)
+    rig.go_to(9)
+    assert rig.results("Low") == [(1, "raised"), (2, "raised"), (1, "cleared"), (2, "cleared")]
