@@ -16,6 +16,8 @@ ONCE_WRONG = {
     "a watermark that overtook the first clocks": 36,
     "a fast clock while a table was loading": 75,
     "ties on two lanes of a bounded unit": 120,
+    "clocks of one producer that seemed to date the events of another": 172,
+    "a watermark that overtook a jump of the fleet's time": 232,
 }
 
 

@@ -58,6 +58,12 @@ class DeviceTimes:
         distances = values[:, LAG : OFFSET + 1]
         return fits and bool(((distances >= -2 * NEVER) & (distances <= 2 * NEVER)).all())
 
+    def unproven(self) -> "DeviceTimes":
+        """Only how far the devices' clocks are off, for where their events may still be on their way."""
+        values = self.values.copy()
+        values[:, PROVEN] = BEGINNING
+        return replace(self, values=values, aligned=False)
+
     def on_branch(self, branch: int) -> "DeviceTimes":
         return replace(self, branch=branch)
 
@@ -121,6 +127,7 @@ class Clocks(NamedTuple):
 
 UNHEARD = Clocks()
 # Clocks will follow. Until a unit knows that, it takes a watermark to hold for every device.
+# It may bring news of devices, but dates no event.
 ANNOUNCED = Clocks(wait=1)
 
 _Time = Annotated[int, msgspec.Meta(ge=BEGINNING, le=FOREVER)]

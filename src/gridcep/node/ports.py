@@ -2,14 +2,13 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gridcep.model.time import BEGINNING
-from gridcep.node.clocks import PROVEN, UNHEARD, Clocks, DeviceTimes, slowest
+from gridcep.node.clocks import UNHEARD, Clocks, DeviceTimes, slowest
 from gridcep.node.terms import Terms
 
 # In place of a home: the device's events may come by any lane.
@@ -40,6 +39,8 @@ class Ports:
         self.clocks = [UNHEARD] * count
         self.ended: set[int] = set()
         self.news: list[News] = []
+        # The lanes whose last events have been taken, but not yet the clocks that tell of them.
+        self.undated: set[Way] = set()
         self._homes = dict(zip(lanes, terms.homes, strict=False))
         self._clockless = terms.timekeeping.clockless if terms.timekeeping else frozenset()
         self._moved: set[int] = set()
@@ -73,22 +74,25 @@ class Ports:
 
     def tell(self, lane: Way, clocks: Clocks) -> None:
         # Work that is repeated after a failure sends old clocks again.
-        if clocks.serial < lane.clocks.serial:
+        is_current = clocks.serial >= lane.clocks.serial
+        if not (is_current or clocks.only_announce):
             return
         port, siblings = lane.port, self.lanes[lane.port]
-        lane.clocks = clocks._replace(devices=()) if clocks.devices else clocks
-        self._told[port] = min(clocks.serial, self._told.get(port, clocks.serial))
+        if is_current:
+            lane.clocks = clocks._replace(devices=()) if clocks.devices else clocks
+            self._told[port] = min(clocks.serial, self._told.get(port, clocks.serial))
+        serial, home = lane.clocks.serial, ANYWHERE if clocks.only_announce else self.home(lane)
         if _is_clocked(lane):
             self._clocked.add(port)
         for times in clocks.devices:
             if not times.aligned:
-                self.news.append(News(port, self.home(lane), clocks.serial, times))
+                self.news.append(News(port, home, serial, times))
                 continue
             if len(siblings) > 1:
                 # Its events on this lane must not be judged by an older clock while the other lanes catch up.
-                self.news.append(News(port, ANYWHERE, clocks.serial, _unproven(times)))
+                self.news.append(News(port, ANYWHERE, serial, times.unproven()))
             if lane is siblings[0]:
-                self._unaligned[port].append((clocks.serial, times))
+                self._unaligned[port].append((serial, times))
 
     def end(self, lane: Way) -> None:
         lane.ended = True
@@ -112,7 +116,8 @@ class Ports:
 
     def take_told(self) -> set[int]:
         """The ports on which clocks have followed the events."""
-        told, self._caught_up = self._caught_up, set()
+        told = self._caught_up - {lane.port for lane in self.undated}
+        self._caught_up -= told
         return told
 
     def take_news(self) -> list[News]:
@@ -163,9 +168,3 @@ class Ports:
 
 def _is_clocked(lane: Way) -> bool:
     return lane.clocks.serial > BEGINNING or lane.clocks.only_announce
-
-
-def _unproven(times: DeviceTimes) -> DeviceTimes:
-    values = times.values.copy()
-    values[:, PROVEN] = BEGINNING
-    return replace(times, values=values, aligned=False)

@@ -56,7 +56,11 @@ class EventQueue:
         self._indexed = 0
         # TIME, SEQ and the level of the last event that had a priority of its own.
         self._last = (BEGINNING, BEGINNING, 0)
-        self._has_announced = False
+        self._has_announced = self._was_live = False
+        # The first clocks of a fleet that sends in real time, while they wait.
+        self._turning: Clocks | None = None
+        # The arrival of the last event that has left in its turn, until clocks from after it have too.
+        self.undated: int | None = None
         self.rows = 0
 
     def __bool__(self) -> bool:
@@ -75,6 +79,8 @@ class EventQueue:
     def put_mark(self, mark: Mark) -> None:
         """A mark replaces one that it outdates, if no event or End came since: a restored sender repeats."""
         marks = self._marks
+        if isinstance(mark, Clocks) and mark.live and not self._was_live:
+            self._turning, self._was_live = mark, True
         for back in range(1, min(len(marks), 2) + 1):
             arrival, earlier = marks[-back]
             if arrival != self._arrivals or isinstance(earlier, End):
@@ -106,6 +112,8 @@ class EventQueue:
         parts = []
         while level and most > 0 and level[0].arrival < before:
             parcel = level[0]
+            # An urgent event must not wait for the clocks behind those that it overtakes.
+            self.undated = self.undated if overtakes else parcel.arrival
             if parcel.batch.num_rows <= most:
                 parts.append(level.popleft().batch)
             else:
@@ -127,7 +135,11 @@ class EventQueue:
         """The marks that no waiting event precedes."""
         first = self._oldest().arrival if self.rows else FOREVER
         while self._marks and self._marks[0][0] < first:
-            yield self._marks.popleft()[1]
+            arrival, mark = self._marks.popleft()
+            if isinstance(mark, Clocks) and not mark.only_announce:
+                self.undated = None if arrival >= (self.undated or 0) else self.undated
+                self._turning = None if mark.live else self._turning
+            yield mark
 
     def early_marks(self) -> list[Mark]:
         """What can go ahead of the waiting events: a watermark, because none of them is earlier."""
@@ -136,10 +148,13 @@ class EventQueue:
         if promise is None or (promise.time == FOREVER and self._terms.timekeeping is not None):
             return []
         floor = Watermark(min(promise.time, self._earliest()))
-        if self._has_announced or not any(isinstance(mark, Clocks) for _, mark in self._marks):
+        is_first = not self._has_announced and any(isinstance(mark, Clocks) for _, mark in self._marks)
+        if not (is_first or self._turning):
             return [floor]
-        self._has_announced = True
-        return [ANNOUNCED, floor]
+        # The fleet's time may jump there, away from a wrong clock that was the first to be heard.
+        news = tuple(times.unproven() for times in self._turning.devices) if self._turning else ()
+        self._has_announced, self._turning = True, None
+        return [ANNOUNCED._replace(devices=news), floor]
 
     def least_urgent(self) -> int:
         return max(self._levels, default=0)

@@ -14,7 +14,7 @@ from gridcep.model.events import CLOCK, TIME, Batch, concat
 from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.model.types import TIMESTAMP
-from gridcep.node.clocks import UNHEARD, Clocks
+from gridcep.node.clocks import ANNOUNCED, UNHEARD, Clocks
 from gridcep.node.faults import Faults
 from gridcep.node.feeding import Output
 from gridcep.node.lane import Lane
@@ -107,6 +107,7 @@ class Unit:
         self._contains_faults = terms.timekeeping is not None and not terms.sorted_input
         self._told = UNHEARD
         self._passes_clocks = terms.timekeeping is not None and terms.timekeeping.leads_to_order
+        self._dates_results = stage.needs_order and not stage.looks_up_table
         self._heeds_clocks = self._passes_clocks or stage.needs_order
         self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
         self._fallout = Fallout(stage)
@@ -407,6 +408,9 @@ class Unit:
                 ports.end(lane)
             else:
                 failure = mark.failure
+        for lane in self._busy if self._heeds_clocks else ():
+            is_undated = lane.queue.undated is not None and lane.clocks.serial > BEGINNING and not lane.ended
+            (ports.undated.add if is_undated else ports.undated.discard)(lane)
         self._busy = {lane: None for lane in self._busy if lane.queue}
         ports.update()
         return failure
@@ -422,11 +426,14 @@ class Unit:
             work.ended = self.finished = True
 
     def _new_clocks(self, work: Work) -> Clocks | None:
+        if self._ports.undated and not self._dates_results:
+            # Clocks from before the events that it has just passed on would seem to tell of them.
+            return ANNOUNCED._replace(devices=tuple(work.devices)) if work.devices else None
         clocks, told = self.feeder.clocks(), self._told
         self._told = clocks
         if work.devices:
             return clocks._replace(devices=tuple(work.devices))
-        return clocks if work.has_clocks or clocks != told else None
+        return clocks if work.has_clocks or clocks != told or (work.results and self._dates_results) else None
 
     def _note_trouble(self) -> None:
         faults = self.faults
