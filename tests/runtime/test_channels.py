@@ -57,6 +57,17 @@ def test_a_transport_that_loses_repeats_and_reorders_changes_nothing(seed, memor
     assert not sender.unacknowledged
 
 
+@pytest.mark.parametrize(
+    ("keys", "falsifies", "travels"),
+    [(["a", "b"], True, True), (["a"], False, False), (["a" * 40_000], True, False), ([[1]], True, False)],
+)
+def test_a_loss_takes_a_rules_keys_along_if_they_are_few(keys, falsifies, travels):
+    arrived, sender, keys = [], Sender("c", 1, credit=FOREVER), pa.record_batch({"k": keys})
+    sender.send(Loss(1, 2, falsifies, keys))
+    Receiver("c", 1, arrived.append).hear(*unpack(pack([sender.frame()])))
+    assert arrived[0].keys == (keys if travels else None)
+
+
 def test_a_restored_sender_repeats_only_what_was_not_acknowledged():
     arrived, sender = [], Sender("c", 1, credit=FOREVER)
     receiver = Receiver("c", 1, arrived.append)

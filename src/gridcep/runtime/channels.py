@@ -18,8 +18,10 @@ import msgspec
 import pyarrow as pa
 
 from gridcep.model.errors import DataError
+from gridcep.model.events import Batch
 from gridcep.model.state import State, batch_from_bytes, batch_to_bytes, decode, encode
 from gridcep.model.time import FOREVER
+from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 from gridcep.node.clocks import Clocks
 from gridcep.node.lane import Lane
 from gridcep.node.messages import End, Loss, Message, Watermark
@@ -28,6 +30,7 @@ FORMAT_VERSION = 2
 _HEADER = b"gridcep channel %d\n" % FORMAT_VERSION
 # Each format only adds to the one before.
 _READABLE = tuple(b"gridcep channel %d\n" % version for version in range(1, FORMAT_VERSION + 1))
+_MOST_BYTES_OF_KEYS = 1 << 15
 _LARGEST_INFLATED = 16 * 2**20
 
 
@@ -43,6 +46,7 @@ class _Loss(msgspec.Struct, tag=2, array_like=True):
     earliest: int
     latest: int
     falsifies: bool
+    keys: _Events | None = None
 
 
 class _End(msgspec.Struct, tag=3, array_like=True):
@@ -270,8 +274,12 @@ def _packed(message: Message, deflates: bool) -> _Packed:
     match message:
         case Watermark(time):
             return _Watermark(int(time))
-        case Loss(earliest, latest, falsifies):
-            return _Loss(int(earliest), int(latest), falsifies)
+        case Loss(earliest, latest, falsifies, keys):
+            # Until a rule has picked its keys from them, these are whole events, which must not use the link.
+            is_small = keys is not None and falsifies and keys.nbytes <= _MOST_BYTES_OF_KEYS
+            return _Loss(
+                int(earliest), int(latest), falsifies, _Events(batch_to_bytes(keys)) if is_small else None
+            )
         case End(failure):
             return _End(failure)
         case Clocks():
@@ -284,8 +292,8 @@ def _unpacked(packed: _Packed) -> Message:
     match packed:
         case _Watermark(time):
             return Watermark(time)
-        case _Loss(earliest, latest, falsifies):
-            return Loss(earliest, latest, falsifies)
+        case _Loss(earliest, latest, falsifies, keys):
+            return Loss(earliest, latest, falsifies, None if keys is None else _keys(_unpacked(keys)))
         case _End(failure):
             return End(failure)
         case _Clocks(state, deflated):
@@ -296,6 +304,12 @@ def _unpacked(packed: _Packed) -> Message:
         return batch_from_bytes(packed.arrow_ipc)
     except (pa.ArrowException, OSError, StopIteration) as error:
         raise DataError(f"A batch on a channel is damaged: {error}") from None
+
+
+def _keys(keys: Batch) -> Batch | None:
+    """A loss with keys that cannot be told apart counts for all."""
+    is_plain = set(keys.schema.types) <= {TEXT, BIGINT, DOUBLE, BOOLEAN, TIMESTAMP, DATE, INTERVAL}
+    return keys if is_plain and len(set(keys.schema.names)) == keys.num_columns else None
 
 
 def _clocks_state(data: bytes, deflated: bool) -> State:
