@@ -19,6 +19,7 @@ from gridcep.fleet.devices import AHEAD, BEHIND, LEAP, TOLD_AHEAD, Heard, Longs
 from gridcep.fleet.folds import Folds
 from gridcep.fleet.hearing import LEAPT
 from gridcep.fleet.identity import ANONYMOUS, Events, Identities, Identity
+from gridcep.fleet.newcomers import Newcomers
 from gridcep.fleet.news import PATIENCE, Teller
 from gridcep.fleet.pace import Pace
 from gridcep.fleet.votes import Votes
@@ -57,8 +58,8 @@ class Fleet:
         self.edges: dict[str, int] = {}
         self._course, self._pace, self._votes = Course(), Pace(), Votes()
         self._identities, self._folds = Identities(), Folds()
-        # Since the last ballot: by key, the devices that have joined, with their first times.
-        self._newcomers: dict[str, list[Longs]] = {}
+        # By key.
+        self._newcomers: dict[str, Newcomers] = {}
         self._news: list[DeviceTimes] = []
         self._faults: list[dict[str, Any]] = []
         # The devices whose clocks the end of this step will judge.
@@ -239,10 +240,7 @@ class Fleet:
 
     def snapshot(self) -> State:
         newcomers = {
-            name: [self._identities.all[name].devices.keys.keys(slots), firsts]
-            for name, parts in self._newcomers.items()
-            if name in self._identities.all
-            for slots, firsts in [np.concatenate(parts, axis=1)]
+            name: own.save() for name, own in self._newcomers.items() if name in self._identities.all
         }
         parts = {"course": self._course, "pace": self._pace, "votes": self._votes}
         return {
@@ -260,9 +258,10 @@ class Fleet:
         self._votes, self.promise, self.edges = Votes(**state["votes"]), state["promise"], state["edges"]
         self._identities.restore(state["identities"])
         self._folds = Folds(state["folds"])
-        for name, (keys, firsts) in state["newcomers"].items():
+        for name, table in state["newcomers"].items():
             if (own := self._identities.all.get(name)) and len(own.devices):
-                self._newcomers[name] = [np.array([own.devices.keys.find(keys), firsts])]
+                self._newcomers[name] = Newcomers(own.devices.keys)
+                self._newcomers[name].load(table)
 
     def _hear_devices(self, events: Events, clock: int | None) -> list[tuple[Identity, Heard]]:
         course, identities = self._course, self._identities
@@ -323,9 +322,8 @@ class Fleet:
             lags = np.where(is_fast, lags, np.maximum(lags, devices.lag[slots]))
             devices.lag[slots] = np.minimum(lags, 0) if course.in_order else lags
         if is_new.any():
-            self._newcomers.setdefault(identity.name, []).append(
-                np.array([slots[is_new], heard.first[is_new]])
-            )
+            newcomers = self._newcomers.setdefault(identity.name, Newcomers(devices.keys))
+            newcomers.add(slots[is_new], heard.first[is_new])
             if identity is self._identities.voters():
                 self._votes.joined += int(is_new.sum())
                 self._votes.joined_behind += int((heard.first[is_new] < present - IN_STEP).sum())
@@ -367,9 +365,9 @@ class Fleet:
 
     def _count_votes(self, voters: Identity) -> None:
         course, votes = self._course, self._votes
-        if (parts := self._newcomers.get(voters.name)) and not votes.trusts_newcomers:
+        if (newcomers := self._newcomers.get(voters.name)) and not votes.trusts_newcomers:
             self._take_in_newcomers(
-                votes.level_with_newcomers(voters.devices, course.level, *np.concatenate(parts, axis=1))
+                votes.level_with_newcomers(voters.devices, course.level, *newcomers.listed())
             )
         self._newcomers.clear()
         votes.held_at = course.events

@@ -51,7 +51,7 @@ class Capture:
         if self._under_way and not self._copy_slice():
             return None
         state = self._survey(snapshot)
-        return self._cut(state) if self._backlog() <= self._allowance else None
+        return self._cut(state) if self._is_little(self._backlog()) else None
 
     def copy(self, snapshot: Callable[[], State]) -> bool:
         """Does one slice ahead of `finish`. Says whether little is left."""
@@ -66,11 +66,15 @@ class Capture:
     def _backlog(self) -> int:
         return sum(tracker.backlog(table) for tracker, table in self._tables.items())
 
+    def _is_little(self, backlog: int) -> bool:
+        """The last slice also has the rest of the snapshot to take."""
+        return 4 * backlog <= self._allowance
+
     def _copy_slice(self) -> bool:
-        """Copies nothing, and says so, if what is left fits into one slice."""
-        if (backlog := self._backlog()) <= self._allowance:
+        """Copies nothing, and says so, if little is left."""
+        if self._is_little(backlog := self._backlog()):
             return True
-        if backlog > self._last_backlog - self._allowance // 16:
+        if backlog >= self._last_backlog - self._allowance // 16:
             # Each step changes as much as a slice copies, so only larger slices can catch up.
             self._allowance += self._allowance // 8 + 1
         self._last_backlog, room = backlog, self._allowance
