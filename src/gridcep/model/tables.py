@@ -16,6 +16,10 @@ class LazyTable(ABC):
     @abstractmethod
     def __iter__(self) -> Iterator[Batch]: ...
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """So it travels between a cluster's processes too."""
+        return list, (list(self),)
+
 
 class Mapped(LazyTable):
     """The batch that `function` makes of each item of `sources`."""
