@@ -58,7 +58,7 @@ class _Extension:
             label: Producers(own.stream, own.producers, key=own.key, assign=own.assign)
             for label, own in self.routings.items()
         }
-        self._splittable = splittable(plan, producers, keyed=True)
+        self._splittable = splittable(plan, producers, keyed={stage.id for stage in plan.stages})
 
     def add(self, stage: Stage) -> None:
         senders = [self.units[source.id] for source in stage.inputs]
