@@ -159,7 +159,7 @@ class Scenario:
         """These queries read no others but each other."""
         sql = self._program(names)
         for name in names:
-            is_stateless = re.search("THROTTLE|ALARM|BY|WITHIN", self.rules[name]) is None
+            is_stateless = re.search("THROTTLE|ALARM|BY|WITHIN|DISTINCT|BETWEEN", self.rules[name]) is None
             self.lives.append(Life(name, sql, self.tariffs, count, is_stateless=is_stateless))
 
     def _end(self, names, count):

@@ -18,6 +18,7 @@ LIMITS = [
     ("TRUE", False),
     ("b.ts <= a.ts", True),
     ("b.ts >= a.ts", False),
+    ("b.ts = a.ts", True),
     (f"b.ts < a.ts + {SECONDS.format(4)}", True),
     (f"a.ts - b.ts BETWEEN {SECONDS.format(-3)} AND {SECONDS.format(9)}", True),
     ("date_trunc('minute', a.ts) = date_trunc('minute', b.ts)", True),
@@ -51,9 +52,6 @@ def test_random_joins(seed):
     chance = random.Random(seed)
     (limit, is_limited), keys = chance.choice(LIMITS), chance.choice(KEYS)
     kind = chance.choice(["", "LEFT", "RIGHT", "FULL", "SEMI", "ANTI", ","])
-    if "a.ts - b.ts" in limit:
-        # This may be a situation, whose lone events wait for a deadline that a file never reaches.
-        kind = chance.choice(["", ",", "SEMI"])
     shown = "a.id" if kind in ("SEMI", "ANTI") else "a.id, b.id, b.s"
     joined = f", b WHERE {keys} AND {limit}" if kind == "," else f"{kind} JOIN b ON {keys} AND {limit}"
     early = True if is_limited and kind not in ("RIGHT", "FULL") else None
@@ -77,6 +75,12 @@ def test_random_subqueries(seed):
     ("sql", "early"),
     [
         ("SELECT a.id, s.v FROM a JOIN {b} s ON a.ts = s.began AND a.k = s.k", True),
+        (
+            "SELECT a.id, s.v FROM a ASOF LEFT JOIN {b} s ON a.k = s.k AND a.ts >= s.began + INTERVAL "
+            "'10' SECOND",
+            True,
+        ),
+        ("SELECT a.id, b.id FROM a ASOF JOIN b ON a.k = b.k AND a.n < b.id", False),
         ("SELECT x.began, x.v - y.v FROM {a} x LEFT JOIN {b} y USING (k, began)", True),
         ("SELECT k, began, x.v, y.v FROM {a} x FULL JOIN {b} y USING (k, began)", True),
         ("SELECT a.id, b.id, c.id FROM a JOIN b ON a.ts = b.ts JOIN c ON c.ts = b.ts", True),
@@ -106,6 +110,18 @@ def test_queries(sql, early):
     chance = random.Random(sql)
     ours, theirs = (sql.format(a=sums.format("a"), b=sums.format("b")) for sums in (SUMS, DUCK_SUMS))
     assert duck.check(ours, chance, theirs, streams=early, **streams(chance, "abc", 25))
+
+
+def test_both_sides_of_a_join_may_be_windows():
+    windows = "TABLE(TUMBLE(TABLE {}, DESCRIPTOR(ts), 10 SECONDS))"
+    ours = (
+        f"SELECT x.id, y.id FROM {windows.format('a')} x JOIN {windows.format('b')} y USING (k, window_start)"
+    )
+    theirs = (
+        "SELECT a.id, b.id FROM a JOIN b ON a.k = b.k AND epoch(a.ts)::BIGINT / 10 = epoch(b.ts)::BIGINT / 10"
+    )
+    chance = random.Random(1)
+    assert duck.check(ours, chance, theirs, streams=True, **streams(chance, "ab", 25))
 
 
 def test_the_loss_of_a_transformer():

@@ -102,9 +102,6 @@ def test_semi_and_anti_joins_with_a_table_of_groups(word):
 def test_asof_joins(words, sign, declarations, limit, keyed):
     sql = f"""{declarations} SELECT use.id, t.ts FROM use {words} JOIN t
         ON {"t.k = use.k AND" * keyed} use.ts {sign} t.ts {f"WITHIN {limit} SECONDS" if limit else ""}"""
-    if (words, declarations, limit) == ("ASOF LEFT", STREAMS, None) and sign != ">=":
-        assert "add WITHIN" in refusal(sql)[0]
-        return
     left, right = sides(sql)
     expected = []
     for a in left:
@@ -181,7 +178,7 @@ def test_a_name_elsewhere_does_not_make_the_word_an_alias(query):
         (TABLE + "SELECT * FROM use ASOF JOIN t ON t.v < use.v AND t.ts < use.ts", "exactly one inequality"),
         (TABLE + "SELECT * FROM use ASOF JOIN t ON t.v < 3", "exactly one inequality"),
         (TABLE[:-1] + " VALID FROM ts; SELECT * FROM use ASOF JOIN t ON t.ts > use.ts", "hold at its time"),
-        (STREAMS + "SELECT * FROM use ASOF JOIN t ON t.v <= use.v", "their events' times"),
+        (STREAMS + "SELECT * FROM use ASOF JOIN t ON t.v <= use.v WITHIN 1 HOUR", "their events' times"),
         (STREAMS + "SELECT * FROM use ASOF FULL JOIN t USING (ts)", "There is no ASOF FULL JOIN."),
     ],
 )

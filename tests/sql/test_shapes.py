@@ -20,6 +20,13 @@ JSON = """'{"a": {"b": [1, "xé", null]}, "n": ' || n || '}'"""
         ("SELECT k, ts, sum(x) FROM a, UNNEST(ARRAY[n, g]) u(x) GROUP BY ALL", True),
         ("SELECT id, what, x FROM a UNPIVOT (x FOR what IN (n, g AS grp))", True),
         ("SELECT k, x FROM (SELECT k, n, v FROM a) UNPIVOT INCLUDE NULLS (x FOR what IN (n, v))", True),
+        ("SELECT id, unnest([n, g]) + 1, unnest(split(s, ' ')) FROM a", True),
+        ("SELECT n * 2 AS twice, epoch(ts), date_part('second', ts) FROM a WHERE twice > 2", True),
+        (
+            "SELECT k, list(n ORDER BY id) FILTER (WHERE v > 1), list(1) FILTER (WHERE v > 1) FROM a "
+            "GROUP BY k",
+            False,
+        ),
         ("SELECT k, n FROM a EXCEPT SELECT k, n FROM b", False),
         ("SELECT k FROM a EXCEPT ALL SELECT k FROM b", False),
         ("SELECT ts, k FROM a INTERSECT SELECT ts, k FROM b", True),

@@ -20,6 +20,7 @@ _ALIASES = {
     "every": "bool_and",
     "string_agg": "listagg",
     **dict.fromkeys(("approx_percentile", "percentile_cont", "quantile_cont"), "percentile"),
+    "list": "array_agg",
     "arg_min": "min_by",
     "arg_max": "max_by",
 }

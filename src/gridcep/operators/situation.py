@@ -87,7 +87,7 @@ class SituationOperator(Isolating, Multiplier):
 
     def finish(self) -> list[Batch]:
         """A range at the end takes what has come, as a window does. An absence stays undecided."""
-        if not self._stage.ends_in_range:
+        if not (self._stage.ends_in_range or self._stage.flushes):
             return []
         if self.owners is None:
             return self._results(self._detector.advance(FOREVER))

@@ -118,10 +118,6 @@ class _Way:
     stages: tuple[str, ...] = ()
 
 
-def looks_up_table(stage: Stage) -> bool:
-    return stage.looks_up_table
-
-
 def map_devices(plan: Plan) -> DeviceMap:
     ways: dict[str, list[_Way]] = {}
     found: dict[str, Timekeeping] = {}

@@ -43,6 +43,18 @@ class Framed(Aggregate):
     ignores_nulls: bool = False
 
     @property
+    def written(self) -> str:
+        """The function's name in the language."""
+        if self.function != NTH or self.frame is None:
+            return self.function
+        start, end = self.frame.start, self.frame.end
+        if self.frame.in_rows and (
+            (start == end and start) or (self.ignores_nulls and (start, end) in ((None, -1), (1, None)))
+        ):
+            return "lead" if start and start > 0 else "lag"
+        return {1: "first_value", -1: "last_value"}.get(self.n, "nth_value")
+
+    @property
     def gathers(self) -> bool:
         """Whether each result is worked out anew from all the rows of its frame."""
         compares_text = self.function in (*LEAST, *GREATEST) and self.args[-1].type == TEXT
@@ -187,7 +199,5 @@ class Over(Stage):
         return self
 
     def describe(self) -> str:
-        names = ", ".join(
-            dict.fromkeys("a row's value" if c.function == NTH else c.function for c in self.calls)
-        )
+        names = ", ".join(dict.fromkeys(call.written for call in self.calls))
         return f"{names} over {'sorted rows' if self.order else 'time'}{by_keys(self.keys)}"

@@ -88,6 +88,8 @@ class Situation(Stage):
     expiry: Expr | None = None
     # The keys that name an instance, if rows with CLOSES can come. Those rows have no other keys.
     instance: tuple[str, ...] = ()
+    # Whether the end of the input proves an absence, as it does for a join in plain SQL.
+    flushes: bool = field(default=False, compare=False)
     # The operands as the user wrote them.
     label: str = field(default="", compare=False)
 

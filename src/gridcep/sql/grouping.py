@@ -26,7 +26,7 @@ from gridcep.plan.window import (
 from gridcep.sql import event_model, limits
 from gridcep.sql.fill import filled
 from gridcep.sql.names import positions, unused
-from gridcep.sql.ordered_aggregates import ordered
+from gridcep.sql.ordered_aggregates import keeps_nulls, ordered
 from gridcep.sql.over_calls import OverCall, bind_over
 from gridcep.sql.relation import CAUSES, Attribute, Bound, Edge, Moment, Relation
 from gridcep.sql.resolver import Environment
@@ -99,7 +99,7 @@ class GroupScope(Scope):
         if self._for_rows:
             return super().aggregate(node)
         rows = Scope(self.environment, self.relation)
-        if node.find("order_by", "within_group"):
+        if node.find("order_by", "within_group") or (node.find("function_filter") and keeps_nulls(node)):
             return ordered(rows, node, self._used)
         return self._used(rows.aggregate_call(node))
 

@@ -40,11 +40,7 @@ class AsofJoin:
             self.nearness = Inequality(event_time(), ">=", times[0])
             return
         self.nearness = asof_inequality(node, rest, self._offered.__contains__)
-        if not (left.describing("", self.nearness.left).is_time and self.nearness.right in times):
-            raise node.child("join_on", "join_using").error(
-                "An ASOF JOIN of two streams compares the columns that are their events' times. "
-                "Name those with TIME in CREATE STREAM, or give the right side as a table."
-            )
+        self.by_times = left.describing("", self.nearness.left).is_time and self.nearness.right in times
 
     def latest(self) -> Relation:
         """For `left.ts >= right.ts`. Only one event of each key is kept, so it needs no time limit."""

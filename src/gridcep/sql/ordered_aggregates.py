@@ -4,15 +4,20 @@ from collections.abc import Callable
 
 from gridcep.compute.aggregates import aggregate
 from gridcep.compute.summaries import STEPPING
-from gridcep.model.expr import Aggregate, Expr, Literal
+from gridcep.model.expr import Aggregate, Expr, Literal, SortKey
 from gridcep.model.types import BIGINT, BOOLEAN, DOUBLE
 from gridcep.sql.scope import Scope
 from gridcep.sql.syntax import Node, branch
 
 
+def keeps_nulls(node: Node) -> bool:
+    """Whether FILTER must choose among its collected values, since it cannot hide a row as a NULL."""
+    return node[0].text.casefold() in ("array_agg", "list")
+
+
 def ordered(scope: Scope, node: Node, used: Callable[[Aggregate], Expr]) -> Expr:
     """As an expression over plain aggregates, each of which it hands to `used`."""
-    order = (node.find("within_group") or node).child("order_by")
+    order = (node.find("within_group") or node).find("order_by") or branch(node, "order_by", [])
     if node.find("within_group") and node.find("order_by"):
         raise order.error("The order is given twice.")
     keys = [scope.sort_key(key) for key in order]
@@ -23,7 +28,7 @@ def ordered(scope: Scope, node: Node, used: Callable[[Aggregate], Expr]) -> Expr
         return used(total.with_children((total.args[0], rest)) if keys[0].descending else total)
     only = node.find("function_filter")
     total = scope.aggregate_call(branch(node, node.kind, [part for part in parts if part is not only]))
-    first = keys[0]
+    first = keys[0] if keys else SortKey(total.args[0])
     is_own_order = (
         len(keys) == 1 and not first.descending and scope.relation.describing("", first.expr).is_time
     )

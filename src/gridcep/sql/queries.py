@@ -1,6 +1,7 @@
 """SELECT, and what surrounds it: WITH, FROM, UNION, ORDER BY and LIMIT."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,14 +15,16 @@ from gridcep.plan.basic import Select, Sort, Union
 from gridcep.plan.over import WHOLE_PARTITION
 from gridcep.sql import event_model, limits, literals
 from gridcep.sql.binder import Binder, Extension, renamed
-from gridcep.sql.grouping import GroupScope, Lift, distinct, group, lifted
+from gridcep.sql.grouping import Grouping, GroupScope, Lift, distinct, group, lifted
 from gridcep.sql.grouping_sets import grouping_sets
 from gridcep.sql.names import nearest, new_name, positions
 from gridcep.sql.over import first_of_each, has_over, with_over
 from gridcep.sql.over_calls import OverCall, Spec, check_windows
 from gridcep.sql.recursion import reads_itself, recursive
 from gridcep.sql.relation import CAUSES, Attribute, Relation
+from gridcep.sql.resolver import NoSuchColumn
 from gridcep.sql.scope import Scope
+from gridcep.sql.shapes import unnest_outputs
 from gridcep.sql.subqueries import QueryScope, has_subquery, with_subqueries
 from gridcep.sql.syntax import Node
 from gridcep.sql.values import one_row, values
@@ -72,7 +75,8 @@ def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Rel
     if source and source[0].kind in binder.language.selects:
         first, node = binder.language.selects[source[0].kind](binder, node)
     relation, node = group_window(binder, _from(binder, source, first) if source else one_row(), node)
-    where = next(map(QueryScope(binder, relation).row_condition, node.inside("where")), None)
+    relation, node = unnest_outputs(binder, relation, node)
+    where = next((_where(binder, relation, node, test) for test in node.inside("where")), None)
     if where is not None and has_subquery(where):
         if any(part in PENDING_BOUNDS for part in where.walk()):
             relation = with_bounds(binder.scope(relation), relation)
@@ -96,6 +100,26 @@ def _select(binder: Binder, node: Node, order: Sequence[Node] = ()) -> tuple[Rel
     if clause := node.find("distinct_on"):
         result = first_of_each(binder, result, placed[len(keys) :], keys, clause)
     return result, keys
+
+
+def _where(binder: Binder, relation: Relation, select: Node, test: Node) -> Expr:
+    """A name that no input column has may be that of an output."""
+    scope = QueryScope(binder, relation)
+    try:
+        return scope.row_condition(test)
+    except NoSuchColumn:
+        outputs = QueryScope(binder, relation)
+        outputs.windows, plain = select.inside("windows"), []
+        with suppress(ProgramError):
+            plain = [
+                each for each in _select_list(outputs, select.child("select_items")) if _is_of_row(each.expr)
+            ]
+        scope.aliases = plain
+        return scope.row_condition(test)
+
+
+def _is_of_row(expr: Expr) -> bool:
+    return not any(isinstance(part, Aggregate | OverCall | Grouping) for part in expr.walk())
 
 
 def _place(expr: Expr, outputs: list[Attribute]) -> int:
@@ -143,9 +167,7 @@ def _grouping_sets(scope: GroupScope, select: Node) -> list[list[Expr]]:
     key = clause[0]
     if clause.label.upper() == "GROUP BY ALL" and not (scope.find(key[0]) or _output(key, scope.aliases)):
         own = (output.expr for output in scope.aliases if output.expr.columns())
-        sets = [
-            [scope.key(key, e) for e in own if not any(isinstance(p, Aggregate | OverCall) for p in e.walk())]
-        ]
+        sets = [[scope.key(key, e) for e in own if _is_of_row(e)]]
     else:
         sets = grouping_sets(clause, lambda key: scope.group_key(key, _position(key, scope.aliases)))
     if any(has_subquery(key) for keys in sets for key in keys):

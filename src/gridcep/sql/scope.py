@@ -38,6 +38,7 @@ _ADVICE = {
 # What a call of an aggregate may hold beside its arguments.
 _MODIFIERS = ("distinct", "star", "function_filter", "order_by", "within_group")
 _KEEP_NULLS = (
+    "list",
     "array_agg",
     "first",
     "last",

@@ -12,7 +12,7 @@ from gridcep.sql.binder import Binder, Extension
 from gridcep.sql.names import new_name, refuse_repeats
 from gridcep.sql.relation import Attribute, Relation
 from gridcep.sql.situation_draft import is_known
-from gridcep.sql.syntax import Node
+from gridcep.sql.syntax import Node, branch, token
 from gridcep.sql.table_joins import claim
 
 
@@ -41,11 +41,7 @@ def _unnest(binder: Binder, relation: Relation, node: Node) -> Relation:
     written = [
         part for part in node if part.kind not in ("comma", "join_kind", "ordinality", "alias", "join_on")
     ]
-    arrays = list(map(scope.bind, written))
-    for array, part in zip(arrays, written, strict=True):
-        if not pa.types.is_list(array.type):
-            raise part.error(f"UNNEST takes an ARRAY, and this is {type_name(array.type)}.")
-    stage, (*items, number) = _spread(relation, arrays, node)
+    stage, (*items, number) = _spread(relation, _arrays(binder, relation, written), node)
     counted = [Attribute("ordinality", number)] * bool(node.find("ordinality"))
     alias = node.find("alias")
     names = alias.inside("column_names") if alias else ()
@@ -65,6 +61,40 @@ def _unnest(binder: Binder, relation: Relation, node: Node) -> Relation:
             stage, where=None if isinstance(where, Literal) and where.value else where, outer=outer
         ),
     )
+
+
+def unnest_outputs(binder: Binder, relation: Relation, select: Node) -> tuple[Relation, Node]:
+    """For unnest(array) in a SELECT list: the relation with the items, and a SELECT that reads those."""
+    calls: list[Node] = []
+
+    def rewritten(node: Node) -> Node:
+        if node.kind == "function" and node[0].text.casefold() == "unnest" and len(node.children) == 2:
+            calls.append(node[1])
+            return branch(node, "expansion", [branch(node, "column", [token(node, f"unnest {len(calls)}")])])
+        return (
+            branch(node, node.kind, list(map(rewritten, node)))
+            if node.children and node.kind != "query"
+            else node
+        )
+
+    if "unnest" not in binder.statement.functions or "unnest" in binder.environment.functions:
+        return relation, select
+    select = branch(
+        select, "select", [rewritten(part) if part.kind == "select_items" else part for part in select]
+    )
+    if not calls:
+        return relation, select
+    stage, (*items, _) = _spread(relation, _arrays(binder, relation, calls), calls[0])
+    added = (Attribute(f"unnest {number}", item, starred=False) for number, item in enumerate(items, 1))
+    return replace(relation, stage=stage, attributes=(*relation.attributes, *added)), select
+
+
+def _arrays(binder: Binder, relation: Relation, written: Sequence[Node]) -> list[Expr]:
+    arrays = list(map(binder.scope(relation).bind, written))
+    for array, part in zip(arrays, written, strict=True):
+        if not pa.types.is_list(array.type):
+            raise part.error(f"UNNEST takes an ARRAY, and this is {type_name(array.type)}.")
+    return arrays
 
 
 def _unpivot(binder: Binder, relation: Relation, node: Node) -> Relation:

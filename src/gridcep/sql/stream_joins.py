@@ -79,7 +79,9 @@ def _join(binder: Binder, left: Relation, node: Node) -> Relation:
     if clash := aliases[0] & aliases[1]:
         raise source.error(f'Both sides are named "{min(clash)}". Give each its own alias.')
     is_timed = left.timed and right.timed
-    if is_on_tables(right) and not limits and not (is_timed and kind.asof):
+    if not limits and (
+        (is_on_tables(right) and not (is_timed and kind.asof)) or (kind.asof and not is_timed)
+    ):
         return free_join(binder, left, right, node)
     if limits or kind.asof or as_of:
         for side in (left, right):
@@ -114,15 +116,21 @@ def _is_clock(stage: Stage, time: Expr) -> bool:
 
 def _asof_join(binder: Binder, sides: tuple[Relation, Relation], node: Node) -> Relation:
     join = AsofJoin(binder, *sides, node)
+    is_unlimited = not node.find("within")
+    if is_unlimited and not (
+        join.by_times and (join.nearness.sign == ">=" or join_kind(node).name != "LEFT")
+    ):
+        return free_join(binder, *sides, node)
+    if not join.by_times:
+        raise node.child("join_on", "join_using").error(
+            "With WITHIN, an ASOF JOIN compares the columns that are their events' times. "
+            "Name those with TIME in CREATE STREAM."
+        )
     if join.nearness.sign == ">=":
         return join.latest()
     parts = (_LATEST, _NONE_EARLIER) if join.nearness.looks_back else (_NEXT, _NONE_LATER)
     if join_kind(node).name != "LEFT":
         return _united(binder, sides, node, parts[:1], join.nearness.sign == "<")
-    if not node.find("within"):
-        raise node.error(
-            "Say how far to look for a partner: add WITHIN 1 HOUR, or compare the times with >=."
-        )
     return _united(binder, sides, node, parts, join.nearness.sign == "<")
 
 
@@ -173,6 +181,7 @@ def _rows(
         ],
         within=within,
         pick=part.pick,
+        flushes=not (kind.asof or node.find("within")),
         label=part.label,
         place=node.place,
     )

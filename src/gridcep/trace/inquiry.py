@@ -17,7 +17,7 @@ from gridcep.plan.graph import Plan, Query, upstream
 from gridcep.plan.sharing import SharedFilter
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import Hopping, Window
-from gridcep.trace import filters, groups, patterns, situations, timers
+from gridcep.trace import filters, groups, neighbours, patterns, situations, timers
 from gridcep.trace.answer import MOST_SHOWN, Finding, Findings, Outcome, Question
 from gridcep.trace.keys import Lineage
 from gridcep.trace.losses import Losses
@@ -33,6 +33,9 @@ _TRACERS: dict[str, Callable[[Seen, Any], Findings]] = {
     "silence": timers.trace_silence,
     "throttle": timers.trace_throttle,
     "window": groups.trace_aggregate,
+    "sliding": groups.trace_aggregate,
+    "over": neighbours.trace_over,
+    "join": neighbours.trace_join,
     "context_aggregate": groups.trace_aggregate,
     "context": groups.trace_context,
     "lookup": groups.trace_lookup,

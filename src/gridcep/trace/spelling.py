@@ -11,6 +11,7 @@ from gridcep.model.time import format_duration
 from gridcep.model.types import DATE, INTERVAL, TEXT, TIMESTAMP, type_name
 from gridcep.plan.alarm import CLEARED_AT
 from gridcep.plan.basic import Select, Source
+from gridcep.plan.over import NTH, Framed
 from gridcep.plan.stage import Stage
 from gridcep.trace.wording import MOST_ITEMS, Style, shortened, shown
 
@@ -72,6 +73,11 @@ class Speller:
             return self._literal(expr), _ATOM
         if isinstance(expr, Navigate):
             return self._navigation(expr)
+        if isinstance(expr, Framed):
+            return (
+                f"{expr.written}({self._list(expr.args[:1] if expr.function == NTH else expr.args)})",
+                _ATOM,
+            )
         if isinstance(expr, Aggregate):
             inner = self._of(expr.variables)
             arguments = inner._list(expr.args) or f"{inner.prefix}*"
@@ -176,4 +182,4 @@ class Speller:
 def _computed(stage: Stage) -> tuple[Named, ...]:
     if isinstance(stage, Select):
         return stage.columns
-    return getattr(stage, "measures", ()) or getattr(stage, "aggregates", ())
+    return stage.computed
