@@ -64,7 +64,7 @@ def deploy_with_devices(cluster: Cluster, orders: LiveOrders, saved: RegionFlags
     placer = SavedPlacer(deployment, nodes)
     settings, wishes = _gathered(orders.settings, partial(producers, deployment))
     for wish in wishes:
-        if devices := [node for node in wish.nodes if node not in nodes]:
+        if devices := [node for node in wish.nodes if node is not None and node not in nodes]:
             raise ProgramError(f"{devices[0]} is no --node here, so it reads {wish.route.stream} itself.")
     own, transport, supervision = saved.open(settings, orders.sensors, cluster.topology)
     with open_labelled(cluster.address, nodes, nodes if _is_fresh(settings.state) else ()) as pool:
