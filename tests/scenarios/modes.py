@@ -6,6 +6,7 @@ import tempfile
 import warnings
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,6 +21,7 @@ from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
 from gridcep.runtime.cluster.readers.server import ReadersMaker
 from gridcep.runtime.live.watermarks import Timing
 from gridcep.simulation.simulator import Settings, Simulator
+from gridcep.state.capture import Capture
 from tests.fleet.fleets import END
 from tests.runtime.cluster.fake_hosts import FakeHosts
 from tests.runtime.cluster.rig import deployed, line_of_three, site
@@ -263,6 +265,66 @@ class Deployed(Served):
         self.chance.choice([engine.resize, engine.relieve])(busy)
 
 
+class Moving(Deployed):
+    """Each restart is on other workers, on a topology or under `serve`. In between, a worker may freeze."""
+
+    def start(self):
+        # Even this little state is then copied ahead of the barriers, in parts.
+        self.patch("runtime.cluster.coordinator.SLICE_ROWS", 2)
+        self.patch("runtime.cluster.snapshots.Capture", partial(Capture, slice_rows=4))
+        super().start()
+
+    def send(self, second, events):
+        if self.chance.random() < 0.3:
+            self._thaw()
+        super().send(second, events)
+
+    def checkpoint(self):
+        self.rig.server.checkpointer.due = 0
+
+    def kill(self):
+        self.rig.crash()
+        if self.chance.random() < 0.3:
+            self.note("serve")
+            self.pool = None
+            self.rig.start()
+        else:
+            self.topology, self.workers = _site(self)
+            self.open()
+
+    migrate = kill
+
+    def cut_link(self):
+        """Not after a loss, since a recovery waits for all workers."""
+        if self.pool is not None and self.lost is None:
+            self.pool.slow = self.pool.late = {self.chance.choice(sorted(self.pool.workers))}
+            self.note(f"{self.pool.slow} freezes")
+            if self.chance.random() < 0.5:
+                self.rig.server.checkpoint()
+
+    def lose_worker(self):
+        if self._thaw():
+            super().lose_worker()
+
+    def rescale(self):
+        if self._thaw():
+            super().rescale()
+
+    def change_rules(self, sql):
+        self._thaw()
+        super().change_rules(sql)
+
+    def finish(self):
+        self._thaw()
+        super().finish()
+
+    def _thaw(self):
+        """False under `serve`."""
+        if self.pool is not None:
+            self.pool.slow = self.pool.late = set()
+        return self.pool is not None
+
+
 class ReadOnNodes(Deployed):
     """A reader follows a file for each stream."""
 
@@ -445,6 +507,7 @@ MODES = {
     "simulate": Simulated,
     "files": OverFiles,
     "cluster": Deployed,
+    "moving": Moving,
     "readers": ReadOnNodes,
     "devices": Devices,
     "mixed": BesideCluster,

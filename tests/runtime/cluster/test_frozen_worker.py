@@ -1,7 +1,8 @@
-"""A worker that does not answer holds up only the queries that need it."""
+"""A worker that does not answer holds up only the queries that need it, and a stall repeats no result."""
 
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 
@@ -13,9 +14,9 @@ SQL = f"{SPECULATORS} CREATE STREAM Copy AS SELECT ts, customer FROM Trade;"
 ROWS = trades(300)
 
 
-def started(stack, folder, where, **settings):
+def started(stack, folder, where, sql=SQL, **settings):
     folder.mkdir()
-    rig = DeployedRig(folder, SQL, timing=Timing(idle=None), **settings)
+    rig = DeployedRig(folder, sql, timing=Timing(idle=None), **settings)
     rig.where, rig.now = where, ROWS[-1]["ts"] * 10**6
     stack.callback(rig.crash)
     return rig.start()
@@ -66,3 +67,23 @@ def test_checkpoints_wait_for_it_and_go_on_when_it_wakes(stack, tmp_path):
         rig.server.step()
         time.sleep(0.001)
     assert not rig.server.checkpointer.is_behind
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_crash_during_a_stall_repeats_no_result(stack, tmp_path, seed):
+    tight = f"""{SQL} CREATE STREAM Flip AS SELECT a.ts FROM SEQUENCE (Trade a, Trade b WHERE side = 'sell')
+        PARTITION BY customer WITHIN 1 DAY QOS memory <= 16 EVENTS;"""
+    roomy = tight.replace("16 EVENTS", "5000 EVENTS")
+    rig = started(stack, tmp_path / "1", (None, 4, seed), tight)
+    reference = started(stack, tmp_path / "2", None, roomy)
+    for start in range(0, 300, 30):
+        for each in (rig, reference):
+            each.send("Trade", *ROWS[start : start + 30])
+    assert rig.server.health == "stalled"
+    rig.crash()
+    rig.where = None, 4, seed + 1
+    rig.start()
+    rig.do(rig.server.reload(lambda: replace(rig.settings.rules, text=roomy)))
+    while rig.server.step():
+        pass
+    assert rig.outputs() == reference.outputs()
