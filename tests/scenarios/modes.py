@@ -326,14 +326,15 @@ class Moving(Deployed):
 
 
 class ReadOnNodes(Deployed):
-    """A reader follows a file for each stream."""
+    """A reader follows a file for each stream, or for one while the other is posted to the driver."""
 
     def start(self):
         self.patch("runtime.cluster.readers.control._EXCHANGE_SECONDS", 0)
         self.patch("runtime.cluster.readers.remote._SNAPSHOT_EVERY", self.chance.choice([1, 1e12]))
         self.patch("runtime.cluster.readers.remote._HEARTBEAT", 0)
+        self.patch("runtime.cluster.readers.control._FIRST_WAIT_SECONDS", 0)
         self.hosts = FakeHosts(lambda: self.rig.now)
-        self.files = {stream: self.write(stream, []) for stream in "RC"}
+        self.files = {stream: self.write(stream, []) for stream in self.chance.choice(["RC", "RC", "R", "C"])}
         super().start()
 
     def open(self):
@@ -349,10 +350,10 @@ class ReadOnNodes(Deployed):
     def send(self, second, events):
         self.rig.go_to(second)
         self._await_reader()
-        for stream, own in events.items():
-            with self.files[stream].open("a") as file:
-                file.writelines(json.dumps(event) + "\n" for event in own)
-        self.rig.server.step()
+        for stream, path in self.files.items():
+            with path.open("a") as file:
+                file.writelines(json.dumps(event) + "\n" for event in events.get(stream, ()))
+        super().send(second, {stream: own for stream, own in events.items() if stream not in self.files})
 
     def kill(self):
         """The driver, or its reader alone. Or the driver is stopped."""

@@ -93,6 +93,14 @@ class Log:
         self.end = offset
         self.sync()
 
+    def refuse_damage(self) -> None:
+        """For a log that is synced after each record, where a crash can have torn only the very last."""
+        with suppress(FileNotFoundError), self.path(self.starts[-1]).open("rb") as stream:
+            stream.seek(self.end - self.starts[-1])
+            rest = stream.read()
+            if len(rest) > HEADER_BYTES and any(rest[HEADER_BYTES + _HEADER.unpack_from(rest)[0] :]):
+                raise DataError(self._fault(self.end))
+
     def path(self, start: int) -> Path:
         return self.folder / f"{self._prefix}{start:020}.log"
 

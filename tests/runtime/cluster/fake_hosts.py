@@ -6,9 +6,9 @@ from itertools import count
 
 from gridcep.connectors.live.contract import Outage
 from gridcep.model.errors import Error
+from gridcep.runtime.cluster.errors import WorkerLost
 from gridcep.runtime.cluster.readers.journal import Journal
 from gridcep.runtime.cluster.readers.remote import NodeReader
-from gridcep.runtime.cluster.worker import WorkerLost
 
 _OBJECTS, _NUMBERS = {}, count()
 
@@ -53,7 +53,9 @@ class _Worker:
     def execute(self, call):
         try:
             self._pool.execute(self._name, call)
-        except WorkerLost:
+        except WorkerLost as lost:
+            if self._name in self._pool.workers:
+                self._pool.raised.append(lost)
             raise Outage("lost") from None
 
 

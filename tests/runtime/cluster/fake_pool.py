@@ -4,9 +4,10 @@ import pickle
 import random
 from collections import defaultdict, deque
 
+from gridcep.runtime.cluster.errors import WorkerLost
 from gridcep.runtime.cluster.outbox import Outbox
 from gridcep.runtime.cluster.share import DRIVER
-from gridcep.runtime.cluster.worker import Worker, WorkerLost
+from gridcep.runtime.cluster.worker import Worker
 
 
 class FakePool:
@@ -19,6 +20,8 @@ class FakePool:
         self.silent = ()
         # By the number of the call at which it happens, the worker that dies.
         self.doom = {}
+        # In calls from readers, for the driver to hear of.
+        self.raised = []
         # Workers that take no call for now, and those of them that have been noticed.
         self.slow = set()
         self.late = set()
@@ -46,6 +49,8 @@ class FakePool:
         self._queues[DRIVER, worker].append(call)
 
     def replies(self, seconds):
+        if self.raised:
+            raise self.raised.pop()
         ways = [way for way, queue in self._queues.items() if queue and way[1] not in self.slow]
         if ways:
             way = min(ways, key=lambda way: way[0] != DRIVER) if self.in_turn else self._chance.choice(ways)

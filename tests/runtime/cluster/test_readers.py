@@ -2,16 +2,20 @@
 
 import json
 import random
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 
 import gridcep
+from gridcep.connectors.live.contract import Outage
 from gridcep.model.errors import DataError
 from gridcep.model.time import SECOND
 from gridcep.runtime.cluster.readers import control, remote
 from gridcep.runtime.cluster.readers.server import ReadersMaker
 from gridcep.runtime.live.why import Standing, ask_server
 from gridcep.trace.inquiry import Question
+from tests.runtime.cluster import fake_hosts
 from tests.runtime.cluster.fake_hosts import FakeHosts
 from tests.runtime.cluster.rig import site
 from tests.runtime.live.rig import Rig, at, route
@@ -23,10 +27,12 @@ PEAKS = """CREATE STREAM Peaks AS SELECT meter, window_start, count(*) AS n
 
 
 class Deployment(Rig):
-    def __init__(self, folder, sql):
+    def __init__(self, folder, sql, others=()):
         self.file, self.hosts, self.sent = folder / "r.jsonl", FakeHosts(lambda: self.now), 0
         self.file.touch()
-        super().__init__(folder, STREAM + sql, inputs=[route("R", f"file:{self.file}")])
+        (folder / "other.jsonl").touch()
+        inputs = [route(stream, f"file:{folder}/other.jsonl") for stream in others]
+        super().__init__(folder, STREAM + sql, inputs=[*inputs, route("R", f"file:{self.file}")])
 
     def deploy(self):
         self.hosts.pool, placer = site(None, 3)
@@ -61,10 +67,11 @@ class Deployment(Rig):
 @pytest.fixture
 def deploy(tmp_path, monkeypatch):
     monkeypatch.setattr(control, "_EXCHANGE_SECONDS", 0)
+    monkeypatch.setattr(control, "_FIRST_WAIT_SECONDS", 0)
     monkeypatch.setattr(remote, "_HEARTBEAT", 0)
     monkeypatch.setattr(remote, "_STATUS_EVERY", 0)
     made = []
-    yield lambda sql: (made.append(Deployment(tmp_path, sql)), made[-1].deploy())[1]
+    yield lambda *arguments: (made.append(Deployment(tmp_path, *arguments)), made[-1].deploy())[1]
     made[-1].crash()
 
 
@@ -162,15 +169,17 @@ def test_a_start_is_refused_when_the_readers_journal_is_gone(deploy):
     rig.server = None
 
 
-def test_the_journal_does_not_grow_for_ever(deploy, monkeypatch):
+def test_the_journal_does_not_grow_for_ever_beside_a_quiet_stream(deploy, monkeypatch):
     monkeypatch.setattr("gridcep.state.log.SEGMENT_BYTES", 1_000)
-    rig, sizes = deploy(HIGH), []
+    rig, sizes = deploy(HIGH + "CREATE STREAM Q (ts TIMESTAMP) TIME ts;", ["Q"]), []
     for second in range(0, 200, 5):
         rig.now += 4 * SECOND
         rig.write(*((second, f"m{n}", 99, None) for n in range(20)))
         rig.server.checkpoint()
         sizes.append(rig.stored("readers/*.log"))
     assert max(sizes[20:]) < 1.5 * max(sizes[:20])
+    rig.crash()
+    assert len(rig.deploy().results("High")) == 800
 
 
 def test_serve_opens_a_folder_that_was_stopped_and_not_one_that_was_killed(deploy):
@@ -184,3 +193,72 @@ def test_serve_opens_a_folder_that_was_stopped_and_not_one_that_was_killed(deplo
     rig.crash()
     rig.start().write((1, "b", 98))
     assert rig.results("High") == [("a", 99), ("b", 98)]
+
+
+@pytest.mark.parametrize("later", [[], [(0, "c", 99)]])
+def test_a_step_that_does_not_reach_its_worker_is_made_up_for(deploy, later):
+    rig = deploy(HIGH)
+    rig.write((0, "a", 99))
+    with patch.object(fake_hosts._Worker, "execute", side_effect=Outage("cut")):
+        rig.write((0, "b", 99))
+    rig.write(*later)
+    assert sorted(rig.results("High")) == [("a", 99), ("b", 99), *[("c", 99)] * len(later)]
+
+
+def test_a_stream_may_be_declared_anew_just_before_a_crash(deploy):
+    rig = deploy(HIGH)
+    rig.write((0, "a", 99))
+    text = (
+        (STREAM + HIGH).replace("id TEXT)", "id TEXT, site TEXT)").replace("PRODUCER meter", "PRODUCER site")
+    )
+    rig.do(rig.server.edit(lambda rules: replace(rules, text=text)))
+    rig.settings = replace(rig.settings, rules=replace(rig.settings.rules, text=text))
+    rig.crash()
+    rig.deploy().write((1, "b", 98))
+    assert rig.results("High") == [("a", 99), ("b", 98)]
+
+
+def test_an_input_that_is_out_of_reach_for_a_while_keeps_its_position(deploy):
+    rig = deploy(HIGH, ["R"])
+    rig.write((0, "a", 99, None))
+    with patch.object(rig.server.readers.sources[1], "home", lambda: None):
+        rig.hosts.lose("c")
+        rig.settle()
+    rig.hosts.lose("c")
+    rig.write((1, "b", 99, None))
+    assert rig.results("High") == [("a", 99), ("b", 99)]
+
+
+def test_damage_before_the_journal_s_last_record_refuses_the_start(deploy):
+    rig = deploy(HIGH)
+    (path,) = rig.settings.state.glob("readers/*.log")
+    sound = path.stat().st_size
+    for meter in "ab":
+        rig.hosts.readers["$driver"].call("post", "R", [json.dumps({"ts": at(1), "meter": meter}).encode()])
+    rig.crash()
+    data = bytearray(path.read_bytes())
+    data[sound + 20] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(DataError, match=f"{path.name} is damaged"):
+        rig.deploy()
+    rig.server = None
+
+
+@pytest.mark.parametrize("victim", ["reader", "driver"])
+def test_an_event_stays_late_when_its_stream_meets_one_that_the_driver_reads(deploy, victim):
+    rig = deploy("""CREATE STREAM C (ts TIMESTAMP, meter TEXT) TIME ts PRODUCER meter;
+        CREATE STREAM B AS SELECT meter, ts FROM C UNION ALL SELECT meter, ts FROM R;
+        CREATE STREAM N AS SELECT window_start, count(*) AS n
+        FROM TABLE(TUMBLE(TABLE B, DESCRIPTOR(ts), 4 SECONDS)) GROUP BY window_start;""")
+    for second in range(11):
+        rig.go_to(second + 0.1)
+        rig.write((second, f"m{second % 3}", 99), *[(1, "m0", 5)] * (second == 8))
+        rig.send("C", {"ts": at(second), "meter": f"m{second % 3}"})
+    if victim == "reader":
+        rig.hosts.lose("c")
+    else:
+        rig.crash()
+        rig.deploy()
+    rig.go_to(22)
+    rig.settle()
+    assert (rig.results("N"), len(rig.set_aside)) == ([(0, 8), (4, 8), (8, 6)], 1)

@@ -164,6 +164,7 @@ def events(machine, *seconds):
 @pytest.fixture(params=["readers", "relayed"])
 def site(request, tmp_path, monkeypatch):
     monkeypatch.setattr(control, "_EXCHANGE_SECONDS", 0)
+    monkeypatch.setattr(control, "_FIRST_WAIT_SECONDS", 0)
     monkeypatch.setattr(remote, "_HEARTBEAT", 0)
     monkeypatch.setattr(gathered, "_SCOUT_SECONDS", 0.02)
     monkeypatch.setattr(gathered, "_HOSTS_SECONDS", 0)

@@ -14,6 +14,7 @@ from gridcep.node.outlet import Outlet
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
+from gridcep.runtime.cluster.errors import WorkerLost
 from gridcep.runtime.cluster.names import entry_key
 from gridcep.runtime.cluster.readers.steps import Merge, Part, contents, merge_key
 from gridcep.runtime.routing import among_producers
@@ -52,6 +53,9 @@ class Entrances:
     def read(self, parts: Sequence[Part]) -> None:
         if self._held is None:
             for part in parts:
+                merge = self._merges.get(self._plan.source(part.stream).name)
+                if part.previous not in (None, merge and merge.offsets.get(part.reader)):
+                    raise WorkerLost(f"A step of the reader on {part.reader} has not arrived.")
                 self.take(part)
         else:
             self._held += parts

@@ -21,6 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from gridcep.model.errors import DataError, Error, ProgramError
 from gridcep.runtime.channels import FORMAT_VERSION
+from gridcep.runtime.cluster.errors import WorkerLost
 from gridcep.runtime.cluster.heartbeats import (
     LATE_SECONDS,
     Calls,
@@ -29,7 +30,7 @@ from gridcep.runtime.cluster.heartbeats import (
 )
 from gridcep.runtime.cluster.outbox import HEARTBEAT_SECONDS, Outbox, Reply
 from gridcep.runtime.cluster.seats import RayNode, Seat
-from gridcep.runtime.cluster.worker import Call, Worker, WorkerLost
+from gridcep.runtime.cluster.worker import Call, Worker
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")

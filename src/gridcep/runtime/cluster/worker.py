@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
-from gridcep.model.errors import DataError
 from gridcep.runtime.cluster.files.readers import Reader
 from gridcep.runtime.cluster.files.share import FileShare
 from gridcep.runtime.cluster.names import call_channel
@@ -22,10 +21,6 @@ Order: TypeAlias = Callable[[Share], object]
 OUTSIDE = "$outside"
 # The driver hears from a worker at least this often while anything changes.
 _REPORT_SECONDS = 0.25
-
-
-class WorkerLost(DataError):
-    """A worker has died or cannot be reached."""
 
 
 class Call(NamedTuple):

@@ -23,6 +23,7 @@ from gridcep.plan.graph import Plan
 from gridcep.runtime.cluster.carry import carried_checkpoint, transfer_of
 from gridcep.runtime.cluster.checkpoint import Checkpoint, Cut
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
+from gridcep.runtime.cluster.errors import WorkerLost
 from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.files.output import Output
 from gridcep.runtime.cluster.files.readers import Doubt
@@ -33,7 +34,6 @@ from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer
 from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.rescaling import rescaled
-from gridcep.runtime.cluster.worker import WorkerLost
 from gridcep.runtime.job import AllRejected
 from gridcep.state.manifest import Manifest
 

@@ -29,6 +29,7 @@ from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.carry import carried_layout, transfer_of
 from gridcep.runtime.cluster.checkpoint import Cut
 from gridcep.runtime.cluster.coordinator import MOST_LOSSES, Coordinator
+from gridcep.runtime.cluster.errors import WorkerLost
 from gridcep.runtime.cluster.layout import UNDIVIDED, Layout, Misfit
 from gridcep.runtime.cluster.live.from_serve import as_deployed
 from gridcep.runtime.cluster.live.history import History
@@ -37,7 +38,7 @@ from gridcep.runtime.cluster.placers import Placer
 from gridcep.runtime.cluster.reports import describe_layout, report_change
 from gridcep.runtime.cluster.rescaling import rescaled
 from gridcep.runtime.cluster.share import Share
-from gridcep.runtime.cluster.worker import WorkerLost, WorkerPool
+from gridcep.runtime.cluster.worker import WorkerPool
 from gridcep.runtime.mishaps import listed
 from gridcep.runtime.reach import is_built_in, stages_fed_by
 from gridcep.runtime.streams import Streams

@@ -35,6 +35,7 @@ _EXCHANGE_SECONDS = 0.2
 # A reader that has not been heard for so long is not connected; and then taken for hung.
 _SILENT_SECONDS, _HUNG_SECONDS = 3.0, 60.0
 _ANSWER_SECONDS = 10.0
+_FIRST_WAIT_SECONDS = 0.5
 
 
 class Owner(Protocol):
@@ -104,7 +105,9 @@ class Readers(PolledSource):
         self._journal: Actor | None = None
         self._processes: dict[str, _Process] = {}
         self._news: Future[News] | None = None
-        self._exchange_at = 0.0
+        self._exchange_at = self._may_lose_at = self._news_at = 0.0
+        # By reader, when it was last replaced and how long the next must wait.
+        self._backoff: dict[str, tuple[float, float]] = {}
         # How far the summaries have been fetched, and when that was asked for.
         self.offset, self.asked_at = 0, 0.0
         self._fetched: list[bytes] = []
@@ -188,11 +191,10 @@ class Readers(PolledSource):
             process.calls.append(process.actor.call("resume", rules))
 
     def call(self, stream: str, method: str, *arguments: object) -> Iterator[Future[Any]]:
-        """On the stream's readers that answer. Any thread may use it."""
-        names = (each.wanted.node for each in self.sources if each.wanted.stream == stream)
-        for name in dict.fromkeys(names):
-            process = self._processes.get(name)
-            if process is not None and time.monotonic() < process.heard_at + _SILENT_SECONDS:
+        """On the stream's readers that answer."""
+        keys = {each.wanted.key for each in self.sources if each.wanted.stream == stream}
+        for process in list(self._processes.values()):
+            if keys.intersection(process.keys) and time.monotonic() < process.heard_at + _SILENT_SECONDS:
                 yield process.actor.call(method, *arguments)
 
     def close(self) -> None:
@@ -213,6 +215,7 @@ class Readers(PolledSource):
         assert self._news is not None
         news: News = _outcome(self._news)
         self._news, self.failure, now = None, news.failure, time.monotonic()
+        self._news_at = now
         for name, (age, status) in news.readers.items():
             if (process := self._processes.get(name)) is not None:
                 process.heard_at = now - age
@@ -234,6 +237,10 @@ class Readers(PolledSource):
     def _note_status(self, name: str, status: Mapping[str, Any]) -> None:
         for level, message in status.get("log", ()):
             _log.log(level, "%s", message)
+        if status.get("has_unsent") and self._owner.is_routed() and time.monotonic() > self._may_lose_at:
+            # Until it has the new route it goes on saying so.
+            self._may_lose_at = time.monotonic() + _SILENT_SECONDS
+            self._owner.lose_input()
         if "clocks" in status:
             self.clocks[name] = status["clocks"]
         for source in (each for each in self.sources if each.wanted.node == name and "connected" in status):
@@ -253,12 +260,17 @@ class Readers(PolledSource):
         for name, sources in by_reader.items():
             homes = [source.home() for source in sources]
             host = next(filter(None, homes), None)
-            if (process := self._processes.get(name)) is not None and (cause := _fault(process, host)):
+            if (process := self._processes.get(name)) is not None and (
+                cause := _fault(process, host, self._news_at)
+            ):
                 self._dismiss(name, cause)
-            if host is not None and (name in self._processes or self._owner.is_routed()):
+            if host is not None and (name in self._processes or self._may_start(name)):
                 within_reach = zip(sources, homes, strict=True)
                 own = [s for s, home in within_reach if home == host or (home and not _is_local(s))]
                 self._assign(self._processes.get(name) or self._start(name, host), own)
+
+    def _may_start(self, name: str) -> bool:
+        return self._owner.is_routed() and time.monotonic() >= sum(self._backoff.get(name, (0.0, 0.0)))
 
     def _start(self, name: str, host: str) -> _Process:
         assert self._journal is not None
@@ -282,16 +294,20 @@ class Readers(PolledSource):
         if cause is not None:
             _log.warning("The reader of %s is replaced: %s.", name.replace(DRIVER, "the inputs"), cause)
             self._owner.lose_input()
+            # Each replacement pauses all queries, so one that keeps failing is tried less and less often.
+            now, (before, waited) = time.monotonic(), self._backoff.get(name, (float("-inf"), 0.0))
+            is_again = now < before + waited + _HUNG_SECONDS
+            self._backoff[name] = now, min(max(2 * waited, _FIRST_WAIT_SECONDS), _HUNG_SECONDS) * is_again
 
 
-def _fault(process: _Process, host: str | None) -> str | None:
+def _fault(process: _Process, host: str | None, news_at: float) -> str | None:
     for call in process.calls:
         if call.done() and (error := call.exception()) is not None:
             return "its process or its node is lost" if isinstance(error, Error) else repr(error)
     process.calls = [call for call in process.calls if not call.done()]
     if host != process.host:
         return "its node has gone or come back"
-    return "it hangs" if time.monotonic() > process.heard_at + _HUNG_SECONDS else None
+    return "it hangs" if news_at > process.heard_at + _HUNG_SECONDS else None
 
 
 def _is_local(source: LentSource) -> bool:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from gridcep.formats.writers import json_lines
+from gridcep.model.errors import Error
 from gridcep.model.events import SEQ, TIME, Batch, seqs, times
 from gridcep.model.state import State, decode
-from gridcep.model.time import SECOND
+from gridcep.model.time import BEGINNING, FOREVER, SECOND
+from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Deliver
+from gridcep.node.messages import Watermark
 from gridcep.plan.graph import Plan, Query
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.layout import Layout
@@ -38,6 +42,9 @@ class ReadersEngine(ClusterEngine):
     ) -> None:
         super().__init__(plan, deliver, pool, placer)
         self.is_routed = False
+        # While the driver repeats its own journal, which the readers' steps must keep pace with.
+        self.is_recovering = False
+        self._unread: deque[list[Part]] = deque()
         # By stream, its readers' times.
         self.merges: dict[str, Merge] = {}
         self._readers, self._reach = readers, reach
@@ -99,19 +106,49 @@ class ReadersEngine(ClusterEngine):
     def route(self) -> None:
         """Gives this epoch the steps that its checkpoint lacks. The readers send it the later ones."""
         coordinator = self.coordinator
-        entries = {stream.casefold(): worker for stream, worker in coordinator.layout.entries.items()}
+        self._entries = {stream.casefold(): worker for stream, worker in coordinator.layout.entries.items()}
         route: Route = {
             stream: partial(_send, self._reach.worker(worker), coordinator.epoch)
-            for stream, worker in entries.items()
+            for stream, worker in self._entries.items()
         }
         coordinator.has_readers = True
-        with coordinator.readers_held():
-            # One at a time, or an event that was late might overtake the time that made it so.
-            for parts in self._readers.ask("reroute", route, self.taken):
-                for part in (part for part in parts if part.stream in entries):
-                    coordinator.tell(entries[part.stream], partial(Share.read_again, part=part))
-                self._pace.settle(shedding=False)
+        self._unread = deque(self._readers.ask("reroute", route, self.taken))
+        self._repeat(BEGINNING if self.is_recovering else FOREVER)
         self.is_routed = True
+
+    def repeat_until(self, clock: int) -> None:
+        if self._unread:
+            with suppress(Error):
+                self._survive(lambda: self._repeat(clock) if self._started else self._start_and_repeat(clock))
+
+    def _start_and_repeat(self, clock: int) -> None:
+        self._start()
+        self._repeat(clock)
+
+    def _repeat(self, until: int) -> None:
+        """Step by step and in turn with the driver's input, so that what was late is late again."""
+        with self.coordinator.readers_held():
+            while self._unread and self._unread[0][0].clock <= until:
+                parts = self._unread.popleft()
+                self._feed_until(self._place_of(parts[0].clock))
+                self._pace.settle(shedding=False)
+                for part in (part for part in parts if part.stream in self._entries):
+                    self.coordinator.tell(self._entries[part.stream], partial(Share.read_again, part=part))
+                self._pace.settle(shedding=False)
+
+    def _place_of(self, clock: int) -> int:
+        """In the driver's input: the end of the last step that came before that time."""
+        inputs, place = self._history.inputs, self._fed
+        for at in range(place, len(inputs)):
+            message = inputs[at][1]
+            if isinstance(message, Clocks) and message.serial > clock:
+                break
+            if isinstance(message, Clocks) or (isinstance(message, Watermark) and at == place):
+                place = at + 1
+        return place
+
+    def _feed_until(self, place: int) -> None:
+        super()._feed_until(max(place, self._fed))
 
     def _start(self, layout: Layout | None = None) -> None:
         self.is_routed = False

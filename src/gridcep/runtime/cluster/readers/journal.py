@@ -18,12 +18,13 @@ import msgspec
 from gridcep.model.errors import DataError
 from gridcep.runtime.cluster.readers.steps import Entry, Part, Summary
 from gridcep.runtime.live.reader import Waiting
+from gridcep.state import log
 from gridcep.state.disk import make_folder
-from gridcep.state.log import Log
 
 # Readers stop when the driver has been silent this long, since nobody then watches the queues.
 _UNWATCHED_SECONDS = 3.0
 _MOST_SUMMARIES = 2_000
+_LAG = 4
 
 _decode = msgspec.msgpack.Decoder(Entry).decode
 
@@ -46,8 +47,8 @@ class Receipt(NamedTuple):
     """Orders and the route are given only when they are new to the reader."""
 
     offset: int
-    # For each part.
-    shifts: Sequence[int]
+    # For each part, its `shift` and `previous`.
+    stamps: Sequence[tuple[int, int | None]]
     is_watched: bool
     orders: Orders | None
     route: Route | None
@@ -83,13 +84,16 @@ class Journal:
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         for path in folder.glob("*.log") if afresh else ():
             path.unlink()
-        self._log = Log(folder)
+        self._log = log.Log(folder)
         if afresh:
             self._log.move_end(offset)
             self._log.release(offset)
         self._index: deque[_Indexed] = deque()
         # By reader and stream, the offset of the last snapshot.
         self._snapshots: dict[tuple[str, str], int] = {}
+        # By the same: the offset of its last part in this epoch, and its history's size when last copied.
+        self._latest: dict[tuple[str, str], int] = {}
+        self._copied_bytes: dict[tuple[str, str], int] = {}
         self._next_seqs: dict[str, int] = {}
         self._orders = Orders()
         self._route: Route = {}
@@ -99,10 +103,8 @@ class Journal:
         self._tokens: dict[str, str] = {}
         self._heard: dict[str, tuple[float, dict[str, Any]]] = {}
         self._told: dict[str, tuple[Orders, Route]] = {}
-        self._reached, offset = offset, self._log.starts[0]
-        for end, record in self._log.read(offset):
-            self._note(_decode(record), offset)
-            offset = end
+        self._reached = offset
+        self._is_loaded = False
 
     def close(self) -> None:
         self._log.close()
@@ -124,7 +126,7 @@ class Journal:
         self._told[reader] = self._orders, self._route
         return Receipt(
             offset,
-            [part.shift for part in entry.parts] if entry else (),
+            [(part.shift, part.previous) for part in entry.parts] if entry else (),
             now < self._watched_at + _UNWATCHED_SECONDS,
             None if orders is self._orders else self._orders,
             None if route is self._route else self._route,
@@ -134,7 +136,16 @@ class Journal:
         """From its last snapshot of the stream on. Empty if it has not read that."""
         if (start := self._snapshots.get((reader, stream))) is None:
             return []
-        return [entry for entry in self._entries(start) if entry.reader == reader]
+        first, *later = (entry for entry in self._entries(start) if entry.reader == reader)
+        steps = (
+            Entry(reader, [part for part in entry.parts if part.stream == stream], [], {stream: change})
+            for entry in later
+            if (change := entry.changes.get(stream))
+        )
+        return [
+            *(first.copied.get(stream) or [Entry(reader, snapshots={stream: first.snapshots[stream]})]),
+            *steps,
+        ]
 
     # For the driver.
 
@@ -163,7 +174,8 @@ class Journal:
 
     def reroute(self, route: Route, taken: Offsets) -> list[list[Part]]:
         """Gives the parts that the workers have not taken, step by step."""
-        self._route = route
+        self._route, self._latest = route, {}
+        self._load()
         self._require(max((offset + 1 for own in taken.values() for offset in own.values()), default=0))
         self._require(self._reached)
         steps = (
@@ -188,15 +200,32 @@ class Journal:
 
     def release(self, taken: Offsets, summarised: int) -> None:
         """No recovery will need the parts that were `taken`, or the summaries before that offset."""
-        needed = min(self._first_untaken(taken), summarised, *self._snapshots.values(), self._log.end)
+        needed = min(self._first_untaken(taken), summarised)
+        for (reader, stream), offset in list(self._snapshots.items()):
+            # A quiet stream, or a reader that is gone, must not keep all that the others have written since.
+            if needed - offset > _LAG * max(log.SEGMENT_BYTES, self._copied_bytes.get((reader, stream), 0)):
+                before = self._log.end
+                self._write(Entry(reader, copied={stream: self.history(reader, stream)}))
+                self._copied_bytes[reader, stream] = self._log.end - before
+        needed = min(needed, *self._snapshots.values(), self._log.end)
         while self._index and self._index[0].offset < needed:
             self._index.popleft()
         self._log.release(needed)
 
+    def _load(self) -> None:
+        """Apart from the start, since an actor that fails to start does not say why."""
+        if not self._is_loaded:
+            self._log.refuse_damage()
+            offset = self._log.starts[0]
+            for end, record in self._log.read(offset):
+                self._note(_decode(record), offset)
+                offset = end
+            self._is_loaded = True
+
     def _write(self, entry: Entry) -> bool:
         offset = self._log.end
         for part, summary in zip(entry.parts, entry.summaries, strict=True):
-            part.offset = offset
+            part.offset, part.previous = offset, self._latest.get((part.reader, part.stream))
             if summary.span is not None:
                 earliest, latest, first, last = summary.span
                 part.shift = max(0, self._next_seqs.get(part.stream, 0) - first)
@@ -207,11 +236,12 @@ class Journal:
             self._failure = f"cannot write {error.filename or self._log.folder}: {error.strerror}"
             return False
         self._failure = None
+        self._latest |= {(part.reader, part.stream): offset for part in entry.parts}
         self._note(entry, offset)
         return True
 
     def _note(self, entry: Entry, offset: int) -> None:
-        self._snapshots |= {(entry.reader, stream): offset for stream in entry.snapshots}
+        self._snapshots |= {(entry.reader, stream): offset for stream in (*entry.snapshots, *entry.copied)}
         seqs = dict.fromkeys((part.stream for part in entry.parts), (0, -1))
         for summary in entry.summaries:
             if summary.span is not None:

@@ -1,6 +1,6 @@
 """The driver's pipeline, which keeps the counts of the streams that it has lent to readers."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import msgspec
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from gridcep.model.events import CLOCK_FAULTS
 from gridcep.model.state import State
+from gridcep.model.time import FOREVER
 from gridcep.node.clocks import Clocks
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
@@ -19,9 +20,10 @@ from gridcep.runtime.live.contract import REJECTS
 from gridcep.runtime.live.intake import SIDE_SCHEMA, Admission
 from gridcep.runtime.live.pipeline import LENT, Parts, Pipeline
 from gridcep.runtime.live.reader import Reader
-from gridcep.runtime.live.records import Arrival, Step
+from gridcep.runtime.live.records import Arrival, Change, Step
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.watermarks import Timing
+from gridcep.state.changes import Changes
 
 READERS = "$readers"
 
@@ -55,11 +57,26 @@ class ReadersPipeline(Pipeline):
 
     def process(self, step: Step, admissions: Sequence[Admission], clocks: Mapping[str, Clocks]) -> None:
         self._clock = step.clock
+        self._repeat_readers(step.clock)
         for arrival in (arrival for arrival in step.arrivals if arrival.stream == READERS):
             for payload in (payload for messages in arrival.messages for payload in messages.payloads):
                 for summary in msgspec.msgpack.decode(payload, type=list[Summary]):
                     self._note(summary, arrival)
         super().process(step, [each for each in admissions if each.arrival.stream != READERS], clocks)
+
+    def change(self, change: Change, plan: Plan) -> Changes:
+        self._repeat_readers(FOREVER)
+        return super().change(change, plan)
+
+    def go_live(self) -> None:
+        self._repeat_readers(FOREVER)
+        if isinstance(self.engine, ReadersEngine):
+            self.engine.is_recovering = False
+        super().go_live()
+
+    def _repeat_readers(self, until: int) -> None:
+        if isinstance(self.engine, ReadersEngine):
+            self.engine.repeat_until(until)
 
     def seed(self, wanted: Subscription, *, is_first: bool) -> State:
         """The first reader of a stream takes over its fleet."""
@@ -75,11 +92,12 @@ class ReadersPipeline(Pipeline):
         for node, history in histories.items():
             reader = Reader(self.generator.timing)
             reader.declare(self.plan, {stream: intake.source})
-            firsts: Collection[str] = restore(reader, stream, history)
+            is_first = restore(reader, stream, history)
             fleets[node] = reader.generator.snapshot()[stream]
             for key, position in reader.positions.items():
                 own = {
-                    at if key in firsts else position_key(node, at): value for at, value in position.items()
+                    at if is_first.get(key, True) else position_key(node, at): value
+                    for at, value in position.items()
                 }
                 self.positions.setdefault(key, {}).update(own)
             for event_id in reader.intakes[stream].snapshot()["ids"]:

@@ -9,26 +9,26 @@ from gridcep.fleet.fleet import Tick
 from gridcep.fleet.identity import Events
 from gridcep.model.events import Batch
 from gridcep.model.state import State
+from gridcep.node.ends import fitted
 from gridcep.plan.basic import Source
-from gridcep.runtime.cluster.live.hosts import Subscription
 from gridcep.runtime.cluster.readers.steps import Entry, contents, unpack
 from gridcep.runtime.live.reader import Reader
 
 
-def snapshot(reader: Reader, stream: str, subscriptions: Mapping[str, Subscription]) -> State:
-    own = {key: each for key, each in subscriptions.items() if each.stream == stream}
+def snapshot(reader: Reader, stream: str, keys: Mapping[str, bool]) -> State:
+    """`keys` says of each of its inputs whether this is the first producer's reader."""
     return {
         "time": reader.generator.snapshot()[stream],
         "intake": reader.intakes[stream].snapshot(),
-        "positions": {key: reader.positions[key] for key in own},
-        "firsts": [key for key, each in own.items() if each.is_first],
+        "positions": {key: reader.positions[key] for key in keys},
+        "keys": keys,
     }
 
 
-def restore(reader: Reader, stream: str, history: Sequence[Entry]) -> list[str]:
+def restore(reader: Reader, stream: str, history: Sequence[Entry]) -> dict[str, bool]:
     """From a snapshot and the steps after it, of whose events the fleet hears those that passed.
 
-    Gives the keys of the inputs of which this is the first producer's reader.
+    Gives the `keys` of the snapshot.
     """
     state, intake, generator = unpack(history[0].snapshots[stream]), reader.intakes[stream], reader.generator
     generator.restore({stream: state["time"]})
@@ -40,12 +40,12 @@ def restore(reader: Reader, stream: str, history: Sequence[Entry]) -> list[str]:
             for key, progress in change["progress"].items():
                 reader.positions.setdefault(key, {}).update(progress)
             if events is not None:
-                _hear_again(reader, stream, events, change["heard"])
+                _hear_again(reader, stream, fitted(events, intake.source), change["heard"])
             for event_id in (*change["ids"], *_ids_in(events, intake.source)):
                 intake.is_fresh(event_id)
             intake.next_seq = change["next_seq"] + part.shift
             generator.advance(stream, part.watermark)
-    return list(state.get("firsts", ()))
+    return dict(state.get("keys", {}))
 
 
 def _hear_again(reader: Reader, stream: str, events: Batch, heard: Sequence[Sequence[Any]]) -> None:

@@ -1,6 +1,5 @@
 """A reader on a node. It is a process apart from the node's worker, and outlasts the epochs."""
 
-from gridcep.runtime.live.reader import Waiting
 import logging
 import os
 import time
@@ -31,7 +30,7 @@ from gridcep.runtime.cluster.readers.recovery import restore, snapshot
 from gridcep.runtime.cluster.readers.steps import Entry, Part, Summary, pack, shifted
 from gridcep.runtime.live.inputs import Input, Waiter
 from gridcep.runtime.live.intake import Admission, Counts
-from gridcep.runtime.live.reader import POSTED, TICK, Reader, arrivals_of
+from gridcep.runtime.live.reader import POSTED, TICK, Reader, Waiting, arrivals_of
 from gridcep.runtime.live.records import Arrival
 from gridcep.runtime.live.rules import Rules
 from gridcep.runtime.live.watermarks import Timing
@@ -105,12 +104,14 @@ class NodeReader(Reader):
         self._known: dict[str, Subscription] = {}
         self._inputs: dict[str, Input] = {}
         self._errors: dict[str, Error] = {}
+        self._broken: list[str] = []
         self._retry_at = 0.0
         self._orders: Orders = Orders()
         self._route: Route = {}
-        self._is_watched = self._is_paused = False
+        self._is_watched = self._is_paused = self._has_unsent = False
         self._under_way: defaultdict[str, deque[Future[Any]]] = defaultdict(deque)
         # By stream.
+        self._restored: dict[str, dict[str, bool]] = {}
         self._prefilters: dict[str, Prefilter] = {}
         self._gathered: dict[str, _Gathered] = {}
         self._unsaved: dict[str, tuple[int, float]] = {}
@@ -160,8 +161,10 @@ class NodeReader(Reader):
                 self.generator.advance(name, watermark)
                 self._gathered.setdefault(name, _Gathered(clock))
         self._events_at = clock if arrivals else self._events_at
-        if posts or self._is_due(clock):
+        if posts or self._broken or self._is_due(clock):
             self._commit(clock)
+        self._close(self._broken)
+        self._broken = []
         self._caught_up = [each.key for each, got in polled if not got.more and all(got.caught_up.values())]
         more = any(got.more for _, got in polled)
         self._since = self._since if more or len(polled) < len(self._inputs) else began
@@ -185,7 +188,9 @@ class NodeReader(Reader):
                 if name not in self.intakes:
                     self._declare([*self.intakes, name])
                     history = self._brief.journal.call("history", self._brief.name, name).result()
-                    restore(self, name, history or [Entry(own.node, snapshots={name: pack(state)})])
+                    self._restored[name] = restore(
+                        self, name, history or [Entry(own.node, snapshots={name: pack(state)})]
+                    )
                     self._keeps_all &= self.generator.watermark(name) == BEGINNING
                     self._declare(list(self.intakes))
                     self.generator.resume()
@@ -213,12 +218,16 @@ class NodeReader(Reader):
         with self._lock:
             self._plan, self._is_paused = rules.compile(), False
             self._declare(list(self.intakes))
+            self._unsaved = dict.fromkeys(self.intakes, (0, 0.0))
+            self._commit(self.clock())
         self._waiter.ring()
 
     def post(self, stream: str, payloads: list[bytes]) -> Admission:
         """Returns once the events are durable."""
         with self._lock:
-            if self._is_paused or not self._is_watched or self._is_held(stream.casefold()):
+            if self._is_paused or not self._is_watched:
+                raise Outage(f"The reader of {stream} is not ready.")
+            if self._is_held(stream.casefold()):
                 raise Outage(f"Too many events of {stream} wait to be processed.")
             self.step([Arrival(stream, POSTED, POSTED, [Messages(payloads)])])
             own = self._admissions[0]
@@ -229,6 +238,11 @@ class NodeReader(Reader):
         with self._lock:
             own = (kept for kept, _ in self._kept if kept[1].stream == stream)
             return [(at, p, shifted(e, p.shift), c) for at, p, e, c in own], self._keeps_all
+
+    def _keys_of(self, stream: str) -> dict[str, bool]:
+        """An input that is out of reach now keeps the position that an earlier process had."""
+        own = {key: each.is_first for key, each in self._known.items() if each.stream == stream}
+        return self._restored[stream] | own
 
     def _own_waits(self) -> dict[str, Waiting]:
         """The driver knows only the earliest deadline. One that a stream has passed may hide a later one."""
@@ -266,9 +280,8 @@ class NodeReader(Reader):
         try:
             got = each.source.poll()
         except Error as error:
-            self._commit(self.clock())
-            self._close([each.key])
             self._fail(each.key, error)
+            self._broken.append(each.key)
             return Delivery()
         return self._wanted[each.key].labelled(got)
 
@@ -289,7 +302,7 @@ class NodeReader(Reader):
     def _is_held(self, stream: str) -> bool:
         calls = self._under_way[stream]
         while calls and calls[0].done():
-            calls.popleft()
+            self._has_unsent |= calls.popleft().exception() is not None
         return len(calls) >= _MOST_UNDER_WAY or stream in self._orders.held
 
     def _gather(self, admission: Admission) -> None:
@@ -340,7 +353,7 @@ class NodeReader(Reader):
             bytes_owed -= sum(len(part.body) for part in entry.parts if part.stream == name)
             bytes_owed -= len(entry.changes.get(name, b""))
             if not due or (clock >= due and bytes_owed < 0):
-                entry.snapshots[name] = pack(snapshot(self, name, self._known))
+                entry.snapshots[name] = pack(snapshot(self, name, self._keys_of(name)))
                 due, bytes_owed = clock + _SNAPSHOT_EVERY, len(entry.snapshots[name]) / _SNAPSHOT_SHARE
             self._unsaved[name] = due, bytes_owed
         self._left_at = clock if self._gathered else self._left_at
@@ -355,7 +368,15 @@ class NodeReader(Reader):
         clocks = own.clocks and own.clocks._replace(devices=tuple(own.news)).to_state()
         filtered = sum(map(len, own.read)) - sum(map(len, own.passed))
         members = self._orders.members.get(name, ())
-        part = Part(reader, name, pack({"events": passed, "clocks": clocks}), watermark, members, filtered)
+        part = Part(
+            reader,
+            name,
+            pack({"events": passed, "clocks": clocks}),
+            watermark,
+            members,
+            filtered,
+            self.clock(),
+        )
         span = None
         if read is not None:
             span = int(times(read).min()), int(times(read).max()), int(seqs(read)[0]), int(seqs(read)[-1])
@@ -394,7 +415,7 @@ class NodeReader(Reader):
         status: dict[str, Any] = {
             "connected": [k for k, each in self._inputs.items() if each.source.connected]
         }
-        status["caught_up"] = self._caught_up
+        status |= {"caught_up": self._caught_up, "has_unsent": self._has_unsent}
         if self._errors or self._records.buffer:
             status["errors"], self._errors = list(self._errors.items()), {}
             status["log"] = [(each.levelno, each.getMessage()) for each in self._records.buffer]
@@ -414,9 +435,10 @@ class NodeReader(Reader):
         if receipt.route is not None:
             self._route = receipt.route
             self._under_way.clear()
+            self._has_unsent = False
         route = self._route
-        for part, shift in zip(entry.parts, receipt.shifts, strict=True):
-            part.offset, part.shift = receipt.offset, shift
+        for part, (shift, previous) in zip(entry.parts, receipt.stamps, strict=True):
+            part.offset, part.shift, part.previous = receipt.offset, shift, previous
             self.intakes[part.stream].next_seq += shift
             if part.stream in route:
                 self._under_way[part.stream].append(route[part.stream]([part]))

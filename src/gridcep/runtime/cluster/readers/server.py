@@ -65,6 +65,7 @@ class ReadersMaker(EngineMaker):
             plan, deliver, self._pool, self._placer, self._server.readers, self._reach
         )
         self._server.engine = self.engine
+        self.engine.is_recovering = self._server.supervisor is None
         return self.engine
 
     def server(
@@ -94,7 +95,7 @@ class ReadersServer(ClusterServer):
     ) -> None:
         super().__init__(replace(settings, opener=self._open), make_engine, supervisor, clock)
         self._reach, self._opener = reach, settings.opener
-        self.readers = Readers(reach, settings.state / "readers", self)
+        self.readers = Readers(reach, settings.state.resolve() / "readers", self)
         self._own_input = Input(READERS, READERS, "the readers", self.readers)
         # For each of the last two checkpoints, what a recovery from it would not need.
         self._covered: deque[tuple[Offsets, int]] = deque(maxlen=2)
@@ -155,9 +156,23 @@ class ReadersServer(ClusterServer):
     def post(self, stream: str, payloads: list[bytes]) -> Future[Admission]:
         if (name := stream.casefold()) not in self.pipeline.elsewhere:
             return super().post(stream, payloads)
-        refusal: Future[Admission] = Future()
-        refusal.set_exception(Outage(f"No node reads {stream} at the moment."))
-        return next(self.readers.call(name, "post", self.pipeline.plan.source(name).name, payloads), refusal)
+        outcome: Future[Admission] = Future()
+
+        def settle(call: Future[Admission]) -> None:
+            error = call.exception()
+            outcome.set_result(call.result()) if error is None else outcome.set_exception(error)
+
+        def pass_on() -> None:
+            if outcome.set_running_or_notify_cancel():
+                calls = self.readers.call(name, "post", self.pipeline.plan.source(name).name, payloads)
+                if (call := next(calls, None)) is None:
+                    outcome.set_exception(Outage(f"No node reads {stream} at the moment."))
+                else:
+                    call.add_done_callback(settle)
+
+        # On the loop's thread, and so never in the midst of a change of the rules.
+        self.ask(pass_on)
+        return outcome
 
     def problems(self) -> list[str]:
         failure = self.readers.failure
@@ -204,10 +219,17 @@ class ReadersServer(ClusterServer):
         self.engine.lose_input()
 
     def _is_lent(self, source: Source) -> bool:
-        """The driver must see a table's rows, events that the quality controller gates, and a first event."""
+        """The driver must see a table's rows, gated events, a first event, and ids from several machines."""
         name, pipeline = source.name.casefold(), self.pipeline
         own = [route.address for route in self.settings.inputs if route.stream.casefold() == name]
         if is_hidden(name) or source.is_table or self.supervisor is not None:
+            return False
+        opener = self._opener
+        if (
+            source.id_column is not None
+            and isinstance(opener, Subscriber)
+            and len(opener.origins(source.name)) > 1
+        ):
             return False
         return (source.declared or name in pipeline.rules.samples) and all(a.scheme != "python" for a in own)
 
@@ -280,6 +302,8 @@ class ReadersServer(ClusterServer):
         """Unless the workers cannot take all that the journal holds."""
         pipeline, readers = self.pipeline, self.readers
         self._fetch_summaries()
+        if self.stopping and self.engine.coordinator.late:
+            return
         with suppress(Error):
             self.engine.run()
         self.checkpoint()

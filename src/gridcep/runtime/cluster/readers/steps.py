@@ -26,10 +26,14 @@ class Part(msgspec.Struct, array_like=True):
     # The readers for which the stream's time waits.
     members: Sequence[str]
     # The events that no query wanted.
-    filtered: int = 0
+    filtered: int
+    # When it left its reader.
+    clock: int
     # The journal sets these: where it is, and what is added to SEQ so that it rises over all readers.
     offset: int = 0
     shift: int = 0
+    # The offset of the reader's part before, if that was sent to the same epoch.
+    previous: int | None = None
 
 
 class Summary(msgspec.Struct, array_like=True):
@@ -58,6 +62,8 @@ class Entry(msgspec.Struct, array_like=True):
     # By stream, from `pack`: what a reader needs to repeat the step; or else all of its state after it.
     changes: dict[str, bytes] = {}
     snapshots: dict[str, bytes] = {}
+    # Or a snapshot and the steps after it, copied from further back so that the log can be cut.
+    copied: dict[str, list["Entry"]] = {}
 
 
 def pack(state: State) -> bytes:
