@@ -5,7 +5,7 @@ import pytest
 from tests.scenarios.modes import MODES, check
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (3, 4))])
 @pytest.mark.parametrize("mode", MODES)
 def test_a_scenario_gives_the_answer_of_run(mode, seed):
     check(mode, seed)

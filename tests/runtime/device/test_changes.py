@@ -1,5 +1,6 @@
 """Rules, QoS and tables change on running nodes. `tests/scenarios` has random changes."""
 
+import errno
 import json
 import random
 from collections import Counter
@@ -8,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from gridcep.model.errors import ProgramError
+from gridcep.runtime.device import versions
 from gridcep.runtime.device.agreement import Offer, Order, Pause
 from gridcep.runtime.device.packets import pack_note
 from gridcep.runtime.live.rules import Rules
@@ -50,7 +52,7 @@ def rules_of(fleet, node):
     return fleet.servers[node].coverage()["rules"]
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_events_that_flow_and_nodes_that_die_during_a_change_lose_nothing(nodes, seed):
     nodes.deploy(limit=200)
     chance, load, nodes.loss = random.Random(seed), Load(seed), 0.1
@@ -100,6 +102,21 @@ def test_a_node_that_dies_within_its_switch_comes_back_on_either_side(devices, m
     assert_kept(devices, load)
     assert devices.all_results()["Covers"] and rules_of(devices, node)["generation"] == 1
     assert [path.name for path in (devices.folder / "east").glob("spool*")] == ["spool-1"]
+
+
+def test_a_full_disk_holds_a_change_up_until_there_is_room(devices, monkeypatch):
+    devices.deploy()
+    failures, write = iter([True, False, True]), versions.replace_durably
+
+    def filling(path, content):
+        if next(failures, False):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(path, content)
+
+    monkeypatch.setattr(versions, "replace_durably", filling)
+    monkeypatch.setattr("gridcep.runtime.live.server._RETRY_SECONDS", 0)
+    assert devices.change(TAMPER + ADDED).added == ("Covers",)
+    assert rules_of(devices, "hub")["generation"] == 1 and next(failures, None) is None
 
 
 def test_the_old_rules_run_until_every_node_has_the_new_ones(devices):

@@ -55,6 +55,7 @@ def flowing(folder, load):
         thread.join()
 
 
+@pytest.mark.slow
 def test_a_cut_link_a_broker_restart_a_new_rule_and_kills_lose_and_repeat_nothing(tmp_path, mosquitto, serve):
     (tmp_path / "app.sql").write_text(TAMPER)
     (tmp_path / "topology.yaml").write_text(TWO_DEVICES)

@@ -32,7 +32,7 @@ consumers: {Low: control, Suspected: street}
 """
 
 
-def test_a_device_and_ray_lose_nothing_to_a_cut_link_a_dead_node_and_a_dead_driver(tmp_path):
+def test_a_device_and_ray_lose_nothing_to_a_new_rule_a_cut_link_a_dead_node_and_a_dead_driver(tmp_path):
     pytest.importorskip("paho.mqtt", reason="missing service: paho-mqtt is not installed")
     if find_mosquitto() is None:
         pytest.skip("missing service: mosquitto is not installed")
@@ -67,9 +67,7 @@ def check_reports(driver):
     network = json.loads(driver.fetch("console/network")[1])
     assert {node["name"] for node in network["nodes"] if node["units"]} == {"street", "hub", "control"}
     eventually(lambda: "Suspected.situation" in driver.fetch("console/units")[1])
-    eventually(lambda: '"elsewhere":["street"]' in driver.fetch("console/pulse")[1])
-    refusal = driver.fetch("queries/Low", method="DELETE")
-    assert refusal[0] == 400 and "cannot change its rules" in refusal[1], refusal
+    eventually(lambda: '"covers":["control","hub","street"]' in driver.fetch("console/pulse")[1])
     shown = gridcep("status", "--state", driver.state).stdout
     assert "Covers control, hub." in shown and "street" in shown and "Suspected.situation" in shown, shown
 
@@ -107,6 +105,10 @@ def play(folder, stack):
             await_results()
             assert driver.worker_of("Suspected.situation") == "hub"
             check_reports(driver)
+            (folder / "app.sql").write_text(TAMPER + "CREATE STREAM Covers AS SELECT meter FROM Cover;")
+            for process in (device.process, driver.process):
+                process.send_signal(signal.SIGHUP)
+            eventually(lambda: driver.engine["streams"].get("Covers", {}).get("events"))
             link.cut = True
             cluster.kill(1)
             eventually(lambda: driver.engine["lost_nodes"] == ["hub"])

@@ -253,7 +253,7 @@ class RegionServer(Server):
             rules = self.settings.first_rules if saved is None else msgspec.convert(saved["rules"], Rules)
             version, self.region = self._versions.first(plan, rules, is_new=saved is None)
             self._claim_folder(version, is_new=saved is None)
-            version = self._versions.saved(version, self.region)
+            version = self._saved(version, self.region)
         if (staged := self._versions.staged(version)) is not None:
             self._staged, self._proposed = (
                 staged,
@@ -312,14 +312,14 @@ class RegionServer(Server):
         handover = None if is_alone else self._handover(region, changed)
         changes = super()._change(pipeline.rules, pipeline.plan, read_tables=False, revive=revive)
         if handover is not None:
-            self._stage(Staged(rules, self._versions.saved(version, region), changed), region)
+            self._stage(Staged(rules, self._saved(version, region), changed), region)
             _log.warning("The change waits for all nodes to have it. %s", describe_changes(handover.changes))
             return handover.changes
         self._stage(None, None)
         if (rules, version.given) == (pipeline.rules, engine.version.given):
             engine.version = version
         else:
-            version = self._versions.saved(version, region)
+            version = self._saved(version, region)
             self._switch(rules, region, {}, lambda own: engine.reopen(own, version))
             _log.warning("The change concerns no other node, and is made. Every query keeps its state.")
         self._tidy()
@@ -336,7 +336,7 @@ class RegionServer(Server):
             name = source.name.casefold()
             if read_all or name not in known or declared.get(name) != source.columns:
                 table = self._read_table(source)
-                tables[name] = table.digest, self._versions.write(table.rows)
+                tables[name] = table.digest, self.retry(partial(self._versions.write, table.rows))
             else:
                 tables[name] = known[name]
             if name in self.pipeline.tables:
@@ -391,8 +391,11 @@ class RegionServer(Server):
                 self._resources.callback(each.source.close)
                 self.inputs.append(each)
 
+    def _saved(self, version: Version, region: Region) -> Version:
+        return self.retry(partial(self._versions.saved, version, region))
+
     def _tidy(self) -> None:
-        self._versions.tidy(self._engine.version)
+        self.retry(partial(self._versions.tidy, self._engine.version))
         self._engine.delete_earlier_spools()
 
     def _known_inputs(self) -> list[Input]:
