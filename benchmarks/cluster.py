@@ -1,5 +1,6 @@
 """Replicas, failover and the strata paper's table 1, on a private Ray cluster of three nodes.
 
+The model of 64 nodes takes some minutes, 11 GB of temporary files and about 12 GB of memory.
 It runs in a network namespace of its own where the system allows that. Linux only.
 """
 
@@ -62,9 +63,7 @@ SAGS = """SELECT * FROM events MATCH_RECOGNIZE (
 _SIMULATED_NODES = (4, 8, 16, 32, 64)
 _MEASURED, _OWN_FILES, _GLOB = "measured", "simulated, divided input", "simulated, no topology"
 _MOST_WORKERS = 8
-_MANY_NODES, _ROWS_PER_NODE = 64, 2_000_000
-# A tenth of the default, since a modelled run is over in a few seconds.
-_CHECKPOINT_SECONDS = 0.5
+_MANY_NODES, _ROWS_PER_NODE = 64, 4_000_000
 _STEP_ROWS = 5_000
 _PAPER = {"raw_percent": 288.0, "derived_percent": 328.5}
 
@@ -160,6 +159,7 @@ def _time_once(
     files: Files,
     placer: Placer,
     ledger: Ledger | None = None,
+    interval: float = math.inf,
 ) -> Timing:
     inputs, coordinator = {files.name: RemoteInput(files, pool, placer)}, Coordinator(pool, timed=False)
     virtual = pool if isinstance(pool, VirtualPool) else None
@@ -178,7 +178,6 @@ def _time_once(
                 virtual.reset()
             started = clock()
         answer, last = Answer(), plan.queries[-1].name
-        interval = math.inf if ledger is None else _CHECKPOINT_SECONDS
         arranged = Arrangements(partial(answer.deliver, last), print, [last], ledger=ledger, clock=clock)
         run = FileRun(plan, inputs, coordinator, placer, replace(arranged, checkpoint_seconds=interval))
         status = run.run()
@@ -289,7 +288,7 @@ def strata_table(pool: WorkerPool, workload: Workload, costs: CallCosts, repeats
     }
 
 
-def modelled_run(rows: int, nodes: int, costs: CallCosts, repeats: int) -> Timing:
+def modelled_run(rows: int, nodes: int, costs: CallCosts, repeats: int, interval: float) -> Timing:
     """Every node reads about this many trades of its own customers. Checkpoints are written to disk."""
     names = [f"worker-{number + 1}" for number in range(nodes)]
     batches = (batch for table in trade_tables(rows * nodes) for batch in table.to_batches())
@@ -297,20 +296,25 @@ def modelled_run(rows: int, nodes: int, costs: CallCosts, repeats: int) -> Timin
         files, runs = Files("Trade", paths, ReadOptions(), names), []
         for _ in range(repeats):
             with tempfile.TemporaryDirectory() as folder, closing(Ledger(Path(folder))) as ledger:
-                placer = star(names)
-                runs.append(_time_once(VirtualPool(names, costs), SPECULATORS, files, placer, ledger))
+                pool = VirtualPool(names, costs)
+                runs.append(_time_once(pool, SPECULATORS, files, star(names), ledger, interval))
     return min(runs, key=lambda run: run.seconds)
 
 
 def modelled_efficiency(rows: int, costs: CallCosts, repeats: int, nodes: int) -> dict[str, Any]:
-    """The one node's run is the best of several, and that of the many is made once."""
-    one, many = modelled_run(rows, 1, costs, repeats), modelled_run(rows, nodes, costs, 1)
+    """The one node's run is the best of several, and that of the many is made once.
+
+    A run is over before the default interval, so the first checkpoint is due when one node is half done.
+    """
+    interval = modelled_run(rows, 1, costs, repeats, math.inf).seconds / 2
+    one, many = modelled_run(rows, 1, costs, repeats, interval), modelled_run(rows, nodes, costs, 1, interval)
     return {
         f"modelled_efficiency_{nodes}": one.seconds / many.seconds,
         "modelled": {
             "rows_per_node": rows,
             "events_per_s_1": rows / one.seconds,
             f"events_per_s_{nodes}": rows * nodes / many.seconds,
+            "checkpoint_interval_s": interval,
             "checkpoints": many.checkpoints,
             "driver_load": many.loads[DRIVER],
         },
@@ -399,7 +403,9 @@ def show(figures: Mapping[str, Any]) -> None:
         "workers share those files and split the events by key. Simulated rows run deploy's code with a\n"
         "clock for each node, which moves by its processor time and by Ray's measured cost of each call\n"
         "and byte. There the driver has a core of its own and the network no limit; in the measured\n"
-        "rows the driver shares the nodes' cores."
+        "rows the driver shares the nodes' cores. The table divides the same trades among more and more\n"
+        "nodes, so it ends by showing what a start costs. The modelled figure above is a throughput: there\n"
+        "each of the 64 nodes gets as many trades as the one node has."
     )
 
 

@@ -23,10 +23,11 @@ class Frozen(list[Any]):
     """A list in which nothing will change, so that a checkpoint can leave it to another thread."""
 
 
-def batch_to_bytes(batch: Batch) -> bytes:
+def batch_to_bytes(batch: Batch, *, compressed: bool = False) -> bytes:
     """Arrow IPC, which writes only a slice's own rows."""
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
+    options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False) if compressed else None
+    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
         writer.write_batch(batch)
     return bytes(sink.getvalue())
 

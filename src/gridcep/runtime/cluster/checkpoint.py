@@ -38,12 +38,12 @@ class Checkpoint:
     consumers: dict[str, State] = field(default_factory=dict)
     in_flight: dict[str, list[Message]] = field(default_factory=dict)
     # The parts of large tables, by the names under which the units refer to them.
-    rows: dict[str, Batch] = field(default_factory=dict)
+    rows: dict[str, Batch | bytes] = field(default_factory=dict)
 
     def whole(self) -> "Checkpoint":
         """Each unit has its rows, and in its queues the messages that were on their way to it."""
         large = (name for name in self.units if self.rows and name[0] != "$")
-        states = {name: attach(decode(self.units[name]), self.rows.__getitem__) for name in large}
+        states = {name: attach(decode(self.units[name]), self._part) for name in large}
         others = {}
         for channel, messages in self.in_flight.items():
             unit, lane = lane_of(channel)
@@ -59,6 +59,10 @@ class Checkpoint:
                 state["counts"]["received"] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
         units = self.units | {name: encode(state) for name, state in states.items()}
         return replace(self, units=units, in_flight=others, rows={})
+
+    def _part(self, name: str) -> Batch:
+        part = self.rows[name]
+        return batch_from_bytes(part) if isinstance(part, bytes) else part
 
     def to_state(self) -> State:
         return {
@@ -79,7 +83,7 @@ class Checkpoint:
 class Cut:
     """A checkpoint in the making."""
 
-    def __init__(self, layout: Layout, workers: Collection[str], rows: Mapping[str, Batch]) -> None:
+    def __init__(self, layout: Layout, workers: Collection[str], rows: Mapping[str, Batch | bytes]) -> None:
         """`rows` are those of the checkpoint before."""
         self.checkpoint = Checkpoint(layout)
         self._rows = dict(rows)
@@ -100,8 +104,8 @@ class Cut:
 
     def add(self, worker: str, part: Rows | Copied | Snapshot | InFlight) -> None:
         match part:
-            case Rows(name, arrow_ipc):
-                self._rows[name] = batch_from_bytes(arrow_ipc)
+            case Rows(name, arrow_ipc, is_compressed):
+                self._rows[name] = arrow_ipc if is_compressed else batch_from_bytes(arrow_ipc)
             case Copied():
                 self.copying.remove(worker)
             case Snapshot(states, surplus, needed):

@@ -89,7 +89,7 @@ class Coordinator:
         self._barrier = 0
         self._cut: Cut | None = None
         # Those of this epoch's last checkpoint, which the next need not be sent again.
-        self._rows: Mapping[str, Batch] = {}
+        self._rows: Mapping[str, Batch | bytes] = {}
         # By worker, its last answer to `Share.status`.
         self._statuses: dict[str, dict[str, Any]] = {}
 

@@ -121,7 +121,7 @@ class Share:
         self.result_gap_seconds = _result_gap(assignment) / SECOND
         # For the driver, which gets them as it does answers, but in no hurry.
         self.notes: list[object] = []
-        self.snapshots = Snapshots(self._units, self._slice / SECOND / 4)
+        self.snapshots = Snapshots(self._units, self._slice / SECOND / 4, compresses=not assignment.timed)
         self._to_driver: list[Sender] = []
         self._continuing = False
         self._node.longest_step = _LONGEST_STEP

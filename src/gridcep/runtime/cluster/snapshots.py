@@ -18,6 +18,8 @@ class Rows:
 
     name: str
     arrow_ipc: bytes
+    # If so, the driver stores these very bytes. Over files, many workers' state would otherwise swamp it.
+    is_compressed: bool
 
 
 class Copied:
@@ -27,13 +29,13 @@ class Copied:
 class Snapshots:
     """`seconds` is how long it may copy between two slices of work."""
 
-    def __init__(self, units: Mapping[str, Unit], seconds: float) -> None:
+    def __init__(self, units: Mapping[str, Unit], seconds: float, *, compresses: bool) -> None:
         self.is_copying = False
         # For the driver.
         self.news: list[Rows | Copied] = []
         # The names of all rows that the last snapshot refers to.
         self.needed: set[str] = set()
-        self._units, self._seconds = units, seconds
+        self._units, self._seconds, self._compresses = units, seconds, compresses
         self._capture = Capture(self._send)
 
     def copy(self) -> None:
@@ -52,5 +54,6 @@ class Snapshots:
         return {name: saved_unit(unit) for name, unit in self._units.items()}
 
     def _send(self, rows: Batch) -> str:
-        self.news.append(Rows(name := secrets.token_hex(8), batch_to_bytes(rows)))
+        name, data = secrets.token_hex(8), batch_to_bytes(rows, compressed=self._compresses)
+        self.news.append(Rows(name, data, self._compresses))
         return name

@@ -33,6 +33,8 @@ _PEERS_PER_READ, _RELAYS_PER_READ = 8, 2
 _MOST_AHEAD = 10
 # With this many, credit comes along with the peers' watermarks, and needs no call of its own.
 _LEAST_READS_AHEAD = 4
+# The driver gets a reply at most this often, from all workers together. Each takes it about a millisecond.
+_REPLY_SECONDS = 0.008
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,7 @@ class FileShare(Share):
         routings = self._assignment.deployment.routings
         hosts = {routing.stream: [self._placed[unit].node for unit in routing.units] for routing in routings}
         ring = self._ring = sorted({host for own in hosts.values() for host in own})
+        self.result_gap_seconds = max(self.result_gap_seconds, len(ring) * _REPLY_SECONDS)
         for routing in routings:
             name, feeding = routing.stream, feedings[routing.stream]
             is_table = self._assignment.plan.source(name).is_table
