@@ -90,12 +90,27 @@ def with_seqs(batch: Batch, values: NDArray[np.int64]) -> Batch:
 
 
 def in_order(batch: Batch) -> Batch:
-    """By TIME and then SEQ. Quick if it is made of a few parts that are in order."""
-    order = np.argsort(times(batch), kind="stable")
-    time, seq = times(batch)[order], seqs(batch)[order]
+    """By TIME and then SEQ."""
+    order, time = _by_time(times(batch))
+    seq = seqs(batch)[order]
     if ((time[1:] == time[:-1]) & (seq[1:] < seq[:-1])).any():
-        order = order[np.lexsort((seq, time))]
-    return batch.take(order)
+        again = np.lexsort((seq, time))
+        order, seq = order[again], seq[again]
+    known = {TIME: time, SEQ: seq}
+    columns = zip(batch.schema.names, batch.columns, strict=True)
+    taken = [pa.array(known[name]) if name in known else column.take(order) for name, column in columns]
+    return pa.RecordBatch.from_arrays(taken, schema=batch.schema)
+
+
+def _by_time(time: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The stable order, and the times in it. Sorting values is much faster than sorting their places."""
+    bits, least = len(time).bit_length(), int(time.min()) if len(time) else 0
+    if (int(time.max(initial=least)) - least) >> (63 - bits):
+        order = np.argsort(time, kind="stable")
+        return order, time[order]
+    packed = (time - least) << bits | np.arange(len(time))
+    packed.sort()
+    return packed & ((1 << bits) - 1), (packed >> bits) + least
 
 
 def concat(batches: Sequence[Batch]) -> Batch:

@@ -6,6 +6,7 @@ It sees no call between workers. Each reports how many it has made to each other
 at rest when these numbers agree.
 """
 
+import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -100,8 +101,12 @@ class Coordinator:
         saved: Checkpoint,
         wanted: Collection[str],
         afresh: Collection[str] = (),
+        orders: Mapping[str, Order] | None = None,
     ) -> None:
-        """Ends the epoch before. Units that `saved` does not have start afresh."""
+        """Ends the epoch before. Units that `saved` does not have start afresh.
+
+        `orders` are the first ones of some workers, which then take part even if they have no unit.
+        """
         self.epoch += 1
         self._sent, self._heard, self._statuses, self._barrier, self._cut = {}, {}, {}, 0, None
         saved, self._rows = saved.whole(), {}
@@ -130,15 +135,18 @@ class Coordinator:
         held = {(name, unit.node) for unit in hosted for name in (unit.name, entry_key(unit.name))}
         held |= {(entry_key(u), layout.entries[r.stream]) for r in wired.routings for u in r.units}
         held |= {(entry_key(channel), unit.node) for channel, unit in self.relays.items()}
-        starts = {}
+        # Pickled once here, and not by the pool for each worker: it grows with their number too.
+        starts, pickled = {}, pickle.dumps(common)
         for worker in self.pool.workers:
             own = {
                 name: state for name, state in saved.units.items() if (name, worker) in held or name[0] == "$"
             }
-            starts[worker] = partial(Worker.start, assignment=replace(common, saved=own))
+            starts[worker] = partial(_start, common=pickled, saved=own)
         self.pool.ask(starts)
-        self.reports = {unit.node: Report() for unit in hosted}
-        self.tell_all(Share.go_on)
+        first = {**dict.fromkeys((unit.node for unit in hosted), Share.go_on), **(orders or {})}
+        self.reports = {worker: Report() for worker in first}
+        for worker, order in first.items():
+            self.tell(worker, order)
 
     def tell(self, worker: str, order: Order) -> None:
         channel = call_channel(DRIVER, worker)
@@ -439,6 +447,10 @@ class Coordinator:
 
     def _keep(self, query: Query, batch: Batch) -> None:
         self.results.append((query, batch))
+
+
+def _start(worker: Worker, common: bytes, saved: Mapping[str, bytes]) -> None:
+    worker.start(replace(pickle.loads(common), saved=saved))  # noqa: S301
 
 
 def _nothing(share: Share) -> None:

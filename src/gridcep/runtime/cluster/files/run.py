@@ -34,6 +34,7 @@ from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer
 from gridcep.runtime.cluster.reports import report_change
 from gridcep.runtime.cluster.rescaling import rescaled
+from gridcep.runtime.cluster.worker import Order
 from gridcep.runtime.job import AllRejected
 from gridcep.state.manifest import Manifest
 
@@ -136,8 +137,7 @@ class FileRun:
         self.supply.seat_readers(layout, after_loss=self.recoveries > 0)
         report_change(before, layout)
         self._layout = layout
-        self._start(layout)
-        self.supply.begin(layout, self._arranged.until)
+        self._start(layout, dict(self.supply.first_orders(layout, self._arranged.until)))
         self._checkpoint_due = self._arranged.clock() + self._arranged.checkpoint_seconds
         self._read_all()
         status = coordinator.status()
@@ -147,8 +147,8 @@ class FileRun:
         self._output.require_rows(self.supply.was_accepted)
         return status
 
-    def _start(self, layout: Layout) -> None:
-        self.coordinator.start(self.plan, layout, self._saved, self._arranged.wanted)
+    def _start(self, layout: Layout, orders: Mapping[str, Order] | None = None) -> None:
+        self.coordinator.start(self.plan, layout, self._saved, self._arranged.wanted, orders=orders)
         self._output.begin(layout.deployment)
 
     def _rescaled(self, layout: Layout) -> Layout:

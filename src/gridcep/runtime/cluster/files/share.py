@@ -34,7 +34,7 @@ _MOST_AHEAD = 10
 # With this many, credit comes along with the peers' watermarks, and needs no call of its own.
 _LEAST_READS_AHEAD = 4
 # The driver gets a reply at most this often, from all workers together. Each takes it about a millisecond.
-_REPLY_SECONDS = 0.008
+_REPLY_SECONDS = 0.006
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The driver's side of reading in a run over files: who reads what, and from where after a checkpoint."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean
@@ -19,7 +19,8 @@ from gridcep.runtime.cluster.files.readers import Doubt, Position, Progress
 from gridcep.runtime.cluster.files.remote_input import RemoteInput
 from gridcep.runtime.cluster.files.share import Feeding, FileReport, FileShare, Reading
 from gridcep.runtime.cluster.layout import Layout
-from gridcep.runtime.cluster.share import Report, Share
+from gridcep.runtime.cluster.share import Share
+from gridcep.runtime.cluster.worker import Order
 
 
 @dataclass
@@ -117,8 +118,8 @@ class Supply:
             }
             opened.follow([worker if number in moving else None for number, worker in enumerate(preferred)])
 
-    def begin(self, layout: Layout, until: int | None) -> None:
-        """Once the epoch has started. From then on the workers need no word from the driver."""
+    def first_orders(self, layout: Layout, until: int | None) -> Iterator[tuple[str, Order]]:
+        """For a new epoch. From then on the workers need no word from the driver."""
         self._rows_before = Counter({name: saved.rows for name, saved in self.saved.items()})
         wired = layout.wired
         feedings = {
@@ -128,10 +129,7 @@ class Supply:
         for worker in self._coordinator.pool.workers:
             own = {name: by_worker[worker] for name, by_worker in feedings.items()}
             if any(feeding.briefs or feeding.cuts for feeding in own.values()):
-                # A reader's worker may have no unit.
-                self._coordinator.reports.setdefault(worker, Report())
-                order = partial(_begin, feedings=own, until=until)
-                self._coordinator.tell(worker, order)
+                yield worker, partial(_begin, feedings=own, until=until)
 
     def _feedings(self, name: str, hosts: Sequence[str]) -> dict[str, Feeding]:
         """By worker. `hosts` has that of each source unit."""
