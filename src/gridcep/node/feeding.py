@@ -173,7 +173,9 @@ class OrderedFeeder(Feeder):
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._reorder.restore(state["reorder"])
+        # A filter has none if it did not merge its lanes when it was saved.
+        if state["reorder"] is not None:
+            self._reorder.restore(state["reorder"])
         self.behind = self._reorder.rows > 0 or self.operator.behind
 
     def _buffered(self) -> list[Batch]:

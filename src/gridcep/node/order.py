@@ -7,16 +7,20 @@ from gridcep.node.feeding import Feeder, OrderedFeeder
 from gridcep.node.ports import Ports
 from gridcep.node.terms import Terms
 from gridcep.operators.build import build_operator
-from gridcep.plan.basic import Source, Union
+from gridcep.plan.basic import Select, Source, Union
 from gridcep.plan.stage import Stage
 
 
 def feeder_for(stage: Stage, terms: Terms, ports: Ports) -> Feeder:
-    """A union too merges by time, if one input could otherwise fill a bounded unit that waits for another."""
+    """A union or a filter too merges by time, if one lane could otherwise fill a later, bounded unit."""
     crew = terms.crew if terms.memory is None and not terms.lossy else None
     operator, timekeeping = build_operator(stage, crew), terms.timekeeping
     operator.lossy = terms.lossy
-    if not (stage.needs_order or (isinstance(stage, Union) and terms.unhurried and terms.lead is not None)):
+    if isinstance(stage, Select):
+        gathers = terms.skewed and len(ports.lanes[0]) > 1 and not stage.reads_clock
+    else:
+        gathers = isinstance(stage, Union) and terms.unhurried
+    if not (stage.needs_order or (gathers and terms.lead is not None)):
         return Feeder(stage, terms, operator, ports)
     ties = [
         len(lanes) == 1 and _keeps_ties(source, terms)

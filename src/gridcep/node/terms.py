@@ -29,6 +29,8 @@ class Terms:
     lead: int | None = None
     # The inputs are files and nobody waits for a result, so keeping order is worth more than urgency.
     unhurried: bool = False
+    # Whether its lanes are fed by files' readers, of which one may be far ahead of another.
+    skewed: bool = False
     # Serve strictly in order of arrival, as an engine without priorities would.
     fifo: bool = False
     # No stage that feeds this unit is split over several units, whose events could meet in any order.

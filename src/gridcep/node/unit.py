@@ -109,7 +109,7 @@ class Unit:
         self._passes_clocks = terms.timekeeping is not None and terms.timekeeping.leads_to_order
         self._dates_results = stage.needs_order and not stage.looks_up_table
         self._heeds_clocks = self._passes_clocks or stage.needs_order
-        self._reads_clock = isinstance(stage, Select) and _reads_clock(stage)
+        self._reads_clock = isinstance(stage, Select) and stage.reads_clock
         self._fallout = Fallout(stage)
         self._preview: Preview | None = None
         self._state = 0
@@ -588,8 +588,3 @@ class Unit:
 def _rate_for(reader: tuple[Unit, int] | None, batch: Batch) -> NDArray[np.float64]:
     scores = None if reader is None else reader[0].rate_coming(reader[1], batch)
     return np.full(batch.num_rows, 0.5) if scores is None else scores
-
-
-def _reads_clock(stage: Select) -> bool:
-    expressions = [column.expr for column in stage.columns] + ([] if stage.where is None else [stage.where])
-    return any(CLOCK in expression.columns() for expression in expressions)

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, event_schema, is_hidden
+from gridcep.model.events import CLOCK, DEFAULT_PRIORITY, PRIORITY, event_schema, is_hidden
 from gridcep.model.expr import Column, Expr, Named, SortKey, columns_of
 from gridcep.model.types import BIGINT
 from gridcep.plan.stage import Stage
@@ -92,6 +92,11 @@ class Select(Stage):
 
     def copies_of(self, columns: Sequence[set[str]]) -> set[str]:
         return {c.name for c in self.columns if isinstance(c.expr, Column) and c.expr.name in columns[0]}
+
+    @property
+    def reads_clock(self) -> bool:
+        expressions = [column.expr for column in self.columns] + ([] if self.where is None else [self.where])
+        return any(CLOCK in expression.columns() for expression in expressions)
 
     def describe(self) -> str:
         if self.where is not None:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gridcep.model.errors import RequirementError
@@ -99,6 +99,7 @@ class Share:
             assignment.plan,
             assignment.deployment,
             [worker],
+            lambda terms: replace(terms, skewed=not assignment.timed),
             live=assignment.timed,
             clock=clock,
             homes=assignment.homes,
