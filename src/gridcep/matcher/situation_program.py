@@ -83,11 +83,6 @@ class Program:
         return 1 << self._first if self.ordered else self.present
 
     @property
-    def following(self) -> int:
-        """The steps whose events can carry an attempt on."""
-        return self.present & ~(1 << self.starts)
-
-    @property
     def closing(self) -> int:
         """The steps whose events can complete a match as they arrive."""
         final = self._steps[-1]

@@ -41,7 +41,7 @@ def trace_aggregate(seen: Seen, stage: Window | ContextAggregate) -> Findings:
             found.append(Finding(int(times(group)[0]), Outcome.FIRED, "closed", text))
         else:
             so_far = f", with {values} so far" if values else ""
-            text = f"{lead} is still open{so_far}; {seen.deadlock(row)}."
+            text = f"{lead} is still open{so_far}; {seen.time_reached(row)}."
             found.append(Finding(int(seen.times[row]), Outcome.OPEN, "window_open", text))
     return Findings(found, omitted)
 

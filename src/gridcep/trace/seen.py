@@ -145,7 +145,7 @@ class Seen:
         names = [name for name in self.stage.group_keys if _is_shown(name) and name not in given]
         return f"For {listed(self.values(row, names))}: " if names else ""
 
-    def deadlock(self, row: int) -> str:
+    def time_reached(self, row: int) -> str:
         """Why a deadline of this row's key has not come."""
         if self.finished:
             return f"the input ends at {self.style.moment(self.now)}, and time stops there without --until"

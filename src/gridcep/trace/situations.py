@@ -215,7 +215,7 @@ class _Tracer:
             return self._finding(attempt, "context_ended", text, attempt.deadline)
         if stage.waits and attempt.deadline > seen.now_at(attempt.last):
             due = seen.style.moment(attempt.deadline)
-            text = f"is complete, and fires at {due}; but {seen.deadlock(attempt.last)}."
+            text = f"is complete, and fires at {due}; but {seen.time_reached(attempt.last)}."
             return replace(self._finding(attempt, "deadline", text), outcome=Outcome.OPEN)
         return self._not_picked(attempt)
 

@@ -90,7 +90,7 @@ def _held(seen: Seen, stage: Alarm, hold: _Hold, met: Mask) -> Finding:
         return Finding(_ended(seen, hold), Outcome.STOPPED, "hold_time", text, events, checks)
     if hold.due > seen.now_at(hold.first):
         due = seen.style.moment(hold.due)
-        text = f"{lead}, and must last until {due}; but {seen.deadlock(hold.first)}."
+        text = f"{lead}, and must last until {due}; but {seen.time_reached(hold.first)}."
         return Finding(int(seen.times[hold.first]), Outcome.OPEN, "hold_time", text, events)
     state = "cleared" if hold.clears else "raised"
     text = f"{lead}{f', and lasted {limit}' if trigger.hold else ''}: the alarm was {state}."
@@ -184,7 +184,7 @@ def _armed(seen: Seen, stage: Silence, all_heard: Rows, heard: Rows, whose: str)
         )
     else:
         is_ahead = deadline > seen.now_at(row)
-        text = f"{lead}; but {seen.deadlock(row)}." if is_ahead else f"{lead}, after this range."
+        text = f"{lead}; but {seen.time_reached(row)}." if is_ahead else f"{lead}, after this range."
         yield Finding(time, Outcome.OPEN, "deadline", text, [seen.event(row, "heard")])
 
 
