@@ -87,6 +87,7 @@ def test_only_what_passes_the_filters_is_journalled_and_none_of_it_by_the_driver
     assert sorted((m, n) for m, _, n in got) == sorted((row["meter"], row["n"]) for row in expected) != []
     assert rig.stored("readers/*.log") < rig.file.stat().st_size / 10
     assert rig.stored("journal-*") < rig.file.stat().st_size / 50
+    assert rig.server.engine._history.inputs == []
     status = rig.status()
     assert status["events"]["R"]["accepted"] == status["engine"]["sources"]["R"]["events"] == 12_000
     assert max(unit["received"] for unit in status["engine"]["units"].values()) == 12_000

@@ -108,6 +108,7 @@ class Reader:
         self, ticks: Mapping[str, Tick], arrivals: Sequence[Arrival], clock: int
     ) -> dict[str, Clocks]:
         heard = {arrival.stream.casefold() for arrival in arrivals} & self.generator.fleets.keys()
+        heard -= self.elsewhere
         return self.generator.follow_fleets({name: Tick() for name in sorted(heard)} | dict(ticks), clock)
 
     def note_positions(self, step: Step) -> None:

@@ -66,7 +66,7 @@ class LentSource(PolledSource):
         self, wanted: Subscription, home: Callable[[], str | None], wakeup: Wakeup, checked: bool
     ) -> None:
         self.wanted, self.home, self._wakeup = wanted, home, wakeup
-        self.connected = self.has_news = self.is_caught_up = False
+        self.connected = self.is_heard = self._is_told = self.is_caught_up = False
         self.position: Position | None = None
         # Until it has once been connected, an error ends the server.
         self.checked = checked
@@ -78,7 +78,8 @@ class LentSource(PolledSource):
         return self._wakeup.fileno()
 
     def poll(self) -> Delivery:
-        has_news, self.has_news = self.has_news, False
+        """One empty batch says that it has brought something."""
+        has_news, self._is_told = self.is_heard and not self._is_told, self.is_heard
         return Delivery([Messages([])] if has_news else (), caught_up={"": self.is_caught_up})
 
 
@@ -224,7 +225,7 @@ class Readers(PolledSource):
         for source in self.sources:
             process = self._processes.get(source.wanted.node)
             source.connected &= process is not None and now < process.heard_at + _SILENT_SECONDS
-            source.has_news |= (source.wanted.node, source.wanted.stream) in heard and len(self.sources) > 1
+            source.is_heard |= (source.wanted.node, source.wanted.stream) in heard
         if news.is_complete:
             self.asked_at = self._asking_at
         else:
