@@ -5,7 +5,9 @@ from gridcep.model.errors import ProgramError
 
 
 def test_a_flag_for_one_input_wins_over_one_for_all():
-    flags = FileFlags(date_order=["b=MDY", "dmy"], separator=["A=tab"], columns=["B=x, y"], sort_memory=["2"])
+    flags = FileFlags(
+        {"date_order": ["b=MDY", "dmy"], "separator": ["A=tab"], "columns": ["B=x, y"], "sort_memory": ["2"]}
+    )
     a, b = flags.read_options(["A", "B"], "Europe/Paris").values()
     assert (a.date_order, a.separator, a.columns, a.sort_memory) == ("dmy", "\t", None, 2 << 20)
     assert (b.date_order, b.separator, b.columns, b.timezone) == ("mdy", None, ("x", "y"), "Europe/Paris")
@@ -23,4 +25,4 @@ def test_a_flag_for_one_input_wins_over_one_for_all():
 )
 def test_bad_flags_are_usage_errors(flags, message):
     with pytest.raises(ProgramError, match=message):
-        FileFlags(**flags).read_options(["events"])
+        FileFlags(flags).read_options(["events"])

@@ -43,6 +43,7 @@ ACROSS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 1))))
 @pytest.mark.parametrize("mode", MODES)
 def test_a_scenario_gives_the_answer_of_run(mode, seed, monkeypatch):

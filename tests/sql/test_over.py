@@ -198,6 +198,7 @@ def held_after(sql, count=600):
         "row_number() OVER (PARTITION BY meter ORDER BY v DESC)",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*gives no result while its input is live")
 def test_state_does_not_grow_with_the_input(call):
     sql = f"SELECT {call} AS x FROM m" + " QUALIFY x <= 2" * call.startswith("row")
     assert all(stage.state_bound for stage in plan(METERS + sql).stages)

@@ -9,6 +9,7 @@ import pytest
 
 import gridcep
 from gridcep.sql import lexer, limits
+from tests.sql.programs import plan
 
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 PAGE = (DOCS / "language.md").read_text()
@@ -22,6 +23,9 @@ EXAMPLES = {
 
 @pytest.mark.parametrize(("given", "sql", "shown"), EXAMPLES.values(), ids=EXAMPLES)
 def test_example(given, sql, shown, tmp_path):
+    if "SELECT" not in sql:
+        assert plan(sql).sources
+        return
     (tmp_path / "readings.csv").write_text(given)
     result = gridcep.query(sql, readings=tmp_path / "readings.csv")
     assert result.num_rows

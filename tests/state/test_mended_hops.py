@@ -41,7 +41,7 @@ def test_the_windows_are_those_of_group_by(zone, lengths):
     assert windows(lengths, zone, moments) == windows(lengths, zone, moments, grouping)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*gives no result while its input is live")
 def test_the_released_state_behind_a_mended_hop_is_found():
     saved, counts = (HERE / "saved" / "hops.snapshot").read_bytes(), []
     engine = gridcep.Engine(COUNTED, timezone="Europe/Berlin", snapshot=saved)

@@ -143,7 +143,8 @@ class Sort(Stage):
     remedy = "Add LIMIT, or order by the stream's time."
     naming = ("keys", "time_column")
     streaming_form = (
-        "Order windows and patterns by the events' own TIME. For a top ten, write "
+        "Order windows and patterns by the stream's TIME, which may be a column ts AS reception_time(). "
+        "For a top ten, write "
         "QUALIFY row_number() OVER (PARTITION BY time_bucket(1 HOUR, ts) ORDER BY v DESC) <= 10."
     )
 

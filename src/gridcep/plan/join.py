@@ -1,18 +1,15 @@
 """A join that keeps the times of its left side, as a stage."""
 
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 
-import pyarrow as pa
-
-from gridcep.model.events import event_schema
-from gridcep.model.expr import Expr, Named, columns_of
+from gridcep.model.expr import columns_of
 from gridcep.model.time import format_duration
+from gridcep.plan.lookup import Paired
 from gridcep.plan.stage import Stage
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Join(Stage):
+class Join(Paired):
     """Inputs: the rows, then the events. An event is answered once all rows that could fit it have come.
 
     The two inputs share no column but `on`, TIME and SEQ, and no row is NULL in `on`. Outputs `kept`, then
@@ -22,30 +19,15 @@ class Join(Stage):
     kind = "join"
     operator = "join.JoinOperator"
     remedy = "Limit how early a partner may be, as in b.ts >= a.ts - 1 HOUR."
-    needs_order = True
     naming = ("on", "until")
     showing = ("kept", "found", "aggregates")
     streaming_form = "Limit how late a partner may be, as in b.ts <= a.ts + 1 HOUR."
 
-    # These six are as in a Lookup.
-    on: tuple[str, ...]
-    kept: tuple[str, ...]
-    found: tuple[str, ...]
-    where: Expr | None = None
-    aggregates: tuple[Named, ...] = ()
-    outer: bool = False
     # What `where` and `on` imply: how long before its event a row can lie, and whether it can lie after it.
     back: int | None = None
     looks_ahead: bool = True
     # If so, the event's column with the last time that a row can have. Without one it waits for the end.
     until: str | None = None
-    name: str = field(default="", compare=False)
-
-    @cached_property
-    def schema(self) -> pa.Schema:
-        column = self.input_schema.field
-        added = [aggregate.field for aggregate in self.aggregates] or map(column, self.found)
-        return event_schema([*map(column, self.kept), *added])
 
     @property
     def state_bound(self) -> str | None:
@@ -63,14 +45,6 @@ class Join(Stage):
         return self.on
 
     @property
-    def event_inputs(self) -> tuple[Stage, ...]:
-        return self.inputs[1:]
-
-    @property
-    def keeps_position(self) -> bool:
-        return True
-
-    @property
     def backdates(self) -> bool:
         return self.looks_ahead
 
@@ -85,10 +59,6 @@ class Join(Stage):
     @property
     def follows_one_event(self) -> bool:
         return not self.looks_ahead
-
-    @property
-    def computed(self) -> tuple[Named, ...]:
-        return self.aggregates
 
     def meaning(self) -> dict[str, object]:
         return super().meaning() | {"once": bool(self.aggregates)}

@@ -13,20 +13,11 @@ from gridcep.plan.stage import Stage
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Lookup(Stage):
-    """Inputs: the rows, then the events, so a row that holds from t serves an event at t.
+class Paired(Stage):
+    """Pairs the events of its second input with the rows of its first."""
 
-    A row holds until the next one with its `key`. The two inputs share no column but `on`, TIME and SEQ.
-    Outputs `kept`, then `found`, once for each row that fits, with the event's TIME and SEQ.
-    """
-
-    kind = "lookup"
-    operator = "lookup.LookupOperator"
     needs_order = True
-    naming = ("key", "on", "withdraws")
-    showing = ("kept", "found")
 
-    key: tuple[str, ...]
     # Columns of both inputs that must be equal.
     on: tuple[str, ...]
     # The event's columns.
@@ -39,11 +30,6 @@ class Lookup(Stage):
     aggregates: tuple[Named, ...] = ()
     # An event without a row comes out too, with NULLs.
     outer: bool = False
-    # Set unless the rows are a table's: the column that is true in a row that only withdraws its key.
-    # NULL then equals NULL.
-    withdraws: str | None = None
-    # Whether the rows are the events of a stream, as in an ASOF JOIN.
-    of_stream: bool = field(default=False, compare=False)
     name: str = field(default="", compare=False)
 
     @cached_property
@@ -51,6 +37,39 @@ class Lookup(Stage):
         column = self.input_schema.field
         added = [aggregate.field for aggregate in self.aggregates] or map(column, self.found)
         return event_schema([*map(column, self.kept), *added])
+
+    @property
+    def keeps_position(self) -> bool:
+        return True
+
+    @property
+    def computed(self) -> tuple[Named, ...]:
+        return self.aggregates
+
+    @property
+    def event_inputs(self) -> tuple[Stage, ...]:
+        return self.inputs[1:]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Lookup(Paired):
+    """Inputs: the rows, then the events, so a row that holds from t serves an event at t.
+
+    A row holds until the next one with its `key`. The two inputs share no column but `on`, TIME and SEQ.
+    Outputs `kept`, then `found`, once for each row that fits, with the event's TIME and SEQ.
+    """
+
+    kind = "lookup"
+    operator = "lookup.LookupOperator"
+    naming = ("key", "on", "withdraws")
+    showing = ("kept", "found")
+
+    key: tuple[str, ...]
+    # Set unless the rows are a table's: the column that is true in a row that only withdraws its key.
+    # NULL then equals NULL.
+    withdraws: str | None = None
+    # Whether the rows are the events of a stream, as in an ASOF JOIN.
+    of_stream: bool = field(default=False, compare=False)
 
     @property
     def state_bound(self) -> str:
@@ -75,20 +94,12 @@ class Lookup(Stage):
         return replace(self, kept=kept, found=found, aggregates=aggregates), reads
 
     @property
-    def keeps_position(self) -> bool:
-        return True
-
-    @property
     def looks_up_table(self) -> bool:
         return not (self.withdraws or self.of_stream)
 
     @property
     def device_keys(self) -> tuple[str, ...]:
         return () if self.looks_up_table else self.split_keys
-
-    @property
-    def computed(self) -> tuple[Named, ...]:
-        return self.aggregates
 
     @property
     def retained(self) -> tuple[str, ...]:
@@ -107,10 +118,6 @@ class Lookup(Stage):
     @property
     def meeting_keys(self) -> tuple[str, ...]:
         return self.on
-
-    @property
-    def event_inputs(self) -> tuple[Stage, ...]:
-        return self.inputs[1:]
 
     def describe(self) -> str:
         if self.withdraws and not self.of_stream:

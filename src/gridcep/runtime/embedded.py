@@ -18,8 +18,8 @@ from gridcep.node.order import with_leads
 from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import Plan, Query, upstream
-from gridcep.runtime.reach import stages_fed_by, stages_on_tables, supervised_stages
+from gridcep.plan.graph import Plan, Query, stages_on_tables, upstream
+from gridcep.runtime.reach import stages_fed_by, supervised_stages
 from gridcep.runtime.refill import restore_unit, saved_unit, starting_afresh
 from gridcep.runtime.streams import Stream, Streams
 from gridcep.runtime.worker import Worker

@@ -4,7 +4,6 @@ from gridcep.model.events import QUALITY_EVENTS, VIOLATIONS
 from gridcep.plan.agent import Agent
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
-from gridcep.plan.graph import stages_on_tables as stages_on_tables
 
 
 def is_built_in(source: Source) -> bool:

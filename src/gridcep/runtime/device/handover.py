@@ -9,10 +9,10 @@ import msgspec
 from gridcep.model.errors import ProgramError
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.basic import Select, Source, Union
-from gridcep.plan.graph import upstream
+from gridcep.plan.graph import stages_on_tables, upstream
 from gridcep.plan.stage import Stage
 from gridcep.runtime.device.region import Region
-from gridcep.runtime.reach import stages_fed_by, stages_on_tables
+from gridcep.runtime.reach import stages_fed_by
 from gridcep.state.manifest import Manifest
 from gridcep.state.transfer import Transfer
 

@@ -16,7 +16,7 @@ from gridcep.node.incidents import Incidents
 from gridcep.node.messages import Channel, End, Message, Watermark
 from gridcep.node.unit import Unit
 from gridcep.plan.basic import Source
-from gridcep.plan.graph import upstream
+from gridcep.plan.graph import stages_on_tables, upstream
 from gridcep.runtime.channels import Receipt, Receiver
 from gridcep.runtime.clock import wall_clock
 from gridcep.runtime.cluster.layout import lasting_name
@@ -33,7 +33,6 @@ from gridcep.runtime.device.settings import RegionSettings
 from gridcep.runtime.live.reader import Waiting
 from gridcep.runtime.live.server import Server
 from gridcep.runtime.mishaps import listed
-from gridcep.runtime.reach import stages_on_tables
 from gridcep.state.manifest import Manifest
 
 if TYPE_CHECKING:

@@ -11,14 +11,13 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, SECOND
 from gridcep.node.clocks import Clocks
 from gridcep.node.messages import Message, Watermark, from_state, to_state
-from gridcep.plan.graph import Plan, Query
+from gridcep.plan.graph import Plan, Query, stages_on_tables
 from gridcep.runtime.cluster.carry import carried_checkpoint
 from gridcep.runtime.cluster.checkpoint import Checkpoint, Cut, messages_in
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.names import entry_key
 from gridcep.runtime.cluster.share import DRIVER
 from gridcep.runtime.deduplicator import Deduplicator, identifying
-from gridcep.runtime.reach import stages_on_tables
 from gridcep.runtime.refill import starting_afresh
 from gridcep.state.transfer import Transfer, label_of
 
