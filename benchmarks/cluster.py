@@ -42,8 +42,8 @@ from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.local import LocalCluster, connection
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer, TopologyPlacer, Workers
-from gridcep.runtime.cluster.seats import spread_seats
 from gridcep.runtime.cluster.share import DRIVER
+from gridcep.runtime.cluster.slots import spread_slots
 from gridcep.runtime.cluster.strata import measure_loads
 from gridcep.runtime.cluster.worker import WorkerPool
 from gridcep.runtime.embedded import Runtime
@@ -360,7 +360,7 @@ def measure(scale: float, repeats: int) -> dict[str, Any]:
         stack.enter_context(connection(cluster.address))
         from gridcep.runtime.cluster.ray_pool import RayPool
 
-        with closing(RayPool(partial(spread_seats, names))) as pool:
+        with closing(RayPool(partial(spread_slots, names))) as pool:
             figures |= replicas(pool, sags, repeats)
             costs = measure_calls(pool, names[1])
             table = strata_table(pool, trading, costs, repeats)

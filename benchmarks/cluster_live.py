@@ -21,7 +21,7 @@ import numpy as np
 from benchmarks import workloads
 from gridcep.runtime.cluster.isolation import isolate_this_process
 from gridcep.runtime.cluster.local import LocalCluster
-from gridcep.runtime.cluster.seats import labels_for
+from gridcep.runtime.cluster.slots import labels_for
 from tests.services import GRIDCEP, Serve, read_lines, wait_until
 
 APP = """

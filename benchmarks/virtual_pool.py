@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 from gridcep.runtime.cluster.outbox import HEARTBEAT_SECONDS, Outbox, Reply
 from gridcep.runtime.cluster.share import DRIVER
-from gridcep.runtime.cluster.worker import Call, Worker, WorkerPool
+from gridcep.runtime.cluster.worker import Call, Executor, WorkerPool
 
 _T = TypeVar("_T")
 _CALLS, _LARGE_CALLS, _LARGE_BYTES = 300, 60, 1 << 20
@@ -63,7 +63,7 @@ class VirtualPool:
 
     def __init__(self, names: Sequence[str], costs: CallCosts) -> None:
         self.workers = {name: (name,) for name in names}
-        self._hosts, self._costs = {name: Worker(name) for name in names}, costs
+        self._hosts, self._costs = {name: Executor(name) for name in names}, costs
         self._numbers = count()
         self.reset()
 
@@ -103,7 +103,9 @@ class VirtualPool:
             arrived, self._arrived = self._arrived, []
             return arrived
 
-    def ask(self, questions: Mapping[str, Callable[[Worker], _T]], *, patient: bool = True) -> dict[str, _T]:
+    def ask(
+        self, questions: Mapping[str, Callable[[Executor], _T]], *, patient: bool = True
+    ) -> dict[str, _T]:
         with self._paused():
             sent, costs = {}, self._costs
             for worker, question in questions.items():
@@ -197,5 +199,5 @@ class VirtualPool:
         self._at(self._clocks[DRIVER] + self._costs.latency, partial(self._poll, worker))
 
 
-def _process_time(worker: Worker, ballast: bytes) -> float:
+def _process_time(worker: Executor, ballast: bytes) -> float:
     return time.process_time()

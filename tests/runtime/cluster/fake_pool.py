@@ -7,14 +7,14 @@ from collections import defaultdict, deque
 from gridcep.runtime.cluster.errors import WorkerLost
 from gridcep.runtime.cluster.outbox import Outbox
 from gridcep.runtime.cluster.share import DRIVER
-from gridcep.runtime.cluster.worker import Worker
+from gridcep.runtime.cluster.worker import Executor
 
 
 class FakePool:
-    def __init__(self, seats, seed=0):
-        self._seats = dict(seats)
-        self.workers = dict(seats)
-        self.hosts = {name: Worker(name) for name in seats}
+    def __init__(self, slots, seed=0):
+        self._slots = dict(slots)
+        self.workers = dict(slots)
+        self.hosts = {name: Executor(name) for name in slots}
         self.calls = self.polls = 0
         self.on_reply = None
         self.silent = ()
@@ -43,7 +43,7 @@ class FakePool:
         self._dead.add(worker)
 
     def revive(self, worker):
-        self.hosts[worker], self.workers[worker], self._joined = Worker(worker), self._seats[worker], True
+        self.hosts[worker], self.workers[worker], self._joined = Executor(worker), self._slots[worker], True
 
     def tell(self, worker, call):
         self._queues[DRIVER, worker].append(call)

@@ -20,7 +20,7 @@ from gridcep.runtime.cluster.isolation import is_isolated
 from gridcep.runtime.cluster.live.engine import ClusterEngine
 from gridcep.runtime.cluster.local import LocalCluster, connection
 from gridcep.runtime.cluster.placers import TopologyPlacer
-from gridcep.runtime.cluster.seats import labelled_seats, labels_for
+from gridcep.runtime.cluster.slots import labelled_slots, labels_for
 from tests.runtime.cluster import on_ray_live, rig
 from tests.runtime.cluster.ray_rig import HEALTH_CHECKS, NODES, Nodes, gridcep
 from tests.services import GRIDCEP, Mosquitto, Serve, read_lines, wait_until
@@ -31,7 +31,7 @@ TAMPER = rig.EXAMPLES / "meter_tamper"
 def fleet_for(names):
     from gridcep.runtime.cluster.ray_pool import RayPool
 
-    return closing(RayPool(partial(labelled_seats, names)))
+    return closing(RayPool(partial(labelled_slots, names)))
 
 
 def where_am_i(worker):

@@ -9,7 +9,7 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from unittest import mock
 
-from gridcep.runtime.cluster.seats import labels_for
+from gridcep.runtime.cluster.slots import labels_for
 from tests.services import GRIDCEP, Serve, read_lines, wait_until
 
 # The first is the head.

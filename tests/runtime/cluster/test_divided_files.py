@@ -51,8 +51,8 @@ def substations(key="customer"):
 
 
 class Machines(FakePool):
-    def __init__(self, folder, seats, seed):
-        super().__init__(seats, seed)
+    def __init__(self, folder, slots, seed):
+        super().__init__(slots, seed)
         self._folder = folder
 
     def ask(self, questions, patient=True):
@@ -100,8 +100,8 @@ class Grid:
 
     def site(self, topology=None, workers=4, seed=0, without=()):
         fleet, placer = site(topology, workers, seed)
-        seats = {name: nodes for name, nodes in fleet.workers.items() if name not in without}
-        return Machines(self.folder, seats, seed), placer
+        slots = {name: nodes for name, nodes in fleet.workers.items() if name not in without}
+        return Machines(self.folder, slots, seed), placer
 
     def deploy(self, sql, paths, fleet, placer, nodes=(), options=None, **arranged):
         files = Files("Trade", list(map(str, paths)), options or ReadOptions(), nodes)

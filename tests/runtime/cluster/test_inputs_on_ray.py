@@ -11,7 +11,7 @@ import pytest
 
 from gridcep.runtime.cluster.isolation import is_isolated
 from gridcep.runtime.cluster.local import LocalCluster
-from gridcep.runtime.cluster.seats import labels_for
+from gridcep.runtime.cluster.slots import labels_for
 from tests.runtime.cluster import rig
 from tests.runtime.cluster.ray_rig import Deployment, eventually, gridcep
 from tests.runtime.cluster.test_on_ray import without_network

@@ -33,6 +33,12 @@ SAVED = Path(__file__).resolve().parent / "saved"
 TRADES, CHANGED_AT = Path("trades.csv"), 1_767_225_600
 
 
+@pytest.fixture(autouse=True)
+def unmeasured(monkeypatch):
+    """Or the replicas would depend on how fast this machine is."""
+    monkeypatch.setattr("gridcep.runtime.cluster.live.server.Adaptation.look", lambda self, now: None)
+
+
 class Deployed(Rig):
     """The rules of serve's saved folders, which keep state of every kind, in replicas."""
 

@@ -5,7 +5,7 @@ import pytest
 from gridcep.compute.hashing import hash_keys
 from gridcep.model.errors import ProgramError
 from gridcep.runtime.cluster.placers import StrataPlacer
-from gridcep.runtime.cluster.seats import RayNode, check_labels, labelled_seats, labels_for, spread_seats
+from gridcep.runtime.cluster.slots import RayNode, check_labels, labelled_slots, labels_for, spread_slots
 from gridcep.runtime.cluster.strata import size_strata, strata_of
 from tests.runtime.cluster.rig import SPECULATORS, TRADE, plan_of
 
@@ -59,8 +59,8 @@ def test_similar_keys_spread_evenly(keys):
 
 def test_a_ray_node_may_stand_for_several_nodes():
     nodes = [RayNode("1", labels_for(["bus 7", "a"])), RayNode("2", {"zone": "a"})]
-    (seat,) = labelled_seats(["a", "bus 7", "c"], nodes)
-    assert (seat.ray_node, seat.nodes) == ("1", ("a", "bus 7"))
+    (slot,) = labelled_slots(["a", "bus 7", "c"], nodes)
+    assert (slot.ray_node, slot.nodes) == ("1", ("a", "bus 7"))
 
 
 def test_one_label_on_two_ray_nodes_is_refused():
@@ -69,5 +69,5 @@ def test_one_label_on_two_ray_nodes_is_refused():
 
 
 def test_workers_go_where_the_processors_are():
-    seats = spread_seats(list("abcd"), [RayNode("small", {}, 1), RayNode("large", {}, 3)])
-    assert sorted(seat.ray_node for seat in seats) == ["large"] * 3 + ["small"]
+    slots = spread_slots(list("abcd"), [RayNode("small", {}, 1), RayNode("large", {}, 3)])
+    assert sorted(slot.ray_node for slot in slots) == ["large"] * 3 + ["small"]

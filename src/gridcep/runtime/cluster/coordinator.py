@@ -41,7 +41,7 @@ from gridcep.runtime.cluster.outbox import Answer, InFlight, Reply, Snapshot
 from gridcep.runtime.cluster.share import DRIVER, Assignment, Report, Share
 from gridcep.runtime.cluster.snapshots import Copied, Rows
 from gridcep.runtime.cluster.tally import Tally, channels_of, is_balanced
-from gridcep.runtime.cluster.worker import Call, Order, Worker, WorkerPool
+from gridcep.runtime.cluster.worker import Call, Executor, Order, WorkerPool
 from gridcep.runtime.reach import supervised_stages
 from gridcep.runtime.worker import DeadlockResolver, earliest
 from gridcep.state.capture import SLICE_ROWS
@@ -348,8 +348,10 @@ class Coordinator:
 
         A worker that is late is shown as it last was.
         """
-        question = partial(Worker.consult, question=Share.status)
-        self._statuses |= self.pool.ask(dict.fromkeys(self.reports, question), patient=False)
+        question = partial(Executor.consult, question=Share.status)
+        # The last status of a run over files has its totals.
+        is_last = not (self._timed or self.busy)
+        self._statuses |= self.pool.ask(dict.fromkeys(self.reports, question), patient=is_last)
         answers = self._statuses
         placed = {lasting_name(unit): unit for unit in self.layout.deployment.units}
         found = {
@@ -429,7 +431,7 @@ class Coordinator:
         return {name: each.snapshot() for name, each in consumers if placed[sender_of(name)].node == worker}
 
     def _consult(self, question: Callable[[Share], _T]) -> Mapping[str, _T]:
-        return self.pool.ask(dict.fromkeys(self.reports, partial(Worker.consult, question=question)))
+        return self.pool.ask(dict.fromkeys(self.reports, partial(Executor.consult, question=question)))
 
     def _connect(self, queries: list[Query], saved: Checkpoint) -> None:
         self._queries, self._consumers, self._receivers = queries, {}, {}
@@ -449,7 +451,7 @@ class Coordinator:
         self.results.append((query, batch))
 
 
-def _start(worker: Worker, common: bytes, saved: Mapping[str, bytes]) -> None:
+def _start(worker: Executor, common: bytes, saved: Mapping[str, bytes]) -> None:
     worker.start(replace(pickle.loads(common), saved=saved))  # noqa: S301
 
 

@@ -19,7 +19,7 @@ from ray.exceptions import RayError
 from gridcep.model.errors import DataError
 from gridcep.runtime.cluster.errors import WorkerLost
 from gridcep.runtime.cluster.outbox import HEARTBEAT_SECONDS, Reply
-from gridcep.runtime.cluster.seats import RayNode
+from gridcep.runtime.cluster.slots import RayNode
 from gridcep.runtime.cluster.worker import Call
 
 _log = logging.getLogger(__name__)

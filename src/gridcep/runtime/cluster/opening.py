@@ -10,12 +10,12 @@ from gridcep.model.errors import ProgramError
 from gridcep.model.topology import Topology
 from gridcep.runtime.cluster.local import LocalCluster, connection
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer, TopologyPlacer
-from gridcep.runtime.cluster.seats import (
+from gridcep.runtime.cluster.slots import (
     RayNode,
     check_labels,
-    labelled_seats,
+    labelled_slots,
     labels_for,
-    spread_seats,
+    spread_slots,
 )
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def open_site(address: str, topology: Topology | None, workers: int | None, *, w
         from gridcep.runtime.cluster.ray_pool import RayPool, alive_nodes
 
         names = [f"worker-{number + 1}" for number in range(workers or _usual_workers(alive_nodes()))]
-        with closing(RayPool(partial(spread_seats, names))) as pool:
+        with closing(RayPool(partial(spread_slots, names))) as pool:
             yield Site(pool, StrataPlacer(names))
 
 
@@ -58,7 +58,7 @@ def open_labelled(address: str, names: Sequence[str], needed: Collection[str]) -
         from gridcep.runtime.cluster.ray_pool import RayPool, alive_nodes
 
         check_labels(names, needed, alive_nodes())
-        with closing(RayPool(partial(labelled_seats, names))) as pool:
+        with closing(RayPool(partial(labelled_slots, names))) as pool:
             yield pool
 
 

@@ -29,8 +29,8 @@ from gridcep.runtime.cluster.heartbeats import (
     ready_now,
 )
 from gridcep.runtime.cluster.outbox import HEARTBEAT_SECONDS, Outbox, Reply
-from gridcep.runtime.cluster.seats import RayNode, Seat
-from gridcep.runtime.cluster.worker import Call, Worker
+from gridcep.runtime.cluster.slots import RayNode, Slot
+from gridcep.runtime.cluster.worker import Call, Executor
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -60,7 +60,7 @@ class Host:
     """The actor. `poll` has a thread of its own, so it answers while the worker is at work."""
 
     def __init__(self, name: str) -> None:
-        self._worker = Worker(name)
+        self._worker = Executor(name)
         # Arrow's first array imports pandas where it is installed. No event should have to wait for that.
         pa.array([0])
         sys.setswitchinterval(_SWITCH_SECONDS)
@@ -76,7 +76,7 @@ class Host:
     def meet(self, peers: Mapping[str, Any]) -> None:
         self._peers = peers
 
-    def ask(self, question: Callable[[Worker], _T]) -> _T:
+    def ask(self, question: Callable[[Executor], _T]) -> _T:
         return question(self._worker)
 
     def execute(self, call: Call) -> None:
@@ -114,7 +114,7 @@ class Host:
 
 @dataclass(frozen=True)
 class _Member:
-    seat: Seat
+    slot: Slot
     actor: Any
 
 
@@ -138,10 +138,10 @@ def start_actor(kind: type, ray_node: str, *arguments: object, **options: object
 
 
 class RayPool:
-    """`seats` says, of the Ray nodes that are alive, where which worker belongs."""
+    """`slots` says, of the Ray nodes that are alive, where which worker belongs."""
 
-    def __init__(self, seats: Callable[[Sequence[RayNode]], list[Seat]]) -> None:
-        self._seats = seats
+    def __init__(self, slots: Callable[[Sequence[RayNode]], list[Slot]]) -> None:
+        self._slots = slots
         self._members: dict[str, _Member] = {}
         # By the future of their first answer.
         self._joining: dict[Any, _Member] = {}
@@ -149,7 +149,7 @@ class RayPool:
         self.on_reply: Callable[[], None] = lambda: None
         self._recruited_at = 0.0
         # When each was last turned away.
-        self._refused: dict[Seat, float] = {}
+        self._refused: dict[Slot, float] = {}
         self._heartbeats = HeartbeatMonitor(alive_nodes, lambda: self.on_reply())
         try:
             self._recruit()
@@ -160,7 +160,7 @@ class RayPool:
 
     @property
     def workers(self) -> Mapping[str, tuple[str, ...]]:
-        return {name: member.seat.nodes for name, member in sorted(self._members.items())}
+        return {name: member.slot.nodes for name, member in sorted(self._members.items())}
 
     @property
     def late(self) -> Collection[str]:
@@ -171,7 +171,7 @@ class RayPool:
         return self._heartbeats.silent
 
     def ray_node(self, worker: str) -> str:
-        return self._members[worker].seat.ray_node
+        return self._members[worker].slot.ray_node
 
     def actor(self, worker: str) -> Any:
         if worker not in self._members:
@@ -185,7 +185,9 @@ class RayPool:
         self._heed_heartbeats()
         return self._heartbeats.replies(seconds)
 
-    def ask(self, questions: Mapping[str, Callable[[Worker], _T]], *, patient: bool = True) -> dict[str, _T]:
+    def ask(
+        self, questions: Mapping[str, Callable[[Executor], _T]], *, patient: bool = True
+    ) -> dict[str, _T]:
         asked = questions.keys() - (() if patient else self.late)
         futures = {self.actor(worker).ask.remote(questions[worker]): worker for worker in asked}
         answers = {}
@@ -262,7 +264,7 @@ class RayPool:
     def _heed_heartbeats(self) -> None:
         alive, members = {node.id for node in self._heartbeats.nodes}, self._members.items()
         lost = {name: _GONE for name, member in members if member.actor in self._heartbeats.failed}
-        lost |= {name: "Ray takes its node for dead" for name, m in members if m.seat.ray_node not in alive}
+        lost |= {name: "Ray takes its node for dead" for name, m in members if m.slot.ray_node not in alive}
         lost |= dict.fromkeys(self._hung() - lost.keys(), "it hangs on a healthy node, and is replaced")
         for name, cause in lost.items():
             self._dismiss(name, cause)
@@ -273,11 +275,11 @@ class RayPool:
         """A node is healthy if another worker can be started on it. One that is not is left to Ray."""
         quiet, spares = (
             self._heartbeats.quiet,
-            {m.seat.name: greeting for greeting, m in self._joining.items()},
+            {m.slot.name: greeting for greeting, m in self._joining.items()},
         )
         suspects = {name for name in self._members if quiet.get(name, 0) >= self._hung_seconds}
         for name in suspects - spares.keys():
-            self._start(self._members[name].seat)
+            self._start(self._members[name].slot)
         hung = {
             name
             for name in suspects & spares.keys()
@@ -295,54 +297,54 @@ class RayPool:
 
     def _recruit(self) -> None:
         now = self._recruited_at = time.monotonic()
-        passed_over = [member.seat for member in self._joining.values()]
+        passed_over = [member.slot for member in self._joining.values()]
         passed_over += [
-            seat for seat, refused_at in self._refused.items() if now < refused_at + _RETRY_SECONDS
+            slot for slot, refused_at in self._refused.items() if now < refused_at + _RETRY_SECONDS
         ]
-        for seat in self._seats(self._heartbeats.nodes):
-            if seat.name not in self._members and seat not in passed_over:
-                self._start(seat)
+        for slot in self._slots(self._heartbeats.nodes):
+            if slot.name not in self._members and slot not in passed_over:
+                self._start(slot)
 
-    def _start(self, seat: Seat) -> None:
-        actor = start_actor(Host, seat.ray_node, seat.name, concurrency_groups={"poll": 1})
-        self._joining[actor.software.remote()] = _Member(seat, actor)
+    def _start(self, slot: Slot) -> None:
+        actor = start_actor(Host, slot.ray_node, slot.name, concurrency_groups={"poll": 1})
+        self._joining[actor.software.remote()] = _Member(slot, actor)
 
     def _admit(self, *, strictly: bool = False) -> bool:
         """Takes in the workers that have started. One that has failed to is tried again later."""
         before = len(self._members)
         for future in ready_now(list(self._joining)):
-            if self._joining[future].seat.name in self._members.keys() & self.silent:
+            if self._joining[future].slot.name in self._members.keys() & self.silent:
                 # It is there to replace one that hangs.
                 continue
             member = self._joining.pop(future)
-            if (fault := _fault(future)) is None and member.seat.name not in self._members:
-                self._members[member.seat.name] = member
+            if (fault := _fault(future)) is None and member.slot.name not in self._members:
+                self._members[member.slot.name] = member
                 continue
             ray.kill(member.actor)
             if fault is not None:
-                self._turn_away(member.seat, fault, strictly=strictly)
+                self._turn_away(member.slot, fault, strictly=strictly)
         return len(self._members) > before
 
-    def _turn_away(self, seat: Seat, fault: str, *, strictly: bool) -> None:
+    def _turn_away(self, slot: Slot, fault: str, *, strictly: bool) -> None:
         """Ray lists a dead node as alive for a while, so this failure may be the first sign of it."""
         if strictly:
             time.sleep(_SURVEY_SECONDS)
-        message = f"The Ray node of {seat.name} cannot take part: {fault}"
-        if seat.ray_node not in {node.id for node in alive_nodes()}:
+        message = f"The Ray node of {slot.name} cannot take part: {fault}"
+        if slot.ray_node not in {node.id for node in alive_nodes()}:
             if strictly:
-                _log.warning("The Ray node of %s has just died. Going on without it.", seat.name)
+                _log.warning("The Ray node of %s has just died. Going on without it.", slot.name)
         elif strictly:
             raise ProgramError(message)
         else:
-            if seat not in self._refused:
+            if slot not in self._refused:
                 _log.error("%s", message)
-            self._refused[seat] = time.monotonic()
+            self._refused[slot] = time.monotonic()
 
     def _await_all(self) -> None:
         give_up_at = time.monotonic() + _START_SECONDS
         while self._joining:
             if time.monotonic() > give_up_at:
-                late = ", ".join(member.seat.name for member in self._joining.values())
+                late = ", ".join(member.slot.name for member in self._joining.values())
                 raise DataError(f"Ray has started no worker for {late} in {_START_SECONDS:.0f} s.")
             ray.wait(list(self._joining), timeout=_WAIT_SECONDS)
             self._admit(strictly=True)

@@ -40,7 +40,9 @@ class Outcome(NamedTuple):
     calls: Sequence[tuple[str, Call]] = ()
 
 
-class Worker:
+class Executor:
+    """Carries out the calls to one worker: counts them, minds their epochs and barriers, and replies."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.share: Share | None = None
@@ -166,7 +168,9 @@ class WorkerPool(Protocol):
     def replies(self, seconds: float) -> list[Reply]:
         """Waits that long at most for some. Those of one worker keep their order."""
 
-    def ask(self, questions: Mapping[str, Callable[[Worker], _T]], *, patient: bool = True) -> dict[str, _T]:
+    def ask(
+        self, questions: Mapping[str, Callable[[Executor], _T]], *, patient: bool = True
+    ) -> dict[str, _T]:
         """Waits for each worker's answer. Unless `patient`, it leaves out those that are late."""
 
     def regroup(self) -> None:

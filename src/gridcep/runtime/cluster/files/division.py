@@ -12,7 +12,7 @@ from gridcep.runtime.cluster.files.readers import Division, Files, Portion, stri
 from gridcep.runtime.cluster.files.stamps import Stamp
 from gridcep.runtime.cluster.origins import origins_in
 from gridcep.runtime.cluster.placers import Placer, TopologyPlacer, owners_of
-from gridcep.runtime.cluster.worker import Worker, WorkerPool
+from gridcep.runtime.cluster.worker import Executor, WorkerPool
 
 _SHOWN = 3
 # Without a topology each reader calls each replica, and the driver follows every call. More only slow it.
@@ -186,18 +186,18 @@ def _by_name(found: Iterable[Stamp]) -> dict[str, list[Stamp]]:
     return named
 
 
-def _look(worker: Worker, patterns: Sequence[str], folder: str) -> list[list[Stamp] | DataError]:
+def _look(worker: Executor, patterns: Sequence[str], folder: str) -> list[list[Stamp] | DataError]:
     worker.enter(folder)
     return stamps.look(patterns)
 
 
-def _digests(worker: Worker, names: Sequence[str]) -> dict[str, str]:
+def _digests(worker: Executor, names: Sequence[str]) -> dict[str, str]:
     return {name: stamps.digest_of(name) for name in names}
 
 
-def _is_here(worker: Worker, stamp: Stamp) -> bool:
+def _is_here(worker: Executor, stamp: Stamp) -> bool:
     return stamps.is_here(stamp)
 
 
-def _count_stripes(worker: Worker, files: Files, stamp: Stamp) -> int:
+def _count_stripes(worker: Executor, files: Files, stamp: Stamp) -> int:
     return stripes_of(files, stamp)

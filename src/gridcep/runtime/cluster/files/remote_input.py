@@ -24,7 +24,7 @@ from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.files.readers import Brief, Division, Doubt, Files, Reader
 from gridcep.runtime.cluster.files.stamps import Stamp, is_here
 from gridcep.runtime.cluster.placers import Placer, owners_of
-from gridcep.runtime.cluster.worker import Worker, WorkerPool
+from gridcep.runtime.cluster.worker import Executor, WorkerPool
 
 _log = logging.getLogger(__name__)
 
@@ -192,7 +192,7 @@ class RemoteInput(FileInput):
 
 
 def _open(
-    worker: Worker, files: Files, division: Division, number: int, folder: str, anew: bool
+    worker: Executor, files: Files, division: Division, number: int, folder: str, anew: bool
 ) -> Stamp | None:
     """Gives a file that this node lacks, if there is one."""
     key = files.name.casefold(), number
@@ -208,10 +208,10 @@ def _open(
 
 
 def _survey(
-    worker: Worker, name: str, wanted: Mapping[int, Mapping[int, _Names]]
+    worker: Executor, name: str, wanted: Mapping[int, Mapping[int, _Names]]
 ) -> dict[int, dict[int, dict[str, Any]]]:
     return {number: worker.readers[name.casefold(), number].survey(own) for number, own in wanted.items()}
 
 
-def _sample(worker: Worker, brief: Brief) -> list[bytes]:
+def _sample(worker: Executor, brief: Brief) -> list[bytes]:
     return worker.readers[brief.source.name.casefold(), 0].sample(brief, _SAMPLE_ROWS)

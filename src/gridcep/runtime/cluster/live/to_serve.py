@@ -17,7 +17,7 @@ from gridcep.runtime.cluster.live.history import History
 from gridcep.runtime.cluster.names import entry_key, result_channel
 from gridcep.runtime.cluster.outbox import Reply
 from gridcep.runtime.cluster.placers import StrataPlacer
-from gridcep.runtime.cluster.worker import Call, Worker
+from gridcep.runtime.cluster.worker import Call, Executor
 from gridcep.state.changes import Changes
 
 _T = TypeVar("_T")
@@ -32,7 +32,7 @@ class _OneWorker:
     def __init__(self) -> None:
         self.workers = {_NAME: (_NAME,)}
         self.on_reply: Callable[[], None] = lambda: None
-        self._worker = Worker(_NAME)
+        self._worker = Executor(_NAME)
         self._calls: deque[Call] = deque()
 
     def tell(self, worker: str, call: Call) -> None:
@@ -43,7 +43,9 @@ class _OneWorker:
         self._calls.extend(call for _, call in calls)
         return [] if reply is None else [reply]
 
-    def ask(self, questions: Mapping[str, Callable[[Worker], _T]], *, patient: bool = True) -> dict[str, _T]:
+    def ask(
+        self, questions: Mapping[str, Callable[[Executor], _T]], *, patient: bool = True
+    ) -> dict[str, _T]:
         return {name: question(self._worker) for name, question in questions.items()}
 
     def regroup(self) -> None:

@@ -23,7 +23,7 @@ class RayNode:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     name: str
     ray_node: str
     nodes: tuple[str, ...]
@@ -38,30 +38,30 @@ def labels_for(nodes: Sequence[str]) -> dict[str, str]:
     return {LABEL + (f"-{at + 1}" if at else ""): label_value(node) for at, node in enumerate(nodes)}
 
 
-def labelled_seats(names: Sequence[str], ray_nodes: Sequence[RayNode]) -> list[Seat]:
+def labelled_slots(names: Sequence[str], ray_nodes: Sequence[RayNode]) -> list[Slot]:
     """One for each Ray node that stands for any of these nodes. It has the name of the first."""
-    seats = []
+    slots = []
     for ray_node in ray_nodes:
         claims = set(ray_node.claims)
         if nodes := tuple(name for name in names if label_value(name) in claims):
-            seats.append(Seat(nodes[0], ray_node.id, nodes))
-    return seats
+            slots.append(Slot(nodes[0], ray_node.id, nodes))
+    return slots
 
 
-def spread_seats(names: Sequence[str], ray_nodes: Sequence[RayNode]) -> list[Seat]:
+def spread_slots(names: Sequence[str], ray_nodes: Sequence[RayNode]) -> list[Slot]:
     """Each goes to the node that has the most processors for it."""
     taken = dict.fromkeys((node.id for node in ray_nodes), 0)
-    seats = []
+    slots = []
     for name in names:
         chosen = max(ray_nodes, key=lambda node: node.cpus / (taken[node.id] + 1)).id
         taken[chosen] += 1
-        seats.append(Seat(name, chosen, (name,)))
-    return seats
+        slots.append(Slot(name, chosen, (name,)))
+    return slots
 
 
 def check_labels(names: Sequence[str], needed: Collection[str], ray_nodes: Sequence[RayNode]) -> None:
     """Each of the `needed` nodes must have a Ray node, no node two, and some node one."""
-    claimed = [node for seat in labelled_seats(names, ray_nodes) for node in seat.nodes]
+    claimed = [node for slot in labelled_slots(names, ray_nodes) for node in slot.nodes]
     if len(set(claimed)) < len(claimed):
         twice = next(name for name in claimed if claimed.count(name) > 1)
         raise ProgramError(f"Two Ray nodes have the label {LABEL}={label_value(twice)}. Stop one of them.")
