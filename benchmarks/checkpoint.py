@@ -103,8 +103,8 @@ def measure(keys: int, checkpoints: int, interval: float = 5, rule: str = "alarm
             watched.forget_peak()
             pauses = watched.probe(keys, checkpoints)
             steady, peak = watched.memory_mb("VmRSS"), watched.memory_mb("VmHWM")
-        on_disk = sum(path.stat().st_size for path in server.folder.glob("state/*"))
         server.kill()
+        on_disk = sum(path.stat().st_size for path in server.folder.glob("state/*"))
         began = time.perf_counter()
         with closing(_Watched(server.start())) as watched:
             restart_seconds = time.perf_counter() - began
