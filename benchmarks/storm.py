@@ -118,8 +118,8 @@ def calibrate() -> tuple[int, float]:
     """The number of feeders, and the overload that is measured with it."""
     feeders, load = 40, load_of(40)
     # The load goes with the open gasps of a feeder, but not exactly.
-    for _ in range(2):
-        feeders = max(1, round(feeders * load / OVERLOAD))
+    while load < OVERLOAD and feeders > 1:
+        feeders = max(1, min(feeders - 1, round(feeders * (load / OVERLOAD) ** 0.7)))
         load = load_of(feeders)
     return feeders, load
 

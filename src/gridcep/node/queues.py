@@ -156,6 +156,9 @@ class EventQueue:
         self._has_announced, self._turning = True, None
         return [ANNOUNCED._replace(devices=news), floor]
 
+    def most_urgent(self) -> int:
+        return min(self._levels)
+
     def least_urgent(self) -> int:
         return max(self._levels, default=0)
 

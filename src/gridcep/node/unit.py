@@ -193,7 +193,9 @@ class Unit:
             return None
         if not self.queued:
             return self.terms.priority, self._host.now or 0
-        return min((head.priority, head.since) for lane in self._busy if (head := lane.queue.head()))
+        # A routine head that may be overtaken no more is as urgent as what waits behind it.
+        queues = (lane.queue for lane in self._busy)
+        return min((queue.most_urgent(), head.since) for queue in queues if (head := queue.head()))
 
     def deadline(self) -> int | None:
         """The earliest watermark that may bring a result."""

@@ -2,16 +2,20 @@
 
 import itertools
 import json
+from dataclasses import replace
 from functools import partial
 
+import pyarrow as pa
 import pytest
 
 from gridcep.connectors.live.contract import Delivery, Messages, PolledSource
 from gridcep.model.time import MILLISECOND
 from gridcep.runtime.embedded import Runtime
+from gridcep.runtime.job import read_whole
 from gridcep.runtime.live import backpressure
 from gridcep.runtime.live.plans import time_slice
 from gridcep.runtime.live.rules import Rules
+from gridcep.runtime.memory_input import MemoryInput
 from tests.runtime.live.rig import Rig, at, route
 
 STREAMS = """
@@ -97,6 +101,20 @@ def test_an_urgent_event_overtakes_the_routine_ones_on_its_own_input(make_rig, m
     assert rig.results("Urgent") == [(999,)] and len(rig.results("Routine")) < POLL
     drain(rig)
     assert sorted(rig.results("Routine")) == [(v,) for v in range(1000)]
+
+
+def test_routine_events_that_may_be_overtaken_no_more_do_not_hold_urgent_ones_up():
+    def impatient(terms):
+        return replace(terms, patience=0)
+
+    plan = Rules("app.sql", SHARED).compile()
+    runtime, source = Runtime(plan, lambda *_: None, lambda: 0, impatient), plan.source("Mixed")
+    events = MemoryInput(pa.table({"ts": [at(0), at(1)], "v": [0, 999]}))
+    (batch,) = read_whole(events, source, None)
+    runtime.push("Mixed", batch.slice(0, 1))
+    runtime.push("Mixed", batch.slice(1))
+    unit = runtime.node.units[source.id]
+    assert (unit.lanes[0].queue.head().priority, unit.urgency()[0]) == (8, 1)
 
 
 def test_under_overload_a_slice_ends_as_soon_as_it_has_an_urgent_result(start):
