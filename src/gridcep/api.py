@@ -132,7 +132,8 @@ class Engine:
         self._subscribers: dict[str, list[Callable[[pa.Table], None]]] = {}
         self._undelivered: list[tuple[str, Batch]] = []
         self._finished = False
-        self._runtime = runtime = Runtime(self._compile(sql), self._collect, clock=wall_clock)
+        saved = None if snapshot is None else state.unseal(snapshot, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
+        self._runtime = runtime = Runtime(self._compile(sql, saved), self._collect, clock=wall_clock)
         self._mishaps, keys = Mishaps(runtime.plan), map_devices(runtime.plan).keys
         self._streams = {
             name: PushedStream(source, keys[name], runtime)
@@ -142,8 +143,7 @@ class Engine:
         self._reset: tuple[str, ...] = ()
         for finding in (*never_answering(runtime.plan), *doubtful(runtime.plan)):
             warnings.warn(finding.message, stacklevel=2)
-        if snapshot is not None:
-            saved = state.unseal(snapshot, _SNAPSHOT_FORMAT, _SNAPSHOT_VERSION)
+        if saved is not None:
             self._reset = self._runtime.restore(saved["runtime"]).reset
             if self._reset:
                 warnings.warn(
@@ -162,6 +162,9 @@ class Engine:
                 )
         self._incidents = runtime.incidents()
         self._load_tables(self._runtime.plan, tables or {})
+        # Restored state may have results that are due. They wait until there are subscribers.
+        if saved is None:
+            runtime.run()
 
     def subscribe(self, stream: str, callback: Callable[[pa.Table], None]) -> None:
         """Calls `callback` with each new batch of the query's results."""
@@ -223,7 +226,7 @@ class Engine:
         queries = self._mishaps.status(status["units"].values())
         return {"sources": sources, **shown, "queries": queries, "clocks": clocks, "reset": list(self._reset)}
 
-    def _compile(self, sql: Program) -> Plan:
+    def _compile(self, sql: Program, saved: state.State | None) -> Plan:
         script = _parse(sql)
         for need in script.inputs():
             if need.columns is None:
@@ -233,7 +236,15 @@ class Engine:
                     or f" An Engine needs its columns: CREATE STREAM {need.name} (ts TIMESTAMP, ...) TIME ts;"
                 )
                 raise ProgramError(f'There is no stream "{need.name}".{advice}', need.place)
-        return compile_plan(script, inferred={}, **self._settings)
+
+        def plan_with(pinned: tuple[str, ...]) -> Plan:
+            return compile_plan(script, inferred={}, pinned=pinned, **self._settings)
+
+        if saved is None:
+            return plan_with(())
+        from gridcep.compat.pins import state_pins
+
+        return plan_with(state_pins(saved["runtime"], plan_with))
 
     def _load_tables(self, plan: Plan, tables: Mapping[str, Any]) -> None:
         given = {plan.source(name): data for name, data in tables.items()}
@@ -250,7 +261,6 @@ class Engine:
             for batch in read_whole(opened, source, self._set_aside):
                 self._runtime.push(source.name, batch)
             self._runtime.advance(source.name, FOREVER)
-        self._runtime.run()
 
     def _check_running(self) -> None:
         if self._finished:

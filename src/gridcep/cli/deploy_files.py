@@ -17,6 +17,7 @@ from gridcep.cli.job_options import named_values, spare_inputs
 from gridcep.cli.program_options import read_program
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts
+from gridcep.compat.pins import state_pins
 from gridcep.connectors.files.input import FileInput
 from gridcep.model.errors import DataError, ProgramError, RequirementError
 from gridcep.model.topology import Topology
@@ -119,6 +120,8 @@ class _Deployment:
                 note(line)
 
     def run(self) -> None:
+        if self._ledger is not None and (saved := self._ledger.peek()) is not None:
+            self._job.pin(state_pins(saved, self._job.pin))
         run, status = self._job.run(self._drive)
         if self._ledger is not None:
             self._ledger.clear()

@@ -67,6 +67,7 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
     from gridcep.cli.file_options import FileFlags
     from gridcep.cli.job_options import open_job, spare_inputs
     from gridcep.connectors.sensors import read_sensors
+    from gridcep.compat.pins import placement_pins
     from gridcep.placement.application import make_setting, place_setting
     from gridcep.placement.deployment import Deployment
     from gridcep.placement.fitting import relabelled, transfer_from
@@ -80,6 +81,8 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
         previous = Deployment.from_json(read_text(request.previous), str(request.previous))
     job = open_job(path, inputs, tables, FileFlags(), timezone)
     spare_inputs(path, job, None, *request.written, also_read=[topology_path])
+    if previous is not None:
+        job.pin(placement_pins(previous.manifest, job.pin))
     if inputs:
         plan, measured = job.run(lambda plan, arrivals: (plan, measure_demands(plan, arrivals)))
     else:

@@ -63,8 +63,10 @@ class RegionFlags:
         own = RegionSettings(**vars(settings), placement=self.placement, nodes=nodes, controllers=controllers)
         if not has_checkpoint(own.state):
             # A mistake should neither leave a state folder behind, nor have to wait for a cluster.
-            own.check_routes(plan, own.first_rules)
-            own.check_region(Versions(own).first(plan, own.first_rules)[1])
+            rules = own.first_rules
+            plan = rules.compile() if rules.pinned else plan
+            own.check_routes(plan, rules)
+            own.check_region(Versions(own).first(plan, rules)[1])
         return own, transport, supervision
 
     def _transport(self, nodes: Sequence[str]) -> "MqttTransport":

@@ -12,12 +12,14 @@ from gridcep.cli import job_options as shared
 from gridcep.cli.file_options import FileFlags, with_file_flags
 from gridcep.cli.results import Destinations, Results
 from gridcep.cli.summary import note, report_counts, with_progress
+from gridcep.compat.pins import placement_pins
 from gridcep.connectors.files.output import atomic_file
 from gridcep.connectors.sensors import read_sensors
 from gridcep.connectors.text import read_text
 from gridcep.connectors.topology.network import load_topology
 from gridcep.model.errors import Place, ProgramError
 from gridcep.model.time import parse_moment
+from gridcep.placement.deployment import Deployment
 from gridcep.placement.picture import draw_deployment
 from gridcep.plan.graph import Plan
 from gridcep.quality.status import describe
@@ -75,6 +77,8 @@ def command(
     }
 
     _ask_for_times(job)
+    if placement is not None:
+        job.pin(placement_pins(Deployment.from_json(read_text(placement), str(placement)).manifest, job.pin))
     sensors = read_sensors(topology)
     quality: Report = {}
 

@@ -38,7 +38,7 @@ def released_manifest(plan: Plan, saved: Collection[str], queries: Mapping[str, 
             # What fed it is not known, so it may have been any of the stages that are gone.
             fed_by = (*unknown, *([now[name.casefold()]] if name.casefold() in now else []))
             stages[label] = msgspec.structs.replace(stages[label], inputs=fed_by)
-    return Manifest(stages, dict(queries))
+    return Manifest(stages, dict(queries), plan.pinned)
 
 
 def embedded_state(state: State, plan: Plan) -> State:

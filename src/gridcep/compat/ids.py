@@ -15,13 +15,15 @@ from gridcep.model.events import PRIORITY
 from gridcep.model.expr import Call, Expr, Literal, Named
 from gridcep.model.time import DAY, Period
 from gridcep.model.types import BIGINT, INTERVAL, type_name
-from gridcep.plan.basic import Select, Union
+from gridcep.plan.basic import Select, Sort, Union
 from gridcep.plan.graph import Plan
 from gridcep.plan.match import Match
+from gridcep.plan.pinned import PinnedGroups, PinnedSort
 from gridcep.plan.rewrites import fuse_selects
 from gridcep.plan.sharing import SharedFilter
 from gridcep.plan.silence import Silence
 from gridcep.plan.stage import Stage
+from gridcep.plan.window import Whole, Window
 
 
 def released_ids(plan: Plan) -> dict[str, str]:
@@ -62,6 +64,10 @@ def _unsorted(stage: Stage) -> Stage:
 
 
 def _with_released_forms(stage: Stage) -> Stage:
+    if isinstance(stage, PinnedGroups):
+        return Window(inputs=stage.inputs, shape=Whole(), keys=stage.keys, aggregates=stage.aggregates)
+    if isinstance(stage, PinnedSort):
+        return Sort(inputs=stage.inputs, keys=stage.keys, time_column=stage.time_column)
     if isinstance(stage, Match | Silence):
         return replace(stage, measures=tuple(map(_released_measure, stage.measures)))
     if isinstance(stage, Select):

@@ -36,6 +36,8 @@ class Plan:
     sources: tuple[Source, ...]
     queries: tuple[Query, ...]
     timezone: str = "UTC"
+    # In lower case, the queries that keep the layout of their saved state.
+    pinned: tuple[str, ...] = ()
 
     @cached_property
     def stages(self) -> tuple[Stage, ...]:

@@ -30,8 +30,9 @@ class Sliding(Window):
         return ()
 
 
-def should_slide(shape: Hopping, aggregates: tuple[Named, ...]) -> bool:
+def should_slide(shape: Hopping, aggregates: tuple[Named, ...], *, is_pinned: bool) -> bool:
     if not shape.slide.micros:
         return False
-    most = _MOST_COPIES if any(keeps_values(named.expr) for named in aggregates) else MOST_OVERLAP
+    collects = any(keeps_values(named.expr) for named in aggregates)
+    most = _MOST_COPIES if collects and not is_pinned else MOST_OVERLAP
     return shape.size.micros + shape.size.days * DAY > most * shape.slide.micros

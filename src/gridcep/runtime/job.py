@@ -174,6 +174,11 @@ class Job:
                 self._warnings.append(_AS_TEXT.format(name=name, column=column))
         return plan
 
+    def pin(self, pinned: tuple[str, ...]) -> Plan:
+        """From now on these queries keep the layout of their saved state."""
+        self.settings = {**self.settings, "pinned": pinned}
+        return self.plan()
+
     @property
     def notes(self) -> list[str]:
         """What the user should hear about the inputs, once they have been read."""

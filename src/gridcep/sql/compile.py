@@ -83,11 +83,13 @@ def compile_plan(
     qos: Mapping[str, str] | None = None,
     tables: Collection[str] = (),
     finite: bool = False,
+    pinned: Collection[str] = (),
 ) -> Plan:
     """`inferred` has the columns of the undeclared inputs, and `tables` says which of those are tables.
 
     With `evidence`, every query's output has an EVIDENCE column. `qos` replaces the QOS clauses of queries.
     `finite` inputs can be sorted, so an aggregate such as last() gets even undeclared ones in order of time.
+    `pinned` names, in lower case, the queries that keep the layout of their saved state.
     """
     zone(timezone)
     environment = Environment(
@@ -97,6 +99,7 @@ def compile_plan(
         script.given(inferred or ()),
         environment,
         {name.casefold(): parse_qos(text) for name, text in (qos or {}).items()},
+        frozenset(pinned),
     )
     planner.add_undeclared(
         {name.casefold(): s for name, s in (inferred or {}).items()}, {n.casefold() for n in tables}, finite
@@ -118,6 +121,7 @@ class _Planner:
     script: Script
     environment: Environment
     overrides: Mapping[str, Qos]
+    pinned: frozenset[str]
     # These two go by name in lower case.
     known: dict[str, object] = field(default_factory=dict)
     strata: dict[str, int] = field(default_factory=dict)
@@ -163,7 +167,7 @@ class _Planner:
         ranks = {key: self._ranks.get(key, len(self._ranks) + at) for at, key in enumerate(statement.reads)}
         binder = Binder(
             LANGUAGE,
-            replace(self.environment, name=statement.name),
+            replace(self.environment, name=statement.name, is_pinned=statement.key in self.pinned),
             statement,
             self.known,
             evidence,
@@ -207,7 +211,8 @@ class _Planner:
         ]
         if NOTHING in upstream(query.stage for query in queries):
             sources.append(NOTHING)
-        return Plan(tuple(sources), tuple(queries), self.environment.timezone)
+        pinned = tuple(sorted(self.pinned.intersection(query.name.casefold() for query in queries)))
+        return Plan(tuple(sources), tuple(queries), self.environment.timezone, pinned)
 
 
 def _inferred(need: InputNeed, schema: pa.Schema, is_table: bool, finite: bool) -> Source:

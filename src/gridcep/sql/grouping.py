@@ -10,6 +10,7 @@ from gridcep.model.events import CLOCK, PRIORITY, TIME, is_hidden
 from gridcep.model.expr import Aggregate, Call, Column, Expr, Literal, Named
 from gridcep.model.types import BIGINT, INTERVAL, NULL, TIMESTAMP
 from gridcep.plan.basic import Select
+from gridcep.plan.pinned import PinnedGroups
 from gridcep.plan.sliding import Sliding, should_slide
 from gridcep.plan.stage import Stage
 from gridcep.plan.window import (
@@ -118,17 +119,18 @@ def group(scope: GroupScope, keys: Sequence[Expr], where: Expr | None, select: N
     relation, shape, edges = _windows(scope, keys, where)
     enclosure, rows = relation.enclosure, Scope(scope.environment, relation)
     cut: dict[Expr, Expr] = {}
-    closes = None
-    if isinstance(shape, Whole):
+    closes, fill = None, select.find("fill")
+    is_pinned = scope.environment.is_pinned and not fill
+    stays_whole = is_pinned and isinstance(shape, Whole) and not any(_is_calendar(rows, key) for key in keys)
+    if isinstance(shape, Whole) and not (stays_whole and enclosure):
         shape, cut, closes = _rising(rows, keys)
-    fill = select.find("fill")
     keys = [*map(relation.column, enclosure.keys if enclosure else ()), *keys]
     inputs = _Inputs()
     results: dict[Expr, Expr] = {
         key: inputs.column(key) for key in keys if key not in (*edges, *(cut if fill else ()))
     }
     key_names = tuple(inputs.names.values())
-    if closes is not None:
+    if closes is not None and not stays_whole:
         key_names += (inputs.column(closes).name,)
     aggregates = []
     for number, call in enumerate(scope.aggregates):
@@ -144,9 +146,21 @@ def group(scope: GroupScope, keys: Sequence[Expr], where: Expr | None, select: N
     with select.blamed():
         if in_context:
             stage = in_context(ahead, key_names, tuple(aggregates))
+        elif stays_whole and not isinstance(shape, Whole):
+            closing = _closing_by_keys(rows, ahead, {key: results[key] for key in cut or keys})
+            stage = PinnedGroups(
+                inputs=(ahead,),
+                shape=Closing(),
+                keys=key_names,
+                aggregates=tuple(aggregates),
+                closes=closing,
+                place=select.place,
+            )
         else:
             zone = scope.environment.timezone if isinstance(shape, Hopping | Cumulating) else "UTC"
-            slides = isinstance(shape, Hopping) and should_slide(shape, tuple(aggregates))
+            slides = isinstance(shape, Hopping) and should_slide(
+                shape, tuple(aggregates), is_pinned=is_pinned
+            )
             kind: type[Window] = Sliding if slides else Window
             stage = kind(
                 inputs=(ahead,),
@@ -161,6 +175,8 @@ def group(scope: GroupScope, keys: Sequence[Expr], where: Expr | None, select: N
     if fill:
         stage, results = filled(rows, stage, fill), results | cut
     timed = [_timed_key(rows, key, results[key], shape, closes) for key in keys if key not in edges]
+    if is_pinned:
+        timed = list(map(_without_shortcuts, timed))
     grouped = Relation(stage, (*bounds.values(), *timed), relation.timed, relation.priority)
     return _with_causes(scope, grouped), lambda expr: lifted(scope, results, expr)
 
@@ -254,6 +270,31 @@ def _timed_key(scope: Scope, key: Expr, result: Expr, shape: Shape, closes: Expr
         return Attribute("$key", result, bound=bound, in_step=True, of_time=None if is_time else of_time)
     is_deciding = closes is not None and closing_time(scope, [key]) == closes
     return Attribute("$key", result, in_step=is_deciding)
+
+
+def _is_calendar(scope: Scope, key: Expr) -> bool:
+    """Whether it cuts the very time of the events into days or months."""
+    match key:
+        case Call(function="date_trunc", args=(_, time, *_)) | Call(function="cast", args=(time, *_)):
+            shape = tumbling(scope, key)
+            return bool(shape and not shape.size.micros and scope.relation.describing("", time).is_time)
+    return False
+
+
+def _closing_by_keys(scope: Scope, ahead: Stage, columns: dict[Expr, Expr]) -> Expr:
+    """The closing time, from the columns that hold the keys."""
+    known = (replace(scope.relation.describing("$key", key), expr=held) for key, held in columns.items())
+    closes = closing_time(Scope(scope.environment, Relation(ahead, tuple(known))), columns.values())
+    assert closes is not None
+    return closes
+
+
+def _without_shortcuts(key: Attribute) -> Attribute:
+    """It still says when later stages can answer, but spares none of them."""
+    if not (key.is_time or key.bound):
+        return key
+    of_time = Moment(TIMESTAMP, None if key.is_time else key.bound)
+    return replace(key, is_time=False, bound=None, in_step=key.in_step or of_time.is_exact, of_time=of_time)
 
 
 def _result_bound(scope: Scope, shape: Shape, edge: Edge) -> Attribute:

@@ -102,7 +102,7 @@ def _ordered(scope: Scope, node: Node) -> tuple[Relation, tuple[SortKey, ...]]:
         )
     if first.expr.type == DATE:
         keys[0] = replace(keys[0], expr=scope.cast(first.expr, TIMESTAMP))
-    return resorted(relation, keys, written[0]), ()
+    return resorted(scope, relation, keys, written[0]), ()
 
 
 def _within(binder: Binder, relation: Relation, node: Node) -> int | None:

@@ -27,6 +27,8 @@ class Environment:
     functions: Mapping[str, UserFunction] = field(default_factory=dict)
     # The statement's name, which is the type of the events that it makes.
     name: str = ""
+    # Whether its stages must stay those that hold its saved state, although there are better ones.
+    is_pinned: bool = False
 
 
 class NoSuchColumn(ProgramError):

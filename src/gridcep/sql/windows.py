@@ -11,6 +11,7 @@ from gridcep.model.types import BIGINT, DATE, INTERVAL, TIMESTAMP, type_name
 from gridcep.plan.basic import Sort, Union
 from gridcep.plan.match import Match, RowsPerMatch
 from gridcep.plan.pattern import Concatenation, Quantified, Variable
+from gridcep.plan.pinned import PinnedSort
 from gridcep.plan.window import WINDOW_END, WINDOW_START, Counted, Cumulating, Hopping, Session
 from gridcep.sql import event_model, limits, literals
 from gridcep.sql.binder import Binder, Extension
@@ -112,13 +113,14 @@ def _windowed(
     if not (time.is_time or (time.bound and _nests(time.bound, shape))):
         # Without a sort the events keep the order of their own time, which may not be that of this one.
         is_orderless = not any(map(depends_on_order, binder.statement.functions))
-        if is_orderless and isinstance(shape, Hopping) and (near := _near_time(scope, time, shape, call)):
+        may_skip_sort = is_orderless and not scope.environment.is_pinned
+        if may_skip_sort and isinstance(shape, Hopping) and (near := _near_time(scope, time, shape, call)):
             return near
         value = scope.cast(time.expr, TIMESTAMP)
         known = relation.extended(
             where=scope.call("not", scope.call("is_null", value)), label=f"{time.name} IS NOT NULL"
         )
-        relation = resorted(known, [SortKey(value)], name)
+        relation = resorted(scope, known, [SortKey(value)], name)
     if isinstance(shape, Hopping) and shape.size == shape.slide:
         edges = _edges(scope, shape, event_model.event_time())
         bounds = [Attribute(_NAMES[edge], expr, bound=Bound(shape, edge)) for edge, expr in edges.items()]
@@ -205,15 +207,21 @@ def _divides(inner: Period, outer: Period) -> bool:
     return (outer.micros or 15 * MINUTE) % inner.micros == 0
 
 
-def resorted(relation: Relation, keys: Sequence[SortKey], node: Node) -> Relation:
+def resorted(scope: Scope, relation: Relation, keys: Sequence[SortKey], node: Node) -> Relation:
     """In an order that is not its own. The first key becomes the time, if it can be one."""
     first = keys[0]
     timed = first.expr.type == TIMESTAMP and not first.descending and not first.nulls_first
+    of_time = relation.of_time(first.expr) if timed and scope.environment.is_pinned else None
+    span = offsets(of_time) if of_time else None
     relation, names = relation.computed([key.expr for key in keys])
     plain = tuple(replace(key, expr=relation.column(name)) for key, name in zip(keys, names, strict=True))
     stage = Sort(
         inputs=(relation.stage,), keys=plain, time_column=names[0] if timed else None, place=node.place
     )
+    if span is not None:
+        stage = PinnedSort(
+            inputs=stage.inputs, keys=plain, time_column=names[0], lag=-span[0], place=node.place
+        )
     attributes = (replace(a.untimed, is_time=timed and a.expr == first.expr) for a in relation.attributes)
     return replace(relation, stage=stage, attributes=tuple(attributes), timed=timed)
 

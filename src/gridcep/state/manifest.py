@@ -47,11 +47,12 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     refills: bool = False
 
 
-class Manifest(msgspec.Struct, frozen=True):
+class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     # By the label under which the state is stored, which means nothing by itself. Inputs come first.
     stages: dict[str, Entry]
     # The label of each query's last stage.
     queries: dict[str, str]
+    pinned: tuple[str, ...] = ()
 
     @staticmethod
     def of(plan: Plan) -> "Manifest":
@@ -65,7 +66,7 @@ class Manifest(msgspec.Struct, frozen=True):
             )
             for stage in plan.stages
         }
-        return Manifest(stages, {query.name: query.stage.id for query in plan.queries})
+        return Manifest(stages, {query.name: query.stage.id for query in plan.queries}, plan.pinned)
 
     @staticmethod
     def from_state(state: Any) -> "Manifest":

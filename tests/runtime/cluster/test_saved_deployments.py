@@ -8,12 +8,17 @@ import re
 import shutil
 import sys
 import tempfile
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+import gridcep
+from gridcep.cli import deploy_files
+from gridcep.cli.file_options import FileFlags
 from gridcep.cli.live_options import table_readers
+from gridcep.cli.results import Destinations
 from gridcep.connectors.files import input as file_input
 from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError
@@ -22,10 +27,12 @@ from gridcep.runtime.cluster.control import read_status
 from gridcep.runtime.cluster.files import readers
 from gridcep.runtime.cluster.files.ledger import Ledger
 from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
+from gridcep.runtime.cluster.opening import LOCAL, Site
 from tests.crashes import crash_images
 from tests.runtime.cluster import rig
 from tests.runtime.live import test_saved_state as served
 from tests.runtime.live.rig import Rig
+from tests.services import read_lines
 from tests.state.rig import salt_ids
 
 SAVED = Path(__file__).resolve().parent / "saved"
@@ -148,6 +155,24 @@ def test_a_released_run_with_several_readers_keeps_its_numbering(tmp_path, monke
     assert "Going on from the checkpoint" in caplog.text
     assert results == rig.embedded(sql, paths)
     assert (len(rejects), run.rows, run.recoveries) == (2, 398, bool(victim))
+
+
+def test_a_released_run_of_queries_that_are_planned_otherwise_goes_on(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    shutil.copyfile(SAVED / TRADES, TRADES)
+    os.utime(TRADES, (CHANGED_AT, CHANGED_AT))
+    app, state = SAVED / "pinned.sql", shutil.copytree(SAVED / "version-2/pinned", tmp_path / "state")
+    monkeypatch.setattr(deploy_files, "open_site", lambda *_, **__: nullcontext(Site(*rig.site())))
+    monkeypatch.setattr(deploy_files, "isolate_this_process", lambda: None)
+    written = Destinations(outputs=["Minutes=minutes.jsonl", "Peaks=peaks.jsonl"])
+    orders = deploy_files.FileOrders(
+        app, [str(TRADES)], None, FileFlags(), "UTC", written, None, False, state, 9
+    )
+    deploy_files.deploy_files(SimpleNamespace(address=LOCAL, topology=None, workers=4), orders)
+    assert "Going on from the checkpoint" in caplog.text
+    with pytest.warns(UserWarning, match="set aside"):
+        expected = gridcep.query(app, Trade=TRADES)["peak"].to_pylist()
+    assert [row["peak"] for row in read_lines(Path("peaks.jsonl"))] == expected != []
 
 
 def save(target):

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gridcep.compat.pins import placement_pins
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
+from gridcep.placement.deployment import Deployment
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.device.region import Region, producers
@@ -26,7 +28,9 @@ class RegionSettings(Settings):
     @property
     def first_rules(self) -> Rules:
         """All nodes must agree on evidence, so it does not depend on which have an API."""
-        return replace(self.rules, evidence=bool(self.rules.evidence))
+        given = Deployment.from_json(self.placement.read_bytes(), str(self.placement))
+        pinned = placement_pins(given.manifest, self.rules.compile_pinned)
+        return replace(self.rules, evidence=bool(self.rules.evidence), pinned=pinned)
 
     def check_inputs(self, plan: Plan) -> None:
         """That depends on the placement, so it is left to `check_region`."""

@@ -113,6 +113,7 @@ class Pipeline(Reader):
     def replay(self, record: Record, *, readable: bool = True) -> None:
         """The messages of a step that is not `readable` are rejected unseen."""
         if isinstance(record, Change):
+            record.rules = record.rules.pinning(self.rules.pinned)
             self.change(record, record.rules.compile())
             return
         for intake in self.intakes.values():

@@ -83,6 +83,15 @@ class Rules:
     may_infer: bool = False
     # By the name of such a stream in lower case, its first good event as JSON.
     samples: Mapping[str, str] = field(default_factory=dict)
+    # In lower case, the queries that keep the layout of their saved state. None keeps them as they were.
+    pinned: tuple[str, ...] | None = None
+
+    def pinning(self, pinned: tuple[str, ...] | None) -> "Rules":
+        """Unless it has pins of its own."""
+        return replace(self, pinned=pinned) if self.pinned is None else self
+
+    def compile_pinned(self, pinned: tuple[str, ...]) -> Plan:
+        return replace(self, pinned=pinned).compile()
 
     def awaited(self, plan: Plan) -> Source | None:
         """The stream whose columns are only provisional, since it has had no good event yet."""
@@ -110,14 +119,16 @@ class Rules:
 
     def remove(self, name: str) -> "Rules":
         self._require(name)
-        return replace(self, edits={**self.edits, name.casefold(): None})
+        pinned = self.pinned and tuple(each for each in self.pinned if each != name.casefold())
+        return replace(self, edits={**self.edits, name.casefold(): None}, pinned=pinned)
 
     def after(self, earlier: "Rules") -> "Rules":
         """This file, with those of the earlier edits that it does not overrule."""
         before, now = _texts(earlier.text), _texts(self.text)
         kept = {name: text for name, text in earlier.edits.items() if before.get(name) == now.get(name)}
         evidence = earlier.evidence if self.evidence is None else self.evidence
-        return replace(self, edits=kept, evidence=evidence, samples=earlier.samples)
+        pinned = earlier.pinned and tuple(name for name in earlier.pinned if name in now or kept.get(name))
+        return replace(self, edits=kept, evidence=evidence, samples=earlier.samples, pinned=pinned)
 
     def compile(self, submitted: str = "") -> Plan:
         """An error in one of the statements `submitted` points into that text."""
@@ -171,7 +182,13 @@ def _compile(text: str, rules: Rules) -> Plan:
     script = parse(text, rules.file)
 
     def compile_with(inferred: Mapping[str, pa.Schema]) -> Plan:
-        return compile_plan(script, inferred=inferred, timezone=rules.timezone, evidence=bool(rules.evidence))
+        return compile_plan(
+            script,
+            inferred=inferred,
+            timezone=rules.timezone,
+            evidence=bool(rules.evidence),
+            pinned=rules.pinned or (),
+        )
 
     need = _inferable(script, rules)
     if need is None:

@@ -26,9 +26,11 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Self, TypeVar
 
+import msgspec
 import pyarrow as pa
 from msgspec.structs import replace
 
+from gridcep.compat.pins import pipeline_state
 from gridcep.connectors.live.contract import Messages, Outage
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import is_hidden
@@ -323,7 +325,9 @@ class Server:
         if saved is None:
             self.pipeline = self.pipeline_type(settings.first_rules, settings.timing, parts)
         else:
-            self.pipeline = self.pipeline_type.restore(saved["pipeline"], parts)
+            rules = msgspec.convert(saved["pipeline"]["rules"], Rules)
+            state = pipeline_state(saved["pipeline"], rules.compile_pinned)
+            self.pipeline = self.pipeline_type.restore(state, parts)
         changes = list(map(rules_in, self.store.entries()))
         rules, plan = self._rules_after(changes)
         self.inputs = make_inputs(settings.inputs, plan, settings.timing, self._instance, settings.opener)
@@ -365,7 +369,9 @@ class Server:
     def _rules_after(self, changes: list[Rules | None]) -> tuple[Rules, Plan]:
         """What is to run once these are replayed. A mistake in it is found before anything is touched."""
         changed = (rules for rules in reversed(changes) if rules is not None)
-        rules = self.settings.rules.after(next(changed, self.pipeline.rules))
+        rules = self.settings.rules.after(
+            next(changed, self.pipeline.rules).pinning(self.pipeline.rules.pinned)
+        )
         plan = self.pipeline.plan if rules == self.pipeline.rules else rules.compile()
         self.settings.check_routes(plan, rules)
         for route in self.settings.inputs:
