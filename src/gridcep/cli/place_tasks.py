@@ -66,8 +66,8 @@ def place_program(path: Path, topology_path: Path, request: Request, sample: Sam
     # A bare problem needs none of these, nor Arrow behind them.
     from gridcep.cli.file_options import FileFlags
     from gridcep.cli.job_options import open_job, spare_inputs
-    from gridcep.connectors.sensors import read_sensors
     from gridcep.compat.pins import placement_pins
+    from gridcep.connectors.sensors import read_sensors
     from gridcep.placement.application import make_setting, place_setting
     from gridcep.placement.deployment import Deployment
     from gridcep.placement.fitting import relabelled, transfer_from
