@@ -47,7 +47,7 @@ def decide(controller: Controller, now: int) -> float:
     commands = controller.tick(now).commands
     took = time.process_time() - started
     for command in commands:
-        controller.hear(Confirmation(command.source, command.number), now)
+        controller.receive(Confirmation(command.source, command.number), now)
     return took
 
 
@@ -59,11 +59,11 @@ def measure() -> dict[str, float]:
     tuning = Tuning(budgets={f"site{n}": 3000.0 for n in range(STREAMS // 2)})
     controller = Controller(with_agents(compile_plan(parse(program(chance)))), tuning)
     for advert in adverts(chance):
-        controller.hear(advert, SECOND)
+        controller.receive(advert, SECOND)
     full, changes = decide(controller, SECOND), []
     for _ in range(CHANGES):
         in_use = [name for name, sensor in controller.knowledge.sensors.items() if sensor.power_mw]
-        controller.hear(Leave(chance.choice(in_use)), SECOND)
+        controller.receive(Leave(chance.choice(in_use)), SECOND)
         changes.append(decide(controller, SECOND))
     return {
         "sources": SOURCES,

@@ -99,7 +99,7 @@ def grid(xs: tuple[float, ...], ys: tuple[float, ...], radius: float) -> tuple[C
 
 
 def paper_world() -> World:
-    """A walk along four lanes of a 420 m by 300 m site, whose anchors stand on regular grids."""
+    """A walk along four input channels of a 420 m by 300 m site, whose anchors stand on regular grids."""
     corners = [(20, 45), (400, 45), (400, 115), (20, 115), (20, 185), (400, 185), (400, 255), (20, 255)]
     along = np.cumsum([0, *itertools.starmap(math.dist, itertools.pairwise(corners))])
     walked = np.arange(0, along[-1], WALKING_SPEED)

@@ -43,7 +43,7 @@ def test_events_in_queues_are_divided_too_but_replicas_that_are_not_equally_far_
                 with pytest.raises(ValueError, match="must work off their input"):
                     for stage in rig.plan.stages:
                         division = rig.divisions[stage.id]
-                        rescale(stage, rig.snapshot()[stage.id], division.lanes, division, None)
+                        rescale(stage, rig.snapshot()[stage.id], division.in_channels, division, None)
     rig.worker.work()
     assert with_queues and refused
     assert {name: own for name, own in expected.items() if own} == rig.results

@@ -19,7 +19,7 @@ PAIRS = "SELECT a.n, b.n AS m FROM SEQUENCE (A a, B b) PARTITION BY k {} PICK EV
 
 
 def short_queues(sql):
-    return Harnessed(sql, adjust=lambda terms: replace(terms, queue=4))
+    return Harnessed(sql, adjust=lambda limits: replace(limits, queue=4))
 
 
 def recovered(engine, sql):
@@ -110,7 +110,7 @@ def test_priorities_do_not_reorder_the_matches_that_one_event_completes(queue):
     rows = [{"ts": at(2 * n), "k": chance.choice("xxxy"), "n": n} for n in range(200)]
 
     def firsts(priority):
-        engine = Harnessed(sql.format(priority), adjust=lambda terms: replace(terms, queue=queue))
+        engine = Harnessed(sql.format(priority), adjust=lambda limits: replace(limits, queue=queue))
         engine.push("A", rows)
         engine.runtime.finish()
         return as_multiset(engine.results["First"])

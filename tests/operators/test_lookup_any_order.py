@@ -12,7 +12,7 @@ from gridcep.model.events import SEQ
 from gridcep.model.expr import Column, Named
 from gridcep.model.time import BEGINNING
 from gridcep.model.types import BIGINT, TEXT
-from gridcep.operators import lookup, shelf
+from gridcep.operators import lookup, row_store
 from gridcep.operators.lookup import LookupOperator
 from gridcep.plan.lookup import Lookup
 from tests.harness import drive
@@ -22,7 +22,7 @@ from tests.operators.test_rule_operators import V, ordered, random_events, sourc
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(shelf, "_SLACK_ROWS", 0)
+    monkeypatch.setattr(row_store, "_SLACK_ROWS", 0)
     monkeypatch.setattr(lookup, "_PAIRS_AT_ONCE", 3)
     monkeypatch.setattr(lookup, "_RESULTS_AT_ONCE", 1)
 

@@ -14,7 +14,7 @@ from gridcep.model.events import PORT, SEQ, TIME
 from gridcep.model.expr import Column, Literal, Named
 from gridcep.model.types import BIGINT, BOOLEAN, TEXT, TIMESTAMP
 from gridcep.operators import alarm as alarm_module
-from gridcep.operators import latest_alarms, shelf
+from gridcep.operators import latest_alarms, row_store
 from gridcep.operators import lookup as lookup_module
 from gridcep.operators.alarm import AlarmOperator
 from gridcep.operators.context import ContextAggregateOperator, ContextOperator, ThrottleOperator
@@ -34,7 +34,7 @@ INSTANCE = ("key", START, NUMBER)
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
     """So that short inputs are compacted, and answered in pieces."""
-    monkeypatch.setattr(shelf, "_SLACK_ROWS", 0)
+    monkeypatch.setattr(row_store, "_SLACK_ROWS", 0)
     monkeypatch.setattr(lookup_module, "_PAIRS_AT_ONCE", 3)
 
 

@@ -14,7 +14,7 @@ from gridcep.model.events import PORT, SEQ, TIME
 from gridcep.model.expr import Column, Literal, Named
 from gridcep.model.time import BEGINNING, DAY, FOREVER, HOUR, Period, to_micros
 from gridcep.model.types import BIGINT, BOOLEAN, TEXT
-from gridcep.operators import shelf
+from gridcep.operators import row_store
 from gridcep.operators.build import build_operator
 from gridcep.plan.alarm import Alarm, Quorum, Trigger
 from gridcep.plan.context import CLOSES, END, NUMBER, START, Context, ContextAggregate, Throttle
@@ -39,7 +39,7 @@ UNTIL = 1042
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(shelf, "_SLACK_ROWS", 0)
+    monkeypatch.setattr(row_store, "_SLACK_ROWS", 0)
 
 
 def event(time, meter="a", seq=0, **more):

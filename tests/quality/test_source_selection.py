@@ -43,7 +43,7 @@ def choices(controller):
 def decide(sources, queries, **tuning):
     controller = controller_for(queries, Tuning(**tuning))
     for each in sources:
-        controller.hear(advert(each), 0)
+        controller.receive(advert(each), 0)
     controller.tick(0)
     return controller
 
@@ -84,9 +84,9 @@ def test_every_decision_is_as_good_as_the_best_of_all_assignments(seed):
         before = chosen
         if step % 2:
             sources.append(random_source(chance, f"t{step}"))
-            controller.hear(advert(sources[-1]), 0)
+            controller.receive(advert(sources[-1]), 0)
         else:
-            controller.hear(Leave(sources.pop(chance.randrange(len(sources)))["name"]), 0)
+            controller.receive(Leave(sources.pop(chance.randrange(len(sources)))["name"]), 0)
         controller.tick(0)
 
 
@@ -117,10 +117,10 @@ def test_a_change_solves_only_what_it_can_reach_and_trivial_choices_need_no_solv
     controller = decide(shared + private, [{"stream": s, "priority": 5, "limit": 2} for s in "AB"])
     selector = controller.planner.selector
     assert (selector.needs_solved, selector.programs_solved) == (52, 1)
-    controller.hear(Leave("private0"), 0)
+    controller.receive(Leave("private0"), 0)
     controller.tick(0)
     assert (selector.needs_solved, selector.programs_solved) == (53, 1)
-    controller.hear(Leave("shared0"), 0)
+    controller.receive(Leave("shared0"), 0)
     controller.tick(0)
     assert (selector.needs_solved, selector.programs_solved) == (55, 2)
 
@@ -130,8 +130,8 @@ def test_a_target_that_no_source_names_any_more_is_missed_and_then_forgotten():
         [source(t, "A", t, on=(1, 1)) for t in "xy"], [{"stream": "A", "priority": 5, "limit": 2}]
     )
     for name in "xy":
-        controller.hear(Confirmation(name, controller.knowledge.sensors[name].command), 0)
-    controller.hear(Leave("y"), 0)
+        controller.receive(Confirmation(name, controller.knowledge.sensors[name].command), 0)
+    controller.receive(Leave("y"), 0)
     controller.tick(0)
     assert controller.verdicts.proposal("Q0").cause == "no source can observe y"
     controller.tick(10 * MINUTE)

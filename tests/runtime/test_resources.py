@@ -23,7 +23,7 @@ BUSY_KEY = {"A": [{"ts": at(n), "k": "x"} for n in range(1, 1001)], "B": [{"ts":
 
 
 def overload(sql):
-    engine = Harnessed(sql, clock=count().__next__, adjust=lambda terms: replace(terms, queue=10))
+    engine = Harnessed(sql, clock=count().__next__, adjust=lambda limits: replace(limits, queue=10))
     engine.runtime.pause("Out")
     for n in range(1, 51):
         engine.push("E", [{"ts": at(n), "n": n}])
@@ -35,7 +35,7 @@ def arrived(engine):
     engine.runtime.pause("Out", paused=False)
     engine.runtime.run()
     assert all(
-        unit.counts.peak_memory <= 10 for unit in engine.runtime.node.units.values() if unit.terms.memory
+        unit.counts.peak_memory <= 10 for unit in engine.runtime.node.units.values() if unit.limits.memory
     )
     return [row["n"] for row in engine.results["Out"]]
 
@@ -57,7 +57,7 @@ def test_shedding_keeps_the_urgent_and_counts_the_rest():
 
 def test_events_that_wait_for_room_are_in_the_snapshot():
     saved = state.encode(overload(NUMBERED).runtime.snapshot())
-    engine = Harnessed(NUMBERED, adjust=lambda terms: replace(terms, queue=10))
+    engine = Harnessed(NUMBERED, adjust=lambda limits: replace(limits, queue=10))
     engine.runtime.restore(state.decode(saved))
     assert sorted(arrived(engine)) == list(range(1, 51))
 

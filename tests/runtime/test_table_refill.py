@@ -94,7 +94,7 @@ def test_readers_are_added_while_an_old_one_has_yet_to_get_some_rows(on_cluster)
 @pytest.mark.parametrize("cut", range(1, 12, 2))
 def test_a_checkpoint_in_the_midst_of_a_refill_neither_loses_rows_nor_repeats_them(cut):
     def runtime(sql):
-        return Runtime(plan_of(sql), results.deliver, adjust=lambda terms: replace(terms, queue=2))
+        return Runtime(plan_of(sql), results.deliver, adjust=lambda limits: replace(limits, queue=2))
 
     results, names = Collected(), [f"n{number}" for number in range(9)]
     engine = runtime(FIRST)
@@ -111,5 +111,7 @@ def test_a_checkpoint_in_the_midst_of_a_refill_neither_loses_rows_nor_repeats_th
         give(engine, "Use", 10 * second, meter=name)
     engine.run()
     assert results == {(query, repr({"name": name})): 1 for query in ("Owned", "Named") for name in names}
-    lookups = [unit for unit in engine.node.units.values() if len(unit.lanes) == 2 and unit.counts.emitted]
+    lookups = [
+        unit for unit in engine.node.units.values() if len(unit.in_channels) == 2 and unit.counts.emitted
+    ]
     assert [unit.counts.received for unit in lookups] == [2 * len(names)] * 2

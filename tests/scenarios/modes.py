@@ -96,8 +96,8 @@ class Simulated(Mode):
         chance, scenario = self.chance, self.scenario
         topology = self._network()
 
-        def adjust(terms):
-            return replace(terms, queue=chance.choice([1, 2, 5, 100]), patience=chance.randint(0, 3))
+        def adjust(limits):
+            return replace(limits, queue=chance.choice([1, 2, 5, 100]), starvation_bound=chance.randint(0, 3))
 
         def drive(plan, rounds):
             deployment = place_application(plan, topology, method="greedy")

@@ -78,8 +78,8 @@ def simulate(chance, sql, inputs, limit):
     topology = network(chance)
     results = {name: [] for name in QUERIES}
 
-    def adjust(terms):
-        return replace(terms, queue=chance.choice([1, 2, 5, 100]), patience=chance.randint(0, 3))
+    def adjust(limits):
+        return replace(limits, queue=chance.choice([1, 2, 5, 100]), starvation_bound=chance.randint(0, 3))
 
     def drive(plan, arrivals):
         deployment = place_application(plan, topology, method="auto", time_limit=0.1)
@@ -116,7 +116,7 @@ def check(seed, limits):
         assert unit.finished
         assert unit.counts.lost == 0
         assert unit.counts.received == unit.counts.processed
-        assert unit.counts.peak_memory <= (unit.terms.memory or unit.counts.peak_memory)
+        assert unit.counts.peak_memory <= (unit.limits.memory or unit.counts.peak_memory)
     return simulator
 
 

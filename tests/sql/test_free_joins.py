@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import gridcep
-from gridcep.operators import join, shelf
+from gridcep.operators import join, row_store
 from tests.sql import duck
 from tests.sql.programs import at, plan, readings, refusal, rows
 
@@ -39,7 +39,7 @@ DUCK_SUMS = "(SELECT k, time_bucket(INTERVAL 10 SECOND, ts) AS began, sum(v) AS 
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(shelf, "_SLACK_ROWS", 0)
+    monkeypatch.setattr(row_store, "_SLACK_ROWS", 0)
     monkeypatch.setattr(join, "_PAIRS_AT_ONCE", 50)
 
 

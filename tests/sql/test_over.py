@@ -9,7 +9,7 @@ import pytest
 
 import gridcep
 from gridcep.model.events import SEQ, TIME
-from gridcep.operators import frames, over, shelf
+from gridcep.operators import frames, over, row_store
 from gridcep.operators.build import build_operator
 from tests.harness import drive
 from tests.operators.by_device import DeviceRig
@@ -73,7 +73,7 @@ ORDERS = [
 
 @pytest.fixture(autouse=True)
 def _small_limits(monkeypatch):
-    monkeypatch.setattr(shelf, "_SLACK_ROWS", 0)
+    monkeypatch.setattr(row_store, "_SLACK_ROWS", 0)
     monkeypatch.setattr(over, "_FEW_ROWS", 2)
     monkeypatch.setattr(over, "_ROWS_AT_ONCE", 16)
     monkeypatch.setattr(frames, "_GATHERED_AT_ONCE", 16)

@@ -12,8 +12,8 @@ import gridcep
 from gridcep.model.state import decode, encode
 from gridcep.node.clocks import Clocks
 from gridcep.node.ends import Consumer
+from gridcep.node.limits import limits_by_stage
 from gridcep.node.rescale import Division, is_rescalable, rescale
-from gridcep.node.terms import terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.plan.basic import Select
 from gridcep.plan.devices import PASSED_ON
@@ -49,7 +49,7 @@ MORE = {
 class Replicas:
     def __init__(self, plan, live):
         self.plan, self.live, self.results = plan, live, Results()
-        self.terms = terms_by_stage(self.plan, live=live)
+        self.limits = limits_by_stage(self.plan, live=live)
         self.divisions = self._divide(lambda: 1)
         self._build()
 
@@ -74,9 +74,9 @@ class Replicas:
             return False
         before, self.divisions = self.divisions, self._divide(lambda: chance.choice([1, 1, 2, 3, 5]))
         for stage in self.plan.stages:
-            label, timekeeping = stage.id, self.terms[stage.id].timekeeping
+            label, timekeeping = stage.id, self.limits[stage.id].timekeeping
             saved[label] = rescale(
-                stage, saved[label], before[label].lanes, self.divisions[label], timekeeping
+                stage, saved[label], before[label].in_channels, self.divisions[label], timekeeping
             )
         self.restore(decode(encode(saved)) if chance.random() < 0.5 else saved)
         return True
@@ -85,7 +85,7 @@ class Replicas:
         divisions, divisible = {}, divisible_stages(self.plan)
         for stage in self.plan.stages:
             senders = [divisions[source.id].replicas for source in stage.inputs]
-            own, keys = self.terms[stage.id].timekeeping, stage.split_keys
+            own, keys = self.limits[stage.id].timekeeping, stage.split_keys
             if isinstance(stage, Select):
                 divisions[stage.id] = Division(senders[0], [1])
             elif stage.id in divisible and not (own and stage.looks_up_table and own.passes_on):
@@ -101,20 +101,20 @@ class Replicas:
         for stage in self.plan.stages:
             division = self.divisions[stage.id]
             senders = [(port, unit) for port, each in enumerate(stage.inputs) for unit in self.units[each.id]]
-            is_single = all(unit.terms.single_path for _, unit in senders) and max(division.lanes) == 1
-            terms = replace(self.terms[stage.id], single_path=is_single, is_copy=division.replicas > 1)
-            ports = [port for port, width in enumerate(division.lanes) for _ in range(width)]
-            units = [worker.add(f"{stage.id}#{n}", stage, terms, ports) for n in range(division.replicas)]
+            is_single = all(unit.limits.single_path for _, unit in senders) and max(division.in_channels) == 1
+            limits = replace(self.limits[stage.id], single_path=is_single, is_copy=division.replicas > 1)
+            ports = [port for port, width in enumerate(division.in_channels) for _ in range(width)]
+            units = [worker.add(f"{stage.id}#{n}", stage, limits, ports) for n in range(division.replicas)]
             self.units[stage.id] = units
-            for lane, (port, sender) in enumerate(senders):
+            for in_channel, (port, sender) in enumerate(senders):
                 if isinstance(stage, Select):
-                    worker.join(sender, units[lane], 0)
+                    worker.join(sender, units[in_channel], 0)
                 elif len(units) == 1:
-                    worker.join(sender, units[0], lane)
+                    worker.join(sender, units[0], in_channel)
                 else:
-                    channels = [unit.lanes[lane] for unit in units]
+                    channels = [unit.in_channels[in_channel] for unit in units]
                     sender.connect(
-                        f"{stage.id}/{lane}", Split(division.keys, channels, terms.timekeeping, port)
+                        f"{stage.id}/{in_channel}", Split(division.keys, channels, limits.timekeeping, port)
                     )
             if not senders:
                 worker.inlets[stage.id] = worker.inlet(units[0])
@@ -131,10 +131,10 @@ def recorded(seed):
     events = {stream: [each.event for each in fleet.sent if each.stream == stream] for stream in "RC"}
     messages, receive = [], Unit.receive
 
-    def record(unit, lane, message):
+    def record(unit, in_channel, message):
         if not unit.stage.inputs:
             messages.append((unit.stage.id, message))
-        receive(unit, lane, message)
+        receive(unit, in_channel, message)
 
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Totals gives no result")

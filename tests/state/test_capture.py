@@ -178,7 +178,7 @@ def test_a_fleets_devices_are_captured_though_nothing_tells_of_their_lags():
     def work():
         nonlocal turn
         slots = devices.enter([pa.array(chance.sample(range(60), 3))])
-        devices.hear(slots, np.full(3, turn), turn, turn, 0, FOREVER, wary=False)
+        devices.receive(slots, np.full(3, turn), turn, turn, 0, FOREVER, wary=False)
         devices.note_senders(slots, [chance.randbytes(1) for _ in slots])
         turn += 3
         # Few values, so that some are changed back between two snapshots.

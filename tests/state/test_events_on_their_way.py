@@ -45,7 +45,7 @@ def test_queued_events_are_carried_over(monkeypatch, calls):
             before.coordinator.listen(0)
         saved = decode(encode(before.snapshot()))
     units = map(decode, saved["history"]["checkpoint"]["units"].values())
-    assert any(has_events(lane[2]) for unit in units for lane in unit.get("lanes", ()))
+    assert any(has_events(in_channel[2]) for unit in units for in_channel in unit.get("lanes", ()))
 
     salt_ids(monkeypatch)
     after = ClusterEngine(plan_of(edited), results.deliver, *site(seed=calls))

@@ -163,18 +163,18 @@ class _Deployment:
         if (now := monotonic()) >= self._progress_at:
             self._progress_at = now + _PROGRESS_SECONDS
             rate = run.rows / (now - self._started)
-            note(f"{run.supply.fraction_read:4.0%}  {run.rows:,} events, {rate:,.0f}/s")
+            note(f"{run.sources.fraction_read:4.0%}  {run.rows:,} events, {rate:,.0f}/s")
         if self._control is not None:
             self._control.publish(lambda: self._summary(run, self._coordinator.status()))
             if self._control.is_stop_wanted():
                 raise DataError("Stopped before the end. The same command goes on from the last checkpoint.")
 
     def _summary(self, run: FileRun, status: dict[str, Any]) -> dict[str, Any]:
-        workers, rows = self._site.pool.workers, run.supply.rows(run.supply.readings)
+        workers, rows = self._site.pool.workers, run.sources.rows(run.sources.readings)
         alive = {node for nodes in workers.values() for node in nodes}
         return {
             **status,
-            "sources": {name: {"events": rows[name]} for name in run.supply.saved},
+            "sources": {name: {"events": rows[name]} for name in run.sources.saved},
             "streams": {name: {"events": count} for name, count in self._coordinator.received().items()},
             "workers": dict(workers),
             "lost_nodes": [node for node in self._site.placer.nodes if node not in alive],

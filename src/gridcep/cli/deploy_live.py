@@ -47,7 +47,7 @@ def deploy_live(cluster: Cluster, orders: LiveOrders) -> None:
         # A mistake in the program or in a flag should not have to wait for a cluster.
         settings.check_routes(settings.first_rules.compile(), settings.first_rules)
     with open_site(cluster.address, topology, cluster.workers, whole=fresh) as site:
-        from gridcep.runtime.cluster.live.taps import RayReach
+        from gridcep.runtime.cluster.live.remote_source import RayReach
 
         if origins is not None and cluster.address != LOCAL:
             settings = replace(settings, opener=_subscriber(site, origins, wishes))
@@ -88,6 +88,6 @@ def _gathered(settings: Settings, origins: Origins | None) -> tuple[Settings, li
 
 
 def _subscriber(site: Site, origins: Origins, wishes: Sequence[Wish]) -> Subscriber:
-    from gridcep.runtime.cluster.live.taps import RayReach, RemoteSource
+    from gridcep.runtime.cluster.live.remote_source import RayReach, RemoteSource
 
     return Subscriber(RayReach(site.pool, site.placer), RemoteSource, origins, wishes)

@@ -41,8 +41,8 @@ def _keys_at(saved: State, slots: Vector, prefix: str = "key") -> dict[str, pa.A
     return key_columns([take(values, places, slots != _NONE) for values in saved["keys"]], prefix)
 
 
-def _rows_at(shelf: Batch, positions: Vector) -> dict[str, pa.Array]:
-    return event_column(shelf.take(column(positions, BIGINT, positions != _NONE)))
+def _rows_at(row_store: Batch, positions: Vector) -> dict[str, pa.Array]:
+    return event_column(row_store.take(column(positions, BIGINT, positions != _NONE)))
 
 
 def _chained(links: Vector, ends: Vector) -> tuple[Vector, Vector]:

@@ -97,7 +97,7 @@ class Devices:
                 setattr(self, name, np.concatenate([getattr(self, name), np.full(more, blank, kind)]))
         return slots
 
-    def hear(
+    def receive(
         self,
         slots: NDArray[np.int32],
         moments: Longs,
@@ -111,7 +111,7 @@ class Devices:
         """`present` is the time of a device in step, or FOREVER where no event can leap."""
         leap = IN_STEP if wary else LEAP
         ahead_of = min(present, FOREVER - leap) + leap
-        found, small, large = hearing.hear(
+        found, small, large = hearing.receive(
             self, slots, moments, clock, turn, lateness, ahead_of, leap, IN_STEP, wary
         )
         if self.doubts[0] > 1 << 20:

@@ -104,7 +104,7 @@ class Fleet:
         if self._course.level > BEGINNING:
             self._votes.skip_start()
 
-    def hear(self, events: Events, clock: int | None, watermark: int) -> None:
+    def receive(self, events: Events, clock: int | None, watermark: int) -> None:
         """Takes events in the order of their arrival."""
         course, moments, lateness = self._course, times(events.batch), self._source.lateness
         clock = clock if self._is_clock_time else None
@@ -126,7 +126,7 @@ class Fleet:
         own = next(each for identity, each in heard if identity is voters)
         is_varied = len(own.slots) > 1 or (len(moments) == 1 and own.turn_before[0] != course.events - 1)
         if clock is not None:
-            self._pace.hear(own, voters.devices.time[own.slots], clock, self.idle or SECOND)
+            self._pace.receive(own, voters.devices.time[own.slots], clock, self.idle or SECOND)
         course.events += len(moments)
         # Small steps in order move the fleet's time without a ballot.
         is_smooth = course.in_order and is_varied and course.reach(moments) >= self.edges[events.lane]
@@ -282,7 +282,7 @@ class Fleet:
                 present = self._present(clock)
                 wary = self._is_wary(identity)
                 may_leap = (wary or len(devices) > 2) and present > BEGINNING and self._is_clock_time
-                heard = devices.hear(
+                heard = devices.receive(
                     slots,
                     times(events.batch),
                     clock or 0,

@@ -16,7 +16,7 @@ _BEGINNING = cython.declare(Long, time.BEGINNING)
 LEAPT, ERRATIC = 1, 2
 
 
-def hear(
+def receive(
     devices: Any,
     slots: ConstInts,
     moments: ConstLongs,

@@ -33,7 +33,7 @@ class Pace:
     # When the last outage had ended for sure.
     resumed_at: int = BEGINNING
 
-    def hear(self, heard: Heard, now: Longs, clock: int, idle: int) -> None:
+    def receive(self, heard: Heard, now: Longs, clock: int, idle: int) -> None:
         again = heard.before > BEGINNING
         waited, stepped = (clock - heard.heard_before)[again], (now - heard.before)[again]
         if not len(waited):

@@ -46,7 +46,7 @@ class DeviceTimes:
     certain: bool = False
     # It went to all units of a stage, although each gets only some of the events.
     broadcast: bool = False
-    # The events took several lanes, so it holds only once all have come as far.
+    # The events took several input channels, so it holds only once all have come as far.
     aligned: bool = False
 
     @property

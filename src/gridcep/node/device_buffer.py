@@ -12,7 +12,7 @@ from gridcep.node import sweeps
 from gridcep.node.device_clocks import Wait
 from gridcep.node.sweeps import AWAITED, BY_WALL, BY_WATERMARK, DEVICE, PORT, SINCE, TIME
 from gridcep.operators.ordering import sort_order
-from gridcep.operators.shelf import RowShelf
+from gridcep.operators.row_store import RowStore
 from gridcep.plan.stage import Stage
 
 Longs = NDArray[np.int64]
@@ -26,18 +26,18 @@ class DeviceBuffer:
     def __init__(self, stage: Stage) -> None:
         self.rows = 0
         self._schema, self._tie_keys = stage.input_schema, stage.tie_keys
-        self._shelf = RowShelf(self._schema)
+        self._row_store = RowStore(self._schema)
         self._records = np.empty((7, 16), np.int64)
         self._stamped = 0
 
     @property
     def records(self) -> Longs:
         """By column, then position."""
-        return self._records[:, : len(self._shelf)]
+        return self._records[:, : len(self._row_store)]
 
     def add(self, batch: Batch, devices: NDArray[np.int32], port: int) -> None:
-        first = self._shelf.add(batch)
-        if (size := len(self._shelf)) > self._records.shape[1]:
+        first = self._row_store.add(batch)
+        if (size := len(self._row_store)) > self._records.shape[1]:
             larger = np.empty((7, 2 * size), np.int64)
             larger[:, :first] = self._records[:, :first]
             self._records = larger
@@ -47,7 +47,7 @@ class DeviceBuffer:
 
     def stamp(self, port: int, serial: int, devices: NDArray[np.int32] | None = None) -> Longs:
         """Dates a port's new events, or those of some devices only, and gives their devices."""
-        own = self._records[:, self._stamped : len(self._shelf)]
+        own = self._records[:, self._stamped : len(self._row_store)]
         new = (own[SINCE] == FOREVER) & (own[DEVICE] != _GONE)
         chosen = new & (own[PORT] == port)
         if devices is not None:
@@ -75,15 +75,17 @@ class DeviceBuffer:
 
     def ring(self, watermarks: Sequence[int], walls: Sequence[int]) -> tuple[Longs, Longs]:
         found: tuple[Longs, Longs] = sweeps.ring(
-            self._records, len(self._shelf), np.array(watermarks), np.array(walls)
+            self._records, len(self._row_store), np.array(watermarks), np.array(walls)
         )
         return found
 
     def to_judge(self, places: NDArray[np.int32], anew: NDArray[np.bool_]) -> Longs:
-        return np.asarray(sweeps.to_judge(self._records, len(self._shelf), places, anew.view(np.uint8)))
+        return np.asarray(sweeps.to_judge(self._records, len(self._row_store), places, anew.view(np.uint8)))
 
     def let_through(self, places: NDArray[np.int32], chosen: int, free: Longs) -> tuple[Longs, Longs]:
-        found: tuple[Longs, Longs] = sweeps.let_through(self._records, len(self._shelf), places, chosen, free)
+        found: tuple[Longs, Longs] = sweeps.let_through(
+            self._records, len(self._row_store), places, chosen, free
+        )
         return found
 
     def in_order(self, positions: Longs, ties_in_order: Sequence[bool]) -> Longs:
@@ -104,19 +106,19 @@ class DeviceBuffer:
         return np.flatnonzero(self.records[DEVICE] != _GONE)
 
     def events(self, positions: Longs) -> Batch:
-        return self._shelf.take(positions)
+        return self._row_store.take(positions)
 
     def remove(self, positions: Longs) -> None:
         """All positions may change."""
         self.rows -= len(positions)
         if not self.rows:
-            self._shelf, self._stamped = RowShelf(self._schema), 0
+            self._row_store, self._stamped = RowStore(self._schema), 0
             if self._records.shape[1] > 1 << 16:
                 self._records = np.empty((7, 16), np.int64)
             return
         self._records[DEVICE, positions], self._records[BY_WATERMARK:, positions] = _GONE, FOREVER
-        if len(self._shelf) > 2 * self.rows + 64:
+        if len(self._row_store) > 2 * self.rows + 64:
             kept = self.waiting()
             self._stamped = int(kept.searchsorted(self._stamped))
             self._records = self._records.take(kept, axis=1)
-            self._shelf.compact(kept)
+            self._row_store.compact(kept)

@@ -10,9 +10,9 @@ from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import NEVER, UNTOLD
 from gridcep.node.device_table import BRANCHES, HOME, LAG, OFFSET
 from gridcep.node.fleet_feeder import disorder_allowed
+from gridcep.node.limits import Limits
 from gridcep.node.ports import Ports
 from gridcep.node.sweeps import PORT, SINCE, TIME
-from gridcep.node.terms import Terms
 from gridcep.plan.devices import Timekeeping
 from gridcep.plan.stage import Stage
 
@@ -52,21 +52,25 @@ class Alarms:
 class DeviceClocks:
     """`records` always has a row of the device table for each entry."""
 
-    def __init__(self, stage: Stage, terms: Terms, ports: Ports, ties_in_order: Sequence[bool]) -> None:
-        self._terms, self._ports, self._ties_in_order = terms, ports, ties_in_order
-        self._timekeeping = timekeeping = terms.timekeeping or Timekeeping()
+    def __init__(self, stage: Stage, limits: Limits, ports: Ports, ties_in_order: Sequence[bool]) -> None:
+        self._limits, self._ports, self._ties_in_order = limits, ports, ties_in_order
+        self._timekeeping = timekeeping = limits.timekeeping or Timekeeping()
         self._branches = timekeeping.branches
         self._tables = sorted(timekeeping.clockless)
         self._orders_ties = bool(stage.tie_keys)
         self._waits_always = stage.waits_always
 
     def furthest(self) -> tuple[list[int], list[int]]:
-        """For each port, the watermark and the clock of the lanes that are ahead."""
+        """For each port, the watermark and the clock of the input channels that are ahead."""
         ports = self._ports
-        if not self._terms.homes:
+        if not self._limits.homes:
             return ports.watermarks, [clocks.wall for clocks in ports.clocks]
-        watermarks = [max(lane.watermark for lane in lanes) for lanes in ports.lanes]
-        return watermarks, [max(lane.clocks.wall for lane in lanes) for lanes in ports.lanes]
+        watermarks = [
+            max(in_channel.watermark for in_channel in in_channels) for in_channels in ports.in_channels
+        ]
+        return watermarks, [
+            max(in_channel.clocks.wall for in_channel in in_channels) for in_channels in ports.in_channels
+        ]
 
     def sure(self, records: Longs) -> Longs:
         """The time that each device's own events, or a promise, have proven."""
@@ -98,7 +102,7 @@ class DeviceClocks:
         for branch, proven, cap in self._by_branch(records):
             port, own = branch.port, events[PORT] == branch.port
             watermark, wall = self._of_port(port, records)
-            lag = records[:, LAG] + disorder_allowed(self._terms, ports.clocks[port])
+            lag = records[:, LAG] + disorder_allowed(self._limits, ports.clocks[port])
             if branch.delivered and self._waits_always:
                 lag = lag + branch.delivered * ~told
             reach = np.maximum(np.maximum(proven, self._promise(port, records)), watermark - lag)
@@ -130,7 +134,7 @@ class DeviceClocks:
         for branch, proven, cap in self._by_branch(records):
             port, clocks = branch.port, self._ports.clocks[branch.port]
             watermark, wall = self._of_port(port, records)
-            lag = records[:, LAG] + (disorder_allowed(self._terms, clocks) + branch.delivered)
+            lag = records[:, LAG] + (disorder_allowed(self._limits, clocks) + branch.delivered)
             offset = records[:, OFFSET] - branch.delivered
             by_fleet, by_wall = watermark - lag, wall + offset
             if clocks.live:
@@ -151,7 +155,7 @@ class DeviceClocks:
             yield branch, records[:, BRANCHES + 2 * number], records[:, BRANCHES + 2 * number + 1]
 
     def _of_port(self, port: int, records: Longs) -> tuple[Any, Any]:
-        if not self._terms.homes:
+        if not self._limits.homes:
             return self._ports.watermarks[port], self._ports.clocks[port].wall
         watermarks, walls = self._ports.by_home(port)
         return watermarks[records[:, HOME]], walls[records[:, HOME]]
@@ -177,7 +181,7 @@ class DeviceClocks:
         return np.asarray(events[PORT] <= port if self._ties_in_order[port] else events[PORT] < port)
 
     def _patience(self) -> int:
-        clocks, bound = self._ports.common_clocks(), self._terms.latency
+        clocks, bound = self._ports.common_clocks(), self._limits.latency
         return min(clocks.wait, bound // 2) if clocks.live and bound is not None else clocks.wait
 
     @staticmethod

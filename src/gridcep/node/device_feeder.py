@@ -37,9 +37,9 @@ from gridcep.node.device_table import (
 from gridcep.node.feeding import MOST_STEPS_PER_RELEASE, Feeder, Output
 from gridcep.node.fleet_feeder import TIE, disorder_allowed
 from gridcep.node.lateness import DELIVERED, LATENESS, PROMISED, Late
+from gridcep.node.limits import Limits
 from gridcep.node.messages import Loss
 from gridcep.node.ports import ANYWHERE, News, Ports
-from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
 from gridcep.operators.ordering import tag
 from gridcep.operators.owners import Owners
@@ -60,14 +60,14 @@ _DEVICES_PER_STEP = 8192
 
 class DeviceFeeder(Feeder):
     def __init__(
-        self, stage: Stage, terms: Terms, operator: Operator, ports: Ports, ties_in_order: Sequence[bool]
+        self, stage: Stage, limits: Limits, operator: Operator, ports: Ports, ties_in_order: Sequence[bool]
     ) -> None:
-        super().__init__(stage, terms, operator, ports)
+        super().__init__(stage, limits, operator, ports)
         timekeeping, count = self._timekeeping, len(stage.inputs)
         types = [stage.input_schema.field(name).type for name in timekeeping.device]
         self._table = DeviceTable(types, len(timekeeping.branches))
         self._buffer = DeviceBuffer(stage)
-        self._clocks = DeviceClocks(stage, terms, ports, ties_in_order)
+        self._clocks = DeviceClocks(stage, limits, ports, ties_in_order)
         self._ties_in_order = ties_in_order
         self._owners = Owners(self._identify)
         operator.keep_time_by_device(self._owners)
@@ -126,14 +126,14 @@ class DeviceFeeder(Feeder):
                 self._note_late(port, batch.filter(pa.array(late)), devices[late])
                 batch, devices = batch.filter(pa.array(~late)), devices[~late]
             self._first_time = min(self._first_time, int(moments.min()))
-            if self._terms.sorted_input:
+            if self._limits.sorted_input:
                 records[devices, HOME] = home
         if batch.num_rows:
             records[devices, HEARD] = self._ports.clocks[port].serial + 1
             self._table.tracker.touch(devices)
             self._buffer.add(tag(self._stage, port, batch), devices, port)
             self._touched.append(devices)
-            if self._ties_in_order[port] and self._terms.memory is not None:
+            if self._ties_in_order[port] and self._limits.memory is not None:
                 self._edges[port] = max(self._edges[port], int(moments.max()))
 
     def follow(self, most: int, output: Output) -> None:
@@ -310,7 +310,7 @@ class DeviceFeeder(Feeder):
         devices = (
             self._table.enter(columns) if len(timekeeping.branches) > 1 else self._table.keys.find(columns)
         )
-        if times.broadcast and self._terms.is_copy:
+        if times.broadcast and self._limits.is_copy:
             self._timekeeping = timekeeping = timekeeping.passing_nothing_on()
         if PASSED_ON in timekeeping.passes_on and len(unknown := np.flatnonzero(devices < 0)):
             output.devices.append(DeviceTimes(PASSED_ON, columns, values).take(unknown))
@@ -369,7 +369,7 @@ class DeviceFeeder(Feeder):
         return all(map(self._ports.is_certain, range(len(self._edges))))
 
     def _is_short_of_room(self) -> bool:
-        limit = self._terms.memory
+        limit = self._limits.memory
         return limit is not None and 4 * (self.operator.held() + self._buffer.rows) >= limit
 
     def _release(self, devices: Slots, most: int, output: Output) -> Longs:
@@ -382,7 +382,7 @@ class DeviceFeeder(Feeder):
         places[devices] = np.arange(len(devices))
         # A key that follows the fleet may have many events waiting, and no news changes their alarms.
         positions = buffer.to_judge(
-            places, (records[devices, OFFSET] != told.UNTOLD) | bool(self._terms.homes)
+            places, (records[devices, OFFSET] != told.UNTOLD) | bool(self._limits.homes)
         )
         free, waiting = buffer.let_through(places, len(devices), self._judge(positions))
         if (left := self._push(free, most, output)).size:
@@ -399,7 +399,7 @@ class DeviceFeeder(Feeder):
         records = self._table.records.take(events[buffered.DEVICE], axis=0)
         waits = list(self._clocks.event_waits(events, records, edges))
         held = np.logical_or.reduce([wait.waits for wait in waits])
-        if self._terms.lead is None or edges is None:
+        if self._limits.lead is None or edges is None:
             # Until the news that follows it has come, an event could be judged by an outdated time.
             is_certain = np.array([self._ports.is_certain(port) for port in range(len(self._edges))])
             held |= (events[buffered.SINCE] == FOREVER) & ~is_certain[events[buffered.PORT]]
@@ -491,7 +491,7 @@ class DeviceFeeder(Feeder):
         if self._is_certain():
             return 0
         clocks = self._ports.common_clocks()
-        disorder = disorder_allowed(self._terms, clocks)
+        disorder = disorder_allowed(self._limits, clocks)
         # In a live fleet any event of the key will do, whatever time it bears.
         return (min(disorder, clocks.wait) if clocks.live else disorder) + max(self._timekeeping.delivered)
 

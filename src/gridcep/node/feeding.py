@@ -12,9 +12,9 @@ from gridcep.model.state import State
 from gridcep.model.time import FOREVER
 from gridcep.node.clocks import Clocks, DeviceTimes
 from gridcep.node.lateness import LateLog
+from gridcep.node.limits import Limits
 from gridcep.node.messages import Loss
 from gridcep.node.ports import News, Ports
-from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
 from gridcep.operators.ordering import Reorder
 from gridcep.plan.devices import Timekeeping
@@ -40,13 +40,13 @@ class Output:
 class Feeder:
     """For an operator that needs no order: events and watermarks go straight through."""
 
-    def __init__(self, stage: Stage, terms: Terms, operator: Operator, ports: Ports) -> None:
+    def __init__(self, stage: Stage, limits: Limits, operator: Operator, ports: Ports) -> None:
         self.operator = operator
         self.late = LateLog()
         # Whether the operator stopped short of events that are due.
         self.behind = False
-        self._stage, self._terms, self._ports = stage, terms, ports
-        self._timekeeping = terms.timekeeping or Timekeeping()
+        self._stage, self._limits, self._ports = stage, limits, ports
+        self._timekeeping = limits.timekeeping or Timekeeping()
 
     @property
     def buffers(self) -> bool:
@@ -96,7 +96,7 @@ class Feeder:
         return self.operator.deadline()
 
     def deadline_after(self, time: int) -> int | None:
-        """The earliest later than `time`, which one that waits for a slow lane may hide."""
+        """The earliest later than `time`, which one that waits for a slow input channel may hide."""
         return None
 
     def wakeup(self) -> int | None:
@@ -131,9 +131,9 @@ class OrderedFeeder(Feeder):
     """Merges the inputs in order of time, behind their watermarks."""
 
     def __init__(
-        self, stage: Stage, terms: Terms, operator: Operator, ports: Ports, ties_in_order: Sequence[bool]
+        self, stage: Stage, limits: Limits, operator: Operator, ports: Ports, ties_in_order: Sequence[bool]
     ) -> None:
-        super().__init__(stage, terms, operator, ports)
+        super().__init__(stage, limits, operator, ports)
         self._reorder = Reorder(stage, ties_in_order)
 
     @property
@@ -173,7 +173,7 @@ class OrderedFeeder(Feeder):
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        # A filter has none if it did not merge its lanes when it was saved.
+        # A filter has none if it did not merge its input channels when it was saved.
         if state["reorder"] is not None:
             self._reorder.restore(state["reorder"])
         self.behind = self._reorder.rows > 0 or self.operator.behind

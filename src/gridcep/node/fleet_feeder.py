@@ -11,8 +11,8 @@ from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND
 from gridcep.node.clocks import Clocks
 from gridcep.node.feeding import OrderedFeeder, Output
 from gridcep.node.lateness import DELIVERED, LATENESS, PROMISED, Late
+from gridcep.node.limits import Limits
 from gridcep.node.ports import Ports
-from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
 from gridcep.operators.window import WindowOperator
 from gridcep.plan.stage import Stage
@@ -21,18 +21,18 @@ from gridcep.plan.stage import Stage
 TIE = MILLISECOND
 
 
-def disorder_allowed(terms: Terms, clocks: Clocks) -> int:
+def disorder_allowed(limits: Limits, clocks: Clocks) -> int:
     """How long a unit waits for the fleet's disorder. Half of a latency bound is left for the work."""
-    return clocks.disorder if terms.latency is None else min(clocks.disorder, terms.latency // 2)
+    return clocks.disorder if limits.latency is None else min(clocks.disorder, limits.latency // 2)
 
 
 class FleetFeeder(OrderedFeeder):
     """An event behind the watermark is late only if the operator has taken a later one, or met a deadline."""
 
     def __init__(
-        self, stage: Stage, terms: Terms, operator: Operator, ports: Ports, ties_in_order: Sequence[bool]
+        self, stage: Stage, limits: Limits, operator: Operator, ports: Ports, ties_in_order: Sequence[bool]
     ) -> None:
-        super().__init__(stage, terms, operator, ports, ties_in_order)
+        super().__init__(stage, limits, operator, ports, ties_in_order)
         self._settled = BEGINNING
         self._windows = (
             operator if isinstance(operator, WindowOperator) and operator.takes_stragglers else None
@@ -76,7 +76,7 @@ class FleetFeeder(OrderedFeeder):
         self._settled = state.get("settled", self.operator.now - TIE)
 
     def _delay(self, port: int) -> int:
-        return disorder_allowed(self._terms, self._ports.clocks[port]) + self._events_wait[port]
+        return disorder_allowed(self._limits, self._ports.clocks[port]) + self._events_wait[port]
 
     def _watermarks(self) -> Sequence[int]:
         ports = self._ports

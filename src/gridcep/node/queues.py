@@ -15,8 +15,8 @@ from gridcep.model.events import DEFAULT_PRIORITY, PRIORITY, Batch, concat, seqs
 from gridcep.model.state import Frozen
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import ANNOUNCED, Clocks
+from gridcep.node.limits import Limits
 from gridcep.node.messages import End, Mark, Watermark, from_state, to_state
-from gridcep.node.terms import Terms
 
 
 @dataclass(slots=True)
@@ -40,12 +40,12 @@ class EventQueue:
     - Within a priority, events leave as they came; a channel brings them in order of detection.
     - Results of one TIME and SEQ keep their order, since nothing could restore it.
     - A mark leaves only after every event that came before it.
-    - At most `patience` notifications overtake an event. After that, nothing that came later goes first.
+    - At most `starvation_bound` notifications overtake an event. After that, no later one goes first.
     - At most twice `lead` events overtake one: `lead` of its own batch, and as many that came later.
     """
 
-    def __init__(self, terms: Terms) -> None:
-        self._terms = terms
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
         self._levels: dict[int, deque[Parcel]] = {}
         self._marks: deque[tuple[int, Mark]] = deque()
         self._arrivals = 0
@@ -67,8 +67,8 @@ class EventQueue:
         return bool(self.rows or self._marks)
 
     def put(self, batch: Batch, now: int) -> None:
-        expires = self._overtakings + self._terms.patience
-        yields_until = self._overtakers + (self._terms.lead or FOREVER)
+        expires = self._overtakings + self._limits.starvation_bound
+        yields_until = self._overtakers + (self._limits.lead or FOREVER)
         for priority, part in self._by_priority(batch):
             self._arrivals += 1
             self._levels.setdefault(priority, deque()).append(
@@ -145,7 +145,7 @@ class EventQueue:
         """What can go ahead of the waiting events: a watermark, because none of them is earlier."""
         promise = next((mark for _, mark in reversed(self._marks) if isinstance(mark, Watermark)), None)
         # A live look-up would take a table that is still being loaded for one whose rows are yet to come.
-        if promise is None or (promise.time == FOREVER and self._terms.timekeeping is not None):
+        if promise is None or (promise.time == FOREVER and self._limits.timekeeping is not None):
             return []
         floor = Watermark(min(promise.time, self._earliest()))
         is_first = not self._has_announced and any(isinstance(mark, Clocks) for _, mark in self._marks)
@@ -222,8 +222,8 @@ class EventQueue:
         return FOREVER
 
     def _by_priority(self, batch: Batch) -> list[tuple[int, Batch]]:
-        own, lead = self._terms.priority, self._terms.lead
-        if self._terms.keeps_arrival_order or batch.schema.get_field_index(PRIORITY) < 0:
+        own, lead = self._limits.priority, self._limits.lead
+        if self._limits.keeps_arrival_order or batch.schema.get_field_index(PRIORITY) < 0:
             return [(own, batch)]
         column = batch.column(PRIORITY)
         priorities = np.asarray(column.fill_null(own) if column.null_count else column)

@@ -37,7 +37,7 @@ _PROMISES = ("now", "promised")
 class Division:
     replicas: int
     # For each port, the number of its input channels.
-    lanes: Sequence[int]
+    in_channels: Sequence[int]
     # The input columns by which events are divided, and what stands in for their key groups, if anything.
     keys: Sequence[str] = ()
     owners: Callable[[list[pa.Array]], NDArray[Any]] | None = None
@@ -57,14 +57,20 @@ def is_rescalable(saved: Sequence[State]) -> bool:
 
 
 def rescale(
-    stage: Stage, saved: Sequence[State], lanes: Sequence[int], new: Division, timekeeping: Timekeeping | None
+    stage: Stage,
+    saved: Sequence[State],
+    in_channels: Sequence[int],
+    new: Division,
+    timekeeping: Timekeeping | None,
 ) -> list[State]:
-    """`saved` has all replicas, and `lanes` says what they had. Tables are divided as they are read."""
+    """`saved` has all replicas, and `in_channels` says what they had. Tables are divided as they are read."""
     if not is_rescalable(saved):
         raise ValueError(f"the replicas of {stage.describe()} must work off their input first")
     units = list(map(upgraded, saved))
     key_names, device = build_operator(stage).key_names, timekeeping.device if timekeeping else ()
-    return [_Replica(new, number).unit(units, lanes, key_names, device) for number in range(new.replicas)]
+    return [
+        _Replica(new, number).unit(units, in_channels, key_names, device) for number in range(new.replicas)
+    ]
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ class _Replica:
     number: int
 
     def unit(
-        self, units: list[State], lanes: Sequence[int], key_names: Sequence[str], device: Sequence[str]
+        self, units: list[State], in_channels: Sequence[int], key_names: Sequence[str], device: Sequence[str]
     ) -> State:
         errors = [unit.get("faults", {}) for unit in units]
         lates = [unit["late"] for unit in units if "late" in unit]
@@ -83,7 +89,7 @@ class _Replica:
         state = {
             "operator": self._operator([unit["operator"] for unit in units], key_names),
             **self._feeder(units, device),
-            **self._inputs(units, lanes),
+            **self._inputs(units, in_channels),
             "outlets": {},
             "finished": all(unit["finished"] for unit in units),
             "doubts": sorted(tuple(span) for unit in units for span in unit.get("doubts", ())),
@@ -151,7 +157,7 @@ class _Replica:
     def _devices(self, saved: list[State], device: Sequence[str], chosen: list[NDArray[np.int64]]) -> State:
         def own_rows(rows: Batch) -> Batch:
             rows = self._own_rows(device, rows)
-            # The lanes have changed.
+            # The input channels have changed.
             homes = pa.array(np.full(rows.num_rows, ANYWHERE))
             return rows.set_column(rows.schema.get_field_index("home"), "home", homes)
 
@@ -167,24 +173,24 @@ class _Replica:
         }
 
     def _inputs(self, units: list[State], before: Sequence[int]) -> State:
-        """Where a port's lanes change, each new one is as far as the slowest of the old."""
-        lanes, ports = [], []
+        """Where a port's input channels change, each new one is as far as the slowest of the old."""
+        in_channels, ports = [], []
         for port, (first, end) in enumerate(pairwise([0, *accumulate(before)])):
-            width, told = self.division.lanes[port], []
+            width, told = self.division.in_channels[port], []
             for place in range(width):
                 is_same = width == end - first
                 earlier = [place] if is_same else range(end - first)
                 saved = [unit["lanes"][first + at] for unit in units for at in earlier]
-                lanes.append(self._lane(saved, has_events=is_same or not place))
+                in_channels.append(self._in_channel(saved, has_events=is_same or not place))
                 heard = (
                     unit["ports"][port]["clocks"][at] for unit in units if unit.get("ports") for at in earlier
                 )
                 told.append(slowest(list(map(Clocks.from_state, heard)) or [UNHEARD]).to_state())
             ports.append({"clocks": told, "unaligned": []})
-        return {"lanes": lanes, "ports": ports}
+        return {"lanes": in_channels, "ports": ports}
 
-    def _lane(self, saved: list[Any], *, has_events: bool) -> list[Any]:
-        """The marks go behind all events, and promise what all the old lanes did."""
+    def _in_channel(self, saved: list[Any], *, has_events: bool) -> list[Any]:
+        """The marks go behind all events, and promise what all the old input channels did."""
         queues = [list(map(from_state, queue)) for _, _, queue in saved]
         batches = [each for queue in queues for each in queue if isinstance(each, pa.RecordBatch)]
         messages: list[Any] = self._own_events(batches)[0] if has_events else []
@@ -193,12 +199,15 @@ class _Replica:
         if all(Clocks in marks for marks in last):
             messages.append(slowest(marks[Clocks] for marks in last))
         promised = (
-            max(lane[0], marks.get(Watermark, Watermark(BEGINNING)).time)
-            for lane, marks in zip(saved, last, strict=True)
+            max(in_channel[0], marks.get(Watermark, Watermark(BEGINNING)).time)
+            for in_channel, marks in zip(saved, last, strict=True)
         )
         if (watermark := min(promised)) > read:
             messages.append(Watermark(watermark))
-        ends = [marks.get(End, End() if lane[1] else None) for lane, marks in zip(saved, last, strict=True)]
+        ends = [
+            marks.get(End, End() if in_channel[1] else None)
+            for in_channel, marks in zip(saved, last, strict=True)
+        ]
         if failures := [end for end in ends if end and end.failure]:
             messages.append(failures[0])
         elif all(ends) and not ended:

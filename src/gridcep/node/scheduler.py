@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from gridcep.model.time import FOREVER
 from gridcep.node.latency import Latencies
-from gridcep.node.outlet import Outlet
-from gridcep.node.terms import Terms
+from gridcep.node.limits import Limits
+from gridcep.node.out_channel import OutChannel
 from gridcep.node.unit import Unit, Work
 from gridcep.plan.stage import Stage
 
 # Once in this many steps the unit that has waited longest is served, however routine its work.
-PATIENCE = 32
+STARVATION_STEPS = 32
 # An urgent event may meet a routine step at every unit on its way, so each may take only part of its bound.
 _STEPS_PER_BOUND = 8
 _FIRST_STEP_EVENTS = 64
@@ -47,7 +47,7 @@ class Node:
         self.troubled: dict[Unit, None] = {}
         self.before_step: Callable[[Unit], None] | None = None
         self._depth: dict[Unit, int] = {}
-        self._senders: dict[Unit, list[Unit | Outlet]] = {}
+        self._senders: dict[Unit, list[Unit | OutChannel]] = {}
         self._heap: list[tuple[tuple[int, int], int, int, _Entry]] = []
         self._by_age: deque[_Entry] = deque()
         self._ready: dict[Unit, _Entry] = {}
@@ -61,27 +61,27 @@ class Node:
         self._releasing: dict[Unit, float] = {}
 
     def add(
-        self, name: str, stage: Stage, terms: Terms, ports: Sequence[int], former: Unit | None = None
+        self, name: str, stage: Stage, limits: Limits, ports: Sequence[int], former: Unit | None = None
     ) -> Unit:
         """Add units after those that feed them. A `former` one of another node must then `move_to` this."""
-        unit = self.units[name] = former or Unit(name, stage, terms, ports, self)
+        unit = self.units[name] = former or Unit(name, stage, limits, ports, self)
         self._depth[unit] = len(self.units)
         self._senders[unit] = []
-        if terms.latency is not None and not terms.fifo:
+        if limits.latency is not None and not limits.fifo:
             bounds = self._tightest_bound
-            bounds[terms.priority] = min(terms.latency, bounds.get(terms.priority, FOREVER))
+            bounds[limits.priority] = min(limits.latency, bounds.get(limits.priority, FOREVER))
         return unit
 
-    def join(self, sender: Unit, receiver: Unit, lane: int) -> None:
+    def join(self, sender: Unit, receiver: Unit, in_channel: int) -> None:
         """A channel between two units of this node."""
-        sender.connect(f"{receiver.name}/{lane}", receiver.lanes[lane])
+        sender.connect(f"{receiver.name}/{in_channel}", receiver.in_channels[in_channel])
         self._senders[receiver].append(sender)
 
-    def inlet(self, receiver: Unit, lane: int = 0) -> Outlet:
+    def inlet(self, receiver: Unit, in_channel: int = 0) -> OutChannel:
         """Where a producer's events wait until the unit has room. They are not yet in the node's memory."""
-        outlet = Outlet(receiver.lanes[lane], receiver.terms, Latencies())
-        self._senders[receiver].append(outlet)
-        return outlet
+        out_channel = OutChannel(receiver.in_channels[in_channel], receiver.limits, Latencies())
+        self._senders[receiver].append(out_channel)
+        return out_channel
 
     def wake(self, unit: Unit) -> None:
         self._woken[unit] = None
@@ -117,7 +117,7 @@ class Node:
         """Stops waiting for lossy units: they get all that waits for them, and shed what they cannot hold."""
         for unit in self.units.values():
             for sender in self._senders[unit]:
-                if isinstance(sender, Outlet):
+                if isinstance(sender, OutChannel):
                     sender.flush(self.now or 0, impatient=True)
             if unit.unsent:
                 unit.flush(impatient=True)
@@ -125,7 +125,7 @@ class Node:
 
     def stretch(self) -> None:
         """At a deadlock, lets bounded units use their last room."""
-        tight = [u for u in self.units.values() if u.terms.memory is not None and not u.stretched]
+        tight = [u for u in self.units.values() if u.limits.memory is not None and not u.stretched]
         for unit in tight:
             unit.stretched = True
         self._refill(tight, flush_first=True)
@@ -137,7 +137,7 @@ class Node:
 
     def fullest(self) -> Unit | None:
         """The bounded unit to blame for a deadlock."""
-        bounded = [unit for unit in self.units.values() if unit.terms.memory is not None]
+        bounded = [unit for unit in self.units.values() if unit.limits.memory is not None]
         return max(bounded, key=Unit.pressure, default=None)
 
     def _refill(self, units: list[Unit], *, flush_first: bool) -> None:
@@ -150,7 +150,7 @@ class Node:
             unit = pending.pop()
             self.wake(unit)
             for sender in self._senders[unit]:
-                if isinstance(sender, Outlet):
+                if isinstance(sender, OutChannel):
                     if sender.queue:
                         sender.flush(self.now or 0, impatient=self.impatient)
                 elif before := sender.unsent:
@@ -163,8 +163,8 @@ class Node:
         if urgency is None:
             return
         priority, since = urgency
-        bound = unit.terms.latency
-        rank = (0, since) if unit.terms.fifo else (priority, FOREVER if bound is None else since + bound)
+        bound = unit.limits.latency
+        rank = (0, since) if unit.limits.fifo else (priority, FOREVER if bound is None else since + bound)
         earlier = self._ready.get(unit)
         if earlier is not None and earlier.rank <= rank:
             return
@@ -186,7 +186,7 @@ class Node:
             self._heap.clear()
             return None
         entry = self._by_age[0]
-        if self._steps - max(entry.step, self._last_rescue) >= PATIENCE:
+        if self._steps - max(entry.step, self._last_rescue) >= STARVATION_STEPS:
             self._last_rescue = self._steps
         else:
             while (entry := heapq.heappop(self._heap)[-1]).cancelled:
@@ -200,7 +200,7 @@ class Node:
         if self.now is None or not (self._tightest_bound or self.longest_step):
             return [FOREVER, FOREVER]
         urgency = unit.urgency()
-        priority = unit.terms.priority if urgency is None else urgency[0]
+        priority = unit.limits.priority if urgency is None else urgency[0]
         limits = [
             bound / _STEPS_PER_BOUND for level, bound in self._tightest_bound.items() if level <= priority
         ]

@@ -11,8 +11,8 @@ from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import UNHEARD, Clocks
 from gridcep.node.feeding import Feeder, Output
 from gridcep.node.lateness import LATENESS, Late
+from gridcep.node.limits import Limits
 from gridcep.node.ports import Ports
-from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
 from gridcep.operators.lookup import LookupOperator
 from gridcep.operators.ordering import tag
@@ -37,8 +37,8 @@ class _Waiting:
 class TableFeeder(Feeder):
     """Events wait as they came until the table has passed their time, and the marks wait behind them."""
 
-    def __init__(self, stage: Stage, terms: Terms, operator: Operator, ports: Ports) -> None:
-        super().__init__(stage, terms, operator, ports)
+    def __init__(self, stage: Stage, limits: Limits, operator: Operator, ports: Ports) -> None:
+        super().__init__(stage, limits, operator, ports)
         assert isinstance(operator, LookupOperator)
         operator.take_any_order()
         self._table_rows: list[Batch] = []

@@ -17,16 +17,16 @@ from gridcep.model.types import TIMESTAMP
 from gridcep.node.clocks import ANNOUNCED, UNHEARD, Clocks
 from gridcep.node.faults import Faults
 from gridcep.node.feeding import Output
-from gridcep.node.lane import Lane
+from gridcep.node.in_channel import InChannel
 from gridcep.node.latency import Latencies
 from gridcep.node.lateness import LateLog
+from gridcep.node.limits import Limits
 from gridcep.node.losses import Doubts, Fallout, ShedSpans, loss_of
 from gridcep.node.messages import Channel, End, Loss, Mark, Message, Watermark
 from gridcep.node.order import feeder_for
-from gridcep.node.outlet import Outlet
+from gridcep.node.out_channel import OutChannel
 from gridcep.node.overflow import Preview, shed_least_useful
 from gridcep.node.ports import Ports
-from gridcep.node.terms import Terms
 from gridcep.operators.contract import Operator
 from gridcep.operators.ordering import tag
 from gridcep.plan.basic import Select
@@ -77,36 +77,36 @@ class Work(Output):
 
 
 class Unit:
-    """Between steps, queues, reorder buffer and state together never exceed `terms.memory`.
+    """Between steps, queues, reorder buffer and state together never exceed `limits.memory`.
 
     A full unit has no room, so its producers wait. A lossy one sheds instead when they will not.
-    `ports` gives the input port of each lane; several lanes may feed one port.
+    `ports` gives the input port of each input channel; several input channels may feed one port.
     """
 
-    def __init__(self, name: str, stage: Stage, terms: Terms, ports: Sequence[int], host: Host) -> None:
+    def __init__(self, name: str, stage: Stage, limits: Limits, ports: Sequence[int], host: Host) -> None:
         self.name = name
         self.stage = stage
-        self.terms = terms
-        self.lanes = [Lane(self, port) for port in ports]
-        self.outlets: dict[str, Outlet] = {}
+        self.limits = limits
+        self.in_channels = [InChannel(self, port) for port in ports]
+        self.out_channels: dict[str, OutChannel] = {}
         self.counts = Counts()
         self.waits = Latencies()
         self._shed = ShedSpans()
         self.finished = False
-        # Set when the whole application stands still: lanes that are ahead may then fill the unit.
+        # Set when the whole application stands still: input channels that are ahead may then fill the unit.
         self.stretched = False
         # Events in the input queues, and room promised to other nodes.
         self.queued = 0
         self.lent = 0
         self._host = host
-        # A unit can have hundreds of lanes, so a step looks only at those with something queued.
-        self._busy: dict[Lane, None] = {}
-        self._ports = Ports(self.lanes, terms)
-        self.feeder = feeder_for(stage, terms, self._ports)
+        # A unit can have hundreds of input channels, so a step looks only at those with something queued.
+        self._busy: dict[InChannel, None] = {}
+        self._ports = Ports(self.in_channels, limits)
+        self.feeder = feeder_for(stage, limits, self._ports)
         self.faults = Faults()
-        self._contains_faults = terms.timekeeping is not None and not terms.sorted_input
+        self._contains_faults = limits.timekeeping is not None and not limits.sorted_input
         self._told = UNHEARD
-        self._passes_clocks = terms.timekeeping is not None and terms.timekeeping.leads_to_order
+        self._passes_clocks = limits.timekeeping is not None and limits.timekeeping.leads_to_order
         self._dates_results = stage.needs_order and not stage.looks_up_table
         self._heeds_clocks = self._passes_clocks or stage.needs_order
         self._reads_clock = isinstance(stage, Select) and stage.reads_clock
@@ -119,7 +119,7 @@ class Unit:
         self._largest_step = 0
 
     def connect(self, receiver: str, channel: Channel) -> None:
-        self.outlets[receiver] = Outlet(channel, self.terms, self.waits)
+        self.out_channels[receiver] = OutChannel(channel, self.limits, self.waits)
 
     @property
     def operator(self) -> Operator:
@@ -145,43 +145,50 @@ class Unit:
     @property
     def waiting(self) -> int:
         """The events in its queues, unless it sheds what it cannot hold."""
-        return 0 if self.terms.lossy and self.terms.memory is not None else self.queued + self._unsent
+        return 0 if self.limits.lossy and self.limits.memory is not None else self.queued + self._unsent
 
     @property
     def furthest(self) -> int:
         """The latest time that a stream has shown it. A table that is complete shows none."""
-        return max((lane.watermark for lane in self.lanes if lane.watermark < FOREVER), default=BEGINNING)
+        return max(
+            (in_channel.watermark for in_channel in self.in_channels if in_channel.watermark < FOREVER),
+            default=BEGINNING,
+        )
 
     @property
     def is_idle(self) -> bool:
         """Whether it has worked off all that it was given, and sent on all that came of that."""
-        return not (self._busy or self.feeder.behind or any(outlet.queue for outlet in self.outlets.values()))
+        return not (
+            self._busy
+            or self.feeder.behind
+            or any(out_channel.queue for out_channel in self.out_channels.values())
+        )
 
-    def room(self, lane: Lane, share: int = 1) -> int:
-        taken = lane.queue.rows + lane.credit
-        limit = self.terms.memory
+    def room(self, in_channel: InChannel, share: int = 1) -> int:
+        taken = in_channel.queue.rows + in_channel.credit
+        limit = self.limits.memory
         if limit is None:
-            return max(0, self.terms.queue - taken)
-        if self._waits_for_others(lane, limit):
+            return max(0, self.limits.queue - taken)
+        if self._waits_for_others(in_channel, limit):
             return 0
         # Half stays free for what the queued events will turn into.
-        window = max(1, (limit - self._state - self._unsent) // (2 * share * len(self.lanes)))
-        return max(0, min(min(window, self.terms.queue) - taken, self._spare(limit)))
+        window = max(1, (limit - self._state - self._unsent) // (2 * share * len(self.in_channels)))
+        return max(0, min(min(window, self.limits.queue) - taken, self._spare(limit)))
 
-    def receive(self, lane: Lane, message: Message) -> None:
+    def receive(self, in_channel: InChannel, message: Message) -> None:
         if isinstance(message, Loss):
             self._report(message)
             return
         if isinstance(message, Clocks) and not self._heeds_clocks:
             return
-        self._busy[lane] = None
+        self._busy[in_channel] = None
         if isinstance(message, Mark):
-            lane.queue.put_mark(message)
+            in_channel.queue.put_mark(message)
         else:
             self.counts.received += message.num_rows
             self.queued += message.num_rows
-            lane.use_credit(message.num_rows)
-            lane.queue.put(message, self._host.now or 0)
+            in_channel.use_credit(message.num_rows)
+            in_channel.queue.put(message, self._host.now or 0)
             self._keep_bound()
         self._host.wake(self)
 
@@ -192,9 +199,9 @@ class Unit:
         ):
             return None
         if not self.queued:
-            return self.terms.priority, self._host.now or 0
+            return self.limits.priority, self._host.now or 0
         # A routine head that may be overtaken no more is as urgent as what waits behind it.
-        queues = (lane.queue for lane in self._busy)
+        queues = (in_channel.queue for in_channel in self._busy)
         return min((queue.most_urgent(), head.since) for queue in queues if (head := queue.head()))
 
     def deadline(self) -> int | None:
@@ -211,22 +218,22 @@ class Unit:
             self._host.before_step(self)
         work = Work(unit=self)
         before = self._state
-        lane = None if self.feeder.behind else self._next_lane()
+        in_channel = None if self.feeder.behind else self._next_in_channel()
         batch = None
-        if lane is not None:
-            batch = lane.queue.take(min(most, self._step_limit())).batch
+        if in_channel is not None:
+            batch = in_channel.queue.take(min(most, self._step_limit())).batch
             work.events = batch.num_rows
             self.queued -= batch.num_rows
             self.counts.processed += batch.num_rows
         if self.faults.failure is not None:
             self.faults.dropped += work.events
-            self._read_marks(lane)
+            self._read_marks(in_channel)
             self._ports.news.clear()
             return work
         try:
-            if lane is not None and batch is not None:
-                self._feed(lane, batch, work)
-            failure = self._read_marks(lane)
+            if in_channel is not None and batch is not None:
+                self._feed(in_channel, batch, work)
+            failure = self._read_marks(in_channel)
             self._follow_marks(work, most_released)
             if failure is not None:
                 self.stop(failure)
@@ -253,16 +260,16 @@ class Unit:
         for loss in self._fallout.of_results(work.results):
             self._warn(loss)
         self._fallout.doubts.forget_before(watermark.time)
-        for outlet in self.outlets.values():
+        for out_channel in self.out_channels.values():
             for batch in work.results:
-                outlet.put(batch, self._host.now or 0)
+                out_channel.put(batch, self._host.now or 0)
             if self.faults.failure is not None:
                 continue
             if clocks is not None:
-                outlet.put_mark(clocks)
-            outlet.put_mark(watermark)
+                out_channel.put_mark(clocks)
+            out_channel.put_mark(watermark)
             if work.ended:
-                outlet.put_mark(End())
+                out_channel.put_mark(End())
         if self._contains_faults:
             self._note_trouble()
         if self.faults.is_news:
@@ -273,35 +280,35 @@ class Unit:
     def stop(self, cause: str) -> None:
         """Gives up the state, which may be damaged. From now on events are only counted."""
         self.faults.fail(cause, self.feeder.rows)
-        late, self.feeder = self.feeder.late, feeder_for(self.stage, self.terms, self._ports)
+        late, self.feeder = self.feeder.late, feeder_for(self.stage, self.limits, self._ports)
         self.feeder.late = late
         self._measure_state()
 
     def revive(self) -> None:
         """Goes on without what it has lost. A stage that had a table's rows must be built anew instead."""
         self.operator.readmit_keys()
-        if not (self.terms.timekeeping and self.terms.timekeeping.clockless):
+        if not (self.limits.timekeeping and self.limits.timekeeping.clockless):
             self.faults.failure = None
 
     def flush(self, *, impatient: bool = False) -> None:
-        waiting = [outlet for outlet in self.outlets.values() if outlet.queue]
-        for outlet in waiting:
-            outlet.flush(self._host.now or 0, impatient=impatient)
-        # Outlets share their batches, so the longest queue is what takes memory.
-        self._unsent = max((outlet.queue.rows for outlet in waiting), default=0)
+        waiting = [out_channel for out_channel in self.out_channels.values() if out_channel.queue]
+        for out_channel in waiting:
+            out_channel.flush(self._host.now or 0, impatient=impatient)
+        # Output channels share their batches, so the longest queue is what takes memory.
+        self._unsent = max((out_channel.queue.rows for out_channel in waiting), default=0)
 
     def pressure(self) -> tuple[bool, float]:
         """Highest for a unit that is full, and not because its own results wait."""
-        return not self._unsent, self.memory / (self.terms.memory or FOREVER)
+        return not self._unsent, self.memory / (self.limits.memory or FOREVER)
 
     def overflow(self) -> RequirementError:
-        terms = self.terms
-        where = terms.device and f" on {terms.device}"
-        advice = "" if terms.lossy else ", shorten its time limit, or allow losses with ON OVERLOAD SHED"
+        limits = self.limits
+        where = limits.device and f" on {limits.device}"
+        advice = "" if limits.lossy else ", shorten its time limit, or allow losses with ON OVERLOAD SHED"
         unordered = self.feeder.rows
         waiting = f", {unordered} that wait to be put in order" if unordered else ""
         return RequirementError(
-            f"{terms.query} needs more than its memory limit of {terms.memory} events{where}, and waiting "
+            f"{limits.query} needs more than its memory limit of {limits.memory} events{where}, and waiting "
             f'cannot help: "{self.stage.describe()}" holds {self._state - unordered} in its state'
             f"{waiting} and {self.memory - self._state} in its queues. Raise the limit{advice}.",
             self.stage.place,
@@ -314,7 +321,7 @@ class Unit:
             **vars(self.counts),
             "queued": self.queued + self._unsent,
             "memory": self.memory,
-            "memory_limit": self.terms.memory,
+            "memory_limit": self.limits.memory,
             "shed_spans": self._shed.spans,
             "notification_ms": self.waits.summary_ms(),
             "late": self.feeder.late.snapshot(),
@@ -327,9 +334,14 @@ class Unit:
         return {
             "operator": self.operator.snapshot(),
             **self.feeder.snapshot(),
-            "lanes": [[lane.watermark, lane.ended, lane.queue.snapshot()] for lane in self.lanes],
+            "lanes": [
+                [in_channel.watermark, in_channel.ended, in_channel.queue.snapshot()]
+                for in_channel in self.in_channels
+            ],
             "outlets": {
-                name: outlet.queue.snapshot() for name, outlet in self.outlets.items() if outlet.queue
+                name: out_channel.queue.snapshot()
+                for name, out_channel in self.out_channels.items()
+                if out_channel.queue
             },
             "counts": vars(self.counts),
             "finished": self.finished,
@@ -347,37 +359,37 @@ class Unit:
         now = self._host.now or 0
         state = upgraded(state)
         self.faults = Faults(**state.get("faults", {}))
-        for lane, (watermark, ended, queued) in zip(self.lanes, state["lanes"], strict=True):
-            lane.watermark, lane.ended = watermark, ended
-            lane.queue.restore(queued, now)
-        self._busy = dict.fromkeys(lane for lane in self.lanes if lane.queue)
-        self.queued = sum(lane.queue.rows for lane in self.lanes)
+        for in_channel, (watermark, ended, queued) in zip(self.in_channels, state["lanes"], strict=True):
+            in_channel.watermark, in_channel.ended = watermark, ended
+            in_channel.queue.restore(queued, now)
+        self._busy = dict.fromkeys(in_channel for in_channel in self.in_channels if in_channel.queue)
+        self.queued = sum(in_channel.queue.rows for in_channel in self.in_channels)
         self._ports.restore(state.get("ports", []))
         self.feeder.restore(state)
         self.feeder.late = LateLog(**state.get("late", {}))
-        self.restore_outlets(state)
+        self.restore_out_channels(state)
         self.counts = Counts(**state["counts"])
         self.finished = state["finished"]
         self._fallout.doubts = Doubts(state.get("doubts", ()))
         self._note_trouble()
         self._measure_state()
 
-    def restore_outlets(self, state: State) -> None:
+    def restore_out_channels(self, state: State) -> None:
         now = self._host.now or 0
-        for name, outlet in self.outlets.items():
-            outlet.queue.restore(state["outlets"].get(name, []), now)
+        for name, out_channel in self.out_channels.items():
+            out_channel.queue.restore(state["outlets"].get(name, []), now)
             # A receiver that is new has yet to learn the time.
             failure = self.faults.failure
-            outlet.queue.put_mark(End(failure) if failure else Watermark(self.feeder.watermark()))
+            out_channel.queue.put_mark(End(failure) if failure else Watermark(self.feeder.watermark()))
 
     def move_to(self, host: Host, stage: Stage) -> None:
         """Goes on in a new plan that has the same stage. It must be connected again."""
-        self._host, self.stage, self.outlets, self._unsent = host, stage, {}, 0
+        self._host, self.stage, self.out_channels, self._unsent = host, stage, {}, 0
         self._note_trouble()
 
-    def _next_lane(self) -> Lane | None:
-        waiting = [lane for lane in self._busy if lane.queue.rows]
-        return min(waiting, key=Lane.rank) if len(waiting) > 1 else next(iter(waiting), None)
+    def _next_in_channel(self) -> InChannel | None:
+        waiting = [in_channel for in_channel in self._busy if in_channel.queue.rows]
+        return min(waiting, key=InChannel.rank) if len(waiting) > 1 else next(iter(waiting), None)
 
     def _prepare(self, port: int, batch: Batch) -> Batch:
         if self._reads_clock:
@@ -386,34 +398,38 @@ class Unit:
             return batch.append_column(CLOCK, clock.cast(TIMESTAMP))
         return tag(self.stage, port, batch) if self.stage.inputs else batch
 
-    def _feed(self, lane: Lane, batch: Batch, work: Work) -> None:
+    def _feed(self, in_channel: InChannel, batch: Batch, work: Work) -> None:
         if self.feeder.buffers:
-            self.feeder.add(lane.port, batch, self._ports.home(lane))
+            self.feeder.add(in_channel.port, batch, self._ports.home(in_channel))
         elif self._contains_faults and isinstance(self.stage, Select):
-            work.results += self.faults.push_around(self.operator, self._prepare(lane.port, batch))
+            work.results += self.faults.push_around(self.operator, self._prepare(in_channel.port, batch))
         else:
-            work.results += self.operator.push(self._prepare(lane.port, batch))
+            work.results += self.operator.push(self._prepare(in_channel.port, batch))
 
-    def _read_marks(self, served: Lane | None) -> str | None:
+    def _read_marks(self, served: InChannel | None) -> str | None:
         """Gives the cause if a sender has failed."""
-        marks = [(lane, mark) for lane in self._busy for mark in lane.queue.take_marks()]
+        marks = [(in_channel, mark) for in_channel in self._busy for mark in in_channel.queue.take_marks()]
         # A bounded unit further on needs to hear of time before a long queue has drained into it.
-        if served is not None and self.terms.lead is not None:
+        if served is not None and self.limits.lead is not None:
             marks += ((served, mark) for mark in served.queue.early_marks())
         ports, failure = self._ports, None
-        for lane, mark in marks:
+        for in_channel, mark in marks:
             if isinstance(mark, Watermark):
-                ports.advance(lane, mark.time)
+                ports.advance(in_channel, mark.time)
             elif isinstance(mark, Clocks):
-                ports.tell(lane, mark)
+                ports.tell(in_channel, mark)
             elif mark.failure is None:
-                ports.end(lane)
+                ports.end(in_channel)
             else:
                 failure = mark.failure
-        for lane in self._busy if self._heeds_clocks else ():
-            is_undated = lane.queue.undated is not None and lane.clocks.serial > BEGINNING and not lane.ended
-            (ports.undated.add if is_undated else ports.undated.discard)(lane)
-        self._busy = {lane: None for lane in self._busy if lane.queue}
+        for in_channel in self._busy if self._heeds_clocks else ():
+            is_undated = (
+                in_channel.queue.undated is not None
+                and in_channel.clocks.serial > BEGINNING
+                and not in_channel.ended
+            )
+            (ports.undated.add if is_undated else ports.undated.discard)(in_channel)
+        self._busy = {in_channel: None for in_channel in self._busy if in_channel.queue}
         ports.update()
         return failure
 
@@ -450,8 +466,8 @@ class Unit:
 
     def _announce_failure(self) -> None:
         self.faults.is_news = False
-        for outlet in self.outlets.values():
-            outlet.put_mark(End(self.faults.failure))
+        for out_channel in self.out_channels.values():
+            out_channel.put_mark(End(self.faults.failure))
 
     def _measure_state(self) -> None:
         self._state = self.operator.held() + self.feeder.rows
@@ -459,46 +475,48 @@ class Unit:
     def _spare(self, limit: int) -> int:
         return limit - self.memory - self.lent
 
-    def _waits_for_others(self, lane: Lane, limit: int) -> bool:
-        """A lane that is ahead must leave room for the one that holds time back. Ties go by port."""
+    def _waits_for_others(self, in_channel: InChannel, limit: int) -> bool:
+        """A channel that is ahead must leave room for the one that holds time back. Ties go by port."""
         feeder = self.feeder
         if not feeder.buffers or self.stretched or 4 * feeder.rows < limit - self.operator.held():
             return False
         return any(
-            (watermark, port) < (lane.watermark, lane.port)
-            and (watermark < lane.watermark or port not in self._ports.ended)
+            (watermark, port) < (in_channel.watermark, in_channel.port)
+            and (watermark < in_channel.watermark or port not in self._ports.ended)
             for port, watermark in enumerate(self._ports.watermarks)
         )
 
     def _output_capacity(self) -> int:
-        limit = self.terms.memory
+        limit = self.limits.memory
         if limit is None:
-            return self.terms.queue
-        return limit + 1 if self.stretched or self.terms.lossy else min(self.terms.queue, max(1, limit // 8))
+            return self.limits.queue
+        return (
+            limit + 1 if self.stretched or self.limits.lossy else min(self.limits.queue, max(1, limit // 8))
+        )
 
     def _step_limit(self) -> int:
         """One event can grow into many, so a bounded unit starts with small steps and learns how many."""
-        limit = self.terms.memory
+        limit = self.limits.memory
         if limit is None:
             return FOREVER
         # What is still queued can be chosen among, so a unit that may shed commits to little at a time.
-        most = limit // 16 if self.terms.lossy and self.counts.shed else FOREVER
+        most = limit // 16 if self.limits.lossy and self.counts.shed else FOREVER
         return max(1, min(most, 2 * self._largest_step, int(self._spare(limit) / self._growth)))
 
     def _keep_bound(self) -> None:
-        limit = self.terms.memory
-        if limit is not None and self.terms.lossy:
+        limit = self.limits.memory
+        if limit is not None and self.limits.lossy:
             # Each input keeps a place, or the event that would complete a match could not get in.
-            places = len(self._ports.lanes)
+            places = len(self._ports.in_channels)
             self._shed_state(max(self.operator.held() + places, self._state + 1) - limit)
             if self.memory > limit:
                 # Under overload the state must leave the queues room enough to choose among events.
                 self._shed_state(min(self.memory - limit, self._state - 7 * limit // 8))
             while self.memory > limit and self._shed_queued(self.memory - limit):
                 pass
-        elif self.terms.lossy:
+        elif self.limits.lossy:
             # Its senders do not wait for it, so only this keeps the queues within their size.
-            while (excess := self.queued - self.terms.queue * len(self.lanes)) > 0:
+            while (excess := self.queued - self.limits.queue * len(self.in_channels)) > 0:
                 self._shed_queued(excess)
         memory = self.memory
         if limit is not None and memory - self._producing > limit:
@@ -525,20 +543,24 @@ class Unit:
 
     def _shed_queued(self, excess: int) -> bool:
         """The least urgent first; at equal priority, input goes before results that are already made."""
-        lane = max(self.lanes, key=lambda lane: (lane.queue.least_urgent(), lane.queue.rows))
-        outlet = max(self.outlets.values(), key=lambda outlet: outlet.queue.rows, default=None)
-        if outlet is not None and outlet.queue.least_urgent() > lane.queue.least_urgent():
-            lost = outlet.queue.shed(excess)
+        in_channel = max(
+            self.in_channels, key=lambda in_channel: (in_channel.queue.least_urgent(), in_channel.queue.rows)
+        )
+        out_channel = max(
+            self.out_channels.values(), key=lambda out_channel: out_channel.queue.rows, default=None
+        )
+        if out_channel is not None and out_channel.queue.least_urgent() > in_channel.queue.least_urgent():
+            lost = out_channel.queue.shed(excess)
             self.counts.shed_results += lost.num_rows
-            outlet.channel.send(self._shed.note(loss_of(lost), lost.num_rows))
-            self._unsent = max(other.queue.rows for other in self.outlets.values())
+            out_channel.channel.send(self._shed.note(loss_of(lost), lost.num_rows))
+            self._unsent = max(other.queue.rows for other in self.out_channels.values())
             return True
-        if not lane.queue.rows:
+        if not in_channel.queue.rows:
             return False
         for lost in shed_least_useful(
-            [each.queue for each in self.lanes],
+            [each.queue for each in self.in_channels],
             excess,
-            lambda number, batch: self._prepare(self.lanes[number].port, batch),
+            lambda number, batch: self._prepare(self.in_channels[number].port, batch),
             None if self._rated_by() is None else self._rate,
         ):
             self.queued -= lost.num_rows
@@ -547,10 +569,11 @@ class Unit:
         return True
 
     def _readers(self) -> list[tuple["Unit", int] | None]:
-        """For each outlet the unit and its port, if that is on this node."""
-        channels = (outlet.channel for outlet in self.outlets.values())
+        """For each output channel the unit and its port, if that is on this node."""
+        channels = (out_channel.channel for out_channel in self.out_channels.values())
         return [
-            (c.unit, c.port) if isinstance(c, Lane) and isinstance(c.unit, Unit) else None for c in channels
+            (c.unit, c.port) if isinstance(c, InChannel) and isinstance(c.unit, Unit) else None
+            for c in channels
         ]
 
     def _rated_by(self) -> Collection[str] | None:
@@ -576,15 +599,19 @@ class Unit:
         """What events would be worth that came after those in its queues."""
         if self._rated_by() is None:
             return None
-        queued = [self._prepare(lane.port, lane.queue.sheddable()) for lane in self.lanes if lane.queue.rows]
+        queued = [
+            self._prepare(in_channel.port, in_channel.queue.sheddable())
+            for in_channel in self.in_channels
+            if in_channel.queue.rows
+        ]
         return self._rate(concat([*queued, self._prepare(port, batch)]))[-batch.num_rows :]
 
     def _report(self, loss: Loss) -> None:
         self._warn(self._fallout.of_loss(loss))
 
     def _warn(self, loss: Loss) -> None:
-        for outlet in self.outlets.values():
-            outlet.channel.send(loss)
+        for out_channel in self.out_channels.values():
+            out_channel.channel.send(loss)
 
 
 def _rate_for(reader: tuple[Unit, int] | None, batch: Batch) -> NDArray[np.float64]:

@@ -25,8 +25,8 @@ from gridcep.operators.keyed import (
 )
 from gridcep.operators.latest_alarms import LatestAlarms
 from gridcep.operators.owners import earliest
+from gridcep.operators.row_store import RowStore
 from gridcep.operators.rule_loops import Alarms
-from gridcep.operators.shelf import RowShelf
 from gridcep.plan.alarm import Alarm, Quorum
 from gridcep.state.tables import (
     Columns,
@@ -63,7 +63,7 @@ class AlarmOperator(Operator):
         self._member_names = stage.keys if stage.member is None else (*stage.keys, stage.member)
         self._keys = key_table(schema, stage.keys)
         self._members = key_table(schema, self._member_names)
-        self._shelf = RowShelf(pa.schema(map(schema.field, (*stage.carried, SEQ))))
+        self._row_store = RowStore(pa.schema(map(schema.field, (*stage.carried, SEQ))))
         self._measures = Accumulators([measure.expr for measure in stage.measures])
         self._events = self._triggering = self._raised = 0
         self._key_tracker, self._member_tracker = Tracker(), Tracker()
@@ -87,7 +87,7 @@ class AlarmOperator(Operator):
             members = distinct(members)
             self._member_tracker.touch(members)
             self._members.release(members[self._alarms.idle_members(members)])
-        first_row = self._shelf.add(batch)
+        first_row = self._row_store.add(batch)
         episodes, sides = self._alarms.run(times(batch), keys, verdicts, first_row, self.owners is not None)
         if self.observer is not None:
             self.observer.readings.append((seqs(batch), sides, verdicts))
@@ -130,9 +130,9 @@ class AlarmOperator(Operator):
         release(self.owners, self._keys, keys[self._alarms.idle_keys(keys)])
         if self.deadline() is None:
             # Only running timers hold rows.
-            self._shelf.clear()
+            self._row_store.clear()
         else:
-            self._shelf.tidy(self._alarms.positions())
+            self._row_store.tidy(self._alarms.positions())
         return results
 
     def _changes(self) -> list[Batch]:
@@ -143,7 +143,7 @@ class AlarmOperator(Operator):
         raises = sides == _RAISING
         self._raised += int(np.count_nonzero(raises))
         self._latest.note(keys, raises)
-        *carried, causes = self._shelf.take(rows).columns
+        *carried, causes = self._row_store.take(rows).columns
         cleared_at = pa.array(moments, TIMESTAMP, mask=raises)
         measures = self._measures.results((2 * episodes + sides).astype(np.int32))
         columns = [*carried, raised_at, cleared_at, *measures, moments, causes]
@@ -202,7 +202,7 @@ class AlarmOperator(Operator):
     def _saved_keys(self, keys: Slots) -> Columns:
         """The event is the one that started the timer. It is all NULL while none runs."""
         records, episodes, positions = self._alarms.listed(keys)
-        columns = number_columns(_KEY, records) | event_column(self._shelf.take(positions))
+        columns = number_columns(_KEY, records) | event_column(self._row_store.take(positions))
         is_open = episodes != NONE
         for side, name in enumerate(_MEASURES):
             values = self._measures.save(2 * episodes[is_open] + side)
@@ -216,7 +216,7 @@ class AlarmOperator(Operator):
         keys, events = enter_owned(self.owners, self._keys, rows, self._stage.keys), events_in(rows)
         is_timed = flags(events.column(SEQ).is_valid())
         events = events.filter(is_timed)
-        positions = np.where(is_timed, self._shelf.add(events) + np.cumsum(is_timed) - 1, NONE)
+        positions = np.where(is_timed, self._row_store.add(events) + np.cumsum(is_timed) - 1, NONE)
         episodes = self._alarms.load(keys, numbers_in(rows, _KEY), positions)
         is_open = episodes != NONE
         for side, name in enumerate(_MEASURES):

@@ -15,14 +15,14 @@ from gridcep.model.types import BIGINT, DOUBLE, TIMESTAMP
 from gridcep.operators.contract import Operator, Outlook
 from gridcep.operators.keyed import NONE, enter_owned, key_table, owned, release, slots_of
 from gridcep.operators.owners import earliest
-from gridcep.operators.shelf import RowShelf
+from gridcep.operators.row_store import RowStore
 from gridcep.operators.sorting import time_order
 from gridcep.plan.fill import MOST_FILLED, Fill
 from gridcep.plan.window import WINDOW_END, WINDOW_START
 from gridcep.state.tables import Columns, by_key, event_column, events_in
 from gridcep.state.tracking import Slots, Tracker
 
-# For each key: its last row's place on the shelf and that row's window, its first window without a row,
+# For each key: its last row's place in the row store and that row's window, its first window without a row,
 # and the time at which that gets one.
 _ROW, _LAST, _NEXT, _DUE = range(4)
 
@@ -34,7 +34,7 @@ class FillOperator(Operator):
         super().__init__()
         self._stage, self.key_names = stage, stage.keys
         self._periods = Periods(stage.shape.slide, stage.timezone, stage.shape.offset)
-        self._keys, self._shelf = key_table(stage.schema, stage.keys), RowShelf(stage.schema)
+        self._keys, self._row_store = key_table(stage.schema, stage.keys), RowStore(stage.schema)
         self._records: Vector = np.zeros((0, 4), np.int64)
         self._tracker = Tracker()
         # The start of the latest window with a row. With one time for all: no key is due or unfilled earlier.
@@ -50,15 +50,15 @@ class FillOperator(Operator):
         self._begun = max(self._begun, int(starts.max()))
         slots, windows = slots[order], self._periods.numbers(starts)[order]
         # What each row leaves as its key's record, and so what the key's next row finds.
-        left = np.column_stack([self._shelf.add(batch) + order, windows, windows + 1, windows])
+        left = np.column_stack([self._row_store.add(batch) + order, windows, windows + 1, windows])
         is_first = np.diff(slots, prepend=NONE) != 0
         found = np.where(is_first[:, None], records[slots], np.roll(left, 1, axis=0))
         added = self._added(found, np.where(found[:, _ROW] == NONE, found[:, _NEXT], windows), left)
         is_last = np.roll(is_first, -1)
         records[slots[is_last]] = left[is_last]
         self._set_timers(slots[is_last])
-        if self._shelf.is_wasteful(len(self._records)):
-            self._shelf.compact(records[:, _ROW])
+        if self._row_store.is_wasteful(len(self._records)):
+            self._row_store.compact(records[:, _ROW])
         return self._in_order([*added, batch])
 
     def advance(self, watermark: int) -> list[Batch]:
@@ -109,7 +109,7 @@ class FillOperator(Operator):
         for rows in state["tables"]["keys"]:
             slots, last = enter_owned(self.owners, self._keys, rows, self._stage.keys), events_in(rows)
             records = self._records = grown(self._records, self._keys.capacity, NONE)
-            records[slots, _ROW] = self._shelf.add(last) + np.arange(len(slots))
+            records[slots, _ROW] = self._row_store.add(last) + np.arange(len(slots))
             records[slots, _LAST] = self._periods.numbers(numbers(last.column(WINDOW_START)))
             records[slots, _NEXT] = records[slots, _LAST] + 1 + numbers(rows.column("filled"))
             self._set_timers(slots)
@@ -117,7 +117,7 @@ class FillOperator(Operator):
     def _saved(self, slots: Slots) -> Columns:
         records = self._records[slots]
         filled = column(records[:, _NEXT] - records[:, _LAST] - 1, BIGINT)
-        return event_column(self._shelf.take(records[:, _ROW])) | {"filled": filled}
+        return event_column(self._row_store.take(records[:, _ROW])) | {"filled": filled}
 
     def _ends(self, windows: Vector) -> Vector:
         return self._periods.ends(windows, self._stage.shape.size) if len(windows) else windows
@@ -165,14 +165,14 @@ class FillOperator(Operator):
             return []
         stage, windows = self._stage, spread(records[:, _NEXT], counts)
         records = np.repeat(records, counts, axis=0)
-        before, closes = self._shelf.take(records[:, _ROW]), self._ends(windows)
+        before, closes = self._row_store.take(records[:, _ROW]), self._ends(windows)
         columns = {named.name: evaluate(named.expr, before) for named in stage.values}
         if stage.linear:
             later = (
                 np.repeat(following, counts, axis=0) if following is not None else np.full_like(records, NONE)
             )
             span = later[:, _LAST] - records[:, _LAST]
-            after = self._shelf.take(np.where(span <= MOST_FILLED + 1, later[:, _ROW], NONE))
+            after = self._row_store.take(np.where(span <= MOST_FILLED + 1, later[:, _ROW], NONE))
             shares = (windows - records[:, _LAST]) / np.maximum(span, 1)
             columns |= {
                 name: _between(before.column(name), after.column(name), shares) for name in stage.linear

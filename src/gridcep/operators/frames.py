@@ -16,7 +16,7 @@ from gridcep.model.events import Batch, times
 from gridcep.model.expr import Literal
 from gridcep.model.types import BIGINT, TEXT
 from gridcep.operators.keyed import NONE
-from gridcep.operators.shelf import RowShelf
+from gridcep.operators.row_store import RowStore
 from gridcep.plan.over import NTH, Framed
 
 _RANKINGS = {
@@ -40,15 +40,15 @@ class _Box:
 
     def __init__(self, data_type: pa.DataType, in_row: int, in_record: int | None) -> None:
         self.schema = pa.schema([("value", data_type)])
-        self.shelf = RowShelf(self.schema)
+        self.row_store = RowStore(self.schema)
         self.in_row, self.in_record = in_row, in_record
 
     def put(self, values: pa.Array) -> pa.Array:
-        first = self.shelf.add(pa.record_batch([values], schema=self.schema))
+        first = self.row_store.add(pa.record_batch([values], schema=self.schema))
         return column(np.arange(first, first + len(values)), BIGINT, present(values))
 
     def get(self, words: Vector) -> pa.Array:
-        return self.shelf.take(np.where(words[:, 1] != 0, words[:, 2], NONE)).column(0)
+        return self.row_store.take(np.where(words[:, 1] != 0, words[:, 2], NONE)).column(0)
 
 
 class _Function:
@@ -194,14 +194,14 @@ class Frames:
         return self._copy(slots, starts, ends, word, 1, None if new is None else new[:, None])[:, 0]
 
     def is_wasteful(self, keys: int) -> bool:
-        return any(box.shelf.is_wasteful(self.partitions.kept + keys) for box in self._boxes)
+        return any(box.row_store.is_wasteful(self.partitions.kept + keys) for box in self._boxes)
 
     def tidy(self, slots: Vector) -> None:
         """Frees the boxed values that none of these slots, which are all that are in use, refers to."""
         saved = self.save(slots)
         self.partitions.clear(slots)
         for box in self._boxes:
-            box.shelf = RowShelf(box.schema)
+            box.row_store = RowStore(box.schema)
         self.load(slots, saved)
 
     def save(self, slots: Vector) -> dict[str, pa.Array]:

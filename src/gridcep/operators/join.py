@@ -21,7 +21,7 @@ from gridcep.model.types import BIGINT
 from gridcep.operators.contract import Operator, Outlook
 from gridcep.operators.keyed import NONE, distinct, key_table, owned, places_in_runs, release, slots_of
 from gridcep.operators.owners import earliest
-from gridcep.operators.shelf import RowShelf
+from gridcep.operators.row_store import RowStore
 from gridcep.operators.sorting import time_order
 from gridcep.plan.join import Join
 from gridcep.state.tables import event_column, events_in, key_columns
@@ -36,10 +36,15 @@ class _Side:
     """The events of one input, by key."""
 
     def __init__(self, schema: pa.Schema) -> None:
-        self.schema, self.shelf, self.queues, self.tracker = schema, RowShelf(schema), Timelines(), Tracker()
+        self.schema, self.row_store, self.queues, self.tracker = (
+            schema,
+            RowStore(schema),
+            Timelines(),
+            Tracker(),
+        )
 
     def add(self, slots: Slots, batch: Batch, dues: Vector) -> None:
-        self.queues.append(slots, times(batch), self.shelf.add(batch) + np.arange(len(slots)), dues)
+        self.queues.append(slots, times(batch), self.row_store.add(batch) + np.arange(len(slots)), dues)
         self.tracker.touch(slots)
 
     def drop(self, slots: Slots, counts: Vector) -> None:
@@ -56,7 +61,7 @@ class _Side:
 
     def tidy(self, slots: Slots) -> None:
         tags = self.first(slots, self.queues.sizes(slots))
-        self.shelf.compact(tags)
+        self.row_store.compact(tags)
         self.queues.retag(slots, tags)
 
 
@@ -146,7 +151,7 @@ class JoinOperator(Operator):
         self._set_timers(self._keys.live())
 
     def _saved(self, side: _Side, slots: Slots) -> Batch:
-        batch = side.shelf.take(side.first(slots, counts := side.queues.sizes(slots)))
+        batch = side.row_store.take(side.first(slots, counts := side.queues.sizes(slots)))
         keys = key_columns(batch.select(self._stage.on).columns)
         return pa.record_batch(keys | places_in_runs(counts) | event_column(batch))
 
@@ -188,7 +193,7 @@ class JoinOperator(Operator):
         if counts.any():
             tags = events.first(slots, counts)
             order = np.argsort(tags)
-            ripe, owners = events.shelf.take(tags[order]), np.repeat(slots, counts)[order]
+            ripe, owners = events.row_store.take(tags[order]), np.repeat(slots, counts)[order]
             if (by_time := time_order(ripe, self._stage.on)) is not None:
                 ripe, owners = ripe.take(by_time), owners[by_time]
             results = [result for result in self._answers(ripe, owners) if result.num_rows]
@@ -199,7 +204,7 @@ class JoinOperator(Operator):
         self._set_timers(slots)
         release(self.owners, self._keys, slots[rows.queues.sizes(slots) + events.queues.sizes(slots) == 0])
         for side in (rows, events):
-            if side.shelf.is_wasteful(side.queues.total + len(self._keys)):
+            if side.row_store.is_wasteful(side.queues.total + len(self._keys)):
                 side.tidy(self._keys.live())
         return results
 
@@ -246,7 +251,7 @@ class JoinOperator(Operator):
             yield part, places, tags
 
     def _paired(self, events: Batch, places: Vector, tags: Vector) -> Batch:
-        own, found = events.take(places), self._rows.shelf.take(tags).select(self._stage.found)
+        own, found = events.take(places), self._rows.row_store.take(tags).select(self._stage.found)
         return pa.record_batch([*own.columns, *found.columns], names=[*own.schema.names, *self._stage.found])
 
     def _aggregates(self, events: Batch, places: Vector, tags: Vector) -> list[pa.Array]:

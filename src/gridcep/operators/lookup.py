@@ -14,8 +14,8 @@ from gridcep.model.time import BEGINNING
 from gridcep.model.types import BIGINT
 from gridcep.operators.contract import Multiplier
 from gridcep.operators.keyed import NONE, Numbers, distinct, key_table, known_slots, slots_of
+from gridcep.operators.row_store import RowStore
 from gridcep.operators.rule_loops import RowIndex
-from gridcep.operators.shelf import RowShelf
 from gridcep.operators.versions import Versions
 from gridcep.plan.lookup import Lookup
 from gridcep.state.tables import enter, event_column, events_in, key_columns, keys_in
@@ -38,7 +38,7 @@ class LookupOperator(Multiplier):
         self._buckets = key_table(schema, stage.on)
         self._index = RowIndex()
         # TIME comes along so that rows without other columns can still be counted.
-        self._shelf = RowShelf(pa.schema([*map(schema.field, stage.found), schema.field(TIME)]))
+        self._row_store = RowStore(pa.schema([*map(schema.field, stage.found), schema.field(TIME)]))
         self._events = self._answered = 0
         self._any_order = False
         # Takes the place of the index once events may come in any order and a row has a time.
@@ -79,7 +79,7 @@ class LookupOperator(Multiplier):
                 room -= results[-1].num_rows
             start = stop
         if self._versions is not None:
-            if self._shelf.is_wasteful(len(self._versions)):
+            if self._row_store.is_wasteful(len(self._versions)):
                 self._rebuild_versions(*self._listed(self._keys.live()))
         elif len(changed):
             self._free(distinct(keys[changed]), touched)
@@ -95,14 +95,14 @@ class LookupOperator(Multiplier):
     ) -> None:
         """Keeps only these rows, and the buckets that they are in."""
         order = np.argsort(arrivals, kind="stable")
-        rows = self._shelf.compact(positions[order])
+        rows = self._row_store.compact(positions[order])
         self._tracker.reset()
         self._buckets.release(np.setdiff1d(self._buckets.live(), buckets))
         self._versions = Versions()
         self._versions.add(keys[order].astype(np.int32), buckets[order].astype(np.int32), times(rows), 0)
 
     def _shelve(self, changes: Batch) -> Numbers:
-        positions = self._shelf.add(changes) + np.arange(changes.num_rows)
+        positions = self._row_store.add(changes) + np.arange(changes.num_rows)
         if self._stage.withdraws:
             positions[np.asarray(changes.column(self._stage.withdraws))] = NONE
         return positions
@@ -142,7 +142,7 @@ class LookupOperator(Multiplier):
         own = batch.select([name for name in (*self._stage.kept, TIME, SEQ) if name in batch.schema.names])
         if len(events) != batch.num_rows or (np.diff(events) != 1).any():
             own = own.take(events)
-        found = self._shelf.take(rows).columns[:-1]
+        found = self._row_store.take(rows).columns[:-1]
         return pa.record_batch([*own.columns, *found], names=[*own.schema.names, *self._stage.found])
 
     def _aggregate(self, batch: Batch, asked: Numbers, counts: Numbers, pairs: Batch) -> Batch:
@@ -167,7 +167,7 @@ class LookupOperator(Multiplier):
         self._keys.release(keys[grown(positions, int(keys.max()) + 1, NONE)[keys] == NONE])
         touched = distinct(np.concatenate([buckets, self._index.drain_vacated()]))
         self._buckets.release(touched[self._index.empty(touched)])
-        self._shelf.tidy(positions)
+        self._row_store.tidy(positions)
 
     def held(self) -> int:
         return len(self._keys)
@@ -190,7 +190,7 @@ class LookupOperator(Multiplier):
             events, on = events_in(rows), keys_in(rows, "on")
             has_versions |= self._any_order and bool((times(events) != BEGINNING).any())
             buckets = self._unless_null(self._buckets.slots(on, rows.num_rows), on)
-            positions = self._shelf.add(events) + np.arange(rows.num_rows)
+            positions = self._row_store.add(events) + np.arange(rows.num_rows)
             loaded.append(
                 (enter(self._keys, rows), buckets, positions, numbers(rows.column("arrival")).copy())
             )
@@ -216,5 +216,5 @@ class LookupOperator(Multiplier):
         found = buckets != NONE
         on = [take(values, np.cumsum(found) - 1, found) for values in self._buckets.keys(buckets[found])]
         columns = key_columns(self._keys.keys(keys)) | key_columns(on, "on")
-        columns |= event_column(self._shelf.take(positions))
+        columns |= event_column(self._row_store.take(positions))
         return pa.record_batch(columns | {"arrival": column(arrivals, BIGINT)})

@@ -19,7 +19,7 @@ from gridcep.operators.contract import Operator, Outlook
 from gridcep.operators.frames import Answers, Frames
 from gridcep.operators.keyed import distinct, enter_owned, key_table, owned, places_in_runs, release, slots_of
 from gridcep.operators.owners import earliest
-from gridcep.operators.shelf import RowShelf
+from gridcep.operators.row_store import RowStore
 from gridcep.operators.sorting import changes, sortable, time_order
 from gridcep.plan.over import WHOLE_PARTITION, Framed, Over
 from gridcep.state.tables import by_key, enter, event_column, events_in, key_columns
@@ -42,7 +42,7 @@ class OverOperator(Operator):
         self._keys = key_table(stage.input_schema, stage.keys)
         self._frames = Frames([_UNTIL_CLOSED] if stage.order else stage.calls)
         # The events that wait. A row's tag is its place here.
-        self._shelf = RowShelf(stage.input_schema)
+        self._row_store = RowStore(stage.input_schema)
         # With one time for all: the slots with rows that wait, and the earliest of their times and deadlines.
         self._waiting: Slots = np.empty(0, np.int32)
         self._is_waiting: Vector = np.zeros(0, bool)
@@ -127,14 +127,14 @@ class OverOperator(Operator):
             self._frames.load(slots, rows)
         places = [np.empty((2, 0), np.int64)]
         for rows in state["tables"]["events"]:
-            self._shelf.add(events_in(rows))
+            self._row_store.add(events_in(rows))
             places.append(np.stack([numbers(rows.column("place")), enter(self._keys, rows)]))
         live = np.sort(self._keys.live())
         self._frames.waiting(live, TAG, new=np.lexsort(np.hstack(places)))
         self._note(live)
 
     def _saved_events(self, slots: Slots) -> Batch:
-        counts, events = self._waiting_rows(slots), self._shelf.take(self._frames.waiting(slots, TAG))
+        counts, events = self._waiting_rows(slots), self._row_store.take(self._frames.waiting(slots, TAG))
         keys = key_columns(self._keys.keys(np.repeat(slots, counts)))
         return pa.record_batch(keys | places_in_runs(counts) | event_column(events))
 
@@ -147,7 +147,7 @@ class OverOperator(Operator):
 
     def _add(self, batch: Batch) -> list[Batch]:
         stage, slots = self._stage, self._enter(batch)
-        tags = np.arange(batch.num_rows) + (self._shelf.add(batch) if self._waits else 0)
+        tags = np.arange(batch.num_rows) + (self._row_store.add(batch) if self._waits else 0)
         breaks = flags(batch.column(stage.breaks)) if stage.breaks else None
         closes = None
         if stage.closes:
@@ -203,22 +203,22 @@ class OverOperator(Operator):
         frames, waiting = self._frames, self._frames.partitions.waiting
         if self._stage.top is not None and waiting > self._most_waiting:
             self._keep_top(*self._stage.top)
-        elif self._shelf.is_wasteful(waiting + (len(self._keys) if self.owners else 0)):
+        elif self._row_store.is_wasteful(waiting + (len(self._keys) if self.owners else 0)):
             slots = self._waiting if self.owners is None else self._keys.live()
             tags = frames.waiting(slots, TAG)
-            self._shelf.compact(tags)
+            self._row_store.compact(tags)
             frames.waiting(slots, TAG, new=tags)
         if frames.is_wasteful(len(self._keys)):
             frames.tidy(self._keys.live())
 
     def _keep_top(self, ranking: str, last: int) -> None:
         live = self._keys.live()
-        rows = self._shelf.take(self._frames.waiting(live, TAG))
+        rows = self._row_store.take(self._frames.waiting(live, TAG))
         rows, (places,) = _over_sorted(rows, self._stage, [Framed(BIGINT, (), ranking)])
         # The leader stays in any case, so that the partition's deadline does.
         rows = _in_time_order(rows.filter(numbers(places) <= max(last, 1)), self._stage.keys)
         self._release(live)
-        self._shelf = RowShelf(rows.schema)
+        self._row_store = RowStore(rows.schema)
         self._add(rows)
         self._most_waiting = max(_FEW_ROWS, 2 * rows.num_rows)
 
@@ -227,7 +227,7 @@ class OverOperator(Operator):
             return []
         # As they arrived, which is nearly always the order of time.
         arrival = np.argsort(answers.tags)
-        rows = self._shelf.take(answers.tags[arrival])
+        rows = self._row_store.take(answers.tags[arrival])
         if self._stage.order:
             result = self._output(*_over_sorted(rows, self._stage, self._stage.calls))
         else:

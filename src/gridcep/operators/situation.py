@@ -24,7 +24,7 @@ from gridcep.model.types import BIGINT
 from gridcep.operators.contract import Multiplier, Outlook
 from gridcep.operators.key_faults import Isolating, KeyFaults
 from gridcep.operators.owners import Owners
-from gridcep.operators.shelf import RowShelf
+from gridcep.operators.row_store import RowStore
 from gridcep.plan.situation import FITS, Form, Situation, first_fit
 from gridcep.state.tables import event_column, events_in
 from gridcep.state.tracking import PART_SLOTS, Slots, Table, Tracker
@@ -41,13 +41,13 @@ _SLICE = 8192
 
 
 class SituationOperator(Isolating, Multiplier):
-    """An event's number in the detector is its position on the shelf."""
+    """An event's number in the detector is its position in the row store."""
 
     def __init__(self, stage: Situation) -> None:
         super().__init__()
         self._stage = stage
         self._kept = _kept_columns(stage)
-        self._shelf = RowShelf(self._kept)
+        self._row_store = RowStore(self._kept)
         self._detector = Detector(stage)
         self._faults = KeyFaults(stage.input_schema, stage.partition_by, stage.place)
         self._matched = 0
@@ -66,7 +66,7 @@ class SituationOperator(Isolating, Multiplier):
             if calm <= times(batch)[0]:
                 return self.advance(int(times(batch)[0])), 0
             batch = batch.slice(0, int(times(batch).searchsorted(calm)))
-        self._shelf.add(batch)
+        self._row_store.add(batch)
         results = self._results(self._detector.feed(batch, self._faults.concern(batch)))
         taken = batch.num_rows - self._detector.untaken
         if self.lossy:
@@ -141,7 +141,7 @@ class SituationOperator(Isolating, Multiplier):
             lost.append(self._victims[:visited])
             self._victims = self._victims[visited:]
         if lost and self._stage.partition_by:
-            self.shed_keys = self._shelf.take(np.concatenate(lost)).select(self._stage.partition_by)
+            self.shed_keys = self._row_store.take(np.concatenate(lost)).select(self._stage.partition_by)
         freed = before - self.held()
         self._tidy()
         return freed
@@ -178,9 +178,9 @@ class SituationOperator(Isolating, Multiplier):
         super().restore(state)
         self._detector.counts[:], self._matched = state["counts"]["fitted"], state["counts"]["matched"]
         # Events must be numbered in order of time, so all are read before the first is given a number.
-        shelf, facts = RowShelf(self._kept), []
+        row_store, facts = RowStore(self._kept), []
         for rows in state["tables"]["events"]:
-            shelf.add(events := events_in(rows))
+            row_store.add(events := events_in(rows))
             facts.append(
                 np.stack([*(numbers(rows.column(name)) for name in ("steps", "arrival")), times(events)])
             )
@@ -190,9 +190,9 @@ class SituationOperator(Isolating, Multiplier):
         order = np.lexsort(ranks)
         memberships = memberships[order].astype(np.int32)
         del facts, ranks
-        events = shelf.take(order)
-        del shelf, order
-        self._shelf.add(events)
+        events = row_store.take(order)
+        del row_store, order
+        self._row_store.add(events)
         for first in range(0, events.num_rows, PART_SLOTS):
             self._detector.load(events.slice(first, PART_SLOTS), memberships[first : first + PART_SLOTS])
             self._name_owners()
@@ -206,7 +206,7 @@ class SituationOperator(Isolating, Multiplier):
         if trails.changed is None:
             trails.changed = []
         own = {"steps": column(self._memberships()[events], BIGINT), "arrival": column(events, BIGINT)}
-        return pa.record_batch(event_column(self._shelf.take(events)) | own)
+        return pa.record_batch(event_column(self._row_store.take(events)) | own)
 
     @cached_property
     def _worth(self) -> "Worth":
@@ -220,15 +220,15 @@ class SituationOperator(Isolating, Multiplier):
         starts = self._worth.sample(self._detector.starts(), count)
         if not len(starts):
             return starts
-        rows = self._shelf.take(starts)
+        rows = self._row_store.take(starts)
         described = self._worth.describe(rows)
         awaited, _ = self._detector.awaiting(described[: len(self._stage.partition_by)], len(starts))
         done = np.bitwise_count(awaited & ~self._worth.outline.vetoes).astype(np.int64)
         worth = self._worth.of_attempts(described, done, max(self.now, times(rows).max()) - times(rows))
         return np.asarray(starts[np.argsort(worth, kind="stable")[: max(count, len(starts) // 16)]])
 
-    def _learn(self, matches: Matches, shelf: RowShelf) -> None:
-        rows, firsts = shelf.take(matches.events), np.append(0, matches.ends[:-1])
+    def _learn(self, matches: Matches, row_store: RowStore) -> None:
+        rows, firsts = row_store.take(matches.events), np.append(0, matches.ends[:-1])
         steps = first_fit(np.asarray(rows.column(FITS))) if _has_operands(self._stage) else matches.steps
         # A match that waits for its time limit takes room until then.
         durations = np.maximum(
@@ -238,16 +238,16 @@ class SituationOperator(Isolating, Multiplier):
         self._worth.note_matches(steps, self._worth.describe(rows), durations)
 
     def _results(self, run: Iterator[Matches]) -> list[Batch]:
-        shelf = self._shelf
+        row_store = self._row_store
         try:
-            results = [batch for matches in run for batch in self._measured(matches, shelf)]
+            results = [batch for matches in run for batch in self._measured(matches, row_store)]
         except TooManyCombinations:
             raise DataError(self._too_many(), self._stage.place) from None
         self._note_failures()
         rest = self._detector.matches()
         # First, so that when many deadlines fall due their results take the place of the state.
         self._tidy()
-        return results if rest is None else results + self._measured(rest, shelf)
+        return results if rest is None else results + self._measured(rest, row_store)
 
     def _too_many(self) -> str:
         return (
@@ -273,53 +273,53 @@ class SituationOperator(Isolating, Multiplier):
             keys = self._detector.keys.keys(gained)
             self.owners.assign(gained, pa.record_batch(keys, names=self._stage.partition_by))
 
-    def _measured(self, matches: Matches, shelf: RowShelf) -> list[Batch]:
+    def _measured(self, matches: Matches, row_store: RowStore) -> list[Batch]:
         self._matched += len(matches.ends)
         if self.lossy and len(matches.ends):
-            self._learn(matches, shelf)
-        return [_Measurer(self._stage, shelf, piece).results() for piece in matches.pieces(_BATCH_ROWS)]
+            self._learn(matches, row_store)
+        return [_Measurer(self._stage, row_store, piece).results() for piece in matches.pieces(_BATCH_ROWS)]
 
     def _tidy(self) -> None:
-        """Starts afresh once dead events outnumber the live, or the shelf has rows that were not taken."""
+        """Starts afresh once dead events outnumber the live, or the store has rows that were not taken."""
         if changed := self._detector.machine.trails.changed:
             self._tracker.touch(np.array(changed))
             changed.clear()
-        if not len(self._shelf) == self._detector.machine.trails.count <= 2 * self.held() + _SLACK:
+        if not len(self._row_store) == self._detector.machine.trails.count <= 2 * self.held() + _SLACK:
             self._start_afresh()
         self._name_owners()
 
     def _start_afresh(self) -> None:
         """Keeps only the live events, which also frees keys."""
         live = np.flatnonzero(self._memberships())
-        rows, memberships = self._shelf.take(live), self._memberships()[live]
-        self._shelf = RowShelf(self._kept)
+        rows, memberships = self._row_store.take(live), self._memberships()[live]
+        self._row_store = RowStore(self._kept)
         self._detector.reset()
         self._tracker.reset()
         self._victims = self._victims[:0]
         if self.owners is not None:
             self.owners.clear()
         if rows.num_rows:
-            self._shelf.add(rows)
+            self._row_store.add(rows)
             self._detector.load(rows, memberships)
 
 
 class _Measurer:
     """Computes the output columns for many matches at once."""
 
-    def __init__(self, stage: Situation, shelf: RowShelf, matches: Matches) -> None:
+    def __init__(self, stage: Situation, row_store: RowStore, matches: Matches) -> None:
         self._stage = stage
-        self._shelf = shelf
+        self._row_store = row_store
         self._matches = matches
         self._steps = matches.steps
         if _has_operands(stage):
-            self._steps = first_fit(np.asarray(shelf.take(matches.events).column(FITS)))
+            self._steps = first_fit(np.asarray(row_store.take(matches.events).column(FITS)))
         self._spans: dict[
             tuple[str, ...], tuple[NDArray[np.int32], NDArray[np.int64], NDArray[np.int64]]
         ] = {}
         self._taken: dict[object, Batch] = {}
 
     def results(self) -> Batch:
-        causes = self._shelf.take(self._matches.causes)
+        causes = self._row_store.take(self._matches.causes)
         columns = [
             *map(causes.column, self._stage.partition_by),
             *(self._measure(measure.expr) for measure in self._stage.measures),
@@ -356,7 +356,7 @@ class _Measurer:
 
     def _rows(self, purpose: object, events: NDArray[np.int32]) -> Batch:
         if purpose not in self._taken:
-            self._taken[purpose] = self._shelf.take(events)
+            self._taken[purpose] = self._row_store.take(events)
         return self._taken[purpose]
 
 

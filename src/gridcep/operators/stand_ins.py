@@ -10,7 +10,7 @@ from gridcep.matcher.trails import appended
 from gridcep.model.events import TIME, Batch, times
 from gridcep.model.time import BEGINNING
 from gridcep.operators.keyed import NONE
-from gridcep.operators.shelf import RowShelf
+from gridcep.operators.row_store import RowStore
 from gridcep.state.tables import event_column
 from gridcep.state.tracking import Table, Tracker
 
@@ -25,8 +25,8 @@ class StandIns:
         self._schema = schema
         self.start: int | None = None
         self._count = 0
-        self._shelf = RowShelf(self._schema)
-        # For each slot: its row's position on the shelf, or NONE.
+        self._row_store = RowStore(self._schema)
+        # For each slot: its row's position in the row store, or NONE.
         self._positions = np.empty(0, np.int64)
         self._known = 0
         # A heap of (when they joined, a tie-breaker, slots). Those heard since are passed over.
@@ -41,7 +41,7 @@ class StandIns:
         if (more := int(slots.max()) + 1 - self._known) > 0:
             self._positions = appended(self._positions, self._known, np.full(more, NONE))
             self._known += more
-        self._positions[slots] = self._shelf.add(rows) + np.arange(len(slots))
+        self._positions[slots] = self._row_store.add(rows) + np.arange(len(slots))
         self._count += len(slots)
         self._tracker.touch(slots)
         order = np.argsort(times(rows), kind="stable")
@@ -60,13 +60,13 @@ class StandIns:
 
     def take(self, slots: NDArray[np.int32]) -> Batch:
         """Removes these distinct waiting slots, and gives their stand-in events."""
-        rows = self._shelf.take(self._positions[slots])
+        rows = self._row_store.take(self._positions[slots])
         self._positions[slots] = NONE
         self._count -= len(slots)
         self._tracker.touch(slots)
         if not self._count:
             # The positions stay, or each key that joins later would pay for a new array.
-            self._shelf, self._queue = RowShelf(self._schema), []
+            self._row_store, self._queue = RowStore(self._schema), []
         moments = np.maximum(times(rows), BEGINNING if self.start is None else self.start)
         return rows.set_column(rows.schema.get_field_index(TIME), TIME, pa.array(moments))
 
@@ -88,7 +88,7 @@ class StandIns:
         """The rows as they were added."""
 
         def rows(slots: NDArray[np.int32]) -> Batch:
-            return pa.record_batch(event_column(self._shelf.take(self._positions[slots])))
+            return pa.record_batch(event_column(self._row_store.take(self._positions[slots])))
 
         return Table(self._tracker, lambda: self._known, self.waiting, rows, self._count)
 

@@ -13,7 +13,7 @@ from gridcep.compute.keys import KeyTable
 from gridcep.model.types import BIGINT
 
 _NONE = cython.declare(Long, -1)
-# The columns of a version. Its POSITION on the shelf is also its place in the order of arrival.
+# The columns of a version. Its POSITION in the row store is also its place in the order of arrival.
 _TIME = cython.declare(Long, 0)
 _POSITION = cython.declare(Long, 1)
 _BUCKET = cython.declare(Long, 2)

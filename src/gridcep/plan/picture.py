@@ -29,7 +29,7 @@ text { font: 12px ui-monospace, Menlo, Consolas, monospace; fill: #1f2937; white
 
 @dataclass(eq=False)
 class _Box:
-    """A stream's card or, without a stream, a lane that takes its edges across a column."""
+    """A stream's card or, without a stream, an input channel that takes its edges across a column."""
 
     column: int
     stream: Json | None = None
@@ -101,13 +101,13 @@ def _wrap(style: str, text: str, lead: str = "") -> list[tuple[str, str]]:
 
 
 def _route(cards: dict[str, _Box]) -> list[list[_Box]]:
-    """For each edge, the boxes that it passes. Edges from one stream share their lanes."""
-    lanes: dict[tuple[str, int], _Box] = {}
+    """For each edge, the boxes that it passes. Edges from one stream share their input channels."""
+    in_channels: dict[tuple[str, int], _Box] = {}
     routes = []
     for card in cards.values():
         for name in card.stream["reads"] if card.stream else ():
             crossed = range(cards[name].column + 1, card.column)
-            route = [cards[name], *(lanes.setdefault((name, at), _Box(at)) for at in crossed), card]
+            route = [cards[name], *(in_channels.setdefault((name, at), _Box(at)) for at in crossed), card]
             for before, after in pairwise(route):
                 if before not in after.feeders:
                     after.feeders.append(before)

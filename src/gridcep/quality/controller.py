@@ -67,7 +67,7 @@ class Controller:
         self._doubtful: dict[str, None] = {}
         self._build(plan)
 
-    def hear(self, message: Message, now: int) -> None:
+    def receive(self, message: Message, now: int) -> None:
         """Raises DataError, and changes nothing, if the message does not fit."""
         knowledge = self._at(now)
         if isinstance(message, Advert):

@@ -23,7 +23,7 @@ from gridcep.model.state import State, batch_from_bytes, batch_to_bytes, decode,
 from gridcep.model.time import FOREVER
 from gridcep.model.types import BIGINT, BOOLEAN, DATE, DOUBLE, INTERVAL, TEXT, TIMESTAMP
 from gridcep.node.clocks import Clocks
-from gridcep.node.lane import Lane
+from gridcep.node.in_channel import InChannel
 from gridcep.node.messages import End, Loss, Message, Watermark
 
 FORMAT_VERSION = 2
@@ -101,7 +101,7 @@ def unpack(packet: bytes) -> list[Frame]:
 
 
 class Sender:
-    """The channel that a unit's outlet writes to. The driver carries what `frame` gives."""
+    """The channel that a unit's output channel writes to. The driver carries what `frame` gives."""
 
     def __init__(self, name: str, epoch: int, *, lossy: bool = False, credit: int = 0) -> None:
         """With a `credit` of FOREVER it never keeps its unit waiting."""
@@ -149,7 +149,7 @@ class Sender:
         self._asked = self._starved and self._framed == self.messages
         return Data(self.name, self.epoch, first, messages, self._asked)
 
-    def hear(self, receipt: Receipt) -> bool:
+    def receive(self, receipt: Receipt) -> bool:
         """True if the channel has gained room, so that its unit should be resumed."""
         if receipt.epoch != self.epoch:
             return False
@@ -170,7 +170,7 @@ class Sender:
 
     def forget(self) -> None:
         """Drops what has left, for a transport that loses a frame only together with the epoch."""
-        self.hear(Receipt(self.name, self.epoch, self._framed, self._credit))
+        self.receive(Receipt(self.name, self.epoch, self._framed, self._credit))
 
     def revoke(self) -> None:
         """Gives up unused credit. Only together with the receiver, while nothing is on its way."""
@@ -188,9 +188,9 @@ class Sender:
 
 
 class Receiver:
-    """Hands messages on to a unit's lane, whose room it lends out, or to a function, which needs none."""
+    """Hands messages on to a unit, whose room it lends out, or to a function, which needs none."""
 
-    def __init__(self, name: str, epoch: int, target: Lane | Callable[[Message], None]) -> None:
+    def __init__(self, name: str, epoch: int, target: InChannel | Callable[[Message], None]) -> None:
         self.name = name
         self.epoch = epoch
         self.messages = 0
@@ -199,23 +199,25 @@ class Receiver:
         self.most_early = 4_096
         # Sees each message first, and gives it back.
         self.inspect: Callable[[Message], Message] = lambda message: message
-        self._lane = target if isinstance(target, Lane) else None
-        self._hand_on = target.send if isinstance(target, Lane) else target
+        self._in_channel = target if isinstance(target, InChannel) else None
+        self._hand_on = target.send if isinstance(target, InChannel) else target
         self._early: list[Data] = []
         self._receipted = 0
         self._repeated = self._wanted = False
         # The credit that stood after the last grant.
         self._window = 0
         # Credit that lies unused takes the unit's room, so a small unit gives it only when asked.
-        unit = None if self._lane is None else self._lane.unit
-        self.lends_ahead = unit is not None and (unit.terms.memory or FOREVER) >= 8 * len(unit.lanes)
+        unit = None if self._in_channel is None else self._in_channel.unit
+        self.lends_ahead = unit is not None and (unit.limits.memory or FOREVER) >= 8 * len(unit.in_channels)
 
     @property
     def owes_credit(self) -> bool:
-        lane = self._lane
-        return lane is not None and (self._wanted or (self.lends_ahead and 2 * lane.credit < self._window))
+        in_channel = self._in_channel
+        return in_channel is not None and (
+            self._wanted or (self.lends_ahead and 2 * in_channel.credit < self._window)
+        )
 
-    def hear(self, frame: Data) -> None:
+    def receive(self, frame: Data) -> None:
         if frame.epoch != self.epoch:
             return
         if frame.first > self.messages:
@@ -229,32 +231,36 @@ class Receiver:
 
     def receipt(self, every: int = 1) -> Receipt | None:
         """Call after the unit has worked. One is due with new credit, a repeat, or `every` new messages."""
-        lane, granted = self._lane, 0
-        if lane is not None and self.owes_credit:
-            granted = lane.grant()
+        in_channel, granted = self._in_channel, 0
+        if in_channel is not None and self.owes_credit:
+            granted = in_channel.grant()
             if granted:
-                self._wanted, self._window = False, lane.credit
+                self._wanted, self._window = False, in_channel.credit
         if not (granted or self._repeated or self.messages - self._receipted >= every):
             return None
         self._receipted, self._repeated = self.messages, False
-        credit = FOREVER if lane is None or lane.ended else self.events + lane.credit
+        credit = FOREVER if in_channel is None or in_channel.ended else self.events + in_channel.credit
         return Receipt(self.name, self.epoch, self.messages, credit)
 
     def revoke(self) -> None:
         """Takes unused credit back, and from now on gives it only when asked."""
-        if self._lane is not None:
-            self._lane.use_credit(self._lane.credit)
+        if self._in_channel is not None:
+            self._in_channel.use_credit(self._in_channel.credit)
         self._wanted = self.lends_ahead = False
 
     def snapshot(self) -> State:
-        return {"messages": self.messages, "events": self.events, "lent": self._lane and self._lane.credit}
+        return {
+            "messages": self.messages,
+            "events": self.events,
+            "lent": self._in_channel and self._in_channel.credit,
+        }
 
     def restore(self, state: State) -> None:
         self.messages, self.events = state["messages"], state["events"]
         self._repeated = True
-        if self._lane is not None:
-            self._lane.credit = self._window = state["lent"]
-            self._lane.unit.lent += state["lent"]
+        if self._in_channel is not None:
+            self._in_channel.credit = self._window = state["lent"]
+            self._in_channel.unit.lent += state["lent"]
 
     def _take(self, frame: Data) -> None:
         known = self.messages - frame.first
@@ -266,7 +272,7 @@ class Receiver:
         self._repeated = self._repeated or bool(known and frame.messages)
         if frame.wants_credit:
             # If there is credit that the sender does not know of, its receipt may have been lost.
-            unused = self._lane is None or self._lane.ended or self._lane.credit > 0
+            unused = self._in_channel is None or self._in_channel.ended or self._in_channel.credit > 0
             self._repeated, self._wanted = self._repeated or unused, not unused
 
 

@@ -26,7 +26,7 @@ def measure_demands(
 
     Unless `timed`, times stay guesses, so that the same sample always gives the same demands.
     """
-    runtime = Runtime(plan, lambda query, batch: None, adjust=lambda terms: replace(terms, memory=None))
+    runtime = Runtime(plan, lambda query, batch: None, adjust=lambda limits: replace(limits, memory=None))
     probes = {}
     # A sample does not come through the gate, so it says nothing about a quality agent.
     for stage in (stage for stage in plan.stages if stage.kind != "agent"):

@@ -13,9 +13,9 @@ from gridcep.model.state import State
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.ends import Consumer, Deliver, admit
 from gridcep.node.incidents import Incidents
+from gridcep.node.limits import Limits, limits_by_stage
 from gridcep.node.messages import End, Message
 from gridcep.node.order import with_leads
-from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, Query, stages_on_tables, upstream
@@ -36,7 +36,7 @@ class Runtime(Streams):
     """`push` and `advance` only queue; `run` does the work and calls `deliver`.
 
     `clock` gives microseconds since 1970, and makes the run live. Without one, nothing is timed or late,
-    and a lossy unit sheds only state, since its input can wait. `adjust` changes the terms of every unit.
+    and a lossy unit sheds only state, since its input can wait. `adjust` changes the limits of every unit.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Runtime(Streams):
         plan: Plan,
         deliver: Deliver,
         clock: Callable[[], int] | None = None,
-        adjust: Callable[[Terms], Terms] = lambda terms: terms,
+        adjust: Callable[[Limits], Limits] = lambda limits: limits,
     ) -> None:
         super().__init__(clock)
         self._deliver = deliver
@@ -222,24 +222,24 @@ class Runtime(Streams):
     def _build(self, plan: Plan, formers: Mapping[str, Unit] | None = None) -> None:
         node = Worker("local", self._clock)
         node.before_step = self._before_step
-        terms = with_leads(
+        limits = with_leads(
             {
                 name: self._adjust(replace(own, single_path=True))
-                for name, own in terms_by_stage(plan, live=self._clock is not None).items()
+                for name, own in limits_by_stage(plan, live=self._clock is not None).items()
             },
             {stage.id: stage for stage in plan.stages},
             {stage.id: [source.id for source in stage.inputs] for stage in plan.stages},
         )
-        kept = {name: unit for name, unit in (formers or {}).items() if unit.terms == terms[name]}
+        kept = {name: unit for name, unit in (formers or {}).items() if unit.limits == limits[name]}
         for stage in plan.stages:
-            node.add(stage.id, stage, terms[stage.id], range(max(1, len(stage.inputs))), kept.get(stage.id))
+            node.add(stage.id, stage, limits[stage.id], range(max(1, len(stage.inputs))), kept.get(stage.id))
         # Only now, when nothing can fail.
         for stage in plan.stages:
             unit = node.units[stage.id]
             if stage.id in kept:
                 unit.move_to(node, stage)
-            for lane, source in enumerate(stage.inputs):
-                node.join(node.units[source.id], unit, lane)
+            for in_channel, source in enumerate(stage.inputs):
+                node.join(node.units[source.id], unit, in_channel)
             if isinstance(stage, Source):
                 node.inlets[stage.id] = node.inlet(unit)
         consumers = {query.name: Consumer(query, self._receive) for query in plan.queries}

@@ -334,7 +334,9 @@ def _run(plan: Plan, arrivals: Rounds, deliver: Deliver, until: int | None, crew
     runtime = Runtime(
         plan,
         deliver,
-        adjust=lambda terms: replace(terms, queue=max(terms.queue, 2 * helping), unhurried=True, crew=crew),
+        adjust=lambda limits: replace(
+            limits, queue=max(limits.queue, 2 * helping), unhurried=True, crew=crew
+        ),
     )
     for name, consumer in runtime.consumers.items():
         if is_shuffled(stage := consumer.query.stage):

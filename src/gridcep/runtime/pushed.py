@@ -45,7 +45,7 @@ class PushedStream:
         self.counts.update(accepted=batch.num_rows, rejected=len(rejects))
         if batch.num_rows:
             self._last, self._late = in_order(batch), set()
-            fleet.hear(Events(self._last), None, self._runtime.watermark(source.name))
+            fleet.receive(Events(self._last), None, self._runtime.watermark(source.name))
             self._runtime.push(source.name, self._last)
             self._tell(max(BEGINNING, fleet.level - source.lateness))
         return rejects

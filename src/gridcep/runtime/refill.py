@@ -1,7 +1,7 @@
 """Restores units, and gives a table's rows to those that a new plan adds or that start afresh.
 
 The units between the table and such a reader start again, and are fed all rows again. They make the same rows
-in the same order, so each outlet to an older reader only has to leave out as many as it had sent before.
+in the same order, so each channel to an older reader only has to leave out as many as it had sent before.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +11,7 @@ from gridcep.model.state import State
 from gridcep.node.messages import from_state
 from gridcep.node.unit import Unit
 
-# In the saved queue of an outlet, beside its messages.
+# In the saved queue of an output channel, beside its messages.
 _SKIP = "skip"
 
 
@@ -28,28 +28,28 @@ def starting_afresh(
 
 def saved_unit(unit: Unit) -> State:
     state = unit.snapshot()
-    for name, outlet in unit.outlets.items():
-        if outlet.skip:
-            state["outlets"].setdefault(name, []).append([_SKIP, outlet.skip])
+    for name, out_channel in unit.out_channels.items():
+        if out_channel.skip:
+            state["outlets"].setdefault(name, []).append([_SKIP, out_channel.skip])
     return state
 
 
 def restore_unit(unit: Unit, state: State, afresh: Collection[str], *, is_kept: bool = False) -> None:
     """Then feed each table whose source unit is among `afresh` all its rows."""
     queues, is_refilled = state["outlets"], unit.name in afresh
-    for name, outlet in unit.outlets.items():
+    for name, out_channel in unit.out_channels.items():
         queue = queues.get(name, ())
         if not is_refilled:
-            outlet.skip = _skip(queue)
+            out_channel.skip = _skip(queue)
         elif name.rpartition("/")[0] not in afresh:
             unsent = sum(entry[1].num_rows for entry in queue if entry[0] == "events")
-            outlet.skip = _skip(queue) + state["counts"]["emitted"] - unsent
+            out_channel.skip = _skip(queue) + state["counts"]["emitted"] - unsent
     if not is_refilled:
         messages = {name: [entry for entry in queue if entry[0] != _SKIP] for name, queue in queues.items()}
-        (unit.restore_outlets if is_kept else unit.restore)(state | {"outlets": messages})
+        (unit.restore_out_channels if is_kept else unit.restore)(state | {"outlets": messages})
         # A barrier found these on their way.
         for loss in state.get("losses", ()):
-            unit.lanes[0].send(from_state(loss))
+            unit.in_channels[0].send(from_state(loss))
 
 
 def _skip(queue: Sequence[Sequence[Any]]) -> int:

@@ -19,7 +19,7 @@ def advertise(controller: Controller, setup: Setup, adverts: Iterable[Advert], n
     """A source of the topology file that does not fit the program is an error in that file."""
     for advert in adverts:
         try:
-            controller.hear(advert, now)
+            controller.receive(advert, now)
         except DataError as error:
             raise ProgramError(error.message, setup.places.get(advert.source)) from None
 

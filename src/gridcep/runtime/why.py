@@ -24,7 +24,7 @@ class Replay:
         """`runtime` must be new, and deliver to the inquiry. Without it, the input must come in order."""
         self._inquiry = inquiry
         self._runtime = runtime or Runtime(
-            inquiry.plan, inquiry.deliver, adjust=lambda terms: replace(terms, unhurried=True)
+            inquiry.plan, inquiry.deliver, adjust=lambda limits: replace(limits, unhurried=True)
         )
         self._read = {source.name for source in inquiry.sources}
         self._first, self._last = FOREVER, BEGINNING

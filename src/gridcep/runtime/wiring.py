@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from gridcep.node.limits import Limits, limits_by_stage
 from gridcep.node.order import with_leads
-from gridcep.node.terms import Terms, terms_by_stage
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.basic import Source
@@ -16,17 +16,17 @@ from gridcep.runtime.worker import Worker
 
 @dataclass(frozen=True)
 class Crossing:
-    """A channel from a unit to a lane of a unit on another node."""
+    """A channel from a unit to an input channel of a unit on another node."""
 
     sender: str
     receiver: str
-    lane: int
+    in_channel: int
     origin: str
     destination: str
 
     @property
-    def outlet(self) -> str:
-        return f"{self.receiver}/{self.lane}"
+    def out_channel(self) -> str:
+        return f"{self.receiver}/{self.in_channel}"
 
 
 @dataclass
@@ -40,7 +40,7 @@ def wire(
     plan: Plan,
     deployment: Deployment,
     only: Collection[str] | None = None,
-    adjust: Callable[[Terms], Terms] = lambda terms: terms,
+    adjust: Callable[[Limits], Limits] = lambda limits: limits,
     *,
     live: bool = False,
     clock: Callable[[], int] | None = None,
@@ -54,62 +54,62 @@ def wire(
     each producer brings devices of its own.
     """
     stages = {stage.id: stage for stage in plan.stages}
-    terms = _terms_by_unit(plan, deployment, adjust, live, homes)
+    limits = _limits_by_unit(plan, deployment, adjust, live, homes)
     for name, timekeeping, own_homes in _apart(plan, deployment, by_device) if by_device else ():
-        terms[name] = replace(terms[name], timekeeping=timekeeping, homes=own_homes, sorted_input=True)
+        limits[name] = replace(limits[name], timekeeping=timekeeping, homes=own_homes, sorted_input=True)
     wiring = Wiring()
     for placed in deployment.units:
         senders = [(port, sender) for port, names in enumerate(placed.inputs) for sender in names]
         here = only is None or placed.node in only
         if here:
-            own = terms[placed.name]
+            own = limits[placed.name]
             node = wiring.nodes.setdefault(placed.node, Worker(placed.node, clock))
             ports = [port for port, _ in senders] or [0]
             unit = wiring.units[placed.name] = node.add(placed.name, stages[placed.stage], own, ports)
             if not senders:
                 node.inlets[placed.name] = node.inlet(unit)
-        for lane, (_, sender) in enumerate(senders):
+        for in_channel, (_, sender) in enumerate(senders):
             origin = deployment.by_name[sender].node
             if origin == placed.node:
                 if here:
-                    node.join(wiring.units[sender], unit, lane)
+                    node.join(wiring.units[sender], unit, in_channel)
             elif here or only is None or origin in only:
-                wiring.crossings.append(Crossing(sender, placed.name, lane, origin, placed.node))
+                wiring.crossings.append(Crossing(sender, placed.name, in_channel, origin, placed.node))
     return wiring
 
 
-def _terms_by_unit(
+def _limits_by_unit(
     plan: Plan,
     deployment: Deployment,
-    adjust: Callable[[Terms], Terms],
+    adjust: Callable[[Limits], Limits],
     live: bool,
     homes: Mapping[str, tuple[int, ...]] | None,
-) -> dict[str, Terms]:
+) -> dict[str, Limits]:
     stages = {stage.id: stage for stage in plan.stages}
-    by_stage = terms_by_stage(plan, live=live)
+    by_stage = limits_by_stage(plan, live=live)
     copies = Counter(placed.stage for placed in deployment.units)
     if homes is None:
         homes = homes_of(deployment) if live else {}
-    terms: dict[str, Terms] = {}
+    limits: dict[str, Limits] = {}
     for placed in deployment.units:
         own = by_stage[placed.stage]
         memory = min(
             (limit for limit in (own.memory, placed.memory_limit) if limit is not None), default=None
         )
         device = "" if memory == own.memory else placed.node
-        single_path = all(len(names) == 1 and terms[names[0]].single_path for names in placed.inputs)
+        single_path = all(len(names) == 1 and limits[names[0]].single_path for names in placed.inputs)
         if own.timekeeping is not None and own.timekeeping.device:
             own = replace(own, is_copy=copies[placed.stage] > 1, homes=homes.get(placed.name, ()))
-        terms[placed.name] = adjust(replace(own, memory=memory, device=device, single_path=single_path))
+        limits[placed.name] = adjust(replace(own, memory=memory, device=device, single_path=single_path))
     return with_leads(
-        terms,
+        limits,
         {placed.name: stages[placed.stage] for placed in deployment.units},
         {placed.name: [name for names in placed.inputs for name in names] for placed in deployment.units},
     )
 
 
 def homes_of(deployment: Deployment) -> dict[str, tuple[int, ...]]:
-    """For units whose lanes each bring the events of other producers: a number for each lane's producers."""
+    """For units whose channels each bring the events of other producers: a number for each one's."""
     # For each unit, the producers whose events reach it, and how their streams are divided among them.
     reach: dict[str, frozenset[str]] = {}
     rules: dict[str, frozenset[str]] = {}
@@ -139,7 +139,7 @@ def homes_of(deployment: Deployment) -> dict[str, tuple[int, ...]]:
 def _apart(
     plan: Plan, deployment: Deployment, stages: Collection[str]
 ) -> Iterator[tuple[str, Timekeeping, tuple[int, ...]]]:
-    """The units of these stages to which all of a device's events come by one lane of each port."""
+    """The units of these stages to which all of a device's events come by one input channel of each port."""
     if not (homes := homes_of(deployment)):
         return
     devices, routed = map_devices(plan).stages, routed_columns(plan, deployment)

@@ -11,7 +11,7 @@ from gridcep.model.errors import RequirementError
 from gridcep.model.events import times
 from gridcep.model.time import FOREVER, SECOND
 from gridcep.node.incidents import Incidents
-from gridcep.node.outlet import Outlet
+from gridcep.node.out_channel import OutChannel
 from gridcep.node.queues import EventQueue
 from gridcep.node.scheduler import Node
 from gridcep.node.unit import Unit
@@ -24,7 +24,7 @@ class Worker(Node):
         super().__init__(name)
         self.clock = clock
         # Where events from outside the plan wait for room: by source unit, or by the name of a channel.
-        self.inlets: dict[str, Outlet] = {}
+        self.inlets: dict[str, OutChannel] = {}
         # Set to end a stretch of `work` as soon as no unit with a latency bound has any.
         self.has_urgent_results = False
         self.stopwatch: Callable[[], float] = time.perf_counter
@@ -69,7 +69,7 @@ class Worker(Node):
 
     def _should_yield(self) -> bool:
         waiting = (*self._ready, *self._woken) if self.has_urgent_results else None
-        return waiting is not None and not any(u.terms.latency is not None and u.urgency() for u in waiting)
+        return waiting is not None and not any(u.limits.latency is not None and u.urgency() for u in waiting)
 
     def resume_all(self) -> None:
         """After a restore."""
@@ -100,8 +100,15 @@ class Worker(Node):
 
     def blocked_queues(self) -> Iterator[EventQueue]:
         """Those whose events wait for room."""
-        sending = (outlet for unit in self.units.values() if unit.unsent for outlet in unit.outlets.values())
-        return (outlet.queue for outlet in (*self.inlets.values(), *sending) if outlet.queue.rows)
+        sending = (
+            out_channel
+            for unit in self.units.values()
+            if unit.unsent
+            for out_channel in unit.out_channels.values()
+        )
+        return (
+            out_channel.queue for out_channel in (*self.inlets.values(), *sending) if out_channel.queue.rows
+        )
 
     @property
     def stuck_at(self) -> int | None:

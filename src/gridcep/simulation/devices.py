@@ -56,10 +56,10 @@ class Devices:
         for crossing in wiring.crossings:
             sender, receiver = wiring.units[crossing.sender], wiring.units[crossing.receiver]
             route = Route(links, crossing.origin, crossing.destination)
-            wire = CreditedWire(route, self._agenda, receiver, crossing.lane, slack)
+            wire = CreditedWire(route, self._agenda, receiver, crossing.in_channel, slack)
             wire.on_frame = partial(self._arrive, wire)
             wire.on_room = partial(self._resume, sender)
-            sender.connect(crossing.outlet, wire)
+            sender.connect(crossing.out_channel, wire)
             self._wires.append(wire)
         self.set_timed(True)
 
@@ -79,12 +79,12 @@ class Devices:
         """Lifts the bounds of the filters at the producers. They hold no state, and must be left drained."""
         fed_by_wire = {wire.unit for wire in self._wires}
         filters = (unit for unit in self._device_of if not has_state(unit.stage) and unit not in fed_by_wire)
-        bounded = {unit: unit.terms for unit in filters if unit.terms.memory is not None}
-        for unit, terms in bounded.items():
-            unit.terms = replace(terms, memory=None)
+        bounded = {unit: unit.limits for unit in filters if unit.limits.memory is not None}
+        for unit, limits in bounded.items():
+            unit.limits = replace(limits, memory=None)
         yield
-        for unit, terms in bounded.items():
-            unit.terms = terms
+        for unit, limits in bounded.items():
+            unit.limits = limits
 
     def connect_consumer(self, unit_name: str, node: str, consumer: Consumer) -> None:
         unit = self.wiring.units[unit_name]
@@ -92,7 +92,7 @@ class Devices:
         channel: Channel = consumer
         if origin != node:
             channel = wire = Wire(
-                Route(self._links, origin, node), self._agenda, unit.terms.priority, self._slack
+                Route(self._links, origin, node), self._agenda, unit.limits.priority, self._slack
             )
             wire.arrive = consumer.send
             wire.on_room = partial(self._resume, unit)
@@ -114,7 +114,12 @@ class Devices:
 
     def longest_wait(self) -> float:
         """Of the events that are queued now."""
-        queues = [lane.queue for unit in self.wiring.units.values() if unit.queued for lane in unit.lanes]
+        queues = [
+            in_channel.queue
+            for unit in self.wiring.units.values()
+            if unit.queued
+            for in_channel in unit.in_channels
+        ]
         queues += [queue for worker in self._blocked() for queue in worker.blocked_queues()]
         heads = (queue.head() for queue in queues)
         return max([self._links.backlog(), *(self._agenda.now - head.since for head in heads if head)])
@@ -152,7 +157,7 @@ class Devices:
     def _arrive(self, wire: CreditedWire, frame: Data) -> None:
         unit = wire.unit
         device, received = self._enter(unit), unit.counts.received
-        wire.receiver.hear(frame)
+        wire.receiver.receive(frame)
         self._hungry[unit][wire] = None
         self._serve(device, measure=unit.counts.received > received)
 

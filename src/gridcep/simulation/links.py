@@ -141,22 +141,22 @@ class Wire:
 
 
 class CreditedWire(Wire):
-    """A wire into a lane. It carries the frames and receipts of the real channel protocol."""
+    """A wire into an input channel. It carries the frames and receipts of the real channel protocol."""
 
-    def __init__(self, route: Route, agenda: Agenda, unit: Unit, lane: int, slack: int) -> None:
-        super().__init__(route, agenda, unit.terms.priority, slack)
+    def __init__(self, route: Route, agenda: Agenda, unit: Unit, in_channel: int, slack: int) -> None:
+        super().__init__(route, agenda, unit.limits.priority, slack)
         self.unit, self.serves = unit, unit.stage.id
         self.on_frame: Callable[[Data], None] = lambda frame: None
-        self._sender, self.receiver = Sender("", 0), Receiver("", 0, unit.lanes[lane])
+        self._sender, self.receiver = Sender("", 0), Receiver("", 0, unit.in_channels[in_channel])
         self._sender.packs = False
         if self.receiver.lends_ahead:
             # The channel was opened before the first event.
-            self.receiver.hear(Data("", 0, 0, [], wants_credit=True))
+            self.receiver.receive(Data("", 0, 0, [], wants_credit=True))
             if (receipt := self.receiver.receipt()) is not None:
-                self._sender.hear(receipt)
+                self._sender.receive(receipt)
 
     def room(self) -> int:
-        if self.unit.terms.lossy and self._agenda.timed:
+        if self.unit.limits.lossy and self._agenda.timed:
             return super().room()
         if not (credit := self._sender.room()) and (request := self._sender.frame()) is not None:
             self._agenda.at(self._route.carry()[1], partial(self.on_frame, request))
@@ -180,5 +180,5 @@ class CreditedWire(Wire):
         return partial(self.on_frame, frame)
 
     def _credit(self, receipt: Receipt) -> None:
-        if self._sender.hear(receipt):
+        if self._sender.receive(receipt):
             self.on_room()

@@ -117,7 +117,7 @@ def _verdicts(simulator: Simulator, query: Query, span: int) -> list[Report]:
         peak = max((unit.counts.peak_memory for unit in units if unit.stage.id in own), default=0)
         found.append(("memory", qos.memory_events, peak, "events"))
     if qos.bandwidth_bps is not None:
-        wires = (outlet.channel for unit in units for outlet in unit.outlets.values())
+        wires = (out_channel.channel for unit in units for out_channel in unit.out_channels.values())
         bits = sum(
             wire.bits for wire in wires if isinstance(wire, Wire) and wire.serves in {*stages, query.name}
         )

@@ -82,7 +82,7 @@ class Sensing:
             self._simulator.wait_until(now)
             messages, seen = self.fleet.step(now)
             for message in messages:
-                self.controller.hear(message, now)
+                self.controller.receive(message, now)
             if seen:
                 self._send([self._batch(stream, rows, now) for stream, rows in seen.items()], now)
             actions = self.controller.tick(now)

@@ -13,8 +13,8 @@ from gridcep.model.time import BEGINNING, FOREVER, MILLISECOND, SECOND
 from gridcep.model.topology import Topology
 from gridcep.model.types import BIGINT, DOUBLE
 from gridcep.node.ends import Consumer, Deliver, admit, built_in_events
+from gridcep.node.limits import Limits
 from gridcep.node.messages import End, Watermark
-from gridcep.node.terms import Terms
 from gridcep.node.unit import Unit
 from gridcep.node.watch import Watch
 from gridcep.placement.deployment import Deployment
@@ -42,7 +42,7 @@ class Settings:
     exact: bool = False
     # Serve and carry in order of arrival, and shed blindly, for comparison.
     fifo: bool = False
-    adjust: Callable[[Terms], Terms] = lambda terms: terms
+    adjust: Callable[[Limits], Limits] = lambda limits: limits
 
 
 class Simulator:
@@ -69,7 +69,7 @@ class Simulator:
         wiring = wire(
             plan,
             deployment,
-            adjust=lambda terms: settings.adjust(replace(terms, fifo=settings.fifo)),
+            adjust=lambda limits: settings.adjust(replace(limits, fifo=settings.fifo)),
             # As with replicas, the simultaneous results of different keys may change places.
             by_device=divisible_stages(plan),
         )
@@ -246,7 +246,7 @@ class Simulator:
 
     def _expect_deadline(self, unit: Unit) -> None:
         deadline = unit.deadline()
-        if deadline is not None and deadline <= self._announced and unit.terms.homes:
+        if deadline is not None and deadline <= self._announced and unit.limits.homes:
             # It waits for a producer that is behind, which the devices of the others do not.
             deadline = unit.feeder.deadline_after(self._announced)
         if deadline is not None:

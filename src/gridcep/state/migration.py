@@ -74,16 +74,16 @@ class Migration:
             return list(range(len(self.new.ports)))
         return [self.old.ports.index(port) for port in self.new.ports]
 
-    def lanes(self, widths: Sequence[int] | None) -> list[int]:
-        """For each lane its earlier position, given how many each input had; by default one."""
+    def in_channels(self, widths: Sequence[int] | None) -> list[int]:
+        """For each input channel its earlier position, given how many each input had; by default one."""
         starts = [0, *accumulate(widths or [1] * len(self.ports))]
-        return [lane for port in self.ports for lane in range(starts[port], starts[port + 1])]
+        return [in_channel for port in self.ports for in_channel in range(starts[port], starts[port + 1])]
 
     def loses_results(self, state: State) -> bool:
         return not self.results.is_complete and bool(upgraded(state)["operator"].get("results"))
 
     def unit(self, state: State, widths: Sequence[int] | None) -> State:
-        """A copy, since several units may take over one state. The outlets are left to the caller."""
+        """A copy, since several units may take over one state. The output channels are left to the caller."""
         state = upgraded(state)
         moved: State = self._copy(
             {key: value for key, value in state.items() if key not in ("outlets", "operator")}
@@ -109,7 +109,7 @@ class Migration:
         def moved(by_port: Sequence[Any]) -> list[Any]:
             return [by_port[port] for port in self.ports] if by_port else []
 
-        state["lanes"] = [state["lanes"][lane] for lane in self.lanes(widths)]
+        state["lanes"] = [state["lanes"][in_channel] for in_channel in self.in_channels(widths)]
         state["reorder"]["ports"], state["ports"] = (
             moved(state["reorder"]["ports"]),
             moved(state.get("ports", ())),

@@ -1,6 +1,6 @@
 """Carries saved units over to a plan: each is kept, migrated or reset.
 
-A unit's name starts with the label of its stage, as in `label@producer`. An outlet is named `unit/lane`,
+A unit's name starts with the label of its stage, as in `label@producer`. A channel is named `unit/number`,
 `unit>query`, or after a query.
 """
 
@@ -26,7 +26,7 @@ def label_of(name: str) -> str:
 
 
 class Transfer:
-    """`widths` gives the number of lanes of each input of the old units, where that is not one."""
+    """`widths` gives the number of input channels of each input of the old units, where that is not one."""
 
     def __init__(
         self,
@@ -94,16 +94,16 @@ class Transfer:
                 carried[heir] = migration.unit(state, self._widths.get(name)) | {"outlets": {}}
                 if migration.loses_results(state):
                     self._deprived.add(origin)
-                for outlet, queue in state["outlets"].items():
+                for out_channel, queue in state["outlets"].items():
                     if migration.results.is_complete or not has_events(queue) or not migration.inputs:
-                        for renamed in self._outlets(name, heir, outlet):
+                        for renamed in self._out_channels(name, heir, out_channel):
                             carried[heir]["outlets"][renamed] = self.queue(label_of(heir), queue)
-                            placed.add(outlet)
+                            placed.add(out_channel)
             if not self.heirs.get(origin) and _has_input(state):
                 self._deprived.add(origin)
-            for outlet, queue in state["outlets"].items():
-                if outlet not in placed and has_events(queue):
-                    self._deprived.add(self._consumer(name, outlet) or label_of(outlet))
+            for out_channel, queue in state["outlets"].items():
+                if out_channel not in placed and has_events(queue):
+                    self._deprived.add(self._consumer(name, out_channel) or label_of(out_channel))
         return carried
 
     def changes(self) -> Changes:
@@ -133,33 +133,35 @@ class Transfer:
             and self._deprived.isdisjoint({earlier, *old})
         )
 
-    def _consumer(self, unit: str, outlet: str) -> str | None:
-        query = outlet.removeprefix(f"{unit}>")
+    def _consumer(self, unit: str, out_channel: str) -> str | None:
+        query = out_channel.removeprefix(f"{unit}>")
         return query if query in self.old.queries else None
 
-    def _outlets(self, unit: str, heir: str, outlet: str) -> Iterator[str]:
-        """What an outlet of `unit` is called in its heir, if that still sends there."""
+    def _out_channels(self, unit: str, heir: str, out_channel: str) -> Iterator[str]:
+        """What an output channel of `unit` is called in its heir, if that still sends there."""
         sender = label_of(heir)
-        if (earlier := self._consumer(unit, outlet)) is not None:
+        if (earlier := self._consumer(unit, out_channel)) is not None:
             readers = [self.query(earlier)] if self.query(earlier) else self.changes().added
             for query in readers:
                 if query is not None and self.new.queries[query] == sender:
-                    yield query if outlet == earlier else f"{heir}>{query}"
+                    yield query if out_channel == earlier else f"{heir}>{query}"
             return
-        receiver, _, lane = outlet.rpartition("/")
+        receiver, _, in_channel = out_channel.rpartition("/")
         for name in self.names(receiver):
             if sender in self.new.stages[label_of(name)].inputs:
-                yield f"{name}/{self.lane(label_of(name), int(lane), self._widths.get(receiver))}"
+                yield f"{name}/{self.in_channel(label_of(name), int(in_channel), self._widths.get(receiver))}"
 
-    def lane(self, label: str, earlier: int, widths: Sequence[int] | None) -> int:
-        """The position that a lane has now in a unit of a new stage."""
+    def in_channel(self, label: str, earlier: int, widths: Sequence[int] | None) -> int:
+        """The position that an input channel has now in a unit of a new stage."""
         migration = self.migration(label)
         return (
-            earlier if migration.old.ports == migration.new.ports else migration.lanes(widths).index(earlier)
+            earlier
+            if migration.old.ports == migration.new.ports
+            else migration.in_channels(widths).index(earlier)
         )
 
     def queue(self, label: str, queue: list[Any]) -> list[Any]:
-        """What waits in an outlet, in the columns of a new stage."""
+        """What waits in an output channel, in the columns of a new stage."""
         schema, migration = self._stages[label].schema, self.migration(label)
         return [
             [kind, migration.results(rest[0], schema), *rest[1:]] if kind == "events" else [kind, *rest]
@@ -170,7 +172,7 @@ class Transfer:
 def _has_input(unit: State) -> bool:
     """Whether events wait for its operator."""
     ordered = (unit["reorder"] or {}).get("ports", ())
-    return any(ordered) or any(has_events(lane[2]) for lane in unit["lanes"])
+    return any(ordered) or any(has_events(in_channel[2]) for in_channel in unit["lanes"])
 
 
 def has_events(queue: list[Any]) -> bool:

@@ -18,7 +18,7 @@ from gridcep.connectors.files.input import FileInput
 from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import DataError, ProgramError
 from gridcep.model.events import visible
-from gridcep.node.terms import Terms
+from gridcep.node.limits import Limits
 from gridcep.placement.deployment import Routing
 from gridcep.runtime.cluster.coordinator import Coordinator
 from gridcep.runtime.cluster.files import gate, readers, stamps
@@ -286,7 +286,7 @@ def test_events_that_wait_for_room_are_in_the_checkpoint(grid):
 
     arranged = Arrangements(got.deliver, lambda reject: None, ["Late"], checkpoint_seconds=0)
     # Short queues, so that little room is soon none.
-    with patch("gridcep.node.terms.Terms", partial(Terms, queue=8)):
+    with patch("gridcep.node.limits.Terms", partial(Limits, queue=8)):
         Interrupted(job.plan(), inputs, Coordinator(fleet, timed=False), placer, arranged).run()
     assert waited
     assert got == expected
@@ -407,7 +407,7 @@ def test_results_of_many_readers_leave_in_the_order_of_run(grid, monkeypatch, se
     sql += ORDERED if seed % 2 else ""
     got = grid.deploy(sql, paths, pool, placer, nodes, checkpoint_seconds=0 if seed < 4 else 99)
     assert (got.results, got.run.recoveries) == (embedded(sql, paths).results, 1)
-    assert got.run.supply.saved["Trade"].numbered == bool(seed % 2)
+    assert got.run.sources.saved["Trade"].numbered == bool(seed % 2)
 
 
 def test_a_reader_that_is_ahead_waits_for_one_that_is_not_heard(grid, monkeypatch):

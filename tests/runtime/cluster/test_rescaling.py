@@ -117,7 +117,7 @@ def test_a_run_over_files_goes_on_with_other_replicas(tmp_path, monkeypatch):
     paths = {"Trade": rig.write_csv(tmp_path / "t.csv", rig.trades(1_500))}
 
     def die(run):
-        if run.checkpoints and run.supply.saved["Trade"].rows > 300:
+        if run.checkpoints and run.sources.saved["Trade"].rows > 300:
             raise KeyboardInterrupt
 
     with closing(Ledger(tmp_path / "state")) as ledger, pytest.raises(KeyboardInterrupt):

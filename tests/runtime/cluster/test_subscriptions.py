@@ -9,7 +9,7 @@ import pytest
 from gridcep.connectors.live.contract import Delivery, Outage
 from gridcep.connectors.live.schemes import open_source
 from gridcep.model.errors import DataError, Error, ProgramError
-from gridcep.runtime.cluster.live import gathered
+from gridcep.runtime.cluster.live import merged_source
 from gridcep.runtime.cluster.live.soundings import means_this_machine, sound
 from gridcep.runtime.cluster.live.subscriptions import Subscriber, gather_wishes
 from gridcep.runtime.cluster.readers import control, remote
@@ -166,8 +166,8 @@ def site(request, tmp_path, monkeypatch):
     monkeypatch.setattr(control, "_EXCHANGE_SECONDS", 0)
     monkeypatch.setattr(control, "_FIRST_WAIT_SECONDS", 0)
     monkeypatch.setattr(remote, "_HEARTBEAT", 0)
-    monkeypatch.setattr(gathered, "_SCOUT_SECONDS", 0.02)
-    monkeypatch.setattr(gathered, "_HOSTS_SECONDS", 0)
+    monkeypatch.setattr(merged_source, "_SCOUT_SECONDS", 0.02)
+    monkeypatch.setattr(merged_source, "_HOSTS_SECONDS", 0)
     machines = Machines(tmp_path, request.param == "readers")
     yield machines
     if machines.rig is not None:

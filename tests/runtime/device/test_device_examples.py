@@ -30,7 +30,9 @@ def end_inputs(server, time):
     engine = server.pipeline.engine
     for source in server.pipeline.plan.sources:
         engine.advance(source.name, FOREVER if source.is_table else time)
-        engine.units.worker.units[server.region.deployment.routing(source.name).units[0]].lanes[0].send(End())
+        engine.units.worker.units[server.region.deployment.routing(source.name).units[0]].in_channels[0].send(
+            End()
+        )
     server.pipeline.work()
 
 

@@ -210,7 +210,7 @@ def test_a_rule_without_deadlines_hears_only_of_the_meters_whose_events_pass_its
     assert list(timed.rows("Twice")) == [("m0", CLOCKS["m0"] + 9)]
     sent = []
     for frame in (f for origin, _, packet in nodes.carried if origin in NODES for f in unpack(packet)):
-        Receiver(frame.channel, frame.epoch, sent.append).hear(msgspec.structs.replace(frame, first=0))
+        Receiver(frame.channel, frame.epoch, sent.append).receive(msgspec.structs.replace(frame, first=0))
     news = [times for message in sent if isinstance(message, Clocks) for times in message.devices]
     assert {meter for times in news for meter in times.devices[0].to_pylist()} == {"m0"}
     assert {(int(times.values[0, PROVEN]) - to_micros(START)) // SECOND - CLOCKS["m0"] for times in news} == {

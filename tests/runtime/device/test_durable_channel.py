@@ -33,10 +33,10 @@ class Ends:
         self.outbound.restore(decode(self.saved))
 
     def carry(self, credit):
-        self.outbound.hear(Receipt("c", 1, self.receiver.messages, credit))
+        self.outbound.receive(Receipt("c", 1, self.receiver.messages, credit))
         self.outbound.commit()
         for frame in self.outbound.frames():
-            self.receiver.hear(frame)
+            self.receiver.receive(frame)
 
     @property
     def batches(self):

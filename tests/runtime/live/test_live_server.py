@@ -257,7 +257,7 @@ class Threshold:
     def attach(self, plan, engine, publish):
         self.publish = publish
 
-    def hear(self, channel, message, clock):
+    def receive(self, channel, message, clock):
         if "above" not in message:
             raise DataError("it names no threshold")
         self.threshold = message["above"]

@@ -104,8 +104,8 @@ def test_an_urgent_event_overtakes_the_routine_ones_on_its_own_input(make_rig, m
 
 
 def test_routine_events_that_may_be_overtaken_no_more_do_not_hold_urgent_ones_up():
-    def impatient(terms):
-        return replace(terms, patience=0)
+    def impatient(limits):
+        return replace(limits, patience=0)
 
     plan = Rules("app.sql", SHARED).compile()
     runtime, source = Runtime(plan, lambda *_: None, lambda: 0, impatient), plan.source("Mixed")
@@ -114,7 +114,7 @@ def test_routine_events_that_may_be_overtaken_no_more_do_not_hold_urgent_ones_up
     runtime.push("Mixed", batch.slice(0, 1))
     runtime.push("Mixed", batch.slice(1))
     unit = runtime.node.units[source.id]
-    assert (unit.lanes[0].queue.head().priority, unit.urgency()[0]) == (8, 1)
+    assert (unit.in_channels[0].queue.head().priority, unit.urgency()[0]) == (8, 1)
 
 
 def test_under_overload_a_slice_ends_as_soon_as_it_has_an_urgent_result(start):

@@ -1,1 +1,1 @@
-"""A deployment on a Ray cluster. Only `ray_pool`, `heartbeats`, `local` and `live.taps` know of Ray."""
+"""A deployment on Ray. Only `ray_pool`, `heartbeats`, `local` and `live.remote_source` import it."""

@@ -23,7 +23,7 @@ from gridcep.node.messages import Loss, Message, from_state, to_state
 from gridcep.plan.graph import Query
 from gridcep.runtime.channels import Data, unpack
 from gridcep.runtime.cluster.layout import Layout
-from gridcep.runtime.cluster.names import lane_of
+from gridcep.runtime.cluster.names import in_channel_of
 from gridcep.runtime.cluster.outbox import InFlight, Snapshot
 from gridcep.runtime.cluster.snapshots import Copied, Rows
 from gridcep.state.capture import attach
@@ -46,14 +46,16 @@ class Checkpoint:
         states = {name: attach(decode(self.units[name]), self._part) for name in large}
         others = {}
         for channel, messages in self.in_flight.items():
-            unit, lane = lane_of(channel)
+            unit, in_channel = in_channel_of(channel)
             if unit not in self.units:
                 others[channel] = messages
                 continue
             state = states[unit] = states.get(unit) or decode(self.units[unit])
             for message in messages:
                 queue = (
-                    state.setdefault("losses", []) if isinstance(message, Loss) else state["lanes"][lane][2]
+                    state.setdefault("losses", [])
+                    if isinstance(message, Loss)
+                    else state["lanes"][in_channel][2]
                 )
                 queue.append(to_state(message))
                 state["counts"]["received"] += message.num_rows if isinstance(message, pa.RecordBatch) else 0

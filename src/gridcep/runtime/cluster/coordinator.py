@@ -33,7 +33,7 @@ from gridcep.runtime.cluster.names import (
     call_channel,
     entry_key,
     feed_channel,
-    lane_channels,
+    in_channel_channels,
     result_channel,
     sender_of,
 )
@@ -128,7 +128,7 @@ class Coordinator:
         self.relays = {
             channel: unit
             for unit in hosted
-            for channel, sender in lane_channels(unit).items()
+            for channel, sender in in_channel_channels(unit).items()
             if wired.by_name[sender].node == DRIVER
         }
         # Events wait for a source unit where their stream enters, or on its own worker.
@@ -423,7 +423,7 @@ class Coordinator:
     def _hear(self, packet: bytes) -> None:
         for frame in unpack(packet):
             assert isinstance(frame, Data)
-            self._receivers[frame.channel].hear(frame)
+            self._receivers[frame.channel].receive(frame)
 
     def _consumers_of(self, worker: str) -> dict[str, State]:
         placed = self.layout.wired.by_name

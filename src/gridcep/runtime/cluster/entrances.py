@@ -8,9 +8,9 @@ import pyarrow as pa
 from gridcep.model.state import decode, encode
 from gridcep.node.clocks import Clocks
 from gridcep.node.ends import admit, fitted
-from gridcep.node.lane import Lane
+from gridcep.node.in_channel import InChannel
 from gridcep.node.messages import Message
-from gridcep.node.outlet import Outlet
+from gridcep.node.out_channel import OutChannel
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
@@ -25,23 +25,23 @@ class Entrances:
     def __init__(self, plan: Plan, deployment: Deployment, worker: Worker) -> None:
         self._plan, self._deployment, self._worker = plan, deployment, worker
         # For each stream that enters here, the way to each of its source units.
-        self.streams: dict[str, dict[str, Outlet]] = {}
+        self.streams: dict[str, dict[str, OutChannel]] = {}
         # By channel.
-        self.relayed: dict[str, Outlet] = {}
+        self.relayed: dict[str, OutChannel] = {}
         # By stream or channel, the events that the driver has fed.
         self.fed: Counter[str] = Counter()
         # By stream, what merges its readers' steps. Those wait in `_held` while the driver needs rest.
         self._merges: dict[str, Merge] = {}
         self._held: list[Part] | None = []
 
-    def outlets(self) -> dict[str, Outlet]:
+    def out_channels(self) -> dict[str, OutChannel]:
         """By their entry keys."""
         groups = (*self.streams.values(), self.relayed)
-        return {entry_key(name): outlet for ways in groups for name, outlet in ways.items()}
+        return {entry_key(name): out_channel for ways in groups for name, out_channel in ways.items()}
 
     def backlog(self) -> dict[str, int]:
         waiting = {name: sum(way.queue.rows for way in ways.values()) for name, ways in self.streams.items()}
-        return waiting | {name: outlet.queue.rows for name, outlet in self.relayed.items()}
+        return waiting | {name: out_channel.queue.rows for name, out_channel in self.relayed.items()}
 
     def feed(self, name: str, message: Message, now: int) -> None:
         self.fed[name] += message.num_rows if isinstance(message, pa.RecordBatch) else 0
@@ -86,17 +86,19 @@ class Entrances:
             for unit, own in zip(routing.units, among_producers(message, routing), strict=True):
                 ways[unit].put_mark(own)
         else:
-            for outlet in ways.values():
-                outlet.feed(message, now)
+            for out_channel in ways.values():
+                out_channel.feed(message, now)
 
     def snapshot(self) -> dict[str, bytes]:
         merges = {merge_key(name): encode(merge.snapshot()) for name, merge in self._merges.items()}
-        return merges | {key: encode({"queue": way.queue.snapshot()}) for key, way in self.outlets().items()}
+        return merges | {
+            key: encode({"queue": way.queue.snapshot()}) for key, way in self.out_channels().items()
+        }
 
     def restore(self, saved: Mapping[str, bytes]) -> None:
-        for key, outlet in self.outlets().items():
+        for key, out_channel in self.out_channels().items():
             if key in saved:
-                outlet.queue.restore(decode(saved[key])["queue"], self._worker.tick())
+                out_channel.queue.restore(decode(saved[key])["queue"], self._worker.tick())
         for name in self.streams:
             if merge_key(name) in saved:
                 self._merges[name] = Merge()
@@ -106,9 +108,12 @@ class Entrances:
 
 def _count_as_filtered(source: Unit, events: int) -> None:
     """The reader has done the work of the filters that follow the source."""
-    lanes = (outlet.channel for outlet in source.outlets.values())
+    in_channels = (out_channel.channel for out_channel in source.out_channels.values())
     source.counts.emitted += events
-    for unit in (source, *(lane.unit for lane in lanes if isinstance(lane, Lane))):
+    for unit in (
+        source,
+        *(in_channel.unit for in_channel in in_channels if isinstance(in_channel, InChannel)),
+    ):
         if isinstance(unit, Unit):
             unit.counts.received += events
             unit.counts.processed += events

@@ -22,12 +22,12 @@ def call_channel(origin: str, destination: str) -> str:
     return f"{origin}>>{destination}"
 
 
-def lane_of(channel: str) -> tuple[str, int]:
-    """The unit to which a channel between workers leads, and its lane."""
-    unit, _, lane = channel.rpartition("/")
-    if channel.startswith(entry_key("")) or not lane.isdecimal():
+def in_channel_of(channel: str) -> tuple[str, int]:
+    """The unit to which a channel between workers leads, and its input channel."""
+    unit, _, in_channel = channel.rpartition("/")
+    if channel.startswith(entry_key("")) or not in_channel.isdecimal():
         return channel.removeprefix(entry_key("")), 0
-    return unit, int(lane)
+    return unit, int(in_channel)
 
 
 def feed_channel(worker: str) -> str:
@@ -35,7 +35,7 @@ def feed_channel(worker: str) -> str:
     return f">>{worker}"
 
 
-def lane_channels(unit: PlacedUnit) -> dict[str, str]:
+def in_channel_channels(unit: PlacedUnit) -> dict[str, str]:
     """The channels that lead to a unit, each with its sender."""
     senders = (name for port in unit.inputs for name in port)
-    return {f"{unit.name}/{lane}": sender for lane, sender in enumerate(senders)}
+    return {f"{unit.name}/{in_channel}": sender for in_channel, sender in enumerate(senders)}

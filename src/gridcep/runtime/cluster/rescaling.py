@@ -8,8 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gridcep.model.state import State, decode, encode
+from gridcep.node.limits import limits_by_stage
 from gridcep.node.rescale import Division, is_rescalable, rescale
-from gridcep.node.terms import terms_by_stage
 from gridcep.placement.deployment import PlacedUnit, Routing
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan, upstream
@@ -31,7 +31,7 @@ def rescaled(checkpoint: Checkpoint, plan: Plan, layout: Layout, *, live: bool) 
     units, consumers = dict(checkpoint.units), dict(checkpoint.consumers)
     if _awaited(checkpoint, changed):
         return None
-    terms = terms_by_stage(layout.running(plan), live=live)
+    limits = limits_by_stage(layout.running(plan), live=live)
     for stage in changed:
         old, new = before.by_stage[stage.id], layout.by_stage[stage.id]
         saved = [decode(units.pop(lasting_name(unit))) for unit in old]
@@ -39,7 +39,7 @@ def rescaled(checkpoint: Checkpoint, plan: Plan, layout: Layout, *, live: bool) 
         if not is_rescalable(saved) or any(state["faults"]["failure"] for state in saved):
             return None
         states = rescale(
-            stage, saved, _lanes(old), _division(stage, plan, layout), terms[stage.id].timekeeping
+            stage, saved, _in_channels(old), _division(stage, plan, layout), limits[stage.id].timekeeping
         )
         units = {name: state for name, state in units.items() if name not in _entries(old)}
         units |= {lasting_name(unit): encode(state) for unit, state in zip(new, states, strict=True)}
@@ -58,7 +58,7 @@ def _awaited(checkpoint: Checkpoint, stages: Sequence[Stage]) -> bool:
     senders = {source.id for stage in stages for source in stage.inputs} - changed
     states = (decode(state) for name, state in checkpoint.units.items() if label_of(name) in senders)
     return any(decode(checkpoint.units[key])["queue"] for key in entries) or any(
-        label_of(outlet) in changed for state in states for outlet in state["outlets"]
+        label_of(out_channel) in changed for state in states for out_channel in state["outlets"]
     )
 
 
@@ -66,7 +66,7 @@ def _entries(units: Sequence[PlacedUnit]) -> set[str]:
     return {entry_key(lasting_name(unit)) for unit in units}
 
 
-def _lanes(units: Sequence[PlacedUnit]) -> list[int]:
+def _in_channels(units: Sequence[PlacedUnit]) -> list[int]:
     return [len(port) for port in units[0].inputs] or [1]
 
 
@@ -74,15 +74,15 @@ def _division(stage: Stage, plan: Plan, layout: Layout) -> Division:
     units, keys = layout.by_stage[stage.id], list(stage.split_keys)
     if stage.id in layout.keyed:
         places = layout.divided_by.get(stage.id, range(len(keys)))
-        return Division(len(units), _lanes(units), [keys[place] for place in places])
+        return Division(len(units), _in_channels(units), [keys[place] for place in places])
     if len(units) == 1 or not keys:
-        return Division(len(units), _lanes(units))
+        return Division(len(units), _in_channels(units))
     # A copy beside each producer, or each group of them.
     routed = routed_columns(layout.running(plan), layout.deployment)
     key = min(set(keys).intersection(*(routed[source.id] for source in stage.inputs)))
     routing = layout.deployment.routing(next(s.name for s in upstream([stage]) if isinstance(s, Source)))
     copies = {producer: number for number, unit in enumerate(units) for producer in unit.producers}
-    return Division(len(units), _lanes(units), [key], partial(_owners, routing, copies))
+    return Division(len(units), _in_channels(units), [key], partial(_owners, routing, copies))
 
 
 def _owners(routing: Routing, copies: dict[str, int], keys: list[pa.Array]) -> NDArray[np.int64]:

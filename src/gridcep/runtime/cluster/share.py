@@ -10,9 +10,9 @@ from gridcep.model.state import decode
 from gridcep.model.time import FOREVER, MILLISECOND, SECOND
 from gridcep.node.incidents import Incidents
 from gridcep.node.latency import Latencies
+from gridcep.node.limits import limits_by_stage
 from gridcep.node.messages import from_state
-from gridcep.node.outlet import Outlet
-from gridcep.node.terms import terms_by_stage
+from gridcep.node.out_channel import OutChannel
 from gridcep.node.unit import Unit
 from gridcep.placement.deployment import Deployment
 from gridcep.plan.graph import Plan
@@ -93,13 +93,13 @@ class Share:
         self.epoch = assignment.epoch
         self._worker, self._assignment = worker, assignment
         self._placed = assignment.deployment.by_name
-        self._terms = terms_by_stage(assignment.plan, live=assignment.timed)
+        self._limits = limits_by_stage(assignment.plan, live=assignment.timed)
         clock = wall_clock if assignment.timed else None
         self._wiring = wire(
             assignment.plan,
             assignment.deployment,
             [worker],
-            lambda terms: replace(terms, skewed=not assignment.timed),
+            lambda limits: replace(limits, skewed=not assignment.timed),
             live=assignment.timed,
             clock=clock,
             homes=assignment.homes,
@@ -107,7 +107,7 @@ class Share:
         self._units = self._wiring.units
         self._node = self._wiring.nodes.get(worker) or Worker(worker, clock)
         # By channel. A sender has its destination and the unit that writes to it, a receiver its origin.
-        self._senders: dict[str, tuple[Sender, str, Unit | Outlet | None]] = {}
+        self._senders: dict[str, tuple[Sender, str, Unit | OutChannel | None]] = {}
         self._receivers: dict[str, tuple[Receiver, str]] = {}
         self._entrances = Entrances(assignment.plan, assignment.deployment, self._node)
         self._has_relays = any(unit.node == DRIVER for unit in assignment.deployment.units)
@@ -138,14 +138,14 @@ class Share:
     def go_on(self) -> None:
         self._continuing = False
 
-    def hear(self, packet: bytes) -> None:
+    def receive(self, packet: bytes) -> None:
         now = self._node.tick()
         for frame in unpack(packet):
             if isinstance(frame, Data):
-                self._receivers[frame.channel][0].hear(frame)
+                self._receivers[frame.channel][0].receive(frame)
                 continue
             sender, _, writer = self._senders[frame.channel]
-            if sender.hear(frame):
+            if sender.receive(frame):
                 if isinstance(writer, Unit):
                     self._node.resume(writer)
                 elif writer is not None:
@@ -239,7 +239,7 @@ class Share:
             node.wakeup(),
             node.incidents(),
             sum(node.busy_seconds.values()),
-            next((unit.overflow() for unit in units if unit.memory > (unit.terms.memory or FOREVER)), None),
+            next((unit.overflow() for unit in units if unit.memory > (unit.limits.memory or FOREVER)), None),
             {
                 unit.name: (unit.deadline(), unit.furthest, unit.wakeup())
                 for unit in units
@@ -274,7 +274,7 @@ class Share:
 
     def _tally(self) -> Tally:
         tallied = self._tallied
-        waits = any(way.queue for name, way in self._entrances.outlets().items() if name in tallied)
+        waits = any(way.queue for name, way in self._entrances.out_channels().items() if name in tallied)
         idle = not waits and all(unit.is_idle for unit in self._supervised)
         sent = {name: sender.messages for name, (sender, *_) in self._senders.items() if name in tallied}
         heard = {
@@ -283,27 +283,27 @@ class Share:
         return Tally(idle, sent, heard | {feed_channel(self._worker): self._feeds})
 
     def _sender_to(self, channel: str, unit: str) -> Sender:
-        return Sender(channel, self.epoch, lossy=self._terms[self._placed[unit].stage].lossy)
+        return Sender(channel, self.epoch, lossy=self._limits[self._placed[unit].stage].lossy)
 
-    def _receive(self, channel: str, origin: str, unit: str, lane: int) -> None:
-        receiver = Receiver(channel, self.epoch, self._units[unit].lanes[lane])
+    def _receive(self, channel: str, origin: str, unit: str, in_channel: int) -> None:
+        receiver = Receiver(channel, self.epoch, self._units[unit].in_channels[in_channel])
         receiver.most_early = FOREVER
         self._receivers[channel] = receiver, origin
 
     def _connect_crossings(self) -> None:
         for crossing in self._wiring.crossings:
-            channel = crossing.outlet
+            channel = crossing.out_channel
             if crossing.destination == DRIVER:
                 self._send_to_driver(self._units[crossing.sender], channel)
             elif crossing.origin == DRIVER:
-                inlet = self._node.inlet(self._units[crossing.receiver], crossing.lane)
+                inlet = self._node.inlet(self._units[crossing.receiver], crossing.in_channel)
                 self._entrances.relayed[channel] = self._node.inlets[channel] = inlet
             elif crossing.origin == self._worker:
                 sender, unit = self._sender_to(channel, crossing.receiver), self._units[crossing.sender]
                 unit.connect(channel, sender)
                 self._senders[channel] = sender, crossing.destination, unit
             else:
-                self._receive(channel, crossing.origin, crossing.receiver, crossing.lane)
+                self._receive(channel, crossing.origin, crossing.receiver, crossing.in_channel)
 
     def _connect_entries(self) -> None:
         for routing in self._assignment.deployment.routings:
@@ -314,23 +314,25 @@ class Share:
                     if placed.node == self._worker:
                         self._receive(channel, entry, name, 0)
                     continue
-                outlet = self._node.inlets.get(name)
-                if outlet is None:
+                out_channel = self._node.inlets.get(name)
+                if out_channel is None:
                     sender = self._sender_to(channel, name)
-                    outlet = self._node.inlets[name] = Outlet(sender, self._terms[placed.stage], Latencies())
-                    self._senders[channel] = sender, placed.node, outlet
-                self._entrances.streams.setdefault(routing.stream, {})[name] = outlet
+                    out_channel = self._node.inlets[name] = OutChannel(
+                        sender, self._limits[placed.stage], Latencies()
+                    )
+                    self._senders[channel] = sender, placed.node, out_channel
+                self._entrances.streams.setdefault(routing.stream, {})[name] = out_channel
 
     def _connect_replicas(self) -> None:
-        """Replaces a unit's outlets to the replicas of a stage by one that divides its events."""
+        """Replaces a unit's output channels to the replicas of a stage by one that divides its events."""
         stages = {stage.id: stage for stage in self._assignment.plan.stages}
         for unit in self._units.values():
             groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-            for name in unit.outlets:
-                receiver, _, lane = name.rpartition("/")
+            for name in unit.out_channels:
+                receiver, _, in_channel = name.rpartition("/")
                 if (stage := self._placed[receiver].stage) in self._assignment.keyed:
-                    groups[stage, lane].append(name)
-            for (stage, lane), names in groups.items():
+                    groups[stage, in_channel].append(name)
+            for (stage, in_channel), names in groups.items():
                 # In the order of the replicas, wherever they run.
                 names.sort(key=lambda name: int(self._placed[name.rpartition("/")[0]].producers[0]))
                 ports = [
@@ -338,11 +340,11 @@ class Share:
                     for port, own in enumerate(self._placed[names[0].rpartition("/")[0]].inputs)
                     for _ in own
                 ]
-                channels = [unit.outlets.pop(name).channel for name in names]
+                channels = [unit.out_channels.pop(name).channel for name in names]
                 keys = list(stages[stage].split_keys)
                 keys = [keys[place] for place in self._assignment.divided_by.get(stage, range(len(keys)))]
-                split = Split(keys, channels, self._terms[stage].timekeeping, ports[int(lane)])
-                unit.connect(f"{stage}/{lane}", split)
+                split = Split(keys, channels, self._limits[stage].timekeeping, ports[int(in_channel)])
+                unit.connect(f"{stage}/{in_channel}", split)
                 self._splits.append((stage, split))
 
     def _connect_results(self) -> None:

@@ -21,7 +21,7 @@ _USUAL_RATIO = 3
 
 def measure_loads(plan: Plan, sample: Iterable[list[Arrival]]) -> dict[str, float]:
     """By stage id, the processor seconds that the sample takes: a stage's rate times its cost per event."""
-    runtime = Runtime(plan, lambda query, batch: None, adjust=lambda terms: replace(terms, memory=None))
+    runtime = Runtime(plan, lambda query, batch: None, adjust=lambda limits: replace(limits, memory=None))
     runtime.node.stopwatch = time.thread_time
     for arrivals in sample:
         for arrival in arrivals:

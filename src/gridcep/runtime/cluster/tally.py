@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from gridcep.placement.deployment import Deployment
-from gridcep.runtime.cluster.names import entry_key, lane_channels, result_channel
+from gridcep.runtime.cluster.names import entry_key, in_channel_channels, result_channel
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def channels_of(stages: Collection[str], deployment: Deployment) -> set[str]:
     outputs = ((query, name) for query, names in deployment.outputs.items() for name in names)
     return {
         *map(entry_key, units),
-        *(channel for unit in units.values() for channel in lane_channels(unit)),
+        *(channel for unit in units.values() for channel in in_channel_channels(unit)),
         *(result_channel(query, name) for query, name in outputs if name in units),
     }
 

@@ -113,7 +113,7 @@ class Executor:
             self._surplus -= 1
             if call.barrier < self._barrier:
                 reply.news.append(InFlight(call.order))
-            share.hear(call.order)
+            share.receive(call.order)
         elif (answer := call.order(share)) is not None:
             reply.news.append(Answer(answer))
 

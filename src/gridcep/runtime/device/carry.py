@@ -18,17 +18,23 @@ def carried_units(state: State, units: Mapping[str, Unit], region: Region) -> di
     carried = {}
     for name, saved in state["units"].items():
         unit, origin = units.get(name), state["stages"][name]
-        waiting = {outlet: queue for outlet, queue in saved["outlets"].items() if has_events(queue)}
-        if unit and transfer.origins.get(unit.stage.id) == origin and len(unit.lanes) == len(saved["lanes"]):
+        waiting = {out_channel: queue for out_channel, queue in saved["outlets"].items() if has_events(queue)}
+        if (
+            unit
+            and transfer.origins.get(unit.stage.id) == origin
+            and len(unit.in_channels) == len(saved["lanes"])
+        ):
             migration = transfer.migration(unit.stage.id)
-            outlets = {key: transfer.queue(unit.stage.id, queue) for key, queue in saved["outlets"].items()}
-            carried[name] = migration.unit(saved, None) | {"outlets": outlets}
+            out_channels = {
+                key: transfer.queue(unit.stage.id, queue) for key, queue in saved["outlets"].items()
+            }
+            carried[name] = migration.unit(saved, None) | {"outlets": out_channels}
             is_whole = migration.results.is_complete or not unit.stage.inputs
             loses = migration.loses_results(saved) or any(
-                not is_whole or o not in unit.outlets for o in waiting
+                not is_whole or o not in unit.out_channels for o in waiting
             )
         else:
-            is_busy = bool(waiting) or any(has_events(lane[2]) for lane in saved["lanes"])
+            is_busy = bool(waiting) or any(has_events(in_channel[2]) for in_channel in saved["lanes"])
             loses = is_busy or transfer.old.stages[origin].role not in STATELESS
         if loses:
             raise ProgramError(

@@ -20,8 +20,8 @@ from gridcep.model.events import Batch, times
 from gridcep.model.state import State, decode, encode
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import ANNOUNCED, Clocks
+from gridcep.node.limits import limits_by_stage
 from gridcep.node.messages import End, Loss, Message, Watermark, from_state, to_state
-from gridcep.node.terms import terms_by_stage
 from gridcep.runtime.channels import Data, Receipt, Sender
 from gridcep.runtime.deduplicator import Deduplicator, identifying
 from gridcep.runtime.device.news import NewsFilter, news_filters
@@ -37,7 +37,7 @@ _PIECE_BYTES = 32 * 2**10
 _WINDOW_BYTES = 256 * 2**10
 # What a message costs beside its columns, roughly.
 _BATCH_BYTES, _MARK_BYTES, _DEVICE_BYTES = 512, 32, 64
-# While the receiver keeps up, the rest waits in the unit's outlet, where urgent events overtake.
+# While the receiver keeps up, the rest waits in the unit's output channel, where urgent events overtake.
 _EVENTS_AHEAD = 8_192
 _READ_AHEAD_BYTES = 2**20
 
@@ -120,9 +120,9 @@ class DurableChannel:
                 self._unwritten.pop()
             self._unwritten.append(message)
 
-    def hear(self, receipt: Receipt) -> bool:
+    def receive(self, receipt: Receipt) -> bool:
         """Whether it brought news."""
-        news = self.sender.hear(receipt) or receipt.messages > self.acknowledged
+        news = self.sender.receive(receipt) or receipt.messages > self.acknowledged
         while self.acknowledged < receipt.messages and self._window:
             self._window.popleft()
             self.acknowledged += 1
@@ -189,7 +189,7 @@ class DurableChannel:
             self._head[0].taken = taken
         for _, record in self._records(end):
             if "cuts" in record:
-                self.hear(Receipt(self.sender.name, self.sender.epoch, record["acknowledged"], 0))
+                self.receive(Receipt(self.sender.name, self.sender.epoch, record["acknowledged"], 0))
                 for cut in record["cuts"]:
                     self._read_ahead()
                     self._number(cut)
@@ -302,13 +302,13 @@ def durable_channels(
     region: Region, epoch: int, folder: Path, read_times: ReadTimes
 ) -> dict[str, DurableChannel]:
     """By name, the most urgent first."""
-    placed, terms, filters = region.deployment.by_name, terms_by_stage(region.plan), news_filters(region)
+    placed, limits, filters = region.deployment.by_name, limits_by_stage(region.plan), news_filters(region)
     channels = {}
-    for flow in sorted(region.outgoing, key=lambda flow: terms[flow.stage.id].priority):
+    for flow in sorted(region.outgoing, key=lambda flow: limits[flow.stage.id].priority):
         if flow.receiver is None:
             sender = Sender(flow.name, epoch, credit=FOREVER)
         else:
-            sender = Sender(flow.name, epoch, lossy=terms[placed[flow.receiver].stage].lossy)
+            sender = Sender(flow.name, epoch, lossy=limits[placed[flow.receiver].stage].lossy)
         sender.deflates = True
         spool = Log(folder / hashlib.sha256(flow.name.encode()).hexdigest()[:12])
         channels[flow.name] = channel = DurableChannel(sender, spool, identifying(flow.stage))

@@ -215,7 +215,7 @@ class RegionEngine(Streams):
             return False
         while self._frames:
             frame = self._frames.popleft()
-            self.incoming[frame.channel].hear(frame)
+            self.incoming[frame.channel].receive(frame)
         for channel in self.outgoing.values():
             channel.refused = False
         working = self.units.run(micros)

@@ -245,7 +245,7 @@ class Exchange:
             self._note_fault(link, receipt)
             return
         link.fault, link.greeted = None, True
-        if not channel.hear(receipt):
+        if not channel.receive(receipt):
             link.denied = not channel.sender.unacknowledged and self._is_held_up(link, now)
         else:
             link.moved_at = now

@@ -75,12 +75,14 @@ def _tables(stages: Iterable[Stage]) -> dict[str, Source]:
 
 
 def _shapes(deployment: Deployment) -> dict[str, set[object]]:
-    """By stage, where its units are, and whose events come on their lanes."""
+    """By stage, where its units are, and whose events come on their input channels."""
     shapes: dict[str, set[object]] = defaultdict(set)
     placed = deployment.by_name
     for unit in deployment.units:
-        lanes = (tuple(placed[name].producers * (len(port) > 1) for name in port) for port in unit.inputs)
-        shapes[unit.stage].add((unit.node, unit.producers, *sorted(lanes)))
+        in_channels = (
+            tuple(placed[name].producers * (len(port) > 1) for name in port) for port in unit.inputs
+        )
+        shapes[unit.stage].add((unit.node, unit.producers, *sorted(in_channels)))
     return shapes
 
 

@@ -11,8 +11,8 @@ from gridcep.compat.formats import device_state
 from gridcep.model.state import State
 from gridcep.node.clocks import Clocks
 from gridcep.node.ends import admit
+from gridcep.node.in_channel import InChannel, Owner
 from gridcep.node.incidents import Incidents
-from gridcep.node.lane import Lane, Owner
 from gridcep.node.messages import Channel, End, Message
 from gridcep.node.unit import Unit
 from gridcep.plan.basic import Source
@@ -57,12 +57,12 @@ class LocalUnits:
         wiring = wire(region.plan, region.deployment, region.here, adjust, live=True, clock=self._clock)
         self.worker, self._region = wiring.nodes.get(name) or Worker(name, self._clock), region
         for flow, channel in outputs.items():
-            self.worker.units[flow.sender].connect(flow.outlet, channel)
+            self.worker.units[flow.sender].connect(flow.out_channel, channel)
         self._senders = {self.worker.units[flow.sender]: None for flow in outputs}
         self._restored = False
 
     def receiver(self, flow: Flow, epoch: int) -> Receiver:
-        return Receiver(flow.name, epoch, self._lane(flow))
+        return Receiver(flow.name, epoch, self._in_channel(flow))
 
     def enter(self, source: Source, message: Message) -> None:
         ingress, now = self._region.sources[source.name.casefold()], self.worker.tick()
@@ -76,7 +76,7 @@ class LocalUnits:
                 self.worker.inlets[unit].feed(part, now)
 
     def hand_on(self, flow: Flow, message: Message) -> None:
-        self._lane(flow).send(message)
+        self._in_channel(flow).send(message)
 
     def run(self, micros: int | None) -> bool:
         worker = self.worker
@@ -102,7 +102,7 @@ class LocalUnits:
         return self.worker.backlog
 
     def time_on(self, flow: Flow) -> int:
-        return self._lane(flow).watermark
+        return self._in_channel(flow).watermark
 
     def waits(self) -> dict[str, Waiting]:
         units = self.worker.units.items()
@@ -123,8 +123,8 @@ class LocalUnits:
                 unit.revive()
         for unit in failures:
             failure = unit.faults.failure
-            for outlet in unit.outlets.values():
-                outlet.put_mark(SIGN_OF_LIFE if failure is None else End(failure))
+            for out_channel in unit.out_channels.values():
+                out_channel.put_mark(SIGN_OF_LIFE if failure is None else End(failure))
 
     def snapshot(self) -> State:
         return {
@@ -160,26 +160,32 @@ class LocalUnits:
     def _stages(self) -> dict[str, str]:
         return {name: unit.stage.id for name, unit in self.worker.units.items()}
 
-    def _lane(self, flow: Flow) -> Lane:
+    def _in_channel(self, flow: Flow) -> InChannel:
         assert flow.receiver is not None
-        return self.worker.units[flow.receiver].lanes[flow.lane]
+        return self.worker.units[flow.receiver].in_channels[flow.in_channel]
 
     def _stuck(self) -> list[Unit]:
-        """The units whose slowest lane has no room, or is fed by a unit that waits for this very one.
+        """The units whose slowest channel has no room, or is fed by a unit that waits for this very one.
 
         No other node and no slower input can then be what they wait for.
         """
         stuck = []
-        # For each lane, the units that something before it waits for.
-        awaited: dict[Lane, set[Owner]] = {}
+        # For each input channel, the units that something before it waits for.
+        awaited: dict[InChannel, set[Owner]] = {}
         for unit in self.worker.units.values():
-            slowest = min(unit.lanes, key=lambda lane: (lane.watermark, lane.queue.rows))
+            slowest = min(
+                unit.in_channels, key=lambda in_channel: (in_channel.watermark, in_channel.queue.rows)
+            )
             before = awaited.get(slowest, set())
-            if unit.terms.memory is not None and not (unit.unsent or unit.queued or slowest.ended):
+            if unit.limits.memory is not None and not (unit.unsent or unit.queued or slowest.ended):
                 is_full = not (slowest.credit or slowest.room())
                 if is_full or unit in before:
                     stuck.append(unit)
-            lanes = {o.channel: o.queue.rows for o in unit.outlets.values() if isinstance(o.channel, Lane)}
-            blocked = before | {lane.unit for lane, waiting in lanes.items() if waiting}
-            awaited |= dict.fromkeys(lanes, blocked)
-        return [unit for unit in stuck if not (unit.terms.lossy and unit.stretched)]
+            in_channels = {
+                o.channel: o.queue.rows
+                for o in unit.out_channels.values()
+                if isinstance(o.channel, InChannel)
+            }
+            blocked = before | {in_channel.unit for in_channel, waiting in in_channels.items() if waiting}
+            awaited |= dict.fromkeys(in_channels, blocked)
+        return [unit for unit in stuck if not (unit.limits.lossy and unit.stretched)]

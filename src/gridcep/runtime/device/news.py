@@ -68,9 +68,9 @@ def news_filters(region: Region) -> dict[str, NewsFilter]:
         ports = [port for port, senders in enumerate(unit.inputs) for _ in senders]
         ways = [each for each in region.outgoing if each.receiver == flow.receiver]
         # Each branch must leave this node by a channel of its own.
-        is_whole = len({ports[each.lane] for each in ways}) == len(ways) == len(own.branches)
+        is_whole = len({ports[each.in_channel] for each in ways}) == len(ways) == len(own.branches)
         is_prompt = own.one_stream and not (own.passes_on or stages[unit.stage].waits_sometimes)
-        filters[flow.name] = found = NewsFilter(own, ports[flow.lane], sparing=is_whole and is_prompt)
+        filters[flow.name] = found = NewsFilter(own, ports[flow.in_channel], sparing=is_whole and is_prompt)
         found.siblings = by_unit[unit.name]
         by_unit[unit.name].append(found)
     return filters

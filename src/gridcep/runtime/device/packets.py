@@ -94,7 +94,7 @@ class Validator:
             raise DataError("The packet names a channel that does not lead here from its sender.")
         _check_range(0, frame.first)
         trial = Receiver(frame.channel, frame.epoch, lambda message: _check_message(flow, message))
-        trial.hear(msgspec.structs.replace(frame, first=0))
+        trial.receive(msgspec.structs.replace(frame, first=0))
 
 
 def _decoded(data: bytes, kind: Any) -> Any:

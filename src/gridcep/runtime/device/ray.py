@@ -196,7 +196,7 @@ class RayUnits:
         """As the workers call it."""
         if flow.receiver is None:
             return result_channel(flow.query, self._names[flow.sender])
-        return f"{self._names[flow.receiver]}/{flow.lane}"
+        return f"{self._names[flow.receiver]}/{flow.in_channel}"
 
     def _room(self, channel: str) -> int:
         return self.cluster.room(channel) if self.gives_credit else 0

@@ -9,7 +9,7 @@ import msgspec
 
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
-from gridcep.node.terms import terms_by_stage
+from gridcep.node.limits import limits_by_stage
 from gridcep.placement.deployment import Deployment, PlacedUnit
 from gridcep.plan.graph import Plan, Query
 from gridcep.plan.stage import Stage
@@ -20,25 +20,29 @@ from gridcep.state.manifest import Manifest
 
 @dataclass(frozen=True)
 class Flow:
-    """All of a unit's output, on its way to a lane of another unit, or else to a query's consumer."""
+    """All of a unit's output, on its way to a channel into another unit, or else to a query's consumer."""
 
     sender: str
     origin: str
     destination: str
     stage: Stage
     receiver: str | None = None
-    lane: int = 0
+    in_channel: int = 0
     query: str = ""
     # Its sender is no unit but a quality controller, which has marked these results.
     is_marked: bool = False
 
     @property
-    def outlet(self) -> str:
-        return f"{self.query}@{self.destination}" if self.receiver is None else f"{self.receiver}/{self.lane}"
+    def out_channel(self) -> str:
+        return (
+            f"{self.query}@{self.destination}"
+            if self.receiver is None
+            else f"{self.receiver}/{self.in_channel}"
+        )
 
     @property
     def name(self) -> str:
-        return f"{self.sender} > {self.outlet}"
+        return f"{self.sender} > {self.out_channel}"
 
     @property
     def way_back(self) -> tuple[str, str]:
@@ -106,8 +110,8 @@ class Region:
     @cached_property
     def fingerprint(self) -> int:
         """A node can change alone between rules that agree in this."""
-        terms = terms_by_stage(self.plan)
-        lossy = sorted(unit.name for unit in self.deployment.units if terms[unit.stage].lossy)
+        limits = limits_by_stage(self.plan)
+        lossy = sorted(unit.name for unit in self.deployment.units if limits[unit.stage].lossy)
         return digest([self.terms, lossy, sorted(self.controllers)])
 
     def with_agents(self, plan: Plan) -> "Region":
@@ -130,8 +134,8 @@ class Region:
         for unit in self.deployment.units:
             senders = (self.deployment.by_name[name] for port in unit.inputs for name in port)
             flows += [
-                Flow(sender.name, sender.node, unit.node, stages[sender.stage], unit.name, lane)
-                for lane, sender in enumerate(senders)
+                Flow(sender.name, sender.node, unit.node, stages[sender.stage], unit.name, in_channel)
+                for in_channel, sender in enumerate(senders)
             ]
         return flows
 

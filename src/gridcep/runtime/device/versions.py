@@ -8,7 +8,7 @@ import msgspec
 
 from gridcep.compat.formats import placement_terms
 from gridcep.model.errors import ProgramError, suggestion
-from gridcep.node.terms import terms_by_stage
+from gridcep.node.limits import limits_by_stage
 from gridcep.placement.deployment import Deployment
 from gridcep.placement.fitting import fitted
 from gridcep.plan.graph import Plan
@@ -132,9 +132,9 @@ class Versions:
 
 def _unbounded(region: Region) -> Deployment:
     """Without the limits that only repeat a query's bound, since the new rules may raise that."""
-    terms = terms_by_stage(region.plan)
+    limits = limits_by_stage(region.plan)
     units = (
-        replace(unit, memory_limit=None) if unit.memory_limit == terms[unit.stage].memory else unit
+        replace(unit, memory_limit=None) if unit.memory_limit == limits[unit.stage].memory else unit
         for unit in region.deployment.units
     )
     return replace(region.deployment, units=tuple(units))

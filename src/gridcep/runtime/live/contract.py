@@ -87,7 +87,7 @@ class Supervisor(Protocol):
     def attach(self, plan: Plan, engine: Engine, publish: Publish) -> None:
         """Called first, and again after each change of the rules."""
 
-    def hear(self, channel: str, message: dict[str, Any], clock: int) -> None:
+    def receive(self, channel: str, message: dict[str, Any], clock: int) -> None:
         """A message from an input of a channel. An Error makes it a reject."""
 
     def gate(self, source: str, batch: Batch, clock: int) -> Batch:

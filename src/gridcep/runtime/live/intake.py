@@ -336,7 +336,7 @@ class Intake:
         batch = self._complete(admission, events, moments)
         if batch.num_rows:
             admission.heard.append(_as_arrived(admission, events, batch))
-            generator.hear(name, admission.heard[-1], clock)
+            generator.receive(name, admission.heard[-1], clock)
         return batch
 
     def _rows_in_time(self, admission: Admission, events: _Events, moments: NDArray[np.int64]) -> Batch:

@@ -23,13 +23,13 @@ from gridcep.runtime.embedded import Changes
 from gridcep.runtime.live.contract import LATE, REJECTS, MakeEngine, Paced, Supervisor
 from gridcep.runtime.live.feed import Feed
 from gridcep.runtime.live.intake import SIDE_SCHEMA, Admission
+from gridcep.runtime.live.loss_monitor import LossMonitor
 from gridcep.runtime.live.outputs import Outputs
 from gridcep.runtime.live.plans import live_sources, output_schemas, time_slice, without_tables
 from gridcep.runtime.live.reader import Reader
 from gridcep.runtime.live.recent import Recent
 from gridcep.runtime.live.records import Arrival, Change, Record, Step
 from gridcep.runtime.live.rules import Rules
-from gridcep.runtime.live.watchman import Watchman
 from gridcep.runtime.live.watermarks import Timing
 
 _log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Pipeline(Reader):
         self.unshown: list[tuple[str, Batch, int]] = []
         self._parts = parts
         self._clock = 0
-        self.watchman = Watchman(self.position_of)
+        self.loss_monitor = LossMonitor(self.position_of)
         self._adopt_plan()
 
     @classmethod
@@ -172,14 +172,14 @@ class Pipeline(Reader):
         watch.arrived = None
         faults = [row for name in clocks for row in self.generator.fleets[name].take_faults()]
         self.engine.report(CLOCK_FAULTS, faults)
-        self.watchman.note_step(admissions, faults, step.clock)
+        self.loss_monitor.note_step(admissions, faults, step.clock)
         if supervisor is not None:
             supervisor.tick(step.clock)
         self.work()
 
     def change(self, change: Change, plan: Plan) -> Changes:
         """If the engine refuses the plan, nothing has changed."""
-        stopped = self.watchman.stopped() if change.revive else []
+        stopped = self.loss_monitor.stopped() if change.revive else []
         if change.revive:
             self.engine.revive()
         stale = {name for name in change.tables if name in self.tables}
@@ -229,7 +229,7 @@ class Pipeline(Reader):
             self.trouble = str(error)
         else:
             self.trouble = None
-        if late := self.watchman.note_work(self.engine.incidents(), self.intakes, self._clock):
+        if late := self.loss_monitor.note_work(self.engine.incidents(), self.intakes, self._clock):
             self._emit(LATE, pa.RecordBatch.from_pylist(late, SIDE_SCHEMA))
 
     def show(self) -> None:
@@ -247,7 +247,7 @@ class Pipeline(Reader):
         self.declare(self.plan, {name: source for name, source in fed.items() if name not in self.tables})
         for intake in self.intakes.values():
             intake.awaits_sample = intake.source is self.rules.awaited(self.plan)
-        self.watchman.adopt(self.plan)
+        self.loss_monitor.adopt(self.plan)
         if self._parts.recent is not None:
             self._parts.recent.adopt(self.plan)
         self._slice = time_slice(self.plan)
@@ -279,7 +279,7 @@ def _tell(supervisor: Supervisor, admission: Admission) -> None:
         decoded = admission.decode(messages, None)
         for message, owner in zip(decoded.rows, decoded.owners, strict=True):
             try:
-                supervisor.hear(admission.arrival.stream, message, admission.clock)
+                supervisor.receive(admission.arrival.stream, message, admission.clock)
                 admission.counts.accepted += 1
             except Error as error:
                 admission.reject(admission.origin(messages, owner), str(error), messages.payloads[owner])

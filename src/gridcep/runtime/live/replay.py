@@ -14,7 +14,7 @@ from gridcep.node.clocks import Clocks
 from gridcep.node.device_feeder import DeviceFeeder
 from gridcep.node.ends import fitted
 from gridcep.node.fleet_feeder import TIE
-from gridcep.node.terms import terms_by_stage
+from gridcep.node.limits import limits_by_stage
 from gridcep.plan.graph import Plan, upstream
 from gridcep.runtime.embedded import Runtime
 from gridcep.runtime.live.recent import Entry
@@ -34,7 +34,10 @@ class LiveReplay(Replay):
         self._mishaps = Mishaps(inquiry.plan)
         latency = _latency_bound(running, inquiry.query.name)
         runtime = Runtime(
-            inquiry.plan, inquiry.deliver, lambda: self._clock, lambda terms: replace(terms, latency=latency)
+            inquiry.plan,
+            inquiry.deliver,
+            lambda: self._clock,
+            lambda limits: replace(limits, latency=latency),
         )
         super().__init__(inquiry, runtime)
 
@@ -59,7 +62,7 @@ class LiveReplay(Replay):
     def answer(self, *, complete: bool) -> dict[str, Any]:
         for stage, recorder in self._inquiry.recorders.items():
             unit = self._runtime.node.units[stage]
-            feeder, timekeeping = unit.feeder, unit.terms.timekeeping
+            feeder, timekeeping = unit.feeder, unit.limits.timekeeping
             recorder.is_live, recorder.has_failed = True, unit.faults.failure is not None
             if isinstance(feeder, DeviceFeeder) and timekeeping is not None:
                 roster = feeder.clocks().start, feeder.clocks().replay
@@ -98,6 +101,6 @@ def _device_times(feeder: DeviceFeeder, recorder: Recorder, rows: Batch) -> NDAr
 
 def _latency_bound(plan: Plan, query: str) -> int | None:
     """It limits how long the query waits for disorder."""
-    terms = terms_by_stage(plan)
-    bounds = (terms[stage.id].latency for stage in upstream([plan.query(query).stage]) if stage.needs_order)
+    limits = limits_by_stage(plan)
+    bounds = (limits[stage.id].latency for stage in upstream([plan.query(query).stage]) if stage.needs_order)
     return min((bound for bound in bounds if bound is not None), default=None)

@@ -236,7 +236,7 @@ class Server:
         ]
         outputs = self._outputs.status()
         failing = [f"The output {each['address']} is failing." for each in outputs if each["failure"]]
-        return [*away, *failing, *self.pipeline.watchman.problems(self._clock())]
+        return [*away, *failing, *self.pipeline.loss_monitor.problems(self._clock())]
 
     def stop(self) -> None:
         self.stopping = True
@@ -297,13 +297,13 @@ class Server:
         self._timer.collect()
         engine, fleets = pipeline.engine.status(), pipeline.generator.fleets
         self._timer.add_status(engine["streams"], pipeline.plan, self.inputs)
-        read, lost = pipeline.watchman.losses.last_minute(self._clock())
+        read, lost = pipeline.loss_monitor.losses.last_minute(self._clock())
         return {
             "health": self.health,
             "problems": self.problems(),
             "last_minute": {"read": read, "lost": lost},
             "clocks": {pipeline.intakes[name].source.name: fleet.status() for name, fleet in fleets.items()},
-            "queries": pipeline.watchman.mishaps.status(engine["units"].values()),
+            "queries": pipeline.loss_monitor.mishaps.status(engine["units"].values()),
             "uptime_seconds": (self._clock() - self._started_at) / SECOND,
             "idle_seconds": self._idle_seconds,
             "stalled": self.stalled or pipeline.trouble,
@@ -385,7 +385,7 @@ class Server:
         self.settings.check_inputs(plan)
         self._outputs.check(output_schemas(plan, rules))
         changes = self._change(
-            rules, plan, read_tables=read_tables, revive=self.pipeline.watchman.has_failures
+            rules, plan, read_tables=read_tables, revive=self.pipeline.loss_monitor.has_failures
         )
         warn_of_unbounded_state(plan, [*changes.added, *changes.reset])
         return changes

@@ -69,7 +69,7 @@ class Supervision:
         self._publish = publish
         self._must_list = True
 
-    def hear(self, channel: str, message: dict[str, Any], clock: int) -> None:
+    def receive(self, channel: str, message: dict[str, Any], clock: int) -> None:
         if channel.casefold() != SENSORS:
             raise DataError(f"Sources are heard on {SENSORS}, not on {channel}.")
         self._list(clock)
@@ -112,7 +112,7 @@ class Supervision:
     def _hear(self, message: Message, clock: int) -> None:
         if isinstance(message, Advert) and (cause := _unnamed(self.controller, message)):
             raise DataError(cause)
-        self.controller.hear(message, clock)
+        self.controller.receive(message, clock)
 
     def _list(self, clock: int) -> None:
         """What a source has said since counts until its entry in the file changes."""

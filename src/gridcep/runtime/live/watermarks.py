@@ -140,14 +140,14 @@ class WatermarkGenerator:
     def is_too_far_ahead(self, stream: str, times: NDArray[np.int64], clock: int) -> NDArray[np.bool_]:
         return (times > clock + self.timing.max_skew) & self._streams[stream].terms.is_clock_time
 
-    def hear(self, stream: str, events: Events, clock: int) -> None:
+    def receive(self, stream: str, events: Events, clock: int) -> None:
         """Takes a stream's events in the order of their arrival. Each rule says which are late."""
         known = self._streams[stream]
         assert known.fleet is not None
         own = known.lanes.setdefault(events.lane, _Lane())
         first = int(times_of(events.batch)[0])
         self._compare_with_peers(stream, own, max(first, own.latest), clock)
-        known.fleet.hear(events, clock, known.watermark)
+        known.fleet.receive(events, clock, known.watermark)
         self._note_heard(known, own, first, clock)
         own.reach = max(own.reach, known.watermark)
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from gridcep.model.events import Batch, concat, in_order, seqs, times, with_seqs
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.messages import End, Mark, Watermark
-from gridcep.node.outlet import Outlet
+from gridcep.node.out_channel import OutChannel
 from gridcep.runtime.cluster.files.ranks import add_earlier
 from gridcep.runtime.cluster.files.readers import START, Position, count_before, first_position
 
@@ -32,7 +32,7 @@ class Cut:
 
 
 class Gate:
-    def __init__(self, inlet: Outlet, cut: Cut, *, numbers: bool) -> None:
+    def __init__(self, inlet: OutChannel, cut: Cut, *, numbers: bool) -> None:
         """If it `numbers` events, their SEQ becomes their place in the whole stream."""
         self.inlet, self.cut, self._numbers = inlet, cut, numbers
         self.entered = 0

@@ -29,7 +29,7 @@ from gridcep.runtime.cluster.files.output import Output
 from gridcep.runtime.cluster.files.readers import Doubt
 from gridcep.runtime.cluster.files.remote_input import RemoteInput
 from gridcep.runtime.cluster.files.share import READING, Reading
-from gridcep.runtime.cluster.files.supply import Supply
+from gridcep.runtime.cluster.files.source_coordinator import SourceCoordinator
 from gridcep.runtime.cluster.layout import Layout
 from gridcep.runtime.cluster.placers import Placer, StrataPlacer
 from gridcep.runtime.cluster.reports import report_change
@@ -75,7 +75,7 @@ class FileRun:
         self._inputs = {plan.source(name).name: opened for name, opened in inputs.items()}
         self._placer, self._arranged = placer, arrangements
         self._saved = Checkpoint()
-        self.supply = Supply(plan, self._inputs, coordinator)
+        self.sources = SourceCoordinator(plan, self._inputs, coordinator)
         self._layout: Layout | None = None
         self._losses = 0
         self._checkpoint_due = self._checkpoint_began = 0.0
@@ -88,7 +88,7 @@ class FileRun:
 
     @property
     def rows(self) -> int:
-        return self.supply.rows(self.supply.readings).total()
+        return self.sources.rows(self.sources.readings).total()
 
     def run(self) -> dict[str, Any]:
         """Gives the deployment's last status."""
@@ -104,7 +104,7 @@ class FileRun:
         while True:
             try:
                 if doubt is not None:
-                    self.supply.resolve(doubt)
+                    self.sources.resolve(doubt)
                 doubt = None
                 return self._epoch()
             except Doubt as raised:
@@ -134,17 +134,17 @@ class FileRun:
             layout = replace(layout, suspended=tuple(dict.fromkeys([*missed, *layout.suspended])))
         if self._layout is None and before is not None:
             layout = before = self._rescaled(layout)
-        self.supply.seat_readers(layout, after_loss=self.recoveries > 0)
+        self.sources.seat_readers(layout, after_loss=self.recoveries > 0)
         report_change(before, layout)
         self._layout = layout
-        self._start(layout, dict(self.supply.first_orders(layout, self._arranged.until)))
+        self._start(layout, dict(self.sources.first_orders(layout, self._arranged.until)))
         self._checkpoint_due = self._arranged.clock() + self._arranged.checkpoint_seconds
         self._read_all()
         status = coordinator.status()
         self._output.add(coordinator.take_results())
-        self.supply.note(self.supply.readings)
+        self.sources.note(self.sources.readings)
         self._output.hand_on(self._take_commit(None))
-        self._output.require_rows(self.supply.was_accepted)
+        self._output.require_rows(self.sources.was_accepted)
         return status
 
     def _start(self, layout: Layout, orders: Mapping[str, Order] | None = None) -> None:
@@ -193,20 +193,20 @@ class FileRun:
         if now >= self._checkpoint_due or self._output.uncommitted > _MOST_HELD_ROWS * workers:
             self._checkpoint_began = now
             self.coordinator.begin_checkpoint()
-        elif self._output.unmerged > _ROWS_PER_MERGE and len(readings := self.supply.readings) == workers:
+        elif self._output.unmerged > _ROWS_PER_MERGE and len(readings := self.sources.readings) == workers:
             self._output.merge(_watermarks(readings))
 
     def _commit(self, cut: Cut) -> None:
         self._saved, units = cut.checkpoint, cut.checkpoint.units
         parts = [units.pop(key) for key in list(units) if key.startswith(READING)]
         readings = [msgspec.msgpack.decode(part, type=Reading) for part in parts]
-        if self.supply.note(readings):
+        if self.sources.note(readings):
             self._losses = 0
         self._output.add(cut.results)
         output = self._take_commit(_watermarks(readings))
         if (ledger := self._arranged.ledger) is not None:
             saved = {"deployment": self._saved.to_state(), "manifest": self._manifest}
-            saved |= {"early": self._output.early, **self.supply.to_state()}
+            saved |= {"early": self._output.early, **self.sources.to_state()}
             ledger.commit(self._fingerprint, saved, output)
         self._output.hand_on(output)
         self.checkpoints += 1
@@ -243,7 +243,7 @@ class FileRun:
             ledger.clear()
             return
         self._saved, self._output.early = checkpoint, saved.get("early", {})
-        self.supply.restore(saved)
+        self.sources.restore(saved)
         _log.warning("Going on from the checkpoint, after %s events.", f"{self.rows:,}")
         for output in ledger.commits():
             self._output.hand_on(output)

@@ -10,8 +10,8 @@ from gridcep.formats.options import ReadOptions
 from gridcep.model.errors import ProgramError
 from gridcep.model.events import is_hidden
 from gridcep.plan.basic import Source
-from gridcep.runtime.cluster.live.gathered import Gathered
 from gridcep.runtime.cluster.live.hosts import Reach, Subscribe, Subscription, input_key
+from gridcep.runtime.cluster.live.merged_source import MergedSource
 from gridcep.runtime.cluster.origins import Origins, stream_and_node
 from gridcep.runtime.live.outputs import Route
 
@@ -59,4 +59,4 @@ class Subscriber:
         named = next(w.nodes for w in self.wishes if (w.route.stream.casefold(), w.route.address) == key)
         producers = self.origins(source.name)
         wanted = Subscription(address, source, spelling, client_id, input_key(client_id), producers[0])
-        return Gathered(wanted, self.reach, self.subscribe, producers, named)
+        return MergedSource(wanted, self.reach, self.subscribe, producers, named)

@@ -116,4 +116,4 @@ class ReadersPipeline(Pipeline):
             self._emit(REJECTS, pa.RecordBatch.from_pylist(summary.rejects, SIDE_SCHEMA))
         self.engine.report(CLOCK_FAULTS, summary.faults)
         admission = Admission(arrival, summary.clock, [], summary.counts, summary.rejects, [], summary.ahead)
-        self.watchman.note_step([admission], summary.faults, self._clock)
+        self.loss_monitor.note_step([admission], summary.faults, self._clock)

@@ -51,7 +51,7 @@ def restore(reader: Reader, stream: str, history: Sequence[Entry]) -> dict[str, 
 def _hear_again(reader: Reader, stream: str, events: Batch, heard: Sequence[Sequence[Any]]) -> None:
     generator, first = reader.generator, 0
     for rows, _, clock, lane, spread, senders in heard:
-        generator.hear(stream, Events(events.slice(first, rows), senders, lane, spread), clock)
+        generator.receive(stream, Events(events.slice(first, rows), senders, lane, spread), clock)
         generator.follow_fleets({stream: Tick()}, clock)
         generator.fleets[stream].take_faults()
         first += rows

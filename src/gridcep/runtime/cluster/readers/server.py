@@ -26,8 +26,8 @@ from gridcep.node.messages import Watermark
 from gridcep.plan.basic import Source
 from gridcep.plan.graph import Plan
 from gridcep.runtime.clock import wall_clock
-from gridcep.runtime.cluster.live.gathered import Gathered
 from gridcep.runtime.cluster.live.hosts import Reach, Subscription, input_key
+from gridcep.runtime.cluster.live.merged_source import MergedSource
 from gridcep.runtime.cluster.live.server import ClusterServer, EngineMaker
 from gridcep.runtime.cluster.live.subscriptions import Subscriber
 from gridcep.runtime.cluster.placers import Placer
@@ -199,7 +199,7 @@ class ReadersServer(ClusterServer):
         members: dict[str, list[str]] = {name: [] for name in self.pipeline.elsewhere}
         for each in self.inputs:
             if (own := members.get(each.stream.casefold())) is not None:
-                nodes = each.source.awaited if isinstance(each.source, Gathered) else [DRIVER]
+                nodes = each.source.awaited if isinstance(each.source, MergedSource) else [DRIVER]
                 own += (node for node in nodes if node not in own)
         held = [name for name in members if self.stalled or self._is_full(name)]
         return Orders(members, self._waits(members), held)

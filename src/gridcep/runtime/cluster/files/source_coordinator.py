@@ -43,7 +43,7 @@ class Saved:
         return [number for number, at in enumerate(self.portions) if not at.done or at.time >= start]
 
 
-class Supply:
+class SourceCoordinator:
     def __init__(self, plan: Plan, inputs: Mapping[str, RemoteInput], coordinator: Coordinator) -> None:
         self._plan, self._coordinator, self._inputs = plan, coordinator, inputs
         self.saved = {source.name: Saved() for source in plan.sources}

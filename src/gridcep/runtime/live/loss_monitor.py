@@ -17,7 +17,7 @@ from gridcep.runtime.mishaps import Mishaps, listed
 Row = dict[str, Any]
 
 
-class Watchman:
+class LossMonitor:
     """`position_of` gives an event's position in its stream's intake, by its SEQ."""
 
     def __init__(self, position_of: Callable[[str, int], int | None]) -> None:

@@ -7,32 +7,32 @@ import pyarrow as pa
 from gridcep.model.events import TIME
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.clocks import UNHEARD
+from gridcep.node.limits import Limits
 from gridcep.node.messages import Message
 from gridcep.node.queues import EventQueue
-from gridcep.node.terms import Terms
 
 
 class Owner(Protocol):
-    """The unit that a lane leads into."""
+    """The unit that an input channel leads into."""
 
     name: str
-    terms: Terms
-    lanes: list["Lane"]
+    limits: Limits
+    in_channels: list["InChannel"]
     # The room that it has promised to other nodes.
     lent: int
 
-    def room(self, lane: "Lane", share: int = 1) -> int: ...
+    def room(self, in_channel: "InChannel", share: int = 1) -> int: ...
 
-    def receive(self, lane: "Lane", message: Message) -> None: ...
+    def receive(self, in_channel: "InChannel", message: Message) -> None: ...
 
 
-class Lane:
+class InChannel:
     """The receiving end of one channel. Within a node it is the channel itself."""
 
     def __init__(self, unit: Owner, port: int) -> None:
         self.unit = unit
         self.port = port
-        self.queue = EventQueue(unit.terms)
+        self.queue = EventQueue(unit.limits)
         self.watermark = BEGINNING
         self.clocks = UNHEARD
         self.ended = False
@@ -41,7 +41,7 @@ class Lane:
 
     @property
     def lossy(self) -> bool:
-        return self.unit.terms.lossy
+        return self.unit.limits.lossy
 
     def room(self) -> int:
         return FOREVER if self.ended else self.unit.room(self)
@@ -49,7 +49,7 @@ class Lane:
     def grant(self) -> int:
         """Reserves room for a sender on another node, and says how much more it may send."""
         # A credit cannot be taken back, so a bounded unit lends only part of its room.
-        share = 1 if self.unit.terms.memory is None else 4
+        share = 1 if self.unit.limits.memory is None else 4
         room = self.unit.room(self, share)
         self.credit += room
         self.unit.lent += room
@@ -66,7 +66,7 @@ class Lane:
             self.unit.receive(self, message)
 
     def rank(self) -> tuple[int, int]:
-        """Among lanes with events, the lowest is served first."""
+        """Among input channels with events, the lowest is served first."""
         head = self.queue.head()
         assert head is not None
         return head.priority, head.batch.column(TIME)[0].as_py()

@@ -47,7 +47,7 @@ class _Word:
     log: list[tuple[int, str]]
 
 
-class Tap:
+class SourceActor:
     """The actor. It is apart from the node's worker, because it spends its time waiting."""
 
     def open(self, wanted: Subscription, position: Position, folder: str) -> _Word:
@@ -147,7 +147,7 @@ class RemoteSource:
         if self._actor is not None:
             ray.kill(self._actor)
         self.connected, self._node, self._heard_at = False, home, 0.0
-        self._actor = start_actor(Tap, self._node)
+        self._actor = start_actor(SourceActor, self._node)
         return self._expect(self._actor.open.remote(self._wanted, self._position, str(Path.cwd())))
 
     def _expect(self, call: Any) -> Future[_Word]:

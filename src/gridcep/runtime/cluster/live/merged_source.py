@@ -69,7 +69,7 @@ class _Member:
         return self.wanted.is_first
 
 
-class Gathered:
+class MergedSource:
     def __init__(
         self,
         wanted: Subscription,

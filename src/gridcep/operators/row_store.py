@@ -9,7 +9,7 @@ from gridcep.operators.keyed import NONE, Numbers
 _SLACK_ROWS = 1024
 
 
-class RowShelf:
+class RowStore:
     """Rows by position. Adding a few costs little however many there are."""
 
     def __init__(self, schema: pa.Schema) -> None:
@@ -24,7 +24,7 @@ class RowShelf:
         self._chunks, self._size = [], 0
 
     def add(self, batch: Batch) -> int:
-        """Keeps the shelf's columns of these rows, and gives the position of the first."""
+        """Keeps the row store's columns of these rows, and gives the position of the first."""
         first = self._size
         self._size += batch.num_rows
         self._chunks.append(pa.record_batch(batch.select(self._schema.names).columns, schema=self._schema))

@@ -3,15 +3,15 @@
 from gridcep.model.events import Batch
 from gridcep.model.time import BEGINNING, FOREVER
 from gridcep.node.latency import Latencies
+from gridcep.node.limits import Limits
 from gridcep.node.messages import Channel, Loss, Mark, Message, Watermark
 from gridcep.node.queues import EventQueue
-from gridcep.node.terms import Terms
 
 
-class Outlet:
-    def __init__(self, channel: Channel, terms: Terms, waits: Latencies) -> None:
+class OutChannel:
+    def __init__(self, channel: Channel, limits: Limits, waits: Latencies) -> None:
         self.channel = channel
-        self.queue = EventQueue(terms)
+        self.queue = EventQueue(limits)
         # Rows of a table that the receiver has had already, while the sender is given the table again.
         self.skip = 0
         # From production to notification.

@@ -1,4 +1,4 @@
-"""Translates the queries' QoS into the terms that each unit works under."""
+"""Translates the queries' QoS into the limits that each unit works under."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from gridcep.plan.graph import Plan, Query, upstream
 
 
 @dataclass(frozen=True)
-class Terms:
+class Limits:
     # The query to name when the memory bound cannot be kept.
     query: str = ""
     priority: int = DEFAULT_PRIORITY
@@ -24,12 +24,12 @@ class Terms:
     # The most events that one input queue, or the output queue, holds.
     queue: int = 1 << 18
     # The time to live: how many notifications may overtake a waiting event.
-    patience: int = 100
+    starvation_bound: int = 100
     # How many events may overtake a waiting one, if a bounded unit has to put them back in order.
     lead: int | None = None
     # The inputs are files and nobody waits for a result, so keeping order is worth more than urgency.
     unhurried: bool = False
-    # Whether its lanes are fed by files' readers, of which one may be far ahead of another.
+    # Whether its input channels are fed by files' readers, of which one may be far ahead of another.
     skewed: bool = False
     # Serve strictly in order of arrival, as an engine without priorities would.
     fifo: bool = False
@@ -39,7 +39,7 @@ class Terms:
     timekeeping: Timekeeping | None = None
     # Whether other units run the same stage.
     is_copy: bool = False
-    # For each lane a number, which it shares with the lanes that carry the same devices. Empty if not known.
+    # For each input channel a number, shared by those that carry the same devices. Empty if not known.
     homes: tuple[int, ...] = ()
     # Whether each stream brings its events in order, so that they tell the devices' times themselves.
     sorted_input: bool = False
@@ -51,7 +51,7 @@ class Terms:
         return self.fifo or self.unhurried or self.lead == 0
 
 
-def terms_by_stage(plan: Plan, *, live: bool = False) -> dict[str, Terms]:
+def limits_by_stage(plan: Plan, *, live: bool = False) -> dict[str, Limits]:
     """Latency and priority pass up to all that feeds a query. Memory binds each of the query's own units.
 
     A unit sheds only if every query that it serves allows that.
@@ -65,20 +65,22 @@ def terms_by_stage(plan: Plan, *, live: bool = False) -> dict[str, Terms]:
             owners[stage.id].append(query)
     timekeeping = map_devices(plan).stages if live else {}
     return {
-        stage.id: _terms(
+        stage.id: _limits(
             plan.priorities[stage.id], served[stage.id], owners[stage.id], timekeeping.get(stage.id)
         )
         for stage in plan.stages
     }
 
 
-def _terms(priority: int, served: list[Query], owners: list[Query], timekeeping: Timekeeping | None) -> Terms:
+def _limits(
+    priority: int, served: list[Query], owners: list[Query], timekeeping: Timekeeping | None
+) -> Limits:
     latencies = [query.qos.latency_ms for query in served if query.qos.latency_ms is not None]
     bounds = [
         (query.qos.memory_events, query.name) for query in owners if query.qos.memory_events is not None
     ]
     memory, name = min(bounds) if bounds else (None, next((query.name for query in owners or served), ""))
-    return Terms(
+    return Limits(
         query=name,
         priority=priority,
         latency=round(min(latencies) * MILLISECOND) if latencies else None,
