@@ -18,6 +18,7 @@ STEPS = re.findall(r"```sh\n(.*?)```\n```text\n(.*?)```", TUTORIAL, re.DOTALL)
 BETWEEN = "=== next step ==="
 
 
+@pytest.mark.slow
 def test_every_command_of_the_tutorial_prints_what_it_says(tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
     for program in ("mosquitto", "mosquitto_pub"):

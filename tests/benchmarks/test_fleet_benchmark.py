@@ -5,6 +5,7 @@ from benchmarks.fleet_traffic import faulty_fleet
 from tests.services import find_mosquitto
 
 
+@pytest.mark.slow
 def test_a_tiny_faulty_fleet_gives_the_alerts_of_run_and_its_clocks_are_named():
     pytest.importorskip("paho.mqtt", reason="missing service: paho-mqtt is not installed")
     if find_mosquitto() is None:

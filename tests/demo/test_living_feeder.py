@@ -6,7 +6,8 @@ from gridcep.connectors.topology.network import parse_topology
 from gridcep.demo import gateway
 from gridcep.demo.feeder import packaged
 from gridcep.demo.living import LivingFeeder
-from gridcep.model.time import MILLISECOND, SECOND, parse_moment
+from gridcep.model.time import SECOND, parse_moment
+from gridcep.runtime.live.reader import TICK
 from tests.services import GRIDCEP, Serve, wait_until
 
 START = parse_moment("2026-01-01")
@@ -23,7 +24,7 @@ def played(folder, seconds):
     with LivingFeeder(folder, parse_topology(packaged("living.yaml")), lambda: now, sleep) as server:
         while now < START + seconds * SECOND:
             if not server.step():
-                sleep(125 * MILLISECOND)
+                sleep(TICK)
         return server.status_now(), server.pipeline.plan
 
 

@@ -88,8 +88,11 @@ def check(wanted, found, status, exact):
             assert (name, late, found[name] - expected, expected - found[name]) == (name, 0, {}, {})
 
 
+MOSTLY_SLOW = [pytest.param(kind, marks=() if kind == "wrong clocks" else pytest.mark.slow) for kind in KINDS]
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", MOSTLY_SLOW)
 def test_a_server_that_is_killed_gives_the_answer_of_run(tmp_path, kind, seed):
     fleet, sql, exact = make(kind, seed)
     found, status, aside = serve(tmp_path, fleet, sql, seed)
@@ -103,7 +106,7 @@ def test_a_server_that_is_killed_gives_the_answer_of_run(tmp_path, kind, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", MOSTLY_SLOW)
 def test_an_engine_that_is_restored_gives_the_answer_of_run(kind, seed):
     fleet, sql, _ = make(kind, seed)
     found, status, late = push(fleet, sql, seed)

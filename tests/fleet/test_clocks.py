@@ -173,6 +173,7 @@ def test_a_roster_names_the_devices_that_never_spoke_or_stopped(with_roster, opt
     assert (len(results(rig, "Silent")), rig.set_aside) == (3, [])
 
 
+@pytest.mark.slow
 @DECLARED_OR_NOT
 @pytest.mark.parametrize("error", [0, -20], ids=["in order", "one slow clock"])
 def test_memory_stays_flat_under_ever_new_keys(make_rig, monkeypatch, options, error):

@@ -191,6 +191,7 @@ main()
 MOST_RESTARTS = 4
 
 
+@pytest.mark.slow
 def test_an_event_that_kills_the_process_causes_no_loop_of_restarts(tmp_path, serve, mosquitto):
     (tmp_path / "app.sql").write_text(program(COPY, COUNTS))
     routes = ("--input", f"R={mosquitto.url('meters')}", "--output", "Copy=copy.jsonl")

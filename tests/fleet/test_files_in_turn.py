@@ -70,6 +70,7 @@ def check_files_in_turn(folder, serve, mosquitto, readings, options, topic):
         assert (name, found - wanted[name] - Counter(last_days.values())) == (name, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("topic", [ONE_TOPIC, OWN_TOPICS])
 @pytest.mark.parametrize("options", ["", "PRODUCER meter"])
 def test_generated_meters(tmp_path, serve, mosquitto, options, topic):

@@ -69,6 +69,7 @@ def check_tamperings(folder, server, events):
     assert "accepted, 0 rejected, 0 late" in server.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("clocks", "named"),
     [("true", []), ("within 3 s", []), ("one fast", [f"m{FAST}"]), ("backlog", [])],
@@ -80,6 +81,7 @@ def test_the_readmes_command_finds_every_tampering(tmp_path, serve, mosquitto, c
     assert re.findall(r"(m\d+) is .* ahead of the fleet", server.log) == named
 
 
+@pytest.mark.slow
 def test_the_status_names_the_fast_meter(tmp_path, serve, mosquitto):
     httpx = pytest.importorskip("httpx")
     server = serve_as_in_the_readme(tmp_path, serve, mosquitto, "--http", "127.0.0.1:0")

@@ -238,10 +238,19 @@ def test_shedding_spares_what_rules_attempts_out():
 
 
 def test_usefulness_prefers_what_an_attempt_waits_for():
+    operator = SituationOperator(stage_of([Step("a"), Step("b")]))
+    operator.push(batch_of([0], [1], ["open"]))
+    scores = operator.usefulness(batch_of([1] * 3, [2, 1, 2], ["open", "other", "idle"]))
+    assert (np.diff(scores) < 0).all()
+
+
+def test_usefulness_puts_first_what_rules_an_attempt_out():
     operator = SituationOperator(stage_of([Step("a"), Step("x", absent=True), Step("b")]))
     operator.push(batch_of([0], [1], ["open"]))
-    scores = operator.usefulness(batch_of([1] * 4, [2, 4, 1, 4], ["open", "open", "other", "idle"]))
-    assert (np.diff(scores) < 0).all()
+    veto, *serving, idle = operator.usefulness(
+        batch_of([1] * 4, [2, 4, 1, 4], ["open", "open", "other", "idle"])
+    )
+    assert veto > max(serving) and min(serving) > idle
     assert operator.held() == 1
 
 

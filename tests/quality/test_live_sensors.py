@@ -199,6 +199,7 @@ def test_a_malformed_message_is_rejected_with_its_cause(site):
     assert site.quality["sources"] == []
 
 
+@pytest.mark.slow
 def test_modelled_sensors_run_live_and_one_that_fails_is_replaced(tmp_path):
     sources = {
         name: {"stream": "L", "key": "who", "targets": "a", "model": model}
@@ -248,6 +249,7 @@ def test_adverts_and_commands_travel_over_kafka(kafka, tmp_path):  # noqa: F811
     assert json.loads(command.value()).items() >= expected.items()
 
 
+@pytest.mark.slow
 def test_the_alerts_go_on_when_the_active_sensor_is_killed(mosquitto, serve, tmp_path):  # noqa: F811
     alerts, processes = tmp_path / "alerts.jsonl", {}
     flags = ["--input", f"Location={mosquitto.url('location')}", "--output", f"Trespass={alerts}"]

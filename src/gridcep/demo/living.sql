@@ -16,7 +16,7 @@ CREATE STREAM TamperWave AS
 SELECT place, array_agg(t.meter) AS meters
 FROM AT LEAST 2 DISTINCT meter OF (Tampering t)
   PARTITION BY place WITHIN 1 MINUTE CONSUME
-QOS latency <= 500 ms AND priority = 1;
+QOS latency <= 1000 ms AND priority = 1;
 
 CREATE STREAM Undervoltage AS
 SELECT meter, place, state, lowest

@@ -129,6 +129,7 @@ def test_a_bound_that_cannot_be_kept_is_refused(trading):
         deployed(sql, trading, *site())
 
 
+@pytest.mark.slow
 def test_losses_are_counted_and_mark_results_beyond_the_channel(trading):
     sql = f"""{TRADE} CREATE STREAM Flip AS SELECT customer, b.ts
         FROM SEQUENCE (Trade a WHERE side = 'buy', Trade b WHERE side = 'sell')

@@ -149,6 +149,7 @@ def test_numbers_sent_as_text_compare_as_numbers_and_pinning_keeps_state(bare):
         rig.remove("events")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("sql", [TAMPER, AVERAGE, LOW], ids=["tamper", "average", "low"])
 def test_under_mqtt_and_kills_it_answers_as_run_does(tmp_path, serve, mosquitto, sql):
