@@ -7,7 +7,7 @@ STATEMENTS = 10_000
 COLUMNS = 10_000
 # Levels of the syntax tree. Passes over expressions recurse, and must stay inside Python's stack.
 NESTING = 120
-# Parts of an operand that BETWEEN or CASE repeats, times the repeats.
+# Parts of an operand that BETWEEN or CASE repeats, times the repeats; and of one call of a macro.
 EXPRESSION_SIZE = 20_000
 # How many windows may hold one event, where each needs its own copy of it.
 WINDOW_COPIES = 100

@@ -25,13 +25,15 @@ def expand_macros(statements: Sequence[Node]) -> None:
 @dataclass
 class _Expander:
     macros: Mapping[str, Node]
-    # The nodes that expansions have made.
+    # The nodes that expansions have made: in all, and for the present outermost call.
     made: int = 0
+    made_for_call: int = 0
 
     def expanded(self, node: Node, given: Mapping[str, Node], inside: tuple[str, ...], depth: int) -> Node:
         """A copy. `given` has the arguments of the innermost of the macros that the node is `inside`."""
         self.made += bool(inside)
-        if self.made > limits.TOKENS or depth > limits.NESTING:
+        self.made_for_call = self.made_for_call + 1 if inside else 0
+        if self.made > limits.TOKENS or self.made_for_call > limits.EXPRESSION_SIZE or depth > limits.NESTING:
             raise node.error("With its macros written out, this is too large. Split it into several steps.")
         if node.kind == "column" and (argument := given.get(node[0].text.casefold())):
             return self.expanded(argument, {}, ("",), depth)
