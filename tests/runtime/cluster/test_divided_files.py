@@ -286,7 +286,7 @@ def test_events_that_wait_for_room_are_in_the_checkpoint(grid):
 
     arranged = Arrangements(got.deliver, lambda reject: None, ["Late"], checkpoint_seconds=0)
     # Short queues, so that little room is soon none.
-    with patch("gridcep.node.limits.Terms", partial(Limits, queue=8)):
+    with patch("gridcep.node.limits.Limits", partial(Limits, queue=8)):
         Interrupted(job.plan(), inputs, Coordinator(fleet, timed=False), placer, arranged).run()
     assert waited
     assert got == expected

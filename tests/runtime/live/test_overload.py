@@ -105,7 +105,7 @@ def test_an_urgent_event_overtakes_the_routine_ones_on_its_own_input(make_rig, m
 
 def test_routine_events_that_may_be_overtaken_no_more_do_not_hold_urgent_ones_up():
     def impatient(limits):
-        return replace(limits, patience=0)
+        return replace(limits, starvation_bound=0)
 
     plan = Rules("app.sql", SHARED).compile()
     runtime, source = Runtime(plan, lambda *_: None, lambda: 0, impatient), plan.source("Mixed")
