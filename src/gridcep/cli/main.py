@@ -44,6 +44,9 @@ class _WithoutPandas(MetaPathFinder):
 def main() -> None:
     # Nothing here multiplies matrices, and OpenBLAS would start a thread for each core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # On a small device. Arrow's own allocator holds some 35 MB more under load, and is chosen on import.
+    if sys.argv[1:2] == ["serve"] and any(word.partition("=")[0] == "--node" for word in sys.argv):
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     # Users' own connectors and functions, and Ray, may need pandas.
     if sys.argv[1:2] != ["deploy"] and not any(
         "python:" in word or word.startswith("--function") for word in sys.argv
