@@ -18,6 +18,7 @@ ONCE_WRONG = {
     "ties on two lanes of a bounded unit": 120,
     "clocks of one producer that seemed to date the events of another": 172,
     "a watermark that overtook a jump of the fleet's time": 232,
+    "a result that a replay gave later than the first run": 393,
 }
 
 

@@ -266,6 +266,14 @@ class ClusterEngine(Streams):
             "recoveries": self.recoveries,
         }
 
+    def repeated_by(self) -> int | None:
+        """The time on the server's clock by which a replay that has just ended has given its results."""
+        return self._history.repeated_by()
+
+    def has_passed(self, moment: int) -> bool:
+        """Whether the workers were told of this time on the server's clock, and have done what was due."""
+        return self._history.has_told(moment) and not self.has_work
+
     def look_after_workers(self) -> None:
         """Call often: notices a loss while nothing arrives, and makes use of a worker that has joined."""
         try:

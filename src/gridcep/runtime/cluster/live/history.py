@@ -53,15 +53,24 @@ class History:
         for label, batch in self.delivered:
             by_label[label].append(batch)
         self._repeats = {label: Deduplicator(batches) for label, batches in by_label.items()}
-        # Input that comes at once seems to have arrived at its end, so an event may wait that much longer.
+        if (until := self.repeated_by()) is not None:
+            self.expected_until = until
+
+    def repeated_by(self) -> int | None:
+        """When the results of `inputs` should all be out, if these are given at once.
+
+        Such input seems to have arrived at its end, so an event may wait that much longer.
+        """
         serials = [mark.serial for _, mark in self.inputs if isinstance(mark, Clocks) and mark.serial > 0]
-        if serials:
-            self.expected_until = 2 * max(serials) - min(serials) + _MARGIN
+        return 2 * max(serials) - min(serials) + _MARGIN if serials else None
+
+    def has_told(self, moment: int) -> bool:
+        told = (mark.serial for _, mark in reversed(self.inputs) if isinstance(mark, Clocks))
+        return next(told, BEGINNING) >= moment
 
     def caught_up(self) -> None:
         """Whatever was not made again by now was shed."""
-        told = (mark.serial for _, mark in reversed(self.inputs) if isinstance(mark, Clocks))
-        if self._repeats and next(told, BEGINNING) >= self.expected_until:
+        if self._repeats and self.has_told(self.expected_until):
             self._repeats.clear()
 
     def note_step(self, place: int, *, at_rest: bool, found_late: bool) -> None:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, Self
 
 from gridcep.model.errors import Error
@@ -174,8 +175,17 @@ class ClusterServer(Server):
         return super()._edit(edit, submitted, read_tables=read_tables)
 
     def _note_caught_up(self) -> None:
-        if self._cluster_engine().coordinator.stuck_at is None:
+        """An event of the replay may wait longer than it did, and give its result again only then."""
+        if not self._outputs.awaits_repeats:
+            return
+        engine, until = self._cluster_engine(), self._repeated_by
+        if engine.coordinator.stuck_at is None and (until is None or engine.has_passed(until)):
             super()._note_caught_up()
+
+    @cached_property
+    def _repeated_by(self) -> int | None:
+        """First asked for at the end of the recovery."""
+        return self._cluster_engine().repeated_by()
 
     def _note_reply(self) -> None:
         self._has_replies = True
